@@ -1,0 +1,1 @@
+"""LLM inference on machines that fail."""

@@ -1,0 +1,1 @@
+"""Plain data and functions: no torch, no Ray, no storage."""

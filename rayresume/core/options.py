@@ -1,0 +1,164 @@
+"""Decoding options: their names, their limits, and how a request's are resolved."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from rayresume.errors import UsageError
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int) else value
+
+
+def _pairs(value: Any) -> Any:
+    return tuple(value.items()) if isinstance(value, Mapping) else value
+
+
+Integer = Annotated[int, BeforeValidator(_no_bool)]
+Real = Annotated[float, BeforeValidator(_no_bool)]
+Count = Annotated[Integer, Field(ge=0, lt=2**31)]
+Positive = Annotated[Integer, Field(ge=1, lt=2**31)]
+Tokens = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
+Phrase = Annotated[Tokens, Field(min_length=1)]
+Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_many)]
+
+
+class Options(BaseModel):
+    """One request's options. Names and meanings are transformers' wherever it has the feature."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # Length. With neither limit, a request runs to the model's own.
+    max_new_tokens: Count | None = None
+    max_length: Positive | None = None
+    min_new_tokens: Count = 0
+    min_length: Count = 0
+
+    # Stopping
+    eos_token_id: Tokens = ()
+    ignore_eos: bool = False
+    stop: Strings = ()
+    stop_token_sequences: tuple[Phrase, ...] = ()
+
+    # Sampling
+    do_sample: bool = False
+    temperature: Annotated[Real, Field(ge=0)] = 1.0
+    top_k: Count = 50
+    top_p: Annotated[Real, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+
+    # Penalties and constraints
+    repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
+    presence_penalty: Real = 0.0
+    frequency_penalty: Real = 0.0
+    no_repeat_ngram_size: Count = 0
+    bad_words_ids: tuple[Phrase, ...] = ()
+    suppress_tokens: Tokens = ()
+    begin_suppress_tokens: Tokens = ()
+    sequence_bias: Annotated[tuple[tuple[Phrase, Real], ...], BeforeValidator(_pairs)] = ()
+    logit_bias: Annotated[tuple[tuple[Count, Real], ...], BeforeValidator(_pairs)] = ()
+    forced_bos_token_id: Count | None = None
+    forced_eos_token_id: Tokens = ()
+    decoder_start_token_id: Count | None = None
+
+    # Several outputs
+    num_return_sequences: Annotated[Positive, Field(le=1024)] = 1
+    num_beams: Annotated[Positive, Field(le=1024)] = 1
+    num_beam_groups: Positive = 1
+    diversity_penalty: Annotated[Real, Field(ge=0)] = 0.0
+    length_penalty: Real = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+    # Scores. The counts are of top alternatives, so 0 gives the chosen token's alone.
+    logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
+    output_logits: bool = False
+
+    prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
+    max_matching_ngram_size: Positive = 3
+    adapter: str | None = None
+
+    # Code, so never stored.
+    logits_processor: tuple[Callable[..., Any], ...] = Field((), exclude=True)
+    stopping_criteria: tuple[Callable[..., Any], ...] = Field((), exclude=True)
+
+    @model_validator(mode="after")
+    def _check_conflicts(self) -> Self:
+        beams, groups, outputs = self.num_beams, self.num_beam_groups, self.num_return_sequences
+        conflicts = {
+            "num_return_sequences above 1 needs sampling or num_beams": outputs > beams == 1 and not self.do_sample,
+            "num_return_sequences can't exceed num_beams": outputs > beams > 1,
+            "num_beam_groups must divide num_beams": beams % groups,
+            "num_beam_groups can't be combined with do_sample": groups > 1 and self.do_sample,
+            "num_beam_groups and diversity_penalty need each other": (groups > 1) != (self.diversity_penalty > 0),
+            "prompt_lookup_num_tokens can't be combined with num_beams": beams > 1 and self.prompt_lookup_num_tokens,
+            "output_logits can't be combined with num_beams": beams > 1 and self.output_logits,
+            "min_new_tokens can't exceed max_new_tokens": self.max_new_tokens is not None
+            and self.min_new_tokens > self.max_new_tokens,
+        }
+        for message, conflict in conflicts.items():
+            if conflict:
+                raise ValueError(message)
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        """The options that differ from the defaults above, which are therefore part of the stored format."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def token_ids(self) -> dict[str, Iterable[int]]:
+        """The token ids that index the logits, by option."""
+        return {
+            "bad_words_ids": [token for phrase in self.bad_words_ids for token in phrase],
+            "suppress_tokens": self.suppress_tokens,
+            "begin_suppress_tokens": self.begin_suppress_tokens,
+            "sequence_bias": [token for phrase, _ in self.sequence_bias for token in phrase],
+            "logit_bias": [token for token, _ in self.logit_bias],
+            "forced_bos_token_id": [self.forced_bos_token_id or 0],
+            "forced_eos_token_id": self.forced_eos_token_id,
+            "decoder_start_token_id": [self.decoder_start_token_id or 0],
+        }
+
+
+ALIASES = {"stop_strings": "stop"}
+
+
+def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+    """Refuse an unknown option, suggesting the nearest of the options and `others`."""
+    for name in names:
+        if name not in Options.model_fields and name not in ALIASES:
+            nearest = difflib.get_close_matches(str(name), [*Options.model_fields, *others], n=1, cutoff=0.5)
+            raise UsageError(f"Unknown option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+
+
+def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
+    """Lay each of `layers` over the model's `defaults`. None leaves an option as it was."""
+    merged = dict(defaults)
+    for layer in layers:
+        check_names(layer)
+        given = {ALIASES.get(name, name): value for name, value in layer.items() if value is not None}
+        if "temperature" in given:
+            given.setdefault("do_sample", True)
+        if "max_length" in given and "max_new_tokens" not in given:
+            merged.pop("max_new_tokens", None)
+        merged |= given
+    if merged.get("temperature") in (0, "0"):
+        merged |= {"do_sample": False, "temperature": 1.0}
+    try:
+        return Options(**merged)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UsageError(f"Conflicting options: {reason}.") from None
+        name = str(problem["loc"][0])
+        raise UsageError(f"Invalid option {name}={merged[name]!r:.80}: {reason}.") from None

@@ -1,0 +1,126 @@
+"""What callers send and get back."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Json = dict[str, Any]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(init=False)
+class Request:
+    """A prompt with an id and options of its own, which override the call's."""
+
+    prompt: Prompt
+    id: str | int | None
+    options: dict[str, Any]
+
+    def __init__(self, prompt: Prompt, id: str | int | None = None, **options: Any) -> None:
+        self.prompt, self.id, self.options = prompt, id, options
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What the model thought of one token, before temperature and penalties."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest (token, logprob), best first
+    logits: bytes | None = field(default=None, repr=False)  # little-endian float32
+
+    def to_json(self) -> list[Any]:
+        return [self.logprob, self.top] + ([base64.b64encode(self.logits).decode()] if self.logits else [])
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> Self:
+        logits = base64.b64decode(row[2]) if len(row) > 2 else None
+        return cls(row[0], tuple((token, logprob) for token, logprob in row[1]), logits)
+
+
+class _Scored:
+    _scores: list[Score] | None
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        """Each token's log-probability, if `logprobs` was asked for."""
+        return None if self._scores is None else [score.logprob for score in self._scores]
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]] | None:
+        """For each token, the `logprobs` likeliest tokens at its position, best first."""
+        return None if self._scores is None else [dict(score.top) for score in self._scores]
+
+    @property
+    def logits(self) -> NDArray[np.float32] | None:
+        """`[tokens, vocabulary]`, if `output_logits` was asked for."""
+        rows = [np.frombuffer(score.logits, "<f4") for score in self._scores or () if score.logits]
+        return np.stack(rows) if rows else None
+
+
+@dataclass(frozen=True)
+class Output(_Scored):
+    """One continuation of a prompt."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    _scores: list[Score] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Chunk(_Scored):
+    """New tokens of output `output_index` of prompt `index`, starting at its token number `offset`."""
+
+    index: int
+    output_index: int
+    offset: int
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    _scores: list[Score] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The one answer to a request. A failed request has an `error` and a single empty output."""
+
+    id: str | int
+    prompt_token_ids: list[int]
+    outputs: list[Output]
+    error: str | None = None
+    _prompt_scores: list[Score] | None = field(default=None, repr=False)
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.outputs[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.outputs[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        return self.outputs[0].logprobs
+
+    @property
+    def prompt_logprobs(self) -> list[float | None] | None:
+        """Each prompt token's log-probability; the first has none."""
+        return None if self._prompt_scores is None else [None, *(score.logprob for score in self._prompt_scores)]
+
+    @property
+    def prompt_top_logprobs(self) -> list[dict[int, float] | None] | None:
+        return None if self._prompt_scores is None else [None, *(dict(score.top) for score in self._prompt_scores)]
+
+
+def failure(id: str | int, error: str, prompt_token_ids: Sequence[int] = ()) -> Result:
+    return Result(id, list(prompt_token_ids), [Output("", [], "error")], error)

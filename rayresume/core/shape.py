@@ -1,0 +1,33 @@
+"""A model's sizes, known from its config alone."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layer:
+    parameters: int
+    active_parameters: int  # used for one token: fewer than all in a mixture of experts
+    kv_values: int  # cached for each position
+    state_values: int = 0  # cached for each sequence
+
+
+@dataclass(frozen=True)
+class Shape:
+    model_type: str
+    layers: tuple[Layer, ...]  # an encoder's, then the decoder's
+    embedding_parameters: int
+    head_parameters: int
+    tied: bool  # one stage that holds both the embedding and the head holds them once
+    boundary_values: int  # cross a boundary for each position
+    vocab_size: int
+    max_length: int
+    dtype: str  # the checkpoint's
+    parameter_bytes: float  # in the checkpoint
+    encoder_layers: int = 0
+    cuts: tuple[int, ...] | None = None  # the layers that a stage may start at, if not all
+
+    def boundary(self, layer: int) -> str:
+        """The name of the boundary that enters `layer`."""
+        if layer < self.encoder_layers:
+            return f"encoder-{layer:03d}"
+        return f"decoder-{layer - self.encoder_layers:03d}"

@@ -1,0 +1,1 @@
+"""One stage of a transformers model, in a plain process. No Ray."""

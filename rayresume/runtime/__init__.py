@@ -1,0 +1,1 @@
+"""The engine, the supervisor and the stage actors."""
