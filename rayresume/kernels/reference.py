@@ -1,0 +1,88 @@
+"""Paged attention in plain torch, for any device. The other implementations are checked against it."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from rayresume.core.compute import PAGE, pages_for
+from rayresume.kernels.batch import Batch, Tiles
+
+GATHERED = 1 << 14  # positions copied out of the cache at a time, which bounds the scratch memory
+
+
+class Rule(NamedTuple):
+    """How queries weigh the keys at and before their own position."""
+
+    scale: float
+    window: int | None = None  # only the last `window` positions
+    chunk: int | None = None  # only the positions in the same run of `chunk`
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # `[heads]`: a score that takes weight but has no value
+
+
+class _Group(NamedTuple):
+    """Tiles that are padded to one shape."""
+
+    rows: torch.Tensor  # [tiles, queries]; a short tile repeats its last row
+    tables: torch.Tensor  # [tiles, pages]
+
+
+_groups: WeakKeyDictionary[Batch, list[_Group]] = WeakKeyDictionary()
+
+
+def store(keys: torch.Tensor, values: torch.Tensor, batch: Batch, k: torch.Tensor, v: torch.Tensor) -> None:
+    page, place = batch.slots // PAGE, batch.slots % PAGE
+    keys[page, :, :, place] = k.to(keys.dtype)
+    values[page, :, place] = v.to(values.dtype)
+
+
+def attend(keys: torch.Tensor, values: torch.Tensor, batch: Batch, q: torch.Tensor, rule: Rule) -> torch.Tensor:
+    if batch not in _groups:
+        _groups[batch] = _group(batch)
+    out = q.new_empty(*q.shape[:2], values.shape[-1])
+    for rows, tables in _groups[batch]:
+        k = keys[tables].permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, kv heads, size, positions]
+        v = values[tables].transpose(1, 2).flatten(2, 3)  # [tiles, kv heads, positions, size]
+        out[rows] = _attend_padded(q[rows], k, v, batch.positions[rows], rule).to(q.dtype)
+    return out
+
+
+def _attend_padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, rule: Rule) -> torch.Tensor:
+    tiles, queries, heads, _ = q.shape
+    kv_heads, length = v.shape[1:3]
+    q = q.transpose(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
+    scores = (q.float() @ k.float()).view(tiles, heads, queries, length) * rule.scale
+    if rule.softcap:
+        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    key, query = torch.arange(length, device=q.device), at[:, None, :, None]
+    seen = key <= query
+    if rule.window:
+        seen &= key > query - rule.window
+    if rule.chunk:
+        seen &= key // rule.chunk == query // rule.chunk
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if rule.sinks is not None:
+        scores = torch.cat([scores, rule.sinks.float().view(1, -1, 1, 1).expand(tiles, -1, queries, 1)], -1)
+    weights = scores.softmax(-1)[..., :length].reshape(tiles, kv_heads, -1, length)
+    # A page's last owner may have left infinities behind, and a weight of 0 would not hide those.
+    v = v.masked_fill(~seen.any(2)[..., None], 0)
+    return (weights @ v.float()).view(tiles, heads, queries, -1).transpose(1, 2)
+
+
+def _group(batch: Batch) -> list[_Group]:
+    """Single queries apart from longer tiles, and like lengths together, so that little is padding."""
+    tiles = Tiles(*batch.host_tiles)
+    ends = tiles.position + tiles.count
+    groups = []
+    for kind in (tiles.count == 1, tiles.count > 1):
+        left = np.flatnonzero(kind)
+        left = left[np.argsort(-ends[left], kind="stable")]
+        while len(left):
+            pages = pages_for(int(ends[left[0]]))
+            taken, left = np.split(left, [max(1, GATHERED // (pages * PAGE))])
+            count = tiles.count[taken, None]
+            rows = tiles.row[taken, None] + np.minimum(np.arange(count.max()), count - 1)
+            groups.append(_Group(batch.upload(rows), batch.upload(batch.host_tables[tiles.span[taken], :pages])))
+    return groups

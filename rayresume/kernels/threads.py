@@ -1,0 +1,13 @@
+"""Starting the kernels, and sharing the cores."""
+
+import torch
+
+
+def set_threads(count: int) -> None:
+    """Use this many cores from now on. Cheap enough to call each step."""
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
+def warm_up() -> None:
+    """Load the kernels, or compile them if this machine never has."""
