@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rayresume.errors import UsageError
 
+GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
+
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -16,7 +18,8 @@ def _no_bool(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> Any:
-    return (value,) if isinstance(value, str | int) else value
+    lone = isinstance(value, str | int) or (callable(value) and not isinstance(value, list))
+    return (value,) if lone else value
 
 
 def _pairs(value: Any) -> Any:
@@ -30,6 +33,7 @@ Positive = Annotated[Integer, Field(ge=1, lt=2**31)]
 Tokens = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
 Phrase = Annotated[Tokens, Field(min_length=1)]
 Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_many)]
+Functions = Annotated[tuple[Callable[..., Any], ...], BeforeValidator(_one_or_many)]
 
 
 class Options(BaseModel):
@@ -89,8 +93,8 @@ class Options(BaseModel):
     adapter: str | None = None
 
     # Code, so never stored.
-    logits_processor: tuple[Callable[..., Any], ...] = Field((), exclude=True)
-    stopping_criteria: tuple[Callable[..., Any], ...] = Field((), exclude=True)
+    logits_processor: Functions = Field((), exclude=True)
+    stopping_criteria: Functions = Field((), exclude=True)
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
@@ -110,6 +114,11 @@ class Options(BaseModel):
             if conflict:
                 raise ValueError(message)
         return self
+
+    @property
+    def continuations(self) -> int:
+        """How many a beam search weighs for each beam: enough that one goes on even if every EOS ranks first."""
+        return max(2, 1 + len(self.eos_token_id))
 
     def to_json(self) -> dict[str, Any]:
         """The options that differ from the defaults above, which are therefore part of the stored format."""
