@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+from tests.minio import Minio, find_minio
 
 # Nothing that a test starts may leave loopback.
 os.environ |= {
@@ -12,3 +15,12 @@ os.environ |= {
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def minio():
+    """One S3 server for all tests. Whoever stops or freezes it brings it back."""
+    if find_minio() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no minio in .tools/bin or on PATH")
+    with Minio() as server:
+        yield server

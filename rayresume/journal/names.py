@@ -1,0 +1,64 @@
+"""Rules that all stores share: which keys are valid, and what may be printed."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rayresume.errors import StoreRefusedError, UsageError
+
+TEMPORARY = ".rayresume-tmp-"
+
+_SECRET_NAME = re.compile(r"key|secret|token|passw|passphrase|credential|auth|signature|connection_string", re.I)
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
+_URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)(\S*)@")
+_URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
+
+
+def checked(key: str) -> str:
+    """Keys can come from stored objects, so none may lead out of the root."""
+    if "\0" in key or any(part in ("", ".", "..") or part.startswith(TEMPORARY) for part in key.split("/")):
+        raise UsageError(f"{key!r} is not a valid key: it must be a plain relative path.")
+    return key
+
+
+def folder(prefix: str) -> str:
+    """A prefix as it starts keys: empty, or with one trailing slash."""
+    return checked(prefix.removesuffix("/")) + "/" if prefix else ""
+
+
+def temporary_name() -> str:
+    return TEMPORARY + secrets.token_hex(8)
+
+
+def needs_single_writer(url: str) -> StoreRefusedError:
+    return StoreRefusedError(
+        f"{url} has no atomic create-if-absent, so it can't keep two drivers apart. "
+        'If only one process writes there, pass storage_options={"single_writer": True}.'
+    )
+
+
+def public_url(url: str) -> str:
+    """The URL without its login and its query."""
+    return _URL_QUERY.sub(r"\1", _URL_PASSWORD.sub("", url))
+
+
+def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
+    """Hide URL logins, query strings, and the credentials found in `storage_options` or the environment."""
+    known = {*_secrets(storage_options, False), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= 4:  # Hiding "a" would reveal it, and leave nothing to read.
+            text = text.replace(secret, "***")
+    return _URL_QUERY.sub(r"\1?***", _URL_PASSWORD.sub("***@", text))
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets(item, secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, secret)
+    elif isinstance(value, str):
+        yield from [value] if secret else _URL_PASSWORD.findall(value)
