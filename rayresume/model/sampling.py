@@ -66,14 +66,12 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
 
     picks = {}
     for block in _blocks(logits, choices, method):
-        sampling, candidates = method(block[0])
+        _, candidates = method(block[0])
         scores = _copy_rows(logits, [choice.row for choice in block])
         if candidates:
             scores = scores.log_softmax(1)
         apply_rules(scores, block)
         usable = scores.amax(1).isfinite()
-        if sampling:
-            warp(scores, block)
         found = _candidates(scores, block, candidates) if candidates else _tokens(scores, block)
         for choice, pick, fine in zip(block, found, usable.tolist(), strict=True):
             picks[choice.row] = pick
@@ -84,14 +82,19 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
 
 def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
     if choices[0].options.do_sample:
-        tokens = draw(scores, choices).tolist()
+        tokens = draw(scores, warp(scores, choices), choices)
     else:
         tokens = (scores.numpy() if scores.is_cpu else scores).argmax(1).tolist()  # NumPy's is vectorized
     return [[Candidate(token, 0.0, 0.0, None)] if token < scores.shape[1] else [] for token in tokens]
 
 
 def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[list[Candidate]]:
-    noise = gumbel_noise(scores, choices) if choices[0].options.do_sample else torch.zeros_like(scores)
+    if choices[0].options.do_sample:
+        floors = warp(scores, choices)
+        scores.masked_fill_(scores < floors, -math.inf)
+        noise = gumbel_noise(scores, choices)
+    else:
+        noise = torch.zeros_like(scores)
     best = (scores + noise).topk(min(count, scores.shape[1])).indices
     rows = zip(best.tolist(), scores.gather(1, best).tolist(), noise.gather(1, best).tolist(), strict=True)
     return [

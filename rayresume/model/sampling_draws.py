@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rayresume.model.sampling_rules import Choice
 
+SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then the rest need no sorting
+
 
 def splitmix64(seeds: NDArray[np.uint64], numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Output number `numbers` of the SplitMix64 generators that start from `seeds`."""
@@ -30,31 +32,53 @@ def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
     return ((bits >> 12) + 0.5) / 2**52
 
 
-def warp(scores: Tensor, choices: Sequence[Choice]) -> None:
-    """Apply each row's temperature and filters, in place."""
+def warp(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """Apply each row's temperature in place, and return the least score that its filters keep: `[rows, 1]`."""
     options, vocabulary = [choice.options for choice in choices], scores.shape[1]
     scores /= scores.new_tensor([min(max(row.temperature, 1e-20), 1e20) for row in options])[:, None]
-    if not any(0 < row.top_k < vocabulary or row.top_p < 1 or row.min_p for row in options):
-        return
-
-    # Each filter keeps the scores above some floor, and finding that takes only the largest values, not their tokens.
-    fewest = [min(row.continuations if row.num_beams > 1 else 1, vocabulary) for row in options]
-    most = [min(max(row.top_k or vocabulary, least), vocabulary) for row, least in zip(options, fewest, strict=True)]
+    fewest = [min(row.continuations, vocabulary) if row.num_beams > 1 else 1 for row in options]
+    most = [row.top_k if row.top_k < vocabulary else 0 for row in options]
     settings = [(least, k, row.top_p, row.min_p) for least, k, row in zip(fewest, most, options, strict=True)]
     least, k, top_p, min_p = torch.tensor(settings, dtype=torch.float64, device=scores.device).T[..., None]
-    best = _largest(scores, max(most))
-    last = k.long() - 1
+    unbounded = any(row.top_p < 1 and not count for row, count in zip(options, most, strict=True))
+
+    best = _largest(scores, min(vocabulary, max(*fewest, *most, SHORTLIST if unbounded else 1)))
+    kth = k.maximum(least).long() - 1
+    floors = torch.where(k > 0, best.gather(1, kth), -math.inf).maximum(best[:, :1] + min_p.log().float())
     if any(row.top_p < 1 for row in options):
-        mass = (best - best[:, :1]).exp_().cumsum(1, dtype=torch.float64)
-        last = torch.where(top_p < 1, torch.searchsorted(mass, mass.gather(1, last) * top_p).minimum(last), last)
-    floor = best.gather(1, last).maximum(best[:, :1] + min_p.log().float()).minimum(best.gather(1, least.long() - 1))
-    scores.masked_fill_(scores < floor, -math.inf)
+        mass = _mass(best)
+        wanted = top_p * mass.gather(1, kth)
+        if unbounded:
+            wanted = torch.where(k > 0, wanted, top_p / scores.softmax(1).amax(1, keepdim=True))
+            if ((mass[:, -1:] < wanted) & (top_p < 1)).any():
+                best = _largest(scores, vocabulary)
+                mass = _mass(best)
+        last = torch.searchsorted(mass, wanted).clamp_(max=best.shape[1] - 1)
+        floors = torch.where(top_p < 1, floors.maximum(best.gather(1, last)), floors)
+    return floors.minimum(best.gather(1, least.long() - 1))
 
 
-def draw(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+def draw(scores: Tensor, floors: Tensor, choices: Sequence[Choice]) -> list[int]:
     """A token for each row, by inverting its cumulative distribution. A row with none gets one past the last."""
-    mass = scores.softmax(1).cumsum(1, dtype=torch.float64)
-    return torch.searchsorted(mass, mass[:, -1:] * torch.from_numpy(uniforms(choices, 1)).to(scores.device))[:, 0]
+    points = uniforms(choices, 1)
+    if scores.is_cpu:
+        return [_draw_row(*row) for row in zip(scores.numpy(), floors.numpy(), points[:, 0], strict=True)]
+    return _draw_batch(scores, floors, torch.from_numpy(points).to(scores.device))
+
+
+def _draw_batch(scores: Tensor, floors: Tensor, points: Tensor) -> list[int]:
+    mass = scores.masked_fill(scores < floors, -math.inf).softmax(1).cumsum(1, dtype=torch.float64)
+    return torch.searchsorted(mass, mass[:, -1:] * points)[:, 0].tolist()
+
+
+def _draw_row(scores: NDArray[np.float32], floor: NDArray[np.float32], point: float) -> int:
+    """The same draw from only the tokens that are kept, which on a CPU saves four passes over the vocabulary."""
+    kept = np.flatnonzero(scores >= floor)
+    values = scores[kept]
+    if not math.isfinite(best := values.max(initial=-math.inf)):
+        return len(scores)
+    mass = np.exp(values - best).cumsum(dtype=np.float64)
+    return int(kept[mass.searchsorted(mass[-1] * point)])
 
 
 def gumbel_noise(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
@@ -64,10 +88,11 @@ def gumbel_noise(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
 
 def _largest(scores: Tensor, count: int) -> Tensor:
     """Each row's `count` largest values, in descending order."""
-    if not scores.is_cpu:
-        return scores.topk(count).values
-    # NumPy's vectorized sort is over ten times as fast as torch's.
-    negated = -scores.numpy()
-    if count < scores.shape[1]:
-        negated.partition(count - 1)
-    return torch.from_numpy(-np.sort(negated[:, :count]))
+    if scores.is_cpu and count > SHORTLIST:
+        return torch.from_numpy(np.sort(scores.numpy())[:, ::-1][:, :count].copy())  # ten times as fast as torch
+    return scores.topk(count).values
+
+
+def _mass(best: Tensor) -> Tensor:
+    """Cumulative probabilities, in units of the likeliest token's."""
+    return (best - best[:, :1]).double().exp_().cumsum_(1)
