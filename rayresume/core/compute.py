@@ -42,6 +42,7 @@ class Context:
     prompt_length: int  # with the prefix
     prefix: int = 0
     index: int = 0  # which of its request's sequences this is
+    raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
 
 
 @dataclass(slots=True)
@@ -76,6 +77,7 @@ class Sample(NamedTuple):
     candidates: Sequence[Candidate] = ()
     stopped: bool = False  # a custom criterion ended the sequence at its last token
     error: str | None = None  # fails this request alone
+    logits: NDArray[np.float32] | None = None  # for a raw context
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""Recovery is one function: from what each stage holds and what is on record, to what each must run."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rayresume.core.compute import Memory
+from rayresume.core.step import Read
+
+
+class Plan(NamedTuple):
+    """Stage `s` runs positions `starts[s]..target`: up to `needs[s]` from the record, then from stage `s - 1`."""
+
+    starts: list[int]
+    needs: list[int]
+
+
+def plan(
+    target: int,
+    filled: Sequence[int],
+    cut: Callable[[int, int], int],
+    gap: Callable[[int, int], int],
+    final: bool = False,
+) -> Plan:
+    """The least work that gets the last stage to position `target - 1` of a sequence of `target` tokens.
+
+    `filled[s]` is how many positions stage `s` holds, and `cut(s, n)` the greatest length up to `n` that it can
+    continue from. `gap(s, n)` is the first position from `n` on that is not on record at its input. After a
+    `final` pass no cache is needed, so a stage whose output is all on record runs nothing.
+    """
+    starts, needs = [target] * len(filled), [target] * len(filled)
+    need = target - 1
+    for stage in reversed(range(len(filled))):
+        if final and need == target:
+            break
+        starts[stage] = cut(stage, min(filled[stage], need))
+        need = needs[stage] = min(gap(stage, starts[stage]), target)
+    return Plan(starts, needs)
+
+
+def cut(memory: Memory, filled: int, length: int, atomic: int = 0) -> int:
+    """The greatest length up to `length` that a cache of `filled` positions can be cut back to.
+
+    The first `atomic` positions attend to each other both ways, so they are kept all or none.
+    """
+    if length < atomic or (memory is Memory.STATE and length != filled):
+        return 0
+    return length
+
+
+def gap(reads: Sequence[Read], position: int) -> int:
+    """The first position from `position` on that `reads`, which are in order, don't cover."""
+    for read in reads:
+        if read.start <= position < read.stop:
+            position = read.stop
+    return position
+
+
+def clip(reads: Sequence[Read], start: int, stop: int) -> list[Read]:
+    """The parts of `reads` that lie within `start..stop`."""
+    clipped = (Read(read.extent, max(read.start, start), min(read.stop, stop)) for read in reads)
+    return [read for read in clipped if read.start < read.stop]
+
+
+def common_prefix(first: list[int], second: list[int]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return next(at for at in range(shorter) if first[at] != second[at])
