@@ -33,19 +33,22 @@ def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     """Answer each span. `logits` has the rows of each one's last `max(samples, scored)` positions, in order."""
     choices: list[list[Choice]] = []
     prompts: list[list[_Query]] = []
+    raw: dict[int, Sample] = {}
     end = 0
-    for span in spans:
+    for i, span in enumerate(spans):
         end += max(span.samples, span.scored)
+        if span.context.raw:
+            raw[i] = Sample(logits=logits[end - span.scored : end].to("cpu", torch.float32, copy=True).numpy())
         # The row of position p is `offset + p`, and predicts token p + 1.
         offset = end - span.stop
         choices.append([Choice(span, p + 1, offset + p) for p in range(span.stop - span.samples, span.stop)])
-        prompts.append(_prompt_queries(span, offset) if span.scored else [])
+        prompts.append(_prompt_queries(span, offset) if span.scored and i not in raw else [])
 
     picks = _choose(logits, [choice for each in choices for choice in each])
     samples, queries = [], []
-    for span, each in zip(spans, choices, strict=True):
+    for i, (span, each) in enumerate(zip(spans, choices, strict=True)):
         answer = _extend(each[0], picks, logits.device) if _is_beam(each) else _accept(span, each, picks, logits.device)
-        samples.append(answer)
+        samples.append(raw.get(i, answer))
         queries.append(_token_queries(span, each, answer))
     if not any(prompts) and not any(queries):
         return samples
@@ -125,9 +128,8 @@ def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.dev
 
 def _prompt_queries(span: Span, offset: int) -> list[_Query]:
     options = span.context.options
-    raw = options.output_logits and options.prompt_logprobs is None  # a plain forward pass
     positions = range(span.stop - span.scored, min(span.stop, span.context.prompt_length - 1))
-    return [_Query(offset + p, [span.tokens[p + 1]], options.prompt_logprobs or 0, raw) for p in positions]
+    return [_Query(offset + p, [span.tokens[p + 1]], options.prompt_logprobs or 0, False) for p in positions]
 
 
 def _token_queries(span: Span, choices: Sequence[Choice], answer: Sample) -> list[_Query]:
