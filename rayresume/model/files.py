@@ -1,5 +1,6 @@
 """A model's files in a local folder, and what every other place for them must offer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,11 @@ class Files:
         raise NotImplementedError
 
     def path(self, file: str) -> Path:
-        """The whole file on this node, fetched if need be. All of a model's files land in one folder."""
+        """The whole file on this node, fetched if need be."""
         raise NotImplementedError
+
+    def bundle(self, files: Iterable[str]) -> None:
+        """Have `path` put these files in one folder, as transformers needs its config and tokenizer."""
 
     def size(self, file: str) -> int:
         return self.path(file).stat().st_size

@@ -42,9 +42,6 @@ class Hub(Files):
         with self._explained(file):
             return Path(hub.hf_hub_download(self.repo, file, revision=self.commit, tqdm_class=_NoBar))
 
-    def stamp(self, file: str) -> str:
-        return self.commit
-
     def size(self, file: str) -> int:
         if self._cached(file):
             return super().size(file)
@@ -90,9 +87,11 @@ def pin(repo: str, revision: str | None) -> tuple[Hub, set[str]]:
     """The commit that `revision` means now, and its files. Without the Hub, the cache answers."""
     ref = _cache(repo) / "refs" / (revision or "main")
     try:
-        info = hub.model_info(repo, revision=revision, timeout=TIMEOUT)
+        info = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT)
     except errors.GatedRepoError:
         raise _gated(repo) from None
+    except errors.HFValidationError:
+        raise _unknown(repo) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         commit = ref.read_text().strip() if ref.is_file() else revision or "main"

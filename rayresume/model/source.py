@@ -15,6 +15,7 @@ from rayresume.core.request import Json
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.files import Files, Folder
 from rayresume.model.weights_layout import fingerprint
+from rayresume.urls import Url, local_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -30,7 +31,7 @@ VOCABULARIES = (
 DESCRIPTIONS = (
     *(*CONFIGS, *VOCABULARIES, "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes"),
-    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "emoji.json"),
+    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "emoji.json", "dict.txt"),
 )
 CODE = (".py", ".tiktoken")
 # In order of preference
@@ -55,10 +56,10 @@ class Source:
     name: str
     digest: str
     trust_remote_code: bool
-    _files: Files = field(repr=False)
+    _files: Files = field(repr=False, compare=False)
     _descriptions: tuple[str, ...] = field(repr=False)
     _weights: str | None = field(repr=False)  # the only weights file, or the index of several
-    _seals: Mapping[str, tuple[str, str]] = field(repr=False, hash=False)  # file: its stamp and hash when opened
+    _seals: Mapping[str, tuple[str, str]] = field(repr=False, compare=False)  # each file's stamp and hash
 
     def has(self, file: str) -> bool:
         return file in self._descriptions
@@ -78,7 +79,8 @@ class Source:
         files = [file for file in self._descriptions if tokenizer or file in CONFIGS or file.endswith(CODE)]
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(self._verify, files))
-            return next(iter(list(pool.map(self._files.path, files)))).parent
+            paths = list(pool.map(self._files.path, files))
+        return paths[0].parent
 
     def config(self) -> "PreTrainedConfig":
         from transformers import CONFIG_MAPPING, AutoConfig
@@ -166,6 +168,7 @@ def open_source(
         raise ModelError(f"{files.name} is not a transformers model: it has no config.json.{gguf}")
     code = sorted(file for file in present if trust_remote_code and file.endswith(CODE) and "/" not in file)
     descriptions = (*(file for file in DESCRIPTIONS if file in present), *code)
+    files.bundle(descriptions)
     first = next((file for file in WEIGHTS if weights and file in present), None)
     source = Source(files.name, commit or "", trust_remote_code, files, descriptions, first, {})
     source.read_json(config)  # a gated model lists its files, and refuses only here
@@ -179,7 +182,7 @@ def _locate(
     """A model's files, the names of those present, and the commit if the place has such a thing."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ModelError(f"The model must be a Hub id, a folder or a URL, not {model!r:.80}.")
-    text = os.fspath(model).removeprefix("file://")
+    text = os.fspath(model)
     if text == model and HUB_ID.fullmatch(text) and not os.path.exists(text):  # noqa: PTH110 (never raises)
         from rayresume.model.hub import pin
 
@@ -187,10 +190,9 @@ def _locate(
         return hub, present, hub.commit
     if revision is not None:
         raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
-    if "://" in text:
-        from rayresume.model.remote import Remote
+    if path := local_path(text):
+        return Folder(path), Folder(path).listing(), None
+    from rayresume.model.remote import Remote
 
-        remote = Remote(text, dict(storage_options or {}))
-        return remote, remote.listing((*DESCRIPTIONS, *WEIGHTS)), None
-    folder = Folder(Path(text).expanduser().absolute())
-    return folder, folder.listing(), None
+    remote = Remote(Url(text, dict(storage_options or {})))
+    return remote, remote.listing((*DESCRIPTIONS, *WEIGHTS)), None

@@ -1,0 +1,203 @@
+"""Models on the Hub, on a web server and on S3."""
+
+import pickle
+import shutil
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from rayresume import urls
+from rayresume.errors import ModelError, StoreError
+from rayresume.model.source import open_source
+from rayresume.urls import Url
+from tests.checkpoints import save, shard_name, truncate, weights
+from tests.minio import free_port
+from tests.web import COMMIT, Web
+
+KEY = "layers.3.weight"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYRESUME_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(urls, "PAUSES", (0, 0, None))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def web(tmp_path):
+    with Web(tmp_path / "web") as server:
+        yield server
+
+
+@pytest.fixture
+def hub(web, cache, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", web.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", web.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    return web
+
+
+def upload(folder, url, minio):
+    for path in folder.iterdir():
+        (Url(url, minio.storage_options) / path.name).upload(path)
+    return url
+
+
+def test_a_hub_model_is_pinned_and_only_needed_shards_are_fetched(hub, capfd):
+    save(hub.root / "org/model", weights(), per_shard=2)
+    source = open_source("org/model")
+    assert (source.name, source.digest, hub.bytes_sent(".safetensors")) == ("org/model", COMMIT, 0)
+    lazies = pickle.loads(pickle.dumps(source)).tensors()
+    assert all(lazy.shape == (64, 256) for lazy in lazies.values())
+    assert hub.bytes_sent(".safetensors") < 1000
+    assert torch.equal(lazies[KEY][...], weights()[KEY])
+    assert {name for name, size in hub.sent if size > 1000} == {shard_name(1)}
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("outage", ["offline", "down", "failing"])
+def test_a_cached_hub_model_needs_no_hub(hub, monkeypatch, outage):
+    (save(hub.root / "org/model", weights()) / "README.md").write_text("never downloaded")
+    online = open_source("org/model")
+    online.tensors()[KEY][...]
+    if outage == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif outage == "down":
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    else:
+        hub.failures = 1000
+    shutil.rmtree(hub.root)
+    source = open_source("org/model")
+    assert (source.digest, source.config().model_type) == (online.digest, "llama")
+    assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
+    with pytest.raises(ModelError, match=r"org/other is neither .* the Hub can't be reached"):
+        open_source("org/other")
+
+
+def test_hub_refusals_name_the_model(hub):
+    save(hub.root / "gated/model", weights())
+    (save(hub.root / "org/empty", weights()) / "model.safetensors").unlink()
+    truncate(save(hub.root / "org/cut", weights()) / "model.safetensors", -1)
+    with pytest.raises(ModelError, match="org/typo is neither a folder nor a model on the"):
+        open_source("org/typo")
+    with pytest.raises(ModelError, match=r"gated/model is a gated model.*HF_TOKEN"):
+        open_source("gated/model")
+    with pytest.raises(ModelError, match="org/empty has no weights"):
+        open_source("org/empty")
+    with pytest.raises(ModelError, match="org/cut has no revision 'v2'"):
+        open_source("org/cut", revision="v2")
+    with pytest.raises(ModelError, match=r"model\.safetensors of org/cut is truncated"):
+        open_source("org/cut").tensors()
+
+
+@pytest.mark.parametrize("name", ["org/a--b", "a" * 300])
+def test_a_name_that_the_hub_forbids_is_unknown(hub, name):
+    with pytest.raises(ModelError, match="is neither a folder nor a model"):
+        open_source(name)
+
+
+def test_a_url_costs_only_the_bytes_asked_for_and_only_once(web):
+    tensors = weights(rows=1500)  # two parts each
+    folder = save(web.root / "model", tensors, per_shard=3)
+    source = open_source(f"{web.url}/model/")
+    assert source.digest == open_source(folder).digest
+    assert web.bytes_sent() < tensors[KEY].nbytes / 50
+
+    for index, cost in ((..., tensors[KEY].nbytes), (slice(10, 20), 10 * 1024), (..., 0)):
+        web.sent.clear()
+        assert torch.equal(pickle.loads(pickle.dumps(source)).tensors()[KEY][index], tensors[KEY][index])
+        assert cost <= web.bytes_sent() < cost + 1000
+
+
+def test_a_damaged_or_unwritable_cache_changes_nothing(web, cache, monkeypatch, caplog):
+    save(web.root / "model", weights())
+    lazy = open_source(f"{web.url}/model").tensors()[KEY]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: torch.equal(lazy[...], weights()[KEY]), range(8)))
+    (part,) = cache.glob("*/[.0-9]*")
+    part.write_bytes(bytes(part.stat().st_size))
+    assert torch.equal(lazy[...], weights()[KEY])
+    monkeypatch.setenv("RAYRESUME_CACHE", str(part))
+    assert torch.equal(lazy[...], weights()[KEY])
+    assert "not being cached" in caplog.text
+
+
+def test_a_server_without_ranges_sends_each_file_once(web):
+    web.ranges = False
+    folder = save(web.root / "model", weights())
+    source = open_source(f"{web.url}/model")
+    assert source.digest == open_source(folder).digest
+    assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
+    assert web.bytes_sent(".safetensors") == (folder / "model.safetensors").stat().st_size
+
+
+def test_a_hiccup_is_retried_and_an_outage_is_resumable(web):
+    save(web.root / "model", weights())
+    lazies = open_source(f"{web.url}/model").tensors()
+    web.failures = 2
+    assert torch.equal(lazies[KEY][...], weights()[KEY])
+    assert web.failures == 0
+    web.failures = 3
+    with pytest.raises(StoreError, match=r"model\.safetensors: HTTP 503"):
+        lazies["layers.0.weight"][...]
+
+
+def test_web_credentials_work_and_stay_hidden(web):
+    save(web.root / "model", weights())
+    web.query = "signature=hunter2"
+    login = web.url.replace("://", "://me:hunter2@")
+    source = open_source(f"{login}/model?{web.query}", storage_options={"key": "meant for S3"})
+    assert source.name == f"{web.url}/model" and "hunter2" not in repr(source)
+    assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
+    failures = {
+        f"{login}/model?signature=hunter2-expired": "config.json: HTTP 403",
+        f"{login}/nothing?{web.query}": "There is no model at",
+        f"http://me:hunter2@127.0.0.1:{free_port()}/model": "Cannot connect",
+    }
+    for url, message in failures.items():
+        with pytest.raises(ModelError, match=message) as raised:
+            open_source(url)
+        assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_s3_serves_a_fresh_node_and_never_stale_bytes(tmp_path, minio, cache):
+    folder = save(tmp_path / "model", weights(), per_shard=2, vocab_size=77)
+    url = upload(folder, minio.url("model"), minio)
+    source = open_source(url, storage_options=minio.storage_options)
+    assert source.digest == open_source(folder).digest and minio.secret not in repr(source)
+
+    shutil.rmtree(cache)
+    source = pickle.loads(pickle.dumps(source))
+    assert source.config().vocab_size == 77
+    assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
+
+    upload(save(folder, weights(seed=1), per_shard=2, vocab_size=78), url, minio)
+    with pytest.raises(ModelError, match=f"{shard_name(1)} of {url} has changed"):
+        source.tensors()[KEY][...]
+    retrained = open_source(url, storage_options=minio.storage_options)
+    assert retrained.config().vocab_size == 78
+    assert torch.equal(retrained.tensors()[KEY][...], weights(seed=1)[KEY])
+
+
+def test_s3_failures_are_named(tmp_path, minio):
+    truncate(save(tmp_path / "model", weights(), per_shard=2) / shard_name(2), -1)
+    url = upload(tmp_path / "model", minio.url("model"), minio)
+    failures = [
+        (url, {}, f"{shard_name(2)} of {url} is truncated"),
+        (f"{url}/nothing", {}, "There is no model at"),
+        ("s3://no-such-bucket/model", {}, "There is no model at"),
+        (url, {"secret": "hunter2"}, "signature"),
+        (url, {"endpoint_url": f"http://127.0.0.1:{free_port()}"}, "Could not connect"),
+    ]
+    for location, options, message in failures:
+        with pytest.raises(ModelError, match=message) as raised:
+            open_source(location, storage_options=minio.storage_options | options)
+        assert "hunter2" not in str(raised.value) and minio.key not in str(raised.value)

@@ -1,0 +1,116 @@
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from rayresume.errors import ModelError, UsageError
+from rayresume.model.source import open_source
+from rayresume.model.tokenizer import load_tokenizer
+from tests.checkpoints import save
+
+TEXT = "Well , it's <b>\n  naïve 🦙 ."
+CHAT = [{"role": "user", "content": "a b"}]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ raise_exception('No system role here') if m.role == 'system' else m.content }}"
+    "{% endfor %}{{ 'b' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return load_tokenizer(open_source("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Adds a BOS, marks spaces as SentencePiece does, and falls back on bytes."""
+    folder = save(tmp_path_factory.mktemp("llama"), {})
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    merges = [("▁", "a"), ("▁", "b")]
+    LlamaTokenizer(vocabulary, merges, add_bos_token=True, chat_template=TEMPLATE).save_pretrained(folder)
+    return load_tokenizer(open_source(folder))
+
+
+@pytest.fixture(scope="module")
+def byt5(tmp_path_factory):
+    """Written in Python, with no vocabulary file."""
+    folder = save(tmp_path_factory.mktemp("byt5"), {}, model_type="t5")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ByT5Tokenizer"}))
+    return load_tokenizer(open_source(folder))
+
+
+@pytest.fixture(params=["smol", "llama", "byt5"])
+def tokenizer(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_encoding_and_decoding_match_transformers(tokenizer):
+    stock, rng = tokenizer.transformers, random.Random(0)
+    assert tokenizer.encode(TEXT) == stock(TEXT).input_ids
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+    for _ in range(50):
+        ids = [*rng.choices(range(len(stock)), k=8), stock.eos_token_id]
+        expected = stock.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert tokenizer.decode(ids) == tokenizer.decode([len(stock), *ids, len(stock) + 99]) == expected
+
+
+def test_chat_matches_transformers(smol):
+    stock = AutoTokenizer.from_pretrained(smol.transformers.name_or_path)
+    assert smol.encode(CHAT) == stock.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
+    assert smol.encode([{"role": "user", "content": [{"type": "text", "text": "a b"}]}]) == smol.encode(CHAT)
+
+
+def test_chat_gets_one_bos(llama):
+    bos = llama.transformers.bos_token_id
+    assert llama.encode("a b").count(bos) == llama.encode(CHAT).count(bos) == 1
+    assert llama.decode(llama.encode(CHAT)) == "a bb"
+
+
+def test_pieces_add_up_to_the_text(smol, llama):
+    assert b"".join(map(smol.piece_bytes, smol.encode(TEXT))) == TEXT.encode()
+    assert [llama.piece(id) for id in llama.encode("a bé")] == ["<s>", " a", " b", "\\xc3", "\\xa9"]
+    assert smol.piece(10**6) == ""
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([], "at least one message"),
+        (CHAT[0], "must be a list"),
+        ([*CHAT, "hello"], r"messages\[1\] must have a role"),
+        ([{"content": "a"}], "must have a role"),
+        ([{"role": "user"}], r"messages\[0\].content must be a string"),
+        ([{"role": "user", "content": 7}], "must be a string"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "Only text"),
+        ([{"role": "system", "content": "a"}], "refused the messages: No system role here"),
+        ("a\ud83d", r"lone surrogate U\+D83D"),
+        ([{"role": "user", "content": "\udc00"}], "lone surrogate"),
+    ],
+)
+def test_bad_prompts(llama, prompt, message):
+    with pytest.raises(UsageError, match=message):
+        llama.encode(prompt)
+
+
+def test_messages_need_a_template(byt5):
+    with pytest.raises(UsageError, match="no chat template"):
+        byt5.encode(CHAT)
+
+
+def test_threads_agree(tokenizer):
+    texts = [TEXT * count for count in range(1, 40)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda text: tokenizer.decode(tokenizer.encode(text)), texts)) == texts
+
+
+def test_no_tokenizer_is_invented_and_a_damaged_one_is_named(tmp_path):
+    assert load_tokenizer(open_source(save(tmp_path, {}, model_type="gpt2"))) is None
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    assert load_tokenizer(open_source(tmp_path)) is None
+    (tmp_path / "tokenizer.json").write_text('{"version"')
+    with pytest.raises(ModelError, match=f"tokenizer of {tmp_path} can't be loaded"):
+        load_tokenizer(open_source(tmp_path))

@@ -1,0 +1,79 @@
+"""A web server on loopback that serves a folder, and can pose as the Hugging Face Hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+COMMIT = "c0ffee" * 6 + "0000"
+
+
+class Web(ThreadingHTTPServer):
+    """`root/ORG/NAME` is also the Hub model `ORG/NAME`, and the organisation "gated" keeps its files to itself."""
+
+    request_queue_size = 128
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.ranges, self.query = True, ""  # a query that every request must carry
+        self.failures = 0  # how many of the next GETs get a 503
+        self.sent = []  # (file name, bytes)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def bytes_sent(self, suffix=""):
+        return sum(size for name, size in self.sent if name.endswith(suffix))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, url = self.server, urlsplit(self.path)
+        if server.query and url.query != server.query:
+            return self.reply(403)
+        if server.failures and self.command == "GET":
+            server.failures -= 1
+            return self.reply(503)
+        if url.path.startswith("/api/models/"):
+            return self.describe(*url.path.removeprefix("/api/models/").partition("/revision/")[::2])
+        if url.path.startswith("/gated/"):
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        path = server.root / url.path.replace(f"/resolve/{COMMIT}", "").lstrip("/")
+        if not path.is_file():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        data, status = path.read_bytes(), 200
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if server.ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            data, status = data[first : last + 1], 206
+        if self.command == "GET":
+            server.sent.append((path.name, len(data)))
+        return self.reply(status, headers, data)
+
+    do_HEAD = do_GET
+
+    def describe(self, repo, revision):
+        if not (self.server.root / repo).is_dir():
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("", "main", COMMIT):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        siblings = [{"rfilename": path.name} for path in (self.server.root / repo).iterdir()]
+        return self.reply(200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+
+    def reply(self, status, headers=(), data=b""):
+        self.send_response(status)
+        for name, value in {**dict(headers), "Content-Length": len(data)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
