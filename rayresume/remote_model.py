@@ -79,7 +79,8 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
     def __init__(self, config: PreTrainedConfig, generation_config: Mapping[str, Any], session: Session) -> None:
         if config.is_encoder_decoder:
             raise UsageError("as_transformers() needs a decoder-only model. Use generate() or stream() for this one.")
-        super().__init__(copy.deepcopy(config))
+        super().__init__(PreTrainedConfig())  # given the model's, it would look here for the model's kernels
+        self.config = copy.deepcopy(config)
         self.generation_config = GenerationConfig.from_dict({**generation_config, "cache_implementation": None})
         self.session = session
         self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device and a dtype

@@ -57,7 +57,6 @@ class BeamSearch:
                 continue
             count = len(group.live) if group.live[0].tokens else 0
             chosen = self._step(group, candidates[place : place + len(group.live)], taken, ends)
-            taken.update(beam.tokens[-1] for _, beam in chosen)
             if self._is_settled(group, chosen):
                 chosen = []
             group.live = [beam for _, beam in chosen]
@@ -94,13 +93,17 @@ class BeamSearch:
         offers = sorted(offers[: self._width * self._options.continuations], key=lambda offer: -offer[0])
 
         chosen: list[tuple[int, _Beam]] = []
+        used = 0
         for rank, (total, i, candidate) in enumerate(offers):
-            if len(chosen) == self._width:
+            if used == self._width:
                 break
             parent = group.live[i]
             tokens = [*parent.tokens, candidate.token]
             scores = [*parent.scores, candidate.score] if candidate.score else []
             beam = _Beam(tokens, scores, total, "stop" if candidate.stopped else ends(tokens))
+            if beam.ending != "stop":
+                used += 1
+                taken[candidate.token] += 1
             if not beam.ending:
                 chosen.append((i, beam))
             elif rank < self._width:

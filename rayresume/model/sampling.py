@@ -164,6 +164,8 @@ def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Sco
 def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]) -> Sample:
     if any(math.isnan(score.logprob) for score in scores + prompt_scores):
         return Sample(error=NO_SCORE)
+    if not scores and not prompt_scores:
+        return answer
     if answer.candidates and scores:
         candidates = [pick._replace(score=score) for pick, score in zip(answer.candidates, scores, strict=True)]
         return answer._replace(candidates=candidates, prompt_scores=prompt_scores)

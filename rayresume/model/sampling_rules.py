@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rayresume.core.compute import Span
 
-LARGEST = torch.finfo(torch.float32).max
+LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperature
 
 
 class Choice:
