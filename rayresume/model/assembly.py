@@ -1,0 +1,72 @@
+"""Puts a stage together: weights, adapters, tuning, and the executor that its architecture is known to be right on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from rayresume.core.compute import Placement
+from rayresume.errors import UsageError
+from rayresume.model.adapters import Adapters
+from rayresume.model.anatomy import Anatomy, quiet
+from rayresume.model.executor import Executor, Loaded
+from rayresume.model.general import General
+from rayresume.model.loading import load_layers
+from rayresume.model.packed import Packed, Unpackable
+from rayresume.model.part import Part
+from rayresume.model.rope import Rope
+from rayresume.model.support import Support
+from rayresume.model.tuning import Tuned, tune
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def assemble(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement, support: Support) -> Executor:
+    loaded = _load(anatomy, tensors, placement)
+    notes = []
+    with quiet():
+        if support.packed:
+            try:
+                return Packed(loaded, support.exact)
+            except Unpackable as error:
+                if support.general is None:
+                    raise
+                notes.append(f"This model runs one sequence at a time, because {error}.")
+        assert support.general
+        return General(loaded, support.general, notes)
+
+
+def arithmetic(anatomy: Anatomy, placement: Placement) -> torch.dtype:
+    if placement.dtype != "auto":
+        if placement.dtype not in DTYPES:
+            raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {placement.dtype!r}.")
+        return DTYPES[placement.dtype]
+    on_cpu = torch.device(placement.device).type == "cpu"
+    return torch.float32 if on_cpu or anatomy.dtype not in DTYPES.values() else anatomy.dtype
+
+
+def _load(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement) -> Loaded:
+    device, dtype = torch.device(placement.device), arithmetic(anatomy, placement)
+    tunable = device.type != "cpu" or dtype == torch.float32
+    options = {}
+    if getattr(anatomy.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
+    narrow = tunable and device.type == "cpu"
+    model = load_layers(anatomy, placement.layers, tensors, dtype, device, narrow, **options)
+    adapters = Adapters(model, placement) if placement.adapters else None
+
+    tuned: list[Tuned] = []
+
+    def tune_once(probe: Callable[[], None] | None) -> Tuned:
+        if not tuned:
+            keep = adapters.names if adapters else ()
+            tuned.append(tune(model, device, keep=keep, probe=probe) if tunable else Tuned(exact=False))
+        return tuned[0]
+
+    parts = {
+        stack.path: Part(model, stack, own, model.get_output_embeddings() if stack is anatomy.decoder else None)
+        for stack, own in anatomy.divide(placement.layers)
+        if own
+    }
+    encoder = anatomy.encoder and parts.get(anatomy.encoder.path)
+    return Loaded(model, placement, dtype, encoder, parts.get(anatomy.decoder.path), Rope(model), tune_once, adapters)

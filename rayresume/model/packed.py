@@ -1,0 +1,174 @@
+"""The packed executor: all of a micro-batch in one forward, with a paged KV cache behind the attention function."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rayresume.core.compute import PAGE, Span
+from rayresume.kernels.batch import Batch
+from rayresume.kernels.paged import KVPool
+from rayresume.model.budget import page_budget
+from rayresume.model.executor import Executor, Loaded
+from rayresume.model.pages import Pages
+from rayresume.model.transformers_private import attention_of, set_attention
+
+ATTENTION = "rayresume"
+KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Arguments of an attention function that change nothing, or that the mask has already told us.
+IDLE = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+IDLE |= {"return_dict", "sliding_window", "is_causal", "logits_to_keep", "deterministic", "position_embeddings"}
+
+_running: ContextVar["Packed"] = ContextVar("running")
+
+
+class Unpackable(Exception):
+    """The model does something that paged attention doesn't."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """What the model asked for when it made a mask. It is no tensor, so a model that computes with it fails."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+@dataclass(frozen=True)
+class _Site:
+    """One call of the attention function in a forward. Most layers make one."""
+
+    mask: _Mask
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class Packed(Executor):
+    def __init__(self, loaded: Loaded, exact: bool) -> None:
+        super().__init__(loaded)
+        self._sites: list[_Site] = []
+        self._pools: list[KVPool] = []
+        self._probing = True
+        self._calls = 0
+        self.pages = Pages(1 << 30, self._copy_page)
+        self._discover()
+
+        values = sum(site.heads * (site.key_size + site.value_size) for site in self._sites)
+        count = page_budget(loaded.placement, values * PAGE * loaded.dtype.itemsize)
+        self.pages = Pages(count, self._copy_page)
+        self._pools = [KVPool(count, s.heads, s.key_size, s.value_size, loaded.dtype, self.device) for s in self._sites]
+        self._probing = False
+        self.traits = self.describe(
+            pages=count,
+            exact=exact and loaded.tune(None).exact and all(pool.exact for pool in self._pools),
+            notes=[note for pool in self._pools for note in pool.notes],
+        )
+
+    def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
+        tables = [self.pages.claim(span.key, span.start, span.stop) for span in spans]
+        self._batch = Batch([span.start for span in spans], [span.stop for span in spans], tables, self.device)
+        self._calls = 0
+        ids = self.token_ids(spans)
+        # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
+        inputs = {"position_ids": self._batch.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        previous = _running.set(self)
+        try:
+            return self.through(self.parts[0], spans, hidden, input_ids=ids, use_cache=False, **inputs)
+        finally:
+            _running.reset(previous)
+
+    def fork(self, child: int, parent: int, length: int) -> None:
+        self.pages.fork(child, parent, length)
+
+    def free(self, key: int) -> None:
+        self.pages.free(key)
+
+    def _copy_page(self, source: int, target: int) -> None:
+        for pool in self._pools:
+            pool.copy_page(source, target)
+
+    def _discover(self) -> None:
+        """Find the attention calls, or leave the model as it was and raise Unpackable."""
+        config, layers = self.model.config.get_text_config(decoder=True), self.parts[0].modules
+        if other := set(getattr(config, "layer_types", None) or ()) - KINDS:
+            raise Unpackable(f"it has layers of the kind {min(other)}")
+        if any(isinstance(module, nn.Conv1d) for layer in layers for module in layer.modules()):
+            raise Unpackable("it convolves over positions")
+        stock = attention_of(config)
+        set_attention(self.model, ATTENTION)
+        size = self.loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
+        size = min(size, self.loaded.placement.max_model_len)
+        outcomes: list[list[_Site] | Exception] = []
+
+        def probe() -> None:
+            try:
+                self.probe(0, size, scored=size)
+                outcomes.append(list(self._sites) or Unpackable("its attention is its own"))
+            except (Unpackable, TypeError, AttributeError, KeyError, ValueError) as error:
+                outcomes.append(error)  # the tuning still has to finish
+
+        self.loaded.tune(probe)
+        if not outcomes:
+            probe()
+        if isinstance(outcomes[0], Exception):
+            set_attention(self.model, stock)
+            raise Unpackable(str(outcomes[0])) from outcomes[0]
+        self._sites = outcomes[0]
+
+    def _record(self, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> None:
+        if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
+            raise Unpackable(f"its attention takes {unknown[0]}")
+        if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self._batch.size:
+            raise Unpackable("its attention has a mask or keys of its own")
+        self._sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3]))
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From `[1, heads, rows, size]` to `[1, rows, heads, size]`."""
+    self = _running.get()
+    if self._probing:
+        self._record(key, value, attention_mask, others)
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+    mask, pool = self._sites[self._calls].mask, self._pools[self._calls]
+    self._calls += 1
+    q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    out = pool.attend(
+        self._batch, q, k, v, scale=scale, window=mask.window, chunk=mask.chunk, softcap=softcap, sinks=s_aux
+    )
+    return out[None], None
+
+
+def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask | None:
+    """The masks are the truth about windows: not every model tells its attention function."""
+    self = _running.get()
+    if not self._probing:
+        return None
+
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key], device=self.device)))
+
+    if sees(0, 1):
+        raise Unpackable("its attention looks ahead")
+    if local_size is None:
+        return _Mask()
+    return _Mask(window=local_size) if sees(local_size, local_size - 1) else _Mask(chunk=local_size)
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -1,0 +1,102 @@
+"""A model's sizes and whether it is supported, from its config alone."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from rayresume.core.shape import Layer, Shape
+from rayresume.errors import ModelError
+from rayresume.model.anatomy import Anatomy, dissect
+from rayresume.model.source import Source
+from rayresume.model.support import Support, table
+
+UNBOUNDED = 1 << 15  # the length limit of a model that states none
+LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+
+_examined: dict[tuple[str, bool], tuple[Anatomy, Support]] = {}
+
+
+def examine(source: Source) -> tuple[Anatomy, Support]:
+    """Raises ModelError for a model that isn't known to give right answers."""
+    key = source.digest, source.trust_remote_code
+    if key not in _examined:
+        config = source.config()
+        remote = source.trust_remote_code and getattr(config, "auto_map", None)
+        support = None if remote else table().get(config.model_type)
+        if support is None or support.packed or support.general:
+            anatomy = dissect(config, source.trust_remote_code)
+        if support is None:
+            from rayresume.model.comparison import check_miniature
+
+            support = check_miniature(config, source.trust_remote_code)
+        if not (support.packed or support.general):
+            raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
+        _examined[key] = anatomy, support
+    return _examined[key]
+
+
+def describe(source: Source, tensor_parallel: int = 1) -> Shape:
+    anatomy, support = examine(source)
+    model, text = anatomy.model, anatomy.config.get_text_config(decoder=True)
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+    def count(names: Collection[str]) -> int:
+        return sum(sizes.get(name, 0) for name in names)
+
+    layers = [
+        _layer(model.get_submodule(f"{stack.path}.{index}"), count(stack.needs[index]), text, stack is anatomy.decoder)
+        for stack, own in anatomy.divide(range(anatomy.size))
+        for index in own
+    ]
+    cuts = anatomy.cuts if support.splits else (0,)
+    dtype = anatomy.dtype or torch.float32
+    quantization = getattr(anatomy.config, "quantization_config", None)
+    return Shape(
+        model_type=anatomy.model_type,
+        layers=tuple(layers),
+        embedding_parameters=count((anatomy.encoder or anatomy.decoder).entry),
+        head_parameters=count(anatomy.decoder.exit),
+        tied=bool(model.all_tied_weights_keys.keys() & anatomy.decoder.exit),
+        boundary_values=-math.prod(anatomy.decoder.shape),
+        vocab_size=model.get_input_embeddings().weight.shape[0],
+        max_length=_max_length(text),
+        dtype=str(dtype).removeprefix("torch."),
+        parameter_bytes=dict(quantization).get("bits", 8) / 8 if quantization else dtype.itemsize,
+        encoder_layers=anatomy.encoder_layers,
+        cuts=None if len(cuts) == anatomy.size else cuts,
+    )
+
+
+def _layer(layer: nn.Module, parameters: int, config: Any, caches: bool) -> Layer:
+    """The cache's sizes are estimates for planning; a stage measures its own."""
+    idle = 0.0
+    for name, module in layer.named_modules():
+        if name.rpartition(".")[2] == "experts" and (weights := list(module.parameters())):
+            experts = len(module) if isinstance(module, nn.ModuleList) else len(weights[0])
+            idle += sum(each.numel() for each in weights) * (1 - _first(config, CHOSEN_EXPERTS, experts) / experts)
+    heads = _first(config, ["num_attention_heads"], 0)
+    convolved = sum(module.in_channels for module in layer.modules() if isinstance(module, nn.Conv1d))
+    if not (caches and heads) or (convolved and not any(hasattr(each, "is_causal") for each in layer.modules())):
+        kv = 0
+    elif latent := _first(config, ["kv_lora_rank"], 0):
+        kv = 2 * latent + config.qk_rope_head_dim
+    else:
+        kv_heads = 1 if getattr(config, "multi_query", False) else _first(config, ["num_key_value_heads"], heads)
+        kv = 2 * kv_heads * _first(config, ["head_dim", "d_kv"], config.hidden_size // heads)
+    state = _first(config, ["state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"], 0)
+    return Layer(parameters, parameters - round(idle), kv, convolved * (state + 4))
+
+
+def _max_length(config: Any) -> int:
+    length = _first(config, LENGTHS, UNBOUNDED)
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(length * rope.get("factor", 1)) if rope.get("rope_type") == "dynamic" else length
+
+
+def _first(config: Any, names: Collection[str], default: int) -> int:
+    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), default)

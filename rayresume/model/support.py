@@ -1,0 +1,41 @@
+"""Which executor an architecture runs on. `python -m tests.sweep` writes the table."""
+
+import csv
+from enum import Enum
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Method(Enum):
+    """From the fastest to the slowest. All but the first are the general executor's."""
+
+    PACKED = "packed"
+    CHUNKED = "chunked"  # a cache for each sequence, continued by any number of positions
+    STEPWISE = "stepwise"  # the same, continued by one at a time
+    RECOMPUTE = "recompute"  # no cache
+
+
+class Support(NamedTuple):
+    """What a comparison with the unsplit stock model showed."""
+
+    packed: bool = False
+    general: Method | None = None
+    exact: bool = False  # packed, the logits were bit-identical however they were computed
+    splits: bool = True  # if not, it is right only as one stage
+    reason: str = ""  # why the faster methods, or all, failed
+
+
+@cache
+def table() -> dict[str, Support]:
+    text = files("rayresume.model").joinpath("architectures.tsv").read_text()
+    return {
+        row["model_type"]: Support(
+            packed=row["packed"] == "yes",
+            general=None if row["general"] == "no" else Method(row["general"]),
+            exact=row["exact"] == "yes",
+            splits=row["splits"] == "yes",
+            reason=row["reason"],
+        )
+        for row in csv.DictReader(text.splitlines(), delimiter="\t")
+    }
