@@ -1,5 +1,6 @@
 """Decoding in one process, around a stock model, and the same request put to stock transformers."""
 
+import copy
 import json
 
 import torch
@@ -18,6 +19,20 @@ def random_model(model_type="llama", seed=0, **overrides):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_adapter(model_folder, folder, config, loader=AutoModelForCausalLM):
+    """Save a random adapter that is no identity, and return peft's model as loaded from the files."""
+    import peft
+
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = peft.get_peft_model(loader.from_pretrained(model_folder), copy.deepcopy(config))
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(std=0.15)
+        model.save_pretrained(folder)
+        return peft.PeftModel.from_pretrained(loader.from_pretrained(model_folder), folder).eval()
 
 
 def span_of(tokens, *, prompt_length=None, samples=1, scored=0, index=0, prefix=0, **options):

@@ -191,7 +191,7 @@ def _add_loras(
     if len(after) != expected:
         raise ModelError(f"Adapters can't be mixed in {path}, which got {len(after)} rows for {expected} positions.")
     for adapter, each in rows.items():
-        if adapter in loras:
+        if adapter is not None and adapter in loras:
             after[each] = (after[each] + loras[adapter](before[each])).to(after.dtype)
     return after.view(output.shape)
 

@@ -16,8 +16,8 @@ from rayresume.model.sampling_rules import Choice
 SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then the rest need no sorting
 
 
-def splitmix64(seeds: NDArray[np.uint64], numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Output number `numbers` of the SplitMix64 generators that start from `seeds`."""
+def splitmix64(seeds: NDArray[np.integer], numbers: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Output number `numbers` of the SplitMix64 generators that start from `seeds`. All are uint64."""
     bits = seeds + (numbers + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
