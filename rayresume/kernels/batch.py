@@ -47,6 +47,8 @@ class Batch:
         self.pages_needed = int(self.host_tables.max()) + 1
 
         lengths = last - first
+        if min(first.min(), lengths.min(), self.host_tables.min()) < 0:
+            raise ValueError("positions, lengths and pages can't be negative")
         span, offset = _expand(lengths)
         self.size = len(span)
         self.host_positions = first[span] + offset
@@ -74,6 +76,12 @@ class Batch:
     def tiles(self) -> torch.Tensor:
         """`[4, tiles]`: the fields of `Tiles`."""
         return self.upload(self.host_tiles)
+
+    @cached_property
+    def addresses(self) -> tuple[tuple[int, int], tuple[int, int], int]:
+        """On the host: of the tiles and of the tables, each with its width, and of the slots."""
+        tiles, tables = ((array.ctypes.data, array.shape[1]) for array in (self.host_tiles, self.host_tables))
+        return tiles, tables, self.host_slots.ctypes.data
 
     def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
         tensor = torch.from_numpy(array)

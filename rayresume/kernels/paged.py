@@ -1,12 +1,8 @@
 """One layer's paged KV cache, and attention over it."""
 
-import math
-import mmap
-
 import torch
 
-from rayresume.core.compute import PAGE
-from rayresume.kernels import reference
+from rayresume.kernels import checks, reference
 from rayresume.kernels.batch import Batch
 from rayresume.kernels.reference import Rule
 
@@ -17,11 +13,16 @@ class KVPool:
     def __init__(
         self, pages: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device | str
     ) -> None:
-        # Keys lie with their positions side by side, so that one vector holds a query's scores for a page.
-        self.keys = _allocate((pages, kv_heads, key_size, PAGE), dtype, torch.device(device))
-        self.values = _allocate((pages, kv_heads, PAGE, value_size), dtype, torch.device(device))
+        device = torch.device(device)
+        self.keys, self.values = reference.allocate(pages, kv_heads, key_size, value_size, dtype, device)
         self.exact = False  # a row's bits depend on neither its neighbours, the chunking nor the threads
         self.notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
+        self._sizes = pages, kv_heads, key_size, value_size
+        self._attend: checks.Attend = reference.attend
+        if device.type == "cpu" and dtype == torch.float32 and not checks.cpu_obstacle():
+            from rayresume.kernels import cpu_attention
+
+            self._attend, self.exact = cpu_attention.attend, True
 
     def copy_page(self, source: int, target: int) -> None:
         self.keys[target] = self.keys[source]
@@ -41,12 +42,13 @@ class KVPool:
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Store `k` and `v`, then attend causally. All are `[rows, heads, size]`, and so is the result."""
-        reference.store(self.keys, self.values, batch, k, v)
-        return reference.attend(self.keys, self.values, batch, q, Rule(scale, window, chunk, softcap, sinks))
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+        # The kernels go by address and check nothing.
+        pages, kv_heads, key_size, value_size = self._sizes
+        rows, heads, size = q.shape
+        found = rows, heads % kv_heads, size, k.shape, v.shape
+        if found != (batch.size, 0, key_size, (rows, kv_heads, key_size), (rows, kv_heads, value_size)):
+            shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+            raise ValueError(f"{shapes} do not fit {batch.size} rows and a pool of {self._sizes}")
+        if batch.pages_needed > pages:
+            raise ValueError(f"page {batch.pages_needed - 1} is outside a pool of {pages}")
+        return self._attend(self.keys, self.values, batch, q, k, v, Rule(scale, window, chunk, softcap, sinks))

@@ -1,5 +1,7 @@
 """Paged attention in plain torch, for any device. The other implementations are checked against it."""
 
+import math
+import mmap
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -32,13 +34,34 @@ class _Group(NamedTuple):
 _groups: WeakKeyDictionary[Batch, list[_Group]] = WeakKeyDictionary()
 
 
-def store(keys: torch.Tensor, values: torch.Tensor, batch: Batch, k: torch.Tensor, v: torch.Tensor) -> None:
+def allocate(
+    pages: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values. Keys lie with their positions side by side, so that a vector holds the scores for a page."""
+
+    def empty(*shape: int) -> torch.Tensor:
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
+        # Untouched pages take no memory. The slack is for a kernel that reads a whole vector of a last row.
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize + 64, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype)[: math.prod(shape)].view(shape)
+
+    return empty(pages, kv_heads, key_size, PAGE), empty(pages, kv_heads, PAGE, value_size)
+
+
+def attend(
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    batch: Batch,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    rule: Rule,
+) -> torch.Tensor:
+    """Store `k` and `v`, and attend."""
     page, place = batch.slots // PAGE, batch.slots % PAGE
     keys[page, :, :, place] = k.to(keys.dtype)
     values[page, :, place] = v.to(values.dtype)
-
-
-def attend(keys: torch.Tensor, values: torch.Tensor, batch: Batch, q: torch.Tensor, rule: Rule) -> torch.Tensor:
     if batch not in _groups:
         _groups[batch] = _group(batch)
     out = q.new_empty(*q.shape[:2], values.shape[-1])

@@ -2,6 +2,8 @@
 
 import torch
 
+from rayresume.kernels.checks import cpu_obstacle
+
 
 def set_threads(count: int) -> None:
     """Use this many cores from now on. Cheap enough to call each step."""
@@ -11,3 +13,5 @@ def set_threads(count: int) -> None:
 
 def warm_up() -> None:
     """Load the kernels, or compile them if this machine never has."""
+    if not torch.cuda.is_available():
+        cpu_obstacle()

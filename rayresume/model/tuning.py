@@ -1,9 +1,12 @@
-"""Swaps a model's modules for ones that are faster and give the same bits in any batch."""
+"""Puts a model's own code on the CPU kernels, which are faster and give a row the same bits in any batch."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
+from torch import nn
+
+from rayresume.kernels.checks import cpu_obstacle
 
 
 class Tuned(NamedTuple):
@@ -11,8 +14,48 @@ class Tuned(NamedTuple):
     notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
 
 
-def tune(module: torch.nn.Module, device: torch.device | str, keep: Collection[str] = ()) -> Tuned:
-    """Tune `module` in place. The submodules named in `keep` are still called, so that their hooks run."""
-    if torch.device(device).type == "cpu":
-        module.float()
-    return Tuned(exact=False)
+def tune(
+    module: nn.Module, device: torch.device | str, keep: Collection[str] = (), probe: Callable[[], object] | None = None
+) -> Tuned:
+    """Tune `module` in place, for float32 arithmetic on the CPU. This uses up the tensors that it was loaded with.
+
+    `probe` runs it once on a few rows. Without one, no layer is fused and nothing is known to be exact. The
+    submodules named in `keep` are still called, so that hooks can be put on them later.
+    """
+    if torch.device(device).type != "cpu":
+        return Tuned(exact=False)
+    if obstacle := cpu_obstacle():
+        _widen(module)
+        return Tuned(
+            False, (f"using torch's kernels, which are slower and not bit-exact, instead of ours: {obstacle}",)
+        )
+
+    # These import Numba.
+    from rayresume.model.tuning_block import fuse_blocks
+    from rayresume.model.tuning_exact import make_exact
+    from rayresume.model.tuning_rows import replace_rows
+    from rayresume.model.tuning_trace import trace
+    from rayresume.model.tuning_weights import pack_weights
+
+    if any(hasattr(part, "is_transposed") for part in module.modules()):
+        module.set_experts_implementation("eager")  # type: ignore[operator]  # which takes one expert at a time
+    pack_weights(module)
+    _widen(module)
+    with torch.inference_mode():
+        replace_rows(module)
+        if probe is None:
+            return Tuned(exact=False)
+        calls = trace(module, probe)
+        fuse_blocks(calls, {part for name, part in module.named_modules() if name in keep})
+        inexact = make_exact(calls)
+    if inexact:
+        return Tuned(False, (f"results are not bit-exact, as the model calls torch's {', '.join(inexact)}",))
+    return Tuned(exact=True)
+
+
+def _widen(model: nn.Module) -> None:
+    model.float()
+    # transformers reads a model's dtype off its first floating-point parameter, and packing may have left none.
+    for part in model.modules():
+        if hasattr(type(part), "dtype") and not any(p.is_floating_point() for p in part.parameters()):
+            part.register_parameter("dtype_witness", nn.Parameter(torch.empty(0), requires_grad=False))

@@ -1,0 +1,86 @@
+"""Before a kernel is trusted, it is compared with plain torch on this very machine.
+
+Numba and Triton are imported only here and on demand: a GPU stage has no use for the one, nor a CPU stage for the other.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from rayresume.kernels import reference
+from rayresume.kernels.batch import Batch
+from rayresume.kernels.reference import Rule
+
+logger = logging.getLogger("rayresume")
+
+Attend = Callable[[torch.Tensor, torch.Tensor, Batch, torch.Tensor, torch.Tensor, torch.Tensor, Rule], torch.Tensor]
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def noise(*shape: int, seed: int = 0) -> torch.Tensor:
+    """The same numbers in every process, drawn without touching torch's global generator."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+
+
+@cache
+def cpu_obstacle() -> str | None:
+    """Why the CPU kernels can't be used, or None once they are loaded and have passed."""
+    try:
+        from rayresume.kernels import cpu_attention, native
+
+        if native.OBSTACLE:
+            return native.OBSTACLE
+        cpu = torch.device("cpu")
+        if _linear_agrees() and _rows_agree() and attention_agrees(cpu_attention.attend, 2, 9, 20, torch.float32, cpu):
+            return None
+        return "they disagree with torch"
+    except Exception as error:  # a compiler fails in many ways, and torch can serve instead
+        logger.debug("The CPU kernels failed to load", exc_info=True)
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def attention_agrees(
+    attend: Attend, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """On a prefill, then on a decode beside another prefill, plainly and with every option."""
+    heads, tables = 3 * kv_heads, [[4, 0, 2], [1]]
+    sinks = noise(heads).to(device)
+    for rule in (Rule(key_size**-0.5), Rule(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks)):
+        ours, theirs = (reference.allocate(5, kv_heads, key_size, value_size, dtype, device) for _ in range(2))
+        for batch in (Batch([0], [40], tables[:1], device), Batch([40, 0], [41, 3], tables, device)):
+            shapes = ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))
+            q, k, v = (noise(batch.size, *shape, seed=i).to(device, dtype) for i, shape in enumerate(shapes))
+            got, expected = attend(*ours, batch, q, k, v, rule), reference.attend(*theirs, batch, q, k, v, rule)
+            if not torch.allclose(got, expected, rtol=0, atol=TOLERANCE[dtype]):
+                return False
+    return True
+
+
+def _linear_agrees() -> bool:
+    from rayresume.kernels.cpu_linear import FORMS, Panels
+
+    x, bias = noise(7, 53), noise(83)
+    for dtype in FORMS:
+        weight = noise(83, 53, seed=1).to(dtype)
+        panels = Panels.pack(weight)
+        together, alone = panels.linear(x, bias), torch.cat([panels.linear(row, bias) for row in x.split(1)])
+        if not (torch.equal(together, alone) and torch.allclose(alone, x @ weight.float().T + bias, atol=1e-4)):
+            return False
+    return True
+
+
+def _rows_agree() -> bool:
+    from rayresume.kernels import cpu_rows
+
+    x, weight, cos, sin = noise(3, 38), noise(38), noise(3, 38, seed=1), noise(3, 38, seed=2)
+    y = torch.empty_like(x)
+    source, target = (x.data_ptr(), 4 * 38), (y.data_ptr(), 4 * 38)
+    cpu_rows.normalize(source, target, 3, 1, 38, weight.data_ptr(), 0, 1e-5, False, 1)
+    cpu_rows.rotate(target, 3, 1, 38, cos.data_ptr(), sin.data_ptr(), 38)
+    cpu_rows.activate(cpu_rows.SILU, target, source, target, 3, 38, 1)
+    cpu_rows.add(target, source, target, 3, 38)
+    normed = torch.rms_norm(x, (38,), weight, 1e-5)
+    turned = normed * cos + torch.cat([-normed[:, 19:], normed[:, :19]], 1) * sin
+    return torch.allclose(y, torch.nn.functional.silu(turned) * x + x, atol=1e-4)

@@ -1,0 +1,214 @@
+# mypy: allow-untyped-defs
+"""Paged attention on the CPU, with a running softmax over blocks of keys.
+
+Blocks begin at fixed positions, and a key that a query can't see adds exactly nothing. So a query gets the same
+bits alone as in a tile of a long prefill.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rayresume.core.compute import PAGE
+from rayresume.kernels.batch import TILE, Batch
+from rayresume.kernels.cpu_product import FLOAT32, float_product
+from rayresume.kernels.native import inner, kernel, parallel
+from rayresume.kernels.reference import Rule
+from rayresume.kernels.simd import (
+    LANES,
+    exp,
+    first,
+    floats,
+    greatest,
+    int64s,
+    larger,
+    load,
+    splat,
+    store,
+    tanh,
+    total,
+)
+
+assert PAGE == LANES
+BLOCK = 8 * PAGE
+
+
+class _Job(NamedTuple):
+    keys: int
+    values: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    tiles: int
+    tile_count: int
+    tables: int
+    table_width: int
+    q: int
+    q_row: int  # strides, in floats
+    q_head: int
+    group: int  # query heads for each KV head
+    scale: float
+    window: int
+    chunk: int
+    softcap: float
+    sinks: int
+    out: int
+
+
+@inner
+def _earliest(job, position):
+    """The first key that a query sees."""
+    begin = max(0, position - job.window + 1) if job.window else 0
+    return max(begin, position - position % job.chunk) if job.chunk else begin
+
+
+@inner
+def _weigh(scores, begin, end, low, high, softcap, state, width):
+    """Turn one query's scores for keys `begin..end` into weights, where it sees keys `low..high`.
+
+    Its `state` is `width` weighted values, 16 partial sums of weights, and the greatest score so far.
+    """
+    before = floats(state)[width + LANES]
+    top = splat(before)
+    for key in range(begin, end, LANES):
+        x = load(scores + 4 * (key - begin), LANES)
+        if softcap:
+            x = tanh(x / softcap) * softcap
+        if key < low or key + LANES > high:
+            x = first(low - key, -np.inf, first(high - key, x, -np.inf))
+        store(scores + 4 * (key - begin), LANES, x)
+        top = larger(x, top)
+    after = greatest(top)
+    if after > before:
+        floats(state)[width + LANES] = after
+        factor = exp(splat(before - after))
+        for at in range(state, state + 4 * (width + LANES), 4 * LANES):
+            store(at, LANES, load(at, LANES) * factor)
+    sums = load(state + 4 * width, LANES)
+    for at in range(scores, scores + 4 * (end - begin), 4 * LANES):
+        weights = exp(load(at, LANES) - after)
+        store(at, LANES, weights)
+        sums = sums + weights
+    store(state + 4 * width, LANES, sums)
+
+
+@inner
+def _attend_tile(job, tile, head, scratch):
+    tiles, n = int64s(job.tiles), job.tile_count
+    table = int64s(job.tables + 8 * job.table_width * tiles[tile])
+    row, position, count = tiles[n + tile], tiles[2 * n + tile], tiles[3 * n + tile]
+    size, width, rows = job.key_size, (job.value_size + LANES - 1) // LANES * LANES, count * job.group
+    state_row, score_row = 4 * (width + 2 * LANES), 4 * (BLOCK + LANES)
+    zeros, states = scratch, scratch + 4 * LANES
+    scores = states + rows * state_row
+    queries = scores + rows * score_row
+
+    store(zeros, LANES, splat(0.0))
+    for r in range(rows):
+        q_head = head * job.group + r % job.group
+        q, state = job.q + 4 * ((row + r // job.group) * job.q_row + q_head * job.q_head), states + r * state_row
+        for d in range(0, size, LANES):
+            store(queries + 4 * (r * size + d), size - d, load(q + 4 * d, size - d) * job.scale)
+        for d in range(0, width, LANES):
+            store(state + 4 * d, LANES, splat(0.0))
+        store(state + 4 * width, LANES, first(1 if job.sinks else 0, 1.0, 0.0))
+        floats(state)[width + LANES] = floats(job.sinks)[q_head] if job.sinks else -3e38
+
+    key_page, value_page = 4 * PAGE * size, 4 * PAGE * job.value_size
+    begin, stop = _earliest(job, position) // PAGE * PAGE, position + count
+    while begin < stop:
+        end = min(begin - begin % BLOCK + BLOCK, stop)
+        for key in range(begin, end, PAGE):
+            page = table[key // PAGE] * job.kv_heads + head
+            k, y = (job.keys + page * key_page, 4 * PAGE, 0), (scores + 4 * (key - begin), score_row)
+            ahead = job.values + page * value_page
+            float_product(FLOAT32, rows, 1, size, (queries, 4 * size), k, (zeros, 0), y, ahead)
+        for i in range(count):
+            low = _earliest(job, position + i)
+            for r in range(i * job.group, (i + 1) * job.group):
+                state = states + r * state_row
+                _weigh(scores + r * score_row, begin, end, low, position + i + 1, job.softcap, state, width)
+        for key in range(begin, end, PAGE):
+            page = table[key // PAGE] * job.kv_heads + head
+            x, v = (scores + 4 * (key - begin), score_row), (job.values + page * value_page, 4 * job.value_size, 64)
+            ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page
+            y = (states, state_row)
+            float_product(FLOAT32, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)
+        begin = end
+
+    for r in range(rows):
+        state = states + r * state_row
+        weight = total(load(state + 4 * width, LANES))
+        out = job.out + 4 * job.value_size * (
+            ((row + r // job.group) * job.kv_heads + head) * job.group + r % job.group
+        )
+        for d in range(0, job.value_size, LANES):
+            store(out + 4 * d, job.value_size - d, load(state + 4 * d, LANES) / weight)
+
+
+@inner
+def _attend_tiles(thread, threads, job):
+    scratch = np.empty(2 * LANES + TILE * job.group * (job.key_size + job.value_size + BLOCK + 4 * LANES), np.float32)
+    for item in range(thread, job.tile_count * job.kv_heads, threads):
+        aligned = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
+        _attend_tile(job, item // job.kv_heads, item % job.kv_heads, aligned)
+    scratch[0] = 0  # keeps it alive: Numba frees an array after its last mention
+
+
+@kernel
+def _attend(pool, tiles, tables, slots, rows, q, k, v, group, scale, window, chunk, softcap, sinks, out, threads):
+    keys, values, kv_heads, key_size, value_size = pool
+    for row in range(rows):
+        page, place = divmod(int64s(slots)[row], PAGE)
+        for head in range(kv_heads):
+            key, at = floats(k[0] + 4 * (row * k[1] + head * k[2])), page * kv_heads + head
+            for d in range(key_size):
+                floats(keys)[(at * key_size + d) * PAGE + place] = key[d]
+            value, to = v[0] + 4 * (row * v[1] + head * v[2]), values + 4 * (at * PAGE + place) * value_size
+            for d in range(0, value_size, LANES):
+                store(to + 4 * d, value_size - d, load(value + 4 * d, value_size - d))
+    rule = (scale, window, chunk, softcap, sinks)
+    parallel(_attend_tiles, threads, _Job(*(pool + tiles + tables + q + (group,) + rule + (out,))))
+
+
+def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:
+    """The tensor, which must outlive the call, and its address and strides."""
+    row, head, element = x.stride()
+    if x.dtype is torch.float32 and (element == 1 or x.shape[2] == 1):
+        return x, (x.data_ptr(), row, head)
+    return _operand(x.float().contiguous())
+
+
+def attend(
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    batch: Batch,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    rule: Rule,
+) -> torch.Tensor:
+    """Store `k` and `v`, and attend. `values` must be followed by 16 readable floats."""
+    rows, heads, key_size = q.shape
+    _, kv_heads, value_size = v.shape
+    (q, q_at), (k, k_at), (v, v_at) = _operand(q), _operand(k), _operand(v)
+    sinks = None if rule.sinks is None else rule.sinks.float().reshape(heads).contiguous()
+    out = torch.empty(rows, heads, value_size, dtype=torch.float32)
+    _attend(
+        (keys.data_ptr(), values.data_ptr(), kv_heads, key_size, value_size),
+        *batch.addresses,
+        rows,
+        q_at,
+        k_at,
+        v_at,
+        heads // kv_heads,
+        float(rule.scale),
+        rule.window or 0,
+        rule.chunk or 0,
+        float(rule.softcap or 0),
+        0 if sinks is None else sinks.data_ptr(),
+        out.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out

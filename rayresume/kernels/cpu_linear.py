@@ -1,0 +1,173 @@
+# mypy: allow-untyped-defs
+"""Float32 linear layers over weights that stay in the 16 or 32 bits they came in."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+
+from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
+from rayresume.kernels.native import inner, kernel, parallel, share
+from rayresume.kernels.simd import LANES, floats, int16s
+
+FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+DEPTH_BLOCK = 2048
+X_BLOCK = 48 * 1024  # floats of input that stay in the L2 cache while the panels go by
+SMALL = 1 << 15  # multiply-adds that are not worth a second thread
+HUGE_PAGE = 2 << 20
+SLAB = 8 << 20  # bytes of a weight that are held twice while it is packed
+
+
+def padded(width: int) -> int:
+    return -(-width // LANES) * LANES
+
+
+@inner
+def _multiply(thread, threads, job):
+    x, rows, depth, w, form, panels, bias, y = job
+    step, stride = LANES * (4 if form == FLOAT32 else 2), 4 * LANES * panels
+    low, high = share(panels, thread, threads)
+    blocks = 1 if rows <= ROWS else (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
+    slabs = (rows * (depth // blocks) + X_BLOCK - 1) // X_BLOCK
+    slab = ((rows + slabs - 1) // slabs + ROWS - 1) // ROWS * ROWS
+    for row in range(0, rows, slab):
+        count = min(slab, rows - row)
+        out = y + row * stride + 4 * LANES * low
+        for block in range(blocks):
+            begin, end = share(depth, block, blocks)
+            weights = w + (low * depth + begin) * step
+            product(
+                form,
+                count,
+                high - low,
+                end - begin,
+                (x + 4 * (row * depth + begin), 4 * depth),
+                (weights, step, depth * step),
+                (out, stride) if block else (bias + 4 * LANES * low, 0),
+                (out, stride),
+                weights + PANELS[min(count, ROWS)] * depth * step,
+            )
+
+
+@kernel
+def _linear(x, rows, depth, w, form, panels, bias, y, threads):
+    if rows:
+        threads = 1 if rows * depth * panels * LANES < SMALL else threads
+        parallel(_multiply, threads, (x, rows, depth, w, form, panels, bias, y))
+
+
+@inner
+def _lane(column, form):
+    """Where in its panel's step a column lies."""
+    return column % 8 * 2 + column // 8 if form == BFLOAT16 else column
+
+
+@inner
+def _pack_panels(thread, threads, job):
+    source, width, depth, across, down, form, target = job
+    low, high = share((width + LANES - 1) // LANES, thread, threads)
+    for panel in range(low, high):
+        for begin in range(0, depth, 64):
+            for column in range(min(LANES, width - panel * LANES)):
+                i, o = (panel * LANES + column) * across, panel * depth * LANES + _lane(column, form)
+                if form == FLOAT32:
+                    for k in range(begin, min(begin + 64, depth)):
+                        floats(target)[o + k * LANES] = floats(source)[i + k * down]
+                else:
+                    for k in range(begin, min(begin + 64, depth)):
+                        int16s(target)[o + k * LANES] = int16s(source)[i + k * down]
+
+
+@kernel
+def _pack(source, width, depth, across, down, form, target, threads):
+    parallel(_pack_panels, threads, (source, width, depth, across, down, form, target))
+
+
+def _discard(tensor: torch.Tensor) -> None:
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    size = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+class Arena:
+    """Zeroed memory that weights are packed into one after the other, in the order that a step reads them."""
+
+    def __init__(self, size: int) -> None:
+        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # huge pages are a gain, where there are any
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        self._left = whole[-whole.data_ptr() % HUGE_PAGE :]
+
+    def take(self, size: int) -> torch.Tensor:
+        taken, self._left = self._left.split([size, len(self._left) - size])
+        return taken
+
+
+class Panels:
+    """A `[width, depth]` matrix, packed for the linear kernel."""
+
+    def __init__(self, data: torch.Tensor, dtype: torch.dtype, width: int, depth: int) -> None:
+        self.data, self.dtype, self.width, self.depth = data, dtype, width, depth
+        self.padded = padded(width)
+        self._zeros = torch.zeros(self.padded, dtype=torch.float32)
+        self._form = FORMS[dtype]
+
+    @staticmethod
+    def size_of(weight: torch.Tensor) -> int:
+        return padded(weight.shape[0]) * weight.shape[1] * weight.itemsize
+
+    @classmethod
+    def pack(cls, weight: torch.Tensor, arena: Arena | None = None, consume: bool = False) -> "Panels":
+        """With `consume`, a large `weight` is given back to the system as it is read, and its values are lost."""
+        size = cls.size_of(weight)
+        data = arena.take(size) if arena else torch.zeros(size, dtype=torch.uint8)
+        form, threads = FORMS[weight.dtype], torch.get_num_threads()
+        row = weight.shape[1] * weight.itemsize
+        consume = consume and size > 2 * SLAB and weight.is_contiguous()
+        step = padded(-(-SLAB // row) if consume else len(weight))
+        for begin in range(0, len(weight), step):
+            slab = weight[begin : begin + step]
+            _pack(slab.data_ptr(), *slab.shape, *slab.stride(), form, data.data_ptr() + begin * row, threads)
+            if consume:
+                _discard(slab)
+        return cls(data, weight.dtype, *weight.shape)
+
+    @classmethod
+    def join(cls, parts: Sequence["Panels"]) -> "Panels | None":
+        """The parts, each with its padding, as one matrix and with no copy. None unless they lie end to end."""
+        head, size = parts[0], 0
+        for part in parts:
+            if (part.dtype, part.depth, part.data.data_ptr()) != (head.dtype, head.depth, head.data.data_ptr() + size):
+                return None
+            size += len(part.data)
+        return cls(head.data.as_strided((size,), (1,)), head.dtype, sum(part.padded for part in parts), head.depth)
+
+    def run(self, x: int, rows: int, bias: int, y: int, threads: int) -> None:
+        """By address: `x` is `[rows, depth]`, `y` is `[rows, padded]`, and `bias` is `[padded]` or 0."""
+        bias = bias or self._zeros.data_ptr()
+        _linear(x, rows, self.depth, self.data.data_ptr(), self._form, self.padded // LANES, bias, y, threads)
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        *lead, depth = x.shape
+        if depth != self.depth or not x.is_cpu or (bias is not None and bias.shape != (self.width,)):
+            raise ValueError(f"{tuple(x.shape)} on {x.device} does not fit a [{self.width}, {self.depth}] weight")
+        x, y = x.float().contiguous(), torch.empty(*lead, self.padded, dtype=torch.float32)
+        bias = bias if bias is None else self.pad(bias)
+        address = 0 if bias is None else bias.data_ptr()
+        self.run(x.data_ptr(), x.numel() // depth, address, y.data_ptr(), torch.get_num_threads())
+        return y if self.padded == self.width else y[..., : self.width].contiguous()
+
+    def pad(self, bias: torch.Tensor) -> torch.Tensor:
+        bias = bias.float().contiguous()
+        return bias if self.padded == self.width else torch.nn.functional.pad(bias, (0, self.padded - self.width))
+
+    def rows(self, index: torch.Tensor) -> torch.Tensor:
+        """`weight[index]` as float32, so that a tied embedding needs no copy of its own."""
+        if index.numel() and not 0 <= int(index.min()) <= int(index.max()) < self.width:
+            raise IndexError(f"an index is out of range for {self.width} rows")
+        column = index % LANES
+        lane = column % 8 * 2 + column // 8 if self._form == BFLOAT16 else column
+        return self.data.view(self.dtype).view(-1, self.depth, LANES)[index // LANES, :, lane].float()
