@@ -28,10 +28,11 @@ def noise(*shape: int, seed: int = 0) -> torch.Tensor:
 def cpu_obstacle() -> str | None:
     """Why the CPU kernels can't be used, or None once they are loaded and have passed."""
     try:
-        from rayresume.kernels import cpu_attention, native
+        from rayresume.kernels import cpu_attention, native, team
 
         if native.OBSTACLE:
             return native.OBSTACLE
+        team.start_helpers()
         cpu = torch.device("cpu")
         if _linear_agrees() and _rows_agree() and attention_agrees(cpu_attention.attend, 2, 9, 20, torch.float32, cpu):
             return None

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from rayresume.core.compute import PAGE
-from rayresume.kernels.batch import TILE, Batch
+from rayresume.kernels.batch import Batch
 from rayresume.kernels.cpu_product import FLOAT32, float_product
-from rayresume.kernels.native import inner, kernel, parallel
+from rayresume.kernels.native import inner, kernel
 from rayresume.kernels.reference import Rule
 from rayresume.kernels.simd import (
     LANES,
@@ -29,6 +29,7 @@ from rayresume.kernels.simd import (
     tanh,
     total,
 )
+from rayresume.kernels.team import bind, parallel
 
 assert PAGE == LANES
 BLOCK = 8 * PAGE
@@ -94,13 +95,16 @@ def _weigh(scores, begin, end, low, high, softcap, state, width):
 
 
 @inner
-def _attend_tile(job, tile, head, scratch):
+def _attend_tile(part, parts, job):
+    tile, head = divmod(parts - 1 - part, job.kv_heads)  # a span's longest tiles first
     tiles, n = int64s(job.tiles), job.tile_count
     table = int64s(job.tables + 8 * job.table_width * tiles[tile])
     row, position, count = tiles[n + tile], tiles[2 * n + tile], tiles[3 * n + tile]
     size, width, rows = job.key_size, (job.value_size + LANES - 1) // LANES * LANES, count * job.group
     state_row, score_row = 4 * (width + 2 * LANES), 4 * (BLOCK + LANES)
-    zeros, states = scratch, scratch + 4 * LANES
+    scratch = np.empty(8 * LANES + rows * (state_row + score_row + 4 * size), np.uint8)
+    zeros = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
+    states = zeros + 4 * LANES
     scores = states + rows * state_row
     queries = scores + rows * score_row
 
@@ -115,15 +119,17 @@ def _attend_tile(job, tile, head, scratch):
         store(state + 4 * width, LANES, first(1 if job.sinks else 0, 1.0, 0.0))
         floats(state)[width + LANES] = floats(job.sinks)[q_head] if job.sinks else -3e38
 
+    # Typed as plain integers, or Numba would compile the product once for each set of constants.
+    form, zero, one = np.int64(FLOAT32), np.int64(0), np.int64(1)
     key_page, value_page = 4 * PAGE * size, 4 * PAGE * job.value_size
     begin, stop = _earliest(job, position) // PAGE * PAGE, position + count
     while begin < stop:
         end = min(begin - begin % BLOCK + BLOCK, stop)
         for key in range(begin, end, PAGE):
             page = table[key // PAGE] * job.kv_heads + head
-            k, y = (job.keys + page * key_page, 4 * PAGE, 0), (scores + 4 * (key - begin), score_row)
+            k, y = (job.keys + page * key_page, 4 * PAGE, zero), (scores + 4 * (key - begin), score_row)
             ahead = job.values + page * value_page
-            float_product(FLOAT32, rows, 1, size, (queries, 4 * size), k, (zeros, 0), y, ahead)
+            float_product(form, rows, one, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
         for i in range(count):
             low = _earliest(job, position + i)
             for r in range(i * job.group, (i + 1) * job.group):
@@ -131,10 +137,13 @@ def _attend_tile(job, tile, head, scratch):
                 _weigh(scores + r * score_row, begin, end, low, position + i + 1, job.softcap, state, width)
         for key in range(begin, end, PAGE):
             page = table[key // PAGE] * job.kv_heads + head
-            x, v = (scores + 4 * (key - begin), score_row), (job.values + page * value_page, 4 * job.value_size, 64)
+            x, v = (
+                (scores + 4 * (key - begin), score_row),
+                (job.values + page * value_page, 4 * job.value_size, 4 * LANES),
+            )
             ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page
             y = (states, state_row)
-            float_product(FLOAT32, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)
+            float_product(form, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)
         begin = end
 
     for r in range(rows):
@@ -145,14 +154,6 @@ def _attend_tile(job, tile, head, scratch):
         )
         for d in range(0, job.value_size, LANES):
             store(out + 4 * d, job.value_size - d, load(state + 4 * d, LANES) / weight)
-
-
-@inner
-def _attend_tiles(thread, threads, job):
-    scratch = np.empty(2 * LANES + TILE * job.group * (job.key_size + job.value_size + BLOCK + 4 * LANES), np.float32)
-    for item in range(thread, job.tile_count * job.kv_heads, threads):
-        aligned = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-        _attend_tile(job, item // job.kv_heads, item % job.kv_heads, aligned)
     scratch[0] = 0  # keeps it alive: Numba frees an array after its last mention
 
 
@@ -169,7 +170,8 @@ def _attend(pool, tiles, tables, slots, rows, q, k, v, group, scale, window, chu
             for d in range(0, value_size, LANES):
                 store(to + 4 * d, value_size - d, load(value + 4 * d, value_size - d))
     rule = (scale, window, chunk, softcap, sinks)
-    parallel(_attend_tiles, threads, _Job(*(pool + tiles + tables + q + (group,) + rule + (out,))))
+    job = _Job(*(pool + tiles + tables + q + (group,) + rule + (out,)))
+    parallel(bind(_attend_tile, job), job.tile_count * kv_heads, threads)
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
-from rayresume.kernels.native import inner, kernel, parallel, share
+from rayresume.kernels.native import inner, kernel
 from rayresume.kernels.simd import LANES, floats, int16s
+from rayresume.kernels.team import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 DEPTH_BLOCK = 2048
@@ -25,10 +26,10 @@ def padded(width: int) -> int:
 
 
 @inner
-def _multiply(thread, threads, job):
+def _multiply(part, parts, job):
     x, rows, depth, w, form, panels, bias, y = job
     step, stride = LANES * (4 if form == FLOAT32 else 2), 4 * LANES * panels
-    low, high = share(panels, thread, threads)
+    low, high = share(panels, part, parts)
     blocks = 1 if rows <= ROWS else (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
     slabs = (rows * (depth // blocks) + X_BLOCK - 1) // X_BLOCK
     slab = ((rows + slabs - 1) // slabs + ROWS - 1) // ROWS * ROWS
@@ -55,7 +56,9 @@ def _multiply(thread, threads, job):
 def _linear(x, rows, depth, w, form, panels, bias, y, threads):
     if rows:
         threads = 1 if rows * depth * panels * LANES < SMALL else threads
-        parallel(_multiply, threads, (x, rows, depth, w, form, panels, bias, y))
+        # Few rows wait on memory, which long runs of it suit. For many, more parts even out the threads.
+        parts = min(panels, threads * (4 if rows > ROWS and threads > 1 else 1))
+        parallel(bind(_multiply, (x, rows, depth, w, form, panels, bias, y)), parts, threads)
 
 
 @inner
@@ -65,9 +68,9 @@ def _lane(column, form):
 
 
 @inner
-def _pack_panels(thread, threads, job):
+def _pack_panels(part, parts, job):
     source, width, depth, across, down, form, target = job
-    low, high = share((width + LANES - 1) // LANES, thread, threads)
+    low, high = share((width + LANES - 1) // LANES, part, parts)
     for panel in range(low, high):
         for begin in range(0, depth, 64):
             for column in range(min(LANES, width - panel * LANES)):
@@ -82,7 +85,7 @@ def _pack_panels(thread, threads, job):
 
 @kernel
 def _pack(source, width, depth, across, down, form, target, threads):
-    parallel(_pack_panels, threads, (source, width, depth, across, down, form, target))
+    parallel(bind(_pack_panels, (source, width, depth, across, down, form, target)), threads, threads)
 
 
 def _discard(tensor: torch.Tensor) -> None:

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from rayresume.kernels.native import BYTES, I32, WIDE, call_named, inner
-from rayresume.kernels.simd import F32, FLOATS, I64, INTS, LANES, broadcast
+from rayresume.kernels.native import BYTES, I32, I64, WIDE, call_named, inner
+from rayresume.kernels.simd import F32, FLOATS, INTS, LANES, broadcast
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 ROWS = 6

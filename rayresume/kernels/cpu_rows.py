@@ -7,17 +7,18 @@ thread's share, so their bits depend on where a row lies; these don't.
 
 import numpy as np
 
-from rayresume.kernels.native import inner, kernel, parallel, share
+from rayresume.kernels.native import inner, kernel
 from rayresume.kernels.simd import LANES, exp, first, fma, if_below, larger, load, splat, store, total
+from rayresume.kernels.team import bind, parallel, share
 
 SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = ACTIVATIONS = range(6)
 SMALL = 1 << 14  # floats that are not worth a second thread
 
 
 @inner
-def _normalize(thread, threads, job):
+def _normalize(part, parts, job):
     x, y, rows, heads, width, weight, bias, eps, centered = job
-    low, high = share(rows, thread, threads)
+    low, high = share(rows, part, parts)
     for row in range(low, high):
         for head in range(heads):
             source, target = x[0] + row * x[1] + 4 * head * width, y[0] + row * y[1] + 4 * head * width
@@ -39,7 +40,7 @@ def _normalize(thread, threads, job):
 def normalize(x, y, rows, heads, width, weight, bias, eps, centered, threads):
     """RMS norm, or layer norm if `centered`, of each of a row's `heads` runs of `width`. `bias` may be 0."""
     job = (x, y, rows, heads, width, weight, bias, eps, centered)
-    parallel(_normalize, threads if rows * heads * width > SMALL else 1, job)
+    parallel(bind(_normalize, job), threads if rows * heads * width > SMALL else 1, threads)
 
 
 @inner
@@ -59,9 +60,9 @@ def _activation(kind, x):
 
 
 @inner
-def _activate(thread, threads, job):
+def _activate(part, parts, job):
     kind, x, times, y, rows, width = job
-    low, high = share(rows, thread, threads)
+    low, high = share(rows, part, parts)
     for row in range(low, high):
         for i in range(0, width, LANES):
             value = _activation(kind, load(x[0] + row * x[1] + 4 * i, width - i))
@@ -73,7 +74,7 @@ def _activate(thread, threads, job):
 @kernel
 def activate(kind, x, times, y, rows, width, threads):
     """`y = activation(x) * times`, where `times` may be at address 0."""
-    parallel(_activate, threads if rows * width > SMALL else 1, (kind, x, times, y, rows, width))
+    parallel(bind(_activate, (kind, x, times, y, rows, width)), threads if rows * width > SMALL else 1, threads)
 
 
 @kernel

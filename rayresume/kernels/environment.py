@@ -1,6 +1,7 @@
 """What a worker's environment must hold before it imports torch or Numba."""
 
 WORKER_ENV: dict[str, str] = {
-    # Idle threads spin through the gap between two kernels, and sleep through the gap between two steps.
-    "GOMP_SPINCOUNT": "10000",
+    # Torch's idle threads would spin for milliseconds, on cores that our kernels or another stage can use.
+    "GOMP_SPINCOUNT": "1000",
+    "KMP_BLOCKTIME": "0",
 }

@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from rayresume.kernels.native import I32, call_named, inner
+from rayresume.kernels.native import I32, I64, call_named, inner
 
 LANES = 16
-F32, I64 = ir.FloatType(), ir.IntType(64)
+F32 = ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
