@@ -67,7 +67,7 @@ class BeamSearch:
     def best(self) -> list[tuple[list[int], list[Score], Ending]]:
         """`num_return_sequences` outputs, best first. If the constraints left fewer, the last is repeated."""
         beams = sorted((beam for group in self._groups for beam in group.finished), key=self._merit, reverse=True)
-        beams = beams or [beam for group in self._groups for beam in group.live]
+        beams = beams or [_Beam([], [], 0.0)]  # no new tokens were wanted
         count = self._options.num_return_sequences
         return [(beam.tokens, beam.scores, beam.ending or "length") for beam in (beams + beams[-1:] * count)[:count]]
 

@@ -126,6 +126,12 @@ def test_too_few_outputs_are_repeated(model):
     assert tokens_of(outputs) == [[5], [5]]
 
 
+def test_a_search_with_no_new_tokens_has_empty_outputs():
+    beams = BeamSearch(Options(num_beams=2, max_new_tokens=0))
+    assert beams.advance([()], lambda tokens: None) == []
+    assert beams.best() == [([], [], "length")]
+
+
 def test_the_stored_state_never_changes():
     beams = BeamSearch(Options(num_beams=2))
     offers = [Candidate(7, -0.5, 0, Score(-0.25, ((7, -0.25),))), Candidate(8, -1.0, 0, None)]
