@@ -56,6 +56,7 @@ class Batch:
         row = np.flatnonzero(offset % TILE == 0)
         count = np.minimum(lengths[span[row]] - offset[row], TILE)
         self.host_tiles = np.stack(Tiles(span[row], row, self.host_positions[row], count))
+        self.longest_tile = int(count.max(initial=0))
 
     @cached_property
     def positions(self) -> torch.Tensor:

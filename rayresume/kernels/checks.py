@@ -1,6 +1,6 @@
 """Before a kernel is trusted, it is compared with plain torch on this very machine.
 
-Numba and Triton are imported only here and on demand: a GPU stage has no use for the one, nor a CPU stage for the other.
+Numba and Triton are imported on demand: a GPU stage has no use for the one, nor a CPU stage for the other.
 """
 
 import logging
@@ -38,19 +38,39 @@ def cpu_obstacle() -> str | None:
             return None
         return "they disagree with torch"
     except Exception as error:  # a compiler fails in many ways, and torch can serve instead
-        logger.debug("The CPU kernels failed to load", exc_info=True)
-        return f"{type(error).__name__}: {error}".splitlines()[0]
+        return _failure(error)
+
+
+@cache
+def cuda_obstacle(key_size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the Triton kernel can't be used for heads of these sizes, or None once it has passed."""
+    try:
+        from rayresume.kernels import cuda_attention
+
+        if attention_agrees(cuda_attention.attend, 2, key_size, value_size, dtype, device):
+            return None
+        return "it disagrees with torch"
+    except (torch.AcceleratorError, torch.OutOfMemoryError):
+        raise  # the device's fault, which torch could not serve around
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> str:
+    logger.debug("A kernel failed to load", exc_info=error)
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def attention_agrees(
     attend: Attend, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """On a prefill, then on a decode beside another prefill, plainly and with every option."""
+    """On a prefill, a decode beside another prefill, and decodes alone; plainly and with every option."""
     heads, tables = 3 * kv_heads, [[4, 0, 2], [1]]
     sinks = noise(heads).to(device)
     for rule in (Rule(key_size**-0.5), Rule(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks)):
         ours, theirs = (reference.allocate(5, kv_heads, key_size, value_size, dtype, device) for _ in range(2))
-        for batch in (Batch([0], [40], tables[:1], device), Batch([40, 0], [41, 3], tables, device)):
+        for starts, stops in (([0], [40]), ([40, 0], [41, 3]), ([41, 3], [42, 4])):
+            batch = Batch(starts, stops, tables[: len(stops)], device)
             shapes = ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))
             q, k, v = (noise(batch.size, *shape, seed=i).to(device, dtype) for i, shape in enumerate(shapes))
             got, expected = attend(*ours, batch, q, k, v, rule), reference.attend(*theirs, batch, q, k, v, rule)

@@ -137,10 +137,8 @@ def _attend_tile(part, parts, job):
                 _weigh(scores + r * score_row, begin, end, low, position + i + 1, job.softcap, state, width)
         for key in range(begin, end, PAGE):
             page = table[key // PAGE] * job.kv_heads + head
-            x, v = (
-                (scores + 4 * (key - begin), score_row),
-                (job.values + page * value_page, 4 * job.value_size, 4 * LANES),
-            )
+            x = (scores + 4 * (key - begin), score_row)
+            v = (job.values + page * value_page, 4 * job.value_size, 4 * LANES)
             ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page
             y = (states, state_row)
             float_product(form, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)

@@ -23,6 +23,13 @@ class KVPool:
             from rayresume.kernels import cpu_attention
 
             self._attend, self.exact = cpu_attention.attend, True
+        elif device.type == "cuda":
+            if obstacle := checks.cuda_obstacle(key_size, value_size, dtype, device):
+                self.notes = (f"Attention runs in plain torch, which is slower than the Triton kernel: {obstacle}.",)
+            else:
+                from rayresume.kernels import cuda_attention
+
+                self._attend = cuda_attention.attend
 
     def copy_page(self, source: int, target: int) -> None:
         self.keys[target] = self.keys[source]

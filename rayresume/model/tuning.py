@@ -27,7 +27,7 @@ def tune(
     if obstacle := cpu_obstacle():
         _widen(module)
         return Tuned(
-            False, (f"using torch's kernels, which are slower and not bit-exact, instead of ours: {obstacle}",)
+            False, (f"The CPU kernels are off, so this run is slower and not bit-exact: {obstacle}.",)
         )
 
     # These import Numba.
@@ -49,7 +49,7 @@ def tune(
         fuse_blocks(calls, {part for name, part in module.named_modules() if name in keep})
         inexact = make_exact(calls)
     if inexact:
-        return Tuned(False, (f"results are not bit-exact, as the model calls torch's {', '.join(inexact)}",))
+        return Tuned(False, (f"This run is not bit-exact, because the model calls torch's {', '.join(inexact)}.",))
     return Tuned(exact=True)
 
 

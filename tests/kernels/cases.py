@@ -1,0 +1,78 @@
+"""Attention problems of odd shapes, and their answers worked out one query at a time in float64."""
+
+import random
+from typing import NamedTuple
+
+import torch
+
+from rayresume.core.compute import pages_for
+from rayresume.kernels import reference
+from rayresume.kernels.batch import Batch
+from rayresume.kernels.reference import Rule
+
+
+class Case(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    lengths: tuple[int, ...]
+    options: dict
+
+
+CASES = {
+    "grouped": Case(9, 3, 64, 64, (150, 1, 17), {}),
+    "odd sizes": Case(2, 2, 7, 19, (33, 140), {}),
+    "one kv head": Case(20, 1, 24, 8, (37,), {}),
+    "window": Case(4, 2, 16, 16, (160, 5), {"window": 21}),
+    "chunks": Case(4, 2, 16, 16, (160, 5), {"chunk": 24}),
+    "cap and sinks": Case(3, 1, 20, 12, (40, 3), {"softcap": 1.5, "sinks": torch.tensor([-2.0, 0.5, 9.0])}),
+}
+
+
+def sequences(case, dtype=torch.float32):
+    """For each sequence, (q, k, v) as strided views of one tensor, as a fused projection leaves them."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(case.heads, case.key_size), (case.kv_heads, case.key_size), (case.kv_heads, case.value_size)]
+    widths = [heads * size for heads, size in shapes]
+    rows = [torch.randn(length, sum(widths), generator=generator).to(dtype) for length in case.lengths]
+    return rows, lambda x: [part.unflatten(1, shape) for part, shape in zip(x.split(widths, 1), shapes, strict=True)]
+
+
+def expected(case, dtype=torch.float32):
+    rows, split = sequences(case, dtype)
+    window, chunk, cap, sinks = map(case.options.get, ("window", "chunk", "softcap", "sinks"))
+    answers = []
+    for q, k, v in (split(x.double()) for x in rows):
+        k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
+        for i in range(len(q)):
+            seen = slice(max(i - window + 1 if window else 0, i - i % chunk if chunk else 0, 0), i + 1)
+            scores = (q[i] * k[seen]).sum(-1) * case.key_size**-0.5
+            weights = (torch.tanh(scores / cap) * cap if cap else scores).exp()
+            total = weights.sum(0) + (0 if sinks is None else sinks.exp())
+            answers.append((weights[..., None] * v[seen]).sum(0) / total[:, None])
+    return torch.stack(answers)
+
+
+def computed(attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1, 2, 7, 45, 200)):
+    """The sequences in random chunks and company, over shuffled pages whose last owner left NaNs."""
+    rng, device = random.Random(seed), torch.device(device)
+    rows, split = sequences(case, dtype)
+    free = list(range(sum(map(pages_for, case.lengths)) + 1))
+    cache = reference.allocate(len(free), case.kv_heads, case.key_size, case.value_size, dtype, device)
+    for tensor in cache:
+        tensor.fill_(torch.nan)
+    rng.shuffle(free)
+    tables = [[free.pop() for _ in range(pages_for(length))] for length in case.lengths]
+    options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.options.items()}
+    done, answers = [0] * len(rows), [[] for _ in rows]
+    while live := [i for i, length in enumerate(case.lengths) if done[i] < length]:
+        live = rng.sample(live, rng.randint(1, len(live)))
+        spans = [(done[i], min(done[i] + rng.choice(steps), case.lengths[i])) for i in live]
+        batch = Batch(*zip(*spans, strict=True), [tables[i] for i in live], device)
+        x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
+        out = attend(*cache, batch, *split(x), Rule(case.key_size**-0.5, **options)).cpu()
+        for i, part in zip(live, out.split([stop - start for start, stop in spans]), strict=True):
+            answers[i].append(part)
+            done[i] += len(part)
+    return torch.cat([part for parts in answers for part in parts])
