@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -44,6 +45,10 @@ class Url:
     @property
     def protocol(self) -> str:
         return self.text.partition("://")[0]
+
+    @property
+    def file_name(self) -> str:
+        return str(self).partition("::")[0].rpartition("/")[2]
 
     @property
     def is_web(self) -> bool:
@@ -90,6 +95,22 @@ class Url:
                     fs.rm_file(temporary)
 
         self._call("write", put)
+
+    def check_writable(self) -> None:
+        """Write an empty file beside this one, and remove it. A web address may be signed for one name alone."""
+
+        def probe(fs: Any, path: str) -> None:
+            if not self.file_name or "/" not in path:
+                raise ValueError("the URL must end in a file's name")
+            folder = path.rpartition("/")[0]
+            if self.protocol not in ATOMIC_UPLOADS:
+                fs.makedirs(folder, exist_ok=True)
+            fs.pipe_file(temporary := f"{folder}/{temporary_name()}", b"", **_within(fs))
+            with suppress(PermissionError):
+                fs.rm_file(temporary, **_within(fs))
+
+        if not self.is_web:
+            self._call("write", probe)
 
     def _call(self, action: str, call: Callable[[Any, str], T]) -> T:
         for pause in PAUSES:

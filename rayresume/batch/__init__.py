@@ -1,0 +1,1 @@
+"""Files of prompts and files of results. No torch, no Ray."""
