@@ -24,3 +24,19 @@ def minio():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no minio in .tools/bin or on PATH")
     with Minio() as server:
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_store(tmp_path_factory):
+    """Where unnamed runs go, in place of the user's cache."""
+    os.environ["RAYRESUME_STORE"] = str(folder := tmp_path_factory.mktemp("runs"))
+    os.environ.pop("RAY_ADDRESS", None)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with a byte tokenizer and a chat template. It has no EOS."""
+    from tests.pipelines import talking_model
+
+    return talking_model(tmp_path_factory.mktemp("llama"), eos_token_id=None)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,7 +92,7 @@ class Placement:
     max_batch_tokens: int = 512
     kv_cache_bytes: int | None = None  # None: from the device's free memory
     device_share: float = 1.0  # of the device's memory, where workers share one
-    adapters: Mapping[str, str] = field(default_factory=dict)  # name to location
+    adapters: Mapping[str, Any] = field(default_factory=dict)  # by name, as `describe_adapter` gave them
     rank: int = 0
     world_size: int = 1
     rendezvous: str | None = None  # "host:port", at which rank 0 listens
@@ -134,6 +134,9 @@ class Compute(Protocol):
 
     def free(self, key: int) -> None:
         """Drop a sequence's cache, if there is one."""
+
+    def agree(self, ready: bool) -> bool:
+        """Whether every tensor-parallel rank is ready for this step. One that went on alone would hang."""
 
     def use_threads(self, count: int) -> None:
         """Use this many cores from the next `run` on."""

@@ -226,3 +226,7 @@ class ForwardJob(Job):
     def advance(self, seq: Seq, sample: Sample) -> Turnover | None:
         self.done = True
         return None
+
+    def take_logits(self) -> NDArray[np.float32]:
+        logits, self.logits = self.logits, []
+        return np.concatenate(logits) if logits else np.empty((0, 0), np.float32)

@@ -63,15 +63,18 @@ class Scheduler:
         for job in self.running[: 1 if self.alone else None]:
             if len(batch.pieces) >= quota or batch.rows >= self.max_batch_tokens:
                 break
-            for seq in job.sequences:
-                if seq.busy or seq.finish or not job.room or batch.rows >= self.max_batch_tokens:
-                    continue
+            ready = [seq for seq in job.sequences if not (seq.busy or seq.finish)]
+            if not ready or not job.room:
+                continue
+            longest = len(ready[0].tokens) if job.width == 1 else max(len(seq.tokens) for seq in ready)
+            if longest > job.room and not self._reserve(job, longest):
+                self._short |= not job.done
+                continue
+            for seq in ready:
                 if seq.awaiting is not None:
                     after += self._join(seq, seq.awaiting)
-                elif len(seq.tokens) <= job.room or self._reserve(job, len(seq.tokens)):
+                elif batch.rows < self.max_batch_tokens:
                     self._extend(batch, seq)
-                else:
-                    self._short = not job.done
         batch.ops, self._ops = self._ops, after
         return batch if batch.pieces or batch.ops or after else None
 
@@ -113,14 +116,24 @@ class Scheduler:
         """End a recovery, given what each stage says that it holds of the census."""
         self._traits = traits
         self.pages = min(stage.pages for stage in traits)
-        self._state_pages = max(stage.state_pages for stage in traits)
-        self._shares = all(stage.shares_pages for stage in traits)
+        self._state_pages = max(-(-stage.state_pages * self.pages // stage.pages) for stage in traits)  # same share
         self._rewinds = all(stage.memory is not Memory.STATE for stage in traits)
+        self._shares = self._rewinds and all(stage.shares_pages for stage in traits)
         self.free_pages = self.pages - sum(self._cost(job, job.room) for job in self.running)
         while self.free_pages < 0:  # the replacement has less memory
             self._preempt(self.running[-1])
         for job in self.running:
             self._start(job, filled)
+
+    def backlog(self) -> tuple[int, int]:
+        """The positions that stages have yet to run again: those that they replay, and all the others."""
+        replayed = again = 0
+        for seq in (seq for job in self.running for seq in job.live() if seq.awaiting is None):
+            starts, needs = seq.repair.plan if seq.repair else ([seq.sent] * len(self.layers),) * 2
+            for start, need in zip(starts, needs, strict=True):
+                replayed += max(0, min(need, seq.reached) - max(start, seq.sent))
+                again += max(0, seq.reached - max(start, seq.sent))
+        return replayed, again - replayed
 
     # Pages
 
@@ -194,26 +207,38 @@ class Scheduler:
 
     def _start(self, job: Job, filled: Sequence[Mapping[int, int]]) -> None:
         job.restart()
-        for place, seq in enumerate(job.live()):
+        lead, *siblings = job.live()
+        self._aim(lead, self._inherit(job) or [stage.get(lead.key, 0) for stage in filled])
+        starts, shared = lead.repair.plan.starts if lead.repair else [lead.sent] * len(filled), len(job.prompt) - 1
+        for seq in siblings:
             held = [stage.get(seq.key, 0) for stage in filled]
-            if isinstance(job, ForwardJob) and (parent := job.parent):
-                job.parent = None
-                if parent in self.held:
-                    length = min(recovery.common_prefix(job.prompt, parent.prompt), job.unscored or 0)
-                    self._ops.append(Fork(seq.key, parent.sequences[0].key, length))
-                    held = [recovery.cut(stage.memory, len(parent.prompt), length) for stage in self._traits]
-            if place and self._rewinds and min(held) < len(job.prompt) - 1:
+            if self._shares and any(own and start < shared for own, start in zip(held, starts, strict=True)):
+                # The lead rewrites the prompt's pages, and the budget has room for one copy.
+                self._ops += [Free(seq.key), seq.open()]
+                held = [0] * len(held)
+            if self._rewinds and min(held) < shared:
                 seq.awaiting = held
             else:
                 self._aim(seq, held)
 
+    def _inherit(self, job: Job) -> list[int] | None:
+        """Start a forward pass from the caches of the one before it, if they are still there."""
+        if not isinstance(job, ForwardJob):
+            return None
+        parent, job.parent = job.parent, None
+        if parent is None or parent not in self.held:
+            return None
+        length = min(recovery.common_prefix(job.prompt, parent.prompt), job.unscored or 0)
+        self._ops.append(Fork(job.sequences[0].key, parent.sequences[0].key, length))
+        return [recovery.cut(stage.memory, len(parent.prompt), length) for stage in self._traits]
+
     def _join(self, seq: Seq, held: list[int]) -> list[Op]:
         """Share the prompt's pages with the first sibling, once that has been sent them."""
-        lead, length = seq.job.live()[0], len(seq.job.prompt) - 1
-        if lead.sent < length:
+        lead, shared = seq.job.live()[0], len(seq.job.prompt) - 1
+        if lead.sent < shared:
             return []
-        self._aim(seq, [max(own, length) for own in held])
-        return [Fork(seq.key, lead.key, length)]
+        self._aim(seq, [max(own, shared) for own in held])
+        return [Fork(seq.key, lead.key, shared)]
 
     def _branch(self, child: Seq, parent: Seq) -> None:
         self._ops.append(child.open())
@@ -225,7 +250,9 @@ class Scheduler:
         job, target = seq.job, len(seq.tokens)
         memories = [stage.memory for stage in self._traits]
         held = [target if memory is Memory.NOTHING else own for memory, own in zip(memories, held, strict=True)]
-        usable = held if job.unscored is None else [*held[:-1], min(held[-1], job.unscored)]
+        usable = list(held)
+        if job.unscored is not None and seq is job.live()[0]:
+            usable[-1] = min(held[-1], job.unscored)
         reads = [[], *(job.on_record(layers.start, seq.tokens) or [] for layers in self.layers[1:]), []]
         plan = recovery.plan(
             target,

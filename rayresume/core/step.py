@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from rayresume.core.compute import Context, Rows
+from rayresume.core.compute import Context, Rows, Sample
 
 
 class RunRef(NamedTuple):
@@ -88,6 +88,9 @@ class Failure(NamedTuple):
     message: str = ""
     run: str | None = None  # for "record": the run, and its damaged objects. None of them: the store is out.
     objects: tuple[str, ...] = ()
+
+
+Answer = Boundary | list[Sample] | Failure
 
 
 class Pulse(NamedTuple):

@@ -1,0 +1,3 @@
+from rayresume.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The blocking interface that callers see, on top of the runtime."""

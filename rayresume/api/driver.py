@@ -1,0 +1,225 @@
+"""The process that owns a pipeline: it brings up the stages and the engine, and takes them down again."""
+
+import asyncio
+import atexit
+import contextlib
+import signal
+import threading
+from concurrent.futures import Future
+from functools import cached_property
+from os import PathLike
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rayresume.api.settings import Settings
+from rayresume.core.admission import Rules
+from rayresume.core.compute import Placement
+from rayresume.core.partition import partition
+from rayresume.core.request import Json
+from rayresume.core.scheduler import Scheduler
+from rayresume.core.stats import Stats
+from rayresume.errors import RayResumeError, ResumableError, UsageError
+from rayresume.model.defaults import generation_defaults
+from rayresume.model.source import open_source
+from rayresume.model.tokenizer import Tokenizer, load_tokenizer
+from rayresume.runtime.background import Background
+from rayresume.runtime.engine import Engine
+from rayresume.runtime.session import Session
+from rayresume.runtime.supervisor import Supervisor
+from rayresume.runtime.waiting import race, spawn
+
+if TYPE_CHECKING:
+    from rayresume.model.adapters import AdapterInfo
+    from rayresume.runtime.ray_fleet import RayFleet
+
+EARLY_STAGES = 8  # started before the model is known to have that many layers
+LEAVE_WITHIN = 2.0  # seconds for open runs to commit
+
+
+class Driver:
+    """Cheap to make. Torch, transformers and Ray come with `start`, which a finished run never calls."""
+
+    def __init__(self, model: str | PathLike[str], settings: Settings) -> None:
+        self.settings = settings
+        self.source = open_source(
+            model,
+            revision=settings.revision,
+            storage_options=settings.storage_options,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self.defaults = generation_defaults(self.source.generation_config())
+        self.background = Background()
+        self.sessions: dict[Session, asyncio.Future[None]] = {}
+        self.urls: set[str] = set()  # of the open runs
+        self.error: BaseException | None = None  # why there will be no more work
+        self.engine: Engine | None = None
+        self._fleet: Future[RayFleet] | None = None
+        self._work: asyncio.Future[Any] | None = None
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(self.background.close)
+        self._closing = threading.Lock()
+
+    @cached_property
+    def adapters(self) -> "dict[str, AdapterInfo]":
+        if not self.settings.adapters:
+            return {}
+        from rayresume.model.adapters import describe_adapter
+
+        given = self.settings.adapters.items()
+        return {name: describe_adapter(location, self.settings.storage_options) for name, location in given}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.source)
+
+    @property
+    def has_chat_template(self) -> bool:
+        source = self.source
+        inline = source.has("tokenizer_config.json") and source.read_json("tokenizer_config.json").get("chat_template")
+        return bool(inline) or source.has("chat_template.jinja") or source.has("chat_template.json")
+
+    @cached_property
+    def rules(self) -> Rules:
+        from rayresume.model.shape import describe
+
+        shape, length = describe(self.source, self.settings.tensor_parallel), self.settings.max_model_len
+        if length and length > shape.max_length:
+            raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {self.source.name}.")
+        text = {"encode": self.tokenizer.encode, "decode": self.tokenizer.decode} if self.tokenizer else {}
+        virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
+        return Rules(shape, length or shape.max_length, self.defaults, adapters=virtual, **text)  # type: ignore[arg-type]
+
+    @property
+    def identity(self) -> Json:
+        """The pipeline's part of a run's identity."""
+        return {
+            "model": self.source.digest,
+            "adapters": {name: adapter.digest for name, adapter in self.adapters.items()},
+            "dtype": self.settings.dtype,
+            "max_model_len": self.settings.max_model_len,
+        }
+
+    def start(self) -> Engine:
+        """Start the engine, without waiting for its stages."""
+        if self.error:
+            raise self.error
+        if self.engine is None:
+            from rayresume.runtime.cluster import connection
+
+            connected = connection.acquire()
+            self._undo.callback(lambda: connection.release().result())
+            self._undo.callback(self._leave)
+            self._fleet = self.background.submit(self._muster(connected))
+            self._guard_exits()
+            layers = self._split()
+            self.engine = self.background.wait(self._assemble(self._fleet.result(), layers))
+        return self.engine
+
+    def _split(self) -> list[range]:
+        stages = self.settings.stages
+        return partition(self.rules.shape, 1 if stages == "auto" else stages)
+
+    async def _muster(self, connected: Future[None]) -> "RayFleet":
+        await asyncio.wrap_future(connected)
+        from rayresume.runtime.cluster import gpus_per_worker
+        from rayresume.runtime.ray_fleet import RayFleet
+
+        settings = self.settings
+        count = 1 if settings.stages == "auto" else settings.stages
+        count = count if isinstance(count, int) else len(count)
+        gpus = gpus_per_worker(settings.gpus_per_stage, count, settings.tensor_parallel)
+        fleet = RayFleet(self.source, gpus, settings.tensor_parallel, settings.spares)
+        if count * settings.tensor_parallel <= EARLY_STAGES:
+            fleet.launch_early(count)
+        return fleet
+
+    async def _assemble(self, fleet: "RayFleet", layers: list[range]) -> Engine:
+        from rayresume.runtime.actor import Role
+        from rayresume.runtime.metrics import RayMeter
+
+        settings, rules = self.settings, self.rules
+
+        def role(stage: int) -> Role:
+            placement = Placement(
+                layers[stage],
+                dtype=settings.dtype,
+                max_model_len=rules.max_model_len,
+                max_sequences=settings.max_live_requests,
+                max_batch_tokens=settings.max_batch_tokens,
+                kv_cache_bytes=settings.kv_cache_bytes,
+                device_share=fleet.gpus or 1 / (len(layers) * fleet.ranks),
+                adapters=self.adapters,
+                world_size=fleet.ranks,
+            )
+            output = rules.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
+            return Role(stage, self.source, placement, output, None, settings.storage_options)
+
+        fleet.role = role
+        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
+        engine = Engine(Supervisor(fleet, len(layers), settings.timeouts), scheduler, RayMeter())
+        self._work = spawn(self._run(engine, fleet))
+        return engine
+
+    async def _run(self, engine: Engine, fleet: "RayFleet") -> None:
+        try:
+            await race(engine.run(), *([fleet.spares.run()] if self.settings.spares else []))
+        except Exception as error:
+            self._abandon(error)
+            fleet.close()
+
+    def _abandon(self, error: BaseException) -> None:
+        self.error = self.error or error
+        for session in self.sessions:
+            session.stop(self.error)
+
+    async def unless_failed(self, event: asyncio.Event) -> None:
+        """Wait for something that the engine brings about."""
+        assert self._work is not None
+        await race(event.wait(), asyncio.wait([self._work]))
+        if self.error:
+            raise self.error
+
+    def stats(self) -> Stats:
+        async def ask(engine: Engine) -> Stats:
+            await engine.supervisor.refresh()
+            return engine.stats()
+
+        assert self.engine is not None
+        return self.engine.stats() if self.error else self.background.wait(ask(self.engine))
+
+    def _guard_exits(self) -> None:
+        """Close at exit, and make SIGTERM an exit where it would otherwise be sudden death."""
+        atexit.register(self.close)
+        self._undo.callback(atexit.unregister, self.close)
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _exit)
+            self._undo.callback(_unguard)
+
+    def close(self) -> None:
+        """Commit the open runs, and release the actors, their placement groups and an embedded cluster."""
+        with self._closing:
+            self._undo.close()
+
+    def _leave(self) -> None:
+        async def leave() -> None:
+            self._abandon(ResumableError("The pipeline was closed."))
+            if self.sessions:
+                await asyncio.wait(self.sessions.values(), timeout=LEAVE_WITHIN)
+            if self._work:
+                self._work.cancel()
+                await asyncio.sleep(0.01)  # for its tasks to stop their actors
+            assert self._fleet is not None
+            with contextlib.suppress(RayResumeError):
+                (await asyncio.wrap_future(self._fleet)).close()
+
+        with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
+            self.background.wait(leave(), timeout=30)
+
+
+def _exit(number: int, frame: FrameType | None) -> NoReturn:
+    raise SystemExit(ResumableError.exit_code)
+
+
+def _unguard() -> None:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is _exit:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

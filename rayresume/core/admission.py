@@ -1,0 +1,114 @@
+"""From what a caller asks for to a job: the rules of one model."""
+
+import hashlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rayresume.core.job import BeamJob, Job
+from rayresume.core.options import Options, resolve
+from rayresume.core.request import Json, Prompt, Request
+from rayresume.core.shape import Shape
+from rayresume.core.text import Decode
+from rayresume.errors import UsageError
+
+
+class Admission(NamedTuple):
+    """A request with nothing left to decide. It has either options or an error."""
+
+    number: int  # its place in the input
+    id: str | int
+    prompt: list[int]
+    options: Options | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    shape: Shape
+    max_model_len: int
+    defaults: Json = field(default_factory=dict)
+    encode: Callable[[Any], list[int]] | None = None
+    decode: Decode = lambda _: ""
+    adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
+
+    def options(self, *layers: Mapping[str, Any]) -> Options:
+        """Resolve options, and refuse those that this model can't honour."""
+        options = resolve(self.defaults, *layers)
+        for name, tokens in options.token_ids().items():
+            if (highest := max(tokens, default=0)) >= self.shape.vocab_size:
+                raise UsageError(f"{name} has the token {highest}, but the vocabulary has {self.shape.vocab_size}.")
+        if options.stop and self.encode is None:
+            raise UsageError("stop needs a tokenizer, and this model has none. Use stop_token_sequences.")
+        if options.adapter is not None and options.adapter not in self.adapters:
+            raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
+        if self.shape.encoder_layers and options.prompt_logprobs is not None:
+            raise UsageError("prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.")
+        if self.shape.encoder_layers and options.decoder_start_token_id is None:
+            raise UsageError("This encoder-decoder model names no decoder_start_token_id. Pass one.")
+        return options
+
+    def admit(self, number: int, request: Request, given: Mapping[str, Any], shared: Options, seed: int) -> Admission:
+        """`shared` is `options(given)`, and `seed` the run's. Whatever is wrong with the request fails it alone."""
+        id, prompt = number if request.id is None else request.id, []
+        try:
+            options = self.options(given, request.options) if request.options else shared
+            prompt = self.tokens(request.prompt)
+            own_seed = options.seed if request.options.get("seed") is not None else _derive(seed, id)
+            settled = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
+            settled["min_new_tokens"] = min(options.min_new_tokens, settled["max_new_tokens"] or 0)
+            return Admission(number, id, prompt, options.model_copy(update=settled))
+        except UsageError as error:
+            return Admission(number, id, prompt, error=str(error))
+
+    def tokens(self, prompt: Prompt) -> list[int]:
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise UsageError(f"A prompt is a string, chat messages or token ids, not {prompt!r:.40}.")
+        if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+            if self.encode is None:
+                raise UsageError("This model has no tokenizer, so its prompts must be token ids.")
+            prompt = self.encode(prompt)
+        if not prompt:
+            raise UsageError("The prompt is empty.")
+        try:
+            tokens = list(map(operator.index, prompt))  # type: ignore[arg-type]
+        except TypeError:
+            raise UsageError(f"Token ids must be integers: {prompt!r:.40}.") from None
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.shape.vocab_size:
+                raise UsageError(f"The prompt has the token {token}, but the vocabulary has {self.shape.vocab_size}.")
+        return tokens
+
+    def _allowance(self, prompt: Sequence[int], options: Options) -> int:
+        """How many tokens a request may generate: what it asks for, as far as the model's length goes."""
+        taken = len(prompt) + self.adapters.get(options.adapter or "", 0)
+        seq2seq = bool(self.shape.encoder_layers)
+        if taken + (not seq2seq and options.max_new_tokens != 0) > self.max_model_len:
+            raise UsageError(f"The prompt is too long: {taken} tokens leave no room within {self.max_model_len}.")
+        text, room = (1, self.max_model_len - 1) if seq2seq else (len(prompt), self.max_model_len - taken)
+        if options.max_new_tokens is not None:
+            return min(room, options.max_new_tokens)
+        if options.max_length is not None and options.max_length <= text:
+            raise UsageError(f"The prompt is too long: {text} tokens, with max_length={options.max_length}.")
+        return room if options.max_length is None else min(room, options.max_length - text)
+
+    def job(self, prompt: list[int], options: Options, beams: Json | None = None) -> Job:
+        atomic = prefix = 0
+        if self.shape.encoder_layers:
+            atomic = prefix = len(prompt)
+            prompt = [*prompt, options.decoder_start_token_id or 0]
+        elif options.adapter:
+            prefix = self.adapters[options.adapter]
+            prompt = [0] * prefix + prompt
+        if options.num_beams > 1 and options.max_new_tokens:
+            return BeamJob(prompt, options, self.decode, prefix=prefix, atomic=atomic).begin(beams)
+        return Job(prompt, options, self.decode, prefix=prefix, atomic=atomic)
+
+
+def _derive(seed: int, id: str | int) -> int:
+    """A request's seed. Part of the stored format: a resumed run derives those of its later requests."""
+    text = f"{seed}/{id}".encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], "little") >> 1

@@ -1,0 +1,45 @@
+"""What `Pipeline.stats()` returns."""
+
+from dataclasses import asdict, dataclass
+
+from rayresume.core.request import Json
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    node: str  # Ray's node id
+    weight_bytes: int
+    name: str  # the actor's, in the namespace "rayresume"
+
+
+@dataclass(frozen=True)
+class StageStats:
+    layers: range
+    workers: list[Worker]  # none while the stage is being replaced
+    tokens_computed: int  # positions run by the present actor
+    tokens_replayed: int  # the part of those that it read from the journal
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"layers": [self.layers.start, self.layers.stop]}
+
+
+@dataclass(frozen=True)
+class Recovery:
+    stage: int
+    cause: str
+    seconds: float  # from noticing the fault until every sequence has caught up
+    replayed: int  # positions run again from the journal, over all stages
+    recomputed: int  # positions run again from tokens or from the stage before
+    time: float  # when the fault was noticed, since the Unix epoch
+
+
+@dataclass(frozen=True)
+class Stats:
+    exact: bool
+    spares_ready: int
+    recoveries: list[Recovery]
+    stages: list[StageStats]
+    waiting_for: str | None  # None when every stage is up
+    kv_pages: int  # of 16 positions, on each stage
+    kv_pages_free: int

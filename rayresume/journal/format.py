@@ -1,0 +1,112 @@
+"""The bytes of a run directory, which every later release must read. See docs/run-directory.md."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rayresume.core.request import Json, Output, Result, Score
+from rayresume.errors import JournalError
+
+VERSION = 1
+RUN, STATUS = "run.json", "status.json"
+LOG, SNAPSHOTS, RESULTS, ACTIVATIONS = "log", "snapshots", "results", "activations"
+
+
+class DamagedError(JournalError):
+    def __init__(self, url: str, key: str, reason: str) -> None:
+        super().__init__(
+            f"{url}/{key} {reason}. `rayresume salvage {url}` keeps all that is sound; the run then redoes the rest."
+        )
+
+
+def numbered(folder: str, number: int) -> str:
+    return f"{folder}/{number:012d}.jsonl"
+
+
+def numbers(keys: Iterable[str]) -> list[int]:
+    """The numbers of the keys that `numbered` could have made, in order."""
+    stems = (key.partition("/")[2].removesuffix(".jsonl") for key in keys if key.endswith(".jsonl"))
+    return sorted(int(stem) for stem in stems if len(stem) == 12 and stem.isascii() and stem.isdigit())
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Sealed(NamedTuple):
+    """A log entry, snapshot or results object: a header line, a line a record, and a checksum line."""
+
+    header: Json
+    records: list[Json]
+    checksum: str
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def seal(header: Json, records: Iterable[Json]) -> tuple[bytes, str]:
+    body = "".join(_encode(line) + "\n" for line in (header, *records)).encode()
+    checksum = hashlib.sha256(body).hexdigest()
+    return body + _trailer(checksum), checksum
+
+
+def unseal(data: bytes) -> Sealed | None:
+    """None unless the checksum holds."""
+    body = data[: -len(_trailer("0" * 64))]
+    checksum = hashlib.sha256(body).hexdigest()
+    if not body or data[len(body) :] != _trailer(checksum):
+        return None
+    header, *records = map(json.loads, body.splitlines())
+    return Sealed(header, records, checksum)
+
+
+def _trailer(checksum: str) -> bytes:
+    return b'{"sha256":"%b"}\n' % checksum.encode()
+
+
+def encode_run(fields: Json) -> bytes:
+    fields = {"format": VERSION, **fields}
+    return json.dumps({**fields, "sha256": digest(fields)}, indent=2).encode() + b"\n"
+
+
+def decode_run(data: bytes, url: str) -> Json:
+    try:
+        fields = json.loads(data)
+        version, checksum = fields["format"], fields.pop("sha256", None)
+        if version > VERSION:
+            raise JournalError(f"{url} has format {version}, and this release reads up to {VERSION}. Please upgrade.")
+        if checksum == digest(fields):
+            return fields
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise JournalError(f"{url}/{RUN} is damaged, or is not rayresume's. Restore it, or use another run_dir.")
+
+
+def scores_to_json(scores: Sequence[Score] | None) -> list[list[object]] | None:
+    return None if scores is None else [score.to_json() for score in scores]
+
+
+def scores_from_json(rows: list[list[object]] | None) -> list[Score] | None:
+    return None if rows is None else [Score.from_json(row) for row in rows]
+
+
+def finish_record(index: int, result: Result) -> Json:
+    outputs = [
+        {"text": out.text, "ids": out.token_ids, "finish": out.finish_reason, "scores": scores_to_json(out._scores)}
+        for out in result.outputs
+    ]
+    return {
+        "type": "finish",
+        "request": index,
+        "id": result.id,
+        "prompt": result.prompt_token_ids,
+        "outputs": outputs,
+        "error": result.error,
+        "prompt_scores": scores_to_json(result._prompt_scores),
+    }
+
+
+def result_of(record: Json) -> Result:
+    outputs = [Output(o["text"], o["ids"], o["finish"], scores_from_json(o["scores"])) for o in record["outputs"]]
+    return Result(record["id"], record["prompt"], outputs, record["error"], scores_from_json(record["prompt_scores"]))

@@ -1,0 +1,82 @@
+"""Writing the commit log, which is also the fence between drivers."""
+
+import time
+
+from rayresume.core.request import Json
+from rayresume.errors import OwnershipError
+from rayresume.journal.format import LOG, RESULTS, SNAPSHOTS, numbered, numbers, seal
+from rayresume.journal.reader import latest_snapshot, read_state
+from rayresume.journal.retry import Patience, attempt
+from rayresume.journal.state import State
+from rayresume.journal.store import Store
+
+
+class Log:
+    """One driver's hold on a run's log. Its calls must not overlap."""
+
+    # Compact after this many entries, or bytes beyond those of the last snapshot: what a resume has to read.
+    MAX_ENTRIES, MAX_BYTES = 64, 2 << 20
+
+    def __init__(self, store: Store, run_id: str, writer: str, patience: Patience, retain: float | None = None):
+        self.store, self.run_id, self.writer, self.patience = store, run_id, writer, patience
+        self.retain = retain  # seconds for which results are kept; None: for good
+        self.state = State()
+        self._bytes = 0
+
+    async def claim(self, owner: Json, since: int | None = None) -> None:
+        """Take the run, unless another has after entry `since`. Its last driver's next append will collide."""
+        for _ in range(100):
+            self.state = await self.patience(read_state, self.store, self.run_id)
+            if self.state.closed == "done":
+                return
+            if since is not None and max(self.state.claims, default=-1) > since:
+                raise OwnershipError(f"Another driver has just taken {self.store.url}.")
+            claimed = await self._append([{"type": "claim", **owner}])
+            # Our number may have been free only because a compaction had just deleted its entry.
+            if claimed and await self.patience(latest_snapshot, self.store) < self.state.number:
+                return
+        raise OwnershipError(f"Can't claim {self.store.url}: its driver keeps committing first.")
+
+    async def commit(self, records: list[Json]) -> None:
+        if not await self._append(records):
+            raise OwnershipError(f"Another driver has taken over {self.store.url}, so this one has stopped.")
+
+    async def _append(self, records: list[Json]) -> bool:
+        number = self.state.number + 1
+        header = {"run": self.run_id, "number": number, "writer": self.writer, "previous": self.state.checksum}
+        data, checksum = await attempt(seal, header, records)
+        # A retry sends the same bytes, so a write whose reply was lost doesn't collide with itself.
+        if not await self.patience(self.store.create, numbered(LOG, number), data):
+            return False
+        self.state.enter(number, checksum, records)
+        self._bytes += len(data)
+        return True
+
+    @property
+    def is_long(self) -> bool:
+        return self.state.number - self.state.snapshot >= self.MAX_ENTRIES or self._bytes >= self.MAX_BYTES
+
+    async def compact(self) -> None:
+        """Replace the entries so far by a snapshot and a results object."""
+        state, now = self.state, time.time()
+        if state.finished:
+            await self._write(RESULTS, {}, state.finished)
+            state.results, state.finished = [*state.results, [state.number, round(now)]], []
+        if self.retain is not None:
+            state.results = [[number, when] for number, when in state.results if when + self.retain >= now]
+        self._bytes = -await self._write(SNAPSHOTS, state.summary(), list(state.live_records()))
+        state.snapshot = state.number
+
+        # Claims stay for good: each is the fence of the driver before it.
+        keep = {LOG: set(state.claims), SNAPSHOTS: {state.number}}
+        if self.retain is not None:
+            keep[RESULTS] = {int(number) for number, _ in state.results}
+        for folder, kept in keep.items():
+            found = numbers(await self.patience(self.store.list, folder))
+            if covered := [numbered(folder, n) for n in found if n <= state.number and n not in kept]:
+                await self.patience(self.store.delete, covered)
+
+    async def _write(self, folder: str, header: Json, records: list[Json]) -> int:
+        data, _ = await attempt(seal, {**header, "run": self.run_id, "number": self.state.number}, records)
+        await self.patience(self.store.put, numbered(folder, self.state.number), data)
+        return len(data)

@@ -1,0 +1,165 @@
+"""Finding or making a run's directory, and waiting to be sure that nobody else is at work in it."""
+
+import asyncio
+import random
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rayresume.core.options import GENERATOR
+from rayresume.core.request import Json
+from rayresume.errors import JournalError, OwnershipError, UsageError
+from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, digest, encode_run
+from rayresume.journal.log import Log
+from rayresume.journal.reader import read_run, read_state, read_status
+from rayresume.journal.retry import Patience
+from rayresume.journal.state import State
+from rayresume.journal.store import Store
+
+HEARTBEAT = 1.0  # seconds between a driver's writes of status.json
+SILENCE = 4.0  # after this long without one, it is taken for dead. If it isn't, the log fences it out.
+
+
+@dataclass
+class Run:
+    """A run directory, as it was at first sight."""
+
+    store: Store
+    fields: Json  # run.json
+    named: bool
+    state: State
+    status: Json
+    seen: float  # on the loop's clock
+
+    @property
+    def id(self) -> str:
+        return self.fields["id"]
+
+
+class Finder:
+    """Finds the run with a given identity. `about` is what a new one's run.json says besides."""
+
+    def __init__(self, identity: Json, about: Json, patience: Patience, rng: random.Random | None = None) -> None:
+        self.identity, self.about, self.patience = identity, about, patience
+        self._rng = rng or random.SystemRandom()
+
+    def token(self) -> str:
+        return f"{self._rng.getrandbits(64):016x}"
+
+    async def check_writable(self, store: Store) -> None:
+        """Fail now, and not after the stages have started."""
+        probe = store.child(f"probe-{self.token()}")
+        await self.patience(probe.create, "probe", b"")
+        await self.patience(probe.delete, ["probe"])
+
+    async def named(self, store: Store) -> Run:
+        fields = await self.patience(read_run, store)
+        if fields is None:
+            taken = [
+                key for top in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS) for key in await self.patience(store.list, top)
+            ]
+            if not taken and (run := await self._create(store, named=True)):
+                return run
+            if (fields := await self.patience(read_run, store)) is None:
+                raise UsageError(f"{store.url} holds {taken[0]} but no {RUN}, so it is not a run. Use another run_dir.")
+        self._compare(store, fields)
+        return await self._look(store, fields, named=True)
+
+    async def unnamed(self, root: Store, ours: Collection[str] = ()) -> Run:
+        """A run of this identity that its driver has left, or else a new one. The URLs in `ours` are in use."""
+        home = self.home(root)
+        for name in (key.removesuffix(f"/{RUN}") for key in await self.patience(home.list) if key.endswith(f"/{RUN}")):
+            store = home.child(name)
+            try:
+                if store.url not in ours and (fields := await self.patience(read_run, store)):
+                    run = await self._look(store, fields, named=False)
+                    left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
+                    if left and await self.patience(read_run, store):
+                        return run
+            except JournalError:
+                continue  # it may be half removed, and nobody asked for this one
+        return await self.fresh(root)
+
+    def home(self, root: Store) -> Store:
+        """The folder of the unnamed runs with this identity."""
+        return root.child(digest(self.identity)[:32])
+
+    async def fresh(self, root: Store) -> Run:
+        run = await self._create(self.home(root).child(self.token()), named=False)
+        assert run is not None, "the name is random"
+        return run
+
+    async def claim(self, run: Run, owner: Json, take_over: bool = False, retain: float | None = None) -> Log:
+        unclosed = run.named and run.state.claims and run.state.closed is None
+        if unclosed and not take_over and await self._beats(run):
+            who = (await self.patience(read_status, run.store)).get("owner") or {}
+            raise OwnershipError(
+                f"{run.store.url} is being run by process {who.get('pid')} on {who.get('host')}. "
+                "Stop that, or take the run from it with take_over=True (--take-over)."
+            )
+        log = Log(run.store, run.id, self.token(), self.patience, retain)
+        await log.claim(owner, since=None if take_over else run.state.number)
+        return log
+
+    async def _create(self, store: Store, named: bool) -> Run | None:
+        seed = self.identity["options"].get("seed")
+        fields = {
+            "id": self.token(),
+            "identity": self.identity,
+            "seed": self._rng.getrandbits(63) if seed is None else seed,
+            "generator": GENERATOR,
+            "named": named,
+            "created": round(time.time(), 3),
+            **self.about,
+        }
+        if await self.patience(store.create, RUN, encode_run(fields)):
+            return Run(store, fields, named, State(), {}, _now())
+        return None
+
+    async def _look(self, store: Store, fields: Json, named: bool) -> Run:
+        status = await self.patience(read_status, store)
+        return Run(store, fields, named, await self.patience(read_state, store, fields["id"]), status, _now())
+
+    async def _beats(self, run: Run) -> bool:
+        """Whether the heartbeat has moved since first sight. No two machines' clocks are compared."""
+        while True:
+            late = _now() - run.seen >= SILENCE
+            if (await self.patience(read_status, run.store)).get("beat") != run.status.get("beat"):
+                return True
+            if late:
+                return False
+            await asyncio.sleep(HEARTBEAT / 4)
+
+    def _compare(self, store: Store, fields: Json) -> None:
+        if fields["generator"] != GENERATOR:
+            raise JournalError(f"{store.url} samples with {fields['generator']!r}, which this release lacks.")
+        old, new = _flatten(fields["identity"]), _flatten(self.identity)
+        changes = []
+        for name in dict.fromkeys([*old, *new]):
+            if old.get(name) == new.get(name):
+                continue
+            if name == "model":
+                changes.append(f"model (it was {fields['model']}, and the content of this one differs)")
+            elif name in ("inputs", "adapters"):
+                changes.append(name)
+            else:
+                changes.append(f"{name} (it was {old.get(name, 'the default')}, now {new.get(name, 'the default')})")
+        if changes:
+            raise UsageError(
+                f"{store.url} belongs to another call. Changed: {'; '.join(changes)}. Change that back to resume, "
+                "or use another run_dir."
+            )
+
+
+def _flatten(identity: Json) -> Json:
+    return {name: value for name, value in identity.items() if name != "options"} | identity["options"]
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def remove(home: Store, name: str) -> None:
+    """Remove an unnamed run, run.json first, so that no half of one is ever taken for a whole."""
+    home.delete([f"{name}/{RUN}"])
+    home.delete(home.list(name))

@@ -1,0 +1,105 @@
+"""Reading a run directory, whether or not a driver is writing it."""
+
+import json
+from collections.abc import Iterator
+
+from rayresume.core.request import Json
+from rayresume.errors import MissingObjectError, UsageError
+from rayresume.journal.format import (
+    LOG,
+    RESULTS,
+    RUN,
+    SNAPSHOTS,
+    STATUS,
+    DamagedError,
+    Sealed,
+    decode_run,
+    numbered,
+    numbers,
+    unseal,
+)
+from rayresume.journal.state import State
+from rayresume.journal.store import Store
+
+
+def read_run(store: Store) -> Json | None:
+    try:
+        return decode_run(store.get(RUN), store.url)
+    except MissingObjectError:
+        return None
+
+
+def require_run(store: Store) -> Json:
+    if (fields := read_run(store)) is None:
+        raise UsageError(f"There is no run at {store.url}: it has no {RUN}.")
+    return fields
+
+
+def read_status(store: Store) -> Json:
+    """The driver's last word. It is advisory, so a missing or damaged one is merely empty."""
+    try:
+        status = json.loads(store.get(STATUS))
+    except (MissingObjectError, ValueError):
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+def read_sealed(store: Store, run_id: str, folder: str, number: int) -> Sealed:
+    key = numbered(folder, number)
+    try:
+        sealed = unseal(store.get(key))
+    except MissingObjectError:
+        raise DamagedError(store.url, key, "is missing") from None
+    if sealed is None:
+        raise DamagedError(store.url, key, "is damaged: its checksum is wrong")
+    if (sealed.header["run"], sealed.header["number"]) != (run_id, number):
+        raise DamagedError(store.url, key, "belongs to another run, or under another name")
+    return sealed
+
+
+def latest_snapshot(store: Store) -> int:
+    return max(numbers(store.list(SNAPSHOTS)), default=-1)
+
+
+def read_state(store: Store, run_id: str) -> State:
+    """The latest snapshot and the entries after it. Costs what the live requests do, not the history."""
+    snapshot = latest_snapshot(store)
+    while True:
+        state, damage = read_sound(store, run_id, snapshot)
+        # A compaction may have deleted what we were reading, but only after writing a later snapshot.
+        snapshot, before = latest_snapshot(store), snapshot
+        if snapshot == before:
+            if damage:
+                raise damage
+            return state
+
+
+def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, DamagedError | None]:
+    """The state as far as the log is sound, and what is wrong after that."""
+    state = State()
+    try:
+        if snapshot >= 0:
+            sealed = read_sealed(store, run_id, SNAPSHOTS, snapshot)
+            state = State.restore(sealed.header, sealed.records)
+        for number in range(snapshot + 1, max(numbers(store.list(LOG)), default=-1) + 1):
+            entry = read_sealed(store, run_id, LOG, number)
+            if entry.header["previous"] != state.checksum:
+                raise DamagedError(store.url, numbered(LOG, number), "does not follow the entry before it")
+            state.enter(number, entry.checksum, entry.records)
+    except DamagedError as damage:
+        return state, damage
+    return state, None
+
+
+def read_finished(store: Store, run_id: str, state: State) -> Iterator[Json]:
+    """The finish records in input order, holding only those that finished ahead of an earlier one."""
+    ahead: dict[int, Json] = {}
+    expected = 0
+    for number in [*(int(number) for number, _ in state.results), None]:
+        records = state.finished if number is None else read_sealed(store, run_id, RESULTS, number).records
+        ahead |= {record["request"]: record for record in records}
+        while expected < state.cursor and (expected in ahead or not state.is_finished(expected)):
+            if expected in ahead:
+                yield ahead.pop(expected)
+            expected += 1
+    yield from (ahead[index] for index in sorted(ahead))  # those after results that have expired

@@ -1,0 +1,95 @@
+"""A stage's side of the activation records: rows are kept at once, and written behind."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from rayresume.core.compute import Rows
+from rayresume.core.step import RunRef
+from rayresume.errors import StoreError
+from rayresume.journal.activations import Label, encode
+from rayresume.journal.format import ACTIVATIONS
+from rayresume.journal.store import Store
+
+
+@dataclass(slots=True)
+class _Growing:
+    label: Label
+    parts: list[Rows]
+
+
+class Recorder:
+    """Bounded: when the store can't keep up, rows are dropped, which costs only their recomputation."""
+
+    OBJECT_BYTES, MAX_BYTES = 8 << 20, 96 << 20
+
+    def __init__(self, boundary: str, writer: str, stores: Callable[[RunRef], Store]) -> None:
+        self._stores = stores
+        self._names = (f"{ACTIVATIONS}/{boundary}/{writer}-{number:08d}.safetensors" for number in count())
+        self._spans: dict[RunRef, list[_Growing]] = {}
+        self._last: dict[int, _Growing] = {}  # by sequence key
+        self._unwritten: deque[tuple[RunRef, str, bytes]] = deque()
+        self._fresh_bytes = self._queued_bytes = 0
+        self._adding, self._writing = threading.Lock(), threading.Lock()
+        self.due = threading.Event()  # there is enough for an object
+
+    def add(self, run: RunRef, key: int, start: int, tokens: list[int], rows: Rows, label: Callable[[], Label]) -> None:
+        """Keep `rows`, which must not change. `label` is called if they don't continue the sequence's last."""
+        with self._adding:
+            if self._fresh_bytes + self._queued_bytes + rows.nbytes > self.MAX_BYTES:
+                return
+            span = self._last.get(key)
+            if span is not None and span.label.start + len(span.label.tokens) == start:
+                span.label.tokens.extend(tokens)
+                span.parts.append(rows)
+            else:
+                self._last[key] = span = _Growing(label(), [rows])
+                self._spans.setdefault(run, []).append(span)
+            self._fresh_bytes += rows.nbytes
+        if self._fresh_bytes >= self.OBJECT_BYTES:
+            self.due.set()
+
+    def interrupt(self, key: int) -> None:
+        """The sequence's next rows may have another history."""
+        self._last.pop(key, None)
+
+    def flush(self, timeout: float = -1) -> None:
+        """Write all that is kept, one object a run. What the store refuses waits for the next flush."""
+        if not self._writing.acquire(timeout=timeout):
+            return
+        try:
+            self.due.clear()
+            with self._adding:
+                spans, self._spans, self._last, self._fresh_bytes = self._spans, {}, {}, 0
+            for run, growing in spans.items():
+                data = encode([(span.label, np.concatenate(span.parts)) for span in growing])
+                self._unwritten.append((run, next(self._names), data))
+                self._queued_bytes += len(data)
+            self._write()
+        finally:
+            self._writing.release()
+
+    def _write(self) -> None:
+        failed: set[RunRef] = set()
+        for _ in range(len(self._unwritten)):
+            item = run, name, data = self._unwritten.popleft()
+            if run not in failed:
+                try:
+                    self._stores(run).put(name, data, durable=False)
+                    self._queued_bytes -= len(data)
+                    continue
+                except StoreError:
+                    failed.add(run)
+            self._unwritten.append(item)
+
+    def forget(self, run: RunRef) -> None:
+        """Write no more for a run. Returns once a write under way has ended."""
+        with self._writing, self._adding:
+            self._fresh_bytes -= sum(rows.nbytes for span in self._spans.pop(run, []) for rows in span.parts)
+            self._last = {}
+            self._unwritten = deque(item for item in self._unwritten if item[0] != run)
+            self._queued_bytes = sum(len(data) for *_, data in self._unwritten)

@@ -1,0 +1,50 @@
+"""A run directory for whoever isn't running it. Needs neither torch nor Ray."""
+
+import time
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+from rayresume.core.request import Json, Result
+from rayresume.journal.format import result_of
+from rayresume.journal.reader import read_finished, read_state, read_status, require_run
+from rayresume.journal.store import Store, open_store
+
+STALE = 10.0  # seconds by this machine's clock, after which a heartbeat looks stopped
+
+
+class RunView:
+    def __init__(self, store: Store) -> None:
+        self._store, self._fields = store, require_run(store)
+
+    def status(self) -> Json:
+        """What `rayresume status --json` prints. The counts come from the log; the rest is the driver's last word."""
+        said, state = read_status(self._store), read_state(self._store, self._fields["id"])
+        beating = said.get("state") == "running" and time.time() - said.get("updated", 0) < STALE
+        running = state.closed is None and beating
+        return {
+            "state": "running" if running else state.closed or "interrupted",
+            "model": self._fields["model"],
+            "requests": {"total": self._fields["total"] or state.cursor, "done": state.done, "failed": state.failed},
+            "tokens_committed": state.tokens,
+            **{
+                name: said.get(name) if running else None
+                for name in ("tokens_per_second", "eta_seconds", "waiting_for")
+            },
+            **{name: said.get(name) for name in ("owner", "updated", "error", "exact")},
+            **{name: said.get(name, []) for name in ("stages", "recoveries")},
+        }
+
+    def results(self) -> list[Result]:
+        """The results committed so far, in input order."""
+        return [result for _, result in self._numbered()]
+
+    def _numbered(self) -> Iterator[tuple[int, Result]]:
+        run_id = self._fields["id"]
+        for record in read_finished(self._store, run_id, read_state(self._store, run_id)):
+            yield record["request"], result_of(record)
+
+
+def open_run(run_dir: str | PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> RunView:
+    """Look at a run, finished or not, from any process."""
+    return RunView(open_store(run_dir, storage_options))

@@ -1,0 +1,41 @@
+"""Every use of a private Ray name. Each has a test, so that an upgrade breaks here and loudly."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants, state
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Have `ray.init` start a cluster that listens on loopback and asks nobody anything."""
+    with contextlib.ExitStack() as patches:
+        # Without these, Ray turns 127.0.0.1 into the machine's own address.
+        patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        for name in (ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "RAY_USAGE_STATS_ENABLED"):
+            patches.callback(_restore, name, os.environ.get(name))
+            os.environ[name] = "0"
+        # The API server asks cloud metadata addresses even with usage statistics off. The others only cost time.
+        for process in ("start_api_server", "start_monitor", "start_log_monitor"):
+            patches.enter_context(mock.patch.object(node.Node, process))
+        yield
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes()) if ray.is_initialized() else set()
+
+
+def declared_gpus() -> int | None:
+    """The most GPUs that the cluster may grow to, where its autoscaler has told the GCS."""
+    limits = state.state.get_max_resources_from_cluster_config()
+    return None if limits is None else limits.get("GPU", 0)

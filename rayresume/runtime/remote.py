@@ -1,0 +1,57 @@
+"""One actor as the driver sees it: its calls are awaitable, and its death is a `StageLostError`."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
+
+from rayresume.runtime.actor import StageActor, Whereabouts
+from rayresume.runtime.cluster import NAMESPACE
+from rayresume.runtime.fleet import StageLostError
+
+
+class Remote:
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self.actor = StageActor.options(name=name, namespace=NAMESPACE, **options).remote()  # type: ignore[attr-defined]
+        self.where: Whereabouts | None = None
+
+    async def start(self) -> Whereabouts:
+        self.where = await self.call("whereabouts")
+        return self.where
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await result(getattr(self.actor, method).remote(*args))
+
+    def kill(self) -> None:
+        ray.kill(self.actor)
+
+
+async def result(ref: Any) -> Any:
+    try:
+        # Ray completes its future even if we have stopped waiting, and complains if that was cancelled.
+        return await asyncio.shield(_unwatched(asyncio.wrap_future(ref.future())))
+    except RayError as error:
+        raise explain(error) from error
+
+
+def _unwatched(future: "asyncio.Future[Any]") -> "asyncio.Future[Any]":
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
+
+
+def explain(error: RayError) -> StageLostError:
+    text = str(error)
+    if isinstance(error, RayTaskError):
+        return StageLostError(f"{error.cause!r}\n{error.traceback_str}", crashed=True)
+    if isinstance(error, OutOfMemoryError) or "running low on memory" in text:
+        return StageLostError("killed because its node ran out of memory", crashed=True)
+    if isinstance(error, ActorDiedError):
+        if "ray.kill" in text:
+            return StageLostError("killed by ray.kill")
+        if error.preempted or "its node has died" in text or "node was terminated" in text:
+            return StageLostError("its node was preempted" if error.preempted else "its node died")
+        if error.actor_init_failed:
+            return StageLostError(text, crashed=True)
+    return StageLostError("its process died", crashed=True)

@@ -1,0 +1,59 @@
+"""Actors that have done their imports and compiled their kernels, and can become any stage."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
+
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rayresume.model.source import Source
+from rayresume.runtime.fleet import StageLostError
+from rayresume.runtime.remote import Remote
+from rayresume.runtime.waiting import best_effort
+
+PING_EVERY, PING_TIMEOUT, WARM_TIMEOUT = 1.0, 15.0, 600.0
+
+
+class Spares:
+    """They hold no GPU: a spare uses the one that the stage's placement group keeps for it."""
+
+    def __init__(self, count: int, source: Source, name: Callable[[str], str], nodes: Callable[[], list[str]]) -> None:
+        self._count, self._source, self._name, self._nodes = count, source, name, nodes
+        self.ready: list[Remote] = []
+        self.calm = asyncio.Event()  # no recovery is under way, which a new spare's imports would slow
+
+    def take(self, count: int, usable: Callable[[str], bool]) -> list[Remote]:
+        """`count` spares on one node that `usable` accepts, or none."""
+        for node in dict.fromkeys(spare.where.node for spare in self.ready if spare.where):
+            there = [spare for spare in self.ready if spare.where and spare.where.node == node][:count]
+            if len(there) == count and usable(node):
+                self.ready = [spare for spare in self.ready if spare not in there]
+                return there
+        return []
+
+    async def run(self) -> None:
+        await asyncio.gather(*(self._keep(place) for place in range(self._count)))
+
+    async def _keep(self, place: int) -> NoReturn:
+        while True:
+            await self.calm.wait()
+            nodes = self._nodes()
+            beside = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)], soft=True) if nodes else None
+            spare, taken = Remote(self._name("spare"), scheduling_strategy=beside), False
+            try:
+                await asyncio.wait_for(self._warm(spare), WARM_TIMEOUT)
+                self.ready.append(spare)
+                while spare in self.ready and await best_effort(PING_TIMEOUT, spare.call("ping", 0)) != [None]:
+                    await asyncio.sleep(PING_EVERY)
+                taken = spare not in self.ready
+            except (StageLostError, TimeoutError):
+                await asyncio.sleep(PING_EVERY)
+            finally:
+                if spare in self.ready:
+                    self.ready.remove(spare)
+                if not taken:
+                    spare.kill()
+
+    async def _warm(self, spare: Remote) -> None:
+        await spare.start()
+        await spare.call("warm_up", self._source)
