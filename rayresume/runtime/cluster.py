@@ -55,11 +55,12 @@ class _Connection:
             return
         if (address := os.environ.get("RAY_ADDRESS", "local") or "local") != "local":
             try:
-                ray.init(**QUIET)
+                with ray_private.no_error_feed():
+                    ray.init(**QUIET)
             except Exception as error:
                 raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
             return
-        with ray_private.loopback_only():
+        with ray_private.loopback_only(), ray_private.no_error_feed():
             # Larger objects go through the object store, which doubles the cost of a boundary.
             ray.init("local", include_dashboard=False, _system_config={"max_direct_call_object_size": 1 << 20}, **QUIET)
         self._embedded = True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, state
+from ray._private import node, ray_constants, state, worker
 
 
 @contextlib.contextmanager
@@ -22,6 +22,11 @@ def loopback_only() -> Iterator[None]:
         for process in ("start_api_server", "start_monitor", "start_log_monitor"):
             patches.enter_context(mock.patch.object(node.Node, process))
         yield
+
+
+def no_error_feed() -> contextlib.AbstractContextManager[object]:
+    """Keep `ray.init` from printing a paragraph on stdout for each dead worker, which it has no switch for."""
+    return mock.patch.object(worker, "listen_error_messages")
 
 
 def _restore(name: str, value: str | None) -> None:
