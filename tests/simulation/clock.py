@@ -1,0 +1,86 @@
+"""An event loop whose time is made up, and whose tasks belong to processes that can be frozen."""
+
+import asyncio
+import contextvars
+import selectors
+
+PROCESS = contextvars.ContextVar("process", default=None)
+
+
+class Process:
+    """While it is halted, none of its tasks or timers run. A process that never thaws has been killed."""
+
+    def __init__(self):
+        self.halted, self._due = False, []
+
+    def start(self, coroutine):
+        context = contextvars.Context()
+        context.run(PROCESS.set, self)
+        return asyncio.get_running_loop().create_task(coroutine, context=context)
+
+    def thaw(self):
+        self.halted, due, self._due = False, self._due, []
+        for handle, context, callback, args in due:
+            if not handle.cancelled():
+                context.run(callback, *args)
+
+
+class _Jump(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "deadlock: nothing is left to happen"
+        self.now += timeout
+        return []
+
+
+class Loop(asyncio.SelectorEventLoop):
+    def __init__(self, latency):
+        """`latency(func)` gives the seconds before a blocking call takes effect, and after."""
+        super().__init__(_Jump())
+        self._latency = latency
+
+    def time(self):
+        return self._selector.now
+
+    def call_soon(self, callback, *args, context=None):
+        return self._guarded(super().call_soon, callback, args, context)
+
+    def call_at(self, when, callback, *args, context=None):
+        return self._guarded(
+            lambda *a, **k: asyncio.BaseEventLoop.call_at(self, when, *a, **k), callback, args, context
+        )
+
+    def _guarded(self, schedule, callback, args, context):
+        context = contextvars.copy_context() if context is None else context
+        process = context.get(PROCESS)
+
+        def run():
+            if process and process.halted:
+                process._due.append((handle, context, callback, args))
+            else:
+                callback(*args)
+
+        handle = schedule(run, context=context)
+        return handle
+
+    def later(self, seconds, callback, *args):
+        """Have something happen in the world, whatever becomes of the process that caused it."""
+        self.call_later(seconds, callback, *args, context=contextvars.Context())
+
+    def run_in_executor(self, executor, func, *args):
+        future, (before, after) = self.create_future(), self._latency(func)
+
+        def run():
+            try:
+                self.later(after, settle, future, func(*args))
+            except Exception as error:
+                self.later(after, settle, future, error)
+
+        self.later(before, run)
+        return future
+
+
+def settle(future, outcome):
+    if not future.done():
+        (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)

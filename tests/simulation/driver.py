@@ -1,0 +1,94 @@
+"""One life of a driver: the production engine and session, and a caller that checks all that it is told."""
+
+import asyncio
+import random
+
+from rayresume.core.partition import partition
+from rayresume.core.scheduler import Scheduler
+from rayresume.errors import OwnershipError, ResumableError, StageError
+from rayresume.journal.format import DamagedError
+from rayresume.journal.ownership import Finder
+from rayresume.journal.retry import Patience
+from rayresume.runtime.engine import Engine
+from rayresume.runtime.session import Caller, Session
+from rayresume.runtime.supervisor import Supervisor, Timeouts
+from rayresume.runtime.waiting import spawn
+from tests.simulation.clock import Process
+from tests.simulation.fleet import FakeFleet
+
+TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, store=15)
+
+
+class FakeDriver:
+    def __init__(self, world, take_over=False):
+        self.world, self.take_over, rng = world, take_over, world.rng
+        layers = partition(world.shape, rng.randint(1, 4))
+        self.fleet = FakeFleet(world, layers)
+        self.scheduler = Scheduler(layers, max_sequences=rng.randint(1, 10), max_batch_tokens=rng.choice([5, 16, 64]))
+        self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
+        self.session = self.engine = None
+        self.heard, self.answered, self.unanswered = {}, set(), 0
+        self.process = Process()
+        self.outcome = self.process.start(self._live())
+
+    def kill(self):
+        self.process.halted = True
+        for handle in self.fleet.handles.values():
+            self.world.loop.later(3, handle.stop)  # actors notice in their own time
+
+    async def _live(self):
+        self.engine = Engine(Supervisor(self.fleet, len(self.scheduler.layers), TIMEOUTS), self.scheduler)
+        work = spawn(self.engine.run())
+        try:
+            await self._call(work)
+        except (OwnershipError, ResumableError, DamagedError, StageError) as error:
+            return error
+        finally:
+            work.cancel()
+            for recovery in self.engine.recoveries:
+                self.world.check_cause(recovery.cause)
+
+    async def _call(self, work):
+        world = self.world
+        finder = Finder({"model": "fake", "options": {"seed": 1}}, {"model": "fake", "total": len(world.admissions)},
+                        Patience(TIMEOUTS.store), random.Random(world.rng.random()))  # fmt: skip
+        run = await finder.named(world.store)
+        journal = await finder.claim(run, {"pid": 0}, self.take_over)
+        if journal.state.closed == "done":
+            return
+        journal.MAX_ENTRIES = world.rng.choice([2, 5, 64])
+        self.remaining = [admission for admission in world.admissions if journal.state.wants(admission.number)]
+        self.unanswered = len(journal.state.live)
+        caller = Caller(self._on_result, self._on_chunk if self.streams else None, window=self.window)
+        self.session = Session(self.engine, world.rules, run, journal, caller)
+        work.add_done_callback(lambda done: done.cancelled() or self.session.stop(done.exception()))
+        self._feed()
+        await self.session.run()
+        if journal.state.closed != "done":
+            raise ResumableError("interrupted")
+        world.check(self.scheduler.free_pages == self.scheduler.pages, "pages leaked")
+
+    def _feed(self):
+        while self.remaining and self.unanswered < self.window:
+            self.session.admit(self.remaining.pop(0))
+            self.unanswered += 1
+        if not self.remaining:
+            self.session.end_input()
+
+    def _on_chunk(self, chunk):
+        tokens, text, over = self.heard.get((chunk.index, chunk.output_index), ([], "", False))
+        self.world.check(chunk.offset == len(tokens) and not over, f"a stream lost or repeated tokens: {chunk}")
+        self.world.check(not chunk.finish_reason or chunk.index in self.world.finishes, "a stream ended uncommitted")
+        self.heard[chunk.index, chunk.output_index] = (tokens + chunk.token_ids, text + chunk.text, chunk.finish_reason)
+
+    def _on_result(self, number, result):
+        world = self.world
+        world.check(number in world.finishes, f"result {number} was told before it was committed")
+        world.check(number not in self.answered, f"result {number} was told twice")
+        world.check_result(number, result)
+        for index, output in enumerate(result.outputs if self.streams and not result.error else ()):
+            whole = (output.token_ids, output.text, output.finish_reason)
+            world.check(self.heard[number, index] == whole, f"stream {number} differs from its result")
+        self.answered.add(number)
+        self.unanswered -= 1
+        asyncio.get_running_loop().call_soon(self._feed)

@@ -1,0 +1,207 @@
+"""One seed's story: a workload, faults for a while, and a user who repeats the call until it is done."""
+
+import asyncio
+import contextlib
+import random
+from collections import Counter
+
+from rayresume.core.admission import Rules
+from rayresume.core.compute import Memory
+from rayresume.core.request import Request
+from rayresume.errors import StageError
+from rayresume.journal.format import ACTIVATIONS, LOG, DamagedError, unseal
+from rayresume.journal.salvage import salvage
+from rayresume.journal.view import RunView
+from tests.simulation import model
+from tests.simulation.clock import Loop
+from tests.simulation.driver import FakeDriver
+from tests.simulation.faults import FAULTS
+from tests.simulation.store import FakeStore
+
+OPTIONS = [
+    *[{}, {"temperature": 1.0}] * 2,
+    {"temperature": 1.0, "num_return_sequences": 3},
+    {"num_beams": 3, "num_return_sequences": 2},
+    {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 1},
+    {"max_new_tokens": 0},
+]
+EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}]
+DEADLINE = 3000  # seconds after the faults stop
+CRASHES = ("kill_stage", "stick_stage")
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+class World:
+    QUIET = 25  # seconds after which all that a dead driver set going has happened
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.loop, self.store = Loop(self._latency), FakeStore(self)
+        self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
+        self._memories = rng.choice([[Memory.POSITIONS]] * 3 + [[Memory.POSITIONS, Memory.STATE]])
+        self._pages = rng.choice([(18, 24), (30, 60), (1000, 1000)])
+        self.max_rows = rng.choice([None, None, None, 45])
+        self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
+        self.rules = Rules(self.shape, 128, {"eos_token_id": model.EOS, "decoder_start_token_id": 0}, str, model.decode)
+        self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
+
+        self.has_room, self.drivers, self._paused_until = True, [], 0
+        self.fired, self.story, self.finishes, self._violations = Counter(), [], {}, []
+
+    def _admission(self, number):
+        rng = self.rng
+        prompt = [rng.randrange(model.EOS) for _ in range(rng.randint(0, 40))]
+        if prompt and rng.random() < 0.02:
+            prompt[rng.randrange(len(prompt))] = model.POISON
+        options = {"max_new_tokens": rng.randint(1, 40), **rng.choice(OPTIONS), **rng.choice(EXTRAS)}
+        return self.rules.admit(number, Request(prompt, **options), {}, None, seed=1)
+
+    # What the parts ask of the world
+
+    def pages(self):
+        return self.rng.randint(*self._pages)
+
+    def memory(self):
+        return self.rng.choice(self._memories)
+
+    def delay(self):
+        return self.rng.uniform(0.0005, 0.004)
+
+    def _latency(self, call):
+        if self.store.condition == "frozen":
+            return self.delay(), 10
+        stall = self.rng.uniform(0, 12) if self._stormy and self.rng.random() < 0.01 else 0
+        return self.delay() + stall, self.delay()
+
+    def pick(self, items):
+        return self.rng.choice(items) if items else None
+
+    def running(self):
+        return [driver for driver in self.drivers if not (driver.outcome.done() or driver.process.halted)]
+
+    def start_driver(self, take_over=False):
+        if self.loop.time() < self._paused_until:
+            return False
+        self.drivers.append(FakeDriver(self, take_over))
+        return True
+
+    def stop_everything(self):
+        """Kill every driver, and start none for a while. Declines if a frozen one may yet wake."""
+        if self.fired["freeze_driver"]:
+            return False
+        for driver in self.running():
+            driver.kill()
+        self._paused_until = self.loop.time() + self.QUIET + 1
+        return True
+
+    # The invariants
+
+    def check(self, condition, message):
+        if not condition:
+            self._violations.append(f"at {self.loop.time():.2f} s, {message}")
+
+    def created(self, key, data):
+        """Check a log entry as it lands."""
+        if not key.startswith(LOG) or self.fired["damage_log"]:
+            records = unseal(data).records if key.startswith(LOG) else []
+            self.finishes |= {record["request"]: key for record in records if record["type"] == "finish"}
+            return
+        for record in unseal(data).records:
+            if record["type"] == "finish":
+                first = self.finishes.setdefault(record["request"], key)
+                self.check(first == key, f"request {record['request']} finished in both {first} and {key}")
+
+    def check_result(self, number, result):
+        admission = self.admissions[number]
+        if admission.error or model.POISON in admission.prompt:
+            self.check(result.error, f"request {number} should have failed")
+        elif not (result.error and "three times" in result.error and self._crashes() >= 3):
+            outputs = [(out.token_ids, out.logprobs, out.text, out.finish_reason) for out in result.outputs]
+            truth = model.expected(self.shape, admission.prompt, admission.options)
+            self.check((outputs, result.prompt_logprobs) == truth, f"request {number} gave {result}, not {truth}")
+
+    def check_cause(self, cause):
+        for word, fault in (("stuck", "stick_stage"), ("frozen", "freeze_stage")):
+            self.check(word not in cause or self.fired[fault], f"a healthy stage was replaced as {word}")
+
+    def _crashes(self):
+        return sum(self.fired[name] for name in (*CRASHES, "damage_activations"))
+
+    # The story
+
+    async def _storm(self):
+        for _ in range(self.rng.choice([0, 2, 5, 12])):
+            await asyncio.sleep(self.rng.expovariate(1 / self.rng.choice([0.3, 4])))
+            fault = self.rng.choice(FAULTS)
+            if fault(self):
+                self.fired[fault.__name__] += 1
+                self.story.append(f"{self.loop.time():.2f} {fault.__name__}")
+        self._stormy = False
+
+    async def _use(self):
+        """Repeat the call until it returns, and salvage when told to."""
+        self._stormy, storm, calm_since = True, asyncio.ensure_future(self._storm()), 0
+        while not self._violations:
+            calm_since = self.loop.time() if self._stormy else calm_since
+            self.check(self.loop.time() < calm_since + DEADLINE, "the work has not finished, long after the faults")
+            for driver in [driver for driver in self.drivers if driver.outcome.done()]:
+                self.drivers.remove(driver)
+                error = driver.outcome.result()
+                self.story.append(f"{self.loop.time():.2f} a driver ended: {error!r}")
+                self.fired[type(error).__name__] += 1
+                self.check(not isinstance(error, StageError) or self._crashes() >= 5, f"gave up: {error}")
+                self.check(not isinstance(error, DamagedError) or self.fired["damage_log"], f"damaged: {error}")
+                if error is None or isinstance(error, DamagedError):
+                    storm.cancel()
+                    self._stormy = False
+                    if await self._is_over():
+                        return
+            if not self.running():
+                self.start_driver()
+            await asyncio.sleep(0.5)
+
+    async def _is_over(self):
+        """Let the stragglers end, and read the results back."""
+        await asyncio.sleep(self.QUIET + 5)
+        while self.running() and not self._violations and self.loop.time() < 2 * DEADLINE:
+            await asyncio.sleep(1)
+        try:
+            view = RunView(self.store)
+            results, status = view.results(), view.status()
+        except DamagedError as error:
+            self.check(self.fired["damage_log"], f"damaged: {error}")
+            self.fired["salvage"] += 1
+            salvage(self.store)
+            return False
+        if status["state"] != "done" and self.fired["damage_log"]:
+            return False
+        self.check([result.id for result in results] == list(range(len(self.admissions))), "not one result each")
+        self.check((status["state"], status["requests"]["done"]) == ("done", len(results)), f"status is {status}")
+        for result in results:
+            self.check_result(result.id, result)
+        if not any(self.fired[name] for name in self.fired if "driver" in name or "store" in name or "zombie" in name):
+            self.check(self.fired["damage_log"] or not self.store.list(ACTIVATIONS), "a finished run has activations")
+        return True
+
+    def run(self):
+        self.loop.set_exception_handler(lambda _, context: self.check(False, f"unhandled: {context}"))
+        try:
+            self.loop.run_until_complete(self._use())
+            self.ended = self.loop.time()
+        finally:
+            violations = list(self._violations)
+            self._wind_up()
+        if violations:
+            raise ViolationError("\n".join([violations[0], *self.story]))
+        return self
+
+    def _wind_up(self):
+        self.loop.set_exception_handler(lambda *_: None)
+        for task in asyncio.all_tasks(self.loop):
+            task._log_destroy_pending = False
+            with contextlib.suppress(RuntimeError):
+                task.get_coro().close()
+        self.loop.close()
