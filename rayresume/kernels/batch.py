@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
     span: NDArray[np.int64]
     row: NDArray[np.int64]  # the first, in the batch
     position: NDArray[np.int64]  # the first, in the sequence
-    count: NDArray[np.int64]
+    length: NDArray[np.int64]
 
 
 class Batch:

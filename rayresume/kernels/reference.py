@@ -97,15 +97,15 @@ def _attend_padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.
 def _group(batch: Batch) -> list[_Group]:
     """Single queries apart from longer tiles, and like lengths together, so that little is padding."""
     tiles = Tiles(*batch.host_tiles)
-    ends = tiles.position + tiles.count
+    ends = tiles.position + tiles.length
     groups = []
-    for kind in (tiles.count == 1, tiles.count > 1):
+    for kind in (tiles.length == 1, tiles.length > 1):
         left = np.flatnonzero(kind)
         left = left[np.argsort(-ends[left], kind="stable")]
         while len(left):
             pages = pages_for(int(ends[left[0]]))
             taken, left = np.split(left, [max(1, GATHERED // (pages * PAGE))])
-            count = tiles.count[taken, None]
+            count = tiles.length[taken, None]
             rows = tiles.row[taken, None] + np.minimum(np.arange(count.max()), count - 1)
             groups.append(_Group(batch.upload(rows), batch.upload(batch.host_tables[tiles.span[taken], :pages])))
     return groups

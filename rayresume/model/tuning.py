@@ -26,9 +26,7 @@ def tune(
         return Tuned(exact=False)
     if obstacle := cpu_obstacle():
         _widen(module)
-        return Tuned(
-            False, (f"The CPU kernels are off, so this run is slower and not bit-exact: {obstacle}.",)
-        )
+        return Tuned(False, (f"The CPU kernels are off, so this run is slower and not bit-exact: {obstacle}.",))
 
     # These import Numba.
     from rayresume.model.tuning_block import fuse_blocks

@@ -13,17 +13,22 @@ from rayresume.model.tuning_rows import Activation
 from rayresume.model.tuning_trace import Call, Operation
 from rayresume.model.tuning_weights import served
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These only move numbers.
-MOVES = frozenset(
+MOVES = _names(
     "cat chunk clone concat contiguous detach dim dropout expand expand_as flatten float getitem narrow permute "
-    "reshape size split squeeze to transpose type type_as unbind unflatten unsqueeze view view_as".split()
+    "reshape size split squeeze to transpose type type_as unbind unflatten unsqueeze view view_as"
 )
 # These pick or make numbers, or round each result once as IEEE 754 says.
-_ROUNDED_ONCE = frozenset(
+_ROUNDED_ONCE = _names(
     "abs add amax arange clamp clip copy div embedding empty empty_like floor full full_like gather index_add "
     "index_select masked_fill max maximum min minimum mul neg new_empty new_ones new_zeros ones ones_like pad relu "
     "repeat repeat_interleave scatter setitem sort sqrt square stack sub t tensor topk truediv where zero zeros "
-    "zeros_like".split()
+    "zeros_like"
 )
 _OVER_A_DIMENSION = frozenset(("mean", "sum", "softmax"))
 _FUNCTIONS = {name: getattr(torch, name) for name in ("cos", "erf", "exp", "log", "log1p", "rsqrt", "sin", "tanh")}

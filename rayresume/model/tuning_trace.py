@@ -104,7 +104,11 @@ def trace(model: nn.Module, probe: Callable[[], object]) -> Call:
 
     def attend(call: Attention) -> Any:
         stack[-1].steps.append(call)
-        return call.function(*call.args, **call.kwargs)
+        stack.append(Call(root.module, (), {}))  # what happens inside is not the model's doing
+        try:
+            return call.function(*call.args, **call.kwargs)
+        finally:
+            stack.pop()
 
     with ExitStack() as undo:
         for module in model.modules():

@@ -1,0 +1,233 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.activations import ACT2FN
+
+from rayresume.kernels import checks
+from rayresume.kernels.checks import noise
+from rayresume.model import tuning, tuning_block
+from rayresume.model.miniature import randomize
+from rayresume.model.tuning import tune
+from rayresume.model.tuning_block import Block
+from rayresume.model.tuning_rows import Activation, Norm
+from tests.kernels.threads import threads
+from tests.tiny import tiny_config
+
+ODD = {"hidden_size": 54, "intermediate_size": 77, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 18}
+FUSED = {
+    "llama": ODD | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "vocab_size": 251},
+    "qwen3": ODD,  # norms on heads
+    "gemma2": ODD,  # norms after attention and the MLP, scaled by 1 + weight
+    "phi3": {"partial_rotary_factor": 0.5},  # projections that come fused
+    "gpt2": {"n_embd": 54, "n_head": 3},
+}
+UNFUSED = {
+    "granite": {"residual_multiplier": 0.7},  # the modules of a Llama, but other arithmetic
+    "helium": {},  # rotates neighbours
+    "olmo": {"clip_qkv": 1e6},  # no parameter is left unpacked
+    "qwen2_moe": {},  # experts, a router, and a sigmoid called as a function
+    "gpt_oss": {},  # transposed experts
+}
+IDS = torch.arange(3, 10)[None]
+
+
+def attention(module, q, k, v, mask, scaling=None, **_):
+    q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))  # torch's bits depend on the layout
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+AttentionInterface.register("test_tuning", attention)
+
+
+def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), **overrides):
+    """A tuned model, what `tune` said, and the stock model in float32."""
+    config = tiny_config(model_type, num_hidden_layers=2, **overrides)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="test_tuning").eval().requires_grad_(False)
+    randomize(model, 0)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    stock = copy.deepcopy(model).float()
+    prepare(model)
+    return model, tune(model, "cpu", keep, lambda: logits(model, IDS[:, :3])), stock
+
+
+@torch.inference_mode()
+def logits(model, ids=IDS):
+    return model(ids, use_cache=False).logits
+
+
+def blocks(model):
+    return [module for module in model.modules() if isinstance(module.forward, Block)]
+
+
+def tuned_alone(module, width=37):
+    return tune(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
+
+
+class Applies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("model_type", FUSED)
+def test_fused_layers_match_stock_and_give_the_bits_of_unfused_ones(model_type, monkeypatch):
+    model, tuned, stock = pair(model_type, **FUSED[model_type])
+    assert tuned == (True, ())
+    runs, run = [], Block.run
+    monkeypatch.setattr(Block, "run", lambda *args: runs.append(1) or run(*args))
+    fused = logits(model)
+    assert len(runs) == 2
+    torch.testing.assert_close(fused, logits(stock), rtol=1e-4, atol=1e-4)
+    for layer in blocks(model):
+        del layer.forward
+    assert torch.equal(logits(model), fused)
+
+
+@pytest.mark.parametrize("model_type", UNFUSED)
+def test_other_layers_run_their_own_code_on_the_kernels(model_type):
+    model, tuned, stock = pair(model_type, torch.float16, **UNFUSED[model_type])
+    assert not blocks(model)
+    assert tuned == (True, ())
+    assert model.dtype == torch.float32
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
+    assert sum(p.nbytes for p in model.parameters()) < 0.6 * sum(p.nbytes for p in stock.parameters())
+
+
+def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
+    def clamp_the_mlp(model):
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x, forward=mlp.forward: forward(x).clamp(max=1e6)
+
+    model, tuned, _ = pair("llama", prepare=clamp_the_mlp)
+    assert tuned.exact
+    assert blocks(model) == [model.model.layers[1]]
+
+
+def test_a_fused_layer_that_is_wrong_is_not_used(monkeypatch):
+    monkeypatch.setattr(tuning_block.cpu_rows, "rotate", lambda *args: None)
+    monkeypatch.setattr(tuning, "cpu_obstacle", lambda: None)
+    model, _, stock = pair("llama")
+    assert not blocks(model)
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_kept_modules_are_still_called():
+    name, calls = "model.layers.0.mlp.up_proj", []
+    model, _, _ = pair("llama", keep=[name])
+    model.get_submodule(name).register_forward_hook(lambda *args: calls.append(1))
+    logits(model)
+    assert calls == [1]
+    assert blocks(model) == [model.model.layers[1]]
+
+
+@torch.inference_mode()
+def test_a_fused_layer_hands_over_calls_that_it_was_not_checked_for():
+    model, _, stock = pair("llama")
+    assert blocks(model)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(IDS, **options), stock.generate(IDS, **options))  # with a cache
+    two = torch.cat([IDS, IDS + 9])
+    torch.testing.assert_close(logits(model, two), logits(stock, two), rtol=1e-4, atol=1e-4)
+
+
+def test_a_tied_head_is_held_once():
+    model, _, _ = pair("llama", tie_word_embeddings=True)
+    assert model.lm_head.packed_weight is model.model.embed_tokens.packed_weight
+
+
+def test_a_packed_weight_acts_as_a_float32_tensor():
+    layer, x = nn.Linear(5, 3).bfloat16(), noise(2, 5)
+    plain = layer.weight.detach().float()
+    tune(layer, "cpu")
+    weight = layer.weight
+    assert (weight.dtype, weight.shape, weight.size(1)) == (torch.float32, (3, 5), 5)
+    for use in (
+        lambda w: w @ x.T,
+        lambda w: x @ w.T,
+        lambda w: 2 * w[1:],
+        lambda w: torch.cat([w, w]),
+        lambda w: w.half(),
+    ):
+        assert torch.equal(use(weight), use(plain))
+
+
+@pytest.mark.parametrize(
+    "name", ["silu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "gelu_10"]
+)
+def test_activations_are_known_by_their_values(name):
+    module, x = ACT2FN[name], noise(5, 37) * 8
+    tuned_alone(module)
+    assert isinstance(module.forward, Activation) == (name != "gelu_10")  # which is clipped
+    torch.testing.assert_close(module(x), ACT2FN[name](x), rtol=1e-5, atol=2e-6)
+
+
+def test_a_norm_of_another_kind_is_left_alone():
+    class OutsideTheRoot(nn.LayerNorm):
+        def forward(self, x):
+            return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
+
+    known, other = nn.LayerNorm(37), OutsideTheRoot(37)
+    assert tuned_alone(known).exact and tuned_alone(other).exact
+    assert isinstance(known.forward, Norm) and not isinstance(other.forward, Norm)
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, functional.silu, functional.gelu, torch.tanh, torch.cos])
+def test_exact_means_the_same_bits_in_any_batch(function):
+    module, x = nn.Sequential(nn.Linear(37, 37), Applies(function)), noise(1000, 37) * 3
+    assert tuned_alone(module).exact
+    with torch.inference_mode(), threads(2):
+        assert torch.equal(module(x), torch.cat([module(row) for row in x.split(1)]))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("softplus", functional.softplus), ("matmul", lambda x: x @ torch.ones(37, 2)), ("sum", lambda x: x - x.sum(0))],
+)
+def test_an_operation_that_may_depend_on_the_batch_is_named(name, function):
+    exact, (note,) = tuned_alone(Applies(function))
+    assert not exact and name in note
+
+
+def test_nothing_is_called_exact_without_a_probe():
+    assert not tune(nn.Linear(3, 3), "cpu").exact
+
+
+def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
+    monkeypatch.setattr("rayresume.kernels.native.OBSTACLE", "this CPU is too old")
+    monkeypatch.setattr(tuning, "cpu_obstacle", checks.cpu_obstacle.__wrapped__)
+    model, (exact, (note,)), stock = pair("llama")
+    assert not exact and "this CPU is too old" in note
+    assert torch.equal(logits(model), logits(stock))
+
+
+PEAK = """
+import pathlib, torch
+from rayresume.model import tuning, tuning_block
+
+def peak():
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+tuning.tune(torch.nn.Linear(1, 1), "cpu")
+model, idle = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in range(3)), peak()
+for layer, rows in zip(model, (20_000, 20_000, 80_000)):
+    layer.weight.data = torch.ones(rows, 1024, dtype=torch.bfloat16)
+tuning.tune(model, "cpu")
+assert model[2](torch.ones(1024)).eq(1024).all()
+print((peak() - idle) / (120_000 * 2048))
+"""
+
+
+@pytest.mark.slow
+def test_packing_holds_little_twice():
+    assert 0.9 < float(subprocess.check_output([sys.executable, "-c", PEAK])) < 1.25
