@@ -1,9 +1,16 @@
 """A model's stages in one process."""
 
+import socket
 from itertools import pairwise
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 
 from rayresume.core.compute import Context, Placement, Span
 from rayresume.core.options import Options
@@ -36,6 +43,12 @@ def greedy(stages, prompt, count, prefix=0, key=0):
 
 
 def stock_model(model, dtype=torch.float32):
-    seq2seq = AutoConfig.from_pretrained(model).is_encoder_decoder
-    auto = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    config = AutoConfig.from_pretrained(model)
+    auto = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else auto
     return auto.from_pretrained(model, dtype=dtype, attn_implementation="eager", use_kernels=False)
+
+
+def free_rendezvous():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from rayresume.errors import ModelError
 from rayresume.model.pruning import hollow
 from rayresume.model.tracing import LENGTH, Stack, trace
+
+TOWERS = re.compile("vision|visual|image|audio")
 
 
 @dataclass(frozen=True)
@@ -101,9 +104,7 @@ def _trace_stacks(model: Any) -> tuple[Stack, Stack | None]:
     paths = [_layers_of(model, model.get_decoder())]
     if config.is_encoder_decoder:
         paths.append(_layers_of(model, model.get_encoder()))
-    for name, module in model.named_modules():
-        if not name.startswith(tuple(f"{path}." for path in paths)):
-            hollow(module, 1.0, torch.float32, "cpu")
+    hollow(model, 1.0, torch.float32, "cpu", but=[model.get_submodule(path) for path in paths])
     if not config.is_encoder_decoder:
         decoder = trace(model, paths[0], lambda: model(input_ids=ids, use_cache=False).logits)
         cuts = tuple(cut for cut in decoder.cuts if cut not in _shared_across(config.get_text_config(decoder=True)))
@@ -116,7 +117,8 @@ def _trace_stacks(model: Any) -> tuple[Stack, Stack | None]:
 
 def _layers_of(model: nn.Module, part: nn.Module) -> str:
     """The path of the list that has the most parameters in `part`, or else in the model."""
-    lists = {module: name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    lists = {each: name for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    lists = {each: name for each, name in lists.items() if not TOWERS.search(name)}
     inside = [module for module in part.modules() if module in lists] or list(lists)
     return lists[max(inside, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))]
 

@@ -7,6 +7,7 @@ import torch
 
 from rayresume.core.compute import Placement
 from rayresume.errors import UsageError
+from rayresume.model import parallel
 from rayresume.model.adapters import Adapters
 from rayresume.model.anatomy import Anatomy, quiet
 from rayresume.model.executor import Executor, Loaded
@@ -47,12 +48,17 @@ def arithmetic(anatomy: Anatomy, placement: Placement) -> torch.dtype:
 
 def _load(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement) -> Loaded:
     device, dtype = torch.device(placement.device), arithmetic(anatomy, placement)
-    tunable = device.type != "cpu" or dtype == torch.float32
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)  # Triton and NCCL use the current one
+    if placement.world_size > 1:
+        parallel.join(placement)
+    tunable = placement.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
     options = {}
     if getattr(anatomy.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
     narrow = tunable and device.type == "cpu"
-    model = load_layers(anatomy, placement.layers, tensors, dtype, device, narrow, **options)
+    model = load_layers(anatomy, placement.layers, tensors, dtype, device, narrow, placement.world_size, **options)
+    parallel.least(0, placement)  # no collective starts before every rank has its weights
     adapters = Adapters(model, placement) if placement.adapters else None
 
     tuned: list[Tuned] = []

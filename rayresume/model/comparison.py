@@ -1,6 +1,6 @@
 """Compares a split model with the whole stock one, which decides how an architecture is run, if at all."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -40,35 +40,72 @@ def check_miniature(config: Any, trust_remote_code: bool = False) -> Support:
 
 
 def compare(model: Any, anatomy: Anatomy, tensors: Mapping[str, Any]) -> Support:
-    """Try each method with a cut wherever one is allowed, and if none is right, with no cut."""
-    prefix = PREFIX if anatomy.encoder else 0
-    tokens = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
-    with quiet():
-        expected = [stock_logits(model, each, prefix) for each in tokens]
-    whole = None
-    for cuts in dict.fromkeys([anatomy.cuts, (0,)]):
-        right: list[Method] = []
-        reasons, exact = [], False
-        for method in list(Method)[1:2] if anatomy.encoder else Method:
-            support = Support(packed=True) if method is Method.PACKED else Support(general=method)
+    """Find the fastest right methods with a cut wherever one is allowed, or failing that with no cut."""
+    trial = Trial(model, anatomy, tensors)
+    split = trial.best(anatomy.cuts)
+    if split.packed or split.general or not split.splits:
+        return split
+    return trial.best([0])._replace(reason=split.reason)
+
+
+class Trial:
+    def __init__(self, model: Any, anatomy: Anatomy, tensors: Mapping[str, Any]) -> None:
+        self._anatomy, self._tensors = anatomy, tensors
+        self._prefix = PREFIX if anatomy.encoder else 0
+        self._tokens = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
+        with quiet():
+            self._expected = [stock_logits(model, each, self._prefix) for each in self._tokens]
+
+    def best(self, cuts: Sequence[int]) -> Support:
+        support, reasons = Support(splits=len(cuts) > 1), []
+        for method in [Method.CHUNKED] if self._anatomy.encoder else Method:
             try:
-                places = [Placement(range(*each), max_sequences=8) for each in pairwise([*cuts, anatomy.size])]
-                stages = [assemble(anatomy, tensors, place, support) for place in places]
-                with quiet():
-                    exact |= _exercise(stages, tokens, expected, prefix) and method is Method.PACKED
+                exact = self.run(cuts, method)
             except Exception as error:  # from the model's own code, so of any kind
                 reasons.append(f"{method.value}: {' '.join(str(error).split()):.120}")
                 continue
-            right.append(method)
             if method is not Method.PACKED:
+                support = support._replace(general=method)
                 break
-        general = next((method for method in right if method is not Method.PACKED), None)
-        support = Support(Method.PACKED in right, general, exact, len(cuts) > 1, "; ".join(reasons))
-        if right:
-            return support._replace(reason=whole.reason) if whole else support
-        whole = whole or support
-    assert whole
-    return whole
+            support = support._replace(packed=True, exact=exact)
+        return support._replace(reason="; ".join(reasons))
+
+    def run(self, cuts: Sequence[int], method: Method, **placement: Any) -> bool:
+        """Raise unless every way to the logits gives the stock ones. Returns whether all gave the same bits."""
+        support = Support(packed=True) if method is Method.PACKED else Support(general=method)
+        stages = [
+            assemble(self._anatomy, self._tensors, Placement(range(*each), max_sequences=8, **placement), support)
+            for each in pairwise([*cuts, self._anatomy.size])
+        ]
+        seen: dict[tuple[int, int], Tensor] = {}
+        with quiet():
+            same = [self._step(stages, seen, *pieces) for pieces in self._script(stages)]
+        return all(same)
+
+    def _script(self, stages: Sequence[Executor]) -> Iterator[list[tuple[int, int, int]]]:
+        """Micro-batches, as each span's sequence, start and stop."""
+        short = self._prefix + 1
+        yield [(0, 0, 7), (1, 0, short)]  # prefills, side by side
+        yield [(0, 7, 8), (1, short, 9)]  # a cached step beside a second chunk
+        yield [(1, 9, 10), (0, 8, 17)]
+        for stage in stages:
+            stage.fork(2, 0, 17)
+        yield [(0, 17, 18)]
+        yield [(2, 17, 20), (0, 18, 19)]
+        if all(stage.traits.memory is not Memory.STATE for stage in stages):
+            yield [(0, 11, 13)]  # cut back, as after rejected drafts
+        yield [(1, 0, LENGTH)]  # a replay
+
+    def _step(self, stages: Sequence[Executor], seen: dict[Any, Tensor], *pieces: tuple[int, int, int]) -> bool:
+        prefix, same = self._prefix, True
+        spans = [span_of(key, self._tokens[key % 2], start, stop, prefix + 1, prefix) for key, start, stop in pieces]
+        places = [(span.key % 2, at) for span in spans for at in range(span.stop - span.scored, span.stop)]
+        for (which, at), row in zip(places, logits(stages, spans), strict=True):
+            expected = self._expected[which][at - prefix]
+            if not (row - expected).abs().max() <= TOLERANCE * expected.abs().max():
+                raise ValueError(f"the logits differ at position {at}")
+            same &= torch.equal(seen.setdefault((which, at), row), row)
+        return same
 
 
 @torch.no_grad()
@@ -77,30 +114,3 @@ def stock_logits(model: Any, tokens: Sequence[int], prefix: int = 0) -> Tensor:
     ids = torch.tensor([tokens], device=model.device)
     inputs = {"input_ids": ids[:, :prefix], "decoder_input_ids": ids[:, prefix:]} if prefix else {"input_ids": ids}
     return model(**inputs, use_cache=False).logits[0]
-
-
-def _exercise(stages: Sequence[Executor], tokens: list[list[int]], expected: list[Tensor], prefix: int) -> bool:
-    """Raise unless every way to the logits gives the expected ones. Returns whether all gave the same bits."""
-    seen: dict[tuple[int, int], Tensor] = {}
-    exact = True
-
-    def run(*pieces: tuple[int, int, int]) -> None:
-        nonlocal exact
-        spans = [span_of(key, tokens[key % 2], start, stop, prefix + 1, prefix) for key, start, stop in pieces]
-        places = [(span.key % 2, at - prefix) for span in spans for at in range(span.stop - span.scored, span.stop)]
-        for (which, at), row in zip(places, logits(stages, spans), strict=True):
-            if not (row - expected[which][at]).abs().max() <= TOLERANCE * expected[which][at].abs().max():
-                raise ValueError(f"the logits differ at position {at + prefix}")
-            exact &= torch.equal(seen.setdefault((which, at), row), row)
-
-    run((0, 0, 7), (1, 0, prefix + 1))  # prefills, side by side
-    run((0, 7, 8), (1, prefix + 1, 9))  # a cached step beside a second chunk
-    run((1, 9, 10), (0, 8, 17))
-    for stage in stages:
-        stage.fork(2, 0, 17)
-    run((0, 17, 18))
-    run((2, 17, 20), (0, 18, 19))
-    if all(stage.traits.memory is not Memory.STATE for stage in stages):
-        run((0, 11, 13))  # cut back, as after rejected drafts
-    run((1, 0, LENGTH))  # a replay
-    return exact

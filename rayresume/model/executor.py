@@ -13,6 +13,7 @@ from torch import Tensor
 from rayresume.core.compute import Context, DeviceError, Placement, Rows, Sample, Span, Traits
 from rayresume.core.options import Options
 from rayresume.kernels.threads import set_threads
+from rayresume.model import parallel
 from rayresume.model.part import Part
 from rayresume.model.pruning import named_tensors
 from rayresume.model.rope import Rope
@@ -54,7 +55,7 @@ class Executor(ABC):
         return sum(part.progress for part in self.parts)
 
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
-        with device_errors():
+        with device_errors(self.loaded.placement):
             result = self.forward(spans, rows)
             return sample(spans, result) if isinstance(result, Tensor) else result
 
@@ -73,6 +74,10 @@ class Executor(ABC):
 
     @abstractmethod
     def free(self, key: int) -> None: ...
+
+    def agree(self, ready: bool) -> bool:
+        with device_errors(self.loaded.placement):
+            return parallel.all_of(ready)
 
     def use_threads(self, count: int) -> None:
         set_threads(count)
@@ -101,8 +106,9 @@ class Executor(ABC):
     def describe(self, **traits: Any) -> Traits:
         # A tensor-parallel rank counts only its own slice.
         tensors = [getattr(each, "to_local", each.detach)() for _, each in named_tensors(self.model)]
+        adapters = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
         return Traits(
-            weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()),
+            weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()) + adapters,
             dtype=str(self.loaded.dtype).removeprefix("torch."),
             notes=tuple(dict.fromkeys((*self.loaded.tune(None).notes, *traits.pop("notes", ())))),
             **traits,
@@ -132,14 +138,15 @@ class Executor(ABC):
 
 
 @contextmanager
-def device_errors() -> Iterator[None]:
+def device_errors(placement: Placement) -> Iterator[None]:
     """Tell a batch that was too large from a device that can't be trusted again."""
     try:
         yield
     except RuntimeError as error:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text or "ALLOC_FAILED" in text:
-            raise MemoryError(text) from error
+            # One rank can't retry alone: the others are still inside this step's collectives.
+            raise (MemoryError if placement.world_size == 1 else DeviceError)(text) from error
         broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)
         if broken or any(word in text for word in ("CUDA", "CUBLAS", "cuDNN", "NCCL", "gloo")):
             raise DeviceError(text) from error

@@ -42,6 +42,7 @@ class General(Executor):
         self._seq2seq = self.model.config.is_encoder_decoder
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
+        self._rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._croppable = True
 
         loaded.tune(None)
@@ -107,7 +108,9 @@ class General(Executor):
         inputs: dict[str, Any] = {self._cache_argument: memory.cache, "use_cache": True}
         if memory.encoded is None:
             past = span.start
-            inputs |= {"input_ids": ids, "attention_mask": ids.new_ones(1, span.stop)}
+            inputs["input_ids"] = ids
+            if self._rotary:  # a few rotary models don't ask the cache; some others count from their padding id
+                inputs["position_ids"] = torch.arange(span.start, span.stop, device=self.device)[None]
         else:
             past = span.start - len(memory.encoded)
             inputs |= {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(memory.encoded[None])}
@@ -135,7 +138,7 @@ class General(Executor):
     def _translate(self, span: Span, hidden: Tensor | None) -> Tensor:
         """The first `prefix` rows belong to the encoder, and the rest to the decoder."""
         encoder, decoder, prefix = self.loaded.encoder, self.loaded.decoder, span.context.prefix
-        if span.start and span.start < prefix or span.stop < prefix:
+        if (span.start and span.start < prefix) or span.stop < prefix:
             raise ValueError(f"Positions {span.start}..{span.stop} cut through the encoder's input of {prefix}.")
         rest = replace(span, start=max(span.start, prefix))
         results = []

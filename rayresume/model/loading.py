@@ -9,7 +9,9 @@ from torch import nn
 
 from rayresume.errors import ModelError, RayResumeError
 from rayresume.model.anatomy import Anatomy, quiet
+from rayresume.model.parallel import splits_experts
 from rayresume.model.pruning import Outside, hollow, named_tensors, prune
+from rayresume.model.transformers_private import on_own_mesh
 
 HALVES = (torch.bfloat16, torch.float16)
 BIAS_TABLE = "relative_attention_bias"
@@ -22,6 +24,7 @@ def load_layers(
     dtype: torch.dtype,
     device: torch.device,
     narrow: bool = False,
+    ranks: int = 1,
     **options: Any,
 ) -> Any:
     """The model, with all but `layers` and what they need put outside.
@@ -50,9 +53,13 @@ def load_layers(
                 parameter.data = parameter.data.to(kind if kind in HALVES else parameter.dtype)
 
     # Under another module's name it would count as custom code, whose keys are not renamed.
-    pruned: Any = type(base.__name__, (base,), {"__init__": initialize, "__module__": base.__module__})
-    if "distributed_config" not in options and device.type != "cpu":
+    attributes = {"__init__": initialize, "__module__": base.__module__}
+    if ranks > 1:
+        sharding, options["distributed_config"] = on_own_mesh(device, ranks, splits_experts(anatomy, ranks))
+        attributes |= sharding
+    elif device.type != "cpu":
         options["device_map"] = {"": device}
+    pruned: Any = type(base.__name__, (base,), attributes)
     try:
         with quiet():
             model, report = pruned.from_pretrained(
@@ -78,8 +85,7 @@ def load_layers(
     prune(model, needed | {f"{path}.{BIAS_TABLE}" for path in tables.values()}, runnable)
     for name, module in model.named_modules():
         if isinstance(module, Outside) and name.rpartition(".")[0] not in runnable:
-            for inner in module.original.modules():
-                hollow(inner, torch.nan, dtype, device)  # if a result did depend on them, it would show
+            hollow(module, torch.nan, dtype, device)  # if a result did depend on them, it would show
     return model.requires_grad_(False)
 
 

@@ -14,6 +14,7 @@ from rayresume.kernels.batch import Batch
 from rayresume.kernels.paged import KVPool
 from rayresume.model.budget import page_budget
 from rayresume.model.executor import Executor, Loaded
+from rayresume.model.latent import Latent, compress, expand
 from rayresume.model.pages import Pages
 from rayresume.model.transformers_private import attention_of, set_attention
 
@@ -37,6 +38,11 @@ class _Mask:
     window: int | None = None
     chunk: int | None = None
 
+    def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
+        if not all(each in (slice(None), slice(0, None)) for each in index):
+            raise Unpackable("it slices its mask")
+        return self
+
 
 @dataclass(frozen=True)
 class _Site:
@@ -46,6 +52,7 @@ class _Site:
     heads: int
     key_size: int
     value_size: int
+    latent: Latent | None
 
 
 class Packed(Executor):
@@ -101,6 +108,7 @@ class Packed(Executor):
             raise Unpackable("it convolves over positions")
         stock = attention_of(config)
         set_attention(self.model, ATTENTION)
+        compress(self.model, self.loaded.adapters.names if self.loaded.adapters else (), self.loaded.dtype, self.device)
         size = self.loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
         size = min(size, self.loaded.placement.max_model_len)
         outcomes: list[list[_Site] | Exception] = []
@@ -117,15 +125,20 @@ class Packed(Executor):
             probe()
         if isinstance(outcomes[0], Exception):
             set_attention(self.model, stock)
+            expand(self.model)
             raise Unpackable(str(outcomes[0])) from outcomes[0]
         self._sites = outcomes[0]
+        for module in self.model.modules():
+            if vars(module).get("attn_temperature_tuning"):
+                module.register_forward_pre_hook(_Offsets().as_cache, with_kwargs=True)
 
-    def _record(self, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> None:
+    def _record(self, module: nn.Module, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> _Site:
         if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
             raise Unpackable(f"its attention takes {unknown[0]}")
         if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self._batch.size:
             raise Unpackable("its attention has a mask or keys of its own")
-        self._sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3]))
+        self._sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3], getattr(module, "latent", None)))
+        return self._sites[-1]
 
 
 def _attention(
@@ -141,33 +154,43 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """From `[1, heads, rows, size]` to `[1, rows, heads, size]`."""
     self = _running.get()
-    if self._probing:
-        self._record(key, value, attention_mask, others)
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
-    mask, pool = self._sites[self._calls].mask, self._pools[self._calls]
-    self._calls += 1
     q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    out = pool.attend(
-        self._batch, q, k, v, scale=scale, window=mask.window, chunk=mask.chunk, softcap=softcap, sinks=s_aux
-    )
-    return out[None], None
+    site = self._record(module, key, value, attention_mask, others) if self._probing else self._sites[self._calls]
+    if site.latent:
+        q = site.latent.queries(q)
+    if self._probing:
+        out = q.new_zeros(*q.shape[:2], site.value_size)
+    else:
+        pool, window, chunk = self._pools[self._calls], site.mask.window, site.mask.chunk
+        out = pool.attend(self._batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
+    self._calls += 1
+    return (site.latent.outputs(out) if site.latent else out)[None], None
 
 
-def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask | None:
+def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> _Mask | None:
     """The masks are the truth about windows: not every model tells its attention function."""
     self = _running.get()
     if not self._probing:
         return None
+    if mask_function(*torch.tensor([0, 0, 0, 1], device=self.device)):  # batch, head, query, key
+        raise Unpackable("its attention is not causal")
+    chunked = local_size == getattr(config, "attention_chunk_size", None)
+    return _Mask(chunk=local_size) if chunked else _Mask(window=local_size)
 
-    def sees(query: int, key: int) -> bool:
-        return bool(mask_function(*torch.tensor([0, 0, query, key], device=self.device)))
 
-    if sees(0, 1):
-        raise Unpackable("its attention looks ahead")
-    if local_size is None:
-        return _Mask()
-    return _Mask(window=local_size) if sees(local_size, local_size - 1) else _Mask(chunk=local_size)
+class _Offsets:
+    """Llama 4 scales its queries by `arange(rows)` plus its cache's length. This makes the sum their positions."""
+
+    def get_seq_length(self, layer: int) -> Tensor:
+        batch = _running.get()._batch
+        return batch.positions - torch.arange(batch.size, device=batch.device)
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key, value
+
+    def as_cache(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {"cache": self}
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -49,10 +49,17 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
-def hollow(module: nn.Module, value: float, dtype: torch.dtype, device: torch.device | str) -> None:
-    """Give a module's own tensors one value and next to no memory."""
+def hollow(module: nn.Module, value: float, dtype: torch.dtype, device: torch.device | str, but: Any = ()) -> None:
+    """Give all of a module's tensors one value and next to no memory, except inside the modules in `but`."""
+    module = module.original if isinstance(module, Outside) else module
+    vars(module).pop("forward", None)  # a tensor-parallel one would expect a shard
     for name, tensor in list(named_tensors(module, recurse=False)):
-        real = tensor.is_floating_point()
-        filled = torch.full((), value if real else 1, dtype=dtype if real else tensor.dtype, device=device)
+        if tensor.is_floating_point():
+            filled = torch.full((), value, dtype=dtype, device=device)
+        else:  # an index must be in range, and anything else may be a divisor
+            filled = torch.full((), int(not name.endswith("ids")), dtype=tensor.dtype, device=device)
         filled = filled.expand(tensor.shape).clone() if tensor.numel() < SMALL else filled.expand(tensor.shape)
         setattr(module, name, nn.Parameter(filled, False) if isinstance(tensor, nn.Parameter) else filled)
+    for child in module.children():
+        if child not in but:
+            hollow(child, value, dtype, device, but)

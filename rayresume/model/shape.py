@@ -10,6 +10,7 @@ from torch import nn
 from rayresume.core.shape import Layer, Shape
 from rayresume.errors import ModelError
 from rayresume.model.anatomy import Anatomy, dissect
+from rayresume.model.parallel import require_divisible
 from rayresume.model.source import Source
 from rayresume.model.support import Support, table
 
@@ -20,13 +21,13 @@ CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "m
 _examined: dict[tuple[str, bool], tuple[Anatomy, Support]] = {}
 
 
-def examine(source: Source) -> tuple[Anatomy, Support]:
+def examine(source: Source, ranks: int = 1) -> tuple[Anatomy, Support]:
     """Raises ModelError for a model that isn't known to give right answers."""
     key = source.digest, source.trust_remote_code
     if key not in _examined:
         config = source.config()
         remote = source.trust_remote_code and getattr(config, "auto_map", None)
-        support = None if remote else table().get(config.model_type)
+        support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
         if support is None or support.packed or support.general:
             anatomy = dissect(config, source.trust_remote_code)
         if support is None:
@@ -36,11 +37,16 @@ def examine(source: Source) -> tuple[Anatomy, Support]:
         if not (support.packed or support.general):
             raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
         _examined[key] = anatomy, support
-    return _examined[key]
+    anatomy, support = _examined[key]
+    if ranks > 1:
+        require_divisible(anatomy, ranks)
+        if not support.parallel:
+            raise ModelError(f"The tensor-parallel plan for {anatomy.model_type!r} is not known to give right answers.")
+    return anatomy, support
 
 
 def describe(source: Source, tensor_parallel: int = 1) -> Shape:
-    anatomy, support = examine(source)
+    anatomy, support = examine(source, tensor_parallel)
     model, text = anatomy.model, anatomy.config.get_text_config(decoder=True)
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters(remove_duplicate=False)}
 

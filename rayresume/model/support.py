@@ -23,18 +23,21 @@ class Support(NamedTuple):
     general: Method | None = None
     exact: bool = False  # packed, the logits were bit-identical however they were computed
     splits: bool = True  # if not, it is right only as one stage
+    parallel: bool = False  # transformers' tensor-parallel plan gave the same logits on 2 ranks
     reason: str = ""  # why the faster methods, or all, failed
 
 
 @cache
-def table() -> dict[str, Support]:
+def table() -> dict[tuple[str, bool], Support]:
+    """By model type, and whether it has an encoder."""
     text = files("rayresume.model").joinpath("architectures.tsv").read_text()
     return {
-        row["model_type"]: Support(
+        (row["model_type"], row["encoder_decoder"] == "yes"): Support(
             packed=row["packed"] == "yes",
             general=None if row["general"] == "no" else Method(row["general"]),
             exact=row["exact"] == "yes",
             splits=row["splits"] == "yes",
+            parallel=row.get("parallel") == "yes",
             reason=row["reason"],
         )
         for row in csv.DictReader(text.splitlines(), delimiter="\t")

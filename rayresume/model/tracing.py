@@ -92,7 +92,7 @@ def trace(model: nn.Module, path: str, forward: Callable[[], Tensor]) -> Stack:
             return _trace(model, path, layers, argument, outputs, forward)
         except (ValueError, IndexError, TypeError, AttributeError, RuntimeError) as error:
             errors.append(error)
-    raise errors[0]
+    raise ValueError("its loop over the layers can't be followed") from errors[0]
 
 
 def _trace(

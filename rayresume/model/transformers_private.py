@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -13,3 +14,20 @@ def set_attention(model: nn.Module, name: str) -> None:
     """The public setter parses the model's source file, and skips a model that it has doubts about."""
     for config in {id(each): each for module in model.modules() if (each := vars(module).get("config"))}.values():
         config._attn_implementation = name
+
+
+def on_own_mesh(device: torch.device, ranks: int, experts: bool) -> tuple[dict[str, Any], Any]:
+    """Class attributes and a `distributed_config` that make `from_pretrained` shard over the current process group.
+
+    It would choose the device by torch's build and by LOCAL_RANK, and so fail on a CPU with a CUDA build of torch.
+    """
+    from torch.distributed import init_device_mesh
+    from transformers.distributed import DistributedConfig
+    from transformers.distributed.utils import TransformersDeviceMesh
+
+    config = DistributedConfig(tp_size=ranks, ep_size=ranks if experts else 1, ep_implementation="all_reduce")
+    mesh = TransformersDeviceMesh(
+        init_device_mesh(device.type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp")),
+        init_device_mesh(device.type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "efsdp", "ep")),
+    )
+    return {"prepare_distribute_model": staticmethod(lambda *_, **__: (config, device, mesh))}, config

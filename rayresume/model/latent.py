@@ -1,0 +1,67 @@
+"""Keeps the cache of multi-head latent attention (DeepSeek's) compressed.
+
+A head's key and value are linear in one short latent vector. So the queries are mapped to that space instead, all
+heads attend to the latents themselves, and the result is mapped back: 1,088 values a position in place of 40,960.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _PerHead(nn.Module):
+    """A matrix for each head, from `[heads, outputs, inputs]`."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList()
+        if not matrices.is_cpu:
+            self.matrices = nn.Buffer(matrices.mT.contiguous())
+            return
+        for matrix in matrices:  # as plain layers, which tuning makes bit-exact
+            self.heads.append(nn.Linear(*matrix.shape[::-1], bias=False, device="meta"))
+            self.heads[-1].weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format), False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not self.heads:
+            return (rows.transpose(0, 1) @ self.matrices).transpose(0, 1)
+        return torch.stack([head(each) for head, each in zip(self.heads, rows.unbind(1), strict=True)], 1)
+
+
+class Latent(nn.Module):
+    def __init__(self, attention: Any, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        # Asking the module for its matrices works however they are stored: sharded, or quantized.
+        stored = attention.kv_b_proj.weight.dtype
+        basis = torch.eye(attention.kv_lora_rank, dtype=stored if stored.itemsize > 1 else dtype, device=device)
+        rotary = basis.new_zeros(1, 1, len(basis), attention.qk_rope_head_dim)
+        keys, values = attention.expand_kv(basis[None, None], rotary)
+        self._plain = attention.qk_nope_head_dim
+        self._queries = _PerHead(keys[0, :, :, : self._plain])
+        self.outputs = _PerHead(values[0].mT)
+
+    def queries(self, rows: Tensor) -> Tensor:
+        return torch.cat([self._queries(rows[..., : self._plain]), rows[..., self._plain :]], -1)
+
+
+def compress(model: nn.Module, keep: Collection[str], dtype: torch.dtype, device: torch.device) -> None:
+    """Give each such attention module a `latent`, and make it hand over keys and values unexpanded."""
+    for name, module in list(model.named_modules()):
+        projection: Any = dict(module.named_children()).get("kv_b_proj")
+        if projection and hasattr(module, "expand_kv") and projection.bias is None and f"{name}.kv_b_proj" not in keep:
+            with torch.no_grad():
+                module.latent = Latent(module, dtype, device)
+            vars(module)["expand_kv"] = _unexpanded
+
+
+def expand(model: nn.Module) -> None:
+    """Undo `compress`."""
+    for module in list(model.modules()):
+        if vars(module).pop("expand_kv", None):
+            del module.latent
+
+
+def _unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.cat([latent, rotary], -1), latent
