@@ -10,7 +10,7 @@ COMMIT = "c0ffee" * 6 + "0000"
 
 
 class Web(ThreadingHTTPServer):
-    """`root/ORG/NAME` is also the Hub model `ORG/NAME`, and the organisation "gated" keeps its files to itself."""
+    """`root/ORG/NAME` is also the Hub model `ORG/NAME`, though "gated" and "forbidden" serve none of their files."""
 
     request_queue_size = 128
 
@@ -45,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.describe(*url.path.removeprefix("/api/models/").partition("/revision/")[::2])
         if url.path.startswith("/gated/"):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if url.path.startswith("/forbidden/"):
+            return self.reply(403)
         path = server.root / url.path.replace(f"/resolve/{COMMIT}", "").lstrip("/")
         if not path.is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})

@@ -22,6 +22,7 @@ PARQUET = b"PAR1"
 
 @dataclass(frozen=True)
 class Reader:
+    layout: str  # what, besides the records, decides their meaning
     records: Callable[[IO[bytes]], Iterator[Record]]
     fields: Callable[[Any], Json]  # from a record's content
     is_table: bool = False
@@ -32,7 +33,7 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
     named = format or FORMATS.get(suffix)
     if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
         tables.check_columns(tables.parquet_names(stream))
-        return Reader(tables.parquet_records, tables.without_nulls, is_table=True)
+        return Reader("parquet", tables.parquet_records, tables.without_nulls, is_table=True)
 
     def text(stream: IO[bytes]) -> IO[str]:
         return open_text(stream, start[:4096], encoding)
@@ -49,18 +50,21 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         named = apparent
 
     if named == "text":
-        return Reader(lambda stream: filled_lines(text(stream)), lambda line: {"prompt": check_decoded(line).rstrip()})
+        return Reader("text", lambda stream: filled_lines(text(stream)), _line)
     if named in ("json", "jsonl"):
         if json_files.is_lines(head):
-            return Reader(lambda stream: json_files.line_records(text(stream)), _object)
-        return Reader(lambda stream: json_files.array_records(text(stream)), _element)
+            return Reader("json", lambda stream: json_files.line_records(text(stream)), _object)
+        return Reader("json", lambda stream: json_files.array_records(text(stream)), _element)
     header = tables.find_header(head)
     if header is None:
         first = head.strip().partition("\n")[0]
         raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
     tables.check_columns(header.names)
     return Reader(
-        lambda stream: tables.csv_records(text(stream), header), lambda cells: tables.csv_fields(cells, header), True
+        f"table of {header.columns}",
+        lambda stream: tables.csv_records(text(stream), header),
+        lambda cells: tables.csv_fields(cells, header),
+        is_table=True,
     )
 
 
@@ -76,6 +80,10 @@ def _apparent_format(head: str, strictly: bool) -> str:
     if header and (len(header.columns) > 1 or (not strictly and header.names == [first])):
         return "tsv" if header.delimiter == "\t" else "csv"
     return "text"
+
+
+def _line(text: str) -> Json:
+    return {"prompt": check_decoded(text).rstrip()}
 
 
 def _object(text: str) -> Json:

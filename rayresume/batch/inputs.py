@@ -115,18 +115,18 @@ class Input:
 
     def _survey(self) -> None:
         """Holds 25 bytes a row, however long the ids are."""
-        digest, hashes, origins, lines = xxhash.xxh3_128(), bytearray(), bytearray(), array("q")
+        digest = xxhash.xxh3_128(self._reader.layout.encode(errors="surrogatepass"))
+        hashes, origins, lines = bytearray(), bytearray(), array("q")
         kinds = [0, 0]  # how many rows are plain, and how many OpenAI's
         for index, record in enumerate(self._reader.records(self._stream())):
-            content = record.content
             try:
-                content = fields = self._fields(record)
+                fields = self._fields(record)
                 kinds[is_openai(fields)] += 1
                 id = id_of(fields)
                 origin = INDEX if id is None else GIVEN
             except UsageError:
                 id, origin = None, UNKNOWN
-            digest.update(ascii(content).encode() + b"\n")
+            digest.update(f"{record.content}\n".encode(errors="surrogatepass"))
             hashes += xxhash.xxh3_128_digest(str(index if id is None else id).encode())
             origins.append(origin)
             lines.append(record.line)

@@ -15,6 +15,7 @@ CHUNK = 2**16
 TOKEN = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
 FILLER = re.compile(r"[\s,\ufeff\x1a]*")
 FIRST_VALUE = re.compile(r"^[ \t]*[\[{]", re.MULTILINE)
+ARRAY_OF_ROWS = re.compile(r'\s*\[[ \t]*[\n{"\]]')
 INDENTED_OBJECT = re.compile(r'\s*\{[ \t]*\n\s*"')
 ID = re.compile(r'\s*\{[^{\[]*?"(?:custom_)?id"\s*:\s*("[^"\\\udcff]*"|\d{1,18}(?=\s*[,}]))')
 
@@ -76,9 +77,9 @@ def is_lines(head: str) -> bool:
         return True
     head = head[start.start() :]
     first, _, rest = head.lstrip().partition("\n")
-    if not first.startswith("["):
+    if not ARRAY_OF_ROWS.match(head):
         return not INDENTED_OBJECT.match(head)
-    return first.rstrip().endswith("]") and first.count("[") == first.count("]") and rest.lstrip().startswith("{")
+    return first.rstrip().endswith("]") and first.count("[") == first.count("]") and bool(rest.strip())
 
 
 def line_records(text: IO[str]) -> Iterator[Record]:

@@ -78,6 +78,9 @@ class Hub(Files):
         except errors.RemoteEntryNotFoundError:
             raise self.error(file, "is missing") from None
         except (httpx2.HTTPError, OSError) as error:
+            answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (401, 403):
+                raise self.error(file, f"was refused ({_reason(answer)}). Check that HF_TOKEN may read it") from None
             if hub.is_offline_mode():
                 raise self.error(file, "is not in this node's cache, and HF_HUB_OFFLINE is set") from None
             raise StoreError(f"{file} of {self.repo} could not be downloaded: {_reason(error)}.") from error

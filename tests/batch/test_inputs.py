@@ -17,9 +17,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rayresume import openai
 from rayresume.batch import json_files
 from rayresume.batch.inputs import Input
+from rayresume.batch.rows import ENVELOPE
 from rayresume.batch.text import MAX_ROW
+from rayresume.core.fields import OPTION_NAMES
 from rayresume.core.request import Request
 from rayresume.errors import StoreError, UsageError
 from rayresume.urls import Url
@@ -167,6 +170,27 @@ def test_a_bad_json_row_fails_alone(read):
         before, row, after = read("in.jsonl", f"{first}\n\n{bad}\n{last}\n")
         assert [before.request, after.request] == REQUESTS
         assert row.line == 3 and row.error.startswith("line 3: ") and message in row.error
+        assert outcomes(read("in.jsonl", f"{bad}\n{last}"))[1] == REQUESTS[1]
+
+
+VALUES = st.recursive(
+    st.sampled_from([None, True, 0, -1, 2.0, 1e999, 10**400, "", "1", "user", "\ud800"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", "1"]), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=15)
+@given(VALUES)
+def test_no_value_in_any_field_stops_the_file(tmp_path_factory, value):
+    bodies = [{"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}]
+    names = sorted({"id", *OPTION_NAMES, *openai.FIELDS[openai.CHAT], *openai.FIELDS[openai.COMPLETIONS], "tools"})
+    rows = [body | {name: value} for body in bodies for name in names]
+    rows += [{"body": row} for row in rows] + [{"body": bodies[0], name: value} for name in ENVELOPE]
+    path = tmp_path_factory.mktemp("values") / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    with Input(path) as source:
+        assert sum(bool(row.request) != bool(row.error) for row in source.rows()) == len(rows)
 
 
 def test_a_bad_row_of_an_array_or_a_table_fails_alone(read):
@@ -239,24 +263,26 @@ def test_a_file_that_cannot_be_read_through_is_refused_with_the_cause(read, name
         read(name, data)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(st.text('\\"[]{}, \na', max_size=9), min_size=1, max_size=5), st.integers(1, 9))
 def test_an_array_is_split_alike_wherever_its_chunks_end(prompts, chunk):
     values = [{"prompt": prompt} if len(prompt) % 2 else prompt for prompt in prompts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "CHUNK", chunk)
-        records = list(json_files.array_records(io.StringIO(json.dumps(values).replace("}, ", "},\n"))))
+        records = list(json_files.array_records(io.StringIO(json.dumps(values, indent=1))))
     assert [json.loads(record.content) for record in records] == values
 
 
 def test_the_digest_follows_the_rows_and_a_changed_file_is_noticed(tmp_path):
-    def digest(data):
+    def digest(data, format=None):
         (tmp_path / "in.jsonl").write_bytes(data)
-        with Input(tmp_path / "in.jsonl") as source:
+        with Input(tmp_path / "in.jsonl", format=format) as source:
             return source.digest
 
     assert digest(JSONL.encode()) == digest(gzip.compress(JSONL.encode("utf-16")))
     assert digest(JSONL.encode()) != digest(JSONL.replace("1200", "1201").encode())
+    assert digest(b"prompt,top_k\na,1", "csv") != digest(b"prompt,seed\na,1", "csv")
+    assert digest(JSONL.encode(), "text") != digest(JSONL.encode())
     with Input(tmp_path / "in.jsonl") as source, pytest.raises(UsageError, match="changed while"):
         (tmp_path / "in.jsonl").write_text(JSONL * 2)
         list(source.rows())

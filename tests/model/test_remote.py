@@ -90,6 +90,9 @@ def test_hub_refusals_name_the_model(hub):
         open_source("org/typo")
     with pytest.raises(ModelError, match=r"gated/model is a gated model.*HF_TOKEN"):
         open_source("gated/model")
+    save(hub.root / "forbidden/model", weights())
+    with pytest.raises(ModelError, match=r"forbidden/model was refused .*HF_TOKEN"):
+        open_source("forbidden/model")
     with pytest.raises(ModelError, match="org/empty has no weights"):
         open_source("org/empty")
     with pytest.raises(ModelError, match="org/cut has no revision 'v2'"):
