@@ -44,7 +44,7 @@ def span_of(tokens, *, prompt_length=None, samples=1, scored=0, index=0, prefix=
 def stock_tokens(model, prompt, **options):
     """Each output's new tokens, without the padding that follows an EOS."""
     ids = torch.tensor([prompt])
-    rows = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)[
+    rows = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)[
         :, len(prompt) :
     ].tolist()
     eos = options.get("eos_token_id") or ()

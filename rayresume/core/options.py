@@ -107,6 +107,9 @@ class Options(BaseModel):
             "num_beam_groups and diversity_penalty need each other": (groups > 1) != (self.diversity_penalty > 0),
             "prompt_lookup_num_tokens can't be combined with num_beams": beams > 1 and self.prompt_lookup_num_tokens,
             "output_logits can't be combined with num_beams": beams > 1 and self.output_logits,
+            "suppress_tokens has the forced_bos_token_id": self.forced_bos_token_id in self.suppress_tokens,
+            "suppress_tokens has every forced_eos_token_id": self.forced_eos_token_id
+            and set(self.forced_eos_token_id) <= set(self.suppress_tokens),
             "min_new_tokens can't exceed max_new_tokens": self.max_new_tokens is not None
             and self.min_new_tokens > self.max_new_tokens,
         }
@@ -149,6 +152,13 @@ def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
             raise UsageError(f"Unknown option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
 
 
+def _is_zero(value: Any) -> bool:
+    try:
+        return not isinstance(value, bool) and float(value) == 0
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
 def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
     """Lay each of `layers` over the model's `defaults`. None leaves an option as it was."""
     merged = dict(defaults)
@@ -160,7 +170,7 @@ def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
         if "max_length" in given and "max_new_tokens" not in given:
             merged.pop("max_new_tokens", None)
         merged |= given
-    if merged.get("temperature") in (0, "0"):
+    if _is_zero(merged.get("temperature")):
         merged |= {"do_sample": False, "temperature": 1.0}
     try:
         return Options(**merged)
