@@ -6,6 +6,7 @@ import contextlib
 import signal
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from types import FrameType
@@ -14,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rayresume.api.settings import Settings
 from rayresume.core.admission import Rules
 from rayresume.core.compute import Placement
-from rayresume.core.partition import partition
 from rayresume.core.request import Json
 from rayresume.core.scheduler import Scheduler
+from rayresume.core.sizing import Sizing
 from rayresume.core.stats import Stats
 from rayresume.errors import RayResumeError, ResumableError, UsageError
 from rayresume.model.defaults import generation_defaults
@@ -116,8 +117,14 @@ class Driver:
         return self.engine
 
     def _split(self) -> list[range]:
-        stages = self.settings.stages
-        return partition(self.rules.shape, 1 if stages == "auto" else stages)
+        settings, rules = self.settings, self.rules
+        sizing = Sizing(rules.shape, rules.max_model_len, settings.dtype, 0, settings.tensor_parallel)
+        sizing.split(settings.stages, None)  # a bad split is refused without waiting for Ray
+        from rayresume.runtime.fitting import fit
+
+        assert self._fleet is not None
+        sizing = replace(sizing, share=self._fleet.result().gpus, max_sequences=settings.max_live_requests)
+        return fit(sizing, settings.stages, settings.capacity_timeout)
 
     async def _muster(self, connected: Future[None]) -> "RayFleet":
         await asyncio.wrap_future(connected)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rayresume.cli import generate, salvage
+from rayresume.cli import chaos, clean, export, generate, plan, report, run, salvage, status
 from rayresume.errors import RayResumeError, ResumableError
 
 app = typer.Typer(
@@ -16,7 +16,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate.generate)
+app.command()(run.run)
+app.command()(status.status)
+app.command()(plan.plan)
+app.command()(export.export)
+app.command()(report.report)
+app.command()(clean.clean)
 app.command()(salvage.salvage)
+app.command()(chaos.chaos)
 
 
 class _Stderr(logging.Handler):

@@ -11,6 +11,7 @@ class Worker:
     node: str  # Ray's node id
     weight_bytes: int
     name: str  # the actor's, in the namespace "rayresume"
+    host: str
 
 
 @dataclass(frozen=True)

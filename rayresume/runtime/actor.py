@@ -28,6 +28,7 @@ class Whereabouts(NamedTuple):
     pid: int
     node: str
     host: str
+    ip: str
     gpus: str  # as CUDA_VISIBLE_DEVICES
     port: int  # was free a moment ago
 
@@ -65,12 +66,12 @@ class StageActor:
 
     @ray.method(concurrency_group="pings")
     def whereabouts(self) -> Whereabouts:
-        host = ray.util.get_node_ip_address()
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
+        ip = ray.util.get_node_ip_address()
+        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+            probe.bind((ip, 0))
             port = probe.getsockname()[1]
         node = ray.get_runtime_context().get_node_id()
-        return Whereabouts(os.getpid(), node, host, ",".join(map(str, ray.get_gpu_ids())), port)
+        return Whereabouts(os.getpid(), node, socket.gethostname(), ip, ",".join(map(str, ray.get_gpu_ids())), port)
 
     def warm_up(self, source: Source) -> None:
         from rayresume.model import stage

@@ -7,15 +7,14 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
-import yaml
 
 from rayresume.errors import UsageError
-from rayresume.runtime import ray_private
+from rayresume.runtime import autoscaler, ray_private
+
+log = logging.getLogger("rayresume")
 
 NAMESPACE = "rayresume"
 QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
@@ -80,6 +79,8 @@ def gpus_per_worker(asked: float | None, stages: int, ranks: int) -> float:
     present, possible = int(ray.cluster_resources().get("GPU", 0)), possible_gpus()
     if asked is None:
         asked = ranks if present or possible else 0
+        if not asked and possible is None and not ray.cluster_resources().get("CPU"):
+            log.warning("No worker has joined yet, so the stages will run on CPUs. For GPUs, set gpus_per_stage.")
     share = asked / ranks
     if share and possible is not None:
         most = max(present, possible)
@@ -92,29 +93,19 @@ def gpus_per_worker(asked: float | None, stages: int, ranks: int) -> float:
 
 
 def possible_gpus() -> int | None:
-    """The most GPUs that an autoscaler may bring the cluster to: 0 if it has none, None if that can't be known."""
+    """The most GPUs that the cluster may grow to: 0 if it can't grow, None if that can't be known."""
     if (declared := ray_private.declared_gpus()) is not None:
         return declared
-    if (config := autoscaling_config()) is not None:
-        types = config.get("available_node_types") or {}
-        counts = {name: kind.get("max_workers", config.get("max_workers", 0)) for name, kind in types.items()}
-        counts[config.get("head_node_type")] = 1
-        return int(sum((kind.get("resources") or {}).get("GPU", 0) * counts[name] for name, kind in types.items()))
-    # KubeRay's autoscaler runs in another container, and a driver away from the head sees none of its processes.
+    if limits := autoscaler_limits():
+        return limits.gpus
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "local") and not ray.cluster_resources().get("GPU"):
+        return None  # a standing cluster with no GPU at all is taken to be waiting for its workers
+    # A driver away from the head sees none of its processes.
     here = ray.get_runtime_context().get_node_id()
     on_head = any(n["NodeID"] == here and "node:__internal_head__" in n["Resources"] for n in ray.nodes())
     one_machine = len({node["NodeManagerAddress"] for node in ray.nodes()}) == 1
-    return 0 if (on_head or one_machine) and "KUBERAY_GEN_RAY_START_CMD" not in os.environ else None
+    return 0 if on_head or one_machine else None
 
 
-def autoscaling_config() -> dict[str, Any] | None:
-    """The YAML that this cluster's autoscaler was started with, if it runs on this machine. Ray has no API for it."""
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    for process in psutil.process_iter(["cmdline"]):
-        flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
-        if flags.get("--autoscaling-config") and flags.get("--gcs-address", "").endswith(f":{port}"):
-            try:
-                return yaml.safe_load(Path(flags["--autoscaling-config"]).read_text())
-            except (OSError, yaml.YAMLError):
-                return None
-    return None
+def autoscaler_limits() -> autoscaler.Limits | None:
+    return autoscaler.limits(ray.get_runtime_context().gcs_address)

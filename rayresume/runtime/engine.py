@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -110,8 +110,9 @@ class Engine:
 
     async def _recover(self, stages: list[Handle]) -> None:
         """Have the stages flush and report, see what is on record, and plan."""
-        census, epoch, hosts = self.scheduler.census(), self.supervisor.epoch, [stage.host for stage in stages]
-        syncs = [spawn(stage.sync(epoch, census, hosts.count(stage.host))) for stage in stages]
+        census, epoch = self.scheduler.census(), self.supervisor.epoch
+        hosts = Counter(stage.workers[0].host for stage in stages)
+        syncs = [spawn(stage.sync(epoch, census, hosts[stage.workers[0].host])) for stage in stages]
         filled = await asyncio.gather(*syncs)
         await asyncio.gather(*(catalog.prepare() for catalog in list(self.catalogs.values())))
         if not self.traits:

@@ -19,7 +19,6 @@ class StageLostError(Exception):
 class Handle(Protocol):
     """One life of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
 
-    host: str  # once started
     workers: list[Worker]  # once loaded
     traits: Traits  # once loaded
 

@@ -128,7 +128,6 @@ class RayFleet:
 class RayHandle:
     """One life of one stage: an actor for each tensor-parallel rank, of which the first speaks for all."""
 
-    host: str
     traits: Traits
 
     def __init__(self, fleet: RayFleet, stage: int, seat: Seat, remotes: list[Remote]) -> None:
@@ -140,7 +139,6 @@ class RayHandle:
 
     async def start(self) -> None:
         self._where = await asyncio.gather(*(spawn(remote.start()) for remote in self.remotes))
-        self.host = self._where[0].host
         if self._seated:
             self._seat.where = self._where
 
@@ -152,7 +150,7 @@ class RayHandle:
         return f"a node with {gpus:g} free GPU{'s' * (gpus > 1)}" if gpus else "a node with a free CPU"
 
     async def load(self) -> None:
-        role, host, port = self._fleet.role(self._stage), self.host, self._where[0].port
+        role, host, port = self._fleet.role(self._stage), self._where[0].ip, self._where[0].port
         loads = []
         for rank, remote in enumerate(self.remotes):
             placement = replace(role.placement, rank=rank, rendezvous=f"{host}:{port}" if self.remotes[1:] else None)
@@ -162,7 +160,7 @@ class RayHandle:
         traits = await asyncio.gather(*loads)
         self.traits = replace(traits[0], pages=min(rank.pages for rank in traits))
         ranks = zip(self.remotes, self._where, traits, strict=True)
-        self.workers = [Worker(where.pid, where.node, own.weight_bytes, remote.name) for remote, where, own in ranks]
+        self.workers = [Worker(at.pid, at.node, own.weight_bytes, remote.name, at.host) for remote, at, own in ranks]
 
     async def _load(self, remote: Remote, role: Role) -> Traits:
         try:

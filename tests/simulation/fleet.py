@@ -25,14 +25,12 @@ class FakeFleet:
 
 
 class FakeHandle:
-    host = "host"
-
     def __init__(self, world, index, layers):
         self.world, self.index, self.loop = world, index, world.loop
         compute = FakeCompute(world.shape, layers[index], world.pages(), world.memory(), world.max_rows)
         output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
         self.stage = Stage(index, compute, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
-        self.traits, self.workers = compute.traits, [Worker(0, "node", 0, "name")]
+        self.traits, self.workers = compute.traits, [Worker(0, "node", 0, "name", "host")]
         self.poisoned = world.poisoned_layer in layers[index]
         self.death = None
         self.loaded = self.busy = self.draining = self.stuck = False

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test demo lint setup simulate pins
+
+test: lint .tools/bin/minio
+	$(BIN)/python -c "from rayresume.kernels.threads import warm_up; warm_up()"
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/python examples/survive_a_kill.py
+
+simulate: setup
+	$(BIN)/python -m tests.simulation 10000
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[serve]"
+	touch $@
+
+# A real S3 server for the tests. Without one they are skipped, or in CI they fail.
+.tools/bin/minio:
+	@if command -v minio >/dev/null; then :; \
+	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+		"$$conda" create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels --channel conda-forge minio-server; \
+	else echo "No minio, and no micromamba, mamba or conda to install it with: the S3 tests can't run."; fi
+
+# Pin what is installed. Extras of a platform, such as torch's CUDA libraries, follow from the rest.
+pins:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia|cuda)-' > requirements-dev.txt

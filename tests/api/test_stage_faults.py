@@ -1,0 +1,170 @@
+"""Real actors, really killed. Logits are compared bit for bit, on a width that no vector size divides."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import rayresume
+from rayresume import RayResumeError, Request, chaos
+from tests.gate import until
+from tests.pipelines import disturbed, kill, killed, stock_tokens
+from tests.tiny import tiny_model
+
+PROMPTS = [[(7 * n + at) % 250 for at in range(20 + 9 * n)] for n in range(4)]
+OPTIONS = {"max_new_tokens": 60, "output_logits": True}
+CHUNK = 16
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"hidden_size": 54, "intermediate_size": 91, "num_attention_heads": 3, "num_key_value_heads": 1}
+    return tiny_model(tmp_path_factory.mktemp("odd"), "llama", head_dim=18, vocab_size=251, eos_token_id=None, **sizes)
+
+
+@pytest.fixture(scope="module")
+def pipe(model):
+    with rayresume.Pipeline(model, stages=3, max_batch_tokens=CHUNK, frozen_timeout=8) as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="module")
+def clean(pipe, model):
+    results = pipe.generate(PROMPTS, **OPTIONS)
+    assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, max_new_tokens=60)
+    return results
+
+
+def causes(pipe, since):
+    return sorted((recovery.stage, recovery.cause) for recovery in pipe.stats().recoveries[len(since.recoveries) :])
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(("stage", "how"), [(0, signal.SIGKILL), (1, None), (2, signal.SIGKILL)])
+def test_the_replacement_replays_and_the_survivors_repeat_only_what_was_in_flight(pipe, clean, stage, how, caplog):
+    before = pipe.stats()
+    assert killed(pipe, stage, PROMPTS, at=70, how=how, **OPTIONS) == clean
+
+    positions = sum(len(prompt) + 59 for prompt in PROMPTS)
+    for index, (old, new) in enumerate(zip(before.stages, pipe.stats().stages, strict=True)):
+        if index == stage:
+            assert new.workers != old.workers and new.tokens_computed == positions
+            assert new.tokens_replayed >= (sum(map(len, PROMPTS)) if stage else 0)
+        else:
+            assert new.workers == old.workers
+            assert 0 <= new.tokens_computed - old.tokens_computed - positions <= len(PROMPTS)
+    (line,) = caplog.messages
+    assert f"Stage {stage} was lost ({'its process died' if how else 'killed by ray.kill'})" in line
+
+
+def test_a_kill_during_prefill_and_another_while_the_replacement_loads(pipe, clean, caplog):
+    def fault():
+        old = kill(pipe, 1)
+        until(lambda: pipe.stats().waiting_for == "stage 1 to load")
+        (name,) = (name for name in stage_actors() if "-stage1-" in name and name != old.name)
+        ray.kill(ray.get_actor(name, namespace="rayresume"))
+
+    # The first prompt reaches the gate at its first token, while the others are still being read.
+    assert disturbed(pipe, fault, PROMPTS, at=0, **OPTIONS) == clean
+    assert 0 < pipe.stats().stages[1].tokens_replayed < sum(map(len, PROMPTS))
+    assert "Stage 1 was lost while loading" in caplog.text
+
+
+def stage_actors():
+    return [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+
+
+def test_two_stages_at_once_and_a_third_during_their_recovery(pipe, clean):
+    def fault():
+        for stage in before.stages[1:]:
+            os.kill(stage.workers[0].pid, signal.SIGKILL)
+        until(lambda: pipe.stats().waiting_for)
+        os.kill(before.stages[0].workers[0].pid, signal.SIGKILL)
+
+    before = pipe.stats()
+    assert disturbed(pipe, fault, PROMPTS, at=70, **OPTIONS) == clean
+    assert [stage for stage, _ in causes(pipe, before)] == [0, 1, 2]
+
+
+def test_a_frozen_stage_is_replaced_and_harmless_when_it_wakes(pipe, clean, tmp_path):
+    def fault():
+        strikes = chaos.run(tmp_path, every=0, count=1, actions=["freeze"], stages=[1])
+        assert next(strikes).pid == frozen.pid and psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED
+        until(lambda: pipe.stats().waiting_for)
+        strikes.close()  # wakes it, with its steps and its rows still queued
+
+    before = pipe.stats()
+    (frozen,) = before.stages[1].workers
+    assert disturbed(pipe, fault, PROMPTS, at=70, run_dir=tmp_path, **OPTIONS) == clean
+    assert causes(pipe, before) == [(1, "frozen: no answer for 8 s")]
+    until(lambda: is_gone(frozen.pid))
+
+
+def test_missing_truncated_and_flipped_records_are_recomputed(pipe, clean, tmp_path, caplog):
+    folder = tmp_path / "activations" / f"decoder-{pipe.stats().stages[2].layers.start:03d}"
+
+    def fault():
+        kill(pipe, 2)
+        until(lambda: pipe.stats().waiting_for == "stage 2 to load")
+        records = sorted(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+        flipped, truncated, missing, *_ = reversed(records)
+        flipped.write_bytes((data := flipped.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
+        truncated.write_bytes(truncated.read_bytes()[:-5])
+        missing.unlink()
+
+    def dawdle(input_ids, scores):  # so that several records are written
+        time.sleep(1.1 if input_ids.shape[-1] in (60, 65) else 0)
+        return scores
+
+    before = pipe.stats()
+    assert disturbed(pipe, fault, PROMPTS, at=70, run_dir=tmp_path, logits_processor=[dawdle], **OPTIONS) == clean
+    assert "recomputing" in caplog.text and pipe.stats().recoveries[-1].recomputed > 0
+    assert pipe.stats().stages[1].workers == before.stages[1].workers
+
+
+@pytest.fixture(scope="module")
+def spared(model, pipe):
+    with rayresume.Pipeline(model, stages=1, spares=1, stuck_timeout=3) as pipe:
+        yield pipe
+
+
+def test_a_slow_stage_is_left_alone_and_a_stuck_one_gives_way_to_a_spare(spared, clean, tmp_path):
+    def slow_then_stuck(input_ids, scores):
+        if 21 <= input_ids.shape[-1] < 31:
+            time.sleep(0.5)
+        if input_ids.shape[-1] == 40 and not Path(tmp_path, "stuck").exists():
+            Path(tmp_path, "stuck").touch()
+            time.sleep(600)
+        return scores
+
+    before = spared.stats()
+    assert before.spares_ready == 1
+    assert spared.generate(PROMPTS[:1], logits_processor=[slow_then_stuck], **OPTIONS) == clean[:1]
+    assert causes(spared, before) == [(0, "stuck: no progress for 3 s")] and (tmp_path / "stuck").exists()
+    assert "-spare-" in spared.stats().stages[0].workers[0].name
+    until(lambda: spared.stats().spares_ready == 1)
+
+
+def test_a_request_that_kills_its_stage_fails_alone(spared, clean):
+    def poison(input_ids, scores):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    before = spared.stats()
+    *results, poisoned = spared.generate([*PROMPTS, Request([1], logits_processor=[poison])], **OPTIONS)
+    assert results == clean and "crashed a stage three times" in poisoned.error
+    assert causes(spared, before) == [(0, "its process died")] * 5
+
+
+def test_a_closed_pipeline_says_so_and_its_processes_are_gone(spared):
+    (worker,) = spared.stats().stages[0].workers
+    spared.close()
+    with pytest.raises(RayResumeError, match="closed"):
+        spared.generate([1])
+    until(lambda: is_gone(worker.pid) and len(stage_actors()) == 3)

@@ -1,0 +1,84 @@
+import logging
+from collections import Counter
+
+import pytest
+
+from rayresume.core import recovery
+from rayresume.core.scheduler import Scheduler
+from rayresume.journal import activations, catalog
+from rayresume.runtime.session import Session
+from tests.simulation.faults import FAULTS
+from tests.simulation.store import FakeStore
+from tests.simulation.world import ViolationError, World
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "rayresume")
+
+
+def test_the_invariants_hold_and_the_work_finishes():
+    fired = Counter()
+    for seed in range(300):
+        try:
+            fired += World(seed).run().fired
+        except ViolationError as error:
+            pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
+
+    faults = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
+    faults |= {f"store {condition}" for condition in ("down", "frozen", "full")}
+    assert not {name for name in faults if fired[name] < 3}
+
+
+def test_a_seed_tells_the_same_story_each_time():
+    def story(seed):
+        world = World(seed).run()
+        return world.story, world.ended, sorted(world.store.objects)
+
+    stories = [story(seed) for seed in range(8)]
+    assert stories == [story(seed) for seed in range(8)] and any(events for events, *_ in stories)
+
+
+def no_fence(patch):
+    create = FakeStore.create
+    patch.setattr(FakeStore, "create", lambda self, key, data: create(self, key, data) or key.startswith("log"))
+
+
+def results_told_before_their_commit(patch):
+    finish = Session._finish
+    patch.setattr(Session, "_finish", lambda self, entry: (finish(self, entry), self._tell(entry, entry.result())))
+
+
+def checksums_unchecked(patch):
+    patch.setattr(activations.xxhash, "xxh3_64_hexdigest", lambda _: "")
+
+
+def records_trusted_whatever_their_tokens(patch):
+    patch.setattr(catalog, "common_prefix", lambda recorded, tokens: min(len(recorded), len(tokens)))
+
+
+def recurrent_state_cut_back(patch):
+    patch.setattr(recovery, "cut", lambda memory, filled, length, atomic=0: 0 if length < atomic else length)
+
+
+def pages_not_counted(patch):
+    patch.setattr(Scheduler, "_cost", lambda self, job, positions: min(positions, 1))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        no_fence,
+        results_told_before_their_commit,
+        checksums_unchecked,
+        records_trusted_whatever_their_tokens,
+        recurrent_state_cut_back,
+        pages_not_counted,
+    ],
+)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(ViolationError):
+        for seed in range(1500):
+            World(seed).run()
+    print("caught at seed", seed)
