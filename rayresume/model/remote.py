@@ -84,7 +84,8 @@ class Remote(Files):
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
         if not self._ranges:
             return super().read_into(file, start, buffer)
-        step = min(max(len(buffer) // CONNECTIONS, SMALLEST_PART), LARGEST_PART)
+        # Parts in flight take memory of their own, so they stay a small share of the tensor.
+        step = min(max(len(buffer) // (8 * CONNECTIONS), SMALLEST_PART), LARGEST_PART)
         parts = [(start + offset, buffer[offset : offset + step]) for offset in range(0, len(buffer), step)]
         list(_pool(os.getpid()).map(lambda part: self._read_part(file, *part), parts))
         return None
