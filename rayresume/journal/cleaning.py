@@ -1,0 +1,78 @@
+"""Freeing the space of runs that no driver is at work on."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rayresume.core.request import Json
+from rayresume.errors import JournalError
+from rayresume.journal import ownership
+from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, STATUS
+from rayresume.journal.reader import read_run, read_state, read_status
+from rayresume.journal.store import Store
+from rayresume.journal.view import STALE
+
+# A key that rayresume wrote, and the folder of its run. Whatever else a user keeps there is not ours to remove.
+OURS = re.compile(
+    rf"(?P<run>(?:.*/)??)(?:{RUN}|{STATUS}|(?:{LOG}|{SNAPSHOTS}|{RESULTS})/\d{{12}}\.jsonl"
+    rf"|{ACTIVATIONS}/(?:en|de)coder-\d+/[^/]+\.safetensors)"
+)
+UNNAMED = re.compile(r"(?:.*/)?[0-9a-f]{32}/[0-9a-f]{16}/")
+
+
+class Verdict(NamedTuple):
+    url: str
+    removed: str | None  # what of the run
+    size: int = 0
+    kept_because: str | None = None
+
+
+def clean(root: Store, older_than: float = 0, uncollected: bool = False, dry_run: bool = False) -> Iterator[Verdict]:
+    """Remove, at any depth under `root`, abandoned unnamed runs and the activations of other idle runs.
+
+    An unnamed run that holds results goes only if `uncollected`. A named run's results always stay.
+    """
+    runs: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, size in root.list().items():
+        if match := OURS.fullmatch(key):
+            runs[match["run"]][key.removeprefix(match["run"])] = size
+    runs = {name: keys for name, keys in runs.items() if RUN in keys or UNNAMED.fullmatch(name)}
+    stores = {name: root.child(name) if name else root for name in runs}
+
+    first = {name: read_status(store) for name, store in stores.items()}
+    if any(status.get("state", "running") == "running" for status in first.values()):
+        time.sleep(ownership.SILENCE)  # one wait serves them all
+    for name, store in stores.items():
+        try:
+            verdict, doomed = _judge(store, runs[name], first[name], older_than, uncollected)
+        except JournalError as error:
+            verdict, doomed = Verdict(store.url, None, kept_because=str(error).rstrip(".")), []
+        if doomed and not dry_run:
+            root.delete([name + key for key in doomed if key == RUN])  # so that no half is taken for a whole
+            root.delete([name + key for key in doomed])
+        if doomed or verdict.kept_because:
+            yield verdict
+
+
+def _judge(
+    store: Store, keys: dict[str, int], first: Json, older_than: float, uncollected: bool
+) -> tuple[Verdict, list[str]]:
+    fields = read_run(store)
+    if fields is None:
+        return Verdict(store.url, "what was left of a removed run", sum(keys.values())), list(keys)
+    state, status = read_state(store, fields["id"]), read_status(store)
+    idle = time.time() - status.get("updated", fields["created"])
+    # The clock may only add doubt: a heartbeat that has moved is alive whatever it says.
+    if status.get("beat") != first.get("beat") or (state.closed is None and idle < STALE):
+        return Verdict(store.url, None, kept_because="it is running"), []
+    if older_than and idle < older_than:
+        return Verdict(store.url, None, kept_because="it is too recent"), []
+    if not fields["named"] and (uncollected or not state.done):
+        return Verdict(store.url, "an abandoned unnamed run", sum(keys.values())), list(keys)
+    reason = None
+    if not fields["named"]:
+        reason = f"it holds {state.done:,} results that nobody collected. Export them, or pass --uncollected"
+    doomed = [key for key in keys if key.startswith(ACTIVATIONS)]
+    return Verdict(store.url, "activations" if doomed else None, sum(keys[key] for key in doomed), reason), doomed

@@ -1,0 +1,1 @@
+"""Runs and plans, put into words and pictures. Imports neither torch nor Ray."""

@@ -1,0 +1,128 @@
+"""The real driver, engine, stages and journal in one process, around a model that costs nothing.
+
+`python -m tests.instant run ...` is the `rayresume` command with this driver.
+"""
+
+import asyncio
+import secrets
+from unittest import mock
+
+import numpy as np
+
+from rayresume import cli
+from rayresume.api.driver import Driver
+from rayresume.core.compute import Sample, Traits
+from rayresume.core.partition import partition
+from rayresume.core.request import Score
+from rayresume.core.scheduler import Scheduler
+from rayresume.core.stats import Worker
+from rayresume.journal.store import open_store
+from rayresume.runtime.engine import Engine
+from rayresume.runtime.stage import Stage
+from rayresume.runtime.supervisor import Supervisor
+from rayresume.runtime.waiting import spawn
+
+
+def follow(token):
+    """The model: each token is followed by a letter or so of the byte tokenizer."""
+    return (7 * token + 3) % 90
+
+
+class InstantCompute:
+    traits = Traits(weight_bytes=0, pages=1 << 20, dtype="float32", exact=True)
+    progress = 0
+
+    def __init__(self, last):
+        self.last = last
+
+    def run(self, spans, rows):
+        if rows is None:
+            rows = np.array([t for span in spans for t in span.tokens[span.start : span.stop]], "<i4")[:, None]
+        if not self.last:
+            return rows.view(np.uint8)
+        tokens, row, samples = rows.view("<i4")[:, 0].tolist(), -1, []
+        for span in spans:
+            row += span.stop - span.start
+            chosen = [follow(tokens[row])] if span.samples else []
+            samples.append(Sample(chosen, [Score(-1.0)] * len(chosen) * (span.context.options.logprobs is not None)))
+        return samples
+
+    def fork(self, child, parent, length): ...
+
+    def free(self, key): ...
+
+    def use_threads(self, count): ...
+
+
+class InstantHandle:
+    host, traits = "here", InstantCompute.traits
+
+    def __init__(self, stage):
+        self.stage, self.workers = stage, [Worker(0, "node", 0, "name", "here")]
+
+    def step(self, step, upstream):
+        answer = asyncio.get_running_loop().create_future()
+        answer.set_result(self.stage.step(step, lambda: upstream and upstream.result()))
+        return answer
+
+    async def ping(self, epoch):
+        self.stage.flush()  # pings come as often as an actor writes
+        return self.stage.ping(epoch)
+
+    def __getattr__(self, name):
+        """The rest of the protocol is either the stage's own method, or nothing to wait for."""
+
+        async def call(*args):
+            return getattr(self.stage, name, lambda: None)(*args)
+
+        return call
+
+    def stop(self): ...
+
+
+class InstantFleet:
+    spares_ready = 0
+
+    def __init__(self, shape, layers, storage_options):
+        self.shape, self.layers, self.storage_options = shape, layers, storage_options
+
+    def launch(self, index):
+        last = index == len(self.layers) - 1
+        output = None if last else self.shape.boundary(self.layers[index].stop)
+        return InstantHandle(Stage(index, InstantCompute(last), self.store, output, secrets.token_hex(6)))
+
+    def store(self, run):
+        return open_store(run.url, self.storage_options)
+
+    def settled(self): ...
+
+    def close(self): ...
+
+
+class InstantDriver(Driver):
+    def start(self):
+        if self.engine is None:
+            stages = self.settings.stages
+            self._fleet = self.background.submit(
+                self._bring_up(partition(self.rules.shape, 2 if stages == "auto" else stages))
+            )
+            self._undo.callback(self._leave)
+            self._fleet.result()
+        return self.engine
+
+    async def _bring_up(self, layers):
+        settings = self.settings
+        fleet = InstantFleet(self.rules.shape, layers, settings.storage_options)
+        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
+        self.engine = Engine(Supervisor(fleet, len(layers), settings.timeouts), scheduler)
+        self._work = spawn(self._run(self.engine, fleet))
+        return fleet
+
+
+def main():
+    with mock.patch("rayresume.api.driver.Driver", InstantDriver):
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()
