@@ -1,0 +1,88 @@
+"""A tensor's bytes, and their digest."""
+
+import ctypes
+import json
+from typing import Any
+
+import torch
+import xxhash
+
+# `Tensor.numpy()` would forbid the tensor's owner ever to resize it.
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its dtype, shape, strides and bytes say all there is to say."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return False
+    try:
+        return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0  # Sharding frees a live tensor's memory.
+    except RuntimeError:  # Inside `vmap` there is none.
+        return False
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with each element once, in memory order. It is contiguous unless the tensor has gaps."""
+    if tensor.is_contiguous():
+        return tensor
+    dims = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
+    return tensor.as_strided([size if stride else 1 for stride, size in dims], [stride for stride, _ in dims])
+
+
+def memory(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, for as long as the caller keeps the tensor."""
+    return _memory_at(tensor.data_ptr(), tensor.nbytes, _READ_ONLY) if tensor.nbytes else memoryview(b"")
+
+
+def digest(tensor: torch.Tensor) -> str:
+    dense = compact(tensor).contiguous().cpu()
+    return xxhash.xxh3_128_hexdigest(memory(dense))
+
+
+def digest_json(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def storage_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    """Equal for tensors that are views of one allocation."""
+    return tensor.device, tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place operations, but none under `inference_mode`, through `.data` or by a custom kernel."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class SettledTensors:
+    """Digests of tensors that are not expected to change, such as a growing cache's, which every layer is handed.
+
+    Reading them at each call would be quadratic in the depth. Instead the expectation is checked, in full, before any
+    record that relies on it is saved.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[torch.Tensor, int, str]] = {}
+        self._trusting = True
+
+    def digest(self, tensor: torch.Tensor) -> str:
+        if not self._trusting:
+            return digest(tensor)
+        entry = self._known.get(id(tensor))
+        if entry is None or entry[1] != version(tensor):
+            entry = self._known[id(tensor)] = tensor, version(tensor), digest(tensor)
+        return entry[2]
+
+    def changed(self) -> bool:
+        """Whether one has changed unnoticed since `forget`. If so, none is trusted again."""
+        if any(version(tensor) == then and digest(tensor) != seen for tensor, then, seen in list(self._known.values())):
+            self._trusting = False
+            return True
+        return False
+
+    def forget(self) -> None:
+        self._known = {}

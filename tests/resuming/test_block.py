@@ -1,0 +1,427 @@
+"""Recognizing calls, saving, cleaning up, and giving the module back."""
+
+import copy
+import logging
+import os
+import pickle
+import shutil
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from rayresume.errors import StoreError, StoreRefusedError, UsageError
+from rayresume.journal.local_store import LocalStore
+from rayresume.journal.store import open_store
+from rayresume.resuming import policy, resumable, saver, weights
+from rayresume.resuming import records as stored
+from tests.resuming.interrupting import (
+    Interrupted,
+    assert_same,
+    in_a_child,
+    interrupt,
+    kill,
+    records,
+    resume,
+    run,
+    send,
+    watching,
+)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.ReLU(inplace=True))
+        self.scale = 0.5
+
+    def forward(self, x):
+        y = self.body(x)
+        y += self.scale * x
+        return y
+
+
+def network():
+    return nn.Sequential(Residual(), Residual(), Residual(), nn.Flatten()).eval()
+
+
+def work(model, value=1.0):
+    return model(torch.linspace(0, value, 32).view(1, 2, 4, 4))
+
+
+LAST = ("2.body.1", 0)
+REST = ["", "2", "2.body", "2.body.1", "2.body.2", "3"]
+
+
+@pytest.mark.parametrize(("number", "every"), [(signal.SIGKILL, 0), (signal.SIGTERM, 300), (signal.SIGHUP, 300)])
+def test_a_killed_process_continues(number, every, tmp_path):
+    assert resume(network, work, tmp_path, LAST, how=partial(kill, number=number), every=every) == REST
+
+
+def test_ctrl_c_saves_only_the_uppermost_calls(tmp_path, caplog):
+    def script():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            run(network, work, tmp_path, stop_at=LAST, fault=send(signal.SIGINT))
+
+    assert in_a_child(script) == 0
+    assert records(tmp_path) == ["0.0", "0.1", "0.2.0.0"]
+    with caplog.at_level(logging.INFO, "rayresume"):
+        assert run(network, work, tmp_path, keep=True)[1] == REST
+    assert "Skipped 2.body.0" in caplog.text and "Skipped 3 calls" in caplog.text
+    assert records(tmp_path) == ["0"]
+    assert run(network, work, tmp_path)[1] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_scripts_own_sigterm_handler_runs_after_the_save(tmp_path):
+    seen = []
+    handler = lambda *_: seen.append(records(tmp_path))  # noqa: E731
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        output, _ = run(network, work, tmp_path, stop_at=LAST, fault=send(signal.SIGTERM))
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [["0.0", "0.1", "0.2.0.0"]]
+    assert_same(output, run(network, work)[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("method", ["put", "delete"])
+def test_a_signal_in_the_middle_of_a_save(number, method, tmp_path):
+    def script():
+        real = getattr(LocalStore, method)
+
+        def signalling(self, keys, *args, **kwargs):
+            if ".0.0.0." in str(keys) if method == "delete" else keys.endswith("-0.0.0.safetensors"):
+                os.kill(os.getpid(), number)
+            real(self, keys, *args, **kwargs)
+
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        setattr(LocalStore, method, signalling)
+        run(network, work, tmp_path, every=0)
+
+    assert in_a_child(script) == -number
+    output, started = run(network, work, tmp_path)
+    assert_same(output, run(network, work)[0])
+    assert not [name for name in started if name.startswith("0.body.")]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_saves_at_most_every_so_often(tmp_path, monkeypatch):
+    now, seen = [0.0], []
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    model = nn.Sequential(*[nn.Identity() for _ in range(8)])
+
+    def tick(*_):
+        now[0] += 100
+        seen.append(len(records(tmp_path)))
+
+    for layer in model:
+        layer.register_forward_pre_hook(tick)
+    run(lambda: model, work, tmp_path)
+    assert seen == [0, 0, 0, 3, 3, 3, 6, 6]
+
+
+def test_unsaved_records_do_not_pile_up_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "MOST_UNSAVED_BYTES", 0)
+    assert resume(network, work, tmp_path, LAST, how=kill) == REST
+
+
+def test_a_large_cheap_output_is_not_worth_saving(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "WRITE_BYTES_PER_SECOND", 0)  # However slow the machine.
+    run(lambda: nn.Sequential(nn.Tanh(), nn.Upsample(size=2048)), work, tmp_path, every=0, keep=True)
+    assert records(tmp_path) == ["0.0"]
+
+
+def test_with_no_time_to_spare_only_layers_are_watched(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "SHARE_OF_TIME", 0)
+    monkeypatch.setattr(policy, "SMALL_CALLS", 0)
+    monkeypatch.setattr(policy, "SLOW_PASS_SECONDS", 0)
+    interrupt(lambda: nn.Sequential(*[Residual() for _ in range(9)]), work, tmp_path, stop_at=LAST)
+    assert records(tmp_path) == ["0.0", "0.1"]
+
+
+class Edited(Residual):
+    def forward(self, x):
+        return self.body(x) - x
+
+
+Edited.__qualname__ = "Residual"
+
+CHANGES = {
+    "weight": lambda model: model[0].body[0].weight.data[1, 1, 1, 1].add_(1e-3),
+    "buffer": lambda model: model[0].body[1].running_mean.add_(1),
+    "attribute": lambda model: setattr(model[0], "scale", 0.25),
+    "inner attribute": lambda model: setattr(model[0].body[1], "eps", 0.1),
+    "mode": lambda model: model.train(),
+    "kind of part": lambda model: model[0].body.__setitem__(2, nn.Tanh()),
+    "more parts": lambda model: model[0].body.append(nn.Tanh()),
+    "code": lambda model: setattr(model[0], "__class__", Edited),
+    "patched forward": lambda model: setattr(model[0].body, "forward", lambda x: x * 3),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_module_gets_no_stale_output(name, tmp_path):
+    def changed():
+        CHANGES[name](model := network())
+        return model
+
+    old, _ = run(network, work, tmp_path, keep=True)
+    interrupt(network, partial(work, value=2.0), tmp_path, stop_at=LAST)
+    for job in (work, partial(work, value=2.0)):
+        assert_same(run(changed, job, tmp_path)[0], run(changed, job)[0])
+    assert not torch.equal(run(changed, work)[0], old)
+
+
+def test_other_inputs_or_precision_get_no_stale_output_and_spare_the_records(tmp_path):
+    interrupt(network, work, tmp_path, stop_at=LAST)
+    other = partial(work, value=1.001)
+    assert_same(run(network, other, tmp_path), run(network, other))
+    assert run(network, work, tmp_path, keep=True)[1] == REST
+    rounded = torch.autocast("cpu")(work)
+    assert_same(run(network, rounded, tmp_path), run(network, rounded))
+
+
+def test_weights_changed_inside_the_block(tmp_path):
+    def twice(model, step):
+        first = work(model)
+        model[0].body[0].bias.data += step
+        return first, work(model)
+
+    run(network, partial(twice, step=1), tmp_path, keep=True, every=0)
+    actual, started = run(network, partial(twice, step=2), tmp_path)
+    assert_same(actual, run(network, partial(twice, step=2))[0])
+    assert started.count("") == 1
+
+
+@pytest.mark.parametrize(("room", "part"), [(2**30, (7, 500)), (0, slice(256, None))])
+def test_large_weights_are_told_apart(room, part, tmp_path, monkeypatch):
+    """By one element if the model is small enough to read in full, and otherwise by samples."""
+
+    def build(factor):
+        model = nn.Linear(1024, 512, bias=False)
+        model.weight.data[part] *= factor
+        return model
+
+    monkeypatch.setattr(weights, "MOST_BYTES_IN_FULL", room)
+    runs = [run(partial(build, factor), lambda m: m(torch.ones(1024)), tmp_path, keep=True) for factor in (1, 1, 1.001)]
+    assert [started for _, started in runs] == [[""], [], [""]]
+
+
+def test_weights_that_cannot_be_read_are_not_trusted(tmp_path, caplog):
+    def build():
+        model = network()
+        model[1].elsewhere = nn.Parameter(torch.empty(1, device="meta"))
+        return model
+
+    assert resume(build, work, tmp_path, LAST) == ["", "1", *REST[1:]]
+    assert "1.elsewhere can't be read" in caplog.text
+
+
+def test_a_call_that_drew_random_numbers_needs_the_same_seed(tmp_path):
+    def seeded(seed, model):
+        torch.manual_seed(seed)
+        return work(model)
+
+    def build():
+        return nn.Sequential(nn.Tanh(), nn.Dropout(), nn.Flatten())
+
+    interrupt(build, partial(seeded, 1), tmp_path, stop_at=("2", 0))
+    actual, started = run(build, partial(seeded, 2), tmp_path)
+    assert_same(actual, run(build, partial(seeded, 2))[0])
+    assert started == ["", "1", "2"]
+
+
+def test_any_damage_to_a_record_costs_only_its_call(tmp_path, caplog):
+    expected, _ = run(network, work)
+    interrupt(network, work, tmp_path / "sound", stop_at=LAST)
+    (path,) = (tmp_path / "sound").glob("calls/*-0.0.safetensors")
+    data = path.read_bytes()
+    flips = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in [*range(0, len(data), 61), len(data) - 1]]
+    later = data.replace(b'"version":"1"', b'"version":"2"')
+    for damaged in [
+        b"",
+        data[:5],
+        data[:-1],
+        later,
+        path.with_name(path.name.replace("0.0.", "0.1.")).read_bytes(),
+        *flips,
+    ]:
+        caplog.clear()
+        shutil.copytree(tmp_path / "sound", tmp_path / "damaged", dirs_exist_ok=True)
+        (tmp_path / "damaged/calls" / path.name).write_bytes(damaged)
+        actual, started = run(network, work, tmp_path / "damaged")
+        assert_same(actual, expected)
+        assert "0" in started and "1" not in started and "Running 0 again" in caplog.text
+
+
+def test_on_s3(minio):
+    url = minio.url()
+    assert (
+        resume(
+            network, work, url, LAST, how=partial(kill, number=signal.SIGTERM), storage_options=minio.storage_options
+        )
+        == REST
+    )
+    assert open_store(url, minio.storage_options).list() == {}
+
+
+def test_a_store_that_goes_away(tmp_path, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise StoreError("The disk is full.")
+
+    def break_writes():
+        patch.setattr(LocalStore, "put", fail)
+
+    monkeypatch.setattr(stored, "_RETRY_DELAYS", (0,))
+    with monkeypatch.context() as patch:
+        output, _ = run(network, work, tmp_path, stop_at=LAST, fault=break_writes, every=0, keep=True)
+    assert_same(output, run(network, work)[0])
+    assert "The disk is full" in caplog.text
+    with monkeypatch.context() as patch, pytest.raises(StoreError):  # Unreadable is not the same as absent.
+        patch.setattr(LocalStore, "get", fail)
+        run(network, work, tmp_path)
+    assert run(network, work, tmp_path)[1] == REST
+
+
+def test_other_files_in_the_folder_are_left_alone(tmp_path):
+    (tmp_path / "calls").mkdir()
+    for name in ("notes.txt", "calls/model.safetensors"):
+        (tmp_path / name).touch()
+    resume(network, work, tmp_path, LAST)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["calls", "model.safetensors", "notes.txt"]
+
+
+def test_the_module_is_given_back_exactly(tmp_path):
+    model = network()
+    model[0].forward = model[0].forward
+    before = [dict(vars(module)) for module in model.modules()], signal.getsignal(signal.SIGTERM)
+    for options in ({"stop_at": LAST}, {}):
+        (interrupt if options else run)(lambda: model, work, tmp_path, **options)
+        assert ([dict(vars(module)) for module in model.modules()], signal.getsignal(signal.SIGTERM)) == before
+    assert work(model).requires_grad
+
+
+def test_copies_made_inside_the_block_are_free_of_it(tmp_path):
+    model = network()
+    with resumable(model, tmp_path):
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        assert all(work(each).requires_grad for each in copies)
+
+
+@pytest.mark.slow
+def test_a_compiled_part_is_one_call(tmp_path):
+    def build():
+        model = network()
+        model[0].compile(backend="eager")
+        model[1] = torch.compile(model[1], backend="eager")
+        return model
+
+    assert resume(build, work, tmp_path, LAST) == REST
+
+
+def test_a_retry_inside_the_block_continues_too(tmp_path):
+    def retrying(model):
+        with watching(model, LAST), pytest.raises(Interrupted):
+            work(model)
+        with watching(model) as started:
+            return work(model), started
+
+    assert_same(run(network, retrying, tmp_path)[0], (run(network, work)[0], REST))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_catching_the_interruption_inside_the_block_keeps_the_records(tmp_path):
+    def catching(model):
+        with suppress(Interrupted):
+            work(model)
+
+    run(network, catching, tmp_path, stop_at=LAST)
+    assert run(network, work, tmp_path)[1] == REST
+
+
+STOCK = {
+    "lstm": lambda: nn.LSTM(4, 4, 2, dropout=0.5),
+    "encoder": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval(),
+    "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "parametrized": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_modules(name, tmp_path):
+    def twice(model):
+        outputs = [model[0](torch.randn(2, 4, 4)) for _ in range(2)]
+        return model[1](outputs), model.state_dict()
+
+    started = resume(lambda: nn.ModuleList([STOCK[name](), nn.Identity()]), twice, tmp_path, ("1", 0))
+    assert started.count("0") == (name == "lazy")  # Its first call makes its weights.
+
+
+def test_tensors_with_no_memory_of_their_own(tmp_path):
+    def mapped(model):
+        freed = model[0](torch.ones(2**19))
+        freed.untyped_storage().resize_(0)
+        return model[1](torch.vmap(model[0])(torch.ones(2, 3)))
+
+    assert resume(lambda: nn.ModuleList([nn.Tanh(), nn.Identity()]), mapped, tmp_path, ("1", 0))[-2:] == ["0", "1"]
+
+
+def test_blocks_nest_for_different_modules(tmp_path):
+    def script(model):
+        with resumable(model.a, tmp_path), resumable(model.b, tmp_path):
+            return work(model.a), work(model.b)
+
+    def build():
+        return nn.ModuleDict({"a": network(), "b": network()})
+
+    interrupt(build, script, stop_at=("b.3", 0))
+    assert run(build, script)[1] == ["b", "b.3"]
+
+
+def test_refusals(tmp_path):
+    model = network()
+    with pytest.raises(UsageError, match="no_grad"), resumable(model, tmp_path):
+        work(model)
+    with resumable(model, tmp_path), pytest.raises(UsageError, match="already"), resumable(model[0], tmp_path):
+        pass
+    for arguments in [{"every": -1}, {"every": "5m"}, {"every": float("nan")}, {"module": len}, {"directory": None}]:
+        with pytest.raises(UsageError), resumable(**{"module": model, "directory": tmp_path} | arguments):
+            pass
+    (tmp_path / "file").touch()
+    with pytest.raises(StoreRefusedError), resumable(model, tmp_path / "file"):
+        pass
+
+
+def test_progress(tmp_path, capsys):
+    resume(network, work, tmp_path, LAST, progress=True)
+    out, err = capsys.readouterr()
+    assert out == "" and "2/4 layers, 0 skipped" in err and "4/4 layers, 2 skipped" in err
+
+
+def released_model():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.ReLU(inplace=True), nn.LSTM(4, 2))
+    for parameter in model.parameters():
+        parameter.data = torch.arange(parameter.numel()).view(parameter.shape) / 16 - 0.25
+    return nn.ModuleList([model, nn.Identity()])
+
+
+def released_work(model):
+    return model[1](model[0](torch.arange(12.0).view(3, 4))), model.state_dict(), torch.rand(1)
+
+
+def test_records_of_version_1_are_still_resumed_from(tmp_path):
+    """The folder was written by `interrupt(released_model, released_work, FOLDER, stop_at=("0.4", 0))`. Keep it."""
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    actual, started = run(released_model, released_work, tmp_path)
+    assert started == ["0", "0.4", "1"]
+    torch.testing.assert_close(actual, run(released_model, released_work)[0])  # Another CPU may round otherwise.
