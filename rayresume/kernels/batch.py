@@ -37,26 +37,21 @@ class Batch:
         device: torch.device | str = "cpu",
     ) -> None:
         self.device = torch.device(device)
-        first, last = np.array(starts, np.int64), np.array(stops, np.int64)
         self.host_tables = np.zeros((len(tables), pages_for(max(stops))), np.int64)
-        for row, table, stop in zip(self.host_tables, tables, stops, strict=True):
+        positions: list[int] = []
+        tiles: list[tuple[int, int, int, int]] = []
+        for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
             pages = pages_for(stop)
-            if len(table) < pages:
-                raise ValueError(f"{stop} positions do not fit in {len(table)} pages")
-            row[:pages] = table[:pages]
-        self.pages_needed = int(self.host_tables.max()) + 1
-
-        lengths = last - first
-        if min(first.min(), lengths.min(), self.host_tables.min()) < 0:
-            raise ValueError("positions, lengths and pages can't be negative")
-        span, offset = _expand(lengths)
-        self.size = len(span)
-        self.host_positions = first[span] + offset
-        self.host_slots = self.host_tables[span, self.host_positions // PAGE] * PAGE + self.host_positions % PAGE
-        row = np.flatnonzero(offset % TILE == 0)
-        count = np.minimum(lengths[span[row]] - offset[row], TILE)
-        self.host_tiles = np.stack(Tiles(span[row], row, self.host_positions[row], count))
-        self.longest_tile = int(count.max(initial=0))
+            if len(table) < pages or not 0 <= start <= stop:
+                raise ValueError(f"positions {start}..{stop} do not fit in {len(table)} pages")
+            self.host_tables[span, :pages] = table[:pages]
+            for position in range(start, stop, TILE):
+                tiles.append((span, len(positions) + position - start, position, min(stop - position, TILE)))
+            positions += range(start, stop)
+        self.size, self.longest_tile = len(positions), max((tile[3] for tile in tiles), default=0)
+        self.pages_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative page counts as a huge one
+        self.host_positions = np.array(positions, np.int64)
+        self.host_tiles = np.array(list(zip(*tiles, strict=True)), np.int64).reshape(4, -1)
 
     @cached_property
     def positions(self) -> torch.Tensor:
@@ -66,7 +61,9 @@ class Batch:
     @cached_property
     def slots(self) -> torch.Tensor:
         """`[rows]`: each row's page times `PAGE`, plus its place in that page."""
-        return self.upload(self.host_slots)
+        tiles, positions = Tiles(*self.host_tiles), self.host_positions
+        pages = self.host_tables[np.repeat(tiles.span, tiles.length), positions // PAGE]
+        return self.upload(pages * PAGE + positions % PAGE)
 
     @cached_property
     def tables(self) -> torch.Tensor:
@@ -79,19 +76,15 @@ class Batch:
         return self.upload(self.host_tiles)
 
     @cached_property
-    def addresses(self) -> tuple[tuple[int, int], tuple[int, int], int]:
-        """On the host: of the tiles and of the tables, each with its width, and of the slots."""
-        tiles, tables = ((array.ctypes.data, array.shape[1]) for array in (self.host_tiles, self.host_tables))
-        return tiles, tables, self.host_slots.ctypes.data
+    def addresses(self) -> tuple[int, int, int, int]:
+        """On the host: of the tiles and of the tables, each followed by its width."""
+        tiles, tables = self.host_tiles, self.host_tables
+        return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1]
 
     def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
         tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
         if self.device.type == "cuda" and torch.cuda.is_available():
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
-
-
-def _expand(lengths: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each row, its span and its offset in that span."""
-    span = np.repeat(np.arange(len(lengths)), lengths)
-    return span, np.arange(len(span)) - (np.cumsum(lengths) - lengths)[span]

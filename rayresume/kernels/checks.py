@@ -86,6 +86,8 @@ def _linear_agrees() -> bool:
     for dtype in FORMS:
         weight = noise(83, 53, seed=1).to(dtype)
         panels = Panels.pack(weight)
+        if not torch.equal(panels.rows(torch.arange(83)), weight.float()):
+            return False
         together, alone = panels.linear(x, bias), torch.cat([panels.linear(row, bias) for row in x.split(1)])
         if not (torch.equal(together, alone) and torch.allclose(alone, x @ weight.float().T + bias, atol=1e-4)):
             return False

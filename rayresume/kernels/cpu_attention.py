@@ -128,7 +128,7 @@ def _attend_tile(part, parts, job):
         for key in range(begin, end, PAGE):
             page = table[key // PAGE] * job.kv_heads + head
             k, y = (job.keys + page * key_page, 4 * PAGE, zero), (scores + 4 * (key - begin), score_row)
-            ahead = job.values + page * value_page
+            ahead = job.values + page * value_page - k[0]
             float_product(form, rows, one, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
         for i in range(count):
             low = _earliest(job, position + i)
@@ -139,7 +139,7 @@ def _attend_tile(part, parts, job):
             page = table[key // PAGE] * job.kv_heads + head
             x = (scores + 4 * (key - begin), score_row)
             v = (job.values + page * value_page, 4 * job.value_size, 4 * LANES)
-            ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page
+            ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page - v[0]
             y = (states, state_row)
             float_product(form, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)
         begin = end
@@ -155,21 +155,27 @@ def _attend_tile(part, parts, job):
     scratch[0] = 0  # keeps it alive: Numba frees an array after its last mention
 
 
+@inner
+def _store(job, k, v):
+    tiles, n = int64s(job.tiles), job.tile_count
+    for tile in range(n):
+        for i in range(tiles[3 * n + tile]):
+            row, position = tiles[n + tile] + i, tiles[2 * n + tile] + i
+            page, place = int64s(job.tables)[tiles[tile] * job.table_width + position // PAGE], position % PAGE
+            for head in range(job.kv_heads):
+                key, at = floats(k[0] + 4 * (row * k[1] + head * k[2])), page * job.kv_heads + head
+                for d in range(job.key_size):
+                    floats(job.keys)[(at * job.key_size + d) * PAGE + place] = key[d]
+                value, size = v[0] + 4 * (row * v[1] + head * v[2]), job.value_size
+                for d in range(0, size, LANES):
+                    store(job.values + 4 * ((at * PAGE + place) * size + d), size - d, load(value + 4 * d, size - d))
+
+
 @kernel
-def _attend(pool, tiles, tables, slots, rows, q, k, v, group, scale, window, chunk, softcap, sinks, out, threads):
-    keys, values, kv_heads, key_size, value_size = pool
-    for row in range(rows):
-        page, place = divmod(int64s(slots)[row], PAGE)
-        for head in range(kv_heads):
-            key, at = floats(k[0] + 4 * (row * k[1] + head * k[2])), page * kv_heads + head
-            for d in range(key_size):
-                floats(keys)[(at * key_size + d) * PAGE + place] = key[d]
-            value, to = v[0] + 4 * (row * v[1] + head * v[2]), values + 4 * (at * PAGE + place) * value_size
-            for d in range(0, value_size, LANES):
-                store(to + 4 * d, value_size - d, load(value + 4 * d, value_size - d))
-    rule = (scale, window, chunk, softcap, sinks)
-    job = _Job(*(pool + tiles + tables + q + (group,) + rule + (out,)))
-    parallel(bind(_attend_tile, job), job.tile_count * kv_heads, threads)
+def _attend(fields, k, v, threads):
+    job = _Job(*fields)
+    _store(job, k, v)
+    parallel(bind(_attend_tile, job), job.tile_count * job.kv_heads, threads)
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:
@@ -195,20 +201,19 @@ def attend(
     (q, q_at), (k, k_at), (v, v_at) = _operand(q), _operand(k), _operand(v)
     sinks = None if rule.sinks is None else rule.sinks.float().reshape(heads).contiguous()
     out = torch.empty(rows, heads, value_size, dtype=torch.float32)
-    _attend(
-        (keys.data_ptr(), values.data_ptr(), kv_heads, key_size, value_size),
-        *batch.addresses,
-        rows,
-        q_at,
-        k_at,
-        v_at,
-        heads // kv_heads,
-        float(rule.scale),
-        rule.window or 0,
-        rule.chunk or 0,
-        float(rule.softcap or 0),
-        0 if sinks is None else sinks.data_ptr(),
-        out.data_ptr(),
-        torch.get_num_threads(),
+    fields = (
+        *(
+            keys.data_ptr(),
+            values.data_ptr(),
+            kv_heads,
+            key_size,
+            value_size,
+            *batch.addresses,
+            *q_at,
+            heads // kv_heads,
+        ),
+        *(float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0)),
+        *(0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
     )
+    _attend(fields, k_at, v_at, torch.get_num_threads())
     return out

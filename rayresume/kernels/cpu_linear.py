@@ -4,13 +4,14 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
-from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
+from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, ROWS, product
 from rayresume.kernels.native import inner, kernel
-from rayresume.kernels.simd import LANES, floats, int16s
+from rayresume.kernels.simd import LANES, floats, int16s, int64s
 from rayresume.kernels.team import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -48,7 +49,7 @@ def _multiply(part, parts, job):
                 (weights, step, depth * step),
                 (out, stride) if block else (bias + 4 * LANES * low, 0),
                 (out, stride),
-                weights + PANELS[min(count, ROWS)] * depth * step,
+                depth * step if count > ROWS else 24 * step,  # the next panel, or just far enough to hide the wait
             )
 
 
@@ -88,6 +89,21 @@ def _pack(source, width, depth, across, down, form, target, threads):
     parallel(bind(_pack_panels, (source, width, depth, across, down, form, target)), threads, threads)
 
 
+@kernel
+def _gather(w, form, width, depth, index, count, target):
+    for row in range(count):
+        column = int64s(index)[row]
+        if not 0 <= column < width:
+            return False
+        at = column // LANES * depth * LANES + _lane(column % LANES, form)
+        for k in range(depth):
+            if form == FLOAT32:
+                floats(target)[row * depth + k] = floats(w)[at + k * LANES]
+            else:
+                int16s(target)[row * depth + k] = int16s(w)[at + k * LANES]
+    return True
+
+
 def _discard(tensor: torch.Tensor) -> None:
     skipped = -tensor.data_ptr() % mmap.PAGESIZE
     size = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -117,6 +133,7 @@ class Panels:
         self.padded = padded(width)
         self._zeros = torch.zeros(self.padded, dtype=torch.float32)
         self._form = FORMS[dtype]
+        self._matrix = depth, data.data_ptr(), self._form, self.padded // LANES
 
     @staticmethod
     def size_of(weight: torch.Tensor) -> int:
@@ -148,10 +165,10 @@ class Panels:
             size += len(part.data)
         return cls(head.data.as_strided((size,), (1,)), head.dtype, sum(part.padded for part in parts), head.depth)
 
-    def run(self, x: int, rows: int, bias: int, y: int, threads: int) -> None:
-        """By address: `x` is `[rows, depth]`, `y` is `[rows, padded]`, and `bias` is `[padded]` or 0."""
+    def bind(self, x: int, rows: int, bias: int, y: int, threads: int) -> Callable[[], None]:
+        """The call, by address: `x` is `[rows, depth]`, `y` is `[rows, padded]`, and `bias` is `[padded]` or 0."""
         bias = bias or self._zeros.data_ptr()
-        _linear(x, rows, self.depth, self.data.data_ptr(), self._form, self.padded // LANES, bias, y, threads)
+        return partial(_linear, x, rows, *self._matrix, bias, y, threads)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         *lead, depth = x.shape
@@ -160,7 +177,7 @@ class Panels:
         x, y = x.float().contiguous(), torch.empty(*lead, self.padded, dtype=torch.float32)
         bias = bias if bias is None else self.pad(bias)
         address = 0 if bias is None else bias.data_ptr()
-        self.run(x.data_ptr(), x.numel() // depth, address, y.data_ptr(), torch.get_num_threads())
+        self.bind(x.data_ptr(), x.numel() // depth, address, y.data_ptr(), torch.get_num_threads())()
         return y if self.padded == self.width else y[..., : self.width].contiguous()
 
     def pad(self, bias: torch.Tensor) -> torch.Tensor:
@@ -169,8 +186,8 @@ class Panels:
 
     def rows(self, index: torch.Tensor) -> torch.Tensor:
         """`weight[index]` as float32, so that a tied embedding needs no copy of its own."""
-        if index.numel() and not 0 <= int(index.min()) <= int(index.max()) < self.width:
+        index, rows = index.long().contiguous(), torch.empty(*index.shape, self.depth, dtype=self.dtype)
+        matrix = self.data.data_ptr(), self._form, self.width, self.depth
+        if not index.is_cpu or not _gather(*matrix, index.data_ptr(), index.numel(), rows.data_ptr()):
             raise IndexError(f"an index is out of range for {self.width} rows")
-        column = index % LANES
-        lane = column % 8 * 2 + column // 8 if self._form == BFLOAT16 else column
-        return self.data.view(self.dtype).view(-1, self.depth, LANES)[index // LANES, :, lane].float()
+        return rows.float()

@@ -31,20 +31,20 @@ def _widen(b, address, form):
     return b.bitcast(b.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS)
 
 
-def _emit_tile(b, form, rows, panels, depth, x, w, start, y, fetch):
+def _emit_tile(b, form, rows, panels, depth, apart, x, w, start, y, fetch):
     def at(base, *terms):
         for stride, index in terms:
             base = b.add(base, b.mul(stride, I64(index) if isinstance(index, int) else index))
         return base
 
     def cell(matrix, row, panel):
-        return b.inttoptr(at(matrix[0], (matrix[1], row), (I64(4 * LANES), panel)), FLOATS.as_pointer())
+        return b.inttoptr(at(matrix[0], (matrix[1], row), (apart, panel)), FLOATS.as_pointer())
 
     cells = [(row, panel) for row in range(rows) for panel in range(panels)]
     sums = {c: cgutils.alloca_once_value(b, b.load(cell(start, *c), align=4)) for c in cells}
     with cgutils.for_range(b, depth) as loop:
-        for line in range(-(-panels * (2 if form == FLOAT32 else 1) // 2)):
-            ahead = b.inttoptr(at(fetch[0], (fetch[1], loop.index), (I64(64), line)), BYTES)
+        for panel in range(panels):
+            ahead = b.inttoptr(at(fetch[0], (fetch[1], loop.index), (w[2], panel)), BYTES)
             call_named(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
         weights = [_widen(b, at(w[0], (w[1], loop.index), (w[2], panel)), form) for panel in range(panels)]
         for row in range(rows):
@@ -57,14 +57,14 @@ def _emit_tile(b, form, rows, panels, depth, x, w, start, y, fetch):
 
 
 @intrinsic
-def _tile(typing, forms, form, rows, panels, depth, x, w, start, y, fetch):
+def _tile(typing, forms, form, rows, panels, depth, apart, x, w, start, y, fetch):
     """Jump to the loop that was unrolled for this form and shape. `forms` is a constant: how many to compile."""
     if not isinstance(forms, types.IntegerLiteral):
         return None
 
     def emit(context, b, signature, args):
         key = b.add(b.mul(b.add(b.mul(args[1], I64(8)), args[2]), I64(8)), args[3])
-        operands = [cgutils.unpack_tuple(b, arg) for arg in args[5:]]
+        operands = [cgutils.unpack_tuple(b, arg) for arg in args[6:]]
         done = b.append_basic_block()
         switch = b.switch(key, done)
         for form in range(forms.literal_value):
@@ -73,29 +73,30 @@ def _tile(typing, forms, form, rows, panels, depth, x, w, start, y, fetch):
                     block = b.append_basic_block()
                     switch.add_case(I64((form * 8 + rows) * 8 + panels), block)
                     b.position_at_end(block)
-                    _emit_tile(b, form, rows, panels, args[4], *operands)
+                    _emit_tile(b, form, rows, panels, args[4], args[5], *operands)
                     b.branch(done)
         b.position_at_end(done)
         return context.get_dummy_value()
 
     pair, triple = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
-    return types.void(forms, *[types.int64] * 4, pair, triple, pair, pair, pair), emit
+    return types.void(forms, *[types.int64] * 5, pair, triple, pair, pair, pair), emit
 
 
 def _product_for(forms):
-    def product(form, rows, panels, depth, x, w, start, y, fetch):
-        """`y = start + x @ w`, while prefetching from `fetch` on as many bytes as are read of `w`.
+    def product(form, rows, panels, depth, x, w, start, y, ahead):
+        """`y = start + x @ w`, while prefetching what lies `ahead` bytes past each part of `w` that is read.
 
         `x`, `start` and `y` are (address, bytes a row); `w` is (address, bytes a step, bytes a panel).
         """
         tiles = (rows + ROWS - 1) // ROWS
-        wide = PANELS[min(rows, ROWS)]
         least, extra = divmod(rows, tiles)  # 7 rows go as 4 and 3: a tile of 1 would wait on its own sums
-        panel, step = 0, LANES * (4 if form == FLOAT32 else 2)
-        while panel < panels:
-            group = wide if panel + wide <= panels else 1
-            pace = (group * step + tiles - 1) // tiles
-            columns, row = 4 * LANES * panel, 0
+        pace = (w[1] + tiles - 1) // tiles  # each tile prefetches its share
+        # A tile's panels lie far apart, since memory delivers several long streams faster than one.
+        wide = PANELS[min(rows, ROWS)]
+        run = panels // wide
+        for index in range(panels - run * (wide - 1)):
+            group, panel = (wide, index) if index < run else (1, index + run * (wide - 1))
+            weights, columns, row = w[0] + panel * w[2], 4 * LANES * panel, 0
             for tile in range(tiles):
                 count = least + (tile < extra)
                 _tile(
@@ -104,15 +105,14 @@ def _product_for(forms):
                     count,
                     group,
                     depth,
+                    4 * LANES * run,
                     (x[0] + row * x[1], x[1]),
-                    (w[0] + panel * w[2], w[1], w[2]),
+                    (weights, w[1], w[2] * run),
                     (start[0] + row * start[1] + columns, start[1]),
                     (y[0] + row * y[1] + columns, y[1]),
-                    (fetch + tile * pace * depth, pace),
+                    (weights + ahead + tile * pace * depth, pace),
                 )
                 row += count
-            fetch += group * max(step * depth, w[2])
-            panel += group
 
     product.__qualname__ += str(forms)  # the symbols of cached kernels must differ
     return inner(product)

@@ -1,4 +1,4 @@
-"""Runs a whole pre-norm layer as a dozen kernel calls, where the model's code takes some seventy torch operations.
+"""Finds the layers that `kernels.cpu_layer` can run whole, in place of some seventy torch operations each.
 
 A layer qualifies by the order in which its modules ran, and only if its own code did nothing but move, add and
 multiply. It must then give the very same bits both ways, so fusing can never show in an answer.
@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from rayresume.kernels import cpu_rows
 from rayresume.kernels.checks import noise
+from rayresume.kernels.cpu_layer import Heads, Layer, Linear, Scratch
 from rayresume.kernels.cpu_linear import Panels
-from rayresume.model.transformers_private import attention_of
 from rayresume.model.tuning_exact import MOVES
 from rayresume.model.tuning_rows import Activation, Norm
 from rayresume.model.tuning_trace import Attention, Call, Operation, attention_through
@@ -30,134 +29,95 @@ class _Unfit(Exception):
     """A layer that has the right modules, but not in a form that can be fused."""
 
 
-class _Linears:
-    """Linear layers that take the same input, as one."""
+def _joined(modules: Sequence[Any], widths: list[int]) -> tuple[Linear, list[int]]:
+    """Linear layers that take the same input as one, and the columns at which its outputs of these widths begin."""
+    parts = sorted(modules, key=lambda module: module.weight.panels[0].data.data_ptr())
+    panels = [module.weight.panels[0] for module in parts]
+    found, joined = [module.weight.panels[0].width for module in modules], Panels.join(panels)
+    if not joined or found not in (widths, [sum(widths)]):
+        raise _Unfit
+    biases = [p.pad(torch.zeros(p.width) if m.bias is None else m.bias) for m, p in zip(parts, panels, strict=True)]
+    if found == widths:
+        columns = [sum(p.padded for p in panels[: parts.index(module)]) for module in modules]
+    else:
+        columns = [sum(widths[:i]) for i in range(len(widths))]
+    return Linear(joined, torch.cat(biases)), columns
 
-    def __init__(self, modules: Sequence[Any]) -> None:
-        parts = sorted(modules, key=lambda module: module.weight.panels[0].data.data_ptr())
-        panels = [module.weight.panels[0] for module in parts]
-        if not (joined := Panels.join(panels)):
-            raise _Unfit
-        self.run, self.depth, self.padded = joined.run, joined.depth, joined.padded
-        self.widths = [module.weight.panels[0].width for module in modules]
-        self.offsets = [sum(p.padded for p in panels[: parts.index(module)]) for module in modules]
-        biases = [torch.zeros(p.width) if m.bias is None else m.bias for m, p in zip(parts, panels, strict=True)]
-        self._bias = torch.cat([p.pad(bias) for p, bias in zip(panels, biases, strict=True)])
-        self.bias = self._bias.data_ptr()
 
-    def split(self, widths: list[int]) -> list[int]:
-        """The columns at which outputs of these widths begin."""
-        if self.widths == widths:
-            return self.offsets
-        if self.widths != [sum(widths)]:
-            raise _Unfit
-        return [sum(widths[:i]) for i in range(len(widths))]
+def _layer(parts: list[list[Any]], scratch: Scratch) -> Layer:
+    """From the groups of `_SHAPE`."""
+    (first,), projections, (attention,), output, after_attention, (second,), ups, (down,), after_mlp = parts
+    width, inner = first.forward.width, down.weight.panels[0].depth
+    shapes = [(x.shape[1], x.shape[3]) for x in attention.args[1:4]]
+    qkv, columns = _joined(_only("L", projections), [number * size for number, size in shapes])
+    gated = sum(module.weight.panels[0].width for module in _only("L", ups)) != inner
+    up, halves = _joined(_only("L", ups), [inner] * (1 + gated))
+    others = [norm.forward.width for norm in (second, *after_attention, *after_mlp)]
+    if {qkv.panels.depth, up.panels.depth, *others} != {width}:
+        raise _Unfit
+    norms = [*(norm.forward.rule for norm in _only("N", projections)), None, None, None]
+    return Layer(
+        first_norm=first.forward.rule,
+        qkv=qkv,
+        heads=[Heads(*shapes[i], columns[i], norms[i]) for i in range(3)],
+        output=_joined(output, [width])[0],
+        attention_norm=after_attention[0].forward.rule if after_attention else None,
+        second_norm=second.forward.rule,
+        up=up,
+        halves=halves,
+        activation=_only("F", ups)[0].forward.kind,
+        down=_joined([down], [width])[0],
+        mlp_norm=after_mlp[0].forward.rule if after_mlp else None,
+        scratch=scratch,
+    )
 
 
 class Block:
     """The `forward` of a fused layer. Called in any other way than in the trace, it runs the layer's own."""
 
-    def __init__(self, call: Call, parts: list[list[Any]], rotary: bool) -> None:
-        (first,), projections, (attention,), output, after_attention, (second,), up, down, after_mlp = parts
-        self.__wrapped__ = call.module.forward
-        self.first, self.second, self.width = first.forward, second.forward, first.forward.width
-        self.after_attention, self.after_mlp = (n[0].forward if n else None for n in (after_attention, after_mlp))
-        self.qkv, self.output = _Linears(_only("L", projections)), _Linears(output)
-        self.up, self.down = _Linears(_only("L", up)), _Linears(down)
-        self.activation = _only("F", up)[0].forward.kind
-        self.gated = self.up.widths != [self.down.depth]
-        self.halves = self.up.split([self.down.depth] * (1 + self.gated))
-        self.rotary = rotary
+    def __init__(self, call: Call, layer: Layer, attention: Attention, rotary: bool) -> None:
+        self.__wrapped__, self.layer, self.width = call.module.forward, layer, layer.qkv.panels.depth
+        self.attend, (self.attention, *_, mask) = attention.function, attention.args
+        self.rotary = min(heads.size for heads in layer.heads[:2]) if rotary else 0  # the widest angles that fit
 
-        self.attend: Callable[..., Any] = attention.function
-        if len(attention.args) != 5 or not hasattr(attention.args[0], "config"):
-            raise _Unfit
-        self.attention, mask = attention.args[0], attention.args[4]
         given = _arguments(call.args, call.kwargs)
         self.mask = None if mask is None else next((key for key, value in given.items() if value is mask), "")
-        if self.mask == "":
-            raise _Unfit
-        self.signature = self.signature_of(given)
-        shapes = [(x.shape[1], x.shape[3]) for x in attention.args[1:4]]
-        offsets = self.qkv.split([heads * size for heads, size in shapes])
-        self.heads = [(*shape, offset) for shape, offset in zip(shapes, offsets, strict=True)]  # count, size, column
-        self.head_norms = [
-            (norm.forward, offset, heads * size // norm.forward.width)
-            for norm, (heads, size, offset) in zip(_only("N", projections), self.heads, strict=False)
-        ]
         self.passed = [name for name, value in attention.kwargs.items() if call.kwargs.get(name, self) is value]
         self.fixed = {name: value for name, value in attention.kwargs.items() if name not in self.passed}
-
-        norms = [norm.width for norm in (self.second, self.after_attention, self.after_mlp) if norm]
-        widths = {self.qkv.depth, self.up.depth, *self.output.widths, *self.down.widths, *norms}
-        constant = all(isinstance(value, int | float | nn.Parameter | None) for value in self.fixed.values())
-        if widths != {self.width} or not constant:
+        if self.mask == "" or not all(isinstance(x, int | float | nn.Parameter | None) for x in self.fixed.values()):
             raise _Unfit
+        self.types = self.types_of(given)
+        # The config names the attention function. Its attributes are slow to read, and its dict is quick to compare.
+        self.config = vars(self.attention.config)
+        self.traced_config = dict(self.config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = _arguments(args, kwargs)
-        if self.signature_of(given) != self.signature or not self.fits(args[0], kwargs):
-            return self.__wrapped__(*args, **kwargs)
-        return self.run(args[0], given, self.attend)
+        usual = self.types_of(given) == self.types and self.config == self.traced_config
+        y = self.run(given, self.attend) if usual else None
+        return self.__wrapped__(*args, **kwargs) if y is None else y
 
-    def signature_of(self, given: dict[Any, Any]) -> tuple[Any, ...]:
-        """Which attention function is in use, and the arguments' types but for the mask's: it is only handed on."""
-        return attention_of(self.attention.config), {key: type(given[key]) for key in given if key != self.mask}
+    def types_of(self, given: dict[Any, Any]) -> dict[Any, type]:
+        """But for the mask's, which is only handed on."""
+        return {key: type(value) for key, value in given.items() if key != self.mask}
 
-    def fits(self, x: torch.Tensor, kwargs: dict[str, Any]) -> bool:
-        """The kernels go by address and check nothing."""
-        if not _dense(x) or (shape := x.shape)[0] != 1 or shape[2:] != (self.width,):
-            return False
-        if not self.rotary:
-            return True
-        match kwargs.get("position_embeddings"):
-            case (torch.Tensor() as cos, torch.Tensor() as sin) if _dense(cos) and _dense(sin):
-                *lead, width = angles = cos.shape
-                return lead == [1, shape[1]] and sin.shape == angles and width <= self.heads[0][1] == self.heads[1][1]
-        return False
-
-    def run(self, x: torch.Tensor, given: dict[Any, Any], attend: Callable[..., Any]) -> torch.Tensor:
-        rows, width, threads = x.shape[1], self.width, torch.get_num_threads()
-        qkv, output, up, down = self.qkv, self.output, self.up, self.down
-        # Three buffers: what a linear layer reads, what a widening one writes, and what a narrowing one writes.
-        wide, narrow = max(qkv.padded, up.padded), output.padded
-        scratch = torch.empty(rows * (wide + narrow + max(width, down.depth)), dtype=torch.float32)
-        y = torch.empty_like(x)
-        widened = scratch.data_ptr()
-        narrowed = (widened + 4 * rows * wide, 4 * narrow)
-        read = narrowed[0] + 4 * rows * narrow
-        source, target, stride = (x.data_ptr(), 4 * width), (y.data_ptr(), 4 * width), qkv.padded
-
-        self.first.run(source, (read, 4 * width), rows, 1, threads)
-        qkv.run(read, rows, qkv.bias, widened, threads)
-        for norm, column, count in self.head_norms:
-            part = (widened + 4 * column, 4 * stride)
-            norm.run(part, part, rows, count, threads)
+    def run(self, given: dict[Any, Any], attend: Callable[..., Any]) -> torch.Tensor | None:
+        """None for tensors that don't fit: the kernels go by address and check nothing."""
+        x, angles = given[0], None
+        if len(shape := x.shape) != 3 or shape != (1, rows := shape[1], self.width) or not _dense(x):
+            return None
         if self.rotary:
             cos, sin = given["position_embeddings"]
-            angles = cos.data_ptr(), sin.data_ptr(), cos.shape[2]
-            for count, size, column in self.heads[:2]:
-                cpu_rows.rotate((widened + 4 * column, 4 * stride), rows, count, size, *angles)
-        views = [scratch.as_strided((1, n, rows, size), (0, size, stride, 1), at) for n, size, at in self.heads]
+            width = (shape := cos.shape)[-1]
+            if not (shape == sin.shape == (1, rows, width) and width <= self.rotary and _dense(cos) and _dense(sin)):
+                return None
+            angles = cos.data_ptr(), sin.data_ptr(), width
+        q, k, v = self.layer.before_attention(x, rows, angles)
         passed = {name: given[name] for name in self.passed}
-        mixed = attend(self.attention, *views, given.get(self.mask), **self.fixed, **passed)[0]
-        if not _dense(mixed) or mixed.numel() != rows * output.depth:
-            mixed = mixed.reshape(rows, output.depth).float().contiguous()
-        output.run(mixed.data_ptr(), rows, output.bias, narrowed[0], threads)
-        if self.after_attention:
-            self.after_attention.run(narrowed, narrowed, rows, 1, threads)
-        cpu_rows.add(source, narrowed, target, rows, width)
-
-        self.second.run(target, (read, 4 * width), rows, 1, threads)
-        up.run(read, rows, up.bias, widened, threads)
-        gate = (widened + 4 * self.halves[0], 4 * up.padded)
-        times = (widened + 4 * self.halves[1], 4 * up.padded) if self.gated else (0, 0)
-        cpu_rows.activate(self.activation, gate, times, (read, 4 * down.depth), rows, down.depth, threads)
-        down.run(read, rows, down.bias, narrowed[0], threads)
-        if self.after_mlp:
-            self.after_mlp.run(narrowed, narrowed, rows, 1, threads)
-        cpu_rows.add(target, narrowed, target, rows, width)
-        return y
+        mixed = attend(self.attention, q, k, v, given.get(self.mask), **self.fixed, **passed)[0]
+        if not _dense(mixed) or mixed.numel() != rows * self.layer.output.panels.depth:
+            mixed = mixed.reshape(rows, self.layer.output.panels.depth).float().contiguous()
+        return self.layer.after_attention(x, mixed)
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
@@ -193,6 +153,7 @@ def _flatten(call: Call) -> Iterator[Any]:
 
 def fuse_blocks(root: Call, keep: Collection[nn.Module]) -> None:
     """Fuse each layer that qualifies, unless one of its modules has hooks or is to be kept."""
+    scratch = Scratch()
     for call in root.calls():
         steps = list(_flatten(call))
         operations = {step.name for step in steps if isinstance(step, Operation)}
@@ -203,11 +164,18 @@ def fuse_blocks(root: Call, keep: Collection[nn.Module]) -> None:
         inside = list(call.module.modules())[1:]
         if "forward" in vars(call.module) or any(m in keep or m._forward_hooks or m._forward_pre_hooks for m in inside):
             continue
+        attention, rotary = steps[match.start(3)], "neg" in operations
+        angles = call.kwargs.get("position_embeddings")
+        if len(attention.args) != 5 or not hasattr(attention.args[0], "config"):
+            continue
+        if rotary and not (isinstance(angles, tuple) and list(map(type, angles)) == [torch.Tensor] * 2):
+            continue
         try:
-            block = Block(call, [steps[slice(*match.span(i + 1))] for i in range(_SHAPE.groups)], "neg" in operations)
+            layer = _layer([steps[slice(*match.span(i + 1))] for i in range(_SHAPE.groups)], scratch)
+            block = Block(call, layer, attention, rotary)
         except _Unfit:
             continue
-        if block.fits(call.args[0], call.kwargs) and _agrees(block, call):
+        if _agrees(block, call):
             call.module.forward = block
 
 
@@ -222,7 +190,8 @@ def _agrees(block: Block, call: Call) -> bool:
         seen.append(torch.cat([q.flatten(), k.flatten(), v.flatten()]))
         return noise(1, q.shape[2], q.shape[1], v.shape[3], seed=3), None
 
+    if (got := block.run(_arguments((x, *call.args[1:]), kwargs), attend)) is None:
+        return False
     with attention_through(lambda call: attend(*call.args)):
-        expected = call.module.forward(x.clone(), *call.args[1:], **kwargs)
-    got = block.run(x, _arguments(call.args, kwargs), attend)
+        expected = call.module.forward(x, *call.args[1:], **kwargs)
     return isinstance(expected, torch.Tensor) and len(seen) == 2 and torch.equal(*seen) and torch.equal(got, expected)

@@ -36,17 +36,15 @@ class Norm:
     ) -> None:
         self.width, self._original = len(weight), original
         self._tensors = weight, bias  # alive as long as their addresses are in use
-        self._rule = self.width, weight.data_ptr(), 0 if bias is None else bias.data_ptr(), eps, centered
-
-    def run(self, x: tuple[int, int], y: tuple[int, int], rows: int, heads: int, threads: int) -> None:
-        cpu_rows.normalize(x, y, rows, heads, *self._rule, threads)
+        self.rule = self.width, weight.data_ptr(), 0 if bias is None else bias.data_ptr(), eps, centered
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) != 1 or kwargs or args[0].shape[-1] != self.width or args[0].dtype is not torch.float32:
             return self._original(*args, **kwargs)
         x, stride = args[0].contiguous(), 4 * self.width
         y = torch.empty_like(x)
-        self.run((x.data_ptr(), stride), (y.data_ptr(), stride), x.numel() // self.width, 1, torch.get_num_threads())
+        source, target = (x.data_ptr(), stride), (y.data_ptr(), stride)
+        cpu_rows.normalize(source, target, x.numel() // self.width, 1, *self.rule, torch.get_num_threads())
         return y
 
 

@@ -62,8 +62,8 @@ def test_what_would_write_out_of_bounds_is_refused():
         pool.attend(Batch([0], [5], [[0]]), *one_span(4), scale=1)
     with pytest.raises(ValueError, match="do not fit in 1 pages"):
         Batch([0], [17], [[0]])
-    with pytest.raises(ValueError, match="negative"):
-        Batch([0], [5], [[-1]])
+    with pytest.raises(ValueError, match="outside a pool"):
+        pool.attend(Batch([0], [5], [[-1]]), *one_span(5), scale=1)
 
 
 def test_torch_attention_stays_on_its_device_and_never_reads_it_back():

@@ -9,15 +9,17 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
-from rayresume.kernels import checks
+from rayresume.kernels import checks, cpu_rows
 from rayresume.kernels.checks import noise
-from rayresume.model import tuning, tuning_block
+from rayresume.kernels.cpu_layer import Layer
+from rayresume.model import tuning
 from rayresume.model.miniature import randomize
 from rayresume.model.tuning import tune
 from rayresume.model.tuning_block import Block
 from rayresume.model.tuning_rows import Activation, Norm
+from tests.chain import greedy, load_stages
 from tests.kernels.threads import threads
-from tests.tiny import tiny_config
+from tests.tiny import tiny_config, tiny_model
 
 ODD = {"hidden_size": 54, "intermediate_size": 77, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 18}
 FUSED = {
@@ -71,6 +73,14 @@ def tuned_alone(module, width=37):
     return tune(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
 
 
+@pytest.fixture
+def runs(monkeypatch):
+    """An item for each run of a fused layer."""
+    seen, run = [], Layer.after_attention
+    monkeypatch.setattr(Layer, "after_attention", lambda *args: seen.append(1) or run(*args))
+    return seen
+
+
 class Applies(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -81,11 +91,10 @@ class Applies(nn.Module):
 
 
 @pytest.mark.parametrize("model_type", FUSED)
-def test_fused_layers_match_stock_and_give_the_bits_of_unfused_ones(model_type, monkeypatch):
+def test_fused_layers_match_stock_and_give_the_bits_of_unfused_ones(model_type, runs):
     model, tuned, stock = pair(model_type, **FUSED[model_type])
     assert tuned == (True, ())
-    runs, run = [], Block.run
-    monkeypatch.setattr(Block, "run", lambda *args: runs.append(1) or run(*args))
+    runs.clear()
     fused = logits(model)
     assert len(runs) == 2
     torch.testing.assert_close(fused, logits(stock), rtol=1e-4, atol=1e-4)
@@ -104,6 +113,14 @@ def test_other_layers_run_their_own_code_on_the_kernels(model_type):
     assert sum(p.nbytes for p in model.parameters()) < 0.6 * sum(p.nbytes for p in stock.parameters())
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_stages_run_their_layers_fused(model_type, runs, tmp_path):
+    stages = load_stages(tiny_model(tmp_path, model_type), [1])
+    runs.clear()
+    greedy(stages, [5, 6, 7], 3)
+    assert len(runs) == 3 * 4
+
+
 def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
     def clamp_the_mlp(model):
         mlp = model.model.layers[0].mlp
@@ -115,7 +132,7 @@ def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
 
 
 def test_a_fused_layer_that_is_wrong_is_not_used(monkeypatch):
-    monkeypatch.setattr(tuning_block.cpu_rows, "rotate", lambda *args: None)
+    monkeypatch.setattr(cpu_rows, "rotate", lambda *args: None)
     monkeypatch.setattr(tuning, "cpu_obstacle", lambda: None)
     model, _, stock = pair("llama")
     assert not blocks(model)
@@ -132,11 +149,16 @@ def test_kept_modules_are_still_called():
 
 
 @torch.inference_mode()
-def test_a_fused_layer_hands_over_calls_that_it_was_not_checked_for():
+def test_a_fused_layer_hands_over_calls_that_it_was_not_checked_for(runs):
     model, _, stock = pair("llama")
     assert blocks(model)
     options = {"max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.generate(IDS, **options), stock.generate(IDS, **options))  # with a cache
+    model.set_attn_implementation("eager")
+    runs.clear()
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
+    assert not runs
+    model.set_attn_implementation("test_tuning")
     two = torch.cat([IDS, IDS + 9])
     torch.testing.assert_close(logits(model, two), logits(stock, two), rtol=1e-4, atol=1e-4)
 
