@@ -22,8 +22,8 @@ REPRESENTATIVE = {
     "qwen3": {},
     "mistral": {},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
-    # A prompt of more than 2 tokens starts on the long factors, so stock `generate` never restarts its cache.
-    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 2},
+    # Every prompt starts on the long factors, so stock `generate` has no cache to restart when it gets to them.
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 1},
     "glm4": {},
     "mixtral": {},
     "deepseek_v3": {},

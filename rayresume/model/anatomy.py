@@ -31,6 +31,11 @@ class Anatomy:
     encoder: Stack | None = None
 
     @property
+    def quantization(self) -> dict[str, Any]:
+        configs = (self.config, self.config.get_text_config(decoder=True))
+        return dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {}))
+
+    @property
     def encoder_layers(self) -> int:
         return self.encoder.size if self.encoder else 0
 

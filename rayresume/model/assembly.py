@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rayresume.core.compute import Placement
-from rayresume.errors import UsageError
+from rayresume.errors import ModelError, UsageError
 from rayresume.model import parallel
 from rayresume.model.adapters import Adapters
 from rayresume.model.anatomy import Anatomy, quiet
@@ -17,6 +17,7 @@ from rayresume.model.packed import Packed, Unpackable
 from rayresume.model.part import Part
 from rayresume.model.rope import Rope
 from rayresume.model.support import Support
+from rayresume.model.transformers_private import overflows_float16
 from rayresume.model.tuning import Tuned, tune
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -31,35 +32,40 @@ def assemble(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement,
                 return Packed(loaded, support.exact)
             except Unpackable as error:
                 if support.general is None:
-                    raise
+                    raise ModelError(f"This {anatomy.model_type!r} is not supported, because {error}.") from error
                 notes.append(f"This model runs one sequence at a time, because {error}.")
         assert support.general
         return General(loaded, support.general, notes)
 
 
-def arithmetic(anatomy: Anatomy, placement: Placement) -> torch.dtype:
-    if placement.dtype != "auto":
-        if placement.dtype not in DTYPES:
-            raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {placement.dtype!r}.")
-        return DTYPES[placement.dtype]
-    on_cpu = torch.device(placement.device).type == "cpu"
-    return torch.float32 if on_cpu or anatomy.dtype not in DTYPES.values() else anatomy.dtype
+def _arithmetic(anatomy: Anatomy, placement: Placement) -> torch.dtype:
+    if placement.dtype == "auto":
+        on_cpu = torch.device(placement.device).type == "cpu"
+        dtype = anatomy.dtype if anatomy.dtype in DTYPES.values() and not on_cpu else torch.float32
+    elif not (dtype := DTYPES.get(placement.dtype)):  # type: ignore[assignment]
+        raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {placement.dtype!r}.")
+    if dtype == torch.float16 and anatomy.encoder and overflows_float16(anatomy.model):
+        raise UsageError(f"The hidden states of {anatomy.model_type!r} overflow float16. Use bfloat16 or float32.")
+    return dtype
 
 
 def _load(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement) -> Loaded:
-    device, dtype = torch.device(placement.device), arithmetic(anatomy, placement)
+    device, dtype = torch.device(placement.device), _arithmetic(anatomy, placement)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)  # Triton and NCCL use the current one
     if placement.world_size > 1:
         parallel.join(placement)
-    tunable = placement.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
     options = {}
     if getattr(anatomy.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
-    narrow = tunable and device.type == "cpu"
+    tunable = placement.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
+    narrow = tunable and device.type == "cpu" and not anatomy.quantization
     model = load_layers(anatomy, placement.layers, tensors, dtype, device, narrow, placement.world_size, **options)
+    tunable &= not getattr(model, "is_quantized", False)  # it isn't, if it was dequantized for this device
     parallel.least(0, placement)  # no collective starts before every rank has its weights
     adapters = Adapters(model, placement) if placement.adapters else None
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
     tuned: list[Tuned] = []
 

@@ -11,17 +11,17 @@ HOST_SHARE = 0.2  # of the available memory: a machine often holds several stage
 SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: attention's scratch, sampling, fragmentation
 
 
-def page_budget(placement: Placement, page_bytes: int, state_pages: int = 0) -> int:
+def page_budget(placement: Placement, page_bytes: int, state_pages: int = 0, stacks: int = 1) -> int:
     """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations."""
     budget = placement.kv_cache_bytes
     if budget is None:
         budget = _free_bytes(torch.device(placement.device), placement.device_share)
-    most = placement.max_sequences * (pages_for(placement.max_model_len) + state_pages)
+    most = placement.max_sequences * (pages_for(stacks * placement.max_model_len) + state_pages)
     pages = least(min(budget // page_bytes, most) if page_bytes else most, placement)
     if pages <= state_pages:
         raise UsageError(
-            f"Layers {placement.layers.start}..{placement.layers.stop} have {max(budget, 0):,} bytes for their KV cache, "
-            f"and the shortest sequence takes {page_bytes * (1 + state_pages):,}. Raise kv_cache_bytes or add stages."
+            f"Layers {placement.layers.start}..{placement.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
+            f"the shortest sequence takes {page_bytes * (1 + state_pages):,}. Raise kv_cache_bytes or add stages."
         )
     return pages
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rayresume.core.compute import Memory, Placement
+from rayresume.errors import ModelError
 from rayresume.model.anatomy import Anatomy, build, dissect, quiet
 from rayresume.model.assembly import assemble
 from rayresume.model.chain import logits, span_of
@@ -35,6 +36,8 @@ def check_miniature(config: Any, trust_remote_code: bool = False) -> Support:
                 model = build(small, trust_remote_code, attn_implementation="eager")
             randomize(model)
             return compare(model, anatomy, model.state_dict())
+    except ModelError as error:
+        return Support(reason=str(error))
     except Exception as error:  # from the model's own code, so of any kind
         return Support(reason=f"it is not in the table, and a small copy of it failed to run: {error!r:.200}")
 

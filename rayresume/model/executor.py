@@ -49,6 +49,9 @@ class Executor(ABC):
         self.first = loaded.placement.layers.start == 0
         self.last = bool(loaded.decoder and loaded.decoder.last)
         self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
+        # A GPU's KV budget is what the largest micro-batch leaves free.
+        largest = loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
+        self.probe_size = min(largest, loaded.placement.max_model_len)
 
     @property
     def progress(self) -> int:

@@ -51,7 +51,7 @@ class General(Executor):
         page = max(position * PAGE, -(-state // pages_for(loaded.placement.max_model_len)))
         state_pages = -(-state // page) if page else 0
         self.traits = self.describe(
-            pages=page_budget(loaded.placement, page, state_pages),
+            pages=page_budget(loaded.placement, page, state_pages, stacks=1 + self._seq2seq),
             exact=False,
             memory=Memory.NOTHING if not loaded.decoder else Memory.POSITIONS if self._croppable else Memory.STATE,
             state_pages=state_pages,
@@ -171,6 +171,8 @@ class General(Executor):
             memory = self._memories.get(PROBE, _Memory())
             sizes.append(caches.size_of(memory))
         self._croppable = memory.cache is None or caches.is_croppable(memory.cache)
+        if self.device.type == "cuda":
+            self.probe(0, prefix + self.probe_size, prefix, scored=self.probe_size)
         self.free(PROBE)
         position = sizes[1] - sizes[0]
         if self._seq2seq:  # a position of the encoder's input is kept as its output, and as keys and values

@@ -109,13 +109,11 @@ class Packed(Executor):
         stock = attention_of(config)
         set_attention(self.model, ATTENTION)
         compress(self.model, self.loaded.adapters.names if self.loaded.adapters else (), self.loaded.dtype, self.device)
-        size = self.loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
-        size = min(size, self.loaded.placement.max_model_len)
         outcomes: list[list[_Site] | Exception] = []
 
         def probe() -> None:
             try:
-                self.probe(0, size, scored=size)
+                self.probe(0, self.probe_size, scored=self.probe_size)
                 outcomes.append(list(self._sites) or Unpackable("its attention is its own"))
             except (Unpackable, TypeError, AttributeError, KeyError, ValueError) as error:
                 outcomes.append(error)  # the tuning still has to finish
@@ -170,10 +168,9 @@ def _attention(
 
 def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> _Mask | None:
     """The masks are the truth about windows: not every model tells its attention function."""
-    self = _running.get()
-    if not self._probing:
+    if not _running.get()._probing:
         return None
-    if mask_function(*torch.tensor([0, 0, 0, 1], device=self.device)):  # batch, head, query, key
+    if mask_function(*torch.tensor([0, 0, 0, 1])):  # batch, head, query, key
         raise Unpackable("its attention is not causal")
     chunked = local_size == getattr(config, "attention_chunk_size", None)
     return _Mask(chunk=local_size) if chunked else _Mask(window=local_size)

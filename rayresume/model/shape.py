@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.quantizers import AutoHfQuantizer
 
 from rayresume.core.shape import Layer, Shape
 from rayresume.errors import ModelError
-from rayresume.model.anatomy import Anatomy, dissect
+from rayresume.model.anatomy import Anatomy, dissect, quiet
+from rayresume.model.comparison import check_miniature
 from rayresume.model.parallel import require_divisible
 from rayresume.model.source import Source
 from rayresume.model.support import Support, table
@@ -25,23 +27,27 @@ def examine(source: Source, ranks: int = 1) -> tuple[Anatomy, Support]:
     """Raises ModelError for a model that isn't known to give right answers."""
     key = source.digest, source.trust_remote_code
     if key not in _examined:
-        config = source.config()
-        remote = source.trust_remote_code and getattr(config, "auto_map", None)
-        support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
-        if support is None or support.packed or support.general:
-            anatomy = dissect(config, source.trust_remote_code)
-        if support is None:
-            from rayresume.model.comparison import check_miniature
-
-            support = check_miniature(config, source.trust_remote_code)
-        if not (support.packed or support.general):
-            raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
-        _examined[key] = anatomy, support
+        _examined[key] = _examine(source)
     anatomy, support = _examined[key]
     if ranks > 1:
         require_divisible(anatomy, ranks)
         if not support.parallel:
             raise ModelError(f"The tensor-parallel plan for {anatomy.model_type!r} is not known to give right answers.")
+    return anatomy, support
+
+
+def _examine(source: Source) -> tuple[Anatomy, Support]:
+    config = source.config()
+    remote = source.trust_remote_code and getattr(config, "auto_map", None)
+    support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
+    support = support or check_miniature(config, source.trust_remote_code)
+    if not (support.packed or support.general):
+        raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
+    anatomy = dissect(config, source.trust_remote_code)
+    with quiet():  # transformers would only warn, and read the quantized values as weights
+        if anatomy.quantization and not AutoHfQuantizer.supports_quant_method(anatomy.quantization):
+            method = anatomy.quantization.get("quant_method")
+            raise ModelError(f"{source.name} is quantized with {method!r}, which transformers can't load.")
     return anatomy, support
 
 
@@ -60,7 +66,6 @@ def describe(source: Source, tensor_parallel: int = 1) -> Shape:
     ]
     cuts = anatomy.cuts if support.splits else (0,)
     dtype = anatomy.dtype or torch.float32
-    quantization = getattr(anatomy.config, "quantization_config", None)
     return Shape(
         model_type=anatomy.model_type,
         layers=tuple(layers),
@@ -69,9 +74,9 @@ def describe(source: Source, tensor_parallel: int = 1) -> Shape:
         tied=bool(model.all_tied_weights_keys.keys() & anatomy.decoder.exit),
         boundary_values=-math.prod(anatomy.decoder.shape),
         vocab_size=model.get_input_embeddings().weight.shape[0],
-        max_length=_max_length(text),
+        max_length=_max_length(model, text),
         dtype=str(dtype).removeprefix("torch."),
-        parameter_bytes=dict(quantization).get("bits", 8) / 8 if quantization else dtype.itemsize,
+        parameter_bytes=_quantized_bits(anatomy.quantization) / 8 if anatomy.quantization else dtype.itemsize,
         encoder_layers=anatomy.encoder_layers,
         cuts=None if len(cuts) == anatomy.size else cuts,
     )
@@ -97,8 +102,17 @@ def _layer(layer: nn.Module, parameters: int, config: Any, caches: bool) -> Laye
     return Layer(parameters, parameters - round(idle), kv, convolved * (state + 4))
 
 
-def _max_length(config: Any) -> int:
-    length = _first(config, LENGTHS, UNBOUNDED)
+def _quantized_bits(quantization: dict[str, Any]) -> int:
+    four = quantization.get("load_in_4bit") or "fp4" in str(quantization.get("quant_method"))
+    return quantization.get("bits") or (4 if four else 8)
+
+
+def _max_length(model: nn.Module, config: Any) -> int:
+    declared = [name for name in LENGTHS if hasattr(type(config), name)]  # T5's files have one that means nothing
+    length = _first(config, declared, UNBOUNDED)
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            length -= module.padding_idx + 1  # RoBERTa counts from there
     rope = getattr(config, "rope_parameters", None) or {}
     return int(length * rope.get("factor", 1)) if rope.get("rope_type") == "dynamic" else length
 

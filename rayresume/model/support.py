@@ -37,7 +37,7 @@ def table() -> dict[tuple[str, bool], Support]:
             general=None if row["general"] == "no" else Method(row["general"]),
             exact=row["exact"] == "yes",
             splits=row["splits"] == "yes",
-            parallel=row.get("parallel") == "yes",
+            parallel=row["parallel"] == "yes",
             reason=row["reason"],
         )
         for row in csv.DictReader(text.splitlines(), delimiter="\t")

@@ -16,6 +16,11 @@ def set_attention(model: nn.Module, name: str) -> None:
         config._attn_implementation = name
 
 
+def overflows_float16(model: Any) -> bool:
+    """Whether transformers would keep some of its layers in float32 for that reason."""
+    return bool(model._keep_in_fp32_modules)
+
+
 def on_own_mesh(device: torch.device, ranks: int, experts: bool) -> tuple[dict[str, Any], Any]:
     """Class attributes and a `distributed_config` that make `from_pretrained` shard over the current process group.
 

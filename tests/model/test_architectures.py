@@ -1,0 +1,227 @@
+import json
+import random
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from rayresume.core.compute import Memory, Placement
+from rayresume.errors import ModelError, UsageError
+from rayresume.model import shape
+from rayresume.model.anatomy import dissect
+from rayresume.model.chain import logits, span_of
+from rayresume.model.comparison import Trial, compare, stock_logits
+from rayresume.model.shape import describe
+from rayresume.model.source import open_source
+from rayresume.model.stage import load
+from rayresume.model.support import Method, table
+from tests import sweep
+from tests.chain import load_stages, stock_model
+from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
+
+TOKENS = [random.Random(seed).choices(range(3, 200), k=30) for seed in range(2)]
+# Each needs something of its own: sinks, chunks, shared keys, the embedding everywhere, positions, no cache, towers.
+UNUSUAL = {name: {} for name in ("gpt_oss", "llama4_text", "gemma4_text", "zamba", "bamba", "rwkv", "bert")}
+UNUSUAL |= {"gemma3": {"towers": True}, "qwen3_5": {"towers": True}}
+
+
+def assert_matches_stock(folder, stages):
+    got = torch.cat([logits(stages, [span_of(0, TOKENS[0], *each)]) for each in [(0, 9), (9, 10), (10, 30)]])
+    torch.testing.assert_close(got, stock_logits(stock_model(folder), TOKENS[0]), atol=5e-4, rtol=0)
+
+
+def edit_config(folder, **fields):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+@pytest.mark.parametrize("model_type", REPRESENTATIVE | UNUSUAL)
+def test_the_table_is_true(tmp_path, model_type):
+    source = open_source(tiny_model(tmp_path, model_type, **(REPRESENTATIVE | UNUSUAL)[model_type]))
+    listed, anatomy = table()[model_type, False], dissect(source.config())
+    assert listed.splits
+    method = Method.PACKED if listed.packed else listed.general
+    same_bits = Trial(stock_model(tmp_path), anatomy, source.tensors()).run(anatomy.cuts, method)
+    assert same_bits or not listed.exact
+
+
+def test_the_table_is_wide_and_its_page_is_current():
+    splitting = [each for key in sweep.CAUSAL if (each := table().get(key)) and each.splits]
+    assert sum(bool(each.packed or each.general) for each in splitting) >= 170
+    assert sum(each.packed for each in splitting) >= 110
+    assert sweep.PAGE.read_text() == sweep.render_page(table())
+
+
+def test_the_comparison_notices_a_wrong_stage(tmp_path):
+    source = open_source(tiny_model(tmp_path, "mistral"))
+    config = source.config()
+    config.sliding_window += 1
+    support = compare(stock_model(tmp_path), dissect(config), source.tensors())
+    assert not support.packed and not support.general
+    assert "differ at position 5" in support.reason
+
+
+def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
+    recurrent, attending, _ = stages = load_stages(tiny_model(tmp_path, "jamba"), [1, 2])
+    assert (recurrent.traits.memory, attending.traits.memory) == (Memory.STATE, Memory.POSITIONS)
+    assert recurrent.traits.state_pages > 0 == attending.traits.state_pages
+    assert not any(stage.traits.exact for stage in stages)
+    assert_matches_stock(tmp_path, stages)
+    with pytest.raises(ValueError, match="can't continue from 20"):
+        recurrent.run([span_of(0, TOKENS[0], 20, 21)], None)
+
+
+def test_a_feature_that_paged_attention_lacks_falls_back_and_says_so(tmp_path):
+    assert table()["falcon", False].packed
+    stages = load_stages(tiny_model(tmp_path, "falcon", alibi=True), [2])
+    assert all("one sequence at a time" in " ".join(stage.traits.notes) for stage in stages)
+    assert_matches_stock(tmp_path, stages)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="is_decoder=False"):
+        load_stages(tiny_model(tmp_path, "bert", is_decoder=False))
+
+
+def test_layers_that_share_keys_stay_together(tmp_path):
+    source = open_source(tiny_model(tmp_path, "gemma4_text"))
+    assert describe(source).cuts == (0, 1, 2)
+    with pytest.raises(UsageError, match="starts and stops"):
+        load(source, Placement(range(4, 6)))
+
+
+def test_a_latent_cache_stays_compressed(tmp_path):
+    (stage,) = load_stages(
+        tiny_model(tmp_path, "deepseek_v3", num_attention_heads=8, num_key_value_heads=8), kv_cache_bytes=2**20
+    )
+    latent, rotary = 16, 8
+    assert stage.traits.pages == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
+    assert_matches_stock(tmp_path, [stage])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 12}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12}),
+    ],
+)
+def test_rotary_frequencies_depend_on_the_sequence_alone(tmp_path, model_type, overrides):
+    stages = load_stages(tiny_model(tmp_path, model_type, **overrides), [2])
+    expected, prompts = [], (5, 20)  # one crosses the limit as it generates, and one starts beyond it
+    for tokens, prompt in zip(TOKENS, prompts, strict=True):
+        stock, cache, rows = stock_model(tmp_path), None, []
+        for start, stop in [(0, prompt), *((at, at + 1) for at in range(prompt, 30))]:
+            output = stock(torch.tensor([tokens[start:stop]]), cache=cache)
+            cache = output.cache
+            rows.append(output.logits[0].detach())
+        expected.append(torch.cat(rows))
+
+    def spans(*pieces):
+        return [span_of(key, TOKENS[key], start, stop, prompts[key]) for key, start, stop in pieces]
+
+    for batch in (spans((1, 0, 8), (0, 0, 3)), spans((0, 3, 11), (1, 8, 27)), spans((1, 27, 30), (0, 11, 30))):
+        wanted = torch.cat([expected[span.key][span.start : span.stop] for span in batch])
+        got = logits(stages, batch)
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
+    assert torch.equal(logits(stages, spans((0, 0, 30)))[11:], got[3:])
+
+
+def test_the_text_part_of_a_multimodal_checkpoint_loads_alone(tmp_path):
+    (stage,) = load_stages(tiny_model(tmp_path, "gemma3", towers=True))
+    stored = load_file(tmp_path / "model.safetensors")
+    text = sum(tensor.nbytes for key, tensor in stored.items() if "language_model" in key)
+    assert stage.traits.weight_bytes == pytest.approx(text, rel=0.05)
+    assert text < 0.8 * sum(tensor.nbytes for tensor in stored.values())
+
+
+def test_a_shape_counts_what_the_checkpoint_holds(tmp_path):
+    found = describe(open_source(tiny_model(tmp_path, "mixtral", dtype="bfloat16"), weights=False))
+    stored = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
+    assert found.embedding_parameters + found.head_parameters + sum(each.parameters for each in found.layers) == stored
+    layer = found.layers[0]
+    assert layer.parameters - layer.active_parameters == 2 * 3 * 64 * 96  # two of the four experts
+    assert (layer.kv_values, found.boundary_values, found.parameter_bytes) == (2 * 2 * 16, 64, 2)
+    assert (found.max_length, found.vocab_size, found.tied, found.cuts) == (512, 256, False, None)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"), [("xlnet", "unsupported architecture"), ("vit", "not generate text")]
+)
+def test_an_unsupported_architecture_is_refused(tmp_path, model_type, reason):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=reason):
+        describe(open_source(tmp_path, weights=False))
+
+
+def test_an_architecture_outside_the_table_is_checked_on_a_small_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(shape, "table", dict)
+    transformers.Qwen2Config(num_hidden_layers=3, vocab_size=150_001).save_pretrained(tmp_path)  # 2 billion weights
+    anatomy, support = shape.examine(open_source(tmp_path, weights=False))
+    assert support.packed and support.splits
+    assert anatomy.config.hidden_size == 4096
+
+
+REMOTE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp.register_forward_hook(lambda module, inputs, output: {})
+"""
+
+
+@pytest.mark.parametrize(("change", "right"), [("output * 2", True), ("output.flip(1)", False)])
+def test_remote_code_is_checked_too(tmp_path, monkeypatch, change, right):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = tiny_model(tmp_path / f"own_{right}", "llama")
+    (folder / "own.py").write_text(REMOTE.format(change))
+    edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    )
+    source = open_source(folder, trust_remote_code=True)
+    if not right:
+        with pytest.raises(ModelError, match="logits differ"):
+            describe(source)
+        return
+    stages = [load(source, Placement(layers)) for layers in (range(2), range(2, 4))]
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, use_kernels=False)
+    got = logits(stages, [span_of(0, TOKENS[0], 0, 30)])
+    torch.testing.assert_close(got, stock_logits(stock, TOKENS[0]), atol=1e-4, rtol=0)
+
+
+def test_an_fp8_checkpoint_gives_what_its_dequantized_weights_give(tmp_path):
+    quantized, plain = (tiny_model(tmp_path / name, "qwen3") for name in ("quantized", "plain"))
+    stored, widened = load_file(plain / "model.safetensors"), {}
+    for key in [key for key in stored if key.endswith("proj.weight")]:
+        rows, columns = (size // 32 for size in stored[key].shape)
+        scales = 2.0 ** -torch.randint(6, 9, (rows, columns), generator=torch.Generator().manual_seed(0))
+        spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
+        stored[key], stored[f"{key}_scale_inv"] = (stored[key] / spread).to(torch.float8_e4m3fn), scales
+        widened[key] = stored[key].float() * spread
+    save_file(load_file(plain / "model.safetensors") | widened, plain / "widened.safetensors")
+    (plain / "widened.safetensors").replace(plain / "model.safetensors")
+    save_file(stored, quantized / "model.safetensors")
+    edit_config(quantized, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert describe(open_source(quantized)).parameter_bytes == 1
+    assert_matches_stock(plain, load_stages(quantized, [1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "reason"),
+    [({"quant_method": "novel"}, "quantized with 'novel'"), ({"quant_method": "gptq", "bits": 4}, "GPTQ.*requires")],
+)
+def test_other_quantizations_are_refused_with_the_reason(tmp_path, quantization, reason):
+    edit_config(tiny_model(tmp_path, "llama"), quantization_config=quantization)
+    with pytest.raises(ModelError, match=reason):
+        load_stages(tmp_path)

@@ -1,0 +1,85 @@
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from rayresume.core.compute import DeviceError, Placement
+from rayresume.errors import ModelError
+from rayresume.model.chain import logits, span_of
+from rayresume.model.comparison import stock_logits
+from rayresume.model.shape import describe
+from rayresume.model.source import open_source
+from rayresume.model.stage import load
+from tests.chain import free_rendezvous, load_stages, stock_model
+from tests.tiny import tiny_model
+
+TOKENS = list(range(30, 50))
+MODELS = {"llama": {"tie_word_embeddings": True}, "mixtral": {}}
+
+
+def serve(rank, rendezvous, device, folders, pipe):
+    """One rank of both stages of each model. In the end rank 1 is killed, and rank 0 goes on."""
+    torch.set_num_threads(1)
+    group = {"rank": rank, "world_size": 2, "rendezvous": rendezvous, "device": device.format(rank), "dtype": "float32"}
+    for folder in folders:
+        stages = [
+            load(open_source(folder), Placement(layers, max_sequences=2, **group)) for layers in (range(2), range(2, 4))
+        ]
+        rows = [logits(stages, [span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
+        pipe.send((torch.cat(rows).numpy(), [stage.traits for stage in stages]))
+    pipe.send((stages[0].agree(True), stages[0].agree(rank == 0)))
+    pipe.recv()
+    try:
+        stages[0].run([span_of(1, TOKENS, 0, 5)], None)
+    except DeviceError as error:
+        pipe.send(error)
+
+
+def receive(pipe):
+    assert pipe.poll(300)
+    return pipe.recv()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:{}", marks=pytest.mark.gpu)])
+def test_two_ranks_hold_half_each_and_notice_a_death(tmp_path, device):
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    folders = [tiny_model(tmp_path / name, name, **overrides) for name, overrides in MODELS.items()]
+    context, rendezvous = torch.multiprocessing.get_context("spawn"), free_rendezvous()
+    pipes, ends = zip(context.Pipe(), context.Pipe(), strict=True)
+    ranks = [context.Process(target=serve, args=(rank, rendezvous, device, folders, ends[rank])) for rank in range(2)]
+    try:
+        for rank, end in zip(ranks, ends, strict=True):
+            rank.start()
+            end.close()
+        for folder in folders:
+            expected = stock_logits(stock_model(folder), TOKENS)
+            whole = [stage.traits.weight_bytes for stage in load_stages(folder, [2])]
+            for got, traits in map(receive, pipes):
+                torch.testing.assert_close(torch.from_numpy(got), expected, atol=2e-4, rtol=0)
+                assert [each.weight_bytes * 2 for each in traits] == pytest.approx(whole, rel=0.05)
+                assert not any(each.exact for each in traits)
+        assert list(map(receive, pipes)) == [(True, False)] * 2
+        sockets = [each for rank in ranks for each in psutil.Process(rank.pid).net_connections()]
+        assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and sockets
+
+        if device == "cpu":  # NCCL's watchdog ends the survivor instead
+            os.kill(ranks[1].pid, signal.SIGKILL)
+            ranks[1].join()
+            pipes[0].send("go on")
+            assert isinstance(receive(pipes[0]), DeviceError)
+    finally:
+        for rank in filter(lambda rank: rank.pid, ranks):
+            rank.kill()
+            rank.join()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ranks", "reason"),
+    [("gpt2", 2, "no tensor-parallel plan"), ("llama", 3, "num_attention_heads"), ("llama", 4, "num_key_value_heads")],
+)
+def test_what_cannot_be_divided_is_refused_from_the_config(tmp_path, model_type, ranks, reason):
+    with pytest.raises(ModelError, match=reason):
+        describe(open_source(tiny_model(tmp_path, model_type), weights=False), ranks)

@@ -1,0 +1,22 @@
+"""`on_own_mesh` needs a process group, so test_parallel.py has it."""
+
+import torch
+
+from rayresume.model.anatomy import build
+from rayresume.model.transformers_private import attention_of, overflows_float16, set_attention
+from tests.tiny import tiny_config
+
+
+def test_the_attention_function_is_swapped_in_every_part_of_a_model():
+    model = build(tiny_config("t5"), attn_implementation="sdpa")
+    ids = torch.tensor([[5, 6]])
+    set_attention(model, "eager")
+    assert attention_of(model.config) == attention_of(model.decoder.config) == "eager"
+    output = model(input_ids=ids, decoder_input_ids=ids, output_attentions=True)
+    assert len(output.decoder_attentions) == 4  # only the eager function returns its weights
+
+
+def test_t5_overflows_float16_and_bart_does_not():
+    with torch.device("meta"):
+        assert overflows_float16(build(tiny_config("t5")))
+        assert not overflows_float16(build(tiny_config("bart")))
