@@ -119,7 +119,7 @@ class Layer:
             rotations.append(partial(cpu_rows.rotate, part, rows, number, size))
             views.append(scratch.as_strided((1, number, rows, size), (0, size, qkv, 1), column))
         gate, times, *_ = [*((wide + 4 * column, 4 * up) for column in self.halves), (0, 0)]
-        mlp = [
+        mlp: list[Callable[[], None]] = [
             norm(self.second_norm, hidden, read),
             linear(self.up, wide),
             partial(cpu_rows.activate, self.activation, gate, times, (read_at, 4 * inner), rows, inner, threads),

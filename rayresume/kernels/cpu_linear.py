@@ -9,9 +9,10 @@ from functools import partial
 
 import torch
 
+from rayresume.kernels import cpu_packing
 from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, ROWS, product
 from rayresume.kernels.native import inner, kernel
-from rayresume.kernels.simd import LANES, floats, int16s, int64s
+from rayresume.kernels.simd import LANES
 from rayresume.kernels.team import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -62,48 +63,6 @@ def _linear(x, rows, depth, w, form, panels, bias, y, threads):
         parallel(bind(_multiply, (x, rows, depth, w, form, panels, bias, y)), parts, threads)
 
 
-@inner
-def _lane(column, form):
-    """Where in its panel's step a column lies."""
-    return column % 8 * 2 + column // 8 if form == BFLOAT16 else column
-
-
-@inner
-def _pack_panels(part, parts, job):
-    source, width, depth, across, down, form, target = job
-    low, high = share((width + LANES - 1) // LANES, part, parts)
-    for panel in range(low, high):
-        for begin in range(0, depth, 64):
-            for column in range(min(LANES, width - panel * LANES)):
-                i, o = (panel * LANES + column) * across, panel * depth * LANES + _lane(column, form)
-                if form == FLOAT32:
-                    for k in range(begin, min(begin + 64, depth)):
-                        floats(target)[o + k * LANES] = floats(source)[i + k * down]
-                else:
-                    for k in range(begin, min(begin + 64, depth)):
-                        int16s(target)[o + k * LANES] = int16s(source)[i + k * down]
-
-
-@kernel
-def _pack(source, width, depth, across, down, form, target, threads):
-    parallel(bind(_pack_panels, (source, width, depth, across, down, form, target)), threads, threads)
-
-
-@kernel
-def _gather(w, form, width, depth, index, count, target):
-    for row in range(count):
-        column = int64s(index)[row]
-        if not 0 <= column < width:
-            return False
-        at = column // LANES * depth * LANES + _lane(column % LANES, form)
-        for k in range(depth):
-            if form == FLOAT32:
-                floats(target)[row * depth + k] = floats(w)[at + k * LANES]
-            else:
-                int16s(target)[row * depth + k] = int16s(w)[at + k * LANES]
-    return True
-
-
 def _discard(tensor: torch.Tensor) -> None:
     skipped = -tensor.data_ptr() % mmap.PAGESIZE
     size = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -150,7 +109,7 @@ class Panels:
         step = padded(-(-SLAB // row) if consume else len(weight))
         for begin in range(0, len(weight), step):
             slab = weight[begin : begin + step]
-            _pack(slab.data_ptr(), *slab.shape, *slab.stride(), form, data.data_ptr() + begin * row, threads)
+            cpu_packing.pack(slab.data_ptr(), *slab.shape, *slab.stride(), form, data.data_ptr() + begin * row, threads)
             if consume:
                 _discard(slab)
         return cls(data, weight.dtype, *weight.shape)
@@ -188,6 +147,6 @@ class Panels:
         """`weight[index]` as float32, so that a tied embedding needs no copy of its own."""
         index, rows = index.long().contiguous(), torch.empty(*index.shape, self.depth, dtype=self.dtype)
         matrix = self.data.data_ptr(), self._form, self.width, self.depth
-        if not index.is_cpu or not _gather(*matrix, index.data_ptr(), index.numel(), rows.data_ptr()):
+        if not index.is_cpu or not cpu_packing.gather(*matrix, index.data_ptr(), index.numel(), rows.data_ptr()):
             raise IndexError(f"an index is out of range for {self.width} rows")
         return rows.float()

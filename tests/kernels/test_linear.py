@@ -50,7 +50,7 @@ def test_every_finite_16_bit_weight_is_widened_exactly(dtype):
 
 @every_form
 def test_rows_are_read_back_from_the_packed_form(dtype):
-    weight, index = noise(37, 5).to(dtype), torch.tensor([[36, 0, 8], [7, 17, 17]])
+    weight, index = noise(37, 21).to(dtype), torch.tensor([[36, 0, 8], [7, 17, 17]])
     panels = Panels.pack(weight)
     assert torch.equal(panels.rows(index), weight[index].float())
     for outside in (37, -1):  # the first lies in the padding
