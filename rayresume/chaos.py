@@ -75,7 +75,7 @@ def run(
     job, rng = _Job(open_store(run_dir, storage_options), patience), random.Random(seed)
     if (status := job.wait(lambda status: status["stages"], "the run to start")) is None:
         return
-    stages = range(len(status["stages"])) if not stages else stages
+    stages = stages or range(len(status["stages"]))
     if not set(stages) <= set(range(len(status["stages"]))):
         raise UsageError(f"The run has stages 0 to {len(status['stages']) - 1}, not {list(stages)}.")
 

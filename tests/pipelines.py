@@ -63,9 +63,9 @@ def disturbed(pipe, fault, prompts, at, **options):
         return results.result()
 
 
-def killed(pipe, stage, prompts, at, how=signal.SIGKILL, **options):
+def killed(pipe, stage, prompts, at, how=signal.SIGKILL, rank=0, **options):
     """`pipe.generate` with a stage killed on the way. Asserts that the kill was felt."""
     before = len(pipe.stats().recoveries)
-    results = disturbed(pipe, lambda: kill(pipe, stage, how), prompts, at, **options)
+    results = disturbed(pipe, lambda: kill(pipe, stage, how, rank), prompts, at, **options)
     assert [recovery.stage for recovery in pipe.stats().recoveries[before:]] == [stage]
     return results

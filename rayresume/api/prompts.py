@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -59,24 +59,22 @@ class Prompts:
         )
 
     def results(self) -> list[Result]:
-        results = dict(event for event in self._run() if isinstance(event, Finished))
+        results: dict[int, Result] = {}
+        if self.requests:
+            with Call(self._driver, self._order) as call:
+                results.update(call.stored())
+                results.update(event for event in self._drive(call) if isinstance(event, Finished))
         return [results[number] for number in range(len(self.requests))]
 
     def chunks(self) -> Iterator[Chunk]:
-        events = self._run()
-        try:
-            yield from (event for event in events if isinstance(event, Chunk))
-        finally:
-            events.close()
+        if self.requests:
+            with Call(self._driver, self._order) as call:
+                for number, result in call.stored():
+                    yield from Chunker(number).finished(result)
+                yield from (event for event in self._drive(call) if isinstance(event, Chunk))
 
-    def _run(self) -> Generator[Chunk | Finished, None, None]:
-        if not self.requests:
-            return
-        with Call(self._driver, self._order) as call:
-            for finished in call.stored():
-                yield from Chunker(finished.number).finished(finished.result) if self._order.streams else [finished]
-            wanted = ((n, request) for n, request in enumerate(self.requests) if call.before.wants(n))
-            yield from call.drive(call.prepare(n, request) for n, request in wanted)
+    def _drive(self, call: Call) -> Iterator[Chunk | Finished]:
+        return call.drive(call.prepare(n, request) for n, request in enumerate(self.requests) if call.before.wants(n))
 
 
 def _canonical(value: Any) -> bytes:

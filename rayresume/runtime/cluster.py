@@ -18,6 +18,10 @@ log = logging.getLogger("rayresume")
 
 NAMESPACE = "rayresume"
 QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+EMBEDDED = {
+    "max_direct_call_object_size": 1 << 20,  # through the object store, a boundary costs twice as much
+    "worker_niceness": 0,  # the stages are what the user is waiting for
+}
 
 
 class _Connection:
@@ -60,8 +64,7 @@ class _Connection:
                 raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
             return
         with ray_private.loopback_only(), ray_private.no_error_feed():
-            # Larger objects go through the object store, which doubles the cost of a boundary.
-            ray.init("local", include_dashboard=False, _system_config={"max_direct_call_object_size": 1 << 20}, **QUIET)
+            ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
         self._embedded = True
 
     def _release(self) -> None:

@@ -43,8 +43,10 @@ def _unwatched(future: "asyncio.Future[Any]") -> "asyncio.Future[Any]":
 
 def explain(error: RayError) -> StageLostError:
     text = str(error)
+    if isinstance(error, ActorDiedError) and error.actor_init_failed:
+        return StageLostError(text, crashed=True)
     if isinstance(error, RayTaskError):
-        return StageLostError(f"{error.cause!r}\n{error.traceback_str}", crashed=True)
+        return StageLostError(f"{getattr(error, 'cause', error)!r}\n{text}", crashed=True)
     if isinstance(error, OutOfMemoryError) or "running low on memory" in text:
         return StageLostError("killed because its node ran out of memory", crashed=True)
     if isinstance(error, ActorDiedError):
@@ -52,6 +54,4 @@ def explain(error: RayError) -> StageLostError:
             return StageLostError("killed by ray.kill")
         if error.preempted or "its node has died" in text or "node was terminated" in text:
             return StageLostError("its node was preempted" if error.preempted else "its node died")
-        if error.actor_init_failed:
-            return StageLostError(text, crashed=True)
     return StageLostError("its process died", crashed=True)

@@ -175,7 +175,7 @@ def test_another_call_is_refused_by_what_changed(store, change, message):
 @simulated
 async def test_a_folder_with_other_things_where_a_run_would_go_is_left_alone(store):
     store.put("results/thesis.pdf", b"")
-    with pytest.raises(UsageError, match="thesis.pdf but no run.json"):
+    with pytest.raises(UsageError, match=r"thesis\.pdf but no run\.json"):
         await finder().named(store)
     assert list(store.objects) == ["results/thesis.pdf"]
 

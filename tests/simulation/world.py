@@ -48,8 +48,8 @@ class World:
         self.rules = Rules(self.shape, 128, {"eos_token_id": model.EOS, "decoder_start_token_id": 0}, str, model.decode)
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
-        self.has_room, self.drivers, self._paused_until = True, [], 0
-        self.fired, self.story, self.finishes, self._violations = Counter(), [], {}, []
+        self.has_room, self.drivers, self._paused_until, self._stormy = True, [], 0, False
+        self.fired, self.story, self.finishes, self.violations = Counter(), [], {}, []
 
     def _admission(self, number):
         rng = self.rng
@@ -101,7 +101,7 @@ class World:
 
     def check(self, condition, message):
         if not condition:
-            self._violations.append(f"at {self.loop.time():.2f} s, {message}")
+            self.violations.append(f"at {self.loop.time():.2f} s, {message}")
 
     def created(self, key, data):
         """Check a log entry as it lands."""
@@ -144,7 +144,7 @@ class World:
     async def _use(self):
         """Repeat the call until it returns, and salvage when told to."""
         self._stormy, storm, calm_since = True, asyncio.ensure_future(self._storm()), 0
-        while not self._violations:
+        while not self.violations:
             calm_since = self.loop.time() if self._stormy else calm_since
             self.check(self.loop.time() < calm_since + DEADLINE, "the work has not finished, long after the faults")
             for driver in [driver for driver in self.drivers if driver.outcome.done()]:
@@ -166,7 +166,7 @@ class World:
     async def _is_over(self):
         """Let the stragglers end, and read the results back."""
         await asyncio.sleep(self.QUIET + 5)
-        while self.running() and not self._violations and self.loop.time() < 2 * DEADLINE:
+        while self.running() and not self.violations and self.loop.time() < 2 * DEADLINE:
             await asyncio.sleep(1)
         try:
             view = RunView(self.store)
@@ -192,13 +192,13 @@ class World:
             self.loop.run_until_complete(self._use())
             self.ended = self.loop.time()
         finally:
-            violations = list(self._violations)
-            self._wind_up()
+            violations = list(self.violations)
+            self.wind_up()
         if violations:
             raise ViolationError("\n".join([violations[0], *self.story]))
         return self
 
-    def _wind_up(self):
+    def wind_up(self):
         self.loop.set_exception_handler(lambda *_: None)
         for task in asyncio.all_tasks(self.loop):
             task._log_destroy_pending = False

@@ -1,0 +1,41 @@
+"""A real kill for each kind of state that a stage can hold. tests/model covers the architectures in one process."""
+
+import pytest
+
+import rayresume
+from rayresume.runtime.cluster import connection
+from tests.pipelines import killed, stock_tokens
+from tests.tiny import REPRESENTATIVE, tiny_model
+
+PROMPTS = [[(7 * n + at) % 200 + 5 for at in range(5 + 9 * n)] for n in range(3)]
+# A soft-capped window, longrope, compressed KV with experts, ALiBi, recurrent state, and a hybrid.
+KINDS = ("gemma2", "phi3", "deepseek_v3", "bloom", "mamba", "jamba")
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in REPRESENTATIVE if name not in KINDS]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_cluster():
+    connection.acquire().result()
+    yield
+    connection.release().result()
+
+
+def check(model, stage, rank=0, **settings):
+    with rayresume.Pipeline(model, stages=2, max_batch_tokens=16, **settings) as pipe:
+        before = pipe.stats().stages
+        results = killed(pipe, stage, PROMPTS, at=30, rank=rank, max_new_tokens=20)
+        assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, max_new_tokens=20)
+        survivor, replaced = pipe.stats().stages
+        assert replaced.tokens_replayed >= sum(map(len, PROMPTS)) and survivor.workers == before[0].workers
+        assert survivor.tokens_computed <= sum(len(prompt) + 20 for prompt in PROMPTS)
+        return before[1].workers, replaced.workers
+
+
+@pytest.mark.parametrize("model_type", [*KINDS, *OTHERS])
+def test_a_killed_stage_is_replayed(model_type, tmp_path):
+    check(tiny_model(tmp_path, model_type, eos_token_id=None, **REPRESENTATIVE[model_type]), stage=1)
+
+
+def test_a_tensor_parallel_stage_is_replaced_as_a_unit(tmp_path):
+    old, new = check(tiny_model(tmp_path, "llama", eos_token_id=None), stage=1, rank=1, tensor_parallel=2)
+    assert len(new) == 2 and not {worker.pid for worker in old} & {worker.pid for worker in new}

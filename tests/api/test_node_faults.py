@@ -1,0 +1,122 @@
+"""Several raylets on loopback, with GPUs that exist only in Ray's books."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import rayresume
+from rayresume import RayResumeError, chaos
+from rayresume.runtime import ray_private
+from tests.gate import until
+from tests.pipelines import disturbed, stock_tokens
+
+PROMPTS = [[(7 * n + at) % 256 for at in range(10 + n)] for n in range(3)]
+HEALTH = {"health_check_period_ms": 500, "health_check_timeout_ms": 3000, "health_check_failure_threshold": 4}
+
+
+class Nodes:
+    def __init__(self):
+        self.cluster = Cluster(shutdown_at_exit=False)
+
+    def add(self, **resources):
+        with ray_private.loopback_only():
+            return self.cluster.add_node(**resources)
+
+    def remove(self, node_id):
+        (node,) = (node for node in self.cluster.worker_nodes if node.node_id == node_id)
+        self.cluster.remove_node(node, allow_graceful=False)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", folder := tempfile.mkdtemp(prefix="ray"))  # a short path, for its sockets
+        nodes = Nodes()
+        try:
+            nodes.add(num_cpus=0, _system_config=HEALTH | {"health_check_initial_delay_ms": 0, "worker_niceness": 0})
+            for _ in range(2):
+                nodes.add(num_gpus=1)
+            with ray_private.loopback_only():
+                ray.init(nodes.cluster.address, log_to_driver=False)
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.cluster.shutdown()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def pipe(nodes, llama):
+    with rayresume.Pipeline(llama, stages=2, spares=1) as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    return stock_tokens(llama, PROMPTS, max_new_tokens=50)
+
+
+def tokens(results):
+    return [result.token_ids for result in results]
+
+
+def node_of(pipe, stage):
+    return pipe.stats().stages[stage].workers[0].node
+
+
+def test_each_stage_gets_a_gpu_and_one_more_would_be_too_many(pipe, llama):
+    assert node_of(pipe, 0) != node_of(pipe, 1) and ray.cluster_resources()["GPU"] == 2
+    until(lambda: "GPU" not in ray.available_resources())
+    with pytest.raises(RayResumeError, match="Too few GPUs: 3 stages of 1 need 3"):
+        rayresume.Pipeline(llama, stages=3)
+
+
+def test_without_capacity_a_run_stops_after_its_time_and_can_be_resumed(pipe, llama, expected, tmp_path):
+    with pytest.raises(RayResumeError, match="waiting 3 s for a node with 0.5 free GPU") as stopped:  # noqa: RUF043
+        rayresume.generate(llama, PROMPTS, gpus_per_stage=0.5, capacity_timeout=3, run_dir=tmp_path, max_new_tokens=50)
+    assert stopped.value.exit_code == 75 and rayresume.open_run(tmp_path).status()["state"] == "interrupted"
+    assert tokens(pipe.generate(PROMPTS, tmp_path, max_new_tokens=50)) == expected
+
+
+def test_a_spare_takes_over_the_gpu_of_a_dead_process(pipe, expected, tmp_path, monkeypatch):
+    until(lambda: pipe.stats().spares_ready)
+    (old,) = pipe.stats().stages[0].workers
+    monkeypatch.setattr(chaos.socket, "gethostname", lambda: "another machine")  # so that chaos goes through Ray
+
+    def fault():
+        assert chaos.kill(tmp_path, stage=0).pid == old.pid
+
+    assert tokens(disturbed(pipe, fault, PROMPTS, at=30, run_dir=tmp_path, max_new_tokens=50)) == expected
+    (new,) = pipe.stats().stages[0].workers
+    assert "-spare-" in new.name and new.node == old.node and ray.cluster_resources()["GPU"] == 2
+
+
+def test_a_stage_whose_node_dies_waits_for_another_and_says_so(pipe, nodes, expected, tmp_path):
+    def fault():
+        nodes.remove(old)
+        wanted = "a node with 1 free GPU for stage 1"
+        until(lambda: rayresume.open_run(tmp_path).status()["waiting_for"] == wanted)
+        joined.append(nodes.add(num_gpus=1).node_id)
+
+    old, joined = node_of(pipe, 1), []
+    assert tokens(disturbed(pipe, fault, PROMPTS, at=30, run_dir=tmp_path, max_new_tokens=50)) == expected
+    assert [node_of(pipe, 1)] == joined and pipe.stats().stages[1].tokens_replayed > 30
+
+
+def test_a_stage_leaves_a_draining_node_before_it_goes(pipe, nodes, expected):
+    def fault():
+        reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
+        drain = ["drain-node", "--address", nodes.cluster.address, "--node-id", old, *reason]
+        subprocess.run(
+            [sys.executable, "-m", "ray.scripts.scripts", *drain, "--deadline-remaining-seconds", "600"], check=True
+        )
+        until(lambda: pipe.stats().waiting_for)
+
+    old, new = node_of(pipe, 0), nodes.add(num_gpus=1).node_id
+    assert tokens(disturbed(pipe, fault, PROMPTS, at=30, max_new_tokens=50)) == expected
+    assert (node_of(pipe, 0), pipe.stats().recoveries[-1].cause) == (new, "its node is being drained")
