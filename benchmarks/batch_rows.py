@@ -26,7 +26,7 @@ from rayresume.journal.local_store import LocalStore
 from tests.instant import InstantDriver
 
 NEAR_THE_END = 0.99
-OPTIONS = {"max_new_tokens": 4}
+OPTIONS = {"max_new_tokens": 2}
 
 
 def write_input(path: Path, rows: int) -> None:

@@ -1,7 +1,8 @@
 """What a model's stages take, and how many it needs. The arithmetic of both `plan` and `stages="auto"`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -93,26 +94,24 @@ class Sizing:
     def _fits(self, split: Sequence[range], gpu_bytes: float) -> bool:
         return all(self.spare_bytes(part, gpu_bytes) > 0 for part in split)
 
-    def _splits(self, most: float = math.inf) -> Iterator[list[range]]:
+    def _fewest(self, good: Callable[[list[range]], bool], most: float = math.inf) -> list[range]:
+        """The split into the fewest stages that is good, or failing that the one into the most."""
         shape = self.shape
         possible = len(shape.layers) if shape.cuts is None else len({0, *shape.cuts})
-        return (partition(shape, count) for count in range(1, int(max(1, min(most, possible))) + 1))
+        counts = range(1, int(min(most, possible)))
+        return partition(shape, 1 + bisect_left(counts, True, key=lambda count: good(partition(shape, count))))
 
     def _choose(self, gpus: Gpus) -> list[range]:
         most = math.inf if gpus.most is None else gpus.most * math.floor(1 / self.share + 1e-9) // self.ranks
-        tried = []
-        for split in self._splits(most):
-            if self.is_roomy(split, gpus.smallest):
-                return split
-            tried.append(split)
-        return max(tried, key=lambda split: min(self.spare_bytes(part, gpus.smallest) for part in split))
+        return self._fewest(lambda split: self.is_roomy(split, gpus.smallest), most)
 
     def _refusal(self, split: list[range], gpus: Gpus) -> str:
         heaviest = max(map(self.weight_bytes, split))
         room = max(0, (gpus.largest * USABLE - RESERVE) * self.share)
-        enough = next((len(other) for other in self._splits() if self._fits(other, gpus.smallest)), None)
+        better = self._fewest(lambda other: self._fits(other, gpus.smallest))
         cure = "No split fits: use larger GPUs or tensor_parallel."
-        if enough:
+        if self._fits(better, gpus.smallest):
+            enough = len(better)
             cure = f"It needs at least {enough} stages, on {math.ceil(enough * self.ranks * self.share)} such GPUs"
             cure += "." if gpus.most is None else f", and there can be {gpus.most}."
         return (

@@ -1,0 +1,149 @@
+"""The files in cluster/, as far as they can be checked without a cloud."""
+
+import os
+import re
+import shlex
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import botocore.session
+import pytest
+import ray
+import typer.main
+import yaml
+from botocore.validate import validate_parameters
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.scripts.scripts import cli as ray_cli
+
+from rayresume.cli import app
+from rayresume.runtime import autoscaler
+from tests.cluster.metadata import spot_notice
+
+ROOT = Path(__file__).parents[2]
+LAUNCHED = ["aws.yaml", "gcp.yaml", "own-machines.yaml"]
+
+
+def load(name):
+    return yaml.safe_load((ROOT / "cluster" / name).read_text())
+
+
+def check_command(words):
+    """Have Ray's or our own parser read a command line, without running it."""
+    command, words = {"ray": ray_cli, "rayresume": typer.main.get_command(app)}[words[0]], words[1:]
+    while hasattr(command, "commands"):
+        command, words = command.commands[words[0]], words[1:]
+    _, rest, _ = command.make_parser(command.context_class(command)).parse_args(list(words))
+    assert not rest
+
+
+def check_commands(text):
+    """Every call of `ray` or `rayresume` in some shell text. Returns their count."""
+    calls = re.findall(r"(?:^|&& |-- |retry\.sh )(?=(ray(?:resume)? [^&#|>\n]*))", re.sub(r"\\\n\s*", "", text), re.M)
+    for call in calls:
+        check_command(shlex.split(call))
+    for path in re.findall(r"cluster/[\w.-]*\w", text):
+        assert (ROOT / path).exists(), path
+    return len(calls)
+
+
+@pytest.mark.parametrize("wrong", ["ray start --hed", "ray strat", "x && rayresume run --ouput y", "cluster/none.sh"])
+def test_the_check_of_commands_can_fail(wrong):
+    with pytest.raises(Exception, match=r"hed|strat|ouput|none"):
+        check_commands(wrong)
+
+
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_ray_up_files(name):
+    config = prepare_config(load(name))
+    validate_config(config)
+    commands = [command for key, value in config.items() if key.endswith("_commands") for command in value]
+    script = "\n".join(commands)
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assert check_commands(script) == 4
+    assert config["auth_mode"] == "token" and config["file_mounts"] == {"~/rayresume": "."}
+    assert "0.0.0.0" not in yaml.dump(config) and "--dashboard-host=127.0.0.1" in script
+    assert "cluster/setup.sh" in config["worker_setup_commands"][0]
+    assert autoscaler.of_launcher(config).gpus == (None if name == "own-machines.yaml" else 8)
+
+
+def test_aws_nodes_are_valid_requests_to_ec2():
+    request = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    head, gpu = (kind["node_config"] for kind in load("aws.yaml")["available_node_types"].values())
+    for node in (head, gpu):
+        validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, request)
+        assert node["SecurityGroupIds"]  # or Ray opens SSH to the world
+    assert "InstanceMarketOptions" not in head and gpu["InstanceMarketOptions"] == {"MarketType": "spot"}
+
+
+def test_the_ray_job():
+    job = load("rayjob.yaml")["spec"]
+    cluster = job["rayClusterSpec"]
+    assert check_commands(job["entrypoint"]) == 1 and job["backoffLimit"] > 0
+    assert cluster["authOptions"] == {"mode": "token"} and cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert f"ray=={cluster['rayVersion']}" in (ROOT / "cluster/constraints.txt").read_text().split()
+
+    # Ray's own reading of it, which also validates it, finds the same workers as ours.
+    derived = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "b"}, "spec": cluster})
+    assert autoscaler.of_kuberay(cluster).workers == autoscaler.of_launcher(derived).workers[1:] == [(8, 1, "L40S")]
+
+
+def test_the_pinned_versions_are_the_tested_ones():
+    pins = dict(line.split("==") for line in (ROOT / "cluster/constraints.txt").read_text().splitlines()[1:])
+    assert pins == {name: version(name).partition("+")[0] for name in ("ray", "torch", "transformers")}
+
+
+@pytest.mark.parametrize("name", ["setup.sh", "rayjob.yaml"])
+def test_ray_knows_the_health_check_settings(name):
+    settings = re.findall(r"RAY_(health_check\w+)", (ROOT / "cluster" / name).read_text())
+    server = (Path(ray.__file__).parent / "core/src/ray/gcs/gcs_server").read_bytes()
+    assert len(settings) == 3 and all(f"RAY_{setting}\0".encode() in server for setting in settings)
+
+
+@pytest.mark.parametrize("page", ["batch.md", "clusters.md"])
+def test_the_commands_in_the_docs_exist(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert check_commands("\n".join(blocks)) > 5
+
+
+def fake_program(folder, name, script):
+    """An environment whose PATH starts with this program."""
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    return os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "HOME": str(folder)}
+
+
+def test_setup_installs_this_checkout_and_can_be_repeated(tmp_path):
+    env = fake_program(tmp_path, "uv", 'echo "$@" >>~/calls')
+    for _ in range(2):
+        subprocess.run(["bash", ROOT / "cluster/setup.sh", "gs://a b/c", "gcsfs"], env=env, check=True)
+    assert f"--editable {ROOT} gcsfs" in (tmp_path / "calls").read_text()
+    assert (tmp_path / ".bashrc").read_text().count("\n") == 1
+    said = subprocess.check_output(
+        ["bash", "-c", "source ~/.bashrc; printenv RAYRESUME_STORE PATH"], env=env, text=True
+    )
+    assert said.startswith(f"gs://a b/c\n{tmp_path}/rayresume-venv/bin:")
+
+
+@pytest.mark.parametrize(
+    ("endings", "code", "attempts"),
+    [("75 137 0", 0, 3), ("75 3 1", 0, 2), ("2 0", 2, 1), ("1 0", 1, 1), ("75 75 75 0", 75, 3)],
+)
+def test_retry_repeats_only_what_is_resumable(tmp_path, endings, code, attempts):
+    env = fake_program(tmp_path, "driver", "shift $(wc -l <~/calls); echo >>~/calls; exit $1")
+    (tmp_path / "calls").touch()
+    command = ["bash", ROOT / "cluster/retry.sh", "driver", *endings.split()]
+    assert subprocess.run(command, env=env | {"RETRY_PAUSE": "0", "RETRY_ATTEMPTS": "3"}).returncode == code
+    assert (tmp_path / "calls").read_text() == "\n" * attempts
+
+
+@pytest.mark.parametrize(("cloud", "seconds"), [("aws", 120), ("gcp", 30)])
+def test_a_spot_notice_becomes_a_drain(tmp_path, cloud, seconds):
+    env = fake_program(tmp_path, "ray", 'printf "%s\\n" "$@" >>~/calls')
+    with spot_notice(cloud, "127.0.0.1:1") as (watcher, server):
+        subprocess.run(watcher, env=env, check=True, timeout=120)
+    words = (tmp_path / "calls").read_text().splitlines()
+    check_command(["ray", *words])
+    assert server.looks == server.quiet_looks + 1 and f"--deadline-remaining-seconds={seconds}" in words
+    assert f"spot_notice.py {cloud} --address=" in load(f"{cloud}.yaml")["worker_start_ray_commands"][-1]

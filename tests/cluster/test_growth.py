@@ -1,0 +1,122 @@
+"""What a driver makes of a cluster that has yet to grow. tests/cluster/test_jobs.py has a real one."""
+
+import json
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import ray
+import yaml
+
+from rayresume.core.shape import Layer, Shape
+from rayresume.core.sizing import GIB, Sizing
+from rayresume.errors import ResumableError, UsageError
+from rayresume.runtime import autoscaler, cluster, fitting, ray_private
+from rayresume.runtime.autoscaler import Limits, NodeType
+
+HEAD = NodeType(1, 0)
+SIXTY_GIB = Shape("fake", (Layer(GIB, GIB, 64),) * 30, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """A cluster that is only a head, with the autoscaler that the test gives it."""
+    head = {"NodeID": "h", "Alive": True, "NodeManagerAddress": "head", "Resources": {"node:__internal_head__": 1}}
+    world = SimpleNamespace(nodes=[head], limits=None)
+    monkeypatch.setattr(ray, "nodes", lambda: world.nodes)
+    monkeypatch.setattr(ray, "cluster_resources", lambda: world.nodes[-1]["Resources"])
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(gcs_address="", get_node_id=lambda: "h"))
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "head")
+    monkeypatch.setattr(ray_private, "declared_gpus", lambda: None)
+    monkeypatch.setattr(autoscaler, "limits", lambda _: world.limits)
+    monkeypatch.setattr(fitting, "_measure", lambda nodes: [40 * GIB for _ in nodes])
+    world.add = lambda **resources: world.nodes.append(head | {"NodeManagerAddress": "w", "Resources": resources})
+    return world
+
+
+def test_the_most_gpus():
+    workers = [NodeType(4, 1), NodeType(2, 8), NodeType(9, 0), NodeType(0, None)]
+    assert [Limits(NodeType(1, 1), workers, most).gpus for most in (None, 3, 0)] == [21, 18, 1]
+    assert Limits(HEAD, [*workers, NodeType(1, None)]).gpus is None
+
+
+def test_gpus_that_may_come_count(world):
+    world.limits = Limits(HEAD, [NodeType(4, 1)])
+    assert cluster.gpus_per_worker(None, 4, 1) == 1
+    with pytest.raises(UsageError, match="can't grow past 4"):
+        cluster.gpus_per_worker(None, 5, 1)
+    world.limits = Limits(HEAD, [NodeType(4, 0)])
+    assert cluster.gpus_per_worker(None, 5, 1) == 0
+
+
+def test_a_standing_cluster_may_get_its_workers_by_hand(world, monkeypatch, caplog):
+    with pytest.raises(UsageError, match="Too few GPUs"):
+        cluster.gpus_per_worker(1, 2, 1)
+    monkeypatch.setenv("RAY_ADDRESS", "head:6379")
+    assert cluster.gpus_per_worker(1, 2, 1) == 1
+    assert cluster.gpus_per_worker(None, 2, 1) == 0 and "set gpus_per_stage" in caplog.text
+
+
+def test_auto_goes_by_the_declared_gpus(world):
+    world.limits = Limits(HEAD, [NodeType(8, 1, "L4"), NodeType(2, 0)])
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)) == 4
+    with pytest.raises(UsageError, match="does not fit"):
+        fitting.fit(Sizing(SIXTY_GIB, 4096), 2, 0)
+
+
+def test_auto_waits_to_see_a_gpu_of_unknown_size(world, monkeypatch):
+    world.limits = Limits(HEAD, [NodeType(8, 1)])
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), 3, 0)) == 3
+    with pytest.raises(ResumableError, match="for a node with a GPU"):
+        fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)
+    monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: world.add(GPU=1)))
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 60)) == 2
+
+
+def test_cpus_with_too_little_memory_are_refused_unless_more_may_come(world):
+    world.add(CPU=8, memory=40 * GIB)
+    with pytest.raises(UsageError, match=r"60\.0 GiB, for 40\.0 GiB"):
+        fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)
+    world.limits = Limits(HEAD, [NodeType(8, 0)])
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)) == 2
+
+
+def test_kuberay_s_groups_come_from_the_api_server(tmp_path, monkeypatch):
+    job = yaml.safe_load((Path(__file__).parents[2] / "cluster/rayjob.yaml").read_text())
+
+    class ApiServer(BaseHTTPRequestHandler):
+        def do_GET(self):
+            right = (self.path, self.headers["Authorization"]) == (
+                "/apis/ray.io/v1/namespaces/n/rayclusters/c",
+                "Bearer t",
+            )
+            self.send_response(200 if right else 403)
+            self.end_headers()
+            self.wfile.write(json.dumps({"spec": job["spec"]["rayClusterSpec"]}).encode())
+
+    certify = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out ca.crt -subj /CN=api"
+    )
+    subprocess.run([*certify.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+    (tmp_path / "namespace").write_text("n")
+    (tmp_path / "token").write_text("t\n")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "ca.crt", tmp_path / "key")
+    with HTTPServer(("127.0.0.1", 0), ApiServer) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        monkeypatch.setattr(autoscaler, "SERVICE_ACCOUNT", tmp_path)
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))
+        monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start")
+        monkeypatch.setenv("RAY_CLUSTER_NAME", "c")
+        allowed = autoscaler.limits("")
+        (tmp_path / "token").write_text("another")
+        forbidden = autoscaler.limits("")
+        server.shutdown()
+    assert allowed.workers == [(8, 1, "L40S")] and allowed.gpus == 8
+    assert forbidden.gpus is None
