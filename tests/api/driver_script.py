@@ -1,4 +1,4 @@
-"""A user's program, for tests to kill: python -m tests.api.driver_script MODEL RUN_DIR STAGES GATE_FOLDER GATE_LENGTH"""
+"""A program for tests to kill: python -m tests.api.driver_script MODEL RUN_DIR STAGES GATE_FOLDER GATE_LENGTH"""
 
 import sys
 

@@ -1,0 +1,127 @@
+"""What the journal and the driver cost when nothing fails: `python -m benchmarks.journal [cost] [driver]`."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+import psutil
+
+import rayresume
+from benchmarks.workloads import WORKLOADS, requests
+from tests.minio import Minio
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY = {"temperature": 0, "ignore_eos": True}
+NOWHERE = "memory://runs"  # no stage can see it, so none records, and commits stay in the driver's memory
+
+
+@contextlib.contextmanager
+def store(url: str) -> Iterator[None]:
+    with mock.patch.dict(os.environ, RAYRESUME_STORE=url):
+        yield
+
+
+def as_requests(workload: list[tuple[list[int], int]]) -> list[rayresume.Request]:
+    return [rayresume.Request(prompt, max_new_tokens=new) for prompt, new in workload]
+
+
+def thread_seconds(pid: int) -> dict[int, float]:
+    """Each thread's time on a CPU, to the nanosecond."""
+    seconds = {}
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread.id}/schedstat") as stats:  # noqa: PTH123
+            seconds[thread.id] = int(stats.read().split()[0]) / 1e9
+    return seconds
+
+
+def cost(model: str, rounds: int) -> None:
+    """Throughput with each store over that with none, and, as that is within the noise, the CPU time behind it."""
+    work, cores = as_requests(WORKLOADS["mixed"]), len(os.sched_getaffinity(0))
+    with (
+        Minio() as minio,
+        tempfile.TemporaryDirectory() as disk,
+        rayresume.Pipeline(model, stages=2, storage_options=minio.storage_options, progress=False) as pipe,
+    ):
+        stores = {"none": NOWHERE, "disk": disk, "minio": minio.url("runs")}
+        pids = [os.getpid(), minio.pid, *(stage.workers[0].pid for stage in pipe.stats().stages)]
+        measured: dict[str, list[tuple[float, float, float]]] = {name: [] for name in stores}
+        for url in stores.values():
+            with store(url):
+                pipe.generate(work[:4], **GREEDY)
+        for number in range(rounds):
+            for name in [*stores, *stores][number % 3 :][:3]:
+                before, began = list(map(thread_seconds, pids)), time.perf_counter()
+                with store(stores[name]):
+                    pipe.generate(work, **GREEDY)
+                seconds = time.perf_counter() - began
+                driver, server, *stages = (
+                    sorted(now - then.get(thread, 0) for thread, now in thread_seconds(pid).items())
+                    for pid, then in zip(pids, before, strict=True)
+                )
+                # A stage's busiest threads run the model. The rest are Ray's and the journal's.
+                beside = sum(driver) + sum(sum(threads[:-cores]) for threads in stages)
+                measured[name].append((seconds, beside / seconds / cores, sum(server) / seconds / cores))
+
+    for name in ("disk", "minio"):
+        pairs = list(zip(measured["none"], measured[name], strict=True))
+        ratios = [without[0] / with_[0] for without, with_ in pairs]
+        report(
+            store=name,
+            throughput_ratio=statistics.median(ratios),
+            least=min(ratios),
+            most=max(ratios),
+            journal_share_of_all_cpus=statistics.median(with_[1] - without[1] for without, with_ in pairs),
+            minio_share_of_all_cpus=statistics.median(with_[2] for _, with_ in pairs),
+        )
+
+
+def driver(model: str, rounds: int) -> None:
+    """The driver's CPU time for each step with 256 requests decoding: its own work, and with Ray's calls."""
+    from rayresume.core.scheduler import Scheduler
+
+    spent, steps = [0.0], [0]
+
+    def timed(method):
+        def call(*args):
+            began = time.thread_time()
+            answer = method(*args)
+            spent[0] += time.thread_time() - began
+            steps[0] += method.__name__ == "absorb"
+            return answer
+
+        return call
+
+    work = as_requests(requests([(1, 40)] * 256))
+    with (
+        rayresume.Pipeline(model, stages=2, progress=False) as pipe,
+        mock.patch.multiple(Scheduler, schedule=timed(Scheduler.schedule), absorb=timed(Scheduler.absorb)),
+    ):
+        began = time.process_time()
+        pipe.generate(work, **GREEDY)
+        whole = time.process_time() - began
+    report(steps=steps[0], scheduler_ms_a_step=1e3 * spent[0] / steps[0], process_ms_a_step=1e3 * whole / steps[0])
+
+
+def report(**figures: object) -> None:
+    rounded = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}
+    print(json.dumps(rounded), flush=True)
+
+
+if __name__ == "__main__":
+    parts = {"cost": cost, "driver": driver}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=6)
+    arguments = parser.parse_args()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    logging.getLogger("rayresume").setLevel(logging.ERROR)
+    for part in arguments.parts:
+        parts[part](arguments.model, arguments.rounds)
