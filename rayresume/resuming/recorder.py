@@ -67,7 +67,7 @@ class Recorder:
                 raise UsageError(
                     "resumable() can't record gradients. Use torch.no_grad() or torch.inference_mode() around the call."
                 )
-            self._saver.audit()
+            self._saver.begin_pass()
             self._policy.begin_pass()
             if self._progress:
                 self._progress.begin_pass()
@@ -165,7 +165,7 @@ class Recorder:
             self._run_always(frame, str(error))
             return
         if record:
-            self._saver.add(frame.address, record, seconds, epoch)
+            self._saver.add(frame.address, record, before.modules, seconds, epoch)
 
     def _run_always(self, frame: Frame, reason: str) -> None:
         frame.before = None

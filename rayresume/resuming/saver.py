@@ -12,7 +12,7 @@ from rayresume.errors import StoreError
 from rayresume.resuming.policy import MIB
 from rayresume.resuming.records import Record, Shelf
 from rayresume.resuming.snapshot import Surroundings
-from rayresume.resuming.weights import identify
+from rayresume.resuming.weights import Weights
 
 log = logging.getLogger("rayresume")
 
@@ -34,18 +34,20 @@ class Saver:
         self._last_save = time.monotonic()
         self._next_attempt = 0.0
         self._unaudited: list[str] = []
+        self._reached: set[int] = set()  # The modules that those calls could have changed.
         self._in_full: dict[str, str] | None = None
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False
         self._deferred: list[Callable[[], None]] = []
 
-    def add(self, address: str, record: Record, seconds: float, epoch: int) -> None:
+    def add(self, address: str, record: Record, modules: set[int], seconds: float, epoch: int) -> None:
         with self._exclusive():
             if self._closed or epoch != self.epoch:
                 return
             self.shelf.add(address, record)
             self._unaudited.append(address)
+            self._reached |= modules
             if self._due():
                 self._save()
             if address in self.shelf.unsaved:
@@ -61,9 +63,9 @@ class Saver:
         with self._exclusive():
             self.shelf.supersede(address)
 
-    def audit(self) -> None:
+    def begin_pass(self) -> None:
         with self._exclusive():
-            self._audit()
+            self._audit(whole_model=True)
 
     def save_if_due(self) -> None:
         if self.shelf.unsaved and self._due():
@@ -122,17 +124,19 @@ class Saver:
             self._shed()
         return wanted and now >= self._next_attempt
 
-    def _audit(self) -> None:
+    def _audit(self, whole_model: bool) -> None:
         """Snapshots take weights and settled tensors to be constant. If they weren't, the records since are void."""
-        weights = identify(self._model)
-        if self.surroundings.settled.changed() or weights != self.surroundings.weights:
+        weights = old = self.surroundings.weights
+        if whole_model or old.changed(self._reached):
+            weights = Weights(self._model)
+        if self.surroundings.settled.changed() or (weights.digest, weights.versions) != (old.digest, old.versions):
             if self._unaudited:
                 log.info("Not saving the last %d calls: weights or a cache changed in place.", len(self._unaudited))
             self.shelf.drop(self._unaudited)
             self.epoch += 1
             self._stamp(self._in_full or {})
             self._in_full = None
-        self._unaudited = []
+        self._unaudited, self._reached = [], set()
         self.surroundings.weights = weights
         self.surroundings.settled.forget()
 
@@ -142,7 +146,7 @@ class Saver:
 
     def _save(self) -> None:
         if self.shelf.unsaved:
-            self._audit()
+            self._audit(whole_model=False)
             self._stamp(self.weights_in_full())
         count = len(self.shelf.unsaved)
         try:

@@ -66,6 +66,8 @@ class Snapshot:
         self.nodes: list[Node] = []
         self.digests: dict[int, str] = {}
         self.pointers: dict[int, int] = {}
+        self.modules: set[int] = set()
+        """The ids of those whose weights the call can reach."""
         self.hooks: list[int] = []
         self.random = randomness.global_states()
         self.roots: list[Any] = []
@@ -133,7 +135,8 @@ class Snapshot:
             return value
         index = self.indices.get(id(value))
         if index is None:
-            if type(value) is nn.Parameter and (weight := self.surroundings.weights.parameters.get(id(value))):
+            if type(value) is nn.Parameter and (weight := self.surroundings.weights.in_memory.get(id(value))):
+                self.modules.add(weight[2])
                 return "name", weight[0]
             mutable = isinstance(value, (nn.Module, torch.Tensor, dict, list))
             if not mutable and (encoded := values.encode_immutable(value, self._value)):
@@ -199,17 +202,19 @@ class Snapshot:
             self.surroundings.classes[cls] = code.class_digest(cls)
         if module._forward_pre_hooks or module._forward_hooks:
             self._check_hooks(module._forward_pre_hooks, module._forward_hooks)
-        if id(module) in weights.unknown:
-            self._give_up(f"the weight {weights.unknown[id(module)]} can't be read")
+        self.modules.add(id(module))
+        held = weights.held.get(id(module), ())
+        for weight in held:
+            if weight.sample is None:
+                self._give_up(f"the {weight.name} of a {cls.__name__} can't be read")
         if "_orig_mod" in module._modules and code.in_library(cls):  # What `torch.compile` wraps is all that counts.
             state = {}
         elif "_hf_hook" in state:
             state = self._without_accelerate(module)
         parts = self._attributes(module._modules) if module._modules else {}
-        if id(module) not in weights.buffers:  # Not part of the model, so nothing else identifies its weights.
+        if id(module) not in weights.held:  # Not part of the model, so nothing else identifies its weights.
             parts |= self._attributes(module._parameters)
-        packed = weights.buffers.get(id(module), ())
-        buffers = self._attributes(module._buffers, frozenset(packed)) if module._buffers else {}
+        buffers = self._attributes(module._buffers, frozenset(each.name for each in held)) if module._buffers else {}
         form = tuple(parts.items()), tuple(buffers)
         return Node("module", self.surroundings.classes[cls], form, buffers, self._attributes(state, _BOOKKEEPING))
 

@@ -2,11 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -20,69 +19,92 @@ SAMPLE_BYTES = 512
 MOST_BYTES_IN_FULL = 4 * 2**30
 
 
-@dataclass
+class Holder(NamedTuple):
+    """A module that may hold weights, and the accelerate hook that offloads them, with that hook's own path."""
+
+    module: nn.Module
+    path: str
+    hook: Any = None
+    hook_path: str = ""
+
+
+class Weight(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    sample: str | None
+    """None if it can't be read."""
+    version: int
+    """Moves when it is changed in place, even between the samples. Only meaningful within a process."""
+
+
 class Weights:
-    digest: str = ""
-    versions: int = 0
-    """Moves when a weight is changed in place, even between the samples."""
-    buffers: dict[int, list[str]] = field(default_factory=dict, compare=False)
-    """For the id of every module covered, its buffers that count as weights. The others are state."""
-    parameters: dict[int, tuple[str, torch.Tensor]] = field(default_factory=dict, compare=False)
-    """Those in memory and their names, by id."""
-    storages: set[tuple[torch.device, int]] = field(default_factory=set, compare=False)
-    unknown: dict[int, str] = field(default_factory=dict, compare=False)
-    """By module id, the name of a weight that could not be read."""
+    """The weights of a model at one moment. Modules are looked up by id."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self.held: dict[int, list[Weight]] = {}
+        self.in_memory: dict[int, tuple[str, torch.Tensor, int]] = {}
+        """For a tensor's id: its name, itself, and its module."""
+        self._holders: dict[int, Holder] = {}
+        if model is not None:
+            self._visit(Holder(model, ""))
+        described = [(key, weight[:-1]) for key, held in self.held.items() for weight in held]
+        self.digest = digest_json([(self._holders[key].path, *weight) for key, weight in described])
+        self.versions = sum(weight.version for held in self.held.values() for weight in held)
+        ordinary = [tensor for _, tensor, _ in self.in_memory.values() if is_ordinary(tensor) and tensor.numel()]
+        self.storages = set(map(storage_of, ordinary))
+
+    def changed(self, modules: Iterable[int]) -> bool:
+        """Whether the weights that these modules hold directly have changed since."""
+        return any(_read(self._holders[key]) != self.held[key] for key in modules if key in self.held)
 
     def in_full(self) -> dict[str, str]:
         """The sampled weights that are in memory, read in full if there are few. Too slow to do for every pass.
 
         The key stands for their names, so two results contradict each other only where their keys agree.
         """
-        large = {
-            name: each for name, each in self.parameters.values() if is_ordinary(each) and each.nbytes > WHOLE_BYTES
-        }
-        if sum(each.nbytes for each in large.values()) > MOST_BYTES_IN_FULL:
+        ordinary = {name: tensor for name, tensor, _ in self.in_memory.values() if is_ordinary(tensor)}
+        large = {name: tensor for name, tensor in ordinary.items() if tensor.nbytes > WHOLE_BYTES}
+        if sum(tensor.nbytes for tensor in large.values()) > MOST_BYTES_IN_FULL:
             return {}
-        return {digest_json(list(large)): digest_json([digest(each) for each in large.values()])}
+        return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])}
 
-
-def identify(root: nn.Module) -> Weights:
-    weights, entries = Weights(), []
-
-    def visit(module: nn.Module, path: str, owner: tuple[Any, str] | None) -> None:
-        packed = weights.buffers[id(module)] = []
-        hook = next((hook for hook in accelerate_hooks(module) if getattr(hook, "offload", False)), None)
-        owner = (hook, path) if hook else owner
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is None:
-                continue
-            source = owner
-            if name in module._buffers:
-                if not (owner and owner[0].offload_buffers) or name in module._non_persistent_buffers_set:
-                    source = None
-                    if nn.parameter.is_lazy(tensor) or tensor.is_floating_point() or tensor.numel() <= WHOLE_BYTES:
-                        continue
-                packed.append(name)  # Offloaded, or large and integer, as quantized weights are.
-            if nn.parameter.is_lazy(tensor):
-                continue
-            if source:
-                sample = _sample_offloaded(source[0].weights_map, (path + name).removeprefix(source[1]))
-            else:
-                sample = _sample_tensor(tensor)
-                weights.versions += version(tensor)
-                if sample is not None:
-                    weights.parameters[id(tensor)] = path + name, tensor
-                if is_ordinary(tensor) and tensor.numel():
-                    weights.storages.add(storage_of(tensor))
-            if sample is None:
-                weights.unknown[id(module)] = path + name
-            entries.append((path + name, str(tensor.dtype), tuple(tensor.shape), sample))
+    def _visit(self, holder: Holder) -> None:
+        module, path = holder.module, holder.path
+        for hook in accelerate_hooks(module) if "_hf_hook" in vars(module) else ():
+            holder = Holder(module, path, hook, path) if getattr(hook, "offload", False) else holder
+        self._holders[id(module)], self.held[id(module)] = holder, _read(holder)
+        for name, tensor, offloaded in _weights_of(holder):
+            if not offloaded and not tensor.is_meta:
+                self.in_memory[id(tensor)] = path + name, tensor, id(module)
+        inherited = holder[2:] if holder.hook and holder.hook.place_submodules else ()
         for name, child in module._modules.items():
-            if child is not None and id(child) not in weights.buffers:
-                visit(child, f"{path}{name}.", owner if owner and owner[0].place_submodules else None)
+            if child is not None and id(child) not in self.held:
+                self._visit(Holder(child, f"{path}{name}.", *inherited))
 
-    visit(root, "", None)
-    weights.digest = digest_json(entries)
+
+def _weights_of(holder: Holder) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Each with whether it is offloaded. A buffer is state, unless it is offloaded or looks like a quantized weight."""
+    module, hook = holder.module, holder.hook
+    for name, parameter in module._parameters.items():
+        if parameter is not None and not nn.parameter.is_lazy(parameter):
+            yield name, parameter, hook is not None
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not nn.parameter.is_lazy(buffer):
+            offloaded = bool(hook and hook.offload_buffers) and name not in module._non_persistent_buffers_set
+            if offloaded or (not buffer.is_floating_point() and buffer.numel() > WHOLE_BYTES):
+                yield name, buffer, offloaded
+
+
+def _read(holder: Holder) -> list[Weight]:
+    weights = []
+    for name, tensor, offloaded in _weights_of(holder):
+        if offloaded:
+            key = (holder.path + name).removeprefix(holder.hook_path)
+            sample, edits = _sample_offloaded(holder.hook.weights_map, key), 0
+        else:
+            sample, edits = _sample_tensor(tensor), version(tensor)
+        weights.append(Weight(name, str(tensor.dtype), tuple(tensor.shape), sample, edits))
     return weights
 
 

@@ -223,7 +223,7 @@ def test_weights_that_cannot_be_read_are_not_trusted(tmp_path, caplog):
         return model
 
     assert resume(build, work, tmp_path, LAST) == ["", "1", *REST[1:]]
-    assert "1.elsewhere can't be read" in caplog.text
+    assert "elsewhere of a Residual can't be read" in caplog.text
 
 
 def test_a_call_that_drew_random_numbers_needs_the_same_seed(tmp_path):

@@ -253,6 +253,16 @@ def test_a_call_that_changes_weights_runs_again(every, tmp_path):
     assert not skipped(tmp_path, grow, lambda: (0,), then, every=every)
 
 
+def test_a_call_that_changes_a_weight_it_is_handed_runs_again(tmp_path):
+    def build():
+        return nn.ModuleList([Step(lambda self, y, weight: weight.data.add_(1) is None), nn.Linear(4, 4)])
+
+    def work(model):
+        return model[0](model[1].weight), model[1](torch.ones(4))
+
+    assert "0" in resume(build, work, tmp_path, ("1", 0), every=0)
+
+
 def test_a_call_that_is_handed_a_file_or_a_callback_runs_again(tmp_path):
     for argument in (io.StringIO, lambda: lambda: None):
 

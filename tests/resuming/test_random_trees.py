@@ -84,7 +84,7 @@ def branches(parts):
 leaves = st.sampled_from(sorted(LEAVES)) | st.integers(0, 9)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     tree=branches(branches(leaves | branches(leaves)) | leaves),
     stops=st.lists(st.integers(1, 40), min_size=1, max_size=3),

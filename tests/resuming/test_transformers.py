@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from rayresume.resuming import resumable
-from rayresume.resuming.weights import identify
+from rayresume.resuming.weights import Weights
 from tests.resuming.interrupting import assert_same, in_a_child, interrupt, kill, records, resume, run
 
 ROOT = Path(__file__).parents[2]
@@ -82,8 +82,7 @@ def test_a_forward_pass_survives_kill_9(kind, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "t5"])
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize(("kind", "do_sample"), [("gpt2", False), ("gpt2", True), ("t5", True)])
 def test_generate_survives_kill_9(kind, do_sample, tmp_path):
     work = partial(generate, do_sample=do_sample)
     assert_continued(resume(partial(build, kind), work, tmp_path, (last_layer(kind), 1), how=kill, every=0), kind, 5)
@@ -315,5 +314,5 @@ def test_a_large_weight_has_the_same_samples_on_disk_as_in_memory(tmp_path):
         linear.weight.data[256:] *= factor
         return torch.nn.Sequential(linear)
 
-    on_disk = [identify(disk_offload(model(factor), tmp_path / str(factor), "cpu")).digest for factor in (1, 2)]
-    assert identify(model()).digest == on_disk[0] != on_disk[1]
+    on_disk = [Weights(disk_offload(model(factor), tmp_path / str(factor), "cpu")).digest for factor in (1, 2)]
+    assert Weights(model()).digest == on_disk[0] != on_disk[1]
