@@ -10,6 +10,7 @@ SHARED_KV = {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv
 INKLING = {"layer_types": ["hybrid_sliding", "hybrid"] * 2}
 INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 UNTIED = {"index_n_heads": 32}  # with few heads many scores are 0, and the top ones are arbitrary
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 
 FEATURES = {
     "bailing_hybrid": {"layer_group_size": 2},
@@ -26,6 +27,7 @@ FEATURES = {
     "gemma3n_text": SHARED_KV,
     "gemma4_text": SHARED_KV,
     "gemma4_unified_vision": {"mm_embed_dim": 32, "output_proj_dims": 32},
+    "glm4v_text": SECTIONS,
     "glm_moe_dsa": UNTIED | {"indexer_types": ["full", "shared"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": HYBRID,
@@ -47,6 +49,8 @@ FEATURES = {
     "mellum": WINDOWS,
     "ministral": HEAD,
     "qwen2": {"use_sliding_window": True, "max_window_layers": 2},
+    "qwen2_5_vl_text": SECTIONS,
+    "qwen2_vl_text": SECTIONS,
     "qwen4_exp_text": INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 2},
     "sarvam_mla": ALL_HEADS,
     "xlm": {"causal": True},

@@ -32,18 +32,17 @@ def assemble(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement,
                 return Packed(loaded, support.exact)
             except Unpackable as error:
                 if support.general is None:
-                    raise ModelError(f"This {anatomy.model_type!r} is not supported, because {error}.") from error
+                    raise ModelError(f"The model can't be packed, because {error}.") from error
                 notes.append(f"This model runs one sequence at a time, because {error}.")
         assert support.general
         return General(loaded, support.general, notes)
 
 
 def _arithmetic(anatomy: Anatomy, placement: Placement) -> torch.dtype:
-    if placement.dtype == "auto":
-        on_cpu = torch.device(placement.device).type == "cpu"
-        dtype = anatomy.dtype if anatomy.dtype in DTYPES.values() and not on_cpu else torch.float32
-    elif not (dtype := DTYPES.get(placement.dtype)):  # type: ignore[assignment]
+    if placement.dtype not in ("auto", *DTYPES):
         raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {placement.dtype!r}.")
+    on_cpu = torch.device(placement.device).type == "cpu"
+    dtype = DTYPES.get(placement.dtype) or (None if on_cpu else anatomy.dtype) or torch.float32
     if dtype == torch.float16 and anatomy.encoder and overflows_float16(anatomy.model):
         raise UsageError(f"The hidden states of {anatomy.model_type!r} overflow float16. Use bfloat16 or float32.")
     return dtype
@@ -80,5 +79,5 @@ def _load(anatomy: Anatomy, tensors: Mapping[str, Any], placement: Placement) ->
         for stack, own in anatomy.divide(placement.layers)
         if own
     }
-    encoder = anatomy.encoder and parts.get(anatomy.encoder.path)
+    encoder = parts.get(anatomy.encoder.path) if anatomy.encoder else None
     return Loaded(model, placement, dtype, encoder, parts.get(anatomy.decoder.path), Rope(model), tune_once, adapters)

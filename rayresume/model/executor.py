@@ -41,6 +41,7 @@ class Executor(ABC):
     """A `Compute`. A subclass keeps the caches, and says how spans go through the model."""
 
     traits: Traits
+    progress = 0
 
     def __init__(self, loaded: Loaded) -> None:
         self.loaded, self.model = loaded, loaded.model
@@ -52,10 +53,6 @@ class Executor(ABC):
         # A GPU's KV budget is what the largest micro-batch leaves free.
         largest = loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
         self.probe_size = min(largest, loaded.placement.max_model_len)
-
-    @property
-    def progress(self) -> int:
-        return sum(part.progress for part in self.parts)
 
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
         with device_errors(self.loaded.placement):

@@ -46,6 +46,8 @@ class General(Executor):
         self._croppable = True
 
         loaded.tune(None)
+        for layer in (layer for part in self.parts for layer in part.modules):
+            layer.register_forward_hook(self._count)
         position, state = self._measure()
         # A state alone would make a page weightless; a sequence of the greatest length then counts twice.
         page = max(position * PAGE, -(-state // pages_for(loaded.placement.max_model_len)))
@@ -74,6 +76,9 @@ class General(Executor):
 
     def free(self, key: int) -> None:
         self._memories.pop(key, None)
+
+    def _count(self, *_: Any) -> None:
+        self.progress += 1
 
     def _recall(self, key: int, length: int) -> _Memory:
         """A sequence's memory, cut back to `length`."""

@@ -1,7 +1,8 @@
 """Loads the weights of some layers, and no others, through the stock `from_pretrained`."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from rayresume.errors import ModelError, RayResumeError
 from rayresume.model.anatomy import Anatomy, quiet
 from rayresume.model.parallel import splits_experts
-from rayresume.model.pruning import Outside, hollow, named_tensors, prune
+from rayresume.model.pruning import Outside, children, hollow, named_tensors, prune
 from rayresume.model.transformers_private import on_own_mesh
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -77,6 +78,7 @@ def load_layers(
     except (ImportError, ValueError, RuntimeError, NotImplementedError) as error:
         raise ModelError(f"The checkpoint can't be loaded on {device.type}: {error}") from error
     _require_whole(report)
+    _unshare(model, anatomy.model)
 
     for table, attention in tables.items():
         first = model.get_submodule(attention)
@@ -89,7 +91,16 @@ def load_layers(
     return model.requires_grad_(False)
 
 
-def _ties(ties: Mapping[str, str], needed: Collection[str], is_stored: Any) -> dict[str, str]:
+def _unshare(model: nn.Module, other: nn.Module) -> None:
+    """Some models hold one of transformers' global activation modules, which tuning must not change for all."""
+    shared = set(other.modules())
+    for module in list(model.modules()):
+        for name, child in children(module):
+            if child in shared:
+                setattr(module, name, copy.deepcopy(child))
+
+
+def _ties(ties: Mapping[str, str], needed: Collection[str], is_stored: Callable[[str], bool]) -> dict[str, str]:
     """For each needed tensor that is tied, the one to load it from."""
     groups = defaultdict(list)
     for target, source in ties.items():

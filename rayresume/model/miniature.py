@@ -12,7 +12,8 @@ _NAMES_BY_SIZE = {
     128: "mamba_d_ssm attention_hidden_size ngram_vocab_size_base",
     96: "intermediate_size ffn_dim ffn_hidden_size encoder_ffn_dim decoder_ffn_dim d_ff dff d_inner dim_ff n_inner "
     "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size",
-    64: "hidden_size d_model n_embd emb_dim embedding_dim word_embed_proj_dim lru_width ple_embed_dim",
+    64: "hidden_size d_model n_embd emb_dim embedding_dim word_embed_proj_dim lru_width ple_embed_dim "
+    "out_hidden_size text_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "shared_experts_intermediate_size moe_shared_expert_intermediate_size embedding_size input_embedding_size "
     "output_embedding_size q_lora_rank o_lora_rank shape_embed_dim pronunciation_embed_dim prompt_mid_dim "
@@ -49,6 +50,23 @@ def shrink(fields: Mapping[str, Any]) -> dict[str, Any]:
             small[name] = _TOKENS[name]
     if fields.get("num_key_value_heads") and fields["num_key_value_heads"] == fields.get("num_attention_heads"):
         small["num_key_value_heads"] = small["num_attention_heads"]
+    if rope := small.get("rope_parameters"):
+        small["rope_parameters"] = _shrink_rope(rope, _head_size(small) / _head_size(fields))
+    return small
+
+
+def _head_size(fields: Mapping[str, Any]) -> float:
+    return fields.get("head_dim") or fields.get("hidden_size", 1) / fields.get("num_attention_heads", 1)
+
+
+def _shrink_rope(rope: Mapping[str, Any], ratio: float) -> dict[str, Any]:
+    """Its lists have an entry for each frequency, or divide them up."""
+    small = dict(rope)
+    for name in small.keys() & {"short_factor", "long_factor"}:
+        small[name] = rope[name][: round(len(rope[name]) * ratio)]
+    if sections := rope.get("mrope_section"):
+        total, others = round(sum(sections) * ratio), len(sections) - 1
+        small["mrope_section"] = [total - total // len(sections) * others, *[total // len(sections)] * others]
     return small
 
 

@@ -115,7 +115,7 @@ class Packed(Executor):
             try:
                 self.probe(0, self.probe_size, scored=self.probe_size)
                 outcomes.append(list(self._sites) or Unpackable("its attention is its own"))
-            except (Unpackable, TypeError, AttributeError, KeyError, ValueError) as error:
+            except (Unpackable, TypeError, AttributeError, LookupError, ValueError) as error:
                 outcomes.append(error)  # the tuning still has to finish
 
         self.loaded.tune(probe)
@@ -163,6 +163,7 @@ def _attention(
         pool, window, chunk = self._pools[self._calls], site.mask.window, site.mask.chunk
         out = pool.attend(self._batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
     self._calls += 1
+    self.progress += 1
     return (site.latent.outputs(out) if site.latent else out)[None], None
 
 

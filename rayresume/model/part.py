@@ -20,7 +20,6 @@ class Part:
     def __init__(self, model: nn.Module, stack: Stack, layers: range, head: nn.Module | None = None) -> None:
         self.stack, self.layers = stack, layers
         self.first, self.last = layers.start == 0, layers.stop == stack.size
-        self.progress = 0
         self.on_entry: Callable[[list[Any]], None] | None = None  # is shown the first layer's arguments
         self._axis = stack.shape.index(-1)
         self._row = tuple(size for size in stack.shape if size != -1)
@@ -34,8 +33,6 @@ class Part:
                 original = layer.original if isinstance(layer, Outside) else layer
                 modules[index] = Outside(original, self._skip if index < layers.start else self._leave)
         self.modules[0].register_forward_pre_hook(self._enter, with_kwargs=True)
-        for layer in self.modules:
-            layer.register_forward_hook(self._count)
         if self.last and head is not None:
             head.register_forward_pre_hook(self._narrow)
 
@@ -66,9 +63,6 @@ class Part:
             return None
         hidden = hidden.contiguous()
         return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {self.stack.argument: hidden})
-
-    def _count(self, *_: Any) -> None:
-        self.progress += 1
 
     def _narrow(self, head: nn.Module, args: tuple[Any, ...]) -> Any:
         """The head is a large share of the work, and most positions need no logits."""

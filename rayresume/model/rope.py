@@ -21,7 +21,7 @@ class Rope:
         for module in model.modules():
             kinds = vars(module).get("rope_type") or ()
             if any(_varies(kind) for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])):
-                module.forward = partial(self._forward, module, module.forward)  # type: ignore[method-assign]
+                module.forward = partial(self._forward, module, module.forward)
 
     def _forward(
         self, module: Any, stock: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any

@@ -38,6 +38,9 @@ def examine(source: Source, ranks: int = 1) -> tuple[Anatomy, Support]:
 
 def _examine(source: Source) -> tuple[Anatomy, Support]:
     config = source.config()
+    text = vars(config.get_text_config(decoder=True))
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        raise ModelError(f"{source.name} attends to later positions too, so it can't be run a token at a time.")
     remote = source.trust_remote_code and getattr(config, "auto_map", None)
     support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
     support = support or check_miniature(config, source.trust_remote_code)

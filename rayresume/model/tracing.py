@@ -111,7 +111,7 @@ def _trace(
         return as_output(result, outputs)
 
     for index, layer in enumerate(layers):
-        layer.forward = partial(stand_in, index)  # type: ignore[method-assign]
+        layer.forward = partial(stand_in, index)
     with torch.no_grad(), flow:
         final = flow.origins(forward())
     if len(shapes) != 1 or LENGTH not in (shape := shapes.pop()):
@@ -120,15 +120,14 @@ def _trace(
     needs: list[set[str]] = [set() for _ in layers]
     cuts = {index for index, _, _ in calls}
     previous = calls[0][0]
-    for index, hidden, others in [*calls, (None, final, frozenset())]:
-        # A stage hands over the next layer's input, so it runs whatever lies between the two layers.
-        cuts -= _crossed(hidden, previous)
-        if index is not None:
-            if hidden is not calls[0][1]:
-                needs[previous] |= _names(hidden)
-            needs[index] |= _names(others) | {name for name, _ in named_tensors(layers[index], f"{path}.{index}")}
-            cuts -= _crossed(others, index) | set(range(index + 1, previous + 1))  # the latter: a loop
-            previous = index
+    for number, (index, hidden, others) in enumerate(calls):
+        if number:  # a stage hands over the next layer's input, so it runs whatever lies between the two layers
+            needs[previous] |= _names(hidden)
+        needs[index] |= _names(others) | {name for name, _ in named_tensors(layers[index], f"{path}.{index}")}
+        cuts -= _crossed(hidden, previous) | _crossed(others, index)
+        cuts -= set(range(index + 1, previous + 1))  # a loop goes back
+        previous = index
+    cuts -= _crossed(final, previous)
     axis = shape.index(LENGTH)
     return Stack(
         path=path,

@@ -79,9 +79,18 @@ def test_a_feature_that_paged_attention_lacks_falls_back_and_says_so(tmp_path):
     assert_matches_stock(tmp_path, stages)
 
 
-def test_an_encoder_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="is_decoder=False"):
-        load_stages(tiny_model(tmp_path, "bert", is_decoder=False))
+def test_loading_leaves_the_modules_that_all_models_share_alone(tmp_path):
+    load_stages(tiny_model(tmp_path, "xlm"))
+    assert "forward" not in vars(transformers.activations.gelu)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "reason"),
+    [("bert", {"is_decoder": False}, "is_decoder=False"), ("llama", {"is_causal": False}, "later positions")],
+)
+def test_an_encoder_is_refused(tmp_path, model_type, overrides, reason):
+    with pytest.raises(ModelError, match=reason):
+        load_stages(tiny_model(tmp_path, model_type, **overrides))
 
 
 def test_layers_that_share_keys_stay_together(tmp_path):
