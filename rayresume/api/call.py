@@ -67,6 +67,7 @@ class Call:
 
     run: Run
     before: State  # what the log held when this call took it
+    journal: Log  # of a run that wasn't done; its state belongs to the driver's thread
 
     def __init__(self, driver: Driver, order: Order, hear: Callable[[Chunk | Finished | None], None] | None = None):
         """`hear` is called on the driver's thread, last with None. Without it, events come from `drive`."""
@@ -124,7 +125,7 @@ class Call:
                 run = await finder.fresh(store)
                 journal = await finder.claim(run, owner, retain=order.retain)
         journal.patience = Patience(driver.settings.store_timeout)
-        self.run, self.before = run, journal.state.copy()
+        self.run, self.before, self.journal = run, journal.state.copy(), journal
         if journal.state.closed == "done":
             self.ended.set_result(None)
         else:

@@ -171,7 +171,7 @@ class Driver:
         try:
             await race(engine.run(), *([fleet.spares.run()] if self.settings.spares else []))
         except Exception as error:
-            self._abandon(error)
+            self._abandon(_ours(error))
             fleet.close()
 
     def _abandon(self, error: BaseException) -> None:
@@ -221,6 +221,15 @@ class Driver:
 
         with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
             self.background.wait(leave(), timeout=30)
+
+
+def _ours(error: Exception) -> RayResumeError:
+    """Whatever else stops the engine, such as the loss of the cluster's head, leaves its runs resumable."""
+    if isinstance(error, RayResumeError):
+        return error
+    stopped = ResumableError(f"The engine stopped: {error!r}")
+    stopped.__cause__ = error
+    return stopped
 
 
 def _exit(number: int, frame: FrameType | None) -> NoReturn:

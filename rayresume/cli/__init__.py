@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rayresume.cli import chaos, clean, export, generate, plan, report, run, salvage, status
+from rayresume.cli import chaos, clean, export, generate, plan, report, run, salvage, serve, status
 from rayresume.errors import RayResumeError, ResumableError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(status.status)
 app.command()(plan.plan)
 app.command()(export.export)

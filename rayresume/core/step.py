@@ -100,3 +100,4 @@ class Pulse(NamedTuple):
     progress: int = 0
     tokens_computed: int = 0
     tokens_replayed: int = 0
+    trouble: str | None = None  # why it can't record

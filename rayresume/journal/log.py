@@ -22,6 +22,7 @@ class Log:
         self.retain = retain  # seconds for which results are kept; None: for good
         self.state = State()
         self._bytes = 0
+        self._compacted = time.time()
 
     async def claim(self, owner: Json, since: int | None = None) -> None:
         """Take the run, unless another has after entry `since`. Its last driver's next append will collide."""
@@ -54,7 +55,16 @@ class Log:
 
     @property
     def is_long(self) -> bool:
-        return self.state.number - self.state.snapshot >= self.MAX_ENTRIES or self._bytes >= self.MAX_BYTES
+        entries = self.state.number - self.state.snapshot
+        return entries >= self.MAX_ENTRIES or self._bytes >= self.MAX_BYTES or self._is_stale
+
+    @property
+    def _is_stale(self) -> bool:
+        """Results expire by compaction, so a quiet log must compact too."""
+        state, now = self.state, time.time()
+        if self.retain is None or now < self._compacted + self.retain / 10:
+            return False
+        return bool(state.finished) or any(when + self.retain < now for _, when in state.results[:1])
 
     async def compact(self) -> None:
         """Replace the entries so far by a snapshot and a results object."""
@@ -65,7 +75,7 @@ class Log:
         if self.retain is not None:
             state.results = [[number, when] for number, when in state.results if when + self.retain >= now]
         self._bytes = -await self._write(SNAPSHOTS, state.summary(), list(state.live_records()))
-        state.snapshot = state.number
+        state.snapshot, self._compacted = state.number, now
 
         # Claims stay for good: each is the fence of the driver before it.
         keep = {LOG: set(state.claims), SNAPSHOTS: {state.number}}

@@ -35,6 +35,7 @@ class Recorder:
         self._unwritten: deque[tuple[RunRef, str, bytes]] = deque()
         self._fresh_bytes = self._queued_bytes = 0
         self._adding, self._writing = threading.Lock(), threading.Lock()
+        self.trouble: str | None = None  # why the last flush left something unwritten
         self.due = threading.Event()  # there is enough for an object
 
     def add(self, run: RunRef, key: int, start: int, tokens: list[int], rows: Rows, label: Callable[[], Label]) -> None:
@@ -74,7 +75,7 @@ class Recorder:
             self._writing.release()
 
     def _write(self) -> None:
-        failed: set[RunRef] = set()
+        failed: dict[RunRef, str] = {}
         for _ in range(len(self._unwritten)):
             item = run, name, data = self._unwritten.popleft()
             if run not in failed:
@@ -82,9 +83,10 @@ class Recorder:
                     self._stores(run).put(name, data, durable=False)
                     self._queued_bytes -= len(data)
                     continue
-                except StoreError:
-                    failed.add(run)
+                except StoreError as error:
+                    failed[run] = str(error)
             self._unwritten.append(item)
+        self.trouble = next(iter(failed.values()), None)
 
     def forget(self, run: RunRef) -> None:
         """Write no more for a run. Returns once a write under way has ended."""

@@ -57,6 +57,8 @@ class _Connection:
         if ray.is_initialized():
             return
         if (address := os.environ.get("RAY_ADDRESS", "local") or "local") != "local":
+            if address.startswith("ray://"):
+                raise UsageError("The driver must run on the cluster, not through Ray Client. Use `ray job submit`.")
             try:
                 with ray_private.no_error_feed():
                     ray.init(**QUIET)

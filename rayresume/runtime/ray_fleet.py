@@ -21,7 +21,7 @@ from rayresume.core.step import Answer, Open, Pulse, RunRef, Step
 from rayresume.errors import RayResumeError, ResumableError, StageError
 from rayresume.journal.retry import attempt
 from rayresume.model.source import Source
-from rayresume.runtime import ray_private
+from rayresume.runtime import groups, ray_private
 from rayresume.runtime.actor import Role, Whereabouts
 from rayresume.runtime.fleet import StageLostError
 from rayresume.runtime.remote import Remote, result
@@ -60,6 +60,7 @@ class RayFleet:
         self._early: set[int] = set()
         self._draining: set[str] = set()
         self._asked_at = float("-inf")
+        groups.release_orphans()
 
     @property
     def spares_ready(self) -> int:
@@ -82,7 +83,7 @@ class RayFleet:
             if seat is not None:
                 ray.util.remove_placement_group(seat.group)
             bundle = {"CPU": SLIVER, **({"GPU": self.gpus} if self.gpus else {})}
-            seat = self._seats[stage] = Seat(ray.util.placement_group([bundle] * self.ranks, "STRICT_PACK"))
+            seat = self._seats[stage] = Seat(groups.reserve([bundle] * self.ranks))
         remotes = self.spares.take(self.ranks, lambda node: self._suits(seat, node)) or [
             Remote(
                 self._name(f"stage{stage}"),

@@ -61,7 +61,8 @@ class Stage:
 
     def ping(self, epoch: int = 0) -> Pulse:
         self.epoch = max(self.epoch, epoch)
-        return Pulse(self._busy, self._progress + self.compute.progress, self._computed, self._replayed)
+        trouble = self.recorder.trouble if self.recorder else None
+        return Pulse(self._busy, self._progress + self.compute.progress, self._computed, self._replayed, trouble)
 
     def sees(self, run: RunRef) -> bool:
         """Whether the driver's run directory is there from here too. True if the store won't say."""

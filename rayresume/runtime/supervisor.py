@@ -98,6 +98,10 @@ class Supervisor:
             self.lose(slot, handle, error)
             raise
         if slot.handle is handle:
+            if pulse.trouble and not slot.pulse.trouble:
+                log.warning(
+                    "Stage %d can't record its output, so a fault would cost more. %s", slot.index, pulse.trouble
+                )
             slot.pulse = pulse
 
     async def _keep(self, slot: Slot) -> NoReturn:

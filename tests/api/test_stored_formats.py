@@ -11,7 +11,7 @@ import pytest
 
 import rayresume
 from rayresume import Request
-from rayresume.journal.format import VERSION
+from rayresume.journal.format import VERSION, encode_run
 from tests.pipelines import stock_tokens
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -64,3 +64,5 @@ if __name__ == "__main__":
     (folder / "streamed.json").write_text(
         json.dumps([[c.index, c.output_index, c.offset, c.token_ids] for c in chunks])
     )
+    fields = json.loads((folder / "run/run.json").read_text()) | {"model": "model"}  # no path of this machine
+    (folder / "run/run.json").write_bytes(encode_run({k: v for k, v in fields.items() if k != "sha256"}))

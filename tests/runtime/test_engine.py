@@ -90,7 +90,7 @@ def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(w
 
 
 @pytest.mark.parametrize("condition", ["down", "frozen", "full"])
-def test_while_the_store_is_out_no_more_is_admitted_and_then_the_run_stops_resumably(world, condition):
+def test_while_the_store_is_out_no_more_is_admitted_and_then_the_run_stops_resumably(world, condition, caplog):
     ask(world, [[1, 2]] * 60, max_new_tokens=3)
 
     async def story():
@@ -105,6 +105,7 @@ def test_while_the_store_is_out_no_more_is_admitted_and_then_the_run_stops_resum
         return await FakeDriver(world).outcome
 
     assert tell(world, story) is None and len(RunView(world.store).results()) == 60
+    assert caplog.text.count("Stage 0 can't record its output") == 1
 
 
 def test_scoring_goes_on_from_the_last_recorded_boundary_after_everything_is_lost(world):
@@ -120,7 +121,7 @@ def test_scoring_goes_on_from_the_last_recorded_boundary_after_everything_is_los
         first.kill()
         second = FakeDriver(world, stages=3)
         assert await second.outcome is None and second.answered == {0}
-        return [handle.stage.ping()[2:] for handle in second.fleet.handles.values()]
+        return [handle.stage.ping()[2:4] for handle in second.fleet.handles.values()]
 
     assert tell(world, story) == [(0, 0), (0, 0), (40, 40)]
 
