@@ -103,7 +103,7 @@ class Driver:
     def start(self) -> Engine:
         """Start the engine, without waiting for its stages."""
         if self.error:
-            raise self.error
+            raise self.error.with_traceback(None)
         if self.engine is None:
             from rayresume.runtime.cluster import connection
 

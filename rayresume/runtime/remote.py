@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from rayresume.runtime.actor import StageActor, Whereabouts
 from rayresume.runtime.cluster import NAMESPACE
@@ -54,4 +54,4 @@ def explain(error: RayError) -> StageLostError:
             return StageLostError("killed by ray.kill")
         if error.preempted or "its node has died" in text or "node was terminated" in text:
             return StageLostError("its node was preempted" if error.preempted else "its node died")
-    return StageLostError("its process died", crashed=True)
+    return StageLostError("its process died" if isinstance(error, RayActorError) else text, crashed=True)

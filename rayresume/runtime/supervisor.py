@@ -139,8 +139,8 @@ class Supervisor:
                         f"Stopped after waiting {without_room:.0f} s for {slot.waiting_for}. "
                         "The same call continues once the cluster has room."
                     )
-                if starting >= self.timeouts.stuck:
-                    raise StageLostError(f"its process did not start in {starting:.0f} s", crashed=True)
+                if starting >= self.timeouts.load:
+                    raise StageError(f"The process of stage {slot.index} did not start in {starting:.0f} s.")
             started.result()
         finally:
             started.cancel()
