@@ -82,12 +82,13 @@ def transformers_continuous(model: str, dtype: str) -> Iterator[Run]:
     from transformers import ContinuousBatchingConfig
 
     loaded = _stock(model, dtype)
+    loaded.generation_config.eos_token_id = -1
     # No sharing of prefixes, or a second round would find the first one's prompts in the cache.
     config = ContinuousBatchingConfig(page_size=32, num_blocks=512, max_batch_tokens=256, allow_block_sharing=False)
     with loaded.continuous_batching_context_manager(continuous_batching_config=config) as manager:
 
         def run(workload: Workload) -> list[list[int]]:
-            ids = [manager.add_request(prompt, max_new_tokens=new, eos_token_id=-1) for prompt, new in workload]
+            ids = [manager.add_request(prompt, max_new_tokens=new) for prompt, new in workload]
             results = [manager.get_result(timeout=600) for _ in ids]
             answers = {result.request_id: result.generated_tokens for result in results}
             return [answers[each] for each in ids]

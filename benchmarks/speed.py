@@ -71,7 +71,7 @@ def race(
     median = {engine: statistics.median(each) for engine, each in speeds.items()}
     peers = [engine for engine in runs if bits[engine] == 32] or list(runs)[:1]
     best, judge = max(peers, key=median.__getitem__), "transformers" if "transformers" in runs else peers[0]
-    print(f"\n| {name} | tokens/s | against {best} | of bandwidth | of FLOPs | answers equal to {judge}'s |")
+    print(f"\n| {name} | tokens/s | against {best} | of bandwidth | of FLOPs | same answers as {judge} |")
     print("|---" * 6 + "|")
     agreed = True
     for engine in runs:
