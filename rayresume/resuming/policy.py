@@ -15,6 +15,7 @@ ALWAYS_WORTH_BYTES = 16 * MIB
 WRITE_BYTES_PER_SECOND = 50 * MIB
 
 SMALL_BYTES = MIB
+SMALL_INPUT_ELEMENTS = 2**16
 SMALL_CALLS = 5000
 SHARE_OF_TIME = 0.002
 SLOW_CALL_SECONDS = 2.0
@@ -53,8 +54,11 @@ class Policy:
             return True
         if id(caller) in self._large and (slow is None or self._in_slow_pass()):
             return True
-        if self._small_calls >= SMALL_CALLS or bytes_in(inputs) > SMALL_BYTES / 4:
+        if self._small_calls >= SMALL_CALLS:
             return False
+        for each in inputs:
+            if isinstance(each, torch.Tensor) and each.numel() > SMALL_INPUT_ELEMENTS:
+                return False
         self._small_calls += 1
         return True
 
