@@ -44,3 +44,12 @@ def declared_gpus() -> int | None:
     """The most GPUs that the cluster may grow to, where its autoscaler has told the GCS."""
     limits = state.state.get_max_resources_from_cluster_config()
     return None if limits is None else limits.get("GPU", 0)
+
+
+def confine_serve_replica() -> None:
+    """Have this replica listen on its node's address alone. Serve would take pickles on every interface."""
+    from ray.serve._private import replica
+
+    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    own = f"[{host}]:" if ":" in host else f"{host}:"
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]:", own))

@@ -28,3 +28,13 @@ def test_the_error_feed_is_looked_up_when_ray_connects():
 
 def test_the_global_state_has_what_we_ask_of_it():
     assert callable(state.state.get_draining_nodes) and callable(state.state.get_max_resources_from_cluster_config)
+
+
+def test_a_serve_replica_listens_on_its_nodes_address(monkeypatch):
+    from ray.serve._private import replica
+
+    assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(replica)
+    monkeypatch.setattr(replica, "add_port_to_grpc_server", lambda server, address: address)
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    ray_private.confine_serve_replica()
+    assert replica.add_port_to_grpc_server(None, "[::]:0") == "127.0.0.1:0"
