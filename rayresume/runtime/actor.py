@@ -1,5 +1,6 @@
 """The Ray actor around a `Stage`. It starts as nothing in particular, so that a spare is the same thing."""
 
+import gc
 import logging
 import os
 import secrets
@@ -17,11 +18,12 @@ from rayresume.core.step import Answer, Boundary, Failure, Open, Pulse, RunRef, 
 from rayresume.errors import RayResumeError
 from rayresume.journal.recorder import Recorder
 from rayresume.journal.store import Store, open_store
-from rayresume.kernels.environment import WORKER_ENV
+from rayresume.kernels.environment import WORKER_ENV, skip_gpu_imports
 from rayresume.model.source import Source
 from rayresume.runtime.stage import Stage
 
 RECORD_EVERY = 1.0  # seconds
+QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 class Whereabouts(NamedTuple):
@@ -51,12 +53,9 @@ class StageActor:
         self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Ray gives an actor without CPUs one thread. A spare must not wake CUDA before it knows which GPU is its own.
         os.environ |= {"OMP_NUM_THREADS": str(self._cores), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        for name, value in {
-            "TRANSFORMERS_VERBOSITY": "error",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            **WORKER_ENV,
-        }.items():
+        for name, value in (QUIET | WORKER_ENV).items():
             os.environ.setdefault(name, value)
+        skip_gpu_imports()
         self._stage: Stage | None = None
 
     @property
@@ -98,6 +97,7 @@ class StageActor:
         def stores(run: RunRef) -> Store:
             return open_store(run.url, role.storage_options)
 
+        gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a step
         writer = f"{role.stage}-{secrets.token_hex(6)}"
         self._stage = Stage(role.stage, compute, stores, role.output, writer, self._cores, placement.world_size)
         if self._stage.recorder:
