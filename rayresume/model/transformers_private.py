@@ -1,9 +1,13 @@
 """Every use of a private transformers name."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from transformers.distributed import DistributedConfig
+from transformers.distributed.utils import TransformersDeviceMesh
 
 
 def attention_of(config: Any) -> str:
@@ -21,18 +25,20 @@ def overflows_float16(model: Any) -> bool:
     return bool(model._keep_in_fp32_modules)
 
 
+@cache
+def _mesh(device_type: str, ranks: int) -> Any:
+    """Made once: each has several process groups, whose threads live as long as the process."""
+    return TransformersDeviceMesh(
+        init_device_mesh(device_type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp")),
+        init_device_mesh(device_type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "efsdp", "ep")),
+    )
+
+
 def on_own_mesh(device: torch.device, ranks: int, experts: bool) -> tuple[dict[str, Any], Any]:
     """Class attributes and a `distributed_config` that make `from_pretrained` shard over the current process group.
 
     It would choose the device by torch's build and by LOCAL_RANK, and so fail on a CPU with a CUDA build of torch.
     """
-    from torch.distributed import init_device_mesh
-    from transformers.distributed import DistributedConfig
-    from transformers.distributed.utils import TransformersDeviceMesh
-
     config = DistributedConfig(tp_size=ranks, ep_size=ranks if experts else 1, ep_implementation="all_reduce")
-    mesh = TransformersDeviceMesh(
-        init_device_mesh(device.type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp")),
-        init_device_mesh(device.type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "efsdp", "ep")),
-    )
+    mesh = _mesh(device.type, ranks)
     return {"prepare_distribute_model": staticmethod(lambda *_, **__: (config, device, mesh))}, config
