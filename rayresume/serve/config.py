@@ -39,7 +39,7 @@ def configure(**given: Any) -> Config:
     name = str(given.get("model")).rstrip("/").rpartition("/")[2]
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
     try:
-        config = Config(**defaults | {name: value for name, value in given.items() if value is not None})
+        config = Config.model_validate(defaults | {name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(f"Invalid {problem['loc'][0]}: {problem['msg']}.") from None

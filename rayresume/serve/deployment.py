@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
-from rayresume.errors import RayResumeError
+from rayresume.errors import OwnershipError, RayResumeError
+from rayresume.runtime import ray_private
 from rayresume.serve.app import application
 from rayresume.serve.config import API_KEY, Config, configure
 from rayresume.serve.desk import Desk
@@ -22,6 +23,7 @@ class News(NamedTuple):
     ready: bool
     url: str | None  # of the run, if this replica has come to own it
     error: RayResumeError | None
+    taken_over: bool
     lines: list[str]
 
 
@@ -38,6 +40,7 @@ class Replica:
     """It loads in the background, so that it answers probes meanwhile and none of Serve's timeouts applies."""
 
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+        ray_private.confine_serve_replica()
         self._desk, self._log, self._failed = Desk(config), _Lines(), False
         log.handlers = [self._log, logging.StreamHandler()]
         log.propagate = False
@@ -59,9 +62,13 @@ class Replica:
             raise RuntimeError(str(self._desk.error))
 
     async def news(self) -> News:
-        desk, lines = self._desk, self._log.lines
-        error = desk.error if isinstance(desk.error, RayResumeError | None) else RayResumeError(repr(desk.error))
-        return News(desk.ready, desk.url, error, [lines.popleft() for _ in range(len(lines))])
+        desk, lines, error = self._desk, self._log.lines, None
+        if desk.error:
+            error = RayResumeError(str(desk.error))  # not every kind unpickles
+            error.exit_code = getattr(desk.error, "exit_code", 1)
+        # A replica that is refused at its start may only have met its predecessor.
+        taken_over = desk.url is not None and isinstance(desk.error, OwnershipError)
+        return News(desk.ready, desk.url, error, taken_over, [lines.popleft() for _ in range(len(lines))])
 
     async def stop(self) -> None:
         """Commit the run, and tell the clients who are waiting."""

@@ -72,7 +72,7 @@ class Desk:
         for ticket in list(self._live.values()):
             ticket.end(_unavailable())
         # An unnamed run is removed only after a clean stop.
-        await asyncio.to_thread(held.__exit__, self.error and type(self.error), self.error, None)
+        await asyncio.to_thread(held.__exit__, type(self.error) if self.error else None, self.error, None)
 
     def stop(self) -> None:
         self._over.set()

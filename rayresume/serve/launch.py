@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from rayresume.api.driver import Driver
 from rayresume.api.settings import settle
 from rayresume.core.options import resolve
-from rayresume.errors import OwnershipError, RayResumeError, UsageError
+from rayresume.errors import RayResumeError, UsageError
 from rayresume.runtime.cluster import connection
 from rayresume.serve.config import API_KEY, Config
 from rayresume.serve.deployment import News, bind
@@ -103,8 +103,7 @@ def _watch(handle: Any, announce: Callable[[str], None]) -> NoReturn:
         if news is not None:
             for line in news.lines:
                 log.warning("%s", line)
-            # A replica that is refused at the start may only have met its predecessor.
-            if news.error and (not served or (news.url and isinstance(news.error, OwnershipError))):
+            if news.error and (news.taken_over or not served):
                 raise news.error
             if news.error and str(news.error) != told:
                 log.warning("Restarting the server: %s", told := str(news.error))
