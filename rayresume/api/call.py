@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
+from rayresume.api import signals
 from rayresume.api.driver import LEAVE_WITHIN, Driver
 from rayresume.api.progress import Progress
 from rayresume.core.admission import Admission
@@ -27,6 +28,7 @@ from rayresume.journal.reader import read_finished, read_run
 from rayresume.journal.retry import Patience
 from rayresume.journal.state import State
 from rayresume.journal.store import Store, open_store
+from rayresume.runtime.background import CLOSED
 from rayresume.runtime.session import Caller, Session
 from rayresume.runtime.waiting import spawn
 
@@ -77,6 +79,7 @@ class Call:
         self._window = 4 * driver.settings.max_live_requests
         self._progress = Progress(driver.settings.progress and not order.streams)
         self._session: Session | None = None
+        self._signals = signals.received
         self.ended: Future[None] = Future()
 
     def __enter__(self) -> Self:
@@ -124,6 +127,7 @@ class Call:
             except OwnershipError:
                 run = await finder.fresh(store)
                 journal = await finder.claim(run, owner, retain=order.retain)
+        driver.urls.add(run.store.url)
         journal.patience = Patience(driver.settings.store_timeout)
         self.run, self.before, self.journal = run, journal.state.copy(), journal
         if journal.state.closed == "done":
@@ -132,7 +136,7 @@ class Call:
             self._begin(journal, owner)
 
     def _begin(self, journal: Log, owner: Json) -> None:
-        driver, order, url = self._driver, self._order, self.run.store.url
+        driver, order = self._driver, self._order
         assert driver.engine is not None
         caller = Caller(
             on_result=lambda number, result: self._hear(Finished(number, result)),
@@ -148,14 +152,12 @@ class Call:
 
         def end(task: "asyncio.Future[None]") -> None:
             del driver.sessions[session]
-            driver.urls.discard(url)
-            if error := ResumableError("The pipeline was closed.") if task.cancelled() else task.exception():
+            if error := ResumableError(CLOSED) if task.cancelled() else task.exception():
                 self.ended.set_exception(error)
             else:
                 self.ended.set_result(None)
             self._hear(None)
 
-        driver.urls.add(url)
         driver.sessions[session] = spawn(session.run())
         driver.sessions[session].add_done_callback(end)
 
@@ -166,7 +168,11 @@ class Call:
 
     def prepare(self, number: int, request: Request) -> Admission:
         """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
-        return self._driver.rules.admit(number, request, self._order.options, self._shared, self.run.fields["seed"])
+        order = self._order
+        admission = self._driver.rules.admit(number, request, order.options, self._shared, self.run.fields["seed"])
+        if order.code and admission.options:
+            return admission._replace(options=admission.options.model_copy(update=order.code(number)))
+        return admission
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         """Hand over inputs that `before` wants, in order."""
@@ -201,9 +207,13 @@ class Call:
             with contextlib.suppress(Exception):
                 self.ended.result(LEAVE_WITHIN)
         self._progress.close()
-        url = self.run.store.url
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            log.warning("Interrupted. The run is saved in %s: repeat the same call to resume it.", url)
-        elif not self.run.named and kind in (None, GeneratorExit) and self.ended.done():
+        url, closed = self.run.store.url, kind is GeneratorExit
+        interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (closed and signals.received > self._signals)
+        resumable = self.run.named or not self._order.code
+        if interrupted and resumable:
+            saved = "saved" if self.ended.done() and not self.ended.exception() else "saved up to its last commit"
+            log.warning("Interrupted. The run is %s in %s: repeat the same call to resume it.", saved, url)
+        elif not self.run.named and (kind is None or closed or not resumable) and self.ended.done():
             with contextlib.suppress(StoreError):  # `rayresume clean` gets it later
                 remove(self._home, url.rpartition("/")[2])
+        self._driver.urls.discard(url)

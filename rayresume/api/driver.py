@@ -3,15 +3,16 @@
 import asyncio
 import atexit
 import contextlib
-import signal
+import logging
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from rayresume.api import signals
 from rayresume.api.settings import Settings
 from rayresume.core.admission import Rules
 from rayresume.core.compute import Placement
@@ -23,16 +24,19 @@ from rayresume.errors import RayResumeError, ResumableError, UsageError
 from rayresume.model.defaults import generation_defaults
 from rayresume.model.source import open_source
 from rayresume.model.tokenizer import Tokenizer, load_tokenizer
-from rayresume.runtime.background import Background
+from rayresume.runtime.background import CLOSED, Background
 from rayresume.runtime.engine import Engine
 from rayresume.runtime.session import Session
 from rayresume.runtime.supervisor import Supervisor
-from rayresume.runtime.waiting import race, spawn
+from rayresume.runtime.waiting import race, spawn, within
 
 if TYPE_CHECKING:
     from rayresume.model.adapters import AdapterInfo
     from rayresume.runtime.ray_fleet import RayFleet
 
+log = logging.getLogger("rayresume")
+
+CONNECT_WITHIN = 90  # seconds
 EARLY_STAGES = 8  # started before the model is known to have that many layers
 LEAVE_WITHIN = 2.0  # seconds for open runs to commit
 
@@ -52,7 +56,7 @@ class Driver:
         self.background = Background()
         self.sessions: dict[Session, asyncio.Future[None]] = {}
         self.urls: set[str] = set()  # of the open runs
-        self.error: BaseException | None = None  # why there will be no more work
+        self.error: RayResumeError | None = None  # why there will be no more work
         self.engine: Engine | None = None
         self._fleet: Future[RayFleet] | None = None
         self._work: asyncio.Future[Any] | None = None
@@ -102,16 +106,19 @@ class Driver:
 
     def start(self) -> Engine:
         """Start the engine, without waiting for its stages."""
-        if self.error:
-            raise self.error.with_traceback(None)
+        if self.error and self.engine:
+            raise type(self.error)(f"This pipeline has stopped, so make a new one. {self.error}") from self.error
         if self.engine is None:
-            from rayresume.runtime.cluster import connection
+            from rayresume.runtime.cluster import connection, given_address
 
             connected = connection.acquire()
-            self._undo.callback(lambda: connection.release().result())
-            self._undo.callback(self._leave)
+            # A cluster that doesn't answer must not hold up an exit. One of our own is worth shutting down.
+            self._undo.callback(lambda: wait([connection.release()], 0 if given_address() else 30))
+            self._undo.callback(self._leave, connected.done)
             self._fleet = self.background.submit(self._muster(connected))
-            self._guard_exits()
+            atexit.register(self.close)
+            self._undo.callback(atexit.unregister, self.close)
+            self._undo.enter_context(signals.handled())
             layers = self._split()
             self.engine = self.background.wait(self._assemble(self._fleet.result(), layers))
         return self.engine
@@ -127,8 +134,14 @@ class Driver:
         return fit(sizing, settings.stages, settings.capacity_timeout)
 
     async def _muster(self, connected: Future[None]) -> "RayFleet":
-        await asyncio.wrap_future(connected)
-        from rayresume.runtime.cluster import gpus_per_worker
+        from rayresume.runtime.cluster import given_address, gpus_per_worker
+
+        joined = spawn(asyncio.wrap_future(connected))
+        if not await within(5, joined) and given_address():
+            log.warning("Waiting up to %d s for the Ray cluster at %s.", CONNECT_WITHIN, given_address())
+        if not await within(CONNECT_WITHIN, joined):
+            raise UsageError(f"The Ray cluster at {given_address() or 'this machine'} does not answer.")
+        joined.result()
         from rayresume.runtime.ray_fleet import RayFleet
 
         settings = self.settings
@@ -174,7 +187,7 @@ class Driver:
             self._abandon(_ours(error))
             fleet.close()
 
-    def _abandon(self, error: BaseException) -> None:
+    def _abandon(self, error: RayResumeError) -> None:
         self.error = self.error or error
         for session in self.sessions:
             session.stop(self.error)
@@ -194,30 +207,23 @@ class Driver:
         assert self.engine is not None
         return self.engine.stats() if self.error else self.background.wait(ask(self.engine))
 
-    def _guard_exits(self) -> None:
-        """Close at exit, and make SIGTERM an exit where it would otherwise be sudden death."""
-        atexit.register(self.close)
-        self._undo.callback(atexit.unregister, self.close)
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, _exit)
-            self._undo.callback(_unguard)
-
     def close(self) -> None:
         """Commit the open runs, and release the actors, their placement groups and an embedded cluster."""
         with self._closing:
             self._undo.close()
 
-    def _leave(self) -> None:
+    def _leave(self, connected: Callable[[], bool] = lambda: True) -> None:
         async def leave() -> None:
-            self._abandon(ResumableError("The pipeline was closed."))
+            self._abandon(ResumableError(CLOSED))
             if self.sessions:
                 await asyncio.wait(self.sessions.values(), timeout=LEAVE_WITHIN)
             if self._work:
                 self._work.cancel()
                 await asyncio.sleep(0.01)  # for its tasks to stop their actors
             assert self._fleet is not None
-            with contextlib.suppress(RayResumeError):
-                (await asyncio.wrap_future(self._fleet)).close()
+            if connected() or not self._fleet.cancel():
+                with contextlib.suppress(RayResumeError):
+                    (await asyncio.wrap_future(self._fleet)).close()
 
         with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
             self.background.wait(leave(), timeout=30)
@@ -230,12 +236,3 @@ def _ours(error: Exception) -> RayResumeError:
     stopped = ResumableError(f"The engine stopped: {error!r}")
     stopped.__cause__ = error
     return stopped
-
-
-def _exit(number: int, frame: FrameType | None) -> NoReturn:
-    raise SystemExit(ResumableError.exit_code)
-
-
-def _unguard() -> None:
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is _exit:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -70,11 +70,13 @@ def _input(fields: Json, location: str | None, storage_options: dict[str, Any] |
         return None
     how = {"format": batch["format"], "encoding": batch["encoding"], "job_options": batch["options"]}
     try:
+        if not location and (path := local_path(batch["input"])) and not path.is_file():
+            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening one could wait for ever
         file = Input(location or batch["input"], storage_options=storage_options, **how)
         if file.digest != fields["identity"]["inputs"]:
             file.close()
             raise UsageError(f"{file.name} does not hold the rows that this run was given.")
-    except (UsageError, StoreError) as error:
+    except (UsageError, StoreError, PermissionError) as error:
         if location:
             raise
         log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)

@@ -15,8 +15,8 @@ Row = tuple[list[int], int | None, int]  # all tokens; the handle of a row to sh
 
 
 class Forwards:
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._engine = driver, driver.start()
+    def __init__(self, driver: Driver, owner: object) -> None:
+        self._driver, self._engine, self._owner = driver, driver.start(), owner  # which must not be collected
         self._jobs: dict[int, ForwardJob] = {}
         self._handles = count()
 

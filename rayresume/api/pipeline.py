@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterator
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
@@ -54,12 +56,14 @@ class Pipeline:
         except BaseException:
             driver.close()
             raise
+        # Closing blocks, and a collection can happen on any thread, the driver's included.
+        weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False  # type: ignore[misc]
 
     async def _come_up(self, engine: Engine) -> None:
         await self._driver.unless_failed(engine.started)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SPARES_WITHIN):
-                while engine.supervisor.fleet.spares_ready < self._driver.settings.spares:
+                while engine.supervisor.fleet.spares_ready < self._driver.settings.spares and not self._driver.error:
                     await asyncio.sleep(0.05)
 
     def generate(
@@ -72,7 +76,10 @@ class Pipeline:
         self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
     ) -> Iterator[Chunk]:
         """The outputs of `generate`, as they grow. Closing the iterator stops its requests and frees their pages."""
-        return self._prompts(prompts, options, run_dir=run_dir, take_over=take_over, streams=True).chunks()
+        return self._stream(self._prompts(prompts, options, run_dir=run_dir, take_over=take_over, streams=True))
+
+    def _stream(self, prompts: Prompts) -> Iterator[Chunk]:
+        yield from prompts.chunks()  # as a method, it keeps the pipeline alive
 
     def _prompts(self, prompts: Any, options: dict[str, Any], **how: Any) -> Prompts:
         self._driver.start()  # raises if it has failed or closed
@@ -85,7 +92,7 @@ class Pipeline:
         """A transformers `GenerationMixin` whose forward pass runs on the stages."""
         from rayresume.remote_model import RemoteModel
 
-        return RemoteModel(self.config, self._driver.source.generation_config(), Forwards(self._driver))
+        return RemoteModel(self.config, self._driver.source.generation_config(), Forwards(self._driver, owner=self))
 
     def stats(self) -> Stats:
         return self._driver.stats()

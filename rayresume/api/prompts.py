@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
 from rayresume.api.call import Call, Finished, Order
 from rayresume.api.driver import Driver
 from rayresume.core.chunks import Chunker
+from rayresume.core.code import Shipped
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Json, Request, Result
 from rayresume.errors import UsageError
@@ -47,13 +48,11 @@ class Prompts:
         shared, digest, self._code = resolve(driver.defaults, options), hashlib.sha256(), []
         for request in self.requests:
             own = resolve(driver.defaults, options, request.options) if request.options else shared
-            self._code.append({name: getattr(own, name) for name in CODE if getattr(own, name)})
+            self._code.append({name: tuple(map(_ship, getattr(own, name))) for name in CODE if getattr(own, name)})
             stored = [own.to_json(), request.options.get("seed") is not None] if request.options else None
             digest.update(_canonical([request.id, request.prompt, stored, sorted(self._code[-1])]))
-        if code := [part for part in self._code if part]:
-            _check_travels(code)
         own_options = [request.options for request in self.requests if request.options]
-        lookup = self._code.__getitem__ if code else None
+        lookup = self._code.__getitem__ if any(self._code) else None
         self._order = Order(
             options, digest.hexdigest(), len(self.requests), own_options=own_options, code=lookup, **how
         )
@@ -87,12 +86,10 @@ def _canonical(value: Any) -> bytes:
         return b"?"
 
 
-def _check_travels(code: list[Json]) -> None:
+def _ship(code: Callable[..., Any]) -> Shipped:
     from ray import cloudpickle
 
     try:
-        cloudpickle.dumps(code)
+        return Shipped(cloudpickle.dumps(code))
     except Exception as error:
-        raise UsageError(
-            f"logits_processor and stopping_criteria run on the last stage, so they must pickle: {error}"
-        ) from None
+        raise UsageError(f"{' and '.join(CODE)} run on the last stage, so they must pickle: {error}") from None

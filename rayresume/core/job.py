@@ -102,6 +102,7 @@ class Job:
         self.on_done: Callable[[Job], None] = _nothing
         self.on_record: Callable[[int, list[int]], list[Read] | None] = _nothing  # (layer, tokens)
         # The scheduler's
+        self.turn = 0
         self.room = 0  # positions reserved for each sequence; 0 unless running
         self.strikes = 0  # crashes since it last got anywhere
 

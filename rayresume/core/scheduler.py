@@ -4,8 +4,10 @@ Older jobs go first. A job that needs a page takes it from the youngest, which w
 exactly as after a fault: `_aim` is the only way that a sequence starts, whatever it lost and why.
 """
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from rayresume.core import recovery
 from rayresume.core.batch import Batch
@@ -26,11 +28,15 @@ class Scheduler:
         self.advances = 0  # positions that have come through for the first time
         self._traits: Sequence[Traits] = ()
         self._width = 0  # sequences running
+        self._turn = 0  # of the latest job to start
         self._short = False  # a running job is waiting for a page
         self._ops: list[Op] = []
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
+    def add(self, job: Job, after: int = 0) -> int:
+        """Queue a job and return its turn. Callers that pass their last job's turn take turns with each other."""
+        job.turn = max(self._turn, after) + 1
+        self.waiting.insert(bisect(self.waiting, job.turn, key=attrgetter("turn")), job)
+        return job.turn
 
     def drop(self, job: Job) -> None:
         """Forget a job, wherever it is, and free its pages."""
@@ -201,7 +207,7 @@ class Scheduler:
                 break
             self.waiting.remove(job)
             self.running.insert(0 if urgent else len(self.running), job)
-            self._width += job.width
+            self._width, self._turn = self._width + job.width, max(self._turn, job.turn)
             self._ops += [seq.open() for seq in job.live()]
             self._start(job, [{}] * len(self.layers))
 

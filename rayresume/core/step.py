@@ -8,6 +8,7 @@ from rayresume.core.compute import Context, Rows, Sample
 class RunRef(NamedTuple):
     id: str
     url: str
+    writer: str = ""  # one pipeline may hold a run twice, while a call takes it over from another
 
 
 class Origin(NamedTuple):
@@ -86,7 +87,7 @@ class Failure(NamedTuple):
     stage: int
     kind: Literal["stale", "upstream", "record", "memory", "error", "device"]
     message: str = ""
-    run: str | None = None  # for "record": the run, and its damaged objects. None of them: the store is out.
+    run: RunRef | None = None  # for "record": the run, and its damaged objects. None of them: the store is out.
     objects: tuple[str, ...] = ()
 
 

@@ -85,14 +85,14 @@ class Catalog:
             log.warning("Stage %d can't read the journal (%s): recomputing.", failure.stage, failure.message)
             self._unreachable = True
 
-    async def prepare(self) -> None:
+    async def prepare(self, seconds: float) -> None:
         """Get ready for a recovery's plans. With the store out, nothing counts as on record."""
         try:
             if not self._unreachable:
-                await self.refresh()
+                await asyncio.wait_for(self.refresh(), seconds)
                 return
-        except StoreError as error:
-            log.warning("Can't list the activation records (%s): recomputing.", error)
+        except (StoreError, TimeoutError) as error:
+            log.warning("Can't list the activation records (%s): recomputing.", str(error) or "too slow")
         self._objects, self._by_request, self._unreachable = {}, {}, False
 
     async def sweep(self, is_finished: Callable[[int], bool], replaying: Callable[[], bool]) -> None:

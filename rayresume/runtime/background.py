@@ -5,11 +5,14 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
+
+from rayresume.errors import ResumableError
 
 T = TypeVar("T")
 
+CLOSED = "The pipeline was closed."
 HELPERS = 24  # threads for blocking calls
 
 
@@ -39,7 +42,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 class Background:
     def __init__(self) -> None:
-        self._loop = _Loop()
+        self._loop, self._lock, self._closed = _Loop(), threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="rayresume", daemon=True)
         self._thread.start()
 
@@ -54,14 +57,21 @@ class Background:
         self._loop.close()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise ResumableError(CLOSED)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def wait(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
         future = self.submit(work)
         try:
             return future.result(timeout)
+        except CancelledError:
+            raise ResumableError(CLOSED) from None
         finally:
-            future.cancel()
+            with contextlib.suppress(RuntimeError):  # the loop may have closed
+                future.cancel()
 
     def post(self, call: Callable[..., object], *args: Any) -> None:
         """Have the loop call something soon, unless it has closed. Safe from any thread, and from a finalizer."""
@@ -69,5 +79,7 @@ class Background:
             self._loop.call_soon_threadsafe(call, *args)
 
     def close(self) -> None:
-        self.post(self._loop.stop)
+        with self._lock:
+            self._closed = True
+            self.post(self._loop.stop)
         self._thread.join(1)

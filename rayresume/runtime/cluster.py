@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from rayresume.errors import UsageError
+from rayresume.errors import RayResumeError, UsageError
 from rayresume.runtime import autoscaler, ray_private
 
 log = logging.getLogger("rayresume")
@@ -56,7 +56,7 @@ class _Connection:
         self._users += 1
         if ray.is_initialized():
             return
-        if (address := os.environ.get("RAY_ADDRESS", "local") or "local") != "local":
+        if address := given_address():
             if address.startswith("ray://"):
                 raise UsageError("The driver must run on the cluster, not through Ray Client. Use `ray job submit`.")
             try:
@@ -65,8 +65,11 @@ class _Connection:
             except Exception as error:
                 raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
             return
-        with ray_private.loopback_only(), ray_private.no_error_feed():
-            ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
+        try:
+            with ray_private.loopback_only(), ray_private.no_error_feed():
+                ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
+        except Exception as error:
+            raise RayResumeError(f"Can't start Ray on this machine: {error}") from error
         self._embedded = True
 
     def _release(self) -> None:
@@ -77,6 +80,11 @@ class _Connection:
 
 
 connection = _Connection()
+
+
+def given_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
 
 
 def gpus_per_worker(asked: float | None, stages: int, ranks: int) -> float:

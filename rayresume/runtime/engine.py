@@ -12,13 +12,16 @@ from rayresume.core.compute import Traits
 from rayresume.core.job import Job
 from rayresume.core.scheduler import Scheduler
 from rayresume.core.stats import Recovery, StageStats, Stats
-from rayresume.core.step import Answer, Failure
+from rayresume.core.step import Answer, Failure, RunRef
 from rayresume.journal.catalog import Catalog
 from rayresume.runtime.fleet import Handle, StageLostError
 from rayresume.runtime.supervisor import Fault, Supervisor
-from rayresume.runtime.waiting import now, race, spawn
+from rayresume.runtime.waiting import best_effort, now, race, spawn
 
 log = logging.getLogger("rayresume")
+
+STORE_WITHIN = 10.0  # seconds, after which a recovery recomputes what the store has not come up with
+REGROW_AFTER = 500  # steps without running out of memory, after which micro-batches double again
 
 
 class Flight(NamedTuple):
@@ -40,7 +43,7 @@ class Meter:
 class Engine:
     def __init__(self, supervisor: Supervisor, scheduler: Scheduler, meter: Meter | None = None) -> None:
         self.supervisor, self.scheduler, self.meter = supervisor, scheduler, meter or Meter()
-        self.catalogs: dict[str, Catalog] = {}  # of the open runs, by id
+        self.catalogs: dict[RunRef, Catalog] = {}  # of the open runs
         self.recoveries: list[Recovery] = []
         self.traits: Sequence[Traits] = ()
         self.started = asyncio.Event()
@@ -49,10 +52,12 @@ class Engine:
         self._wake = asyncio.Event()
         self._faults: list[Fault] = []  # not yet recovered from
         self._backlog: tuple[int, int] | None = None  # of the recovery under way
+        self._waiting_for: str | None = None
+        self._largest, self._roomy_steps = scheduler.max_batch_tokens, 0
 
-    def add(self, job: Job) -> None:
-        self.scheduler.add(job)
+    def add(self, job: Job, after: int = 0) -> int:
         self._wake.set()
+        return self.scheduler.add(job, after)
 
     def drop(self, job: Job) -> None:
         self.scheduler.drop(job)
@@ -88,6 +93,7 @@ class Engine:
                 self._flights.popleft()
                 self.scheduler.absorb(batch, samples if isinstance(samples, list) else [])
                 self.meter.stepped(batch.rows, now() - left)
+                self._regrow()
             if self._backlog is not None and not self.replaying():
                 self._report()
             self._submit(stages)
@@ -110,17 +116,21 @@ class Engine:
 
     async def _recover(self, stages: list[Handle]) -> None:
         """Have the stages flush and report, see what is on record, and plan."""
+        self._waiting_for = "the stages to report"
         census, epoch = self.scheduler.census(), self.supervisor.epoch
         hosts = Counter(stage.workers[0].host for stage in stages)
         syncs = [spawn(stage.sync(epoch, census, hosts[stage.workers[0].host])) for stage in stages]
         filled = await asyncio.gather(*syncs)
-        await asyncio.gather(*(catalog.prepare() for catalog in list(self.catalogs.values())))
+        if census:
+            self._waiting_for = "the journal's activation records"
+            await best_effort(STORE_WITHIN, *(stage.flush() for stage in stages))
+            await asyncio.gather(*(catalog.prepare(STORE_WITHIN) for catalog in list(self.catalogs.values())))
         if not self.traits:
             for note in dict.fromkeys(note for stage in stages for note in stage.traits.notes):
                 log.warning("%s", note)
         self.traits = [stage.traits for stage in stages]
         self.scheduler.resume(self.traits, filled)
-        self._backlog = self.scheduler.backlog()
+        self._backlog, self._waiting_for = self.scheduler.backlog(), None
         self.started.set()
 
     def replaying(self) -> bool:
@@ -159,7 +169,7 @@ class Engine:
     def _handle(self, failure: Failure, batches: list[Batch]) -> str | None:
         """Deal with a failed step. Returns its cause, unless it is sure not to fail that way again."""
         if failure.kind == "record":
-            if catalog := self.catalogs.get(failure.run or ""):
+            if failure.run and (catalog := self.catalogs.get(failure.run)):
                 catalog.report(failure)
             return None
         slot = self.supervisor.slots[failure.stage]
@@ -170,9 +180,14 @@ class Engine:
             self.supervisor.lose(slot, slot.handle, StageLostError(cause, crashed=True))
         if failure.kind == "memory" and (halved := batches[0].rows // 2) and halved < self.scheduler.max_batch_tokens:
             log.warning("Stage %d ran out of memory: micro-batches shrink to %d positions.", failure.stage, halved)
-            self.scheduler.max_batch_tokens = halved
+            self.scheduler.max_batch_tokens, self._roomy_steps = halved, 0
             return None
         return f"stage {failure.stage}: {failure.message}" if failure.stage >= 0 else failure.message
+
+    def _regrow(self) -> None:
+        self._roomy_steps += 1
+        if self._roomy_steps % REGROW_AFTER == 0:
+            self.scheduler.max_batch_tokens = min(self._largest, 2 * self.scheduler.max_batch_tokens)
 
     def stats(self) -> Stats:
         stages = [
@@ -189,7 +204,7 @@ class Engine:
             spares_ready=self.supervisor.fleet.spares_ready,
             recoveries=list(self.recoveries),
             stages=stages,
-            waiting_for=self.supervisor.waiting_for,
+            waiting_for=self.supervisor.waiting_for or self._waiting_for,
             kv_pages=self.scheduler.pages,
             kv_pages_free=self.scheduler.free_pages,
         )

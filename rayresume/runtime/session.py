@@ -43,12 +43,13 @@ class Caller:
 class Session:
     def __init__(self, engine: Engine, rules: Rules, run: Run, journal: Log, caller: Caller) -> None:
         self._engine, self._rules, self._run, self._log, self._caller = engine, rules, run, journal, caller
-        self._ref = RunRef(run.id, run.store.url)
+        self._ref = RunRef(run.id, run.store.url, journal.writer)
         self._ledger = Ledger(rules)
         self._catalog = Catalog(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, caller.owner, engine.stats())
         self._salt: str | None = None  # known once the stages are up; until then jobs wait
         self._recording = True
+        self._turn = 0
         self._input_ended = False
         self._closing: str | None = None
         self._error: BaseException | None = None
@@ -63,7 +64,7 @@ class Session:
             self._take(self._ledger.admit(admission))
 
     def end_input(self) -> None:
-        self._input_ended = True
+        self._input_ended = not self._closing  # after a stop, some inputs were never taken
         self._hurry()
 
     def cancel(self, number: int) -> None:
@@ -83,7 +84,7 @@ class Session:
 
     async def run(self) -> None:
         """Until every input has its result committed, or `stop`."""
-        self._engine.catalogs[self._run.id] = self._catalog
+        self._engine.catalogs[self._ref] = self._catalog
         try:
             await race(self._commit_all(), self._beat(), self._serve())
         except (StoreError, OwnershipError) as error:
@@ -91,7 +92,7 @@ class Session:
         finally:
             self._closing = self._closing or "lost"
             self._drop_all()
-            del self._engine.catalogs[self._run.id]
+            del self._engine.catalogs[self._ref]
         await self._close()
         if self._error and self._closing != "done":
             raise self._error
@@ -120,7 +121,7 @@ class Session:
             salt, boundary = digest([self._salt, job.options.adapter, job.prompt])[:32], self._rules.shape.boundary
             job.origin = Origin(self._ref, number, salt)
             job.on_record = lambda layer, tokens: self._catalog.find(boundary(layer), number, salt, tokens)
-        self._engine.add(job)
+        self._turn = self._engine.add(job, after=self._turn)
 
     def _finish(self, entry: Entry) -> None:
         self._ledger.finish(entry)
@@ -185,7 +186,7 @@ class Session:
         await self._engine.started.wait()
         await self._probe()
         if self._log.state.live:
-            await self._catalog.prepare()
+            await self._catalog.prepare(self._log.patience.seconds)
         identity: Mapping[str, object] = self._run.fields["identity"]
         numerics = [[traits.dtype, traits.exact] for traits in self._engine.traits[:1]]
         self._salt = digest([identity["model"], identity.get("adapters"), numerics])

@@ -1,15 +1,18 @@
 """Actors that have done their imports and compiled their kernels, and can become any stage."""
 
 import asyncio
+import logging
 from collections.abc import Callable
-from typing import NoReturn
 
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayresume.core.blame import MAX_CRASHES, backoff
 from rayresume.model.source import Source
 from rayresume.runtime.fleet import StageLostError
 from rayresume.runtime.remote import Remote
 from rayresume.runtime.waiting import best_effort
+
+log = logging.getLogger("rayresume")
 
 PING_EVERY, PING_TIMEOUT, WARM_TIMEOUT = 1.0, 15.0, 600.0
 
@@ -34,8 +37,9 @@ class Spares:
     async def run(self) -> None:
         await asyncio.gather(*(self._keep(place) for place in range(self._count)))
 
-    async def _keep(self, place: int) -> NoReturn:
-        while True:
+    async def _keep(self, place: int) -> None:
+        crashes = 0
+        while crashes < MAX_CRASHES:
             await self.calm.wait()
             nodes = self._nodes()
             beside = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)], soft=True) if nodes else None
@@ -43,16 +47,20 @@ class Spares:
             try:
                 await asyncio.wait_for(self._warm(spare), WARM_TIMEOUT)
                 self.ready.append(spare)
+                crashes = 0
                 while spare in self.ready and await best_effort(PING_TIMEOUT, spare.call("ping", 0)) != [None]:
                     await asyncio.sleep(PING_EVERY)
                 taken = spare not in self.ready
-            except (StageLostError, TimeoutError):
-                await asyncio.sleep(PING_EVERY)
+            except (StageLostError, TimeoutError) as error:
+                crashes += getattr(error, "crashed", True)
+                then = "trying again" if crashes < MAX_CRASHES else "going on without it"
+                log.warning("A spare was lost while warming up (%s): %s.", str(error) or "it took too long", then)
             finally:
                 if spare in self.ready:
                     self.ready.remove(spare)
                 if not taken:
                     spare.kill()
+            await asyncio.sleep(backoff(crashes))
 
     async def _warm(self, spare: Remote) -> None:
         await spare.start()

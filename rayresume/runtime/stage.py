@@ -83,12 +83,11 @@ class Stage:
             self.recorder.forget(run)
 
     def sync(self, epoch: int, census: list[Open], sharing: int = 1) -> dict[int, int]:
-        """Begin an epoch: flush, keep only the listed sequences, and say how much of each is cached.
+        """Begin an epoch: keep only the listed sequences, and say how much of each is cached.
 
         `sharing` stages, this one included, run on the same cores.
         """
         self.epoch, self._sharing = max(self.epoch, epoch), sharing
-        self.flush()
         listed = {entry.key for entry in census}
         for op in [*(Free(key) for key in self._held if key not in listed), *census]:
             self._apply(op)
@@ -201,9 +200,9 @@ class Stage:
             try:
                 rows = read_rows(self._stores(run), extents)
             except StoreError as error:
-                return Failure(self.index, "record", str(error), run.id)
+                return Failure(self.index, "record", str(error), run)
             except (MissingObjectError, ValueError) as error:
-                return Failure(self.index, "record", str(error), run.id, (name,))
+                return Failure(self.index, "record", str(error), run, (name,))
             self._progress += 1
             return {extent: part.copy() for extent, part in zip(extents, rows, strict=True)}
 

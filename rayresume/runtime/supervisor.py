@@ -129,7 +129,7 @@ class Supervisor:
         try:
             without_room = starting = 0.0
             while not await within(TICK, started):
-                lacking = await handle.lacks()
+                (lacking,) = await best_effort(self.timeouts.frozen, handle.lacks())
                 slot.waiting_for = f"{lacking} for stage {slot.index}" if lacking else f"stage {slot.index} to start"
                 without_room, starting = (without_room + TICK, 0) if lacking else (0, starting + TICK)
                 if without_room == 2 * TICK:
@@ -137,7 +137,7 @@ class Supervisor:
                 if without_room >= self.timeouts.capacity:
                     raise ResumableError(
                         f"Stopped after waiting {without_room:.0f} s for {slot.waiting_for}. "
-                        "The same call continues once the cluster has room."
+                        "The run can be resumed once the cluster has room."
                     )
                 if starting >= self.timeouts.load:
                     raise StageError(f"The process of stage {slot.index} did not start in {starting:.0f} s.")
@@ -174,7 +174,7 @@ class Supervisor:
             stalled = stalled + TICK if slot.pulse.busy and slot.pulse.progress == before and not blocked else 0
             if stalled >= self.timeouts.stuck:
                 raise StageLostError(f"stuck: no progress for {stalled:.0f} s", crashed=True)
-            if await handle.is_draining():
+            if await best_effort(self.timeouts.frozen, handle.is_draining()) == [True]:
                 await best_effort(self.timeouts.frozen, handle.flush())
                 raise StageLostError("its node is being drained")
             await asyncio.sleep(TICK)

@@ -16,7 +16,6 @@ from tests.gate import until
 from tests.pipelines import disturbed, stock_tokens
 
 PROMPTS = [[(7 * n + at) % 256 for at in range(10 + n)] for n in range(3)]
-HEALTH = {"health_check_period_ms": 500, "health_check_timeout_ms": 3000, "health_check_failure_threshold": 4}
 
 
 class Nodes:
@@ -38,7 +37,7 @@ def nodes():
         patch.setenv("RAY_TMPDIR", folder := tempfile.mkdtemp(prefix="ray"))  # a short path, for its sockets
         nodes = Nodes()
         try:
-            nodes.add(num_cpus=0, _system_config=HEALTH | {"health_check_initial_delay_ms": 0, "worker_niceness": 0})
+            nodes.add(num_cpus=0, _system_config={"worker_niceness": 0})
             for _ in range(2):
                 nodes.add(num_gpus=1)
             with ray_private.loopback_only():

@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import stat
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,15 +166,42 @@ def test_a_named_run_resumes_in_mid_request_and_then_returns_what_it_stored(pipe
 
 
 def test_an_unnamed_run_that_was_interrupted_is_adopted(pipe, default_store):
-    stream = pipe.stream([3], max_new_tokens=150, temperature=1.0)
-    heard = [token for _ in range(10) for token in next(stream).token_ids]
+    heard = []
     with pytest.raises(KeyboardInterrupt):
-        stream.throw(KeyboardInterrupt)
+        for chunk in pipe.stream([3], max_new_tokens=150, temperature=1.0):
+            if len(heard := heard + chunk.token_ids) == 10:
+                signal.raise_signal(signal.SIGINT)
     assert len(list(default_store.rglob("run.json"))) == 1
 
     (result,) = pipe.generate([3], max_new_tokens=150, temperature=1.0)
     assert result.token_ids[: len(heard)] == heard  # with a seed of its own, it would differ
     assert not [path for path in default_store.rglob("*") if path.is_file()]
+
+
+def test_an_open_stream_keeps_its_run_from_an_identical_call_and_loses_it_to_a_take_over(pipe, tmp_path):
+    stream = pipe.stream([3], max_new_tokens=20, temperature=2.0)
+    heard = next(stream).token_ids
+    until(lambda: not pipe._driver.sessions)
+    (result,) = pipe.generate([3], max_new_tokens=20, temperature=2.0)
+    assert heard + [token for chunk in stream for token in chunk.token_ids] != result.token_ids
+
+    gate = Gate(tmp_path, 10)
+    options = {"max_new_tokens": 30, "run_dir": tmp_path / "run", "logits_processor": [gate]}
+    next(stream := pipe.stream([3], **options))
+    with ThreadPoolExecutor(1) as thread:
+        taken = thread.submit(pipe.generate, [3], take_over=True, **options)
+        until(lambda: len(pipe._driver.sessions) == 2 or len(pipe._driver.engine.scheduler.running) != 1)
+        gate.open()
+    assert taken.result() == pipe.generate([3], max_new_tokens=30)
+    with pytest.raises(RayResumeError, match="taken over"):
+        list(stream)
+
+
+def test_code_that_a_stage_cannot_import_fails_its_own_request(pipe, monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+    exec("def unchanged(input_ids, scores): return scores", vars(module))
+    bad, good = pipe.generate([Request([1], logits_processor=[module.unchanged]), [1]], max_new_tokens=3)
+    assert "only_here" in bad.error and len(good.token_ids) == 3 and not pipe.stats().recoveries
 
 
 def test_another_pipeline_leaves_the_cluster_running_and_nothing_in_it(pipe, llama):
@@ -184,7 +214,8 @@ def test_another_pipeline_leaves_the_cluster_running_and_nothing_in_it(pipe, lla
         rayresume.generate(llama, [1], stages=5)
     with pytest.raises(RayResumeError, match="Too few GPUs: 2 stages of 1 need 2"):
         rayresume.generate(llama, [1], stages=2, gpus_per_stage=1)
-    assert rayresume.generate(llama, [1], max_new_tokens=9) == pipe.generate([1], max_new_tokens=9)
+    stream = rayresume.Pipeline(llama).stream([1], max_new_tokens=9)  # never closed, only dropped
+    assert joined(stream)[0][0] == pipe.generate([1], max_new_tokens=9)[0].token_ids
     until(lambda: held() == (3, 3))
 
 

@@ -164,7 +164,10 @@ def test_a_request_that_kills_its_stage_fails_alone(spared, clean):
 
 def test_a_closed_pipeline_says_so_and_its_processes_are_gone(spared):
     (worker,) = spared.stats().stages[0].workers
+    stream = spared.stream([1])
     spared.close()
+    with pytest.raises(RayResumeError, match="closed"):
+        next(stream)
     with pytest.raises(RayResumeError, match="closed"):
         spared.generate([1])
     until(lambda: is_gone(worker.pid) and len(stage_actors()) == 3)

@@ -6,7 +6,10 @@ import pytest
 
 from rayresume.core.admission import Rules
 from rayresume.core.compute import DeviceError, Memory
+from rayresume.core.job import Job
+from rayresume.core.options import Options
 from rayresume.core.request import Request
+from rayresume.core.scheduler import Scheduler
 from rayresume.errors import StageError, StoreError
 from rayresume.journal.view import RunView
 from tests.simulation import fleet, model
@@ -79,8 +82,7 @@ def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(w
     monkeypatch.setattr(model.FakeCompute, "run", faulty)
 
     async def story():
-        driver = FakeDriver(world, stages=2)
-        driver.scheduler.max_batch_tokens = 64
+        driver = FakeDriver(world, stages=2, max_batch_tokens=64)
         assert await driver.outcome is None and len(driver.answered) == 3
         return driver
 
@@ -112,8 +114,7 @@ def test_scoring_goes_on_from_the_last_recorded_boundary_after_everything_is_los
     ask(world, [[1, 2, 3, 4] * 10], max_new_tokens=0, prompt_logprobs=0)
 
     async def story():
-        first = FakeDriver(world, stages=3)
-        first.scheduler.max_batch_tokens = 64
+        first = FakeDriver(world, stages=3, max_batch_tokens=64)
         await until(lambda: len(first.fleet.handles) == 3)
         first.fleet.handles[2].slow = 100
         await until(lambda: any("decoder-002" in key or "decoder-003" in key for key in world.store.objects))
@@ -143,3 +144,36 @@ def test_a_draining_stage_flushes_its_record_before_it_moves(world):
         return [recovery.cause for recovery in driver.engine.recoveries]
 
     assert tell(world, story) == ["its node is being drained"]
+
+
+def test_a_run_that_stops_before_it_has_taken_its_input_is_not_done(world, monkeypatch):
+    ask(world, [[1, 2]], max_new_tokens=3)
+    feed = FakeDriver._feed
+    monkeypatch.setattr(FakeDriver, "_feed", lambda self: (self.session.stop(StageError("no such layer")), feed(self)))
+
+    async def story():
+        return await FakeDriver(world).outcome
+
+    assert str(tell(world, story)) == "no such layer" and RunView(world.store).status()["state"] == "failed"
+
+
+def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
+    ask(world, [[1, 2, 3] * 5], max_new_tokens=600, ignore_eos=True)
+    world.max_rows, world.check_result = 10, lambda *_: None
+
+    async def story():
+        driver = FakeDriver(world, stages=1, max_batch_tokens=64)
+        await until(lambda: driver.scheduler.max_batch_tokens == 7)
+        await driver.outcome
+        return driver.scheduler.max_batch_tokens
+
+    assert tell(world, story) == 14
+
+
+def test_callers_take_turns():
+    scheduler, turn = Scheduler([range(1)], 1, 1), 0
+    large, small = ([Job([1], Options(max_new_tokens=1)) for _ in range(count)] for count in (4, 2))
+    for job in large:
+        turn = scheduler.add(job, after=turn)
+    scheduler.add(small[1], after=scheduler.add(small[0]))
+    assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]

@@ -20,11 +20,11 @@ TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, store=15)
 
 
 class FakeDriver:
-    def __init__(self, world, take_over=False, stages=None):
+    def __init__(self, world, take_over=False, stages=None, max_batch_tokens=None):
         self.world, self.take_over, rng = world, take_over, world.rng
         layers = partition(world.shape, stages or rng.randint(1, 4))
         self.fleet = FakeFleet(world, layers)
-        self.scheduler = Scheduler(layers, max_sequences=rng.randint(1, 10), max_batch_tokens=rng.choice([5, 16, 64]))
+        self.scheduler = Scheduler(layers, rng.randint(1, 10), max_batch_tokens or rng.choice([5, 16, 64]))
         self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
         self.session = self.engine = None
         self.heard, self.answered, self.unanswered = {}, set(), 0

@@ -1,0 +1,30 @@
+"""Users' code on its way to a stage. If it can't be loaded there, its request fails, and not the message around it."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class Shipped:
+    """A pickled callable, which unpickles as that callable."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _load(self._pickled)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (self._pickled,)
+
+
+def _load(pickled: bytes) -> Callable[..., Any]:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        reason = f"it can't be loaded on the stage's node: {error!r}"
+
+    def fail(*_: Any, **__: Any) -> NoReturn:
+        raise ImportError(reason)
+
+    return fail
