@@ -82,7 +82,6 @@ def throughput(server: Server, prompts: list[list[int]], args: argparse.Namespac
             return await asyncio.gather(*(server.stream(http, prompt, new) for prompt in prompts))
 
     with rayresume.Pipeline(args.model, stages=args.stages, progress=False) as pipe:
-        server.wait()
         sides = {
             "api": lambda new: [r.text for r in pipe.generate(prompts, max_new_tokens=new, **GREEDY)],
             "server": lambda new: asyncio.run(served(new)),
@@ -169,9 +168,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         server = Server(args, folder)
         try:
+            server.wait()
             if args.throughput or not args.soak:
                 throughput(server, prompts, args)
-            server.wait()
             if (args.soak or not args.throughput) and not asyncio.run(soak(server, prompts, args)):
                 sys.exit(1)
         finally:

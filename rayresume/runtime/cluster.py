@@ -60,13 +60,13 @@ class _Connection:
             if address.startswith("ray://"):
                 raise UsageError("The driver must run on the cluster, not through Ray Client. Use `ray job submit`.")
             try:
-                with ray_private.no_error_feed():
+                with ray_private.no_error_feed(), ray_private.own_signals():
                     ray.init(**QUIET)
             except Exception as error:
                 raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
             return
         try:
-            with ray_private.loopback_only(), ray_private.no_error_feed():
+            with ray_private.loopback_only(), ray_private.no_error_feed(), ray_private.own_signals():
                 ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
         except Exception as error:
             raise RayResumeError(f"Can't start Ray on this machine: {error}") from error

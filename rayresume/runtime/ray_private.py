@@ -29,6 +29,11 @@ def no_error_feed() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(worker, "listen_error_messages")
 
 
+def own_signals() -> contextlib.AbstractContextManager[object]:
+    """Keep `ray.init` from taking SIGTERM for a crash: it would print a stack, and abort the process 3 s later."""
+    return mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
 def _restore(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)

@@ -18,7 +18,7 @@ from rayresume.api.driver import Driver
 from rayresume.api.settings import settle
 from rayresume.core.options import resolve
 from rayresume.errors import RayResumeError, UsageError
-from rayresume.runtime.cluster import connection
+from rayresume.runtime.cluster import connection, given_address
 from rayresume.serve.config import API_KEY, Config
 from rayresume.serve.deployment import News, bind
 
@@ -37,7 +37,7 @@ SERVE_ENV = {
 def launch(config: Config, host: str, port: int, announce: Callable[[str], None]) -> NoReturn:
     """Serve until interrupted, or until an error that a restart won't cure."""
     config, host = _checked(config), _resolved(host)
-    if os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+    if given_address() is None:
         _check_free(host, port)
         os.environ.update(SERVE_ENV | dict(os.environ))
     if config.api_key is None and not ipaddress.ip_address(host).is_loopback:

@@ -26,6 +26,12 @@ def test_the_error_feed_is_looked_up_when_ray_connects():
         assert worker.listen_error_messages is not feed
 
 
+def test_rays_crash_handler_has_a_switch():
+    with ray_private.own_signals():
+        assert ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER
+    assert not ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER
+
+
 def test_the_global_state_has_what_we_ask_of_it():
     assert callable(state.state.get_draining_nodes) and callable(state.state.get_max_resources_from_cluster_config)
 
