@@ -176,7 +176,7 @@ class Call:
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         """Hand over inputs that `before` wants, in order."""
-        self._tell(lambda session: [session.admit(admission) for admission in admissions])
+        self._tell(lambda session: session.admit(*admissions))
 
     def cancel(self, number: int) -> None:
         self._tell(lambda session: session.cancel(number))

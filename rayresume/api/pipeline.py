@@ -57,7 +57,7 @@ class Pipeline:
             driver.close()
             raise
         # Closing blocks, and a collection can happen on any thread, the driver's included.
-        weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False
 
     async def _come_up(self, engine: Engine) -> None:
         await self._driver.unless_failed(engine.started)

@@ -74,7 +74,7 @@ class Rules:
         if not prompt:
             raise UsageError("The prompt is empty.")
         try:
-            tokens = list(map(operator.index, prompt))  # type: ignore[arg-type]
+            tokens = list(map(operator.index, prompt))
         except TypeError:
             raise UsageError(f"Token ids must be integers: {prompt!r:.40}.") from None
         for token in (min(tokens), max(tokens)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -197,7 +197,7 @@ class BeamJob(Job):
         self.done = not parents
         return Turnover([seq for seq in old if seq not in self.sequences], forked)
 
-    def _ends(self, new_tokens: list[int]) -> FinishReason | None:
+    def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
         text = follow(self.decode, self.options.stop, new_tokens) if self.options.stop else None
         if self._stops(self.prompt + new_tokens, text):
             return "stop"

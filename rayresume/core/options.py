@@ -93,8 +93,8 @@ class Options(BaseModel):
     adapter: str | None = None
 
     # Code, so never stored.
-    logits_processor: Functions = Field((), exclude=True)
-    stopping_criteria: Functions = Field((), exclude=True)
+    logits_processor: Functions = Field(default=(), exclude=True)
+    stopping_criteria: Functions = Field(default=(), exclude=True)
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:

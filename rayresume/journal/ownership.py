@@ -74,7 +74,7 @@ class Finder:
                 if store.url not in ours and (fields := await self.patience(read_run, store)):
                     run = await self._look(store, fields, named=False)
                     left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
-                    if left and await self.patience(read_run, store):
+                    if left and await self.patience(read_run, store) is not None:
                         return run
             except JournalError:
                 continue  # it may be half removed, and nobody asked for this one

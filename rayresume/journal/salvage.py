@@ -36,6 +36,7 @@ def salvage(store: Store) -> Salvaged:
 
     state = State(number, checksum, claims=[number], closed="interrupted")
     finished: set[int] = set()
+    written = {int(at): when for at, when in sound.results}
     for folder in (RESULTS, LOG):
         for at in listed[folder]:
             found = list(records(folder, at))
@@ -48,7 +49,7 @@ def salvage(store: Store) -> Salvaged:
             for record in fresh:
                 state.count(record)
             if folder == RESULTS and fresh and fresh == finishes:  # usable where it is
-                state.results.append([at, dict(map(tuple, sound.results)).get(at, 0)])
+                state.results.append([at, written.get(at, 0)])
                 del state.finished[kept:]
 
     state.live = {index: live for index, live in sound.live.items() if index not in finished}

@@ -58,9 +58,9 @@ class Session:
         for number, live in journal.state.live.items():
             self._take(self._ledger.restore(live, caller.code(number)))
 
-    def admit(self, admission: Admission) -> None:
-        """Take the next input that the log wants."""
-        if not self._closing:
+    def admit(self, *admissions: Admission) -> None:
+        """Take the next inputs that the log wants."""
+        for admission in () if self._closing else admissions:
             self._take(self._ledger.admit(admission))
 
     def end_input(self) -> None:

@@ -89,8 +89,10 @@ class Stage:
         """
         self.epoch, self._sharing = max(self.epoch, epoch), sharing
         listed = {entry.key for entry in census}
-        for op in [*(Free(key) for key in self._held if key not in listed), *census]:
-            self._apply(op)
+        for key in self._held.keys() - listed:
+            self._apply(Free(key))
+        for entry in census:
+            self._apply(entry)
         return {key: held.filled for key, held in self._held.items()}
 
     def step(self, step: Step, fetch: Fetch) -> Answer:
