@@ -54,7 +54,7 @@ rsync_filter: [.gitignore]
 setup_commands:
   - bash ~/rayresume/cluster/setup.sh s3://CHANGE_ME/rayresume
 head_setup_commands:
-  - source ~/rayresume-env.sh && uv pip install boto3 'aiobotocore>=3'  # for the autoscaler; one botocore suits both
+  - source ~/rayresume-env.sh && uv pip install boto3 aiobotocore  # for the autoscaler; one botocore suits both
 
 head_start_ray_commands:
   - source ~/rayresume-env.sh && ray stop

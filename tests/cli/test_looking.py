@@ -56,14 +56,28 @@ def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_looking_imports_neither_torch_nor_ray(copy):
+def test_looking_and_repeating_a_done_job_import_neither_torch_nor_ray(copy, llama):
     run = str(copy / "interrupted")
     commands = [["--help"], ["run", "--help"], ["status", run], ["export", run], ["report", run, "-o", "-"]]
+    again = [
+        "run",
+        "-m",
+        llama,
+        "-i",
+        copy / "hostile.jsonl",
+        "--run-dir",
+        copy / "done",
+        "--max-new-tokens",
+        3,
+        "-o",
+        "-",
+    ]
     script = f"""
 import sys
 from rayresume.cli import app
 for command in {[*commands, ["clean", run]]!r}:
     assert not app(command, standalone_mode=False)
+assert app({list(map(str, again))!r}, standalone_mode=False) == 3
 sys.exit(sorted(sys.modules.keys() & {{"torch", "ray", "transformers"}}) or None)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "Freed" in done.stdout, done.stderr

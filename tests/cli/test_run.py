@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import os
 import re
 from unittest import mock
 
@@ -152,5 +153,7 @@ def test_export_when_the_input_has_moved(job, tmp_path):
 
     plain = rayresume("export", run)
     assert "give --input" in plain.err and [row["id"] for row in plain.rows] == ["c0", "c1", "c2"]
-    wrong = rayresume("export", run, "-i", questions(original, 3))
+    os.mkfifo(original)
+    assert rayresume("export", run).out == plain.out
+    wrong = rayresume("export", run, "-i", questions(tmp_path / "other.jsonl", 3))
     assert wrong.code == 2 and "does not hold the rows" in wrong.err
