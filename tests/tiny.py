@@ -12,6 +12,7 @@ from tests.tiny_features import FEATURES
 
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth")
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 8.0] * 4}
+LONGROPE |= {"attention_factor": 1.2}
 
 # One architecture for each kind of state: `tiny_model(folder, model_type, **overrides)`.
 REPRESENTATIVE = {
