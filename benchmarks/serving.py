@@ -3,7 +3,7 @@
     python -m benchmarks.serving [--throughput] [--soak]
 
 The API gets all the prompts in one `generate` call, and the server gets each from a streaming client of its own. The
-two take turns. The clients run on the same machine, so their cost counts against the server.
+two take turns, each beside the other at rest. The clients run on the same machine, and count against the server.
 """
 
 import argparse
