@@ -63,7 +63,7 @@ def of_launcher(config: Json) -> Limits:
     def node_type(kind: Json) -> NodeType:
         resources = kind.get("resources") or {}
         names = (name.removeprefix(ACCELERATOR) for name in resources if name.startswith(ACCELERATOR))
-        count = kind.get("max_workers", config.get("max_workers", 0))
+        count = int(kind.get("max_workers", config.get("max_workers")) or 0)
         return NodeType(count, resources.get("GPU", 0) if resources else None, next(names, None))
 
     types = {name: node_type(kind) for name, kind in config["available_node_types"].items()}

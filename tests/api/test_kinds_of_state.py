@@ -36,6 +36,17 @@ def test_a_killed_stage_is_replayed(model_type, tmp_path):
     check(tiny_model(tmp_path, model_type, eos_token_id=None, **REPRESENTATIVE[model_type]), stage=1)
 
 
+def test_mbart_is_given_its_language_token_and_survives_a_kill(tmp_path):
+    model, options = (
+        tiny_model(tmp_path, "mbart"),
+        {"forced_bos_token_id": 200, "min_new_tokens": 12, "max_new_tokens": 12},
+    )
+    with rayresume.Pipeline(model) as pipe:
+        results = killed(pipe, 0, PROMPTS, at=6, **options)
+    assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, **options)
+    assert {result.token_ids[0] for result in results} == {200}
+
+
 def test_a_tensor_parallel_stage_is_replaced_as_a_unit(tmp_path):
     old, new = check(tiny_model(tmp_path, "llama", eos_token_id=None), stage=1, rank=1, tensor_parallel=2)
     assert len(new) == 2 and not {worker.pid for worker in old} & {worker.pid for worker in new}

@@ -91,6 +91,25 @@ def test_any_of_several_eos_ids_ends_an_output_and_stays_in_it(pipe, llama):
     assert pipe.generate(PROMPTS[3], max_new_tokens=30, eos_token_id=eos, ignore_eos=True) == [free]
 
 
+def test_a_stop_token_sequence_ends_an_output_and_stays_in_it(pipe):
+    (free,) = pipe.generate(PROMPTS[3], max_new_tokens=30)
+    phrase = free.token_ids[11:13]
+    (result,) = pipe.generate(
+        PROMPTS[3], max_new_tokens=30, stop_token_sequences=[phrase, [PROMPTS[3][-1], free.token_ids[0]]]
+    )
+    end = next(end for end in range(2, 14) if free.token_ids[end - 2 : end] == phrase)
+    assert (result.token_ids, result.finish_reason) == (free.token_ids[:end], "stop")
+
+
+@pytest.mark.parametrize("several", [{"temperature": 1.0}, {"num_beams": 4}])
+def test_a_requests_sequences_share_its_prompts_pages_and_work(pipe, several):
+    before = pipe.stats()
+    prompt = [5] * (before.kv_pages // 2 * 16)  # two copies would not fit
+    (result,) = pipe.generate(prompt, max_new_tokens=5, num_return_sequences=4, **several)
+    assert [len(output.token_ids) for output in result.outputs] == [5] * 4
+    assert pipe.stats().stages[0].tokens_computed - before.stages[0].tokens_computed <= len(prompt) + 4 * 5
+
+
 def test_a_seed_decides_a_sample(pipe):
     def sample(prompts, **options):
         return [r.token_ids for r in pipe.generate(prompts, max_new_tokens=12, temperature=1.5, top_p=0.95, **options)]
