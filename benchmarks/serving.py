@@ -154,7 +154,7 @@ def main() -> None:
         "stages": 2,
         "clients": 64,
         "prompt-tokens": 16,
-        "new-tokens": 48,
+        "new-tokens": 64,
         "rounds": 3,
         "seconds": 300,
         "every": 20,
