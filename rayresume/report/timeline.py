@@ -77,8 +77,9 @@ def lay_out(status: Json) -> Timeline:
         samples = [sample for sample in status.get("samples", []) if began - 0.1 <= sample[0] <= ended + 0.1]
         working = next((before[0] for before, after in pairwise(samples) if after[1] > before[1]), ended)
         for lane, layers in zip(lanes, driver["layers"], strict=False):
-            lane.append(axis.box(index, began, working, "starting", title="Starting, and catching up"))
-            lane.append(axis.box(index, working, ended, "working", f"layers {span(layers)}"))
+            label = f"layers {span(layers)}"
+            lane.append(axis.box(index, began, working, "starting", label, "Starting, and catching up"))
+            lane.append(axis.box(index, working, ended, "working", title=label))
         for one in (one for one in recoveries if began <= one["time"] <= ended):
             title = f"{one_line(one['cause'])}: {one['replayed']:,} positions replayed in {duration(one['seconds'])}"
             label = f"replayed {one['replayed']:,}"
