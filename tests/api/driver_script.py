@@ -11,4 +11,5 @@ OPTIONS = {"max_new_tokens": 90, "temperature": 1.0, "seed": 5, "logprobs": 0}
 if __name__ == "__main__":
     model, run_dir, stages, folder, length = sys.argv[1:]
     gate = Gate(folder, int(length))
-    rayresume.generate(model, PROMPTS, stages=int(stages), run_dir=run_dir, logits_processor=[gate], **OPTIONS)
+    settings = {"stages": int(stages), "progress": False}
+    rayresume.generate(model, PROMPTS, run_dir=run_dir, logits_processor=[gate], **settings, **OPTIONS)
