@@ -33,7 +33,7 @@ def serve(
     try:
         import ray.serve  # noqa: F401
     except ImportError:
-        raise UsageError("serve needs Ray Serve: pip install 'rayresume[serve]'") from None
+        raise UsageError("serve needs Ray Serve: pip install 'ray[serve]'") from None
     from rayresume.serve.launch import launch
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from rayresume.core.request import Json
 from rayresume.errors import MissingObjectError, UsageError
@@ -20,6 +22,8 @@ from rayresume.journal.format import (
 )
 from rayresume.journal.state import State
 from rayresume.journal.store import Store
+
+READERS = 16
 
 
 def read_run(store: Store) -> Json | None:
@@ -81,14 +85,21 @@ def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, Damaged
         if snapshot >= 0:
             sealed = read_sealed(store, run_id, SNAPSHOTS, snapshot)
             state = State.restore(sealed.header, sealed.records)
-        for number in range(snapshot + 1, max(numbers(store.list(LOG)), default=-1) + 1):
-            entry = read_sealed(store, run_id, LOG, number)
+        for entry in _entries(store, run_id, range(snapshot + 1, max(numbers(store.list(LOG)), default=-1) + 1)):
+            number = entry.header["number"]
             if entry.header["previous"] != state.checksum:
                 raise DamagedError(store.url, numbered(LOG, number), "does not follow the entry before it")
             state.enter(number, entry.checksum, entry.records)
     except DamagedError as damage:
         return state, damage
     return state, None
+
+
+def _entries(store: Store, run_id: str, wanted: range) -> Iterator[Sealed]:
+    """Several at a time, or a bucket's latency adds up to seconds."""
+    with ThreadPoolExecutor(READERS) as readers:
+        for first in range(0, len(wanted), READERS):
+            yield from readers.map(partial(read_sealed, store, run_id, LOG), wanted[first : first + READERS])
 
 
 def read_finished(store: Store, run_id: str, state: State) -> Iterator[Json]:

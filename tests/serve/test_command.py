@@ -52,7 +52,7 @@ def test_without_the_extra(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.serve", None)
     outcome = rayresume("serve", "--model", llama)
     assert outcome.code == 2
-    assert "rayresume[serve]" in outcome.err
+    assert "ray[serve]" in outcome.err
 
 
 @pytest.mark.parametrize(
