@@ -4,8 +4,9 @@ BIN := .venv/bin
 .PHONY: test demo lint setup simulate pins
 
 test: lint .tools/bin/minio
+	$(BIN)/python -m compileall -q rayresume  # for the many actors to come, as are the kernels
 	$(BIN)/python -c "from rayresume.kernels.threads import warm_up; warm_up()"
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

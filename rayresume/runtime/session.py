@@ -207,7 +207,7 @@ class Session:
         stages = await self._engine.supervisor.ready()
         if len(stages) > 1 and False in await best_effort(PATIENCE, *(stage.sees(self._ref) for stage in stages)):
             problem = f"Not every stage can see {self._ref.url}"
-            cure = "Use storage that all nodes share, such as s3://"
+            cure = "Use storage that all nodes share and have credentials for, such as s3://"
             if self._run.named:
                 self.stop(UsageError(f"{problem}. {cure}."))
             else:

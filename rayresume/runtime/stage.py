@@ -12,7 +12,7 @@ import numpy as np
 from rayresume.core.compute import Compute, Context, DeviceError, Memory, Rows, Span
 from rayresume.core.recovery import common_prefix, cut
 from rayresume.core.step import Answer, Boundary, Extent, Failure, Fork, Free, Op, Open, Origin, Pulse, RunRef, Step
-from rayresume.errors import MissingObjectError, StoreError
+from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
 from rayresume.journal.activations import History, Label, read_rows
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import Recorder
@@ -65,11 +65,11 @@ class Stage:
         return Pulse(self._busy, self._progress + self.compute.progress, self._computed, self._replayed, trouble)
 
     def sees(self, run: RunRef) -> bool:
-        """Whether the driver's run directory is there from here too. True if the store won't say."""
+        """Whether the driver's run directory is there from here too. True if the store is out."""
         try:
             return (read_run(self._stores(run)) or {}).get("id") == run.id
-        except StoreError:
-            return True
+        except StoreError as error:
+            return not isinstance(error, StoreRefusedError)
 
     def flush(self) -> None:
         if self.recorder:

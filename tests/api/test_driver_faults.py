@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -27,7 +28,9 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def pipe(llama, minio):
-    with rayresume.Pipeline(llama, stages=2, storage_options=minio.storage_options, store_timeout=8) as pipe:
+    """Its cluster has the bucket's credentials in its environment, for the drivers that join it."""
+    settings = {"storage_options": minio.storage_options, "store_timeout": 8}
+    with mock.patch.dict(os.environ, minio.env), rayresume.Pipeline(llama, stages=2, **settings) as pipe:
         yield pipe
 
 
@@ -193,7 +196,7 @@ def test_ctrl_c_on_a_terminal_commits_and_says_how_to_resume(pipe, tmp_path):
         try:
             until(lambda: b"tokens/s" in shown or process.poll())
             process.send_signal(signal.SIGINT)
-            assert process.wait() == 75, shown.decode()
+            assert process.wait(120) == 75, shown.decode()
         finally:
             process.kill()
     watcher.join()

@@ -9,20 +9,25 @@ SMOLLM, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2
 QUESTIONS = ["Why is the sky blue?", "Write a haiku about a lighthouse in a storm.", "Say only: yes."]
 
 
-@pytest.mark.parametrize("model", [SMOLLM, GPT2])
-def test_greedy_tokens_are_transformers_and_logits_the_same_bits_at_any_stage_count(model):
+@pytest.mark.parametrize(
+    ("model", "other_counts"),
+    [(SMOLLM, []), *(pytest.param(model, [1, 3], marks=pytest.mark.slow) for model in (SMOLLM, GPT2))],
+)
+def test_greedy_tokens_are_transformers_and_logits_the_same_bits_after_a_kill_or_a_new_split(model, other_counts):
     prompts = [[{"role": "user", "content": text}] for text in QUESTIONS] if model == SMOLLM else QUESTIONS
     options = {"max_new_tokens": 20, "output_logits": True}
 
     with rayresume.Pipeline(model, stages=2, max_batch_tokens=7) as pipe:
-        whole = rayresume.generate(model, prompts, stages=1, **options)
-        ids = [result.prompt_token_ids for result in whole]
-        assert [result.token_ids for result in whole] == stock_tokens(model, ids, max_new_tokens=20)
-        assert rayresume.generate(model, prompts[:2], stages=3, **options) == whole[:2]
-        assert killed(pipe, 1, prompts, at=len(ids[1]) + 10, **options) == whole
+        clean = pipe.generate(prompts, **options)
+        ids = [result.prompt_token_ids for result in clean]
+        assert [result.token_ids for result in clean] == stock_tokens(model, ids, max_new_tokens=20)
+        assert killed(pipe, 1, prompts, at=len(ids[1]) + 10, **options) == clean
         assert pipe.stats().exact and pipe.stats().stages[1].tokens_replayed > len(ids[1])
+        for count in other_counts:
+            assert rayresume.generate(model, prompts[:count], stages=count, **options) == clean[:count]
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_survives_kills_in_both_stacks_without_running_its_encoder_again():
     prompts = ["Translate to German: The house by the lake is very old, and nobody lives there.", QUESTIONS[0]]
     with rayresume.Pipeline(T5, stages=[4, 4, 8]) as pipe:

@@ -152,6 +152,7 @@ def test_a_slow_stage_is_left_alone_and_a_stuck_one_gives_way_to_a_spare(spared,
     until(lambda: spared.stats().spares_ready == 1)
 
 
+@pytest.mark.slow  # the simulation has it in CI
 def test_a_request_that_kills_its_stage_fails_alone(spared, clean):
     def poison(input_ids, scores):
         os.kill(os.getpid(), signal.SIGKILL)

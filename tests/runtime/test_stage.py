@@ -1,11 +1,14 @@
 """Stages in one process, driven by the scheduler."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from rayresume.core.compute import Context, Memory
 from rayresume.core.options import Options
-from rayresume.core.step import Boundary, Failure, Open, Step
+from rayresume.core.step import Boundary, Failure, Open, RunRef, Step
+from rayresume.errors import StoreError, StoreRefusedError
 from rayresume.runtime.stage import Stage
 from tests.simulation.model import FakeCompute, shape
 
@@ -54,3 +57,9 @@ def test_a_report_counts_only_positions_that_match_the_drivers_tokens():
     stage = stage_holding_four()
     assert stage.sync(1, [OPEN._replace(tokens=[1, 2, 0, 4])]) == {1: 2}
     assert stage.sync(2, []) == {} and not stage.compute.pages
+
+
+@pytest.mark.parametrize(("error", "sees"), [(StoreRefusedError("no credentials"), False), (StoreError("down"), True)])
+def test_a_store_that_refuses_a_stage_is_not_shared_and_one_that_is_down_may_be(error, sees):
+    stage = Stage(0, FakeCompute(shape(), range(1)), lambda _: Mock(get=Mock(side_effect=error)), None, "writer")
+    assert stage.sees(RunRef("id", "url")) is sees
