@@ -21,5 +21,6 @@ with tempfile.TemporaryDirectory() as run_dir, rayresume.Pipeline(model, stages=
         disturbed = pipe.generate(prompts, run_dir=run_dir, **options)
     recoveries = pipe.stats().recoveries
 
+assert recoveries, "the job was over before chaos struck"
 assert disturbed == clean
 print(f"{len(recoveries)} stages were replaced, and all {sum(len(r.token_ids) for r in clean)} tokens are the same.")

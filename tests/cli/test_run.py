@@ -56,6 +56,19 @@ def test_an_interrupted_job_resumes_to_the_bytes_of_a_clean_one(job, llama, tmp_
     assert body["usage"]["completion_tokens"] == 3 and body["choices"][0]["finish_reason"] == "length"
 
 
+def test_a_damaged_job_is_salvaged_and_goes_on(job, llama, tmp_path):
+    questions(tmp_path / "in.jsonl", 60)
+    interrupted(40, *job)
+    entry = sorted((tmp_path / "run" / "log").iterdir())[-2]
+    entry.write_bytes(entry.read_bytes().replace(b"1", b"2", 1))
+    refused = rayresume("run", *job)
+    assert refused.code == 1 and entry.name in refused.err and "rayresume salvage" in refused.err
+
+    assert "Repeat the original call" in rayresume("salvage", tmp_path / "run").out
+    clean = rayresume("run", "-m", llama, "-i", tmp_path / "in.jsonl", "--max-new-tokens", 2, "-o", "-")
+    assert rayresume("run", *job, "-o", "-").rows == clean.rows and len(clean.rows) == 60
+
+
 def test_a_done_job_starts_no_stages(job, tmp_path):
     questions(tmp_path / "in.jsonl", 5)
     assert f"rayresume export {tmp_path / 'run'}" in rayresume("run", *job).err
