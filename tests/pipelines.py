@@ -37,6 +37,10 @@ def stock_tokens(model, prompts, **options):
     return outputs
 
 
+def stage_actors():
+    return [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+
+
 def kill(pipe, stage, how=signal.SIGKILL, rank=0):
     """Send a signal to a stage's worker, or with `how=None` use `ray.kill`. Returns the worker."""
     worker = pipe.stats().stages[stage].workers[rank]

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 PREFIX = "rayresume-"
+SLIVER = 0.01  # of a CPU: lets actors share a core, and keeps them off a head that offers none
 
 
 def reserve(bundles: list[dict[str, float]]) -> Any:

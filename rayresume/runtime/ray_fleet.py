@@ -28,8 +28,6 @@ from rayresume.runtime.remote import Remote, result
 from rayresume.runtime.spares import Spares
 from rayresume.runtime.waiting import now, spawn
 
-SLIVER = 0.01  # of a CPU: lets stages share a core, and keeps them off a head that offers none
-
 
 @dataclass
 class Seat:
@@ -82,7 +80,7 @@ class RayFleet:
         if seat is None or (seat.where and seat.where[0].node in self._draining):
             if seat is not None:
                 ray.util.remove_placement_group(seat.group)
-            bundle = {"CPU": SLIVER, **({"GPU": self.gpus} if self.gpus else {})}
+            bundle = {"CPU": groups.SLIVER, **({"GPU": self.gpus} if self.gpus else {})}
             seat = self._seats[stage] = Seat(groups.reserve([bundle] * self.ranks))
         remotes = self.spares.take(self.ranks, lambda node: self._suits(seat, node)) or [
             Remote(

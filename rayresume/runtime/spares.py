@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rayresume.core.blame import MAX_CRASHES, backoff
 from rayresume.model.source import Source
 from rayresume.runtime.fleet import StageLostError
+from rayresume.runtime.groups import SLIVER
 from rayresume.runtime.remote import Remote
 from rayresume.runtime.waiting import best_effort
 
@@ -43,7 +44,8 @@ class Spares:
             await self.calm.wait()
             nodes = self._nodes()
             beside = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)], soft=True) if nodes else None
-            spare, taken = Remote(self._name("spare"), scheduling_strategy=beside), False
+            # Ray puts an actor that asks for nothing on a random node, whatever its soft affinity.
+            spare, taken = Remote(self._name("spare"), num_cpus=SLIVER, scheduling_strategy=beside), False
             try:
                 await asyncio.wait_for(self._warm(spare), WARM_TIMEOUT)
                 self.ready.append(spare)

@@ -13,7 +13,7 @@ import rayresume
 from rayresume import RayResumeError, chaos
 from rayresume.runtime import ray_private
 from tests.gate import until
-from tests.pipelines import disturbed, stock_tokens
+from tests.pipelines import disturbed, stage_actors, stock_tokens
 
 PROMPTS = [[(7 * n + at) % 256 for at in range(10 + n)] for n in range(3)]
 
@@ -93,6 +93,9 @@ def test_a_spare_takes_over_the_gpu_of_a_dead_process(pipe, expected, tmp_path, 
     assert tokens(disturbed(pipe, fault, PROMPTS, at=30, run_dir=tmp_path, max_new_tokens=50)) == expected
     (new,) = pipe.stats().stages[0].workers
     assert "-spare-" in new.name and new.node == old.node and ray.cluster_resources()["GPU"] == 2
+
+    (refill,) = until(lambda: {name for name in stage_actors() if "-spare-" in name} - {new.name})
+    assert ray.get(ray.get_actor(refill, namespace="rayresume").whereabouts.remote()).node == old.node
 
 
 def test_a_stage_whose_node_dies_waits_for_another_and_says_so(pipe, nodes, expected, tmp_path):

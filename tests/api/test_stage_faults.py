@@ -12,7 +12,7 @@ import ray
 import rayresume
 from rayresume import RayResumeError, Request, chaos
 from tests.gate import until
-from tests.pipelines import disturbed, kill, killed, stock_tokens
+from tests.pipelines import disturbed, kill, killed, stage_actors, stock_tokens
 from tests.tiny import tiny_model
 
 PROMPTS = [[(7 * n + at) % 250 for at in range(20 + 9 * n)] for n in range(4)]
@@ -75,10 +75,6 @@ def test_a_kill_during_prefill_and_another_while_the_replacement_loads(pipe, cle
     assert disturbed(pipe, fault, PROMPTS, at=0, **OPTIONS) == clean
     assert 0 < pipe.stats().stages[1].tokens_replayed < sum(map(len, PROMPTS))
     assert "Stage 1 was lost while loading" in caplog.text
-
-
-def stage_actors():
-    return [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
 
 
 def test_two_stages_at_once_and_a_third_during_their_recovery(pipe, clean):
