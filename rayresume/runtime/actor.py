@@ -6,6 +6,8 @@ import os
 import secrets
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -73,17 +75,19 @@ class StageActor:
         return Whereabouts(os.getpid(), node, socket.gethostname(), ip, ",".join(map(str, ray.get_gpu_ids())), port)
 
     def warm_up(self, source: Source) -> None:
-        from rayresume.model import stage
+        with _importing():
+            from rayresume.model import stage
 
-        stage.warm_up(source)
+            stage.warm_up(source)
 
     def load(self, role: Role) -> Traits | RayResumeError:
         """Returns, and doesn't raise, an error that is meant for the user."""
         if role.gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = role.gpus
-        import torch
+        with _importing():
+            import torch
 
-        from rayresume.model.stage import load
+            from rayresume.model.stage import load
 
         placement = role.placement
         if role.gpus is not None and torch.cuda.is_available():
@@ -97,7 +101,7 @@ class StageActor:
         def stores(run: RunRef) -> Store:
             return open_store(run.url, role.storage_options)
 
-        gc.freeze()  # or each full collection walks all of torch and transformers, in the middle of a step
+        gc.freeze()  # or each full collection walks the whole model, in the middle of a step
         writer = f"{role.stage}-{secrets.token_hex(6)}"
         self._stage = Stage(role.stage, compute, stores, role.output, writer, self._cores, placement.world_size)
         if self._stage.recorder:
@@ -141,6 +145,17 @@ class StageActor:
     @ray.method(concurrency_group="store")
     def forget(self, run: RunRef) -> None:
         self.stage.forget(run)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Torch and transformers make many objects and next to no garbage. Spare the collector the search."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _keep_writing(recorder: Recorder) -> None:
