@@ -14,8 +14,8 @@ from rayresume.kernels.simd import F32, FLOATS, INTS, LANES, broadcast
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 ROWS = 6
-# How many panels a tile of 0, 1, .. ROWS rows takes: as many as the registers hold sums for.
-PANELS = (0, 4, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
+# How many panels a tile of 0, 1, .. ROWS rows takes: as many as leave a few registers free of sums.
+PANELS = (0, 4, 4, 3, 3, 3, 3) if WIDE else (0, 4, 2, 1, 1, 1, 1)
 
 
 def _widen(b, address, form):
@@ -27,6 +27,9 @@ def _widen(b, address, form):
     # A word holds columns i and i + 8, so a shift and a mask widen all 16.
     words = ir.VectorType(I32, LANES // 2)
     pairs = b.load(b.inttoptr(address, words.as_pointer()), align=4)
+    if WIDE:  # this way it compiles to one byte shuffle
+        twice = b.shuffle_vector(pairs, pairs, INTS([*range(8)] * 2))
+        return b.bitcast(b.and_(b.shl(twice, INTS([16] * 8 + [0] * 8)), INTS([-1 << 16] * LANES)), FLOATS)
     low, high = b.shl(pairs, words([16] * 8)), b.and_(pairs, words([-1 << 16] * 8))
     return b.bitcast(b.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS)
 
