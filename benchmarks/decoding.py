@@ -37,10 +37,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "lookup on a copy-heavy prompt": Case([rayresume.Request(COPY, max_new_tokens=96)], LOOKUP, 1.5, 3),
-    "lookup where drafts miss": Case([rayresume.Request(FRESH, max_new_tokens=96)], LOOKUP, 0.95, 4),
+    "lookup on a copy-heavy prompt": Case([rayresume.Request(COPY, max_new_tokens=96)], LOOKUP, 1.5, 4),
+    "lookup where drafts miss": Case([rayresume.Request(FRESH, max_new_tokens=96)], LOOKUP, 0.95, 12),
     "top-p and a repetition penalty on mixed": Case(
-        [rayresume.Request(prompt, max_new_tokens=new) for prompt, new in WORKLOADS["mixed"]], SAMPLING, 0.85, 2
+        [rayresume.Request(prompt, max_new_tokens=new) for prompt, new in WORKLOADS["mixed"]], SAMPLING, 0.85, 6
     ),
 }
 

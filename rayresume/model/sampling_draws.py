@@ -88,9 +88,12 @@ def gumbel_noise(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
 
 def _largest(scores: Tensor, count: int) -> Tensor:
     """Each row's `count` largest values, in descending order."""
-    if scores.is_cpu and count > SHORTLIST:
-        return torch.from_numpy(np.sort(scores.numpy())[:, ::-1][:, :count].copy())  # ten times as fast as torch
-    return scores.topk(count).values
+    if not scores.is_cpu:
+        return scores.topk(count).values
+    values = scores.numpy()  # NumPy's selection and sort are vectorized, and torch's are not
+    if count < values.shape[1]:
+        values = np.partition(values, -count)[:, -count:]
+    return torch.from_numpy(np.sort(values)[:, ::-1].copy())
 
 
 def _mass(best: Tensor) -> Tensor:
