@@ -62,6 +62,10 @@ class Policy:
         self._small_calls += 1
         return True
 
+    def is_quick_part(self, module: nn.Module) -> bool:
+        """A layer or less, of a kind that was quick when it last ran, in a pass that is quick so far."""
+        return self._slow.get(type(module)) is False and id(module) not in self._large and not self._in_slow_pass()
+
     def worth_saving(self, size: int, seconds: float, outermost: bool) -> bool:
         """A large record must be quicker to write than to compute, and its copies must fit in memory."""
         if not (self._thorough or outermost or seconds >= SLOW_CALL_SECONDS or self._in_slow_pass()):

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,6 +33,8 @@ class Frame:
     before: Snapshot | None = None
     """None if it won't be recorded."""
     children: int = 0
+    ignored: bool = False
+    """Whether none of the calls of its own parts is worth watching."""
 
 
 class Recorder:
@@ -47,6 +49,7 @@ class Recorder:
         self._policy = Policy(paths, thorough=every == 0)
         self._progress = progress
         self._stack: list[Frame] = []
+        self._passed_over: Collection[int] = ()  # The parts of a running layer that is not worth looking into.
         self._pass = ""
         self._occurrences: Counter[str] = Counter()
         self._pid = os.getpid()
@@ -55,7 +58,7 @@ class Recorder:
         self._told: set[str] = set()
 
     def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or os.getpid() != self._pid:
+        if torch.compiler.is_compiling() or id(module) in self._passed_over or os.getpid() != self._pid:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
             return self._call(module, run, args, kwargs)
@@ -80,6 +83,7 @@ class Recorder:
             raise
         finally:
             self._stack.clear()
+            self._passed_over = ()
             self._thread = None
             self._turn.release()
 
@@ -91,12 +95,15 @@ class Recorder:
             self._report(module, skipped=True)
             return output
 
-        started = time.monotonic()
+        started, passed_over = time.monotonic(), self._passed_over
+        if frame.ignored and not self._saver.shelf.holds_any_of(frame.address):
+            self._passed_over = set(map(id, module.modules()))
         self._stack.append(frame)
         try:
             output = run(*args, **kwargs)
         finally:
             self._stack.pop()
+            self._passed_over = passed_over
         finished = time.monotonic()
         self._policy.ran(module, finished - started)
         if frame.before:
@@ -117,6 +124,7 @@ class Recorder:
             inputs = (*args, *kwargs.values())
             watched = frame.address in self._saver.shelf or self._policy.watches(module, parent.module, inputs)
             if torch.is_grad_enabled() or not watched:
+                frame.ignored = not watched and self._policy.is_quick_part(module)
                 return frame
             before = Snapshot.before(self._saver.surroundings, module, args, kwargs)
         else:

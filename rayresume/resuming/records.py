@@ -100,6 +100,10 @@ class Shelf:
     def __contains__(self, address: str) -> bool:
         return address in self._saved.get(_outermost(address), ())
 
+    def holds_any_of(self, address: str) -> bool:
+        """Whether any call of the same pass has a saved record."""
+        return bool(self._saved.get(_outermost(address)))
+
     def outermost(self) -> set[str]:
         """The outermost calls that have a saved record, or one inside them."""
         return {address for address, saved in self._saved.items() if saved}

@@ -10,6 +10,7 @@ import random
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -146,8 +147,8 @@ class Snapshot:
         return "@", index
 
     def _attributes(self, attributes: dict[str, Any], but: frozenset[str] = frozenset()) -> dict[str, Any]:
-        encode = self._value
-        return {name: v if type(v) in PLAIN else encode(v) for name, v in attributes.items() if name not in but}
+        encode, names = self._value, filterfalse(but.__contains__, attributes)
+        return {name: v if type(v := attributes[name]) in PLAIN else encode(v) for name in names}
 
     def _node(self, value: Any) -> Node:
         cls = type(value)

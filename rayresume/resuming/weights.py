@@ -123,6 +123,7 @@ def safetensors_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any
     return json.loads(read(8, size)), 8 + size
 
 
+@lru_cache(maxsize=1024)
 def _spans(size: int) -> list[tuple[int, int]]:
     if size <= WHOLE_BYTES:
         return [(0, size)]

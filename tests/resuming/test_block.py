@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -146,6 +147,23 @@ def test_with_no_time_to_spare_only_layers_are_watched(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "SLOW_PASS_SECONDS", 0)
     interrupt(lambda: nn.Sequential(*[Residual() for _ in range(9)]), work, tmp_path, stop_at=LAST)
     assert records(tmp_path) == ["0.0", "0.1"]
+
+
+def test_quick_layers_are_not_looked_into_until_the_pass_is_slow(tmp_path, monkeypatch):
+    def build():
+        return nn.Sequential(*[Residual() for _ in range(9)])
+
+    def insides_seen(slow_pass_seconds):
+        monkeypatch.setattr(policy, "SLOW_PASS_SECONDS", slow_pass_seconds)
+        with mock.patch.object(policy.Policy, "ran", autospec=True, side_effect=policy.Policy.ran) as ran:
+            run(build, work, tmp_path)
+        return sum(isinstance(call.args[1], nn.Conv2d) for call in ran.call_args_list)
+
+    for name, value in {"SHARE_OF_TIME": 0, "SMALL_CALLS": 0, "SLOW_CALL_SECONDS": 600}.items():
+        monkeypatch.setattr(policy, name, value)
+    assert (insides_seen(0), insides_seen(600)) == (9, 1)
+    started = resume(build, work, tmp_path, ("5.body.1", 0))
+    assert "0" not in started and "5.body.0" in started
 
 
 class Edited(Residual):
