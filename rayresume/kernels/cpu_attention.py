@@ -33,6 +33,7 @@ from rayresume.kernels.team import bind, parallel
 
 assert PAGE == LANES
 BLOCK = 8 * PAGE
+MANY_ROWS = 24  # of queries, for which it pays to copy a block's pages together and take them in one product
 
 
 class _Job(NamedTuple):
@@ -95,6 +96,16 @@ def _weigh(scores, begin, end, low, high, softcap, state, width):
 
 
 @inner
+def _gather(job, pool, page_bytes, table, start, pages, head, target):
+    """Copy one head's part of some of a sequence's pages to `target`, end to end, and return `target`."""
+    for index in range(pages):
+        source = pool + (table[start + index] * job.kv_heads + head) * page_bytes
+        for at in range(0, page_bytes, 4 * LANES):
+            store(target + index * page_bytes + at, LANES, load(source + at, LANES))
+    return target
+
+
+@inner
 def _attend_tile(part, parts, job):
     tile, head = divmod(parts - 1 - part, job.kv_heads)  # a span's longest tiles first
     tiles, n = int64s(job.tiles), job.tile_count
@@ -102,13 +113,17 @@ def _attend_tile(part, parts, job):
     row, position, count = tiles[n + tile], tiles[2 * n + tile], tiles[3 * n + tile]
     size, width, rows = job.key_size, (job.value_size + LANES - 1) // LANES * LANES, count * job.group
     state_row, score_row = 4 * (width + 2 * LANES), 4 * (BLOCK + LANES)
-    scratch = np.empty(8 * LANES + rows * (state_row + score_row + 4 * size), np.uint8)
+    run = BLOCK if rows >= MANY_ROWS else PAGE  # keys to a product
+    room = 4 * BLOCK * max(size, width) if run > PAGE else 0
+    scratch = np.empty(4 * (LANES + run) + room + rows * (state_row + score_row + 4 * size), np.uint8)
     zeros = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-    states = zeros + 4 * LANES
+    gathered = zeros + 4 * run
+    states = gathered + room
     scores = states + rows * state_row
     queries = scores + rows * score_row
 
-    store(zeros, LANES, splat(0.0))
+    for at in range(zeros, gathered, 4 * LANES):
+        store(at, LANES, splat(0.0))
     for r in range(rows):
         q_head = head * job.group + r % job.group
         q, state = job.q + 4 * ((row + r // job.group) * job.q_row + q_head * job.q_head), states + r * state_row
@@ -120,28 +135,33 @@ def _attend_tile(part, parts, job):
         floats(state)[width + LANES] = floats(job.sinks)[q_head] if job.sinks else -3e38
 
     # Typed as plain integers, or Numba would compile the product once for each set of constants.
-    form, zero, one = np.int64(FLOAT32), np.int64(0), np.int64(1)
+    form, zero = np.int64(FLOAT32), np.int64(0)
     key_page, value_page = 4 * PAGE * size, 4 * PAGE * job.value_size
     begin, stop = _earliest(job, position) // PAGE * PAGE, position + count
     while begin < stop:
         end = min(begin - begin % BLOCK + BLOCK, stop)
-        for key in range(begin, end, PAGE):
-            page = table[key // PAGE] * job.kv_heads + head
-            k, y = (job.keys + page * key_page, 4 * PAGE, zero), (scores + 4 * (key - begin), score_row)
-            ahead = job.values + page * value_page - k[0]
-            float_product(form, rows, one, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
+        for key in range(begin, end, run):
+            page, pages = table[key // PAGE] * job.kv_heads + head, (min(run, end - key) + PAGE - 1) // PAGE
+            at = job.keys + page * key_page
+            ahead = job.values + page * value_page - at
+            if pages > 1:
+                at, ahead = _gather(job, job.keys, key_page, table, key // PAGE, pages, head, gathered), zero
+            k, y = (at, 4 * PAGE, key_page), (scores + 4 * (key - begin), score_row)
+            float_product(form, rows, pages, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
         for i in range(count):
             low = _earliest(job, position + i)
             for r in range(i * job.group, (i + 1) * job.group):
                 state = states + r * state_row
                 _weigh(scores + r * score_row, begin, end, low, position + i + 1, job.softcap, state, width)
-        for key in range(begin, end, PAGE):
-            page = table[key // PAGE] * job.kv_heads + head
-            x = (scores + 4 * (key - begin), score_row)
-            v = (job.values + page * value_page, 4 * job.value_size, 4 * LANES)
-            ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page - v[0]
-            y = (states, state_row)
-            float_product(form, rows, width // LANES, min(PAGE, end - key), x, v, y, y, ahead)
+        for key in range(begin, end, run):
+            page, pages = table[key // PAGE] * job.kv_heads + head, (min(run, end - key) + PAGE - 1) // PAGE
+            at = job.values + page * value_page
+            ahead = job.keys + (table[min(key + BLOCK, stop - 1) // PAGE] * job.kv_heads + head) * key_page - at
+            if pages > 1:
+                at, ahead = _gather(job, job.values, value_page, table, key // PAGE, pages, head, gathered), zero
+            x, y = (scores + 4 * (key - begin), score_row), (states, state_row)
+            v = (at, 4 * job.value_size, 4 * LANES)
+            float_product(form, rows, width // LANES, min(run, end - key), x, v, y, y, ahead)
         begin = end
 
     for r in range(rows):

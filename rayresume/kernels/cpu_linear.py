@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from rayresume.kernels import cpu_packing
-from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, ROWS, product
+from rayresume.kernels.cpu_product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
 from rayresume.kernels.native import inner, kernel
 from rayresume.kernels.simd import LANES
 from rayresume.kernels.team import bind, parallel, share
@@ -31,7 +31,9 @@ def padded(width: int) -> int:
 def _multiply(part, parts, job):
     x, rows, depth, w, form, panels, bias, y = job
     step, stride = LANES * (4 if form == FLOAT32 else 2), 4 * LANES * panels
-    low, high = share(panels, part, parts)
+    unit = PANELS[ROWS] if rows > ROWS else 1  # a panel that is left over from whole tiles runs at half the speed
+    low, high = share((panels + unit - 1) // unit, part, parts)
+    low, high = low * unit, min(high * unit, panels)
     blocks = 1 if rows <= ROWS else (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
     slabs = (rows * (depth // blocks) + X_BLOCK - 1) // X_BLOCK
     slab = ((rows + slabs - 1) // slabs + ROWS - 1) // ROWS * ROWS

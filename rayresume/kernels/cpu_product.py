@@ -13,9 +13,9 @@ from rayresume.kernels.native import BYTES, I32, I64, WIDE, call_named, inner
 from rayresume.kernels.simd import F32, FLOATS, INTS, LANES, broadcast
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
-ROWS = 6
+ROWS = 5 if WIDE else 6
 # How many panels a tile of 0, 1, .. ROWS rows takes: as many as leave a few registers free of sums.
-PANELS = (0, 4, 4, 3, 3, 3, 3) if WIDE else (0, 4, 2, 1, 1, 1, 1)
+PANELS = (0, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
 
 
 def _widen(b, address, form):
