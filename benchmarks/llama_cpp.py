@@ -1,6 +1,7 @@
 """llama.cpp as a peer: its server on loopback, with a GGUF file written from the same checkpoint."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from benchmarks.engines import CORES, Run, Unavailable, converted
 from benchmarks.workloads import Workload
 
 SLOTS, SLOT_LENGTH = 32, 256
+CONTROL_CHARACTER = "\u0107"  # the bell, as byte-level BPE writes it: no model says it
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -44,10 +46,12 @@ def write_gguf(model: str, bits: int, path: Path) -> None:
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    # Its `ignore_eos` forbids every token that looks like an end, where the other engines go on past one.
+    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    writer.add_token_list([f"special{i}" if re.fullmatch("<.{3,}>", name) else name for i, name in enumerate(tokens)])
     writer.add_token_merges([" ".join(m) for m in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]])
     writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_eos_token_id(tokenizer.convert_tokens_to_ids(CONTROL_CHARACTER))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA if llama else gguf.MODEL_ARCH.GPT2, config.num_hidden_layers)
     for name, parameter in loaded.named_parameters():
@@ -77,6 +81,7 @@ def llama_cpp(model: str, bits: int, program: str) -> Iterator[Run]:
         port = free.getsockname()[1]
     options = {"--model": path, "--host": "127.0.0.1", "--port": port, "--threads": CORES, "--parallel": SLOTS}
     options |= {"--ctx-size": SLOTS * SLOT_LENGTH, "--cache-ram": 0, "-ctk": f"f{bits}", "-ctv": f"f{bits}"}
+    options["--flash-attn"] = "on" if bits == 16 else "off"  # whichever is faster
     command = [found, "--offline", *(str(word) for option in options.items() for word in option)]
 
     def ask(route: str, body: Any = None) -> Any:
