@@ -25,8 +25,8 @@ _ATOMIC_CREATE = {"gs", "gcs", "memory"}
 _MEMORY_LOCK = threading.Lock()  # fsspec's memory filesystem is not thread-safe.
 
 
-class _Connection:
-    """A filesystem that a store shares with its children. It is made on first use, since making it may connect."""
+class Connection:
+    """A filesystem that stores share. It is made on first use, since making it may connect."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.url = url
@@ -36,20 +36,24 @@ class _Connection:
 
     def open(self) -> tuple[Any, str]:
         with self._lock:
-            if os.getpid() not in self._by_process:
+            if (opened := self._by_process.get(os.getpid())) is None:
                 fresh = {"use_listings_cache": False, "skip_instance_cache": True}
                 fs, root = fsspec.url_to_fs(self.url, **self.options | fresh)
                 if hasattr(fs, "retries"):
                     fs.retries = 1
-                self._by_process[os.getpid()] = fs, root.rstrip("/") + "/"
-            return self._by_process[os.getpid()]
+                opened = self._by_process[os.getpid()] = fs, root.rstrip("/") + "/"
+            return opened
+
+    def forget(self) -> None:
+        """Have the next use look for credentials again."""
+        self._by_process = {}
 
 
 class RemoteStore:
     def __init__(self, url: str, options: dict[str, Any], single_writer: bool, timeout: float) -> None:
         self._protocol, _, rest = public_url(url).partition("://")
         self.url = f"{self._protocol}://{rest.rstrip('/')}"
-        self._connection = _Connection(url, options)
+        self._connection = Connection(url, options)
         self._prefix = ""
         self._single_writer = single_writer
         self._timeout = timeout
@@ -102,6 +106,8 @@ class RemoteStore:
             reason = "no answer in time" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
         if kind is MissingObjectError:
             raise kind(f"{where} does not exist.")
+        if kind is StoreRefusedError:
+            self._connection.forget()
         reason = redact(reason, {"url": self._connection.url, "options": self._connection.options})
         raise kind(f"Could not {action} {where}: {reason.rstrip('.')}.")
 

@@ -1,14 +1,17 @@
 """The store on S3. Reads are plain requests: s3fs's own add a HEAD, and take a missing bucket for a missing key."""
 
+import os
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from botocore import exceptions as boto
 from fsspec.asyn import sync
+from fsspec.config import conf
 
 from rayresume.errors import MissingObjectError, RayResumeError, StoreError, StoreRefusedError, UsageError
 from rayresume.journal.names import public_url, redact
-from rayresume.journal.remote_store import RemoteStore
+from rayresume.journal.remote_store import Connection, RemoteStore
 
 
 class S3Store(RemoteStore):
@@ -19,7 +22,7 @@ class S3Store(RemoteStore):
     )
 
     def __init__(self, url: str, options: dict[str, Any], single_writer: bool, timeout: float) -> None:
-        bucket = url.partition("://")[2].partition("/")[0]
+        bucket, _, path = url.partition("://")[2].partition("/")
         if not bucket or "@" in bucket or public_url(url) != url:
             raise UsageError(
                 f"Can't store at {redact(url)}: the form is s3://bucket/folder, "
@@ -28,6 +31,7 @@ class S3Store(RemoteStore):
         config = {"connect_timeout": timeout, "read_timeout": None, "retries": {"total_max_attempts": 1}}
         options = options | {"config_kwargs": config | (options.get("config_kwargs") or {})}
         super().__init__(url, options, single_writer, timeout)
+        self._connection, self._prefix = _shared(bucket, options), path.rstrip("/") + "/" if path.strip("/") else ""
 
     def _classify(self, error: Exception) -> type[RayResumeError]:
         code, status = _answer(error)
@@ -95,6 +99,18 @@ class S3Store(RemoteStore):
                 if failure["Code"] != "NoSuchKey":
                     kind = PermissionError if failure["Code"] == "AccessDenied" else OSError
                     raise kind(f"{failure['Key']}: {failure['Code']}")
+
+
+def _shared(bucket: str, options: dict[str, Any]) -> Connection:
+    """One connection for all the runs in a bucket: making a client takes botocore a third of a second."""
+    environment = [item for item in sorted(os.environ.items()) if item[0].startswith("AWS_")]
+    return _by_bucket(repr([options, environment, conf])).setdefault(bucket, Connection(f"s3://{bucket}", options))
+
+
+@lru_cache(maxsize=8)
+def _by_bucket(_settings: str) -> dict[str, Connection]:
+    """The connections that were made with these settings."""
+    return {}
 
 
 def _answer(error: BaseException | None) -> tuple[str | None, int | None]:

@@ -296,6 +296,24 @@ def test_s3_credentials_from_the_environment(minio, monkeypatch):
     assert redact(f"signed by {minio.key} with {minio.secret}") == "signed by *** with ***"
 
 
+def test_runs_share_an_s3_client_until_it_is_refused(minio, monkeypatch, tmp_path):
+    def save_keys(secret):
+        (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={minio.key}\naws_secret_access_key={secret}\n")
+
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    options = {"endpoint_url": minio.endpoint}
+    save_keys("stale")
+    with pytest.raises(StoreRefusedError):
+        open_store(minio.url("one"), options).put("a", b"x")
+
+    save_keys(minio.secret)
+    open_store(minio.url("one"), options).put("a", b"x")
+    save_keys("stale")  # so only a client that was kept can get in
+    assert open_store(minio.url("two"), options).list() == {}
+
+
 def test_a_talkative_or_hung_backend(tmp_path, monkeypatch):
     password, signature, token = hidden = [secrets.token_hex(8) for _ in range(3)]
     url = f"plain://me:{password}@host{tmp_path}?sig={signature}"
