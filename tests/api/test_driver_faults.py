@@ -128,9 +128,11 @@ def test_a_run_outlives_its_whole_cluster_then_sigterm_then_its_driver(pipe, cle
         third.process.kill()
         until(lambda: not alive(third.workers))
 
-    committed, before = third.status()["tokens_committed"], pipe.stats().stages
-    assert resume(pipe, run_dir, tmp_path) == clean
-    assert pipe.stats().stages[1].tokens_replayed - before[1].tokens_replayed >= committed > 100
+    # Its last records may have died with it. Those that it read are known to be there.
+    status, before = third.status(), pipe.stats().stages
+    assert status["tokens_committed"] > 100 and resume(pipe, run_dir, tmp_path) == clean
+    replayed = pipe.stats().stages[1].tokens_replayed - before[1].tokens_replayed
+    assert replayed >= status["stages"][1]["tokens_replayed"] >= sum(map(len, PROMPTS))
 
     store = open_store(run_dir, minio.storage_options)
     assert not store.list("activations")
