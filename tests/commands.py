@@ -6,6 +6,7 @@ import json
 import logging
 import signal
 import sys
+import time
 from itertools import islice
 from typing import NamedTuple
 from unittest import mock
@@ -51,6 +52,18 @@ def interrupted(after, *arguments):
         outcome = rayresume("run", *arguments, "--setting", "max_live_requests=4")
     assert outcome.code == 75, outcome.err
     return outcome
+
+
+def say(run, **fields):
+    """Change a run's status.json, as its driver would."""
+    (new := run / "status.new").write_text(json.dumps(json.loads((run / "status.json").read_text()) | fields))
+    new.replace(run / "status.json")
+
+
+def unclose(run):
+    """Leave a run as kill -9 would have: without the entry that closes its log."""
+    max((run / "log").iterdir()).unlink()
+    say(run, state="running", updated=time.time())
 
 
 def write_rows(path, rows):

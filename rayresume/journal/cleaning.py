@@ -63,7 +63,8 @@ def _judge(
     if fields is None:
         return Verdict(store.url, "what was left of a removed run", sum(keys.values())), list(keys)
     state, status = read_state(store, fields["id"]), read_status(store)
-    idle = time.time() - ({"updated": fields["created"]} | status)["updated"]
+    created: float = fields["created"]
+    idle = time.time() - status.get("updated", created)
     # The clock may only add doubt: a heartbeat that has moved is alive whatever it says.
     if status.get("beat") != first.get("beat") or (state.closed is None and idle < STALE):
         return Verdict(store.url, None, kept_because="it is running"), []

@@ -1,6 +1,5 @@
 """`chaos`, on processes that stand in for a run's actors. tests/api strikes real ones."""
 
-import json
 import signal
 import socket
 import subprocess
@@ -9,7 +8,7 @@ import time
 import pytest
 
 from rayresume import RayResumeError, chaos
-from tests.commands import interrupted, questions, rayresume
+from tests.commands import interrupted, questions, rayresume, say, unclose
 
 
 @pytest.fixture
@@ -31,12 +30,11 @@ def running(llama, tmp_path):
     """Gives a run whose status says that it is running on the given processes, one to a stage."""
     run = tmp_path / "run"
     interrupted(20, "-m", llama, "-i", questions(tmp_path / "in.jsonl", 60), "--max-new-tokens", 2, "--run-dir", run)
-    max((run / "log").iterdir()).unlink()  # the entry that closed it
+    unclose(run)
 
     def running(*processes):
         stages = [{"workers": [{"pid": process.pid, "host": socket.gethostname()}]} for process in processes]
-        status = {"state": "running", "updated": time.time() + 600, "stages": stages}
-        (run / "status.json").write_text(json.dumps(status))
+        say(run, updated=time.time() + 600, stages=stages)
         return run
 
     return running

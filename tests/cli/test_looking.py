@@ -13,7 +13,7 @@ import pytest
 from rayresume.journal import cleaning, ownership
 from rayresume.report.timeline import lay_out
 from rayresume.report.words import duration, size
-from tests.commands import interrupted, questions, rayresume, write_rows
+from tests.commands import interrupted, questions, rayresume, say, unclose, write_rows
 
 HOSTILE = '<script>alert(1)</script>"><img src=x>\x1b[2J'
 RECOVERY = {"stage": 1, "cause": HOSTILE, "seconds": 10.0, "replayed": 1234, "recomputed": 0}
@@ -38,18 +38,6 @@ def runs(llama, tmp_path_factory):
 def copy(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(ownership, "SILENCE", 0.3)
     return shutil.copytree(runs, tmp_path / "runs")
-
-
-def say(run, **fields):
-    """Change a run's status.json, as its driver would."""
-    (new := run / "status.new").write_text(json.dumps(json.loads((run / "status.json").read_text()) | fields))
-    new.replace(run / "status.json")
-
-
-def unclose(run):
-    """Leave a run as kill -9 would have: without the entry that closes its log."""
-    max((run / "log").iterdir()).unlink()
-    say(run, state="running", updated=time.time())
 
 
 def files(folder):
