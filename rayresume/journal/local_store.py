@@ -40,7 +40,7 @@ class LocalStore:
                 raise MissingObjectError(f"{path} does not exist.") from None
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(key, data, durable, _replace)
+        self._write(self._root / checked(key), data, durable, _replace)
 
     def create(self, key: str, data: bytes) -> bool:
         def link(temporary: Path, path: Path) -> bool:
@@ -58,7 +58,7 @@ class LocalStore:
                 return _replace(temporary, path)
             return True
 
-        return self._write(key, data, True, link)
+        return self._write(self._root / checked(key), data, True, link)
 
     def list(self, prefix: str = "") -> dict[str, int]:
         prefix = folder(prefix)
@@ -78,11 +78,19 @@ class LocalStore:
             for path in sorted(folders, reverse=True):
                 _prune(path)
 
+    def probe(self) -> None:
+        nearest = self._root
+        while not os.path.lexists(nearest):  # Making a folder would cost a sync.
+            nearest = nearest.parent
+        self._write(nearest / temporary_name(), b"", False, _replace_and_remove)
+        if nearest == self._root:
+            _prune(nearest)
+
     def child(self, name: str) -> LocalStore:
         return LocalStore(self._root / folder(name), self._single_writer)
 
-    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
-        path = self._root / checked(key)
+    @staticmethod
+    def _write(path: Path, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
         with _reporting("write", path):
             for _ in range(_PRUNING_RACES):
                 with suppress(FileNotFoundError):  # A `delete` pruned the folder between two of these steps.
@@ -106,6 +114,11 @@ def _reporting(action: str, path: Path) -> Iterator[None]:
 
 def _replace(temporary: Path, path: Path) -> bool:
     temporary.replace(path)
+    return True
+
+
+def _replace_and_remove(temporary: Path, path: Path) -> bool:
+    temporary.replace(path).unlink()
     return True
 
 

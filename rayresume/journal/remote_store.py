@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -83,6 +84,11 @@ class RemoteStore:
     def delete(self, keys: Iterable[str]) -> None:
         if names := [checked(key) for key in keys]:
             self._attempt("delete from", "", lambda fs, root: self._delete(fs, [root + name for name in names]))
+
+    def probe(self) -> None:
+        key = f"probe-{secrets.token_hex(8)}"
+        self.put(key, b"")
+        self.delete([key])
 
     def child(self, name: str) -> Self:
         child = copy.copy(self)

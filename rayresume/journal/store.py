@@ -39,6 +39,9 @@ class Store(Protocol):
     def delete(self, keys: Iterable[str]) -> None:
         """Remove objects, in no particular order. Absent ones are fine."""
 
+    def probe(self) -> None:
+        """Fail as a write would. It leaves nothing behind."""
+
     def child(self, name: str) -> Store:
         """The store whose root is a folder of this one."""
 

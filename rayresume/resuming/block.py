@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -49,19 +49,19 @@ def resumable(
         raise UsageError(f"resumable() takes a torch.nn.Module, not a {type(module).__name__}.")
     if isinstance(every, bool) or not isinstance(every, int | float) or not every >= 0:
         raise UsageError(f"every must be a number of seconds, 0 or more, not {every!r}.")
-    modules = list(module.modules())
-    if any(isinstance(vars(each).get(_CALL), _Interception) for each in modules):
+    modules = dict(module.named_modules())
+    if any(isinstance(vars(each).get(_CALL), _Interception) for each in modules.values()):
         raise UsageError("This module, or a part of it, is in a resumable() block already.")
 
     shelf = Shelf(open_store(directory, storage_options))
     saver = Saver(module, shelf, every)
     with ExitStack() as stack:
-        recorder = Recorder(module, saver, every, stack.enter_context(Progress(module)) if progress else None)
+        recorder = Recorder(modules, saver, every, stack.enter_context(Progress(module)) if progress else None)
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.enter_context(_saving_on(number, saver))
         finished = False
         try:
-            with _intercepting(_outside_compiled_code(modules), recorder):
+            with _intercepting(_outside_compiled_code(modules.values()), recorder):
                 yield
             finished = not recorder.unfinished
         finally:
@@ -78,7 +78,7 @@ class _Interception(partial):
     """Tells our `_CALL` from anyone else's."""
 
 
-def _outside_compiled_code(modules: list[nn.Module]) -> list[nn.Module]:
+def _outside_compiled_code(modules: Collection[nn.Module]) -> list[nn.Module]:
     """A compiled module is one call: the compiler must not meet the recorder."""
     compiled = [module for module in modules if vars(module).get(_CALL) or "_orig_mod" in module._modules]
     inside = {id(part) for module in compiled for child in module.children() for part in child.modules()}
@@ -87,16 +87,18 @@ def _outside_compiled_code(modules: list[nn.Module]) -> list[nn.Module]:
 
 @contextmanager
 def _intercepting(modules: list[nn.Module], recorder: Recorder) -> Iterator[None]:
-    originals = [(module, {_CALL: vars(module)[_CALL]} if _CALL in vars(module) else {}) for module in modules]
+    originals = {id(module): vars(module)[_CALL] for module in modules if _CALL in vars(module)}
+    call = recorder.call
     try:
-        for module, original in originals:
-            vars(module)[_CALL] = _Interception(recorder.call, module, original.get(_CALL) or module._call_impl)
+        for module in modules:
+            vars(module)[_CALL] = _Interception(call, module, originals.get(id(module)) or module._call_impl)
         yield
     finally:
-        for module, original in originals:
-            if isinstance(vars(module).get(_CALL), _Interception):
-                del vars(module)[_CALL]
-                vars(module).update(original)
+        for module in modules:
+            if isinstance((state := vars(module)).get(_CALL), _Interception):
+                del state[_CALL]
+                if id(module) in originals:
+                    state[_CALL] = originals[id(module)]
 
 
 @contextmanager

@@ -37,7 +37,9 @@ class Policy:
         self._started = self._pass_started = time.monotonic()
         self._slow: dict[type, bool] = {}
         # A layer is whatever a large module calls.
-        sizes = Counter(path[:end] for path in paths.values() for end, letter in enumerate(path) if letter == ".")
+        sizes: Counter[str] = Counter()
+        for path in reversed(paths.values()):  # Parts before their parents.
+            sizes[path.rpartition(".")[0]] += sizes[path] + 1
         least = LARGE_SHARE_OF_MODULES * len(paths)
         self._large = {key for key, path in paths.items() if not path or sizes[path] >= least}
 

@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from rayresume.errors import StoreError, UsageError
 from rayresume.resuming import effects, records
@@ -38,8 +39,9 @@ class Frame:
 
 
 class Recorder:
-    def __init__(self, model: nn.Module, saver: Saver, every: float, progress: Progress | None) -> None:
-        paths = {id(module): name for name, module in model.named_modules()}
+    def __init__(self, modules: dict[str, nn.Module], saver: Saver, every: float, progress: Progress | None) -> None:
+        """`modules` is the model's `named_modules()`."""
+        paths, model = {id(module): path for path, module in modules.items()}, modules[""]
         self._names = paths | {id(model): type(model).__name__}
         self.unfinished = False
         """Whether the latest outermost call is still running, or ended in an exception."""
@@ -49,7 +51,7 @@ class Recorder:
         self._policy = Policy(paths, thorough=every == 0)
         self._progress = progress
         self._stack: list[Frame] = []
-        self._passed_over: Collection[int] = ()  # The parts of a running layer that is not worth looking into.
+        self._passed_over: tuple[str, ...] = ()  # The paths of running layers that are not worth looking into.
         self._pass = ""
         self._occurrences: Counter[str] = Counter()
         self._pid = os.getpid()
@@ -58,7 +60,7 @@ class Recorder:
         self._told: set[str] = set()
 
     def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or id(module) in self._passed_over or os.getpid() != self._pid:
+        if is_compiling() or self._names[id(module)].startswith(self._passed_over) or os.getpid() != self._pid:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
             return self._call(module, run, args, kwargs)
@@ -97,7 +99,7 @@ class Recorder:
 
         started, passed_over = time.monotonic(), self._passed_over
         if frame.ignored and not self._saver.shelf.holds_any_of(frame.address):
-            self._passed_over = set(map(id, module.modules()))
+            self._passed_over += (self._names[id(module)] + ".",)
         self._stack.append(frame)
         try:
             output = run(*args, **kwargs)

@@ -6,7 +6,6 @@ their ordinal, so `3f…-0.2.5` is the sixth call in the third call of `3f…-0`
 
 import json
 import logging
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -93,9 +92,7 @@ class Shelf:
         for key in _retrying(self._store.list):
             if key.endswith(_SUFFIX):
                 self._saved[_outermost(key)].add(key.removesuffix(_SUFFIX))
-        probe = f"probe-{secrets.token_hex(8)}"  # Learn of a read-only store now, not at the first save.
-        _retrying(lambda: self._store.put(probe, b"", durable=False))
-        _retrying(lambda: self._store.delete([probe]))
+        _retrying(self._store.probe)  # Learn of a read-only store now, not at the first save.
 
     def __contains__(self, address: str) -> bool:
         return address in self._saved.get(_outermost(address), ())

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,15 +48,21 @@ class Weights:
         self._holders: dict[int, Holder] = {}
         if model is not None:
             self._visit(Holder(model, ""))
-        described = [(key, weight[:-1]) for key, held in self.held.items() for weight in held]
-        self.digest = digest_json([(self._holders[key].path, *weight) for key, weight in described])
-        self.versions = sum(weight.version for held in self.held.values() for weight in held)
-        ordinary = [tensor for _, tensor, _ in self.in_memory.values() if is_ordinary(tensor) and tensor.numel()]
-        self.storages = set(map(storage_of, ordinary))
+        weights = [(self._holders[key].path, weight) for key, held in self.held.items() for weight in held]
+        self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
+        self.versions = sum(weight.version for _, weight in weights)
+
+    @cached_property
+    def storages(self) -> set[tuple[torch.device, int]]:
+        tensors = (tensor for _, tensor, _ in self.in_memory.values())
+        return {storage_of(tensor) for tensor in tensors if is_ordinary(tensor) and tensor.numel()}
 
     def changed(self, modules: Iterable[int]) -> bool:
         """Whether the weights that these modules hold directly have changed since."""
-        return any(_read(self._holders[key]) != self.held[key] for key in modules if key in self.held)
+        holders = (self._holders[key] for key in modules if key in self.held)
+        return any(
+            [_read(each, *found) for found in _weights_of(each)] != self.held[id(each.module)] for each in holders
+        )
 
     def in_full(self) -> dict[str, str]:
         """The sampled weights that are in memory, read in full if there are few. Too slow to do for every pass.
@@ -73,8 +79,10 @@ class Weights:
         module, path = holder.module, holder.path
         for hook in accelerate_hooks(module) if "_hf_hook" in vars(module) else ():
             holder = Holder(module, path, hook, path) if getattr(hook, "offload", False) else holder
-        self._holders[id(module)], self.held[id(module)] = holder, _read(holder)
+        self._holders[id(module)] = holder
+        held = self.held[id(module)] = []
         for name, tensor, offloaded in _weights_of(holder):
+            held.append(_read(holder, name, tensor, offloaded))
             if not offloaded and not tensor.is_meta:
                 self.in_memory[id(tensor)] = path + name, tensor, id(module)
         inherited = holder[2:] if holder.hook and holder.hook.place_submodules else ()
@@ -96,16 +104,13 @@ def _weights_of(holder: Holder) -> Iterator[tuple[str, torch.Tensor, bool]]:
                 yield name, buffer, offloaded
 
 
-def _read(holder: Holder) -> list[Weight]:
-    weights = []
-    for name, tensor, offloaded in _weights_of(holder):
-        if offloaded:
-            key = (holder.path + name).removeprefix(holder.hook_path)
-            sample, edits = _sample_offloaded(holder.hook.weights_map, key), 0
-        else:
-            sample, edits = _sample_tensor(tensor), version(tensor)
-        weights.append(Weight(name, str(tensor.dtype), tuple(tensor.shape), sample, edits))
-    return weights
+def _read(holder: Holder, name: str, tensor: torch.Tensor, offloaded: bool) -> Weight:
+    if offloaded:
+        key = (holder.path + name).removeprefix(holder.hook_path)
+        sample, edits = _sample_offloaded(holder.hook.weights_map, key), 0
+    else:
+        sample, edits = _sample_tensor(tensor), version(tensor)
+    return Weight(name, str(tensor.dtype), tuple(tensor.shape), sample, edits)
 
 
 def accelerate_hooks(module: nn.Module) -> Iterator[Any]:
@@ -124,27 +129,32 @@ def safetensors_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any
 
 
 @lru_cache(maxsize=1024)
-def _spans(size: int) -> list[tuple[int, int]]:
+def _spans(size: int) -> list[slice]:
     if size <= WHOLE_BYTES:
-        return [(0, size)]
-    return [((size - SAMPLE_BYTES) * i // (SAMPLES - 1), SAMPLE_BYTES) for i in range(SAMPLES)]
+        return [slice(0, size)]
+    starts = [(size - SAMPLE_BYTES) * i // (SAMPLES - 1) for i in range(SAMPLES)]
+    return [slice(start, start + SAMPLE_BYTES) for start in starts]
 
 
 def _sample_tensor(tensor: torch.Tensor) -> str | None:
-    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, as in torchao.
-        parts = [_sample_tensor(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
-        return None if None in parts else digest_json(parts)
-    if isinstance(tensor, nn.Parameter) and type(tensor) is not nn.Parameter:  # As in bitsandbytes.
-        tensor = tensor.as_subclass(torch.Tensor)
     if not is_ordinary(tensor):
-        return None
+        return _sample_subclass(tensor)
     dense, spans = compact(tensor).contiguous(), _spans(tensor.nbytes)
     if dense.is_cpu:
         data = memory(dense)
-        return xxhash.xxh3_128_hexdigest(b"".join([data[start : start + size] for start, size in spans]))
+        return xxhash.xxh3_128_hexdigest(b"".join([data[span] for span in spans]))
     flat = dense.detach().view(-1).view(torch.uint8)
-    sample = torch.cat([flat[start : start + size] for start, size in spans]).cpu()
+    sample = torch.cat([flat[span] for span in spans]).cpu()
     return xxhash.xxh3_128_hexdigest(memory(sample))
+
+
+def _sample_subclass(tensor: torch.Tensor) -> str | None:
+    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, as in torchao.
+        parts = [_sample_tensor(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return None if None in parts else digest_json(parts)
+    if isinstance(tensor, nn.Parameter) and type(tensor) not in (nn.Parameter, torch.Tensor):  # As in bitsandbytes.
+        return _sample_tensor(tensor.as_subclass(torch.Tensor))
+    return None
 
 
 def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> str | None:
@@ -178,4 +188,5 @@ def _sample_file(path: Path, name: str | None, _stamp: tuple[int, int]) -> str:
         if name is not None:
             header, base = safetensors_header(read)
             first, last = (base + offset for offset in header[name]["data_offsets"])
-        return xxhash.xxh3_128_hexdigest(b"".join(read(first + start, size) for start, size in _spans(last - first)))
+        samples = [read(first + span.start, span.stop - span.start) for span in _spans(last - first)]
+        return xxhash.xxh3_128_hexdigest(b"".join(samples))
