@@ -1,18 +1,19 @@
 """What `resumable()` costs when nothing fails: `python -m benchmarks.resumable`.
 
-One GPT-2 pass in a block of its own, entry and exit included, against the same pass without. The median over rounds
-that run both back to back. The target is under 2% at the default interval. That is less than a shared machine's noise,
-so the time that a block spends outside the model's own code is also measured directly.
+One GPT-2 pass in a block of its own, entry and exit included, against the same pass without. The target is under 2% at
+the default interval. That is less than a shared machine's noise, so it takes many rounds to show, and the time that a
+block spends outside the model's own code is also measured directly.
 """
 
 import argparse
 import json
+import math
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from time import perf_counter
 from unittest import mock
 
 import torch
@@ -24,66 +25,85 @@ from rayresume.resuming.recorder import Recorder
 MODEL = "openai-community/gpt2"
 TARGET = 0.02
 
+Work = Callable[[], torch.Tensor]
 
-def measure(model: torch.nn.Module, tokens: torch.Tensor, every: float, rounds: int) -> dict[str, object]:
+
+def summary(shares: list[float]) -> dict[str, object]:
+    """The median, and the two order statistics that enclose the true one with 95% confidence, given 6 rounds."""
+    ordered, outside = sorted(shares), max(0, math.floor(len(shares) / 2 - 0.98 * math.sqrt(len(shares)) - 0.5))
+    interval = [round(ordered[outside], 4), round(ordered[-1 - outside], 4)]
+    return {"overhead": round(statistics.median(shares), 4), "interval": interval, "rounds": len(shares)}
+
+
+def side_by_side(model: torch.nn.Module, work: Work, folder: str, rounds: int, every: float = 300) -> dict[str, object]:
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        expected = model(tokens).logits
-        for number in range(rounds):
-            for recorded in (False, True) if number % 2 else (True, False):  # A drifting machine favours neither.
-                started = time.perf_counter()
-                with resumable(model, folder, every=every) if recorded else nullcontext():
-                    logits = model(tokens).logits
-                seconds[recorded].append(time.perf_counter() - started)
-                if not torch.equal(logits, expected):
-                    raise SystemExit("The logits changed.")
-                del logits
-    overheads = [ours / plain - 1 for ours, plain in zip(seconds[True], seconds[False], strict=True)]
-    low, median, high = statistics.quantiles(overheads, n=4)
-    return {
-        "every": every,
-        "plain_seconds": round(statistics.median(seconds[False]), 3),
-        "overhead": round(median, 4),
-        "overhead_quartiles": [round(low, 4), round(high, 4)],
-    }
+    expected = work()
+    for number in range(rounds):
+        for recorded in (False, True) if number % 2 else (True, False):  # A drifting machine favours neither.
+            started = perf_counter()
+            with resumable(model, folder, every=every) if recorded else nullcontext():
+                output = work()
+            seconds[recorded].append(perf_counter() - started)
+            if not torch.equal(output, expected):
+                raise SystemExit("The output changed.")
+            del output
+    shares = [ours / plain - 1 for ours, plain in zip(seconds[True], seconds[False], strict=True)]
+    return summary(shares) | {"plain_seconds": round(statistics.median(seconds[False]), 3)}
 
 
-def bookkeeping(model: torch.nn.Module, tokens: torch.Tensor, rounds: int) -> dict[str, object]:
-    """A block's time outside the modules' own code, over its time inside."""
-    original, inside, shares = Recorder.call, [0.0], []
+def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> dict[str, object]:
+    """A block's time outside the modules' own code, over its time inside. The timers count against it."""
+    original, inside = Recorder.call, 0.0
 
-    def timed(sign: int, work: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        started = time.perf_counter()
-        answer = work(*args, **kwargs)
-        seconds = time.perf_counter() - started
-        inside[0] += sign * seconds
-        return answer
+    def timed(run: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        nonlocal inside
+        inside -= perf_counter()
+        output = run(*args, **kwargs)
+        inside += perf_counter()
+        return output
 
     def call(self: Recorder, module: torch.nn.Module, run: Callable[..., object], /, *args, **kwargs) -> object:
-        # A child's whole call lies within its parent's run, so it is taken off again.
-        return timed(-(module is not model), original, self, module, partial(timed, 1, run), *args, **kwargs)
+        nonlocal inside
+        inside += perf_counter() * (module is not model)  # The parent's clock stops meanwhile.
+        output = original(self, module, partial(timed, run), *args, **kwargs)
+        inside -= perf_counter() * (module is not model)
+        return output
 
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), mock.patch.object(Recorder, "call", call):
+    shares, seconds = [], []
+    with mock.patch.object(Recorder, "call", call):
         for _ in range(rounds):
-            inside[0], started = 0.0, time.perf_counter()
+            inside, started = 0.0, perf_counter()
             with resumable(model, folder):
-                logits = model(tokens).logits
-            shares.append((time.perf_counter() - started) / inside[0] - 1)
-            del logits
-    low, median, high = statistics.quantiles(shares, n=4)
-    return {"bookkeeping": round(median, 4), "bookkeeping_quartiles": [round(low, 4), round(high, 4)]}
+                output = work()
+            seconds.append(perf_counter() - started - inside)
+            shares.append(seconds[-1] / inside)
+            del output
+    return summary(shares) | {"milliseconds": round(1000 * statistics.median(seconds), 1)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=30, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=60, help="side by side; the other cases take fewer")
     arguments = parser.parse_args()
+    rounds, few = arguments.rounds, min(6, arguments.rounds)
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     tokens = torch.randint(model.config.vocab_size, (1, arguments.tokens), generator=torch.Generator().manual_seed(0))
-    print(json.dumps(measure(model, tokens, 300, arguments.rounds) | {"target": TARGET}))
-    print(json.dumps(bookkeeping(model, tokens, max(2, arguments.rounds // 2))))
-    print(json.dumps(measure(model, tokens, 0, max(2, arguments.rounds // 10))))
+
+    def forward() -> torch.Tensor:
+        return model(tokens).logits
+
+    def generate() -> torch.Tensor:
+        return model.generate(tokens[:, :32], max_new_tokens=128, min_new_tokens=128, pad_token_id=0)
+
+    def report(case: str, figures: dict[str, object]) -> None:
+        print(json.dumps({"case": case} | figures), flush=True)
+
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        report("a pass", side_by_side(model, forward, folder, rounds) | {"target": TARGET})
+        report("a pass, timed directly", directly(model, forward, folder, min(40, rounds)))
+        report("a pass, every=0", side_by_side(model, forward, folder, few, every=0))
+        report("128 tokens generated", side_by_side(model, generate, folder, few))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class LocalStore:
                 raise MissingObjectError(f"{path} does not exist.") from None
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(self._root / checked(key), data, durable, _replace)
+        self._write(key, data, durable, _replace)
 
     def create(self, key: str, data: bytes) -> bool:
         def link(temporary: Path, path: Path) -> bool:
@@ -58,7 +58,7 @@ class LocalStore:
                 return _replace(temporary, path)
             return True
 
-        return self._write(self._root / checked(key), data, True, link)
+        return self._write(key, data, True, link)
 
     def list(self, prefix: str = "") -> dict[str, int]:
         prefix = folder(prefix)
@@ -82,15 +82,16 @@ class LocalStore:
         nearest = self._root
         while not os.path.lexists(nearest):  # Making a folder would cost a sync.
             nearest = nearest.parent
-        self._write(nearest / temporary_name(), b"", False, _replace_and_remove)
+        with _reporting("write in", self._root), _temporary_file(nearest, b"", durable=False) as temporary:
+            temporary.replace(nearest / temporary_name()).unlink(missing_ok=True)
         if nearest == self._root:
             _prune(nearest)
 
     def child(self, name: str) -> LocalStore:
         return LocalStore(self._root / folder(name), self._single_writer)
 
-    @staticmethod
-    def _write(path: Path, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
+    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
+        path = self._root / checked(key)
         with _reporting("write", path):
             for _ in range(_PRUNING_RACES):
                 with suppress(FileNotFoundError):  # A `delete` pruned the folder between two of these steps.
@@ -114,11 +115,6 @@ def _reporting(action: str, path: Path) -> Iterator[None]:
 
 def _replace(temporary: Path, path: Path) -> bool:
     temporary.replace(path)
-    return True
-
-
-def _replace_and_remove(temporary: Path, path: Path) -> bool:
-    temporary.replace(path).unlink()
     return True
 
 

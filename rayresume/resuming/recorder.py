@@ -98,6 +98,8 @@ class Recorder:
             return output
 
         started, passed_over = time.monotonic(), self._passed_over
+        if frame.before:
+            self._policy.spent += started - entered  # Now, or the calls inside would spend it again.
         if frame.ignored and not self._saver.shelf.holds_any_of(frame.address):
             self._passed_over += (self._names[id(module)] + ".",)
         self._stack.append(frame)
@@ -110,7 +112,7 @@ class Recorder:
         self._policy.ran(module, finished - started)
         if frame.before:
             self._record(frame, frame.before, output, finished - started, epoch)
-            self._policy.spent += started - entered + time.monotonic() - finished
+            self._policy.spent += time.monotonic() - finished
         self._saver.save_if_due()
         self._report(module, skipped=False)
         return output

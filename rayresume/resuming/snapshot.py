@@ -10,7 +10,7 @@ import random
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -121,8 +121,8 @@ class Snapshot:
     def _add(self, root: Any) -> None:
         try:
             self.roots.append(self._value(root))
-            while len(self.nodes) < len(self.objects) <= _MOST_NODES:
-                self.nodes.append(self._node(self.objects[len(self.nodes)]))
+            for each in islice(self.objects, len(self.nodes), _MOST_NODES):  # It grows meanwhile.
+                self.nodes.append(self._module(each) if isinstance(each, nn.Module) else self._node(each))
         except Exception as error:  # The objects are anybody's, and looking at them must not break the model.
             self._give_up(f"reading its state raised {error!r}")
         if len(self.objects) > _MOST_NODES:
@@ -152,8 +152,6 @@ class Snapshot:
 
     def _node(self, value: Any) -> Node:
         cls = type(value)
-        if isinstance(value, nn.Module):
-            return self._module(value)
         if isinstance(value, torch.Tensor) and tensors.is_ordinary(value):
             return self._tensor(value)
         name = code.name_of(cls)
@@ -198,26 +196,28 @@ class Snapshot:
         return Node("tensor", str(tensor.dtype).removeprefix("torch."), layout, None, self._attributes(vars(tensor)))
 
     def _module(self, module: nn.Module) -> Node:
+        """Most nodes are modules, and most of those are leaves with no hooks or buffers."""
         state, cls, weights = vars(module), type(module), self.surroundings.weights
-        if cls not in self.surroundings.classes:
-            self.surroundings.classes[cls] = code.class_digest(cls)
-        if module._forward_pre_hooks or module._forward_hooks:
+        if (name := self.surroundings.classes.get(cls)) is None:
+            name = self.surroundings.classes[cls] = code.class_digest(cls)
+        if state["_forward_pre_hooks"] or state["_forward_hooks"]:
             self._check_hooks(module._forward_pre_hooks, module._forward_hooks)
-        self.modules.add(id(module))
-        held = weights.held.get(id(module), ())
-        for weight in held:
-            if weight.sample is None:
-                self._give_up(f"the {weight.name} of a {cls.__name__} can't be read")
-        if "_orig_mod" in module._modules and code.in_library(cls):  # What `torch.compile` wraps is all that counts.
+        self.modules.add(key := id(module))
+        if key in weights.unreadable:
+            self._give_up(f"the {weights.unreadable[key]} of a {cls.__name__} can't be read")
+        children, buffers = module._modules, module._buffers
+        if "_orig_mod" in children and code.in_library(cls):  # What `torch.compile` wraps is all that counts.
             state = {}
         elif "_hf_hook" in state:
             state = self._without_accelerate(module)
-        parts = self._attributes(module._modules) if module._modules else {}
-        if id(module) not in weights.held:  # Not part of the model, so nothing else identifies its weights.
+        parts = self._attributes(children) if children else {}
+        if key not in weights.held:  # Not part of the model, so nothing else identifies its weights.
             parts |= self._attributes(module._parameters)
-        buffers = self._attributes(module._buffers, frozenset(each.name for each in held)) if module._buffers else {}
+        buffers = (
+            self._attributes(buffers, frozenset(each.name for each in weights.held.get(key, ()))) if buffers else {}
+        )
         form = tuple(parts.items()), tuple(buffers)
-        return Node("module", self.surroundings.classes[cls], form, buffers, self._attributes(state, _BOOKKEEPING))
+        return Node("module", name, form, buffers, self._attributes(state, _BOOKKEEPING))
 
     def _without_accelerate(self, module: nn.Module) -> dict[str, Any]:
         """Its hooks only move weights and arguments about."""

@@ -45,6 +45,8 @@ class Weights:
         self.held: dict[int, list[Weight]] = {}
         self.in_memory: dict[int, tuple[str, torch.Tensor, int]] = {}
         """For a tensor's id: its name, itself, and its module."""
+        self.unreadable: dict[int, str] = {}
+        """For a module, the name of a weight that has no sample."""
         self._holders: dict[int, Holder] = {}
         if model is not None:
             self._visit(Holder(model, ""))
@@ -82,7 +84,9 @@ class Weights:
         self._holders[id(module)] = holder
         held = self.held[id(module)] = []
         for name, tensor, offloaded in _weights_of(holder):
-            held.append(_read(holder, name, tensor, offloaded))
+            held.append(weight := _read(holder, name, tensor, offloaded))
+            if weight.sample is None:
+                self.unreadable.setdefault(id(module), name)
             if not offloaded and not tensor.is_meta:
                 self.in_memory[id(tensor)] = path + name, tensor, id(module)
         inherited = holder[2:] if holder.hook and holder.hook.place_submodules else ()

@@ -17,6 +17,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError, UsageError
+from rayresume.journal.names import temporary_name
 from rayresume.journal.store import open_store, redact
 
 
@@ -58,6 +59,7 @@ def every_call(store):
         lambda: store.create("b", b"new"),
         lambda: store.list(),
         lambda: store.delete(["c"]),
+        store.probe,
     ]
 
 
@@ -337,3 +339,34 @@ def test_a_talkative_or_hung_backend(tmp_path, monkeypatch):
             assert type(caught.value) is StoreError and caught.value.__context__ is None
             assert not [secret for secret in hidden if secret in str(caught.value)]
     release.set()
+
+
+def test_a_probe_leaves_nothing_behind(store, tmp_path):
+    store.child("not/yet/made").probe()
+    assert store.list() == {} and not [path for path in tmp_path.rglob("*") if path.is_file()]
+    store.put("a", b"x")
+    store.probe()
+    assert store.list() == {"a": 1}
+
+
+def test_a_local_probe_makes_no_folder_and_clears_up_after_killed_writers(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("it synced"))
+    store = open_store(tmp_path / "run")
+    store.probe()
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / temporary_name()).touch()
+    store.probe()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_probe_fails_where_a_write_would(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    (tmp_path / "dangling").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(StoreError, match="dangling/run"):
+        open_store(tmp_path / "dangling/run").probe()
+    monkeypatch.setattr(os, "open", refuse)  # Permissions wouldn't stop root.
+    with pytest.raises(StoreRefusedError, match=f"{tmp_path}/run: Read-only"):
+        open_store(tmp_path / "run").probe()

@@ -21,6 +21,7 @@ from rayresume.journal.local_store import LocalStore
 from rayresume.journal.store import open_store
 from rayresume.resuming import policy, resumable, saver, weights
 from rayresume.resuming import records as stored
+from rayresume.resuming.snapshot import Snapshot
 from tests.resuming.interrupting import (
     Interrupted,
     assert_same,
@@ -164,6 +165,23 @@ def test_quick_layers_are_not_looked_into_until_the_pass_is_slow(tmp_path, monke
     assert (insides_seen(0), insides_seen(600)) == (9, 1)
     started = resume(build, work, tmp_path, ("5.body.1", 0))
     assert "0" not in started and "5.body.0" in started
+
+
+def test_watching_a_call_is_paid_for_before_the_calls_inside_it(tmp_path, monkeypatch):
+    """Otherwise each level of a large model could spend the same share of the time."""
+    now, before = [0.0], Snapshot.before
+
+    def costly(*args):
+        now[0] += 1
+        return before(*args)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(policy, "SMALL_CALLS", 0)
+    monkeypatch.setattr(policy, "SHARE_OF_TIME", 0.5)
+    monkeypatch.setattr(policy, "LARGE_SHARE_OF_MODULES", 1)
+    with mock.patch.object(Snapshot, "before", side_effect=costly) as watched:
+        run(lambda: nn.Sequential(Residual()), work, tmp_path)
+    assert [type(call.args[1]) for call in watched.call_args_list] == [nn.Sequential, Residual]
 
 
 class Edited(Residual):
