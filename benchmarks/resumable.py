@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
+from typing import Any
 from unittest import mock
 
 import torch
@@ -25,7 +26,7 @@ from rayresume.resuming.recorder import Recorder
 MODEL = "openai-community/gpt2"
 TARGET = 0.02
 
-Work = Callable[[], torch.Tensor]
+Work = Callable[[], Any]  # The output is freed after the clock stops. Its first item is compared.
 
 
 def summary(shares: list[float]) -> dict[str, object]:
@@ -37,14 +38,14 @@ def summary(shares: list[float]) -> dict[str, object]:
 
 def side_by_side(model: torch.nn.Module, work: Work, folder: str, rounds: int, every: float = 300) -> dict[str, object]:
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    expected = work()
+    expected = work()[0]
     for number in range(rounds):
         for recorded in (False, True) if number % 2 else (True, False):  # A drifting machine favours neither.
             started = perf_counter()
             with resumable(model, folder, every=every) if recorded else nullcontext():
                 output = work()
             seconds[recorded].append(perf_counter() - started)
-            if not torch.equal(output, expected):
+            if not torch.equal(output[0], expected):
                 raise SystemExit("The output changed.")
             del output
     shares = [ours / plain - 1 for ours, plain in zip(seconds[True], seconds[False], strict=True)]
@@ -90,11 +91,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     tokens = torch.randint(model.config.vocab_size, (1, arguments.tokens), generator=torch.Generator().manual_seed(0))
 
-    def forward() -> torch.Tensor:
-        return model(tokens).logits
-
-    def generate() -> torch.Tensor:
-        return model.generate(tokens[:, :32], max_new_tokens=128, min_new_tokens=128, pad_token_id=0)
+    forward = partial(model, tokens)
+    generate = partial(model.generate, tokens[:, :32], max_new_tokens=128, min_new_tokens=128, pad_token_id=0)
 
     def report(case: str, figures: dict[str, object]) -> None:
         print(json.dumps({"case": case} | figures), flush=True)

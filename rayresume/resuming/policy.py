@@ -16,7 +16,7 @@ WRITE_BYTES_PER_SECOND = 50 * MIB
 
 SMALL_BYTES = MIB
 SMALL_INPUT_ELEMENTS = 2**16
-SMALL_CALLS = 5000
+SMALL_CALLS = 2000
 SHARE_OF_TIME = 0.002
 SLOW_CALL_SECONDS = 2.0
 SLOW_PASS_SECONDS = 10.0
@@ -54,9 +54,10 @@ class Policy:
         slow = self._slow.get(type(module))
         if self._thorough or slow or self.spent < SHARE_OF_TIME * (time.monotonic() - self._started):
             return True
-        if id(caller) in self._large and (slow is None or self._in_slow_pass()):
+        is_layer = id(caller) in self._large
+        if is_layer and (slow is None or self._in_slow_pass()):
             return True
-        if self._small_calls >= SMALL_CALLS:
+        if self._small_calls >= (SMALL_CALLS if is_layer else SMALL_CALLS // 2):  # Layers get the second half.
             return False
         for each in inputs:
             if isinstance(each, torch.Tensor) and each.numel() > SMALL_INPUT_ELEMENTS:

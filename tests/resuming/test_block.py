@@ -150,6 +150,27 @@ def test_with_no_time_to_spare_only_layers_are_watched(tmp_path, monkeypatch):
     assert records(tmp_path) == ["0.0", "0.1"]
 
 
+def test_quick_passes_are_watched_ever_more_coarsely(tmp_path, monkeypatch):
+    def saved_in_pass(number):
+        def passes(model):
+            return [work(model, value) for value in range(1, number + 1)]
+
+        interrupt(build, passes, tmp_path / str(number), stop_at=("2.body.1", number - 1))
+        return [address for address in records(tmp_path / str(number)) if "." in address]
+
+    def build():
+        return nn.Sequential(*[Residual() for _ in range(9)])  # A pass has 9 layers, and 36 calls inside them.
+
+    for name, value in {
+        "SHARE_OF_TIME": 0,
+        "SMALL_CALLS": 90,
+        "SLOW_CALL_SECONDS": 600,
+        "SLOW_PASS_SECONDS": 600,
+    }.items():
+        monkeypatch.setattr(policy, name, value)
+    assert [saved_in_pass(number) for number in (1, 6, 8)] == [["0.0", "0.1", "0.2.0.0"], ["0.0", "0.1"], []]
+
+
 def test_quick_layers_are_not_looked_into_until_the_pass_is_slow(tmp_path, monkeypatch):
     def build():
         return nn.Sequential(*[Residual() for _ in range(9)])
