@@ -1,20 +1,14 @@
-"""What can be told about code: which class or function it is, whether it was edited, whether a hook sees any data."""
+"""What can be told about code: which class or function it is, and whether it was edited."""
 
-import dis
+import inspect
 import sys
-from functools import lru_cache, partial
-from itertools import islice
-from types import CodeType, FunctionType, MethodType
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any
-
-import torch
 
 from rayresume.resuming.tensors import digest_json
 
 _LIBRARIES = ("torch", "transformers", "accelerate")
-# These only write to the module or to a context variable, and snapshots cover both.
-_UNDERSTOOD_HOOKS = ("torch.nn.utils.", "transformers.utils.output_capturing")
-_SHAPE_ATTRIBUTES = ("shape", "size", "ndim", "dtype", "device")
 
 
 def name_of(definition: Any) -> str:
@@ -80,25 +74,21 @@ def _constant(value: Any) -> Any:
     return repr(value) if isinstance(value, int | float | complex | str | bytes | None) else type(value).__name__
 
 
-def hook_sees_data(hook: Any) -> bool:
-    """Whether a forward hook could keep or alter activations. Counters, timers and progress reports can't."""
-    given = 1  # Leading parameters that are not data: the module, and whatever is bound.
-    while isinstance(hook, partial):
-        hook, given = hook.func, given + len(hook.args)
-    if not isinstance(hook, FunctionType):
-        hook, given = hook.__func__ if isinstance(hook, MethodType) else type(hook).__call__, given + 1
-    if not isinstance(hook, FunctionType):
-        return True
-    if str(hook.__globals__.get("__name__")).startswith(_UNDERSTOOD_HOOKS):
-        return False
-    code = hook.__code__
-    if any(name.endswith("_") and not name.endswith("__") for name in code.co_names):  # It works in place.
-        return True
-    # It could also return a tensor from elsewhere in place of the output.
-    outside = [*(hook.__defaults__ or ()), *closure(hook), *(hook.__globals__.get(name) for name in code.co_names)]
-    if any(value is torch or _holds_tensor(value) for value in outside):
-        return True
-    return _reads_parameters(code, given, code.co_argcount - len(hook.__defaults__ or ()))
+def in_settled_order(cls: type, keywords: dict[str, Any]) -> list[tuple[str, Any]]:
+    """A caller's order may come from a set, and so differ between processes. Only `**kwargs` could tell."""
+    if len(keywords) < 2:
+        return list(keywords.items())
+    named = _parameters_of(getattr(cls, "forward", None))  # A scripted class has none.
+    return sorted(keywords.items(), key=lambda item: item[0] if item[0] in named else "")
+
+
+@lru_cache(maxsize=1024)
+def _parameters_of(function: Any) -> frozenset[str]:
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return frozenset()
+    code = function.__code__
+    return frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
 def closure(function: FunctionType) -> list[Any]:
@@ -109,30 +99,3 @@ def closure(function: FunctionType) -> list[Any]:
         except ValueError:
             values.append(None)
     return values
-
-
-def _holds_tensor(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, torch.Tensor) for item in islice(items, 16))
-
-
-@lru_cache(maxsize=1024)
-def _reads_parameters(code: CodeType, first: int, last: int) -> bool:
-    """Whether it uses these parameters, or its `*args`, for more than a tensor's shape."""
-    names = set(code.co_varnames[first:last])
-    if code.co_flags & 0x04:
-        names.add(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
-    holding = False
-    for step in dis.get_instructions(code):
-        if holding:
-            if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_SUBSCR") or step.argrepr == "[]":
-                continue
-            if step.opname not in ("LOAD_ATTR", "LOAD_METHOD") or step.argval not in _SHAPE_ATTRIBUTES:
-                return True
-            holding = False
-        elif step.opcode in dis.haslocal or step.opcode in dis.hasfree:
-            *earlier, last_name = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            if names.intersection(earlier):
-                return True
-            holding = last_name in names
-    return False

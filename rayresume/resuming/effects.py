@@ -1,5 +1,6 @@
 """What a call did, taken from the snapshots around it, and how to do the same without running it."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from rayresume.resuming import randomness, tensors, values
-from rayresume.resuming.records import Piece, Record
+from rayresume.resuming.records import MOST_BODY_BYTES, Piece, Record
 from rayresume.resuming.snapshot import Layout, Node, Snapshot
 
 _ALIGNMENT = 64  # Kernels may round differently at another alignment.
@@ -46,7 +47,8 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
 
     after.read(known, len(after.nodes))
     drawn = {name: state for name, state in after.random.items() if state != before.random[name]}
-    body = {
+    fields = {
+        "call": tensors.digest_json(before.description()),
         "output": after.roots[0],
         "changed": list(changed.items()),
         "new": list(new.values()),
@@ -54,11 +56,13 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         "writes": [(index, after.digests[index], grown.get(index)) for index in parts],
         "random": {name: (tensors.digest_json(before.random[name]), state) for name, state in drawn.items()},
     }
+    if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
+        raise UncapturableError("it makes too much data outside tensors")
     pieces = {
         str(index): Piece(part, tensors.digest(part) if index in grown else after.digests[index])
         for index, part in parts.items()
     }
-    return Record(before.description(), body, pieces)
+    return Record(body, pieces)
 
 
 def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor]) -> Callable[[], Any]:

@@ -35,7 +35,7 @@ class Policy:
         self._thorough = thorough
         self._small_calls = 0
         self._started = self._pass_started = time.monotonic()
-        self._slow: dict[type, bool] = {}
+        self._slow: dict[type | int, bool] = {}  # The last call of each class, and of each module by its id.
         # A layer is whatever a large module calls.
         sizes: Counter[str] = Counter()
         for path in reversed(paths.values()):  # Parts before their parents.
@@ -47,11 +47,11 @@ class Policy:
         self._pass_started = time.monotonic()
 
     def ran(self, module: nn.Module, seconds: float) -> None:
-        self._slow[type(module)] = seconds >= SLOW_CALL_SECONDS
+        self._slow[type(module)] = self._slow[id(module)] = seconds >= SLOW_CALL_SECONDS
 
     def watches(self, module: nn.Module, caller: nn.Module, inputs: tuple[Any, ...]) -> bool:
         """Watching a call means reading its inputs before and after."""
-        slow = self._slow.get(type(module))
+        slow = self._was_slow(module)
         if self._thorough or slow or self.spent < SHARE_OF_TIME * (time.monotonic() - self._started):
             return True
         is_layer = id(caller) in self._large
@@ -67,7 +67,7 @@ class Policy:
 
     def is_quick_part(self, module: nn.Module) -> bool:
         """A layer or less, of a kind that was quick when it last ran, in a pass that is quick so far."""
-        return self._slow.get(type(module)) is False and id(module) not in self._large and not self._in_slow_pass()
+        return self._was_slow(module) is False and id(module) not in self._large and not self._in_slow_pass()
 
     def worth_saving(self, size: int, seconds: float, outermost: bool) -> bool:
         """A large record must be quicker to write than to compute, and its copies must fit in memory."""
@@ -77,6 +77,10 @@ class Policy:
             return True
         quick_to_write = size <= ALWAYS_WORTH_BYTES + seconds * WRITE_BYTES_PER_SECOND
         return quick_to_write and 4 * size < psutil.virtual_memory().available
+
+    def _was_slow(self, module: nn.Module) -> bool | None:
+        """None if nothing of its class has run yet. An offloaded layer may be far slower than the one before it."""
+        return self._slow.get(id(module)) or self._slow.get(type(module))
 
     def _in_slow_pass(self) -> bool:
         return time.monotonic() - self._pass_started >= SLOW_PASS_SECONDS

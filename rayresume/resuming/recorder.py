@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from rayresume.errors import StoreError, UsageError
@@ -60,7 +61,10 @@ class Recorder:
         self._told: set[str] = set()
 
     def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._names[id(module)].startswith(self._passed_over) or os.getpid() != self._pid:
+        if is_compiling() or self._names[id(module)].startswith(self._passed_over):
+            return run(*args, **kwargs)
+        # A forked child has no say in the records. A trace or a tangent would miss a skipped call.
+        if os.getpid() != self._pid or torch.jit.is_tracing() or forward_ad._current_level >= 0:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
             return self._call(module, run, args, kwargs)
@@ -79,6 +83,7 @@ class Recorder:
             output = self._call(module, run, args, kwargs)
             self._occurrences[self._pass] += 1  # Only now, so that a retry finds a failed pass's records.
             self.unfinished = False
+            self._saver.end_pass()
             return output
         except BaseException:
             self._saver.save()  # The exception may be caught, or end a thread, before it reaches the end of the block.

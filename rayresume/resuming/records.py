@@ -25,6 +25,7 @@ log = logging.getLogger("rayresume")
 
 FORMAT = "rayresume-call"
 VERSION = 1
+MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
 _SUFFIX = ".safetensors"
 _RETRY_DELAYS = (0.2, 1.0)
 
@@ -38,14 +39,15 @@ class Piece(NamedTuple):
 
 @dataclass
 class Record:
-    call: Any
-    """The description of the call's snapshot."""
-    body: dict[str, Any]
+    body: str
+    """JSON: as objects, it would take several times the memory."""
     pieces: dict[str, Piece]
+    weights: dict[str, str] | None = None
+    """What `Weights.in_full` gave. It is filled in before the record is saved."""
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.tensor.nbytes for piece in self.pieces.values()) + 500 * len(self.call[1])
+        return sum(piece.tensor.nbytes for piece in self.pieces.values()) + len(self.body)
 
     def copy_pieces(self, budget: float) -> None:
         """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
@@ -62,7 +64,8 @@ class Record:
         checksums = {name: piece.digest for name, piece in self.pieces.items()}
         if checksums != {name: digest(tensor) for name, tensor in data.items()}:
             return None
-        body = json.dumps(self.body | {"call": digest_json(self.call), "checksums": checksums}, separators=(",", ":"))
+        fields = json.loads(self.body) | {"weights": self.weights, "checksums": checksums}
+        body = json.dumps(fields, separators=(",", ":"))
         metadata = {"format": FORMAT, "version": str(VERSION), "record": body, "checksum": digest_json(body)}
         return safetensors.torch.save(data, metadata)
 

@@ -19,6 +19,7 @@ log = logging.getLogger("rayresume")
 COPY_BYTES_PER_SECOND = 4 * MIB
 MOST_UNSAVED_BYTES = 1024 * MIB
 PAUSE_AFTER_FAILURE = 30.0
+MOST_UNSEALED_SECONDS = 10.0
 
 
 class Saver:
@@ -31,10 +32,10 @@ class Saver:
         """Moves when something has changed behind the snapshots' back. A call that spans a move is not recorded."""
         self._model = model
         self._every = every
-        self._last_save = time.monotonic()
+        self._last_save = self._last_seal = time.monotonic()
         self._next_attempt = 0.0
         self._unaudited: list[str] = []
-        self._reached: set[int] = set()  # The modules that those calls could have changed.
+        self._reached: set[int] = set()  # The modules of the calls that are not sealed yet.
         self._in_full: dict[str, str] | None = None
         self._closed = False
         self._lock = threading.RLock()
@@ -66,6 +67,12 @@ class Saver:
     def begin_pass(self) -> None:
         with self._exclusive():
             self._audit(whole_model=True)
+
+    def end_pass(self) -> None:
+        """The script may change the weights next, and that voids the records that are not sealed."""
+        if time.monotonic() - self._last_seal >= MOST_UNSEALED_SECONDS:
+            with self._exclusive():
+                self._seal()
 
     def save_if_due(self) -> None:
         if self.shelf.unsaved and self._due():
@@ -129,25 +136,39 @@ class Saver:
         weights = old = self.surroundings.weights
         if whole_model or old.changed(self._reached):
             weights = Weights(self._model)
-        if self.surroundings.settled.changed() or (weights.digest, weights.versions) != (old.digest, old.versions):
-            if self._unaudited:
-                log.info("Not saving the last %d calls: weights or a cache changed in place.", len(self._unaudited))
-            self.shelf.drop(self._unaudited)
+        reweighted = (weights.digest, weights.versions) != (old.digest, old.versions)
+        if self.surroundings.settled.changed() or reweighted:
+            self._void(self._unaudited)
             self.epoch += 1
+        if reweighted:
+            if self._in_full is None and old.to_read_in_full():  # It is too late to read them.
+                self._void([address for address, record in self.shelf.unsaved.items() if record.weights is None])
             self._stamp(self._in_full or {})
             self._in_full = None
-        self._unaudited, self._reached = [], set()
+        self._unaudited = []
         self.surroundings.weights = weights
         self.surroundings.settled.forget()
 
+    def _void(self, addresses: list[str]) -> None:
+        if addresses:
+            log.info("Not saving the last %d calls: weights or a cache changed in place.", len(addresses))
+        self.shelf.drop(addresses)
+
     def _stamp(self, weights: dict[str, str]) -> None:
         for record in self.shelf.unsaved.values():
-            record.body.setdefault("weights", weights)
+            if record.weights is None:
+                record.weights = weights
+        self._reached = set()
 
-    def _save(self) -> None:
+    def _seal(self) -> None:
+        """Check the unsaved records, and note the weights that they came from. After this, nothing voids them."""
         if self.shelf.unsaved:
             self._audit(whole_model=False)
             self._stamp(self.weights_in_full())
+        self._last_seal = time.monotonic()
+
+    def _save(self) -> None:
+        self._seal()
         count = len(self.shelf.unsaved)
         try:
             self.shelf.save()

@@ -8,8 +8,9 @@ from __future__ import annotations
 import contextvars
 import random
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import filterfalse, islice
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -18,14 +19,16 @@ import numpy as np
 import torch
 import xxhash
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.modules import module as torch_module
 
-from rayresume.resuming import code, randomness, tensors, values
+from rayresume.resuming import code, hooks, randomness, tensors, values
 from rayresume.resuming.values import PLAIN
 from rayresume.resuming.weights import Weights, accelerate_hooks
 
 _MOST_NODES = 1_000_000
 _GROWING_CACHES = {f"transformers.cache_utils:{name}" for name in ("DynamicLayer", "DynamicSlidingWindowLayer")}
+_KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_hf_hook", "_old_forward"}
 
 
@@ -34,7 +37,7 @@ class Node(NamedTuple):
     """"tensor", "object", "module", "generator", or "fixed" for what can be recognized but not rebuilt or changed."""
     name: str
     form: Any
-    """What no replay can change: a tensor's `Layout`, a module's children, a deque's bound."""
+    """What no replay can change: a tensor's `Layout`, a module's path and children, a deque's bound."""
     items: Any
     attributes: dict[str, Any]
 
@@ -56,7 +59,8 @@ class Surroundings:
     weights: Weights = field(default_factory=Weights)
     settled: tensors.SettledTensors = field(default_factory=tensors.SettledTensors)
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    classes: dict[type, str] = field(default_factory=dict)
+    class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
+    """Remembered for this block only: a notebook may patch a class between two."""
 
 
 class Snapshot:
@@ -75,20 +79,22 @@ class Snapshot:
         self.argument_nodes = 0
         self.obstacle: str | None = None
         """Why this is not the whole story, if it isn't."""
+        self._classes: set[str] = set()
         self._settled: set[int] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
 
     @classmethod
     def before(cls, surroundings: Surroundings, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Snapshot:
         self = cls(surroundings)
-        self._add((args, *kwargs.items()))
+        self._add((args, *code.in_settled_order(type(module), kwargs)))
         self.argument_nodes = len(self.nodes)
         if any(isinstance(each, FunctionType) and not code.in_library(each) for each in self.objects):
             self._give_up("it is handed a function")
         # transformers gathers hidden states and attentions in a context variable.
         context = sorted(contextvars.copy_context().items(), key=lambda item: item[0].name)
         collectors = [(name, value) for name, value in context if value is not surroundings.context.get(name)]
-        self._add(tuple((name.name, value) for name, value in collectors if isinstance(value, dict | list)))
+        named = [(name.name, value) for name, value in collectors if name.name not in _KEYED_BY_ADDRESS]
+        self._add(tuple(item for item in named if isinstance(item[1], dict | list)))
         self._settled.update(range(self.argument_nodes, len(self.nodes)))
         self._add(module)
         self._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
@@ -116,7 +122,9 @@ class Snapshot:
         count = self.argument_nodes if arguments_only else len(self.nodes)
         self.read(0, count)
         digests = [self.digests[index] for index in self.pointers if index < count]
-        return self.roots[:1] if arguments_only else self.roots, self.nodes[:count], digests
+        if arguments_only:
+            return self.roots[:1], self.nodes[:count], digests
+        return self.roots, self.nodes, digests, sorted(self._classes)
 
     def _add(self, root: Any) -> None:
         try:
@@ -127,6 +135,11 @@ class Snapshot:
             self._give_up(f"reading its state raised {error!r}")
         if len(self.objects) > _MOST_NODES:
             self._give_up("it reaches too many objects")
+
+    def _code(self, cls: type) -> str:
+        """The call can reach this class's methods, so an edit to them makes it another call."""
+        self._classes.add(digest := self.surroundings.class_digest(cls))
+        return digest
 
     def _give_up(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
@@ -141,6 +154,8 @@ class Snapshot:
                 return "name", weight[0]
             mutable = isinstance(value, (nn.Module, torch.Tensor, dict, list))
             if not mutable and (encoded := values.encode_immutable(value, self._value)):
+                if encoded[0] in ("class", "enum", "named"):
+                    self._code(value if isinstance(value, type) else type(value))
                 return encoded
             index = self.indices[id(value)] = len(self.objects)
             self.objects.append(value)
@@ -160,6 +175,7 @@ class Snapshot:
             private = frozenset(attribute for attribute in vars(value) if attribute.startswith("_"))
             return Node("fixed", name, self._attributes(vars(value), private), None, {})
         if values.anatomy(cls):  # type: ignore[arg-type]
+            self._code(cls)
             items, attributes, built_with = values.contents(value)
             encoded = sorted(map(self._value, items), key=repr) if isinstance(value, set) else map(self._value, items)
             node = Node("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
@@ -185,6 +201,8 @@ class Snapshot:
             return value.func, value.args, value.keywords
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
+        if isinstance(value, torch.Tensor):
+            return self._give_up("it involves a sparse, nested or otherwise special tensor")
         return self._give_up(f"it involves a {type(value).__qualname__}, whose state can't be read")
 
     def _tensor(self, tensor: torch.Tensor) -> Node:
@@ -198,8 +216,9 @@ class Snapshot:
     def _module(self, module: nn.Module) -> Node:
         """Most nodes are modules, and most of those are leaves with no hooks or buffers."""
         state, cls, weights = vars(module), type(module), self.surroundings.weights
-        if (name := self.surroundings.classes.get(cls)) is None:
-            name = self.surroundings.classes[cls] = code.class_digest(cls)
+        if isinstance(module, ScriptModule):
+            self._give_up("it contains TorchScript, whose state can't be read")
+            return Node("fixed", "", None, None, {})
         if state["_forward_pre_hooks"] or state["_forward_hooks"]:
             self._check_hooks(module._forward_pre_hooks, module._forward_hooks)
         self.modules.add(key := id(module))
@@ -211,13 +230,14 @@ class Snapshot:
         elif "_hf_hook" in state:
             state = self._without_accelerate(module)
         parts = self._attributes(children) if children else {}
-        if key not in weights.held:  # Not part of the model, so nothing else identifies its weights.
+        holder = weights.holders.get(key)  # In the model, a module's path says which weights are its own.
+        if holder is None:
             parts |= self._attributes(module._parameters)
         buffers = (
             self._attributes(buffers, frozenset(each.name for each in weights.held.get(key, ()))) if buffers else {}
         )
-        form = tuple(parts.items()), tuple(buffers)
-        return Node("module", name, form, buffers, self._attributes(state, _BOOKKEEPING))
+        form = holder and holder.path, tuple(parts.items()), tuple(buffers)
+        return Node("module", self._code(cls), form, buffers, self._attributes(state, _BOOKKEEPING))
 
     def _without_accelerate(self, module: nn.Module) -> dict[str, Any]:
         """Its hooks only move weights and arguments about."""
@@ -233,5 +253,5 @@ class Snapshot:
     def _check_hooks(self, *registries: dict[int, Any]) -> None:
         for registry in registries:
             self.hooks += registry
-            if any(map(code.hook_sees_data, registry.values())):
-                self._give_up("a hook in it sees activations")
+            if any(map(hooks.sees_data, registry.values())):
+                self._give_up("a hook in it may see or alter activations")

@@ -47,10 +47,10 @@ class Weights:
         """For a tensor's id: its name, itself, and its module."""
         self.unreadable: dict[int, str] = {}
         """For a module, the name of a weight that has no sample."""
-        self._holders: dict[int, Holder] = {}
+        self.holders: dict[int, Holder] = {}
         if model is not None:
             self._visit(Holder(model, ""))
-        weights = [(self._holders[key].path, weight) for key, held in self.held.items() for weight in held]
+        weights = [(self.holders[key].path, weight) for key, held in self.held.items() for weight in held]
         self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
         self.versions = sum(weight.version for _, weight in weights)
 
@@ -61,7 +61,7 @@ class Weights:
 
     def changed(self, modules: Iterable[int]) -> bool:
         """Whether the weights that these modules hold directly have changed since."""
-        holders = (self._holders[key] for key in modules if key in self.held)
+        holders = (self.holders[key] for key in modules if key in self.held)
         return any(
             [_read(each, *found) for found in _weights_of(each)] != self.held[id(each.module)] for each in holders
         )
@@ -71,17 +71,19 @@ class Weights:
 
         The key stands for their names, so two results contradict each other only where their keys agree.
         """
+        large = self.to_read_in_full()
+        return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])} if large else {}
+
+    def to_read_in_full(self) -> dict[str, torch.Tensor]:
         ordinary = {name: tensor for name, tensor, _ in self.in_memory.values() if is_ordinary(tensor)}
         large = {name: tensor for name, tensor in ordinary.items() if tensor.nbytes > WHOLE_BYTES}
-        if sum(tensor.nbytes for tensor in large.values()) > MOST_BYTES_IN_FULL:
-            return {}
-        return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])}
+        return large if sum(tensor.nbytes for tensor in large.values()) <= MOST_BYTES_IN_FULL else {}
 
     def _visit(self, holder: Holder) -> None:
         module, path = holder.module, holder.path
         for hook in accelerate_hooks(module) if "_hf_hook" in vars(module) else ():
             holder = Holder(module, path, hook, path) if getattr(hook, "offload", False) else holder
-        self._holders[id(module)] = holder
+        self.holders[id(module)] = holder
         held = self.held[id(module)] = []
         for name, tensor, offloaded in _weights_of(holder):
             held.append(weight := _read(holder, name, tensor, offloaded))

@@ -1,4 +1,4 @@
-"""Recognizing calls, saving, cleaning up, and giving the module back."""
+"""Saving, cleaning up, and giving the module back."""
 
 import copy
 import logging
@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import time
+import tracemalloc
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from torch import nn
 from rayresume.errors import StoreError, StoreRefusedError, UsageError
 from rayresume.journal.local_store import LocalStore
 from rayresume.journal.store import open_store
-from rayresume.resuming import policy, resumable, saver, weights
+from rayresume.resuming import policy, resumable, saver
 from rayresume.resuming import records as stored
 from rayresume.resuming.snapshot import Snapshot
 from tests.resuming.interrupting import (
@@ -34,30 +35,7 @@ from tests.resuming.interrupting import (
     send,
     watching,
 )
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.ReLU(inplace=True))
-        self.scale = 0.5
-
-    def forward(self, x):
-        y = self.body(x)
-        y += self.scale * x
-        return y
-
-
-def network():
-    return nn.Sequential(Residual(), Residual(), Residual(), nn.Flatten()).eval()
-
-
-def work(model, value=1.0):
-    return model(torch.linspace(0, value, 32).view(1, 2, 4, 4))
-
-
-LAST = ("2.body.1", 0)
-REST = ["", "2", "2.body", "2.body.1", "2.body.2", "3"]
+from tests.resuming.networks import LAST, REST, Residual, network, work
 
 
 @pytest.mark.parametrize(("number", "every"), [(signal.SIGKILL, 0), (signal.SIGTERM, 300), (signal.SIGHUP, 300)])
@@ -136,6 +114,34 @@ def test_unsaved_records_do_not_pile_up_in_memory(tmp_path, monkeypatch):
     assert resume(network, work, tmp_path, LAST, how=kill) == REST
 
 
+def test_a_record_does_not_keep_the_description_of_its_call(tmp_path):
+    model = nn.Identity()
+    model.vocabulary = {f"word {number}": number for number in range(20_000)}
+    with resumable(model, tmp_path), torch.no_grad():
+        tracemalloc.start()
+        for number in range(10):
+            model(number)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held < 10 * 20_000 * 8 / 2
+
+
+def test_a_layer_that_was_slow_is_watched_though_its_like_are_quick(tmp_path, monkeypatch):
+    """As when the first layers are in memory and the rest on a disk."""
+    now = [0.0]
+
+    def build():
+        model = nn.Sequential(*[Residual() for _ in range(9)]).eval()
+        model[7].register_forward_pre_hook(lambda *_: now.append(now[-1] + 5))
+        return model
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[-1])
+    for name in ("SHARE_OF_TIME", "SMALL_CALLS"):
+        monkeypatch.setattr(policy, name, 0)
+    interrupt(build, lambda model: [work(model), work(model, 2.0)], tmp_path, stop_at=("8", 1))
+    assert "0.7" in records(tmp_path)
+
+
 def test_a_large_cheap_output_is_not_worth_saving(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "WRITE_BYTES_PER_SECOND", 0)  # However slow the machine.
     run(lambda: nn.Sequential(nn.Tanh(), nn.Upsample(size=2048)), work, tmp_path, every=0, keep=True)
@@ -203,98 +209,6 @@ def test_watching_a_call_is_paid_for_before_the_calls_inside_it(tmp_path, monkey
     with mock.patch.object(Snapshot, "before", side_effect=costly) as watched:
         run(lambda: nn.Sequential(Residual()), work, tmp_path)
     assert [type(call.args[1]) for call in watched.call_args_list] == [nn.Sequential, Residual]
-
-
-class Edited(Residual):
-    def forward(self, x):
-        return self.body(x) - x
-
-
-Edited.__qualname__ = "Residual"
-
-CHANGES = {
-    "weight": lambda model: model[0].body[0].weight.data[1, 1, 1, 1].add_(1e-3),
-    "buffer": lambda model: model[0].body[1].running_mean.add_(1),
-    "attribute": lambda model: setattr(model[0], "scale", 0.25),
-    "inner attribute": lambda model: setattr(model[0].body[1], "eps", 0.1),
-    "mode": lambda model: model.train(),
-    "kind of part": lambda model: model[0].body.__setitem__(2, nn.Tanh()),
-    "more parts": lambda model: model[0].body.append(nn.Tanh()),
-    "code": lambda model: setattr(model[0], "__class__", Edited),
-    "patched forward": lambda model: setattr(model[0].body, "forward", lambda x: x * 3),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_module_gets_no_stale_output(name, tmp_path):
-    def changed():
-        CHANGES[name](model := network())
-        return model
-
-    old, _ = run(network, work, tmp_path, keep=True)
-    interrupt(network, partial(work, value=2.0), tmp_path, stop_at=LAST)
-    for job in (work, partial(work, value=2.0)):
-        assert_same(run(changed, job, tmp_path)[0], run(changed, job)[0])
-    assert not torch.equal(run(changed, work)[0], old)
-
-
-def test_other_inputs_or_precision_get_no_stale_output_and_spare_the_records(tmp_path):
-    interrupt(network, work, tmp_path, stop_at=LAST)
-    other = partial(work, value=1.001)
-    assert_same(run(network, other, tmp_path), run(network, other))
-    assert run(network, work, tmp_path, keep=True)[1] == REST
-    rounded = torch.autocast("cpu")(work)
-    assert_same(run(network, rounded, tmp_path), run(network, rounded))
-
-
-def test_weights_changed_inside_the_block(tmp_path):
-    def twice(model, step):
-        first = work(model)
-        model[0].body[0].bias.data += step
-        return first, work(model)
-
-    run(network, partial(twice, step=1), tmp_path, keep=True, every=0)
-    actual, started = run(network, partial(twice, step=2), tmp_path)
-    assert_same(actual, run(network, partial(twice, step=2))[0])
-    assert started.count("") == 1
-
-
-@pytest.mark.parametrize(("room", "part"), [(2**30, (7, 500)), (0, slice(256, None))])
-def test_large_weights_are_told_apart(room, part, tmp_path, monkeypatch):
-    """By one element if the model is small enough to read in full, and otherwise by samples."""
-
-    def build(factor):
-        model = nn.Linear(1024, 512, bias=False)
-        model.weight.data[part] *= factor
-        return model
-
-    monkeypatch.setattr(weights, "MOST_BYTES_IN_FULL", room)
-    runs = [run(partial(build, factor), lambda m: m(torch.ones(1024)), tmp_path, keep=True) for factor in (1, 1, 1.001)]
-    assert [started for _, started in runs] == [[""], [], [""]]
-
-
-def test_weights_that_cannot_be_read_are_not_trusted(tmp_path, caplog):
-    def build():
-        model = network()
-        model[1].elsewhere = nn.Parameter(torch.empty(1, device="meta"))
-        return model
-
-    assert resume(build, work, tmp_path, LAST) == ["", "1", *REST[1:]]
-    assert "elsewhere of a Residual can't be read" in caplog.text
-
-
-def test_a_call_that_drew_random_numbers_needs_the_same_seed(tmp_path):
-    def seeded(seed, model):
-        torch.manual_seed(seed)
-        return work(model)
-
-    def build():
-        return nn.Sequential(nn.Tanh(), nn.Dropout(), nn.Flatten())
-
-    interrupt(build, partial(seeded, 1), tmp_path, stop_at=("2", 0))
-    actual, started = run(build, partial(seeded, 2), tmp_path)
-    assert_same(actual, run(build, partial(seeded, 2))[0])
-    assert started == ["", "1", "2"]
 
 
 def test_any_damage_to_a_record_costs_only_its_call(tmp_path, caplog):

@@ -7,6 +7,7 @@ import io
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,9 +15,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from transformers.modeling_outputs import BaseModelOutput
 
-from rayresume.resuming import saver
+from rayresume.resuming import resumable, saver
 from tests.resuming.interrupting import assert_same, interrupt, records, resume, run
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -231,6 +233,7 @@ UNCAPTURABLE = {
     "a new hook": lambda self, y, x: self.inner.register_forward_hook(lambda *_: None) and None,
     "a new module": adopt,
     "gradients": differentiate,
+    "too many bytes": lambda self, y, x: bytes(2**24),
 }
 
 
@@ -276,48 +279,6 @@ def test_a_call_that_is_handed_a_file_or_a_callback_runs_again(tmp_path):
         assert resume(build, work, tmp_path, ("1", 0)) == ["0", "1"]
 
 
-def chain():
-    return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), nn.Linear(4, 4))
-
-
-def call(model):
-    return model(torch.ones(4))
-
-
-def test_a_hook_that_collects_activations_misses_none(tmp_path):
-    def work(model):
-        seen = []
-        model[0][1].register_forward_hook(lambda module, args, output: seen.append(output))
-        return call(model), seen
-
-    assert resume(chain, work, tmp_path, ("1", 0)) == ["", "0", "0.1", "1"]
-
-
-PATCH = torch.full([4], 3.0)
-
-
-@pytest.mark.parametrize(
-    "hook", [lambda module, args, output: output * 2, lambda *all: all[2].neg_(), lambda *_: PATCH]
-)
-def test_a_hook_added_since_gets_no_stale_output(hook, tmp_path):
-    def steered():
-        model = chain()
-        model[0][0].register_forward_hook(hook)
-        return model
-
-    run(chain, call, tmp_path, keep=True)
-    assert_same(run(steered, call, tmp_path)[0], run(steered, call)[0])
-
-
-def test_a_hook_that_only_counts_does_not_get_in_the_way(tmp_path):
-    def work(model):
-        lengths = []
-        model[0][0].register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[0]))
-        return call(model)
-
-    assert resume(chain, work, tmp_path, ("1", 0)) == ["", "1"]
-
-
 ELSEWHERE = []
 
 
@@ -353,3 +314,31 @@ def test_a_call_that_raises_is_not_recorded(tmp_path):
     interrupt(build, work, tmp_path, stop_at=("1", 0))
     assert records(tmp_path) == ["0.0"]
     assert run(build, work, tmp_path)[1] == ["0", "1"]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_traced_call_is_not_skipped(tmp_path):
+    def work(model):
+        model(torch.ones(4))
+        return torch.jit.trace(model, torch.ones(4), check_trace=False)(torch.arange(4.0))
+
+    build = partial(nn.Linear, 4, 4)
+    run(build, lambda model: [model(torch.ones(4)) for _ in range(2)], tmp_path, keep=True)
+    assert_same(run(build, work, tmp_path)[0], run(build, work)[0])
+
+
+def test_a_call_with_tangents_is_not_skipped(tmp_path):
+    def work(model):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(torch.ones(4), torch.ones(4)))).tangent
+
+    run(nn.Tanh, lambda model: model(torch.ones(4)), tmp_path, keep=True)
+    assert_same(run(nn.Tanh, work, tmp_path)[0], run(nn.Tanh, work)[0])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_runs_again(tmp_path, caplog):
+    model = torch.jit.script(nn.Bilinear(4, 4, 1))
+    with resumable(model, tmp_path, keep=True), torch.no_grad():
+        model(input1=torch.ones(4), input2=torch.ones(4))
+    assert records(tmp_path) == [] and "it contains TorchScript" in caplog.text

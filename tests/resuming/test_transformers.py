@@ -90,12 +90,13 @@ def test_generate_survives_kill_9(kind, do_sample, tmp_path):
 
 def test_a_new_interpreter_recognizes_the_calls(tmp_path):
     work = partial(generate, do_sample=True)
-    kill(partial(build, "llama"), work, tmp_path, stop_at=("model.layers.2", 3), number=signal.SIGTERM)
+    kill(partial(build, "llama"), work, tmp_path, stop_at=("model.layers.2.self_attn.o_proj", 3), number=signal.SIGTERM)
     script = f"""
 from tests.resuming.test_transformers import *
 torch.set_num_threads(1)
 tokens, started = run(partial(build, "llama"), partial(generate, do_sample=True), {str(tmp_path)!r})
 assert_continued(started, "llama", 3)
+assert started.count("model.layers.2.self_attn.q_proj") == 2
 assert tokens.tolist() == {run(partial(build, "llama"), work)[0].tolist()}
 assert "ray" not in sys.modules
 """
@@ -222,6 +223,21 @@ def test_a_peft_model(tmp_path):
 
     started = resume(adapted, work, tmp_path, ("base_model.model.model.layers.2", 7))
     assert [name for name in started if name[-9:-1] == ".layers."] == ["base_model.model.model.layers.2"]
+
+
+def test_another_adapter_gets_no_stale_output(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def adapted(active):
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(build("llama"), config, "one")
+        model.add_adapter("two", config)
+        model.set_adapter(active)
+        return model.eval()
+
+    stop_at = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.one", 0
+    interrupt(partial(adapted, "one"), forward, tmp_path, stop_at=stop_at)
+    assert_same(run(partial(adapted, "two"), forward, tmp_path)[0], run(partial(adapted, "two"), forward)[0])
 
 
 @pytest.fixture
