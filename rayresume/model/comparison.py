@@ -14,6 +14,7 @@ from rayresume.model.assembly import assemble
 from rayresume.model.chain import logits, span_of
 from rayresume.model.executor import Executor
 from rayresume.model.miniature import randomize, shrink
+from rayresume.model.packed import Unpackable
 from rayresume.model.support import Method, Support
 
 LENGTH, PREFIX = 21, 4  # past a miniature's windows, and past one page
@@ -65,7 +66,8 @@ class Trial:
             try:
                 exact = self.run(cuts, method)
             except Exception as error:  # from the model's own code, so of any kind
-                reasons.append(f"{method.value}: {' '.join(str(error).split()):.120}")
+                reason = error.__cause__ if isinstance(error.__cause__, Unpackable) else error
+                reasons.append(f"{method.value}: {' '.join(str(reason).split()):.120}")
                 continue
             if method is not Method.PACKED:
                 support = support._replace(general=method)
