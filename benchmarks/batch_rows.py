@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rayresume.api import batch_job
-from rayresume.api.settings import settle
-from rayresume.journal.local_store import LocalStore
+from rayresume.entrypoints.batch import job as batch_job
+from rayresume.entrypoints.settings import settle
+from rayresume.storage.local_store import LocalStore
 from tests.instant import InstantDriver
 
 NEAR_THE_END = 0.99

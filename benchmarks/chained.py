@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import transformers
 
-from rayresume.core.compute import Context, Placement, Span
 from rayresume.core.options import Options
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
+from rayresume.model.loader.source import open_source
+from rayresume.worker.loading import load
 
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SIZES = {"tiny": (4, 64, 128, 4, 2), "135m": (30, 576, 1536, 9, 3), "1b": (16, 2048, 8192, 32, 8)}
@@ -46,7 +46,7 @@ def through(stages: list[Any], spans: list[Span], method: str = "run") -> Any:
 
 def decode(stages: list[Any], count: int, length: int, steps: int) -> tuple[float, float]:
     """Prompt tokens a second, and the median seconds of a decoding step."""
-    context, times = Context(Options(seed=0, max_new_tokens=steps + 1), length), []
+    context, times = SequenceInfo(Options(seed=0, max_new_tokens=steps + 1), length), []
     sequences = torch.randint(VOCABULARY, (count, length)).tolist()
     began = time.perf_counter()
     for key, tokens in enumerate(sequences):
@@ -91,23 +91,23 @@ def main(argv: list[str] | None = None) -> int:
         edges = [layers * i // args.stages for i in range(args.stages + 1)]
         room = {"max_model_len": args.context + args.steps + len(prompt), "max_sequences": max(args.requests) + 1}
         placements = [
-            Placement(range(*own), args.device, device_share=1 / args.stages, **room) for own in pairwise(edges)
+            WorkerConfig(range(*own), args.device, device_share=1 / args.stages, **room) for own in pairwise(edges)
         ]
         stages: list[Any] = [load(source, placement) for placement in placements]
-    for note in dict.fromkeys(note for stage in stages for note in stage.traits.notes):
+    for note in dict.fromkeys(note for stage in stages for note in stage.info.notes):
         print(note)
 
-    context = Context(Options(), len(prompt))
+    context = SequenceInfo(Options(), len(prompt))
     for start, stop in pairwise([0, len(prompt) - 1, len(prompt)]):
         logits = through(stages, [Span(0, context, prompt, start, stop, samples=1)], "forward")[0].float().cpu()
-    error, dtype = float((logits - expected).norm() / expected.norm()), stages[0].traits.dtype
+    error, dtype = float((logits - expected).norm() / expected.norm()), stages[0].info.dtype
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     print(f"{args.size} in {dtype} on {name}, {args.stages} stages. Logits are within {error:.1e} of transformers'.")
     if not error < (1e-4 if dtype == "float32" else 0.1):
         print("That is too far.", file=sys.stderr)
         return 1
 
-    weights = sum(stage.traits.weight_bytes for stage in stages)
+    weights = sum(stage.info.weight_bytes for stage in stages)
     print("\n| requests | prefill tokens/s | ms a step | decoded tokens/s | weights read, GB/s |\n" + "|---" * 5 + "|")
     decode(stages, 1, args.context, 1)  # warms up
     for count in args.requests:

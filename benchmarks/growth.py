@@ -11,7 +11,7 @@ import rayresume
 from benchmarks.engines import as_requests, run_on, transformers_generate
 from benchmarks.limits import Limits
 from benchmarks.workloads import WORKLOADS, Workload, requests
-from rayresume.core.shape import Shape
+from rayresume.core.shape import ModelShape
 
 KV_BUDGET, ALLOWANCE = 128e6, 600e6
 FIRST_TOKEN = """
@@ -32,7 +32,7 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def prefill(model: str, pipeline: rayresume.Pipeline, shape: Shape, rounds: int) -> None:
+def prefill(model: str, pipeline: rayresume.Pipeline, shape: ModelShape, rounds: int) -> None:
     length = min(2048, shape.max_length - 1)
     workload = requests([(length, 1)])
     with transformers_generate(model, "float32") as stock:
@@ -54,7 +54,7 @@ def _decoding(pipeline: rayresume.Pipeline, workload: Workload) -> float:
     return (times[-1][0] - times[0][0]) / sum(count for _, count in times[1:])
 
 
-def scaling(pipeline: rayresume.Pipeline, shape: Shape, limits: Limits, rounds: int) -> None:
+def scaling(pipeline: rayresume.Pipeline, shape: ModelShape, limits: Limits, rounds: int) -> None:
     short = min(200, shape.max_length // 11)
     cases = {"8": [(8, 17)] * 8, "80": [(8, 17)] * 80, "short": [(short, 33)], "long": [(10 * short, 33)]}
     ms: dict[str, list[float]] = {name: [] for name in cases}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workloads import Workload
-from rayresume.core.shape import Shape
+from rayresume.core.shape import ModelShape
 from rayresume.kernels.checks import cpu_obstacle
 
 
@@ -15,7 +15,7 @@ class Limits(NamedTuple):
     bandwidth: float  # bytes a second
     flops: float
 
-    def shares(self, shape: Shape, weight_bytes: float, workload: Workload, seconds: float) -> tuple[float, float]:
+    def shares(self, shape: ModelShape, weight_bytes: float, workload: Workload, seconds: float) -> tuple[float, float]:
         """Of bandwidth and of FLOPs, counting only the matrices, read once for each step of the longest request."""
         body, new = sum(layer.active_parameters for layer in shape.layers), [new for _, new in workload]
         positions = sum(len(prompt) - 1 for prompt, _ in workload) + sum(new)
@@ -38,7 +38,7 @@ def measure() -> Limits:
     large, square = torch.ones(1 << 17, 1024), torch.ones(1024, 1024)
     reads, products = [large.sum, lambda: large @ square[0]], [lambda: square @ square]
     if cpu_obstacle() is None:
-        from rayresume.kernels.cpu_linear import Arena, Panels
+        from rayresume.kernels.cpu.linear import Arena, Panels
 
         packed, packed_square = Panels.pack(large, Arena(large.nbytes)), Panels.pack(square)
         reads.append(lambda: packed.linear(square[0]))

@@ -20,9 +20,9 @@ from benchmarks import engines, growth, limits
 from benchmarks.engines import Run, Unavailable
 from benchmarks.llama_cpp import llama_cpp
 from benchmarks.workloads import WORKLOADS, requests
-from rayresume.core.shape import Shape
-from rayresume.model.shape import describe
-from rayresume.model.source import open_source
+from rayresume.core.shape import ModelShape
+from rayresume.model.loader.source import open_source
+from rayresume.worker.inspection import describe
 
 MODELS = {
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -53,7 +53,7 @@ def catalogue(llama_server: str) -> dict[str, Engine]:
 
 
 def race(
-    name: str, runs: dict[str, Run], bits: dict[str, int | None], shape: Shape, machine: limits.Limits, rounds: int
+    name: str, runs: dict[str, Run], bits: dict[str, int | None], shape: ModelShape, machine: limits.Limits, rounds: int
 ) -> bool:
     """Print one workload's table. True if the float32 engines agree."""
     workload = WORKLOADS[name]

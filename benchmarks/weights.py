@@ -20,15 +20,15 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from rayresume.core.compute import Placement
-from rayresume.model.source import Source, open_source
-from rayresume.urls import Url
+from rayresume.core.runner import WorkerConfig
+from rayresume.model.loader.source import ModelSource, open_source
+from rayresume.storage.urls import Url
 from tests.minio import Minio
 
 MAX_READ, MAX_PEAK = 1.1, 1.3
 
 
-class Meter(socketserver.ThreadingTCPServer):
+class Metrics(socketserver.ThreadingTCPServer):
     """A relay that counts what the server sends."""
 
     daemon_threads, request_queue_size = True, 128
@@ -56,15 +56,15 @@ def memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def load_stage(source: Source, layers: range) -> tuple[int, int, float]:
+def load_stage(source: ModelSource, layers: range) -> tuple[int, int, float]:
     """The stage's weights, its peak memory above a process that is ready to load, and the seconds it took."""
-    from rayresume.model import stage
+    from rayresume.worker import loading as stage
 
     stage.warm_up(source)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, start = memory("VmRSS"), time.perf_counter()
-    loaded = stage.load(source, Placement(layers, max_model_len=128, max_sequences=1))
-    return loaded.traits.weight_bytes, memory("VmHWM") - idle, time.perf_counter() - start
+    loaded = stage.load(source, WorkerConfig(layers, max_model_len=128, max_sequences=1))
+    return loaded.info.weight_bytes, memory("VmHWM") - idle, time.perf_counter() - start
 
 
 def main() -> None:
@@ -79,13 +79,13 @@ def main() -> None:
     depth = original.config().get_text_config().num_hidden_layers
     edges = [depth * number // arguments.stages for number in range(arguments.stages + 1)]
 
-    with Minio() as minio, Meter(minio.port) as meter, tempfile.TemporaryDirectory() as caches:
+    with Minio() as minio, Metrics(minio.port) as metrics, tempfile.TemporaryDirectory() as caches:
         url = minio.url("model")
         for path in filter(Path.is_file, original.folder().iterdir()):
             (Url(url, minio.storage_options) / path.name).upload(path)
         os.environ["RAYRESUME_CACHE"] = f"{caches}/driver"
-        source = open_source(url, storage_options=minio.storage_options | {"endpoint_url": meter.endpoint})
-        print(f"The driver read {meter.take() / 1e6:.1f} MB, the tokenizer included, to identify {arguments.model}.")
+        source = open_source(url, storage_options=minio.storage_options | {"endpoint_url": metrics.endpoint})
+        print(f"The driver read {metrics.take() / 1e6:.1f} MB, the tokenizer included, to identify {arguments.model}.")
         print(f"layers   cache  weights MB  read (limit {MAX_READ}x)  peak (limit {MAX_PEAK}x)  seconds")
         missed = False
         for start, stop in pairwise(edges):
@@ -93,11 +93,11 @@ def main() -> None:
             for cache in ("empty", "warm"):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     weights, peak, seconds = process.submit(load_stage, source, range(start, stop)).result()
-                read = meter.take()
+                read = metrics.take()
                 missed |= read > MAX_READ * weights or peak > MAX_PEAK * weights
                 ratios = f"{read / weights:16.3f}x  {peak / weights:16.2f}x"
                 print(f"{start:2}-{stop - 1:<4}  {cache:5}  {weights / 1e6:10.1f}  {ratios}  {seconds:7.2f}")
-        meter.shutdown()
+        metrics.shutdown()
     raise SystemExit("A limit was missed." if missed else 0)
 
 

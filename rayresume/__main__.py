@@ -1,3 +1,3 @@
-from rayresume.cli import main
+from rayresume.entrypoints.cli import main
 
 main()

@@ -19,8 +19,8 @@ import psutil
 from rayresume.core.request import Json
 from rayresume.errors import RayResumeError, UsageError
 from rayresume.journal.reader import read_run
-from rayresume.journal.store import Store, open_store
 from rayresume.journal.view import RunView
+from rayresume.storage.store import Store, open_store
 
 __all__ = ["Strike", "freeze", "kill", "run"]
 
@@ -72,7 +72,7 @@ def run(
         raise UsageError(f"actions must be among {ACTIONS}, not {actions!r}.")
     if min(every, freeze_seconds, count or 0) < 0:
         raise UsageError("every, count and freeze_seconds can't be negative.")
-    job, rng = _Job(open_store(run_dir, storage_options), patience), random.Random(seed)
+    job, rng = _WatchedRun(open_store(run_dir, storage_options), patience), random.Random(seed)
     if (status := job.wait(lambda status: status["stages"], "the run to start")) is None:
         return
     stages = stages or range(len(status["stages"]))
@@ -99,7 +99,7 @@ def run(
                 _send(hit, signal.SIGCONT)
 
 
-class _Job:
+class _WatchedRun:
     def __init__(self, store: Store, patience: float) -> None:
         self._store, self._patience = store, patience
 
@@ -129,22 +129,11 @@ def _send(worker: Json, number: int) -> bool:
     """Whether the worker was there to be signalled."""
     if worker["host"] == socket.gethostname():
         return _send_here(worker["pid"], number)
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from rayresume.executor.ray.cluster import is_reachable, run_on_node
 
-    from rayresume.runtime.cluster import connection
-
-    if not (ray.is_initialized() or os.environ.get("RAY_ADDRESS")):
+    if not is_reachable():
         raise UsageError(f"The stage runs on {worker['host']}. Run this there, or set RAY_ADDRESS to its cluster.")
-    connection.acquire().result()
-    try:
-        there = NodeAffinitySchedulingStrategy(worker["node"], soft=False)
-        task = ray.remote(num_cpus=0, scheduling_strategy=there)(_send_here)
-        return ray.get(task.remote(worker["pid"], number), timeout=60)
-    except ray.exceptions.RayError:
-        return False
-    finally:
-        connection.release().result()
+    return bool(run_on_node(worker["node"], _send_here, worker["pid"], number))
 
 
 def _send_here(pid: int, number: int) -> bool:

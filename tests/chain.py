@@ -12,18 +12,18 @@ from transformers import (
     AutoModelForSeq2SeqLM,
 )
 
-from rayresume.core.compute import Context, Placement, Span
 from rayresume.core.options import Options
-from rayresume.model.shape import describe
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
+from rayresume.model.loader.source import open_source
+from rayresume.worker.inspection import describe
+from rayresume.worker.loading import load
 
 
 def load_stages(model, cuts=(), **placement):
     """One stage, and one more that starts at each of `cuts`."""
     source = open_source(model)
     edges = [0, *cuts, len(describe(source).layers)]
-    return [load(source, Placement(range(*each), **placement)) for each in pairwise(edges)]
+    return [load(source, WorkerConfig(range(*each), **placement)) for each in pairwise(edges)]
 
 
 def run(stages, spans, rows=None):
@@ -34,7 +34,7 @@ def run(stages, spans, rows=None):
 
 def greedy(stages, prompt, count, prefix=0, key=0):
     tokens, start = list(prompt), 0
-    context = Context(Options(seed=0, max_new_tokens=count), len(prompt), prefix)
+    context = SequenceInfo(Options(seed=0, max_new_tokens=count), len(prompt), prefix)
     for _ in range(count):
         (answer,) = run(stages, [Span(key, context, tokens, start, len(tokens), samples=1)])
         start = len(tokens)

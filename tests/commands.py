@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 from unittest import mock
 
-from rayresume.api import batch_job
+from rayresume.entrypoints.batch import job as batch_job
 from tests import instant
 
 

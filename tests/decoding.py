@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayresume.core.beams import BeamSearch
-from rayresume.core.compute import Context, Span
 from rayresume.core.options import Options
-from rayresume.model.sampling import sample
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.sample.sampler import sample
 from tests.tiny import tiny_config
 
 
@@ -36,7 +36,7 @@ def save_adapter(model_folder, folder, config, loader=AutoModelForCausalLM):
 
 
 def span_of(tokens, *, prompt_length=None, samples=1, scored=0, index=0, prefix=0, **options):
-    context = Context(Options(**{"seed": 0} | options), prompt_length or len(tokens), prefix, index)
+    context = SequenceInfo(Options(**{"seed": 0} | options), prompt_length or len(tokens), prefix, index)
     return Span(0, context, list(tokens), 0, len(tokens), samples, scored)
 
 

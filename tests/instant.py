@@ -9,18 +9,18 @@ from unittest import mock
 
 import numpy as np
 
-from rayresume import cli
-from rayresume.api.driver import Driver
-from rayresume.core.compute import Sample, Traits
+from rayresume.aio import spawn
 from rayresume.core.partition import partition
 from rayresume.core.request import Score
+from rayresume.core.runner import RunnerInfo, Sample
 from rayresume.core.scheduler import Scheduler
 from rayresume.core.stats import Worker
-from rayresume.journal.store import open_store
-from rayresume.runtime.engine import Engine
-from rayresume.runtime.stage import Stage
-from rayresume.runtime.supervisor import Supervisor
-from rayresume.runtime.waiting import spawn
+from rayresume.engine.engine import Engine
+from rayresume.engine.supervisor import Supervisor
+from rayresume.entrypoints import cli
+from rayresume.entrypoints.driver import Driver
+from rayresume.storage.store import open_store
+from rayresume.worker.stage import Stage
 
 
 def follow(token):
@@ -28,8 +28,8 @@ def follow(token):
     return (7 * token + 3) % 90
 
 
-class InstantCompute:
-    traits = Traits(weight_bytes=0, pages=1 << 20, dtype="float32", exact=True)
+class InstantRunner:
+    info = RunnerInfo(weight_bytes=0, pages=1 << 20, dtype="float32", exact=True)
     progress = 0
 
     def __init__(self, last):
@@ -55,7 +55,7 @@ class InstantCompute:
 
 
 class InstantHandle:
-    host, traits = "here", InstantCompute.traits
+    host, info = "here", InstantRunner.info
 
     def __init__(self, stage):
         self.stage, self.workers = stage, [Worker(0, "node", 0, "name", "here")]
@@ -80,7 +80,7 @@ class InstantHandle:
     def stop(self): ...
 
 
-class InstantFleet:
+class InstantExecutor:
     spares_ready = 0
 
     def __init__(self, shape, layers, storage_options):
@@ -89,7 +89,7 @@ class InstantFleet:
     def launch(self, index):
         last = index == len(self.layers) - 1
         output = None if last else self.shape.boundary(self.layers[index].stop)
-        return InstantHandle(Stage(index, InstantCompute(last), self.store, output, secrets.token_hex(6)))
+        return InstantHandle(Stage(index, InstantRunner(last), self.store, output, secrets.token_hex(6)))
 
     def store(self, run):
         return open_store(run.url, self.storage_options)
@@ -103,24 +103,24 @@ class InstantDriver(Driver):
     def start(self):
         if self.engine is None:
             stages = self.settings.stages
-            self._fleet = self.background.submit(
-                self._bring_up(partition(self.rules.shape, 2 if stages == "auto" else stages))
+            self._executor = self.background.submit(
+                self._bring_up(partition(self.processor.shape, 2 if stages == "auto" else stages))
             )
             self._undo.callback(self._leave)
-            self._fleet.result()
+            self._executor.result()
         return self.engine
 
     async def _bring_up(self, layers):
         settings = self.settings
-        fleet = InstantFleet(self.rules.shape, layers, settings.storage_options)
+        executor = InstantExecutor(self.processor.shape, layers, settings.storage_options)
         scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
-        self.engine = Engine(Supervisor(fleet, len(layers), settings.timeouts), scheduler)
-        self._work = spawn(self._run(self.engine, fleet))
-        return fleet
+        self.engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler)
+        self._work = spawn(self._run(self.engine, executor))
+        return executor
 
 
 def main():
-    with mock.patch("rayresume.api.driver.Driver", InstantDriver):
+    with mock.patch("rayresume.entrypoints.driver.Driver", InstantDriver):
         cli.main()
 
 

@@ -13,16 +13,17 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from rayresume.errors import ModelError
-from rayresume.model.anatomy import build, dissect, quiet
-from rayresume.model.comparison import Trial, compare, stock_logits
-from rayresume.model.parallel import require_divisible
-from rayresume.model.source import open_source
-from rayresume.model.support import Method, Support, table
+from rayresume.model.loader.source import open_source
+from rayresume.model.split.architecture import build, quiet, trace_architecture
+from rayresume.model.verify.comparison import Comparison, compare, stock_logits
+from rayresume.model.verify.support import Method, Support, table
+from rayresume.worker.assembly import assemble
+from rayresume.worker.tensor_parallel import require_divisible
 from tests.chain import free_rendezvous, stock_model
 from tests.tiny import tiny_config, tiny_model
 
 ROOT = Path(__file__).parents[1]
-TABLE, PAGE = ROOT / "rayresume/model/architectures.tsv", ROOT / "docs/architectures.md"
+TABLE, BLOCK_SIZE = ROOT / "rayresume/model/verify/architectures.tsv", ROOT / "docs/architectures.md"
 CAUSAL = [(name, False) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SEQ2SEQ = [(name, True) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
 MULTIMODAL = sorted({(name, False) for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES} - {*CAUSAL})
@@ -51,7 +52,7 @@ def sweep_one(folder, key):
             print(f"{key[0]}: {error!r:.200}")
             return None
         try:
-            return compare(model, dissect(source.config()), source.tensors())
+            return compare(model, trace_architecture(source.config()), source.tensors(), assemble)
         except ModelError as error:
             return Support(reason=" ".join(str(error).split())[:200])
 
@@ -61,17 +62,17 @@ def sweep_rank(rank, rendezvous, working):
     torch.set_num_threads(1)
     for folder, support in working.items():
         source = open_source(folder)
-        anatomy = dissect(source.config())
-        cuts = sorted({0, anatomy.cuts[len(anatomy.cuts) // 2] if support.splits else 0})
+        architecture = trace_architecture(source.config())
+        cuts = sorted({0, architecture.cuts[len(architecture.cuts) // 2] if support.splits else 0})
         method = Method.PACKED if support.packed else support.general
         try:
-            require_divisible(anatomy, RANKS)
+            require_divisible(architecture, RANKS)
             with quiet():
-                trial = Trial(stock_model(folder), anatomy, source.tensors())
+                trial = Comparison(stock_model(folder), architecture, source.tensors(), assemble)
             trial.run(cuts, method, rank=rank, world_size=RANKS, rendezvous=rendezvous)
             (folder / f"rank-{rank}").touch()
         except Exception as error:
-            print(f"{anatomy.model_type} on rank {rank}: {error!r:.200}", flush=True)
+            print(f"{architecture.model_type} on rank {rank}: {error!r:.200}", flush=True)
 
 
 def sweep(keys):
@@ -143,7 +144,7 @@ def main(model_types):
     results |= sweep(keys)
     with TABLE.open("w", newline="") as file:
         csv.writer(file, delimiter="\t", lineterminator="\n").writerows(render_table(results))
-    PAGE.write_text(render_page(results))
+    BLOCK_SIZE.write_text(render_page(results))
 
 
 if __name__ == "__main__":

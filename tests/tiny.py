@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoModelForImageTextToText
 
-from rayresume.model.anatomy import build, quiet
-from rayresume.model.miniature import randomize, shrink
+from rayresume.model.split.architecture import build, quiet
+from rayresume.model.verify.tiny import randomize, shrink
 from tests.tiny_features import FEATURES
 
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth")

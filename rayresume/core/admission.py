@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rayresume.core.job import BeamJob, Job
 from rayresume.core.options import Options, resolve
 from rayresume.core.request import Json, Prompt, Request
-from rayresume.core.shape import Shape
+from rayresume.core.request_state import BeamJob, Job
+from rayresume.core.shape import ModelShape
 from rayresume.core.text import Decode
 from rayresume.errors import UsageError
 
@@ -25,8 +25,8 @@ class Admission(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
-    shape: Shape
+class InputProcessor:
+    shape: ModelShape
     max_model_len: int
     defaults: Json = field(default_factory=dict)
     encode: Callable[[Any], list[int]] | None = None

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from rayresume.core.job import Repair, Seq
+from rayresume.core.messages import Op, Piece, Read, Step
 from rayresume.core.recovery import clip
-from rayresume.core.step import Op, Piece, Read, Step
+from rayresume.core.request_state import Repair, Seq
 
 
 @dataclass(slots=True)

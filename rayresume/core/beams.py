@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from rayresume.core.compute import Candidate
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Score
+from rayresume.core.runner import Candidate
 
 Ending = Literal["stop", "length"]
 Ends = Callable[[list[int]], Ending | None]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from rayresume.core.job import Seq
 from rayresume.core.request import Chunk, Result
+from rayresume.core.request_state import Seq
 
 
-class Chunker:
+class StreamChunker:
     def __init__(self, number: int) -> None:
         self._number = number
         self._sent: dict[int, tuple[int, int]] = {}  # by output: tokens and characters

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 
-class Shipped:
+class PickledCallable:
     """A pickled callable, which unpickles as that callable."""
 
     def __init__(self, pickled: bytes) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from rayresume.core.shape import Shape
+from rayresume.core.shape import ModelShape
 from rayresume.errors import UsageError
 
 # A layer's parameters cost memory and time. The embedding's cost only memory, and the head skips prompts.
 EMBEDDING_COST, HEAD_COST = 0.25, 0.75
 
 
-def partition(shape: Shape, stages: int | Sequence[int]) -> list[range]:
+def partition(shape: ModelShape, stages: int | Sequence[int]) -> list[range]:
     """Each stage's layers, from a stage count or a list of layer counts."""
     total = len(shape.layers)
     cuts = list(shape.cuts if shape.cuts is not None else range(1, total))
@@ -34,7 +34,7 @@ def partition(shape: Shape, stages: int | Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def _balance(shape: Shape, cuts: list[int], count: int) -> list[int]:
+def _balance(shape: ModelShape, cuts: list[int], count: int) -> list[int]:
     """The edges that make the dearest stage cheapest, and then the rest most even."""
     costs = [float(layer.parameters) for layer in shape.layers]
     costs[0] += EMBEDDING_COST * shape.embedding_parameters

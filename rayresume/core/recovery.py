@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rayresume.core.compute import Memory
-from rayresume.core.step import Read
+from rayresume.core.messages import Read
+from rayresume.core.runner import CacheKind
 
 
 class Plan(NamedTuple):
@@ -37,12 +37,12 @@ def plan(
     return Plan(starts, needs)
 
 
-def cut(memory: Memory, filled: int, length: int, atomic: int = 0) -> int:
+def cut(memory: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
     """The greatest length up to `length` that a cache of `filled` positions can be cut back to.
 
     The first `atomic` positions attend to each other both ways, so they are kept all or none.
     """
-    if length < atomic or (memory is Memory.STATE and length != filled):
+    if length < atomic or (memory is CacheKind.STATE and length != filled):
         return 0
     return length
 

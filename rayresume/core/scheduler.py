@@ -11,10 +11,10 @@ from operator import attrgetter
 
 from rayresume.core import recovery
 from rayresume.core.batch import Batch
-from rayresume.core.compute import PAGE, Memory, Sample, Traits, pages_for
 from rayresume.core.drafts import draft
-from rayresume.core.job import ForwardJob, Job, Repair, Seq
-from rayresume.core.step import Fork, Free, Op, Open
+from rayresume.core.messages import Fork, Free, Op, Open
+from rayresume.core.request_state import ForwardJob, Job, Repair, Seq
+from rayresume.core.runner import BLOCK_SIZE, CacheKind, RunnerInfo, Sample, blocks_for
 
 
 class Scheduler:
@@ -26,7 +26,7 @@ class Scheduler:
         self.alone: Job | None = None  # while set, nothing else runs
         self.pages = self.free_pages = 0
         self.advances = 0  # positions that have come through for the first time
-        self._traits: Sequence[Traits] = ()
+        self._traits: Sequence[RunnerInfo] = ()
         self._width = 0  # sequences running
         self._turn = 0  # of the latest job to start
         self._short = False  # a running job is waiting for a page
@@ -118,13 +118,13 @@ class Scheduler:
         self._ops = []
         return [seq.open() for job in self.running for seq in job.live()]
 
-    def resume(self, traits: Sequence[Traits], filled: Sequence[Mapping[int, int]]) -> None:
+    def resume(self, info: Sequence[RunnerInfo], filled: Sequence[Mapping[int, int]]) -> None:
         """End a recovery, given what each stage says that it holds of the census."""
-        self._traits = traits
-        self.pages = min(stage.pages for stage in traits)
-        self._state_pages = max(-(-stage.state_pages * self.pages // stage.pages) for stage in traits)  # same share
-        self._rewinds = all(stage.memory is not Memory.STATE for stage in traits)
-        self._shares = self._rewinds and all(stage.shares_pages for stage in traits)
+        self._traits = info
+        self.pages = min(stage.pages for stage in info)
+        self._state_pages = max(-(-stage.state_pages * self.pages // stage.pages) for stage in info)  # same share
+        self._rewinds = all(stage.memory is not CacheKind.STATE for stage in info)
+        self._shares = self._rewinds and all(stage.shares_pages for stage in info)
         self.free_pages = self.pages - sum(self._cost(job, job.room) for job in self.running)
         while self.free_pages < 0:  # the replacement has less memory
             self._preempt(self.running[-1])
@@ -146,8 +146,8 @@ class Scheduler:
     def _cost(self, job: Job, positions: int) -> int:
         if not positions:
             return 0
-        shared = (len(job.prompt) - 1) // PAGE if self._shares else 0
-        return shared + job.width * (pages_for(positions) - shared + self._state_pages)
+        shared = (len(job.prompt) - 1) // BLOCK_SIZE if self._shares else 0
+        return shared + job.width * (blocks_for(positions) - shared + self._state_pages)
 
     def _reserve(self, job: Job, positions: int, preempt: bool = True) -> bool:
         cost = self._cost(job, positions)
@@ -166,7 +166,7 @@ class Scheduler:
         if more > self.free_pages:
             return False
         self.free_pages -= more
-        job.room = pages_for(positions) * PAGE
+        job.room = blocks_for(positions) * BLOCK_SIZE
         return True
 
     def _preempt(self, job: Job) -> None:
@@ -255,7 +255,7 @@ class Scheduler:
         """Plan a sequence's way from what each stage holds of it to its next token."""
         job, target = seq.job, len(seq.tokens)
         memories = [stage.memory for stage in self._traits]
-        held = [target if memory is Memory.NOTHING else own for memory, own in zip(memories, held, strict=True)]
+        held = [target if memory is CacheKind.NOTHING else own for memory, own in zip(memories, held, strict=True)]
         usable = list(held)
         if job.unscored is not None and seq is job.live()[0]:
             usable[-1] = min(held[-1], job.unscored)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerShape:
     parameters: int
     active_parameters: int  # used for one token: fewer than all in a mixture of experts
     kv_values: int  # cached for each position
@@ -12,9 +12,9 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     model_type: str
-    layers: tuple[Layer, ...]  # an encoder's, then the decoder's
+    layers: tuple[LayerShape, ...]  # an encoder's, then the decoder's
     embedding_parameters: int
     head_parameters: int
     tied: bool  # one stage that holds both the embedding and the head holds them once

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rayresume.core.partition import partition
-from rayresume.core.shape import Shape
+from rayresume.core.shape import ModelShape
 from rayresume.errors import UsageError
 
 GIB = 1 << 30
@@ -40,7 +40,7 @@ class Gpus(NamedTuple):
 class Sizing:
     """A model as a pipeline would hold it. Sizes are in bytes, for one worker of a stage."""
 
-    shape: Shape
+    shape: ModelShape
     max_model_len: int
     dtype: str = "auto"
     share: float = 1  # a worker's, of a GPU; 0 on CPUs

@@ -1,4 +1,4 @@
-"""What `Pipeline.stats()` returns."""
+"""What `Pipeline.stats()` returns, and the callbacks for metrics."""
 
 from dataclasses import asdict, dataclass
 
@@ -44,3 +44,13 @@ class Stats:
     waiting_for: str | None  # None when every stage is up
     kv_pages: int  # of 16 positions, on each stage
     kv_pages_free: int
+
+
+class Metrics:
+    """Metrics callbacks. By default they do nothing."""
+
+    def stepped(self, positions: int, seconds: float) -> None: ...
+
+    def recovered(self, recovery: Recovery) -> None: ...
+
+    def finished(self, reason: str, tokens: int) -> None: ...

@@ -7,7 +7,7 @@ Decode = Callable[[list[int]], str]
 BROKEN = "\ufffd"  # what half a character decodes to
 
 
-class Text:
+class Detokenizer:
     """The text of a growing list of tokens, up to the first stop string. A function of the tokens alone."""
 
     def __init__(self, decode: Decode, stops: Sequence[str] = ()) -> None:
@@ -55,8 +55,8 @@ class Text:
         return self._settled
 
 
-def follow(decode: Decode, stops: Sequence[str], tokens: Sequence[int]) -> Text:
-    text = Text(decode, stops)
+def follow(decode: Decode, stops: Sequence[str], tokens: Sequence[int]) -> Detokenizer:
+    text = Detokenizer(decode, stops)
     for token in tokens:
         text.push(token)
     return text

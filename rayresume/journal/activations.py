@@ -13,15 +13,15 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from rayresume.core.compute import Rows
-from rayresume.core.step import Extent
-from rayresume.journal.store import Store
+from rayresume.core.messages import Extent
+from rayresume.core.runner import Rows
+from rayresume.storage.store import Store
 
 VERSION = "1"  # apart from the run directory's: any other is a cache miss
 FIRST_READ = 32 << 10  # most headers fit
 
 
-class Label(NamedTuple):
+class SpanLabel(NamedTuple):
     """Whose rows a span holds."""
 
     request: int
@@ -47,13 +47,13 @@ class History:
         return self._hash.hexdigest()
 
 
-def encode(spans: Sequence[tuple[Label, Rows]]) -> bytes:
+def encode(spans: Sequence[tuple[SpanLabel, Rows]]) -> bytes:
     index = [{**label._asdict(), "checksum": xxhash.xxh3_64_hexdigest(rows.data)} for label, rows in spans]
     metadata = {"version": VERSION, "spans": json.dumps(index, separators=(",", ":"))}
     return safetensors.numpy.save({"rows": np.concatenate([rows for _, rows in spans])}, metadata)
 
 
-def read_index(store: Store, name: str, size: int) -> list[tuple[Label, Extent]]:
+def read_index(store: Store, name: str, size: int) -> list[tuple[SpanLabel, Extent]]:
     """An object's spans, from its header alone. Raises ValueError if that is damaged."""
     head = store.get(name, 0, FIRST_READ)
     offset = 8 + int.from_bytes(head[:8], "little")
@@ -68,7 +68,7 @@ def read_index(store: Store, name: str, size: int) -> list[tuple[Label, Extent]]
         spans, width = [], int(header["rows"]["shape"][1])
         for span in json.loads(header["__metadata__"]["spans"]):
             tokens = [int(token) for token in span["tokens"]]
-            label = Label(int(span["request"]), int(span["sequence"]), int(span["start"]), tokens, span["history"])
+            label = SpanLabel(int(span["request"]), int(span["sequence"]), int(span["start"]), tokens, span["history"])
             spans.append((label, Extent(name, offset, width * len(tokens), span["checksum"], label.start, len(tokens))))
             offset += width * len(tokens)
     except (KeyError, IndexError, TypeError, OverflowError) as error:

@@ -5,21 +5,21 @@ import logging
 from collections.abc import Callable
 from itertools import count
 
-from rayresume.core.compute import Rows
+from rayresume.core.messages import Extent, Failure, Read
 from rayresume.core.recovery import common_prefix
-from rayresume.core.step import Extent, Failure, Read
+from rayresume.core.runner import Rows
 from rayresume.errors import MissingObjectError, StoreError
-from rayresume.journal.activations import History, Label, encode, read_index, read_rows
+from rayresume.journal.activations import History, SpanLabel, encode, read_index, read_rows
 from rayresume.journal.format import ACTIVATIONS
-from rayresume.journal.retry import attempt
-from rayresume.journal.store import Store
+from rayresume.storage.retry import attempt
+from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
 
-Spans = list[tuple[Label, Extent]]
+Spans = list[tuple[SpanLabel, Extent]]
 
 
-class Catalog:
+class ActivationIndex:
     """Built from the store's own objects, so it is right whoever wrote them."""
 
     REPACK_BELOW, REPACK_BYTES = 0.25, 32 << 20
@@ -115,7 +115,7 @@ class Catalog:
 
     async def _repack(self, boundary: str, objects: list[tuple[str, Spans]]) -> None:
         """Move the live spans of some of `objects`, which it consumes, into a new one."""
-        moved: list[tuple[Label, Rows]] = []
+        moved: list[tuple[SpanLabel, Rows]] = []
         names, size = [], 0
         while objects and size < self.REPACK_BYTES:
             name, live = objects.pop()

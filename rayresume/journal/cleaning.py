@@ -11,8 +11,8 @@ from rayresume.errors import JournalError
 from rayresume.journal import ownership
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, STATUS
 from rayresume.journal.reader import read_run, read_state, read_status
-from rayresume.journal.store import Store
 from rayresume.journal.view import STALE
+from rayresume.storage.store import Store
 
 # A key that rayresume wrote, and the folder of its run. Whatever else a user keeps there is not ours to remove.
 OURS = re.compile(
@@ -22,14 +22,16 @@ OURS = re.compile(
 UNNAMED = re.compile(r"(?:.*/)?[0-9a-f]{32}/[0-9a-f]{16}/")
 
 
-class Verdict(NamedTuple):
+class CleanResult(NamedTuple):
     url: str
     removed: str | None  # what of the run
     size: int = 0
     kept_because: str | None = None
 
 
-def clean(root: Store, older_than: float = 0, uncollected: bool = False, dry_run: bool = False) -> Iterator[Verdict]:
+def clean(
+    root: Store, older_than: float = 0, uncollected: bool = False, dry_run: bool = False
+) -> Iterator[CleanResult]:
     """Remove, at any depth under `root`, abandoned unnamed runs and the activations of other idle runs.
 
     An unnamed run that holds results goes only if `uncollected`. A named run's results always stay.
@@ -48,7 +50,7 @@ def clean(root: Store, older_than: float = 0, uncollected: bool = False, dry_run
         try:
             verdict, doomed = _judge(store, runs[name], first[name], older_than, uncollected)
         except JournalError as error:
-            verdict, doomed = Verdict(store.url, None, kept_because=str(error).rstrip(".")), []
+            verdict, doomed = CleanResult(store.url, None, kept_because=str(error).rstrip(".")), []
         if doomed and not dry_run:
             root.delete([name + key for key in doomed if key == RUN])  # so that no half is taken for a whole
             root.delete([name + key for key in doomed])
@@ -58,22 +60,22 @@ def clean(root: Store, older_than: float = 0, uncollected: bool = False, dry_run
 
 def _judge(
     store: Store, keys: dict[str, int], first: Json, older_than: float, uncollected: bool
-) -> tuple[Verdict, list[str]]:
+) -> tuple[CleanResult, list[str]]:
     fields = read_run(store)
     if fields is None:
-        return Verdict(store.url, "what was left of a removed run", sum(keys.values())), list(keys)
+        return CleanResult(store.url, "what was left of a removed run", sum(keys.values())), list(keys)
     state, status = read_state(store, fields["id"]), read_status(store)
     created: float = fields["created"]
     idle = time.time() - status.get("updated", created)
     # The clock may only add doubt: a heartbeat that has moved is alive whatever it says.
     if status.get("beat") != first.get("beat") or (state.closed is None and idle < STALE):
-        return Verdict(store.url, None, kept_because="it is running"), []
+        return CleanResult(store.url, None, kept_because="it is running"), []
     if older_than and idle < older_than:
-        return Verdict(store.url, None, kept_because="it is too recent"), []
+        return CleanResult(store.url, None, kept_because="it is too recent"), []
     if not fields["named"] and (uncollected or not state.done):
-        return Verdict(store.url, "an abandoned unnamed run", sum(keys.values())), list(keys)
+        return CleanResult(store.url, "an abandoned unnamed run", sum(keys.values())), list(keys)
     reason = None
     if not fields["named"]:
         reason = f"it holds {state.done:,} results that nobody collected. Export them, or pass --uncollected"
     doomed = [key for key in keys if key.startswith(ACTIVATIONS)]
-    return Verdict(store.url, "activations" if doomed else None, sum(keys[key] for key in doomed), reason), doomed
+    return CleanResult(store.url, "activations" if doomed else None, sum(keys[key] for key in doomed), reason), doomed

@@ -6,9 +6,9 @@ from rayresume.core.request import Json
 from rayresume.errors import OwnershipError
 from rayresume.journal.format import LOG, RESULTS, SNAPSHOTS, numbered, numbers, seal
 from rayresume.journal.reader import latest_snapshot, read_state
-from rayresume.journal.retry import Patience, attempt
 from rayresume.journal.state import State
-from rayresume.journal.store import Store
+from rayresume.storage.retry import Retrier, attempt
+from rayresume.storage.store import Store
 
 
 class Log:
@@ -17,8 +17,8 @@ class Log:
     # Compact after this many entries, or bytes beyond those of the last snapshot: what a resume has to read.
     MAX_ENTRIES, MAX_BYTES = 64, 2 << 20
 
-    def __init__(self, store: Store, run_id: str, writer: str, patience: Patience, retain: float | None = None):
-        self.store, self.run_id, self.writer, self.patience = store, run_id, writer, patience
+    def __init__(self, store: Store, run_id: str, writer: str, retry: Retrier, retain: float | None = None):
+        self.store, self.run_id, self.writer, self.retry = store, run_id, writer, retry
         self.retain = retain  # seconds for which results are kept; None: for good
         self.state = State()
         self._bytes = 0
@@ -27,14 +27,14 @@ class Log:
     async def claim(self, owner: Json, since: int | None = None) -> None:
         """Take the run, unless another has after entry `since`. Its last driver's next append will collide."""
         for _ in range(100):
-            self.state = await self.patience(read_state, self.store, self.run_id)
+            self.state = await self.retry(read_state, self.store, self.run_id)
             if self.state.closed == "done":
                 return
             if since is not None and max(self.state.claims, default=-1) > since:
                 raise OwnershipError(f"Another driver has just taken {self.store.url}.")
             claimed = await self._append([{"type": "claim", **owner}])
             # Our number may have been free only because a compaction had just deleted its entry.
-            if claimed and await self.patience(latest_snapshot, self.store) < self.state.number:
+            if claimed and await self.retry(latest_snapshot, self.store) < self.state.number:
                 return
         raise OwnershipError(f"Can't claim {self.store.url}: its driver keeps committing first.")
 
@@ -47,7 +47,7 @@ class Log:
         header = {"run": self.run_id, "number": number, "writer": self.writer, "previous": self.state.checksum}
         data, checksum = await attempt(seal, header, records)
         # A retry sends the same bytes, so a write whose reply was lost doesn't collide with itself.
-        if not await self.patience(self.store.create, numbered(LOG, number), data):
+        if not await self.retry(self.store.create, numbered(LOG, number), data):
             return False
         self.state.enter(number, checksum, records)
         self._bytes += len(data)
@@ -82,11 +82,11 @@ class Log:
         if self.retain is not None:
             keep[RESULTS] = {int(number) for number, _ in state.results}
         for folder, kept in keep.items():
-            found = numbers(await self.patience(self.store.list, folder))
+            found = numbers(await self.retry(self.store.list, folder))
             if covered := [numbered(folder, n) for n in found if n <= state.number and n not in kept]:
-                await self.patience(self.store.delete, covered)
+                await self.retry(self.store.delete, covered)
 
     async def _write(self, folder: str, header: Json, records: list[Json]) -> int:
         data, _ = await attempt(seal, {**header, "run": self.run_id, "number": self.state.number}, records)
-        await self.patience(self.store.put, numbered(folder, self.state.number), data)
+        await self.retry(self.store.put, numbered(folder, self.state.number), data)
         return len(data)

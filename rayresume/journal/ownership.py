@@ -12,9 +12,9 @@ from rayresume.errors import JournalError, OwnershipError, UsageError
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, digest, encode_run
 from rayresume.journal.log import Log
 from rayresume.journal.reader import read_run, read_state, read_status
-from rayresume.journal.retry import Patience
 from rayresume.journal.state import State
-from rayresume.journal.store import Store
+from rayresume.storage.retry import Retrier
+from rayresume.storage.store import Store
 
 HEARTBEAT = 1.0  # seconds between a driver's writes of status.json
 SILENCE = 4.0  # after this long without one, it is taken for dead. If it isn't, the log fences it out.
@@ -36,11 +36,11 @@ class Run:
         return self.fields["id"]
 
 
-class Finder:
+class RunFinder:
     """Finds the run with a given identity. `about` is what a new one's run.json says besides."""
 
-    def __init__(self, identity: Json, about: Json, patience: Patience, rng: random.Random | None = None) -> None:
-        self.identity, self.about, self.patience = identity, about, patience
+    def __init__(self, identity: Json, about: Json, retry: Retrier, rng: random.Random | None = None) -> None:
+        self.identity, self.about, self.retry = identity, about, retry
         self._rng = rng or random.SystemRandom()
 
     def token(self) -> str:
@@ -49,18 +49,16 @@ class Finder:
     async def check_writable(self, store: Store) -> None:
         """Fail now, and not after the stages have started."""
         probe = store.child(f"probe-{self.token()}")
-        await self.patience(probe.create, "probe", b"")
-        await self.patience(probe.delete, ["probe"])
+        await self.retry(probe.create, "probe", b"")
+        await self.retry(probe.delete, ["probe"])
 
     async def named(self, store: Store) -> Run:
-        fields = await self.patience(read_run, store)
+        fields = await self.retry(read_run, store)
         if fields is None:
-            taken = [
-                key for top in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS) for key in await self.patience(store.list, top)
-            ]
+            taken = [key for top in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS) for key in await self.retry(store.list, top)]
             if not taken and (run := await self._create(store, named=True)):
                 return run
-            if (fields := await self.patience(read_run, store)) is None:
+            if (fields := await self.retry(read_run, store)) is None:
                 raise UsageError(f"{store.url} holds {taken[0]} but no {RUN}, so it is not a run. Use another run_dir.")
         self._compare(store, fields)
         return await self._look(store, fields, named=True)
@@ -68,13 +66,13 @@ class Finder:
     async def unnamed(self, root: Store, ours: Collection[str] = ()) -> Run:
         """A run of this identity that its driver has left, or else a new one. The URLs in `ours` are in use."""
         home = self.home(root)
-        for name in (key.removesuffix(f"/{RUN}") for key in await self.patience(home.list) if key.endswith(f"/{RUN}")):
+        for name in (key.removesuffix(f"/{RUN}") for key in await self.retry(home.list) if key.endswith(f"/{RUN}")):
             store = home.child(name)
             try:
-                if store.url not in ours and (fields := await self.patience(read_run, store)):
+                if store.url not in ours and (fields := await self.retry(read_run, store)):
                     run = await self._look(store, fields, named=False)
                     left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
-                    if left and await self.patience(read_run, store) is not None:
+                    if left and await self.retry(read_run, store) is not None:
                         return run
             except JournalError:
                 continue  # it may be half removed, and nobody asked for this one
@@ -92,12 +90,12 @@ class Finder:
     async def claim(self, run: Run, owner: Json, take_over: bool = False, retain: float | None = None) -> Log:
         unclosed = run.named and run.state.claims and run.state.closed is None
         if unclosed and not take_over and await self._beats(run):
-            who = (await self.patience(read_status, run.store)).get("owner") or {}
+            who = (await self.retry(read_status, run.store)).get("owner") or {}
             raise OwnershipError(
                 f"{run.store.url} is being run by process {who.get('pid')} on {who.get('host')}. "
                 "Stop that, or take the run from it with take_over=True (--take-over)."
             )
-        log = Log(run.store, run.id, self.token(), self.patience, retain)
+        log = Log(run.store, run.id, self.token(), self.retry, retain)
         await log.claim(owner, since=None if take_over else run.state.number)
         return log
 
@@ -112,19 +110,19 @@ class Finder:
             "created": round(time.time(), 3),
             **self.about,
         }
-        if await self.patience(store.create, RUN, encode_run(fields)):
+        if await self.retry(store.create, RUN, encode_run(fields)):
             return Run(store, fields, named, State(), {}, _now())
         return None
 
     async def _look(self, store: Store, fields: Json, named: bool) -> Run:
-        status = await self.patience(read_status, store)
-        return Run(store, fields, named, await self.patience(read_state, store, fields["id"]), status, _now())
+        status = await self.retry(read_status, store)
+        return Run(store, fields, named, await self.retry(read_state, store, fields["id"]), status, _now())
 
     async def _beats(self, run: Run) -> bool:
         """Whether the heartbeat has moved since first sight. No two machines' clocks are compared."""
         while True:
             late = _now() - run.seen >= SILENCE
-            if (await self.patience(read_status, run.store)).get("beat") != run.status.get("beat"):
+            if (await self.retry(read_status, run.store)).get("beat") != run.status.get("beat"):
                 return True
             if late:
                 return False

@@ -21,7 +21,7 @@ from rayresume.journal.format import (
     unseal,
 )
 from rayresume.journal.state import State
-from rayresume.journal.store import Store
+from rayresume.storage.store import Store
 
 READERS = 16
 

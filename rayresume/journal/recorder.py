@@ -8,21 +8,21 @@ from itertools import count
 
 import numpy as np
 
-from rayresume.core.compute import Rows
-from rayresume.core.step import RunRef
+from rayresume.core.messages import RunRef
+from rayresume.core.runner import Rows
 from rayresume.errors import StoreError
-from rayresume.journal.activations import Label, encode
+from rayresume.journal.activations import SpanLabel, encode
 from rayresume.journal.format import ACTIVATIONS
-from rayresume.journal.store import Store
+from rayresume.storage.store import Store
 
 
 @dataclass(slots=True)
 class _Growing:
-    label: Label
+    label: SpanLabel
     parts: list[Rows]
 
 
-class Recorder:
+class ActivationRecorder:
     """Bounded: when the store can't keep up, rows are dropped, which costs only their recomputation."""
 
     OBJECT_BYTES, MAX_BYTES = 8 << 20, 96 << 20
@@ -38,7 +38,9 @@ class Recorder:
         self.trouble: str | None = None  # why the last flush left something unwritten
         self.due = threading.Event()  # there is enough for an object
 
-    def add(self, run: RunRef, key: int, start: int, tokens: list[int], rows: Rows, label: Callable[[], Label]) -> None:
+    def add(
+        self, run: RunRef, key: int, start: int, tokens: list[int], rows: Rows, label: Callable[[], SpanLabel]
+    ) -> None:
         """Keep `rows`, which must not change. `label` is called if they don't continue the sequence's last."""
         with self._adding:
             if self._fresh_bytes + self._queued_bytes + rows.nbytes > self.MAX_BYTES:

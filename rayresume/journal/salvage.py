@@ -9,7 +9,7 @@ from rayresume.errors import OwnershipError
 from rayresume.journal.format import LOG, RESULTS, SNAPSHOTS, DamagedError, numbered, numbers, seal
 from rayresume.journal.reader import latest_snapshot, read_sealed, read_sound, require_run
 from rayresume.journal.state import State
-from rayresume.journal.store import Store
+from rayresume.storage.store import Store
 
 
 class Salvaged(NamedTuple):

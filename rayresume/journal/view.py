@@ -8,7 +8,7 @@ from typing import Any
 from rayresume.core.request import Json, Result
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, read_status, require_run
-from rayresume.journal.store import Store, open_store
+from rayresume.storage.store import Store, open_store
 
 STALE = 10.0  # seconds by this machine's clock, after which a heartbeat looks stopped
 

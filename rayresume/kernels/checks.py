@@ -10,12 +10,15 @@ from functools import cache
 import torch
 
 from rayresume.kernels import reference
-from rayresume.kernels.batch import Batch
-from rayresume.kernels.reference import Rule
+from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.reference import AttentionOptions
 
 logger = logging.getLogger("rayresume")
 
-Attend = Callable[[torch.Tensor, torch.Tensor, Batch, torch.Tensor, torch.Tensor, torch.Tensor, Rule], torch.Tensor]
+Attend = Callable[
+    [torch.Tensor, torch.Tensor, AttentionMetadata, torch.Tensor, torch.Tensor, torch.Tensor, AttentionOptions],
+    torch.Tensor,
+]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
@@ -28,11 +31,12 @@ def noise(*shape: int, seed: int = 0) -> torch.Tensor:
 def cpu_obstacle() -> str | None:
     """Why the CPU kernels can't be used, or None once they are loaded and have passed."""
     try:
-        from rayresume.kernels import cpu_attention, native, team
+        from rayresume.kernels.cpu import attention as cpu_attention
+        from rayresume.kernels.cpu import native, thread_pool
 
         if native.OBSTACLE:
             return native.OBSTACLE
-        team.start_helpers()
+        thread_pool.start_helpers()
         cpu = torch.device("cpu")
         if _linear_agrees() and _rows_agree() and attention_agrees(cpu_attention.attend, 2, 9, 20, torch.float32, cpu):
             return None
@@ -45,7 +49,7 @@ def cpu_obstacle() -> str | None:
 def cuda_obstacle(key_size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the Triton kernel can't be used for heads of these sizes, or None once it has passed."""
     try:
-        from rayresume.kernels import cuda_attention
+        from rayresume.kernels.cuda import attention as cuda_attention
 
         if attention_agrees(cuda_attention.attend, 2, key_size, value_size, dtype, device):
             return None
@@ -67,10 +71,13 @@ def attention_agrees(
     """On a prefill, a decode beside another prefill, and decodes alone; plainly and with every option."""
     heads, tables = 3 * kv_heads, [[4, 0, 2], [1]]
     sinks = noise(heads).to(device)
-    for rule in (Rule(key_size**-0.5), Rule(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks)):
+    for rule in (
+        AttentionOptions(key_size**-0.5),
+        AttentionOptions(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks),
+    ):
         ours, theirs = (reference.allocate(5, kv_heads, key_size, value_size, dtype, device) for _ in range(2))
         for starts, stops in (([0], [40]), ([40, 0], [41, 3]), ([41, 3], [42, 4])):
-            batch = Batch(starts, stops, tables[: len(stops)], device)
+            batch = AttentionMetadata(starts, stops, tables[: len(stops)], device)
             shapes = ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))
             q, k, v = (noise(batch.size, *shape, seed=i).to(device, dtype) for i, shape in enumerate(shapes))
             got, expected = attend(*ours, batch, q, k, v, rule), reference.attend(*theirs, batch, q, k, v, rule)
@@ -80,7 +87,7 @@ def attention_agrees(
 
 
 def _linear_agrees() -> bool:
-    from rayresume.kernels.cpu_linear import FORMS, Panels
+    from rayresume.kernels.cpu.linear import FORMS, Panels
 
     x, bias = noise(7, 53), noise(83)
     for dtype in FORMS:
@@ -95,7 +102,7 @@ def _linear_agrees() -> bool:
 
 
 def _rows_agree() -> bool:
-    from rayresume.kernels import cpu_rows
+    from rayresume.kernels.cpu import rows as cpu_rows
 
     x, weight, cos, sin = noise(3, 38), noise(38), noise(3, 38, seed=1), noise(3, 38, seed=2)
     y = torch.empty_like(x)

@@ -3,41 +3,41 @@
 import torch
 
 from rayresume.kernels import checks, reference
-from rayresume.kernels.batch import Batch
-from rayresume.kernels.reference import Rule
+from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.reference import AttentionOptions
 
 
 class KVPool:
-    """`pages` pages of keys and values. On the CPU a page takes memory only once it is written."""
+    """`blocks` blocks of keys and values. On the CPU a block takes memory only once it is written."""
 
     def __init__(
-        self, pages: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device | str
+        self, blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device | str
     ) -> None:
         device = torch.device(device)
-        self.keys, self.values = reference.allocate(pages, kv_heads, key_size, value_size, dtype, device)
+        self.keys, self.values = reference.allocate(blocks, kv_heads, key_size, value_size, dtype, device)
         self.exact = False  # a row's bits depend on neither its neighbours, the chunking nor the threads
         self.notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
-        self._sizes = pages, kv_heads, key_size, value_size
+        self._sizes = blocks, kv_heads, key_size, value_size
         self._attend: checks.Attend = reference.attend
         if device.type == "cpu" and dtype == torch.float32 and not checks.cpu_obstacle():
-            from rayresume.kernels import cpu_attention
+            from rayresume.kernels.cpu import attention as cpu_attention
 
             self._attend, self.exact = cpu_attention.attend, True
         elif device.type == "cuda":
             if obstacle := checks.cuda_obstacle(key_size, value_size, dtype, device):
                 self.notes = (f"Attention runs in plain torch, which is slower than the Triton kernel: {obstacle}.",)
             else:
-                from rayresume.kernels import cuda_attention
+                from rayresume.kernels.cuda import attention as cuda_attention
 
                 self._attend = cuda_attention.attend
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_block(self, source: int, target: int) -> None:
         self.keys[target] = self.keys[source]
         self.values[target] = self.values[source]
 
     def attend(
         self,
-        batch: Batch,
+        batch: AttentionMetadata,
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
@@ -50,12 +50,14 @@ class KVPool:
     ) -> torch.Tensor:
         """Store `k` and `v`, then attend causally. All are `[rows, heads, size]`, and so is the result."""
         # The kernels go by address and check nothing.
-        pages, kv_heads, key_size, value_size = self._sizes
+        blocks, kv_heads, key_size, value_size = self._sizes
         rows, heads, size = q.shape
         found = rows, heads % kv_heads, size, k.shape, v.shape
         if found != (batch.size, 0, key_size, (rows, kv_heads, key_size), (rows, kv_heads, value_size)):
             shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
             raise ValueError(f"{shapes} do not fit {batch.size} rows and a pool of {self._sizes}")
-        if batch.pages_needed > pages:
-            raise ValueError(f"page {batch.pages_needed - 1} is outside a pool of {pages}")
-        return self._attend(self.keys, self.values, batch, q, k, v, Rule(scale, window, chunk, softcap, sinks))
+        if batch.blocks_needed > blocks:
+            raise ValueError(f"block {batch.blocks_needed - 1} is outside a pool of {blocks}")
+        return self._attend(
+            self.keys, self.values, batch, q, k, v, AttentionOptions(scale, window, chunk, softcap, sinks)
+        )

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from rayresume.core.compute import PAGE, pages_for
-from rayresume.kernels.batch import Batch, Tiles
+from rayresume.core.runner import BLOCK_SIZE, blocks_for
+from rayresume.kernels.metadata import AttentionMetadata, Tiles
 
 GATHERED = 1 << 14  # positions copied out of the cache at a time, which bounds the scratch memory
 
 
-class Rule(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How queries weigh the keys at and before their own position."""
 
     scale: float
@@ -24,44 +24,44 @@ class Rule(NamedTuple):
     sinks: torch.Tensor | None = None  # `[heads]`: a score that takes weight but has no value
 
 
-class _Group(NamedTuple):
+class _PaddedTiles(NamedTuple):
     """Tiles that are padded to one shape."""
 
     rows: torch.Tensor  # [tiles, queries]; a short tile repeats its last row
-    tables: torch.Tensor  # [tiles, pages]
+    tables: torch.Tensor  # [tiles, blocks]
 
 
-_groups: WeakKeyDictionary[Batch, list[_Group]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[AttentionMetadata, list[_PaddedTiles]] = WeakKeyDictionary()
 
 
 def allocate(
-    pages: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+    blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Keys and values. Keys lie with their positions side by side, so that a vector holds the scores for a page."""
+    """Keys and values. Keys lie with their positions side by side, so that a vector holds the scores for a block."""
 
     def empty(*shape: int) -> torch.Tensor:
         if device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
-        # Untouched pages take no memory. The slack is for a kernel that reads a whole vector of a last row.
+        # Untouched blocks take no memory. The slack is for a kernel that reads a whole vector of a last row.
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize + 64, flags=mmap.MAP_PRIVATE)
         return torch.frombuffer(memory, dtype=dtype)[: math.prod(shape)].view(shape)
 
-    return empty(pages, kv_heads, key_size, PAGE), empty(pages, kv_heads, PAGE, value_size)
+    return empty(blocks, kv_heads, key_size, BLOCK_SIZE), empty(blocks, kv_heads, BLOCK_SIZE, value_size)
 
 
 def attend(
     keys: torch.Tensor,
     values: torch.Tensor,
-    batch: Batch,
+    batch: AttentionMetadata,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    rule: Rule,
+    rule: AttentionOptions,
 ) -> torch.Tensor:
     """Store `k` and `v`, and attend."""
-    page, place = batch.slots // PAGE, batch.slots % PAGE
-    keys[page, :, :, place] = k.to(keys.dtype)
-    values[page, :, place] = v.to(values.dtype)
+    block, place = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+    keys[block, :, :, place] = k.to(keys.dtype)
+    values[block, :, place] = v.to(values.dtype)
     if batch not in _groups:
         _groups[batch] = _group(batch)
     out = q.new_empty(*q.shape[:2], values.shape[-1])
@@ -72,7 +72,9 @@ def attend(
     return out
 
 
-def _attend_padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, rule: Rule) -> torch.Tensor:
+def _attend_padded(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, rule: AttentionOptions
+) -> torch.Tensor:
     tiles, queries, heads, _ = q.shape
     kv_heads, length = v.shape[1:3]
     q = q.transpose(1, 2).reshape(tiles, kv_heads, -1, q.shape[-1])
@@ -89,12 +91,12 @@ def _attend_padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.
     if rule.sinks is not None:
         scores = torch.cat([scores, rule.sinks.float().view(1, -1, 1, 1).expand(tiles, -1, queries, 1)], -1)
     weights = scores.softmax(-1)[..., :length].reshape(tiles, kv_heads, -1, length)
-    # A page's last owner may have left infinities behind, and a weight of 0 would not hide those.
+    # A block's last owner may have left infinities behind, and a weight of 0 would not hide those.
     v = v.masked_fill(~seen.any(2)[..., None], 0)
     return (weights @ v.float()).view(tiles, heads, queries, -1).transpose(1, 2)
 
 
-def _group(batch: Batch) -> list[_Group]:
+def _group(batch: AttentionMetadata) -> list[_PaddedTiles]:
     """Single queries apart from longer tiles, and like lengths together, so that little is padding."""
     tiles = Tiles(*batch.host_tiles)
     ends = tiles.position + tiles.length
@@ -103,9 +105,9 @@ def _group(batch: Batch) -> list[_Group]:
         left = np.flatnonzero(kind)
         left = left[np.argsort(-ends[left], kind="stable")]
         while len(left):
-            pages = pages_for(int(ends[left[0]]))
-            taken, left = np.split(left, [max(1, GATHERED // (pages * PAGE))])
+            blocks = blocks_for(int(ends[left[0]]))
+            taken, left = np.split(left, [max(1, GATHERED // (blocks * BLOCK_SIZE))])
             count = tiles.length[taken, None]
             rows = tiles.row[taken, None] + np.minimum(np.arange(count.max()), count - 1)
-            groups.append(_Group(batch.upload(rows), batch.upload(batch.host_tables[tiles.span[taken], :pages])))
+            groups.append(_PaddedTiles(batch.upload(rows), batch.upload(batch.host_tables[tiles.span[taken], :blocks])))
     return groups

@@ -1,1 +1,1 @@
-"""One stage of a transformers model, in a plain process. No Ray."""
+"""A transformers model: its files, its split into stages, the check of that split, and fusion."""

@@ -1,1 +1,1 @@
-"""A pipeline behind HTTP. `desk` has the run, `app` and its two dialects the HTTP, and `deployment` Ray Serve."""
+"""The import path that Serve configs name. The server is in `entrypoints/server`."""

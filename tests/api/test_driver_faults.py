@@ -18,7 +18,7 @@ import ray
 
 import rayresume
 from rayresume import RayResumeError
-from rayresume.journal.store import open_store
+from rayresume.storage.store import open_store
 from tests.api.driver_script import OPTIONS, PROMPTS
 from tests.gate import Gate, until
 from tests.pipelines import disturbed, talking_model

@@ -3,7 +3,7 @@
 import pytest
 
 import rayresume
-from rayresume.runtime.cluster import connection
+from rayresume.executor.ray.cluster import connection
 from tests.pipelines import killed, stock_tokens
 from tests.tiny import REPRESENTATIVE, tiny_model
 

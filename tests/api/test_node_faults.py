@@ -11,7 +11,7 @@ from ray.cluster_utils import Cluster
 
 import rayresume
 from rayresume import RayResumeError, chaos
-from rayresume.runtime import ray_private
+from rayresume.executor.ray import ray_private
 from tests.gate import until
 from tests.pipelines import disturbed, stage_actors, stock_tokens
 
@@ -95,7 +95,7 @@ def test_a_spare_takes_over_the_gpu_of_a_dead_process(pipe, expected, tmp_path, 
     assert "-spare-" in new.name and new.node == old.node and ray.cluster_resources()["GPU"] == 2
 
     (refill,) = until(lambda: {name for name in stage_actors() if "-spare-" in name} - {new.name})
-    assert ray.get(ray.get_actor(refill, namespace="rayresume").whereabouts.remote()).node == old.node
+    assert ray.get(ray.get_actor(refill, namespace="rayresume").location.remote()).node == old.node
 
 
 def test_a_stage_whose_node_dies_waits_for_another_and_says_so(pipe, nodes, expected, tmp_path):

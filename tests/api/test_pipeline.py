@@ -200,7 +200,7 @@ def test_an_unnamed_run_that_was_interrupted_is_adopted(pipe, default_store):
 def test_an_open_stream_keeps_its_run_from_an_identical_call_and_loses_it_to_a_take_over(pipe, tmp_path):
     stream = pipe.stream([3], max_new_tokens=20, temperature=2.0)
     heard = next(stream).token_ids
-    until(lambda: not pipe._driver.sessions)
+    until(lambda: not pipe._driver.active_runs)
     (result,) = pipe.generate([3], max_new_tokens=20, temperature=2.0)
     assert heard + [token for chunk in stream for token in chunk.token_ids] != result.token_ids
 
@@ -209,7 +209,7 @@ def test_an_open_stream_keeps_its_run_from_an_identical_call_and_loses_it_to_a_t
     next(stream := pipe.stream([3], **options))
     with ThreadPoolExecutor(1) as thread:
         taken = thread.submit(pipe.generate, [3], take_over=True, **options)
-        until(lambda: len(pipe._driver.sessions) == 2 or len(pipe._driver.engine.scheduler.running) != 1)
+        until(lambda: len(pipe._driver.active_runs) == 2 or len(pipe._driver.engine.scheduler.running) != 1)
         gate.open()
     assert taken.result() == pipe.generate([3], max_new_tokens=30)
     with pytest.raises(RayResumeError, match="taken over"):

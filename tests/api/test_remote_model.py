@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from rayresume.entrypoints.hf_model import RemoteModel
 from rayresume.errors import StageError, UsageError
-from rayresume.remote_model import RemoteModel
 from tests.decoding import random_model
 from tests.tiny import tiny_config
 

@@ -48,7 +48,7 @@ def test_an_interrupted_run_is_resumed(version, tmp_path):
 if __name__ == "__main__":
     import time
 
-    from rayresume.core.job import Job
+    from rayresume.core.request_state import Job
     from rayresume.journal.log import Log
     from tests.tiny import tiny_model
 

@@ -17,15 +17,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayresume import openai
-from rayresume.batch import json_files
-from rayresume.batch.inputs import Input
-from rayresume.batch.rows import ENVELOPE
-from rayresume.batch.text import MAX_ROW
 from rayresume.core.fields import OPTION_NAMES
 from rayresume.core.request import Request
+from rayresume.entrypoints.batch import json_files
+from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.rows import ENVELOPE
+from rayresume.entrypoints.batch.text import MAX_ROW
+from rayresume.entrypoints.openai import protocol as openai
 from rayresume.errors import StoreError, UsageError
-from rayresume.urls import Url
+from rayresume.storage.urls import Url
 from tests.web import Web
 
 ROWS = [
@@ -327,5 +327,6 @@ def test_urls(tmp_path, minio, monkeypatch):
 
 
 def test_batch_files_need_neither_torch_nor_ray():
-    code = "import sys, rayresume.batch.inputs, rayresume.batch.outputs; assert not {'torch', 'ray'} & set(sys.modules)"
+    code = "import sys, rayresume.entrypoints.batch.inputs, rayresume.entrypoints.batch.outputs; "
+    code += "assert not {'torch', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,11 +5,11 @@ from openai.types import Completion, ErrorObject, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
-from rayresume import openai
 from rayresume.core.fields import FieldError
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Output, Request, Result, Score
-from rayresume.openai import CHAT, COMPLETIONS, Reply, error_body, parse
+from rayresume.entrypoints.openai import protocol as openai
+from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, Reply, error_body, parse
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 MINIMAL = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "Hi"}}

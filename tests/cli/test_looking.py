@@ -10,9 +10,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from rayresume.entrypoints.report.timeline import lay_out
+from rayresume.entrypoints.report.words import duration, size
 from rayresume.journal import cleaning, ownership
-from rayresume.report.timeline import lay_out
-from rayresume.report.words import duration, size
 from tests.commands import interrupted, questions, rayresume, say, unclose, write_rows
 
 HOSTILE = '<script>alert(1)</script>"><img src=x>\x1b[2J'
@@ -62,7 +62,7 @@ def test_looking_and_repeating_a_done_job_import_neither_torch_nor_ray(copy, lla
     ]
     script = f"""
 import sys
-from rayresume.cli import app
+from rayresume.entrypoints.cli import app
 for command in {[*commands, ["clean", run]]!r}:
     assert not app(command, standalone_mode=False)
 assert app({list(map(str, again))!r}, standalone_mode=False) == 3
@@ -101,7 +101,9 @@ def test_what_is_not_a_run(tmp_path, command):
 def test_watch_prints_a_line_a_look_until_the_run_stops(copy, monkeypatch, flags):
     unclose(run := copy / "interrupted")
     ages = iter([0, 60])
-    monkeypatch.setattr("rayresume.cli.status.time.sleep", lambda _: say(run, updated=time.time() - next(ages)))
+    monkeypatch.setattr(
+        "rayresume.entrypoints.cli.status.time.sleep", lambda _: say(run, updated=time.time() - next(ages))
+    )
     lines = rayresume("status", run, "--watch", *flags).out.splitlines()
     states = [json.loads(line)["state"] if flags else line.partition(":")[0] for line in lines]
     assert states == ["running", "running", "interrupted"]

@@ -5,9 +5,9 @@ import json
 import pytest
 from transformers import LlamaConfig
 
-from rayresume.core.compute import Context, Span
 from rayresume.core.options import Options
-from rayresume.core.shape import Layer, Shape
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.shape import LayerShape, ModelShape
 from rayresume.core.sizing import GIB, Gpus, Sizing
 from rayresume.errors import UsageError
 from tests.chain import load_stages
@@ -15,7 +15,7 @@ from tests.commands import rayresume
 from tests.tiny import tiny_model
 
 # 16 layers of 1 GiB, whose cache of 65,536 positions takes a quarter as much.
-SIXTEEN = Shape("fake", (Layer(GIB // 2, GIB // 2, 2048),) * 16, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
+SIXTEEN = ModelShape("fake", (LayerShape(GIB // 2, GIB // 2, 2048),) * 16, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
 
 
 def cards(usable_gib, most=None):
@@ -74,8 +74,8 @@ def test_the_figures_are_those_of_loaded_stages(tmp_path, model_type, dtype):
     made = plan(model, "--stages", "1,3", "--gpus-per-stage", 0)
     stages = load_stages(model, [1])
     for planned, stage in zip(made["stages"], stages, strict=True):
-        assert planned["weight_bytes"] == pytest.approx(stage.traits.weight_bytes, rel=0.05)
-    rows = stages[0].run([Span(0, Context(Options(), 3), [1, 2, 3], 0, 3)], None)
+        assert planned["weight_bytes"] == pytest.approx(stage.info.weight_bytes, rel=0.05)
+    rows = stages[0].run([Span(0, SequenceInfo(Options(), 3), [1, 2, 3], 0, 3)], None)
     assert rows.nbytes == 3 * made["journal"]["activation_bytes_per_token"]
 
 

@@ -10,9 +10,9 @@ from unittest import mock
 import fsspec
 import pytest
 
-from rayresume.api import progress
-from rayresume.journal.local_store import LocalStore
+from rayresume.entrypoints import progress
 from rayresume.journal.log import Log
+from rayresume.storage.local_store import LocalStore
 from tests.commands import interrupted, questions, rayresume, write_rows
 from tests.instant import InstantDriver, follow
 

@@ -17,8 +17,8 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import cli as ray_cli
 
-from rayresume.cli import app
-from rayresume.runtime import autoscaler
+from rayresume.entrypoints.cli import app
+from rayresume.executor.ray import autoscaler
 from tests.cluster.metadata import spot_notice
 
 ROOT = Path(__file__).parents[2]

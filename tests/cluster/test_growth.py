@@ -12,14 +12,14 @@ import pytest
 import ray
 import yaml
 
-from rayresume.core.shape import Layer, Shape
+from rayresume.core.shape import LayerShape, ModelShape
 from rayresume.core.sizing import GIB, Sizing
 from rayresume.errors import ResumableError, UsageError
-from rayresume.runtime import autoscaler, cluster, fitting, ray_private
-from rayresume.runtime.autoscaler import Limits, NodeType
+from rayresume.executor.ray import autoscaler, cluster, fitting, ray_private
+from rayresume.executor.ray.autoscaler import Limits, NodeType
 
 HEAD = NodeType(1, 0)
-SIXTY_GIB = Shape("fake", (Layer(GIB, GIB, 64),) * 30, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
+SIXTY_GIB = ModelShape("fake", (LayerShape(GIB, GIB, 64),) * 30, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
 
 
 @pytest.fixture

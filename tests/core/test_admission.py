@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rayresume.core.admission import Rules
+from rayresume.core.admission import InputProcessor
 from rayresume.core.options import resolve
 from rayresume.core.request import Request
 from rayresume.errors import UsageError
 from tests.simulation.model import shape
 
-RULES = Rules(shape(), max_model_len=10)
+RULES = InputProcessor(shape(), max_model_len=10)
 
 
 def admit(prompt, number=0, id=None, rules=RULES, seed=1, **options):

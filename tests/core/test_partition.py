@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayresume.core.partition import partition
-from rayresume.core.shape import Layer
+from rayresume.core.shape import LayerShape
 from rayresume.errors import UsageError
 from tests.simulation.model import shape
 
@@ -14,7 +14,7 @@ from tests.simulation.model import shape
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=7), st.data())
 def test_no_split_has_a_cheaper_dearest_stage(costs, data):
     count = data.draw(st.integers(1, len(costs)))
-    stages = partition(replace(shape(), layers=tuple(Layer(cost, cost, 1) for cost in costs)), count)
+    stages = partition(replace(shape(), layers=tuple(LayerShape(cost, cost, 1) for cost in costs)), count)
 
     assert len(stages) == count and [layer for stage in stages for layer in stage] == list(range(len(costs)))
     splits = (pairwise([0, *cuts, len(costs)]) for cuts in combinations(range(1, len(costs)), count - 1))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayresume.core import recovery
-from rayresume.core.compute import Memory
+from rayresume.core.runner import CacheKind
 
 
 def works(starts, target, filled, memories, recorded, final):
@@ -12,7 +12,9 @@ def works(starts, target, filled, memories, recorded, final):
     for stage, start in enumerate(starts):
         if start == target and final and stage < len(starts) - 1:
             continue
-        keeps = start == filled[stage] or start == 0 or (start < filled[stage] and memories[stage] is Memory.POSITIONS)
+        keeps = (
+            start == filled[stage] or start == 0 or (start < filled[stage] and memories[stage] is CacheKind.POSITIONS)
+        )
         supplied = stage == 0 or all(at in recorded[stage] or at >= starts[stage - 1] for at in range(start, target))
         if not (keeps and supplied):
             return False
@@ -23,7 +25,7 @@ def works(starts, target, filled, memories, recorded, final):
 @given(st.data(), st.integers(1, 5), st.integers(1, 3), st.booleans())
 def test_the_plan_is_correct_and_no_other_does_less(data, target, stages, final):
     each = lambda strategy: data.draw(st.lists(strategy, min_size=stages, max_size=stages))  # noqa: E731
-    filled, memories = each(st.integers(0, target)), each(st.sampled_from([Memory.POSITIONS, Memory.STATE]))
+    filled, memories = each(st.integers(0, target)), each(st.sampled_from([CacheKind.POSITIONS, CacheKind.STATE]))
     recorded = [set(), *each(st.sets(st.integers(0, target - 1)))[1:]]
 
     plan = recovery.plan(

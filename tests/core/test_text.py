@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayresume.core.text import Text, final_text
+from rayresume.core.text import Detokenizer, final_text
 
 PIECES = [b"a", b"b", b" ", b" ab", b"\xc3", b"\xa9", b"\xf0\x9f", b"\x98", b"\x80a", b"b\xc3", b""]
 
@@ -31,7 +31,7 @@ STOPS = st.lists(st.text("ab é😀", min_size=1, max_size=3), max_size=2)
 @settings(max_examples=500)
 @given(TOKENS, STOPS, st.sampled_from([byte_level, sentencepiece]))
 def test_what_is_streamed_is_never_taken_back(tokens, stops, decode):
-    text, streamed = Text(decode, stops), ""
+    text, streamed = Detokenizer(decode, stops), ""
     for count, token in enumerate(tokens, 1):
         text.push(token)
         assert text.safe.startswith(streamed)
@@ -42,7 +42,7 @@ def test_what_is_streamed_is_never_taken_back(tokens, stops, decode):
 @settings(max_examples=500)
 @given(TOKENS, STOPS)
 def test_the_text_is_the_tokenizers_up_to_the_first_stop_string(tokens, stops):
-    text = Text(byte_level, stops)
+    text = Detokenizer(byte_level, stops)
     for count, token in enumerate(tokens, 1):
         text.push(token)
         whole = byte_level(tokens[:count])
@@ -53,7 +53,7 @@ def test_the_text_is_the_tokenizers_up_to_the_first_stop_string(tokens, stops):
 
 
 def test_half_a_character_and_the_start_of_a_stop_string_are_held_back():
-    text, seen = Text(byte_level, ["b a"]), []
+    text, seen = Detokenizer(byte_level, ["b a"]), []
     for token in (0, 4, 5, 1, 2, 1):
         text.push(token)
         seen.append(text.safe)

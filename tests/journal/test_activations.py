@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rayresume.core.step import RunRef
+from rayresume.core.messages import RunRef
 from rayresume.journal import activations
-from rayresume.journal.activations import History, Label, read_rows
-from rayresume.journal.catalog import Catalog
-from rayresume.journal.recorder import Recorder
+from rayresume.journal.activations import History, SpanLabel, read_rows
+from rayresume.journal.catalog import ActivationIndex
+from rayresume.journal.recorder import ActivationRecorder
 from tests.simulation.store import FakeStore
 
 RUN, BOUNDARY, TOKENS = RunRef("id", "url"), "decoder-002", list(range(100, 140))
@@ -19,7 +19,7 @@ def rows(request, start, stop):
 
 
 def record(recorder, request, start, stop, tokens=TOKENS):
-    label = Label(request, 0, start, tokens[start:stop], History("salt", BOUNDARY).before(tokens, start))
+    label = SpanLabel(request, 0, start, tokens[start:stop], History("salt", BOUNDARY).before(tokens, start))
     recorder.add(RUN, request, start, tokens[start:stop], rows(request, start, stop), lambda: label)
 
 
@@ -30,11 +30,11 @@ def store():
 
 @pytest.fixture
 def recorder(store):
-    return Recorder(BOUNDARY, "writer", lambda _: store)
+    return ActivationRecorder(BOUNDARY, "writer", lambda _: store)
 
 
 def catalog_of(store):
-    asyncio.run((catalog := Catalog(store, "driver")).refresh())
+    asyncio.run((catalog := ActivationIndex(store, "driver")).refresh())
     return catalog
 
 

@@ -6,11 +6,11 @@ from rayresume.core.request import Output, Result
 from rayresume.errors import JournalError, OwnershipError, StoreError, UsageError
 from rayresume.journal.format import RUN, DamagedError, encode_run, finish_record, numbered, seal
 from rayresume.journal.log import Log
-from rayresume.journal.ownership import Finder
+from rayresume.journal.ownership import RunFinder
 from rayresume.journal.reader import read_state
-from rayresume.journal.retry import Patience
 from rayresume.journal.salvage import salvage
 from rayresume.journal.view import RunView
+from rayresume.storage.retry import Retrier
 from tests.simulation.clock import Loop
 from tests.simulation.store import FakeStore
 
@@ -31,7 +31,7 @@ def simulated(test):
 
 
 def finder(**changes):
-    return Finder(IDENTITY | changes, {"model": "first-model", "total": 1000}, Patience(5))
+    return RunFinder(IDENTITY | changes, {"model": "first-model", "total": 1000}, Retrier(5))
 
 
 async def claimed(store, **how):
@@ -71,7 +71,7 @@ async def test_a_claim_fences_the_driver_before_it_even_after_compactions(store)
 @simulated
 async def test_a_claim_in_the_place_of_a_compacted_entry_is_void(store):
     old = await claimed(store)
-    new = Log(store, old.run_id, "new", Patience(5))
+    new = Log(store, old.run_id, "new", Retrier(5))
     append = new._append
 
     async def overtaken(records):  # between the new driver's reading and its claim

@@ -17,8 +17,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError, UsageError
-from rayresume.journal.names import temporary_name
-from rayresume.journal.store import open_store, redact
+from rayresume.storage.names import temporary_name
+from rayresume.storage.store import open_store, redact
 
 
 class PlainFileSystem(LocalFileSystem):
@@ -241,7 +241,7 @@ def test_opening_a_folder_is_cheap(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert open_store("run/").url == open_store(f"file://{tmp_path}/run").url == str(tmp_path / "run")
     assert list(tmp_path.iterdir()) == []
-    code = "import sys, rayresume.journal.store as s; s.open_store('run').list(); sys.exit('fsspec' in sys.modules)"
+    code = "import sys, rayresume.storage.store as s; s.open_store('run').list(); sys.exit('fsspec' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

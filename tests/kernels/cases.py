@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from rayresume.core.compute import pages_for
+from rayresume.core.runner import blocks_for
 from rayresume.kernels import reference
-from rayresume.kernels.batch import Batch
-from rayresume.kernels.reference import Rule
+from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.reference import AttentionOptions
 
 
 class Case(NamedTuple):
@@ -55,23 +55,23 @@ def expected(case, dtype=torch.float32):
 
 
 def computed(attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1, 2, 7, 45, 200)):
-    """The sequences in random chunks and company, over shuffled pages whose last owner left NaNs."""
+    """The sequences in random chunks and company, over shuffled blocks whose last owner left NaNs."""
     rng, device = random.Random(seed), torch.device(device)
     rows, split = sequences(case, dtype)
-    free = list(range(sum(map(pages_for, case.lengths)) + 1))
+    free = list(range(sum(map(blocks_for, case.lengths)) + 1))
     cache = reference.allocate(len(free), case.kv_heads, case.key_size, case.value_size, dtype, device)
     for tensor in cache:
         tensor.fill_(torch.nan)
     rng.shuffle(free)
-    tables = [[free.pop() for _ in range(pages_for(length))] for length in case.lengths]
+    tables = [[free.pop() for _ in range(blocks_for(length))] for length in case.lengths]
     options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in case.options.items()}
     done, answers = [0] * len(rows), [[] for _ in rows]
     while live := [i for i, length in enumerate(case.lengths) if done[i] < length]:
         live = rng.sample(live, rng.randint(1, len(live)))
         spans = [(done[i], min(done[i] + rng.choice(steps), case.lengths[i])) for i in live]
-        batch = Batch(*zip(*spans, strict=True), [tables[i] for i in live], device)
+        batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device)
         x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
-        out = attend(*cache, batch, *split(x), Rule(case.key_size**-0.5, **options)).cpu()
+        out = attend(*cache, batch, *split(x), AttentionOptions(case.key_size**-0.5, **options)).cpu()
         for i, part in zip(live, out.split([stop - start for start, stop in spans]), strict=True):
             answers[i].append(part)
             done[i] += len(part)

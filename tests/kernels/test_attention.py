@@ -3,8 +3,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from rayresume.kernels import checks, cpu_attention, reference
-from rayresume.kernels.batch import Batch
+from rayresume.kernels import checks, reference
+from rayresume.kernels.cpu import attention as cpu_attention
+from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from tests.kernels.cases import CASES, computed, expected
 from tests.kernels.threads import threads
@@ -23,7 +24,7 @@ def test_it_matches_the_definition(attend, case):
 
 
 @every_case
-def test_bits_depend_on_neither_chunks_neighbours_pages_nor_threads(case):
+def test_bits_depend_on_neither_chunks_neighbours_blocks_nor_threads(case):
     with threads(1):
         decoded = computed(cpu_attention.attend, case, 0, steps=[1])
     for count in (1, 2, 3):
@@ -37,40 +38,40 @@ def test_torch_attends_in_bounded_pieces(monkeypatch):
     torch.testing.assert_close(computed(reference.attend, case, 1).double(), expected(case), rtol=0, atol=5e-6)
 
 
-def test_a_copied_page_continues_like_its_source():
+def test_a_copied_block_continues_like_its_source():
     pool = KVPool(2, 2, 8, 8, torch.float32, "cpu")
     assert pool.exact
-    pool.attend(Batch([0], [5], [[0]]), *one_span(5), scale=1)
-    pool.copy_page(0, 1)
-    source, copy = (pool.attend(Batch([5], [6], [[page]]), *one_span(1), scale=1) for page in (0, 1))
+    pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(5), scale=1)
+    pool.copy_block(0, 1)
+    source, copy = (pool.attend(AttentionMetadata([5], [6], [[block]]), *one_span(1), scale=1) for block in (0, 1))
     assert torch.equal(source, copy)
 
 
-def test_pages_take_no_memory_until_written():
+def test_blocks_take_no_memory_until_written():
     KVPool(1, 2, 8, 8, torch.float32, "cpu")
     before = psutil.Process().memory_info().rss
     pool = KVPool(1 << 19, 2, 8, 8, torch.float32, "cpu")  # 1 GiB
-    pool.attend(Batch([0], [5], [[70_000]]), *one_span(5), scale=1)
+    pool.attend(AttentionMetadata([0], [5], [[70_000]]), *one_span(5), scale=1)
     assert psutil.Process().memory_info().rss - before < 50e6
 
 
 def test_what_would_write_out_of_bounds_is_refused():
     pool = KVPool(2, 2, 8, 8, torch.float32, "cpu")
     with pytest.raises(ValueError, match="outside a pool"):
-        pool.attend(Batch([0], [5], [[2]]), *one_span(5), scale=1)
+        pool.attend(AttentionMetadata([0], [5], [[2]]), *one_span(5), scale=1)
     with pytest.raises(ValueError, match="do not fit 5 rows"):
-        pool.attend(Batch([0], [5], [[0]]), *one_span(4), scale=1)
-    with pytest.raises(ValueError, match="do not fit in 1 pages"):
-        Batch([0], [17], [[0]])
+        pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(4), scale=1)
+    with pytest.raises(ValueError, match="do not fit in 1 blocks"):
+        AttentionMetadata([0], [17], [[0]])
     with pytest.raises(ValueError, match="outside a pool"):
-        pool.attend(Batch([0], [5], [[-1]]), *one_span(5), scale=1)
+        pool.attend(AttentionMetadata([0], [5], [[-1]]), *one_span(5), scale=1)
 
 
 def test_torch_attention_stays_on_its_device_and_never_reads_it_back():
     """Fake tensors have no values to read, and refuse to mix devices."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         pool = KVPool(4, 2, 8, 8, torch.bfloat16, "meta")
-        batch, sinks = Batch([0, 20], [3, 21], [[0], [3, 1]], "meta"), torch.empty(4, device="meta")
+        batch, sinks = AttentionMetadata([0, 20], [3, 21], [[0], [3, 1]], "meta"), torch.empty(4, device="meta")
         q, k, v = (torch.empty(4, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
         out = pool.attend(batch, q, k, v, scale=1, window=4, chunk=8, softcap=2.0, sinks=sinks)
         with pytest.raises(RuntimeError, match="device"):
@@ -88,14 +89,14 @@ def test_torch_attention_stays_on_its_device_and_never_reads_it_back():
     ],
 )
 def test_a_gpu_pool_falls_back_and_says_why(monkeypatch, attend, reason):
-    cuda_attention = pytest.importorskip("rayresume.kernels.cuda_attention")
+    cuda_attention = pytest.importorskip("rayresume.kernels.cuda.attention")
     allocate, check, cpu = reference.allocate, checks.cuda_obstacle.__wrapped__, torch.device("cpu")
     monkeypatch.setattr(cuda_attention, "attend", attend)
     monkeypatch.setattr(reference, "allocate", lambda *args: allocate(*args[:-1], cpu))
     monkeypatch.setattr(checks, "cuda_obstacle", lambda *args: check(*args[:-1], cpu))
     pool = KVPool(1, 2, 8, 8, torch.float32, "cuda")
     assert [reason in note for note in pool.notes] == ([True] if reason else [])
-    got = pool.attend(Batch([0], [1], [[0]]), *one_span(1), scale=1)
+    got = pool.attend(AttentionMetadata([0], [1], [[0]]), *one_span(1), scale=1)
     assert torch.equal(got, one_span(1)[2].repeat_interleave(2, 1))  # a lone position takes its own value
 
 
@@ -103,7 +104,7 @@ def test_a_gpu_pool_falls_back_and_says_why(monkeypatch, attend, reason):
 @every_case
 @pytest.mark.parametrize("dtype", checks.TOLERANCE)
 def test_on_a_gpu(case, dtype):
-    from rayresume.kernels import cuda_attention
+    from rayresume.kernels.cuda import attention as cuda_attention
 
     assert checks.cuda_obstacle(case.key_size, case.value_size, dtype, torch.device("cuda")) is None
     for attend in (cuda_attention.attend, reference.attend):
@@ -114,10 +115,10 @@ def test_on_a_gpu(case, dtype):
 @pytest.mark.gpu
 def test_on_a_gpu_attention_never_waits_for_the_device():
     pool, operands = KVPool(4, 2, 8, 8, torch.bfloat16, "cuda"), one_span(20, torch.bfloat16, "cuda")
-    pool.attend(Batch([0], [20], [[0, 1]], "cuda"), *operands, scale=1)  # compiles
+    pool.attend(AttentionMetadata([0], [20], [[0, 1]], "cuda"), *operands, scale=1)  # compiles
     torch.cuda.set_sync_debug_mode("error")
     try:
-        out = pool.attend(Batch([0], [20], [[3, 2]], "cuda"), *operands, scale=1)
+        out = pool.attend(AttentionMetadata([0], [20], [[3, 2]], "cuda"), *operands, scale=1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert out.isfinite().all()

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
-from rayresume.kernels import cpu_linear
 from rayresume.kernels.checks import noise
-from rayresume.kernels.cpu_linear import FORMS, Arena, Panels
+from rayresume.kernels.cpu import linear as cpu_linear
+from rayresume.kernels.cpu.linear import FORMS, Arena, Panels
 from tests.kernels.threads import threads
 
 every_form = pytest.mark.parametrize("dtype", FORMS)

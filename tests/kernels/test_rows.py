@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rayresume.kernels import cpu_rows
 from rayresume.kernels.checks import noise
+from rayresume.kernels.cpu import rows as cpu_rows
 
 ACTIVATIONS = {
     cpu_rows.SILU: functional.silu,

@@ -11,7 +11,8 @@ triton = pytest.importorskip("triton")
 
 INTERPRETED = """
 import torch
-from rayresume.kernels import checks, cuda_attention
+from rayresume.kernels.cuda import attention as cuda_attention
+from rayresume.kernels import checks
 from tests.kernels.cases import CASES, computed, expected
 
 for name, dtype in [*((name, torch.float32) for name in CASES), ("cap and sinks", torch.float16)]:
@@ -51,7 +52,7 @@ def compiled(kernel, architecture, types, constants):
     ],
 )
 def test_it_compiles(architecture, dtype, sizes, pairs, options):
-    from rayresume.kernels.cuda_attention import attend_kernel, block_sizes, store_kernel
+    from rayresume.kernels.cuda.attention import attend_kernel, block_sizes, store_kernel
 
     types = dict.fromkeys(("keys", "values", "q", "k", "v", "out", "sinks"), f"*{dtype}")
     types |= dict.fromkeys(("tiles", "tables", "slots"), "*i64") | {"scale": "fp32", "softcap": "fp32"}

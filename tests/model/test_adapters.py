@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from rayresume.core.compute import Context, Placement, Span
 from rayresume.core.options import Options
+from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.errors import ModelError
-from rayresume.model.adapters import describe_adapter
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.model.loader.source import open_source
+from rayresume.worker.adapters import describe_adapter
+from rayresume.worker.loading import load
 from tests.decoding import save_adapter
 from tests.tiny import tiny_model
 
@@ -46,7 +46,7 @@ ADAPTERS = {
 def stages_of(folder, adapters, edges=(0, 1, 3, 4)):
     adapters = pickle.loads(pickle.dumps(adapters))
     return [
-        load(open_source(folder), Placement(range(start, stop), adapters=adapters, kv_cache_bytes=1 << 22))
+        load(open_source(folder), WorkerConfig(range(start, stop), adapters=adapters, kv_cache_bytes=1 << 22))
         for start, stop in pairwise(edges)
     ]
 
@@ -55,7 +55,8 @@ def logits_of(stages, adapters, names, chunk=99):
     """For each name, the logits of the prompt's last three positions, with all of them in one batch."""
     prefixes = [adapters[name].virtual_tokens if name else 0 for name in names]
     contexts = [
-        Context(Options(adapter=name), size + 7, size, raw=True) for name, size in zip(names, prefixes, strict=True)
+        SequenceInfo(Options(adapter=name), size + 7, size, raw=True)
+        for name, size in zip(names, prefixes, strict=True)
     ]
     logits = [[] for _ in names]
     for start in range(0, max(prefixes) + 7, chunk):
@@ -85,11 +86,11 @@ def test_mixed_adapters_match_peft_whatever_their_neighbours(tmp_path, family):
         adapters[name] = describe_adapter(tmp_path / name)
 
     stages, names = stages_of(folder, adapters), [*adapters, None, "attention"]
-    assert stages[0].traits.exact == (family != "bloom")
+    assert stages[0].info.exact == (family != "bloom")
     for name, mixed in zip(names, logits_of(stages, adapters, names, chunk=3), strict=True):
         [alone] = logits_of(stages, adapters, [name])
         torch.testing.assert_close(mixed, expected[name], atol=2e-4, rtol=1e-3)
-        torch.testing.assert_close(alone, mixed, atol=0 if stages[0].traits.exact else 2e-4, rtol=0)
+        torch.testing.assert_close(alone, mixed, atol=0 if stages[0].info.exact else 2e-4, rtol=0)
 
 
 def test_an_encoder_decoder_takes_lora(tmp_path):
@@ -97,7 +98,7 @@ def test_an_encoder_decoder_takes_lora(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q", "v", "wo"])
     reference = save_adapter(folder, tmp_path / "lora", config, AutoModelForSeq2SeqLM)
     expected = reference(input_ids=torch.tensor([PROMPT]), decoder_input_ids=torch.tensor([[0, 8]])).logits[0].detach()
-    span, flow = Span(0, Context(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2), None
+    span, flow = Span(0, SequenceInfo(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2), None
     for stage in stages_of(folder, {"a": describe_adapter(tmp_path / "lora")}, (0, 2, 6, 8)):
         flow = stage.run([span], flow)
     torch.testing.assert_close(torch.from_numpy(flow[0].logits), expected, atol=2e-4, rtol=1e-3)
@@ -111,9 +112,7 @@ def llama(tmp_path_factory):
 def test_a_stage_loads_only_its_part(llama, tmp_path):
     save_adapter(llama, tmp_path, ADAPTERS["llama"]["late"])
     plain, adapted = (stages_of(llama, each, (0, 3, 4)) for each in ({}, {"a": describe_adapter(tmp_path)}))
-    extra = [
-        after.traits.weight_bytes - before.traits.weight_bytes for before, after in zip(plain, adapted, strict=True)
-    ]
+    extra = [after.info.weight_bytes - before.info.weight_bytes for before, after in zip(plain, adapted, strict=True)]
     assert extra[0] == 0 < extra[1]
 
 

@@ -6,16 +6,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rayresume.core.compute import Memory, Placement
+from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import ModelError, UsageError
-from rayresume.model import shape
-from rayresume.model.anatomy import dissect
-from rayresume.model.chain import logits, span_of
-from rayresume.model.comparison import Trial, compare, stock_logits
-from rayresume.model.shape import describe
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
-from rayresume.model.support import Method, table
+from rayresume.model.loader.source import open_source
+from rayresume.model.split.architecture import trace_architecture
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.comparison import Comparison, compare, stock_logits
+from rayresume.model.verify.support import Method, table
+from rayresume.worker import inspection
+from rayresume.worker.assembly import assemble
+from rayresume.worker.inspection import describe
+from rayresume.worker.loading import load
 from tests import sweep
 from tests.chain import load_stages, stock_model
 from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
@@ -39,10 +40,12 @@ def edit_config(folder, **fields):
 @pytest.mark.parametrize("model_type", REPRESENTATIVE | UNUSUAL)
 def test_the_table_is_true(tmp_path, model_type):
     source = open_source(tiny_model(tmp_path, model_type, **(REPRESENTATIVE | UNUSUAL)[model_type]))
-    listed, anatomy = table()[model_type, False], dissect(source.config())
+    listed, architecture = table()[model_type, False], trace_architecture(source.config())
     assert listed.splits
     method = Method.PACKED if listed.packed else listed.general
-    same_bits = Trial(stock_model(tmp_path), anatomy, source.tensors()).run(anatomy.cuts, method)
+    same_bits = Comparison(stock_model(tmp_path), architecture, source.tensors(), assemble).run(
+        architecture.cuts, method
+    )
     assert same_bits or not listed.exact
 
 
@@ -50,23 +53,23 @@ def test_the_table_is_wide_and_its_page_is_current():
     splitting = [each for key in sweep.CAUSAL if (each := table().get(key)) and each.splits]
     assert sum(bool(each.packed or each.general) for each in splitting) >= 170
     assert sum(each.packed for each in splitting) >= 110
-    assert sweep.PAGE.read_text() == sweep.render_page(table())
+    assert sweep.BLOCK_SIZE.read_text() == sweep.render_page(table())
 
 
 def test_the_comparison_notices_a_wrong_stage(tmp_path):
     source = open_source(tiny_model(tmp_path, "mistral"))
     config = source.config()
     config.sliding_window += 1
-    support = compare(stock_model(tmp_path), dissect(config), source.tensors())
+    support = compare(stock_model(tmp_path), trace_architecture(config), source.tensors(), assemble)
     assert not support.packed and not support.general
     assert "differ at position 5" in support.reason
 
 
 def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
     recurrent, attending, _ = stages = load_stages(tiny_model(tmp_path, "jamba"), [1, 2])
-    assert (recurrent.traits.memory, attending.traits.memory) == (Memory.STATE, Memory.POSITIONS)
-    assert recurrent.traits.state_pages > 0 == attending.traits.state_pages
-    assert not any(stage.traits.exact for stage in stages)
+    assert (recurrent.info.memory, attending.info.memory) == (CacheKind.STATE, CacheKind.POSITIONS)
+    assert recurrent.info.state_pages > 0 == attending.info.state_pages
+    assert not any(stage.info.exact for stage in stages)
     assert_matches_stock(tmp_path, stages)
     with pytest.raises(ValueError, match="can't continue from 20"):
         recurrent.run([span_of(0, TOKENS[0], 20, 21)], None)
@@ -75,7 +78,7 @@ def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
 def test_a_feature_that_paged_attention_lacks_falls_back_and_says_so(tmp_path):
     assert table()["falcon", False].packed
     stages = load_stages(tiny_model(tmp_path, "falcon", alibi=True), [2])
-    assert all("one sequence at a time" in " ".join(stage.traits.notes) for stage in stages)
+    assert all("one sequence at a time" in " ".join(stage.info.notes) for stage in stages)
     assert_matches_stock(tmp_path, stages)
 
 
@@ -97,7 +100,7 @@ def test_layers_that_share_keys_stay_together(tmp_path):
     source = open_source(tiny_model(tmp_path, "gemma4_text"))
     assert describe(source).cuts == (0, 1, 2)
     with pytest.raises(UsageError, match="starts and stops"):
-        load(source, Placement(range(4, 6)))
+        load(source, WorkerConfig(range(4, 6)))
 
 
 def test_a_latent_cache_stays_compressed(tmp_path):
@@ -105,7 +108,7 @@ def test_a_latent_cache_stays_compressed(tmp_path):
         tiny_model(tmp_path, "deepseek_v3", num_attention_heads=8, num_key_value_heads=8), kv_cache_bytes=2**20
     )
     latent, rotary = 16, 8
-    assert stage.traits.pages == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
+    assert stage.info.pages == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
     assert_matches_stock(tmp_path, [stage])
 
 
@@ -141,7 +144,7 @@ def test_the_text_part_of_a_multimodal_checkpoint_loads_alone(tmp_path):
     (stage,) = load_stages(tiny_model(tmp_path, "gemma3", towers=True))
     stored = load_file(tmp_path / "model.safetensors")
     text = sum(tensor.nbytes for key, tensor in stored.items() if "language_model" in key)
-    assert stage.traits.weight_bytes == pytest.approx(text, rel=0.05)
+    assert stage.info.weight_bytes == pytest.approx(text, rel=0.05)
     assert text < 0.8 * sum(tensor.nbytes for tensor in stored.values())
 
 
@@ -165,11 +168,11 @@ def test_an_unsupported_architecture_is_refused(tmp_path, model_type, reason):
 
 
 def test_an_architecture_outside_the_table_is_checked_on_a_small_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(shape, "table", dict)
+    monkeypatch.setattr(inspection, "table", dict)
     transformers.Qwen2Config(num_hidden_layers=3, vocab_size=150_001).save_pretrained(tmp_path)  # 2 billion weights
-    anatomy, support = shape.examine(open_source(tmp_path, weights=False))
+    architecture, support = inspection.inspect_model(open_source(tmp_path, weights=False))
     assert support.packed and support.splits
-    assert anatomy.config.hidden_size == 4096
+    assert architecture.config.hidden_size == 4096
 
 
 REMOTE = """
@@ -203,7 +206,7 @@ def test_remote_code_is_checked_too(tmp_path, monkeypatch, change, right):
         with pytest.raises(ModelError, match="logits differ"):
             describe(source)
         return
-    stages = [load(source, Placement(layers)) for layers in (range(2), range(2, 4))]
+    stages = [load(source, WorkerConfig(layers)) for layers in (range(2), range(2, 4))]
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, use_kernels=False)
     got = logits(stages, [span_of(0, TOKENS[0], 0, 30)])
     torch.testing.assert_close(got, stock_logits(stock, TOKENS[0]), atol=1e-4, rtol=0)

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from rayresume.core.beams import BeamSearch
-from rayresume.core.compute import Candidate
 from rayresume.core.options import Options
 from rayresume.core.request import Score
-from rayresume.model.sampling import sample
+from rayresume.core.runner import Candidate
+from rayresume.sample.sampler import sample
 from tests.decoding import ending, random_model, search, span_of, stock_tokens
 
 

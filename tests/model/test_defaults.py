@@ -2,7 +2,7 @@ import pytest
 from transformers import GenerationConfig
 
 from rayresume.core.options import Options, resolve
-from rayresume.model.defaults import generation_defaults
+from rayresume.model.loader.defaults import generation_defaults
 
 
 def test_a_typical_config_becomes_options_quietly(caplog):

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from rayresume.core.compute import DeviceError, Placement
-from rayresume.model import budget
-from rayresume.model.chain import logits, span_of
-from rayresume.model.comparison import stock_logits
-from rayresume.model.pruning import named_tensors
+from rayresume.core.runner import DeviceError, WorkerConfig
+from rayresume.model.split.pruning import named_tensors
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker import budget
 from tests.chain import greedy, load_stages, stock_model
 from tests.tiny import ENCODER_DECODERS, REPRESENTATIVE, tiny_model
 
@@ -16,7 +16,7 @@ GIB = 1 << 30
 def assert_close_in_16_bits(folder, device, dtype):
     """No further from the float32 logits than transformers' own 16-bit ones are, give or take."""
     stages = load_stages(folder, [1, 3], device=device, dtype=dtype, max_sequences=4, max_model_len=64)
-    assert {(stage.traits.dtype, stage.traits.exact) for stage in stages} == {(dtype, False)}
+    assert {(stage.info.dtype, stage.info.exact) for stage in stages} == {(dtype, False)}
     prefix = 5 * stock_model(folder).config.is_encoder_decoder
     pieces = [(0, 9), (9, 10), (10, 20)]
     got = torch.cat([logits(stages, [span_of(0, TOKENS, *each, 9, prefix)]) for each in pieces]).float().cpu()
@@ -44,7 +44,7 @@ def test_a_step_stays_on_its_device_and_reads_no_value_back(tmp_path, model_type
     spans[0].scored = 2
     for stage in stages:
         assert all(tensor.is_meta for _, tensor in named_tensors(stage.model))
-        assert stage.traits.shares_pages
+        assert stage.info.shares_pages
         with torch.inference_mode():
             hidden = stage.step(spans, hidden)
     assert (hidden.shape, hidden.dtype, hidden.is_meta) == ((3, 256), torch.bfloat16, True)
@@ -78,7 +78,7 @@ def test_a_gpu_budget_is_what_weights_and_activations_leave(monkeypatch, share, 
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 16 * GIB)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 19 * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
-    placement = Placement(range(1), "cuda:0", device_share=share)
+    placement = WorkerConfig(range(1), "cuda:0", device_share=share)
     assert budget.page_budget(placement, GIB // 64) == pytest.approx(expected * 64, abs=1)
 
 

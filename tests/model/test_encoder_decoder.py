@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from rayresume.core.compute import Memory, Placement
+from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import UsageError
-from rayresume.model.chain import logits, span_of
-from rayresume.model.comparison import stock_logits
-from rayresume.model.shape import describe
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker.inspection import describe
+from rayresume.worker.loading import load
 from tests.chain import greedy, load_stages, stock_model
 from tests.tiny import ENCODER_DECODERS, tiny_model
 
@@ -38,7 +38,7 @@ def test_tokens_and_logits_are_those_of_transformers(model, cuts):
 def test_a_decoder_stage_recovers_from_its_boundary_without_the_encoder(model):
     encoder, lower, upper = load_stages(model, [4, 6])
     assert describe(open_source(model)).encoder_layers == 4
-    assert [each.traits.memory for each in (encoder, lower)] == [Memory.NOTHING, Memory.POSITIONS]
+    assert [each.info.memory for each in (encoder, lower)] == [CacheKind.NOTHING, CacheKind.POSITIONS]
     encoded = encoder.run([span(0, PREFIX)], None)  # a first span may end with the encoder's input
     progress = encoder.progress
     rest = encoder.run([span(PREFIX, 20, key=7)], None)
@@ -56,7 +56,7 @@ def test_a_decoder_stage_recovers_from_its_boundary_without_the_encoder(model):
 
 def test_t5_refuses_float16(tmp_path):
     with pytest.raises(UsageError, match="overflow float16"):
-        load(open_source(tiny_model(tmp_path, "t5")), Placement(range(8), dtype="float16"))
+        load(open_source(tiny_model(tmp_path, "t5")), WorkerConfig(range(8), dtype="float16"))
 
 
 @pytest.mark.parametrize(

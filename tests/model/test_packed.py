@@ -4,13 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rayresume.core.compute import PAGE, Placement
+from rayresume.core.runner import BLOCK_SIZE, WorkerConfig
 from rayresume.errors import ModelError, UsageError
-from rayresume.model import weights
-from rayresume.model.chain import logits, span_of
-from rayresume.model.comparison import stock_logits
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.model.loader import weights
+from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker.loading import load
 from tests.chain import greedy, load_stages, stock_model
 from tests.tiny import tiny_model
 
@@ -53,7 +53,7 @@ def test_bits_do_not_depend_on_the_split_the_neighbours_the_chunks_or_the_thread
     rng, threads = random.Random(0), torch.get_num_threads()
     for cuts in ([2], [1, 2, 3]):
         stages = load_stages(model, cuts)
-        assert all(stage.traits.exact for stage in stages)
+        assert all(stage.info.exact for stage in stages)
         done = [0] * len(TOKENS)
         while keys := [key for key, at in enumerate(done) if at < 41]:
             chosen = rng.sample(keys, rng.randint(1, len(keys)))
@@ -71,7 +71,7 @@ def test_a_replacement_that_replays_the_boundary_goes_on_with_the_same_bits(mode
     recorded = [first.run(spans, None) for spans in steps]
     expected = [second.forward(spans, rows) for spans, rows in zip(steps, recorded, strict=True)]
 
-    replacement = load(open_source(model), Placement(range(2, 4)))
+    replacement = load(open_source(model), WorkerConfig(range(2, 4)))
     rows = torch.cat([torch.from_numpy(each) for each in recorded[:19]]).numpy()
     rows.flags.writeable = False
     replacement.forward([span_of(0, TOKENS[0], 0, 19)], rows)
@@ -99,11 +99,11 @@ def test_the_head_runs_only_where_logits_are_wanted(plain):
 def test_a_stage_reads_only_its_own_weights(tmp_path, monkeypatch, layers, ends):
     read, original = [], weights.Shard.read
     monkeypatch.setattr(weights.Shard, "read", lambda self, key, index: read.append(key) or original(self, key, index))
-    stage = load(open_source(tiny_model(tmp_path, "gpt2")), Placement(layers))
+    stage = load(open_source(tiny_model(tmp_path, "gpt2")), WorkerConfig(layers))
     owners = {key.removeprefix("transformer.").removeprefix("h.").split(".")[0] for key in read}
     assert owners == {*map(str, layers), *ends}
     stored = load_file(tmp_path / "model.safetensors")
-    assert stage.traits.weight_bytes == pytest.approx(sum(stored[key].nbytes for key in read), rel=0.05)
+    assert stage.info.weight_bytes == pytest.approx(sum(stored[key].nbytes for key in read), rel=0.05)
 
 
 def test_a_checkpoint_is_not_rounded_to_the_dtype_that_its_config_claims(tmp_path):
@@ -121,20 +121,20 @@ def test_a_missing_or_misshapen_weight_is_named_by_the_stage_that_needs_it(tmp_p
     stored["model.layers.1.mlp.up_proj.weight"] = torch.zeros(5, 64)
     save_file(stored, file)
     source = open_source(tmp_path)
-    load(source, Placement(range(1)))
+    load(source, WorkerConfig(range(1)))
     with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj\.weight has the shape \[5, 64\]"):
-        load(source, Placement(range(1, 2)))
+        load(source, WorkerConfig(range(1, 2)))
     with pytest.raises(ModelError, match=r"lacks model\.layers\.2\.mlp\.up_proj\.weight"):
-        load(source, Placement(range(2, 4)))
+        load(source, WorkerConfig(range(2, 4)))
 
 
 @pytest.mark.parametrize(
     ("placement", "message"),
     [
-        (Placement(range(2, 9)), "starts and stops"),
-        (Placement(range(2, 2)), "starts and stops"),
-        (Placement(range(4), dtype="int8"), "dtype must be"),
-        (Placement(range(4), kv_cache_bytes=100), "Raise kv_cache_bytes"),
+        (WorkerConfig(range(2, 9)), "starts and stops"),
+        (WorkerConfig(range(2, 2)), "starts and stops"),
+        (WorkerConfig(range(4), dtype="int8"), "dtype must be"),
+        (WorkerConfig(range(4), kv_cache_bytes=100), "Raise kv_cache_bytes"),
     ],
 )
 def test_an_impossible_placement_is_refused(plain, placement, message):
@@ -143,9 +143,9 @@ def test_an_impossible_placement_is_refused(plain, placement, message):
 
 
 def test_the_cache_keeps_to_its_budget_and_forks_share_pages(plain):
-    page_bytes = 4 * 2 * 2 * 16 * PAGE * 4  # layers, keys and values, heads, size
+    page_bytes = 4 * 2 * 2 * 16 * BLOCK_SIZE * 4  # layers, keys and values, heads, size
     (stage,) = stages = load_stages(plain, kv_cache_bytes=5 * page_bytes + 1)
-    assert stage.traits.pages == 5
+    assert stage.info.pages == 5
     branch = TOKENS[0][:20] + TOKENS[1][20:]
     expected = {0: whole(stages, TOKENS[0]), 1: whole(stages, branch)}
     stage.free(9)
@@ -167,4 +167,4 @@ def test_the_cache_keeps_to_its_budget_and_forks_share_pages(plain):
 
 def test_the_default_budget_is_no_more_than_the_sequences_can_use(plain):
     (stage,) = load_stages(plain, max_sequences=3, max_model_len=40)
-    assert stage.traits.pages == 9
+    assert stage.info.pages == 9

@@ -5,13 +5,13 @@ import psutil
 import pytest
 import torch
 
-from rayresume.core.compute import DeviceError, Placement
+from rayresume.core.runner import DeviceError, WorkerConfig
 from rayresume.errors import ModelError
-from rayresume.model.chain import logits, span_of
-from rayresume.model.comparison import stock_logits
-from rayresume.model.shape import describe
-from rayresume.model.source import open_source
-from rayresume.model.stage import load
+from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker.inspection import describe
+from rayresume.worker.loading import load
 from tests.chain import free_rendezvous, load_stages, stock_model
 from tests.tiny import tiny_model
 
@@ -25,10 +25,11 @@ def serve(rank, rendezvous, device, folders, pipe):
     group = {"rank": rank, "world_size": 2, "rendezvous": rendezvous, "device": device.format(rank), "dtype": "float32"}
     for folder in folders:
         stages = [
-            load(open_source(folder), Placement(layers, max_sequences=2, **group)) for layers in (range(2), range(2, 4))
+            load(open_source(folder), WorkerConfig(layers, max_sequences=2, **group))
+            for layers in (range(2), range(2, 4))
         ]
         rows = [logits(stages, [span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
-        pipe.send((torch.cat(rows).numpy(), [stage.traits for stage in stages]))
+        pipe.send((torch.cat(rows).numpy(), [stage.info for stage in stages]))
     pipe.send((stages[0].agree(True), stages[0].agree(rank == 0)))
     pipe.recv()
     try:
@@ -56,11 +57,11 @@ def test_two_ranks_hold_half_each_and_notice_a_death(tmp_path, device):
             end.close()
         for folder in folders:
             expected = stock_logits(stock_model(folder), TOKENS)
-            whole = [stage.traits.weight_bytes for stage in load_stages(folder, [2])]
-            for got, traits in map(receive, pipes):
+            whole = [stage.info.weight_bytes for stage in load_stages(folder, [2])]
+            for got, info in map(receive, pipes):
                 torch.testing.assert_close(torch.from_numpy(got), expected, atol=2e-4, rtol=0)
-                assert [each.weight_bytes * 2 for each in traits] == pytest.approx(whole, rel=0.05)
-                assert not any(each.exact for each in traits)
+                assert [each.weight_bytes * 2 for each in info] == pytest.approx(whole, rel=0.05)
+                assert not any(each.exact for each in info)
         assert list(map(receive, pipes)) == [(True, False)] * 2
         sockets = [each for rank in ranks for each in psutil.Process(rank.pid).net_connections()]
         assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and sockets

@@ -9,10 +9,10 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from rayresume import urls
 from rayresume.errors import ModelError, StoreError
-from rayresume.model.source import open_source
-from rayresume.urls import Url
+from rayresume.model.loader.source import open_source
+from rayresume.storage import urls
+from rayresume.storage.urls import Url
 from tests.checkpoints import save, shard_name, truncate, weights
 from tests.minio import free_port
 from tests.web import COMMIT, Web

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
-from rayresume.core.compute import Context, Span
 from rayresume.core.options import GENERATOR, Options
-from rayresume.model import sampling_draws
-from rayresume.model.sampling import sample
-from rayresume.model.sampling_rules import Choice
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.sample import draws as sampling_draws
+from rayresume.sample.rules import Choice
+from rayresume.sample.sampler import sample
 from tests.decoding import decode, random_model, span_of, stock_tokens
 
 PROMPT = [3, 9, 4, 3, 9, 7]
@@ -222,9 +222,9 @@ def test_scores_are_the_models_own():
 
 def test_spans_that_choose_nothing():
     logits, tokens = noise(4, 50), [5, 6, 7, 8, 9]
-    idle = Span(0, Context(Options(), 5), tokens, 0, 2)
-    chunk = Span(1, Context(Options(prompt_logprobs=0), 5), tokens, 1, 3, scored=2)
-    raw = Span(2, Context(Options(), 5, raw=True), tokens, 0, 5, scored=2)
+    idle = Span(0, SequenceInfo(Options(), 5), tokens, 0, 2)
+    chunk = Span(1, SequenceInfo(Options(prompt_logprobs=0), 5), tokens, 1, 3, scored=2)
+    raw = Span(2, SequenceInfo(Options(), 5, raw=True), tokens, 0, 5, scored=2)
     first, second, third = sample([idle, chunk, raw], logits)
     assert not any(first)
     assert [score.logprob for score in second.prompt_scores] == logits.log_softmax(1)[[0, 1], [7, 8]].tolist()

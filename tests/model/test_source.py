@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayresume.errors import ModelError, UsageError
-from rayresume.model.source import open_source
+from rayresume.model.loader.source import open_source
 from tests.checkpoints import save, shard_name, truncate, weights
 from tests.tiny import tiny_model
 
@@ -25,9 +25,9 @@ def test_transformers_loads_the_same_model_from_lazy_tensors(tmp_path, model_typ
 def test_opening_imports_neither_torch_nor_transformers(tmp_path):
     code = f"""
 import sys
-import rayresume.model.hub, rayresume.model.remote
-from rayresume.model.source import open_source
-from rayresume.model.tokenizer import load_tokenizer
+import rayresume.model.loader.hub, rayresume.model.loader.remote
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
 source = open_source({str(save(tmp_path, weights()))!r})
 source.generation_config(), load_tokenizer(source)
 assert not {{"torch", "transformers", "ray"}} & set(sys.modules)

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from rayresume.errors import ModelError, UsageError
-from rayresume.model.source import open_source
-from rayresume.model.tokenizer import load_tokenizer
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.checkpoints import save
 
 TEXT = "Well , it's <b>\n  naïve 🦙 ."

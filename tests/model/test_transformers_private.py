@@ -2,7 +2,7 @@
 
 import torch
 
-from rayresume.model.anatomy import build
+from rayresume.model.split.architecture import build
 from rayresume.model.transformers_private import attention_of, overflows_float16, set_attention
 from tests.tiny import tiny_config
 

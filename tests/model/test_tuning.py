@@ -9,14 +9,15 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
-from rayresume.kernels import checks, cpu_rows
+from rayresume.kernels import checks
 from rayresume.kernels.checks import noise
-from rayresume.kernels.cpu_layer import Layer
-from rayresume.model import tuning
-from rayresume.model.miniature import randomize
-from rayresume.model.tuning import tune
-from rayresume.model.tuning_block import Block
-from rayresume.model.tuning_rows import Activation, Norm
+from rayresume.kernels.cpu import rows as cpu_rows
+from rayresume.kernels.cpu.layer import FusedLayer
+from rayresume.model.fusion import optimize as tuning
+from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.fusion.optimize import optimize
+from rayresume.model.fusion.rows import Activation, Norm
+from rayresume.model.verify.tiny import randomize
 from tests.chain import greedy, load_stages
 from tests.kernels.threads import threads
 from tests.tiny import tiny_config, tiny_model
@@ -49,7 +50,7 @@ AttentionInterface.register("test_tuning", attention)
 
 
 def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), **overrides):
-    """A tuned model, what `tune` said, and the stock model in float32."""
+    """A tuned model, what `optimize` said, and the stock model in float32."""
     config = tiny_config(model_type, num_hidden_layers=2, **overrides)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="test_tuning").eval().requires_grad_(False)
     randomize(model, 0)
@@ -57,7 +58,7 @@ def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), 
         parameter.data = parameter.data.to(dtype)
     stock = copy.deepcopy(model).float()
     prepare(model)
-    return model, tune(model, "cpu", keep, lambda: logits(model, IDS[:, :3])), stock
+    return model, optimize(model, "cpu", keep, lambda: logits(model, IDS[:, :3])), stock
 
 
 @torch.inference_mode()
@@ -66,18 +67,18 @@ def logits(model, ids=IDS):
 
 
 def blocks(model):
-    return [module for module in model.modules() if isinstance(module.forward, Block)]
+    return [module for module in model.modules() if isinstance(module.forward, FusedForward)]
 
 
 def tuned_alone(module, width=37):
-    return tune(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
+    return optimize(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """An item for each run of a fused layer."""
-    seen, run = [], Layer.after_attention
-    monkeypatch.setattr(Layer, "after_attention", lambda *args: seen.append(1) or run(*args))
+    seen, run = [], FusedLayer.after_attention
+    monkeypatch.setattr(FusedLayer, "after_attention", lambda *args: seen.append(1) or run(*args))
     return seen
 
 
@@ -92,8 +93,8 @@ class Applies(nn.Module):
 
 @pytest.mark.parametrize("model_type", FUSED)
 def test_fused_layers_match_stock_and_give_the_bits_of_unfused_ones(model_type, runs):
-    model, tuned, stock = pair(model_type, **FUSED[model_type])
-    assert tuned == (True, ())
+    model, optimized, stock = pair(model_type, **FUSED[model_type])
+    assert optimized == (True, ())
     runs.clear()
     fused = logits(model)
     assert len(runs) == 2
@@ -105,9 +106,9 @@ def test_fused_layers_match_stock_and_give_the_bits_of_unfused_ones(model_type, 
 
 @pytest.mark.parametrize("model_type", UNFUSED)
 def test_other_layers_run_their_own_code_on_the_kernels(model_type):
-    model, tuned, stock = pair(model_type, torch.float16, **UNFUSED[model_type])
+    model, optimized, stock = pair(model_type, torch.float16, **UNFUSED[model_type])
     assert not blocks(model)
-    assert tuned == (True, ())
+    assert optimized == (True, ())
     assert model.dtype == torch.float32
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert sum(p.nbytes for p in model.parameters()) < 0.6 * sum(p.nbytes for p in stock.parameters())
@@ -126,8 +127,8 @@ def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
         mlp = model.model.layers[0].mlp
         mlp.forward = lambda x, forward=mlp.forward: forward(x).clamp(max=1e6)
 
-    model, tuned, _ = pair("llama", prepare=clamp_the_mlp)
-    assert tuned.exact
+    model, optimized, _ = pair("llama", prepare=clamp_the_mlp)
+    assert optimized.exact
     assert blocks(model) == [model.model.layers[1]]
 
 
@@ -171,7 +172,7 @@ def test_a_tied_head_is_held_once():
 def test_a_packed_weight_acts_as_a_float32_tensor():
     layer, x = nn.Linear(5, 3).bfloat16(), noise(2, 5)
     plain = layer.weight.detach().float()
-    tune(layer, "cpu")
+    optimize(layer, "cpu")
     weight = layer.weight
     assert (weight.dtype, weight.shape, weight.size(1)) == (torch.float32, (3, 5), 5)
     for use in (
@@ -222,11 +223,11 @@ def test_an_operation_that_may_depend_on_the_batch_is_named(name, function):
 
 
 def test_nothing_is_called_exact_without_a_probe():
-    assert not tune(nn.Linear(3, 3), "cpu").exact
+    assert not optimize(nn.Linear(3, 3), "cpu").exact
 
 
 def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
-    monkeypatch.setattr("rayresume.kernels.native.OBSTACLE", "this CPU is too old")
+    monkeypatch.setattr("rayresume.kernels.cpu.native.OBSTACLE", "this CPU is too old")
     monkeypatch.setattr(tuning, "cpu_obstacle", checks.cpu_obstacle.__wrapped__)
     model, (exact, (note,)), stock = pair("llama")
     assert not exact and "this CPU is too old" in note
@@ -235,7 +236,8 @@ def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
 
 PEAK = """
 import pathlib, torch
-from rayresume.model import tuning, tuning_block
+from rayresume.model.fusion import optimize as tuning
+from rayresume.model.fusion import layers as tuning_block
 
 def peak():
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

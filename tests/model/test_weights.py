@@ -7,7 +7,7 @@ import torch
 from numpy import s_ as at
 
 from rayresume.errors import ModelError
-from rayresume.model.source import open_source
+from rayresume.model.loader.source import open_source
 from tests.checkpoints import save, shard_name, truncate, weights
 
 

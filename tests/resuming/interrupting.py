@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from rayresume.resuming import resumable
+from rayresume.resumable import resumable
 
 
 class Interrupted(Exception):

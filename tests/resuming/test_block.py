@@ -18,11 +18,11 @@ import torch
 from torch import nn
 
 from rayresume.errors import StoreError, StoreRefusedError, UsageError
-from rayresume.journal.local_store import LocalStore
-from rayresume.journal.store import open_store
-from rayresume.resuming import policy, resumable, saver
-from rayresume.resuming import records as stored
-from rayresume.resuming.snapshot import Snapshot
+from rayresume.resumable import policy, resumable, saver
+from rayresume.resumable import records as stored
+from rayresume.resumable.snapshot import Snapshot
+from rayresume.storage.local_store import LocalStore
+from rayresume.storage.store import open_store
 from tests.resuming.interrupting import (
     Interrupted,
     assert_same,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from rayresume.resuming.hooks import sees_data
+from rayresume.resumable.hooks import sees_data
 from tests.resuming.interrupting import assert_same, resume, run
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from rayresume.resuming import weights
+from rayresume.resumable import weights
 from tests.resuming.interrupting import assert_same, interrupt, resume, run
 from tests.resuming.networks import LAST, REST, Residual, network, work
 

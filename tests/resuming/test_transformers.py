@@ -17,8 +17,8 @@ from accelerate.utils import OffloadedWeightsLoader
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from rayresume.resuming import resumable
-from rayresume.resuming.weights import Weights
+from rayresume.resumable import resumable
+from rayresume.resumable.weights import Weights
 from tests.resuming.interrupting import assert_same, in_a_child, interrupt, kill, records, resume, run
 
 ROOT = Path(__file__).parents[2]

@@ -10,10 +10,10 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from rayresume.entrypoints.server import deployment, launch
+from rayresume.entrypoints.server.config import configure
+from rayresume.entrypoints.server.http import options_of
 from rayresume.errors import RayResumeError
-from rayresume.serve import deployment, launch
-from rayresume.serve.config import configure
-from rayresume.serve.http import options_of
 from tests.commands import rayresume
 
 

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 import rayresume
+from rayresume.entrypoints.server import desk, ticket
 from rayresume.errors import OwnershipError
 from rayresume.journal.log import Log
-from rayresume.serve import desk, ticket
 from tests.gate import until
 from tests.serve.local import Local, answer
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
+from rayresume.entrypoints.server import deployment, launch
+from rayresume.entrypoints.server.config import configure
+from rayresume.entrypoints.server.deployment import News, Replica
 from rayresume.errors import RayResumeError
-from rayresume.serve import deployment, launch
-from rayresume.serve.config import configure
-from rayresume.serve.deployment import News, Replica
 
 FAILED = RayResumeError("The store is gone.")
 LOADING, READY = News(False, None, None, False, []), News(True, "run", None, False, [])

@@ -3,18 +3,18 @@
 import asyncio
 import random
 
+from rayresume.aio import spawn
 from rayresume.core.partition import partition
 from rayresume.core.scheduler import Scheduler
+from rayresume.engine.engine import Engine
+from rayresume.engine.run import ActiveRun, RunClient
+from rayresume.engine.supervisor import Supervisor, Timeouts
 from rayresume.errors import OwnershipError, ResumableError, StageError
 from rayresume.journal.format import DamagedError
-from rayresume.journal.ownership import Finder
-from rayresume.journal.retry import Patience
-from rayresume.runtime.engine import Engine
-from rayresume.runtime.session import Caller, Session
-from rayresume.runtime.supervisor import Supervisor, Timeouts
-from rayresume.runtime.waiting import spawn
+from rayresume.journal.ownership import RunFinder
+from rayresume.storage.retry import Retrier
 from tests.simulation.clock import Process
-from tests.simulation.fleet import FakeFleet
+from tests.simulation.executor import FakeExecutor
 
 TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, store=15)
 
@@ -23,21 +23,21 @@ class FakeDriver:
     def __init__(self, world, take_over=False, stages=None, max_batch_tokens=None):
         self.world, self.take_over, rng = world, take_over, world.rng
         layers = partition(world.shape, stages or rng.randint(1, 4))
-        self.fleet = FakeFleet(world, layers)
+        self.executor = FakeExecutor(world, layers)
         self.scheduler = Scheduler(layers, rng.randint(1, 10), max_batch_tokens or rng.choice([5, 16, 64]))
         self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
-        self.session = self.engine = None
+        self.active_run = self.engine = None
         self.heard, self.answered, self.unanswered = {}, set(), 0
         self.process = Process()
         self.outcome = self.process.start(self._live())
 
     def kill(self):
         self.process.halted = True
-        for handle in self.fleet.handles.values():
+        for handle in self.executor.handles.values():
             self.world.loop.later(3, handle.stop)  # actors notice in their own time
 
     async def _live(self):
-        self.engine = Engine(Supervisor(self.fleet, len(self.scheduler.layers), TIMEOUTS), self.scheduler)
+        self.engine = Engine(Supervisor(self.executor, len(self.scheduler.layers), TIMEOUTS), self.scheduler)
         work = spawn(self.engine.run())
         try:
             await self._call(work)
@@ -50,8 +50,8 @@ class FakeDriver:
 
     async def _call(self, work):
         world = self.world
-        finder = Finder({"model": "fake", "options": {"seed": 1}}, {"model": "fake", "total": len(world.admissions)},
-                        Patience(TIMEOUTS.store), random.Random(world.rng.random()))  # fmt: skip
+        finder = RunFinder({"model": "fake", "options": {"seed": 1}}, {"model": "fake", "total": len(world.admissions)},
+                        Retrier(TIMEOUTS.store), random.Random(world.rng.random()))  # fmt: skip
         run = await finder.named(world.store)
         journal = await finder.claim(run, {"pid": 0}, self.take_over)
         if journal.state.closed == "done":
@@ -59,21 +59,21 @@ class FakeDriver:
         journal.MAX_ENTRIES = world.rng.choice([2, 5, 64])
         self.remaining = [admission for admission in world.admissions if journal.state.wants(admission.number)]
         self.unanswered = len(journal.state.live)
-        caller = Caller(self._on_result, self._on_chunk if self.streams else None, window=self.window)
-        self.session = Session(self.engine, world.rules, run, journal, caller)
-        work.add_done_callback(lambda done: done.cancelled() or self.session.stop(done.exception()))
+        caller = RunClient(self._on_result, self._on_chunk if self.streams else None, window=self.window)
+        self.active_run = ActiveRun(self.engine, world.processor, run, journal, caller)
+        work.add_done_callback(lambda done: done.cancelled() or self.active_run.stop(done.exception()))
         self._feed()
-        await self.session.run()
+        await self.active_run.run()
         if journal.state.closed != "done":
             raise ResumableError("interrupted")
         world.check(self.scheduler.free_pages == self.scheduler.pages, "pages leaked")
 
     def _feed(self):
         while self.remaining and self.unanswered < self.window:
-            self.session.admit(self.remaining.pop(0))
+            self.active_run.admit(self.remaining.pop(0))
             self.unanswered += 1
         if not self.remaining:
-            self.session.end_input()
+            self.active_run.end_input()
 
     def _on_chunk(self, chunk):
         tokens, text, over = self.heard.get((chunk.index, chunk.output_index), ([], "", False))

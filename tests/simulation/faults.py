@@ -10,7 +10,7 @@ def fault(weight):
 
 
 def _stage(world):
-    return world.pick([h for d in world.running() for h in d.fleet.handles.values() if h.death is None])
+    return world.pick([h for d in world.running() for h in d.executor.handles.values() if h.death is None])
 
 
 def _for_a_while(world, target, name, value, longest):
@@ -86,8 +86,8 @@ def freeze_driver(world):
 
 @fault(1)
 def interrupt_driver(world):
-    if driver := world.pick([driver for driver in world.running() if driver.session]):
-        driver.session.stop()
+    if driver := world.pick([driver for driver in world.running() if driver.active_run]):
+        driver.active_run.stop()
     return driver
 
 

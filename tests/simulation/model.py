@@ -3,9 +3,9 @@
 import numpy as np
 
 from rayresume.core.beams import BeamSearch
-from rayresume.core.compute import PAGE, Candidate, Memory, Sample, Traits
 from rayresume.core.request import Score
-from rayresume.core.shape import Layer, Shape
+from rayresume.core.runner import BLOCK_SIZE, CacheKind, Candidate, RunnerInfo, Sample
+from rayresume.core.shape import LayerShape, ModelShape
 
 VOCABULARY, POISON, EOS = 8, 8, 7  # no model chooses the poison token
 # Tokens 4 and 5 are halves of one character.
@@ -17,8 +17,8 @@ def decode(tokens):
 
 
 def shape(layers=4, encoder_layers=0, max_length=4096):
-    return Shape(
-        "fake", (Layer(1, 1, 1),) * layers, 0, 0, False, 2, POISON + 1, max_length, "float32", 4, encoder_layers
+    return ModelShape(
+        "fake", (LayerShape(1, 1, 1),) * layers, 0, 0, False, 2, POISON + 1, max_length, "float32", 4, encoder_layers
     )
 
 
@@ -54,14 +54,14 @@ def candidates(hidden):
     return [Candidate(token, score(hidden, token).logprob, 0.0, score(hidden, token)) for token in ranked]
 
 
-class FakeCompute:
+class FakeRunner:
     """Some layers, with pages that are shared by forks and copied on write."""
 
-    def __init__(self, shape, layers, pages=10**6, memory=Memory.POSITIONS, max_rows=None):
+    def __init__(self, shape, layers, pages=10**6, memory=CacheKind.POSITIONS, max_rows=None):
         self.shape, self.layers, self.max_rows = shape, layers, max_rows
         self.encoder = [layer for layer in layers if layer < shape.encoder_layers]
         self.decoder = [layer for layer in layers if layer >= shape.encoder_layers]
-        self.traits = Traits(0, pages, "float32", True, memory if self.decoder else Memory.NOTHING)
+        self.info = RunnerInfo(0, pages, "float32", True, memory if self.decoder else CacheKind.NOTHING)
         self.progress = 0
         self.states, self.pages = {}, {}  # by key: each position's state; a token object for each page
 
@@ -72,8 +72,8 @@ class FakeCompute:
         for span in spans:
             tokens = span.tokens[span.start : span.stop]
             outputs.append(self._forward(span, tokens if rows is None else [next(given) for _ in tokens]))
-        if sum(map(len, self.pages.values())) > self.traits.pages:
-            assert len(set().union(*self.pages.values())) <= self.traits.pages, "over the KV budget"
+        if sum(map(len, self.pages.values())) > self.info.pages:
+            assert len(set().union(*self.pages.values())) <= self.info.pages, "over the KV budget"
         self.progress += 1
         if self.layers.stop == len(self.shape.layers):
             return [self._sample(span, hidden) for span, hidden in zip(spans, outputs, strict=True)]
@@ -91,7 +91,7 @@ class FakeCompute:
             hidden = hidden[:inputs] + span.tokens[span.start + inputs : span.stop]
 
         states = self.states.setdefault(span.key, [])
-        assert self.traits.memory is Memory.POSITIONS or span.start in (0, len(states)), "rewound recurrent state"
+        assert self.info.memory is CacheKind.POSITIONS or span.start in (0, len(states)), "rewound recurrent state"
         del states[span.start :]
         self._write_pages(span)
         output = []
@@ -103,8 +103,8 @@ class FakeCompute:
         return output
 
     def _write_pages(self, span):
-        kept = self.pages.get(span.key, [])[: span.start // PAGE]
-        self.pages[span.key] = kept + [object() for _ in range(len(kept), -(-span.stop // PAGE))]
+        kept = self.pages.get(span.key, [])[: span.start // BLOCK_SIZE]
+        self.pages[span.key] = kept + [object() for _ in range(len(kept), -(-span.stop // BLOCK_SIZE))]
 
     def _sample(self, span, hidden):
         context, options = span.context, span.context.options
@@ -123,7 +123,7 @@ class FakeCompute:
 
     def fork(self, child, parent, length):
         self.states[child] = self.states[parent][:length]
-        self.pages[child] = self.pages[parent][: -(-length // PAGE)]
+        self.pages[child] = self.pages[parent][: -(-length // BLOCK_SIZE)]
 
     def free(self, key):
         self.states.pop(key, None)

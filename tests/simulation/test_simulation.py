@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from rayresume.core import recovery
+from rayresume.engine.run import ActiveRun
 from rayresume.journal import activations, catalog
-from rayresume.runtime.session import Session
 from tests.simulation.faults import FAULTS
 from tests.simulation.store import FakeStore
 from tests.simulation.world import ViolationError, World
@@ -44,8 +44,8 @@ def no_fence(patch):
 
 
 def results_told_before_their_commit(patch):
-    finish = Session._finish
-    patch.setattr(Session, "_finish", lambda self, entry: (finish(self, entry), self._tell(entry, entry.result())))
+    finish = ActiveRun._finish
+    patch.setattr(ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._tell(entry, entry.result())))
 
 
 def checksums_unchecked(patch):

@@ -5,9 +5,9 @@ import contextlib
 import random
 from collections import Counter
 
-from rayresume.core.admission import Rules
-from rayresume.core.compute import Memory
+from rayresume.core.admission import InputProcessor
 from rayresume.core.request import Request
+from rayresume.core.runner import CacheKind
 from rayresume.errors import StageError
 from rayresume.journal.format import ACTIVATIONS, LOG, DamagedError, unseal
 from rayresume.journal.salvage import salvage
@@ -41,11 +41,13 @@ class World:
         self.rng = rng = random.Random(seed)
         self.loop, self.store = Loop(self._latency), FakeStore(self)
         self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
-        self._memories = rng.choice([[Memory.POSITIONS]] * 3 + [[Memory.POSITIONS, Memory.STATE]])
+        self._memories = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
         self._pages = rng.choice([(18, 24), (30, 60), (1000, 1000)])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
-        self.rules = Rules(self.shape, 128, {"eos_token_id": model.EOS, "decoder_start_token_id": 0}, str, model.decode)
+        self.processor = InputProcessor(
+            self.shape, 128, {"eos_token_id": model.EOS, "decoder_start_token_id": 0}, str, model.decode
+        )
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
         self.has_room, self.drivers, self._paused_until, self._stormy = True, [], 0, False
@@ -57,7 +59,7 @@ class World:
         if prompt and rng.random() < 0.02:
             prompt[rng.randrange(len(prompt))] = model.POISON
         options = {"max_new_tokens": rng.randint(1, 40), **rng.choice(OPTIONS), **rng.choice(EXTRAS)}
-        return self.rules.admit(number, Request(prompt, **options), {}, None, seed=1)
+        return self.processor.admit(number, Request(prompt, **options), {}, None, seed=1)
 
     # What the parts ask of the world
 

@@ -1,1 +1,0 @@
-"""The blocking interface that callers see, on top of the runtime."""

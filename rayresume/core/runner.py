@@ -1,0 +1,142 @@
+"""The contract between the runtime and the layers that one stage holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayresume.core.options import Options
+from rayresume.core.request import Score
+
+BLOCK_SIZE = 16  # positions in a page of KV cache
+
+# What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
+# depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
+Rows = NDArray[np.uint8]
+
+
+def blocks_for(positions: int) -> int:
+    return -(-positions // BLOCK_SIZE)
+
+
+class CacheKind(Enum):
+    """What a stage remembers of a sequence, which decides where it can continue from."""
+
+    POSITIONS = "positions"  # a KV cache: from any length up to the one it holds
+    STATE = "state"  # recurrent state: from the length it holds, or from 0
+    NOTHING = "nothing"  # encoder layers alone: from 0, or anywhere past the encoder's input
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceInfo:
+    """All that is fixed about a sequence.
+
+    Its positions are `prefix`, the rest of the prompt, then new tokens. The prefix is an encoder's input
+    (which always runs in one span) or a prompt-tuning table's placeholders; decoding rules don't see it.
+    """
+
+    options: Options  # with `seed` set, and `max_new_tokens` set to the request's true limit
+    prompt_length: int  # with the prefix
+    prefix: int = 0
+    index: int = 0  # which of its request's sequences this is
+    raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
+
+
+@dataclass(slots=True)
+class Span:
+    """Positions `start..stop` of one sequence. A cache that is longer than `start` is cut back first."""
+
+    key: int  # names the sequence's cache
+    context: SequenceInfo
+    tokens: list[int]  # from position 0 to at least `stop`; read only
+    start: int
+    stop: int
+    samples: int = 0  # trailing positions to choose a next token at; all but the first of them hold drafts
+    scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
+
+
+class Candidate(NamedTuple):
+    """A token that a beam may go on with."""
+
+    token: int
+    logprob: float  # after penalties and constraints
+    noise: float  # added to the beam's total when ranking; 0 unless sampling
+    score: Score | None
+    stopped: bool = False  # a custom criterion would end the beam here
+
+
+class Sample(NamedTuple):
+    """The last stage's answer to one span."""
+
+    tokens: Sequence[int] = ()  # the drafts that were right, then one more; none for a beam
+    scores: Sequence[Score] = ()  # one a token, if asked for
+    prompt_scores: Sequence[Score] = ()
+    candidates: Sequence[Candidate] = ()
+    stopped: bool = False  # a custom criterion ended the sequence at its last token
+    error: str | None = None  # fails this request alone
+    logits: NDArray[np.float32] | None = None  # for a raw context
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Which part of a model a worker loads, and with what."""
+
+    layers: range  # an encoder's layers count before its decoder's
+    device: str = "cpu"
+    dtype: str = "auto"
+    max_model_len: int = 2048
+    max_sequences: int = 256
+    max_batch_tokens: int = 512
+    kv_cache_bytes: int | None = None  # None: from the device's free memory
+    device_share: float = 1.0  # of the device's memory, where workers share one
+    adapters: Mapping[str, Any] = field(default_factory=dict)  # by name, as `describe_adapter` gave them
+    rank: int = 0
+    world_size: int = 1
+    rendezvous: str | None = None  # "host:port", at which rank 0 listens
+
+
+@dataclass(frozen=True)
+class RunnerInfo:
+    """What a worker found out by loading."""
+
+    weight_bytes: int
+    pages: int  # of KV cache; a sequence of n positions takes `blocks_for(n) + state_pages`
+    dtype: str  # of the arithmetic
+    exact: bool  # logits are bit-identical whatever the batch, chunking, threads and split
+    memory: CacheKind = CacheKind.POSITIONS
+    state_pages: int = 0
+    shares_pages: bool = True  # a fork takes no pages until it writes, and then copies only the last
+    notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
+
+
+class DeviceError(Exception):
+    """The device is in an unknown state, so the worker must be replaced."""
+
+
+class ModelRunner(Protocol):
+    """Some layers of a model, and their caches. Positions are checked before they get here."""
+
+    info: RunnerInfo
+    progress: int  # grows with every layer run
+
+    def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
+        """Run one unpadded micro-batch: from tokens on the first stage, to one Sample a span on the last.
+
+        `rows` may be read-only. Raises MemoryError where a smaller batch may succeed, or DeviceError.
+        After any error the runtime frees the sequences that took part.
+        """
+
+    def fork(self, child: int, parent: int, length: int) -> None:
+        """Give `child`, which has no cache, the first `length` positions of `parent`'s."""
+
+    def free(self, key: int) -> None:
+        """Drop a sequence's cache, if there is one."""
+
+    def agree(self, ready: bool) -> bool:
+        """Whether every tensor-parallel rank is ready for this step. One that went on alone would hang."""
+
+    def use_threads(self, count: int) -> None:
+        """Use this many cores from the next `run` on."""

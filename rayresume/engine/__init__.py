@@ -1,0 +1,1 @@
+"""The step loop, the supervisor and the run that they work for. It knows nothing of Ray."""

@@ -1,0 +1,84 @@
+"""A run's results as output rows. Needs neither torch nor Ray, unless a row has to spell out its tokens."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.rows import answer, plain_answer
+from rayresume.entrypoints.openai.protocol import Vocabulary
+from rayresume.errors import StoreError, UsageError
+from rayresume.journal.format import result_of
+from rayresume.journal.reader import read_finished, read_state, require_run
+from rayresume.journal.state import State
+from rayresume.storage.names import public_url
+from rayresume.storage.store import Store
+from rayresume.storage.urls import local_path
+
+log = logging.getLogger("rayresume")
+
+
+def provenance(location: str, format: str | None, encoding: str | None, options: Json) -> Json:
+    """What run.json says of a batch job, so that `export` can read its input the same way."""
+    path = local_path(location)
+    where = public_url(location) if path is None else str(path)
+    return {"input": where, "format": format, "encoding": encoding, "options": options}
+
+
+def answers(
+    store: Store, fields: Json, state: State, file: Input | None, vocabulary: Callable[[], Vocabulary | None]
+) -> Iterator[Json]:
+    """A row for each result in `state`, in order: in the shape of its input row, or plain if there is no `file`."""
+    records = read_finished(store, fields["id"], state)
+    if file is None:
+        yield from (plain_answer(result_of(record)) for record in records)
+        return
+    rows = file.rows()
+    for record in records:
+        row, result = next(row for row in rows if row.index == record["request"]), result_of(record)
+        spells = row.call is not None and (row.call.echo or result.logprobs is not None)
+        yield answer(row, result, fields["model"], vocabulary() if spells else None)
+
+
+def export(store: Store, output: str, location: str | None, storage_options: dict[str, Any] | None) -> tuple[int, int]:
+    """Write the results so far. Returns their count and the run's total. `location` is where the input is now."""
+    fields = require_run(store)
+    target = OutputFile(output, storage_options)
+    target.check(location or fields.get("batch", {}).get("input"))
+
+    @functools.cache
+    def vocabulary() -> Vocabulary | None:
+        from rayresume.model.loader.source import open_source
+        from rayresume.model.loader.tokenizer import load_tokenizer
+
+        return load_tokenizer(open_source(fields["model"], storage_options=storage_options, weights=False))
+
+    with _input(fields, location, storage_options) or contextlib.nullcontext() as file:
+        state = read_state(store, fields["id"])
+        target.write(answers(store, fields, state, file, vocabulary))
+    return state.done, fields["total"] or state.cursor
+
+
+def _input(fields: Json, location: str | None, storage_options: dict[str, Any] | None) -> Input | None:
+    if (batch := fields.get("batch")) is None:
+        if location:
+            raise UsageError("This run had no input file, so leave out --input.")
+        return None
+    how = {"format": batch["format"], "encoding": batch["encoding"], "job_options": batch["options"]}
+    try:
+        if not location and (path := local_path(batch["input"])) and not path.is_file():
+            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening one could wait for ever
+        file = Input(location or batch["input"], storage_options=storage_options, **how)
+        if file.digest != fields["identity"]["inputs"]:
+            file.close()
+            raise UsageError(f"{file.name} does not hold the rows that this run was given.")
+    except (UsageError, StoreError, PermissionError) as error:
+        if location:
+            raise
+        log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
+        return None
+    return file

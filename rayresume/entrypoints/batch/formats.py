@@ -1,0 +1,97 @@
+"""Which format an input has, and so how to split it into rows and parse one."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch import json_files, tables
+from rayresume.entrypoints.batch.text import Record, check_decoded, filled_lines, open_text
+from rayresume.errors import UsageError
+
+FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"},
+}
+HEAD = 2**18
+PARQUET = b"PAR1"
+
+
+@dataclass(frozen=True)
+class Reader:
+    layout: str  # what, besides the records, decides their meaning
+    records: Callable[[IO[bytes]], Iterator[Record]]
+    fields: Callable[[Any], Json]  # from a record's content
+    is_table: bool = False
+
+
+def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: str | None) -> Reader:
+    start = stream.read(HEAD)
+    named = format or FORMATS.get(suffix)
+    if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
+        tables.check_columns(tables.parquet_names(stream))
+        return Reader("parquet", tables.parquet_records, tables.without_nulls, is_table=True)
+
+    def text(stream: IO[bytes]) -> IO[str]:
+        return open_text(stream, start[:4096], encoding)
+
+    head = text(io.BytesIO(start)).read()
+    if not head.strip() and len(start) < HEAD:
+        raise UsageError("it is empty")
+    if "\0" in head[:64].partition("\n")[0]:
+        raise UsageError("it is not text. If it is, give its encoding")
+    if not format and named in (None, "text"):
+        apparent = _apparent_format(head, strictly=bool(named))
+        if named and apparent != named:
+            raise UsageError(f"it is named as text but reads like {apparent}. Give the format: {apparent} or text")
+        named = apparent
+
+    if named == "text":
+        return Reader("text", lambda stream: filled_lines(text(stream)), _line)
+    if named in ("json", "jsonl"):
+        if json_files.is_lines(head):
+            return Reader("json", lambda stream: json_files.line_records(text(stream)), _object)
+        return Reader("json", lambda stream: json_files.array_records(text(stream)), _element)
+    header = tables.find_header(head)
+    if header is None:
+        first = head.strip().partition("\n")[0]
+        raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
+    tables.check_columns(header.names)
+    return Reader(
+        f"table of {header.columns}",
+        lambda stream: tables.csv_records(text(stream), header),
+        lambda cells: tables.csv_fields(cells, header),
+        is_table=True,
+    )
+
+
+def _apparent_format(head: str, strictly: bool) -> str:
+    """`strictly` wants evidence that a list of prompts is unlikely to give by chance."""
+    first = head.lstrip().partition("\n")[0]
+    with suppress(UsageError):
+        if tables.PROMPT_COLUMNS & _object(first).keys():
+            return "jsonl"
+    if not strictly and first.startswith(("{", "[")):
+        return "json"
+    header = tables.find_header(first if strictly else head)
+    if header and (len(header.columns) > 1 or (not strictly and header.names == [first])):
+        return "tsv" if header.delimiter == "\t" else "csv"
+    return "text"
+
+
+def _line(text: str) -> Json:
+    return {"prompt": check_decoded(text).rstrip()}
+
+
+def _object(text: str) -> Json:
+    value = json_files.parse(text)
+    if not isinstance(value, dict):
+        raise UsageError(f'A row must be a JSON object, like {{"prompt": "Hello"}}, not {text!r:.40}.')
+    return value
+
+
+def _element(text: str) -> Json:
+    return {"prompt": json_files.parse(text)} if text.startswith('"') else _object(text)

@@ -1,0 +1,176 @@
+"""A file of results at any URL. It appears whole or not at all, and the same rows give the same bytes."""
+
+import csv
+import fcntl
+import io
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch.compression import compressing, split_name
+from rayresume.entrypoints.batch.formats import FORMATS
+from rayresume.errors import StoreError, UsageError
+from rayresume.storage.urls import Url, local_path
+
+ROW_GROUP = 4096
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+
+
+class OutputFile:
+    """The name's suffixes choose the format and the compression. "-" is standard output."""
+
+    def __init__(self, location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        self._url = Url(os.fspath(location), storage_options or {})
+        self.name = str(self._url)
+        self._path = Path("/dev/stdout") if self._url.text == "-" else local_path(self._url.text)
+        suffix, self._compression = split_name(self._url.file_name)
+        self._format = FORMATS.get(suffix, "jsonl")
+        if suffix in (".xlsx", ".xls", ".ods"):
+            raise UsageError(f"Can't write {self.name}: spreadsheets are not supported. Use .csv.")
+
+    def check(self, input_location: str | os.PathLike[str] | None = None) -> None:
+        """Refuse now what would otherwise fail, or destroy the input, after hours of work."""
+        if input_location is not None and self._is(os.fspath(input_location)):
+            raise UsageError(f"The output {self.name} is the input. Give it another name.")
+        try:
+            if self._path is None:
+                self._url.check_writable()
+            elif self._path.is_dir() or self._url.text.endswith("/"):
+                raise UsageError(f"The output {self.name} is a folder. Give a file's name, such as results.jsonl.")
+            else:
+                with self._scratch():
+                    pass
+        except OSError as error:
+            raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
+
+    def write(self, rows: Iterable[Json]) -> None:
+        """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
+        try:
+            with self._scratch() as scratch:
+                with scratch.open("wb") as file, compressing(file, self._compression, self._member()) as stream:
+                    self._encode(rows, stream, scratch.parent)
+                self._publish(scratch)
+        except OSError as error:
+            raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
+
+    def _encode(self, rows: Iterable[Json], stream: IO[bytes], folder: Path) -> None:
+        if self._format in ("jsonl", "text"):
+            for row in rows:
+                stream.write(_json(row) + b"\n")
+        elif self._format == "json":
+            stream.write(b"[")
+            for number, row in enumerate(rows):
+                stream.write((b",\n" if number else b"\n") + _json(row))
+            stream.write(b"\n]\n")
+        else:
+            # A table's columns and their types are known only after the last row.
+            columns: dict[str, set[type]] = {}
+            with tempfile.TemporaryFile(dir=folder) as spool:
+                for row in rows:
+                    spool.write(_json(row) + b"\n")
+                    for name, value in row.items():
+                        columns.setdefault(name, set()).update(() if value is None else [type(value)])
+                spool.seek(0)
+                if self._format == "parquet":
+                    _write_parquet(map(json.loads, spool), columns, stream)
+                else:
+                    _write_csv(map(json.loads, spool), list(columns), stream, "," if self._format == "csv" else "\t")
+
+    def _publish(self, scratch: Path) -> None:
+        if self._path is None:
+            self._url.upload(scratch)
+            return
+        with scratch.open("rb") as file:
+            if self._url.text in ("-", "/dev/stdout"):
+                shutil.copyfileobj(file, sys.stdout.buffer)
+                sys.stdout.buffer.flush()
+            elif self._is_stream():
+                with self._path.open("wb") as device:
+                    shutil.copyfileobj(file, device)
+            else:
+                os.fsync(file.fileno())
+                if self._path.exists():
+                    shutil.copymode(self._path, scratch)
+                scratch.replace(self._path.resolve())
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A file to build the output in: beside it, where a rename can publish it."""
+        elsewhere = self._path is None or self._is_stream()
+        folder = self._path.resolve().parent if self._path and not elsewhere else Path(tempfile.gettempdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        prefix = f".rayresume-{xxhash.xxh3_64_hexdigest(os.fsencode(self.name))}-"
+        for leftover in folder.glob(prefix + "*"):  # of a killed writer, unless it is still locked
+            with suppress(OSError), leftover.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                leftover.unlink()
+        path = folder / (prefix + secrets.token_hex(8))
+        path.touch(0o600 if elsewhere else 0o666, exist_ok=False)
+        try:
+            with path.open("r+b") as file:
+                with suppress(OSError):  # some mounts have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _is_stream(self) -> bool:
+        """A pipe or a device, which must be written to and not replaced."""
+        assert self._path
+        return self._path == Path("/dev/stdout") or (self._path.exists() and not self._path.is_file())
+
+    def _is(self, location: str) -> bool:
+        other = local_path(location)
+        if self._path and other:
+            return self._path.is_file() and other.is_file() and self._path.samefile(other)
+        return str(Url(location)) == self.name
+
+    def _member(self) -> str:
+        return Path(self._url.file_name).stem
+
+
+def _json(value: Any) -> bytes:
+    text = _ENCODER.encode(value)
+    if not text.isascii():
+        for mark in "\x85\u2028\u2029":  # many readers take these for the end of a line
+            text = text.replace(mark, f"\\u{ord(mark):04x}")
+    return text.encode(errors="replace")
+
+
+def _cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else _json(value).decode()
+
+
+def _write_csv(rows: Iterator[Json], names: list[str], stream: IO[bytes], delimiter: str) -> None:
+    text = io.TextIOWrapper(stream, "utf-8", newline="")
+    writer = csv.writer(text, delimiter=delimiter)
+    writer.writerow(names)
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    text.detach()
+
+
+def _write_parquet(rows: Iterator[Json], columns: dict[str, set[type]], stream: IO[bytes]) -> None:
+    import pyarrow
+    from pyarrow.parquet import ParquetWriter
+
+    types = {name: pyarrow.int64() for name, kinds in columns.items() if kinds == {int}}
+    types |= dict.fromkeys(["logprobs", "prompt_logprobs"], pyarrow.list_(pyarrow.float64()))
+    types["token_ids"] = pyarrow.list_(pyarrow.int64())
+    schema = pyarrow.schema([(name, types.get(name, pyarrow.string())) for name in columns])
+    with ParquetWriter(stream, schema) as writer:
+        while group := list(islice(rows, ROW_GROUP)):
+            cells = {
+                name: [row.get(name) if name in types else _cell(row.get(name)) for row in group] for name in columns
+            }
+            writer.write_table(pyarrow.table(cells, schema))

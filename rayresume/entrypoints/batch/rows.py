@@ -1,0 +1,111 @@
+"""What a row asks for, and the row that answers it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from rayresume.core.fields import checked_option, checked_prompt, invalid, suggestion
+from rayresume.core.request import Json, Output, Request, Result
+from rayresume.entrypoints.openai import protocol as openai
+from rayresume.errors import UsageError
+
+MAX_ID = 1024
+ENVELOPE = ("custom_id", "method", "url", "body")
+PLAIN = ("id", "custom_id", "prompt", "messages")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One row of an input. It has either a `request` or an `error`."""
+
+    index: int
+    line: int  # from 1; in Parquet, the row's number
+    id: str | int | None  # None where a damaged row hides it
+    is_openai: bool
+    request: Request | None = None
+    error: str | None = None
+    call: openai.Call | None = None
+
+
+def is_openai(fields: Json) -> bool:
+    return "body" in fields or ("custom_id" in fields and "prompt" not in fields and "messages" not in fields)
+
+
+def id_of(fields: Json) -> str | int | None:
+    name = "custom_id" if "custom_id" in fields and ("id" not in fields or is_openai(fields)) else "id"
+    id = fields.get(name)
+    if isinstance(id, float) and id.is_integer() and abs(id) < 2**53:  # a data frame's integers, if one is missing
+        return int(id)
+    if id is None or (type(id) is int and abs(id) < 2**63):
+        return id
+    if isinstance(id, str) and len(id) <= MAX_ID and id.encode(errors="ignore").decode() == id:
+        return id
+    raise invalid(name, id, f"expected a 64-bit integer or text of at most {MAX_ID} characters")
+
+
+def plain_request(fields: Json, id: str | int) -> Request:
+    options = {
+        name: checked_option(name, value, PLAIN)
+        for name, value in fields.items()
+        if name not in PLAIN and value is not None
+    }
+    names = [name for name in ("prompt", "messages") if fields.get(name) is not None]
+    if len(names) != 1:
+        raise UsageError("The row has both a prompt and messages." if names else "The row has no prompt or messages.")
+    return Request(checked_prompt(names[0], fields[names[0]]), id, **options)
+
+
+def openai_call(fields: Json, job_options: Mapping[str, Any]) -> openai.Call:
+    for name in fields:
+        if name not in ENVELOPE:
+            raise UsageError(f"Unsupported field {name!r:.80} beside the body.{suggestion(name, ENVELOPE)}")
+    method, body = fields.get("method") or "POST", fields.get("body")
+    if str(method).upper() != "POST":
+        raise invalid("method", method, "expected POST")
+    url = fields.get("url") or (openai.COMPLETIONS if isinstance(body, dict) and "prompt" in body else openai.CHAT)
+    call = openai.parse("/v1/" + str(url).strip("/").removeprefix("v1/"), body, job_options)
+    if len(call.prompts) > 1:
+        raise UsageError("The row has several prompts. Give each a row of its own.")
+    return call
+
+
+def answer(row: Row, result: Result, model: str, vocabulary: openai.Vocabulary | None = None) -> Json:
+    """The output row: a function of its arguments alone, so that a resumed run writes the same bytes."""
+    error = row.error
+    if not error and (result.error or result.finish_reason == "cancelled"):
+        error = located(row.line, result.error or "The request was cancelled.")
+    if not row.is_openai:
+        return plain_answer(result) | {"id": row.id, "error": error}
+    tag = xxhash.xxh3_128_hexdigest(repr((row.index, row.id, result.prompt_token_ids, result.token_ids)).encode())
+    head = {"id": f"batch_req_{tag}", "custom_id": row.id}
+    if error:
+        return head | {"response": None, "error": {"code": "invalid_request", "message": error, "line": row.line}}
+    assert row.call
+    body = openai.Reply(row.call, tag, model, vocabulary).body([result])
+    return head | {"response": {"status_code": 200, "request_id": f"req_{tag}", "body": body}, "error": None}
+
+
+def plain_answer(result: Result) -> Json:
+    first = _output(result.outputs[0])
+    row = {"id": result.id} | {name: first[name] for name in ("text", "token_ids", "finish_reason")}
+    row |= {"error": result.error} | first
+    if result.prompt_logprobs is not None:
+        row["prompt_logprobs"] = [None if value is None else openai.finite(value) for value in result.prompt_logprobs]
+    if len(result.outputs) > 1:
+        row["outputs"] = [_output(output) for output in result.outputs]
+    return row
+
+
+def _output(output: Output) -> Json:
+    fields: Json = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
+    if output.logprobs is not None:
+        fields["logprobs"] = list(map(openai.finite, output.logprobs))
+    if any(tops := output.top_logprobs or ()):
+        fields["top_logprobs"] = [{str(id): openai.finite(value) for id, value in top.items()} for top in tops]
+    return fields
+
+
+def located(line: int, message: str) -> str:
+    return f"line {line}: {message}"

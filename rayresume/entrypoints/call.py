@@ -1,0 +1,219 @@
+"""One call's run, from the caller's thread: find it, claim it, feed it, and hear back."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+from rayresume.aio import spawn
+from rayresume.core.admission import Admission
+from rayresume.core.options import resolve
+from rayresume.core.request import Chunk, Json, Request, Result
+from rayresume.engine.background import CLOSED
+from rayresume.engine.run import ActiveRun, RunClient
+from rayresume.entrypoints import signals
+from rayresume.entrypoints.driver import LEAVE_WITHIN, Driver
+from rayresume.entrypoints.progress import Progress
+from rayresume.errors import OwnershipError, ResumableError, StoreError
+from rayresume.journal.format import ACTIVATIONS, result_of
+from rayresume.journal.log import Log
+from rayresume.journal.ownership import Run, RunFinder, remove
+from rayresume.journal.reader import read_finished, read_run
+from rayresume.journal.state import State
+from rayresume.storage.retry import Retrier
+from rayresume.storage.store import Store, open_store
+
+log = logging.getLogger("rayresume")
+
+FIRST_CONTACT = 5.0  # seconds: a store that is out before the run has begun is more likely a mistake
+HANDFUL = 64  # admissions handed to the loop at once
+
+
+class Finished(NamedTuple):
+    number: int
+    result: Result
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """What a call is for."""
+
+    options: Json
+    inputs: str | None  # a digest; None if there is no end to them
+    total: int | None
+    run_dir: str | os.PathLike[str] | None = None
+    take_over: bool = False
+    streams: bool = False
+    retain: float | None = None  # seconds for which results are kept; None: for good
+    own_options: Sequence[Json] = ()  # of single requests, to be refused before any work rather than fail alone
+    code: Callable[[int], Json] | None = None  # each request's custom processors and criteria, if any has some
+    about: Json = field(default_factory=dict)  # for run.json
+
+
+def default_store() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return os.environ.get("RAYRESUME_STORE") or str(Path(cache) / "rayresume" / "runs")
+
+
+class Call:
+    """A context manager. Leaving it early commits what there is, and the same call later goes on from there."""
+
+    run: Run
+    before: State  # what the log held when this call took it
+    journal: Log  # of a run that wasn't done; its state belongs to the driver's thread
+
+    def __init__(self, driver: Driver, spec: CallSpec, hear: Callable[[Chunk | Finished | None], None] | None = None):
+        """`hear` is called on the driver's thread, last with None. Without it, events come from `drive`."""
+        self._driver, self._spec = driver, spec
+        self._events: queue.SimpleQueue[Chunk | Finished | None] = queue.SimpleQueue()
+        self._hear = hear or self._events.put
+        self._window = 4 * driver.settings.max_live_requests
+        self._progress = Progress(driver.settings.progress and not spec.streams)
+        self._active_run: ActiveRun | None = None
+        self._signals = signals.received
+        self.ended: Future[None] = Future()
+
+    def __enter__(self) -> Self:
+        driver, spec = self._driver, self._spec
+        options = resolve(driver.defaults, spec.options).to_json()
+        identity = {**driver.identity, "inputs": spec.inputs, "options": options}
+        about = {"model": driver.source.name, "total": spec.total, **spec.about}
+        finder = RunFinder(identity, about, Retrier(min(FIRST_CONTACT, driver.settings.store_timeout), quiet=True))
+        named = spec.run_dir is not None
+        store = open_store(default_store() if spec.run_dir is None else spec.run_dir, driver.settings.storage_options)
+
+        self._home = finder.home(store)
+
+        # An existing run is checked, and its heartbeat watched, while the stages start.
+        run = driver.background.wait(self._existing(finder, store)) if named else None
+        if run and run.state.closed == "done":
+            self.run, self.before = run, run.state
+            with contextlib.suppress(StoreError):  # its driver may have died before it got to this
+                store.delete(store.list(ACTIVATIONS))
+            self.ended.set_result(None)
+            return self
+        if driver.engine is None:
+            driver.background.wait(finder.check_writable(store))
+        driver.start()
+        self._shared = driver.processor.options(spec.options)
+        for own in spec.own_options:
+            driver.processor.options(spec.options, own)
+        driver.background.wait(self._open(finder, store, run))
+        return self
+
+    async def _existing(self, finder: RunFinder, store: Store) -> Run | None:
+        return await finder.named(store) if await finder.retry(read_run, store) else None
+
+    async def _open(self, finder: RunFinder, store: Store, run: Run | None) -> None:
+        driver, spec = self._driver, self._spec
+        owner = {"host": socket.gethostname(), "pid": os.getpid()}
+        if spec.run_dir is not None:
+            run = run or await finder.named(store)
+            journal = await finder.claim(run, owner, spec.take_over, spec.retain)
+        else:
+            # Two calls with different code have one identity, so neither may go on with the other's tokens.
+            run = await (finder.fresh(store) if spec.code else finder.unnamed(store, driver.urls))
+            try:
+                journal = await finder.claim(run, owner, retain=spec.retain)
+            except OwnershipError:
+                run = await finder.fresh(store)
+                journal = await finder.claim(run, owner, retain=spec.retain)
+        driver.urls.add(run.store.url)
+        journal.retry = Retrier(driver.settings.store_timeout)
+        self.run, self.before, self.journal = run, journal.state.copy(), journal
+        if journal.state.closed == "done":
+            self.ended.set_result(None)
+        else:
+            self._begin(journal, owner)
+
+    def _begin(self, journal: Log, owner: Json) -> None:
+        driver, spec = self._driver, self._spec
+        assert driver.engine is not None
+        caller = RunClient(
+            on_result=lambda number, result: self._hear(Finished(number, result)),
+            on_chunk=self._hear if spec.streams else None,
+            on_status=self._progress.show,
+            code=spec.code or (lambda _: {}),
+            window=self._window,
+            owner=owner,
+        )
+        self._active_run = active_run = ActiveRun(driver.engine, driver.processor, self.run, journal, caller)
+        if driver.error:
+            active_run.stop(driver.error)
+
+        def end(task: "asyncio.Future[None]") -> None:
+            del driver.active_runs[active_run]
+            if error := ResumableError(CLOSED) if task.cancelled() else task.exception():
+                self.ended.set_exception(error)
+            else:
+                self.ended.set_result(None)
+            self._hear(None)
+
+        driver.active_runs[active_run] = spawn(active_run.run())
+        driver.active_runs[active_run].add_done_callback(end)
+
+    def stored(self) -> Iterator[Finished]:
+        """The results that the run already had, in input order."""
+        for record in read_finished(self.run.store, self.run.id, self.before):
+            yield Finished(record["request"], result_of(record))
+
+    def prepare(self, number: int, request: Request) -> Admission:
+        """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
+        spec = self._spec
+        admission = self._driver.processor.admit(number, request, spec.options, self._shared, self.run.fields["seed"])
+        if spec.code and admission.options:
+            return admission._replace(options=admission.options.model_copy(update=spec.code(number)))
+        return admission
+
+    def admit(self, admissions: Iterable[Admission]) -> None:
+        """Hand over inputs that `before` wants, in order."""
+        self._tell(lambda active_run: active_run.admit(*admissions))
+
+    def cancel(self, number: int) -> None:
+        self._tell(lambda active_run: active_run.cancel(number))
+
+    def _tell(self, action: Callable[[ActiveRun], Any]) -> None:
+        if self._active_run:
+            self._driver.background.post(action, self._active_run)
+
+    def drive(self, admissions: Iterable[Admission]) -> Iterator[Chunk | Finished]:
+        """Run `admissions`, taking them only as fast as they finish, and the requests that were already live."""
+        if self._active_run is None:
+            return
+        remaining, unanswered, more = iter(admissions), len(self.before.live), True
+        while True:
+            while more and (room := min(HANDFUL, self._window - unanswered)) >= min(HANDFUL, self._window // 2):
+                self.admit(handful := list(islice(remaining, room)))
+                unanswered, more = unanswered + len(handful), len(handful) == room
+                if not more:
+                    self._tell(ActiveRun.end_input)
+            if (event := self._events.get()) is None:
+                return self.ended.result()
+            unanswered -= isinstance(event, Finished)
+            yield event
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if not self.ended.done():
+            self._tell(ActiveRun.stop)
+            with contextlib.suppress(Exception):
+                self.ended.result(LEAVE_WITHIN)
+        self._progress.close()
+        url, closed = self.run.store.url, kind is GeneratorExit
+        interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (closed and signals.received > self._signals)
+        resumable = self.run.named or not self._spec.code
+        if interrupted and resumable:
+            saved = "saved" if self.ended.done() and not self.ended.exception() else "saved up to its last commit"
+            log.warning("Interrupted. The run is %s in %s: repeat the same call to resume it.", saved, url)
+        elif not self.run.named and (kind is None or closed or not resumable) and self.ended.done():
+            with contextlib.suppress(StoreError):  # `rayresume clean` gets it later
+                remove(self._home, url.rpartition("/")[2])
+        self._driver.urls.discard(url)

@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rayresume.entrypoints.cli import flags
+
+
+def clean(
+    folder: Annotated[
+        str | None, Argument(help="A run, or a folder or URL with runs in it. Default: where unnamed runs go.")
+    ] = None,
+    older_than: Annotated[float, Option(metavar="HOURS", min=0, help="Spare runs that were active since.")] = 0,
+    uncollected: Annotated[
+        bool, Option("--uncollected", help="Remove abandoned unnamed runs even if some requests had finished.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    storage_option: flags.StorageOptions = None,
+) -> None:
+    """Remove abandoned unnamed runs and leftover activations. Results and running runs stay."""
+    from rayresume.entrypoints.call import default_store
+    from rayresume.entrypoints.report.words import one_line, size
+    from rayresume.journal.cleaning import clean
+    from rayresume.storage.store import open_store
+
+    root = open_store(default_store() if folder is None else folder, flags.storage_options(storage_option))
+    freed = 0
+    for verdict in clean(root, older_than * 3600, uncollected, dry_run):
+        freed += verdict.size
+        if verdict.removed:
+            verb = "would remove" if dry_run else "removed"
+            print(one_line(f"{verdict.url}: {verb} {verdict.removed} ({size(verdict.size)})."))
+        if verdict.kept_because:
+            print(one_line(f"{verdict.url}: kept, because {verdict.kept_because}."))
+    print(f"{'Would free' if dry_run else 'Freed'} {size(freed)} in {root.url}.")

@@ -1,0 +1,21 @@
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from rayresume.entrypoints.cli import flags
+
+
+def export(
+    run: flags.RunArgument,
+    output: Annotated[str, Option("--output", "-o", help="A path or a URL, whose name chooses the format.")] = "-",
+    input: Annotated[str | None, Option("--input", "-i", help="The run's input file, if it has moved.")] = None,
+    storage_option: flags.StorageOptions = None,
+) -> None:
+    """Write the results that a run has so far, in input order."""
+    from rayresume.entrypoints.batch.export import export
+    from rayresume.storage.store import open_store
+
+    storage = flags.storage_options(storage_option)
+    written, total = export(open_store(run, storage), output, input, storage)
+    print(f"rayresume: Exported {written:,} of {total:,} results.", file=sys.stderr)

@@ -1,0 +1,238 @@
+"""The process that owns a pipeline: it brings up the stages and the engine, and takes them down again."""
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from rayresume.aio import race, spawn, within
+from rayresume.core.admission import InputProcessor
+from rayresume.core.request import Json
+from rayresume.core.runner import WorkerConfig
+from rayresume.core.scheduler import Scheduler
+from rayresume.core.sizing import Sizing
+from rayresume.core.stats import Stats
+from rayresume.engine.background import CLOSED, Background
+from rayresume.engine.engine import Engine
+from rayresume.engine.run import ActiveRun
+from rayresume.engine.supervisor import Supervisor
+from rayresume.entrypoints import signals
+from rayresume.entrypoints.settings import Settings
+from rayresume.errors import RayResumeError, ResumableError, UsageError
+from rayresume.model.loader.defaults import generation_defaults
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from rayresume.executor.ray.executor import RayExecutor
+    from rayresume.worker.adapters import AdapterInfo
+
+log = logging.getLogger("rayresume")
+
+CONNECT_WITHIN = 90  # seconds
+EARLY_STAGES = 8  # started before the model is known to have that many layers
+LEAVE_WITHIN = 2.0  # seconds for open runs to commit
+
+
+class Driver:
+    """Cheap to make. Torch, transformers and Ray come with `start`, which a finished run never calls."""
+
+    def __init__(self, model: str | PathLike[str], settings: Settings) -> None:
+        self.settings = settings
+        self.source = open_source(
+            model,
+            revision=settings.revision,
+            storage_options=settings.storage_options,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self.defaults = generation_defaults(self.source.generation_config())
+        self.background = Background()
+        self.active_runs: dict[ActiveRun, asyncio.Future[None]] = {}
+        self.urls: set[str] = set()  # of the open runs
+        self.error: RayResumeError | None = None  # why there will be no more work
+        self.engine: Engine | None = None
+        self._executor: Future[RayExecutor] | None = None
+        self._work: asyncio.Future[Any] | None = None
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(self.background.close)
+        self._closing = threading.Lock()
+
+    @cached_property
+    def adapters(self) -> "dict[str, AdapterInfo]":
+        if not self.settings.adapters:
+            return {}
+        from rayresume.worker.adapters import describe_adapter
+
+        given = self.settings.adapters.items()
+        return {name: describe_adapter(location, self.settings.storage_options) for name, location in given}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.source)
+
+    @property
+    def has_chat_template(self) -> bool:
+        source = self.source
+        inline = source.has("tokenizer_config.json") and source.read_json("tokenizer_config.json").get("chat_template")
+        return bool(inline) or source.has("chat_template.jinja") or source.has("chat_template.json")
+
+    @cached_property
+    def processor(self) -> InputProcessor:
+        from rayresume.worker.inspection import describe
+
+        shape, length = describe(self.source, self.settings.tensor_parallel), self.settings.max_model_len
+        if length and length > shape.max_length:
+            raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {self.source.name}.")
+        text = {"encode": self.tokenizer.encode, "decode": self.tokenizer.decode} if self.tokenizer else {}
+        virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
+        return InputProcessor(shape, length or shape.max_length, self.defaults, adapters=virtual, **text)  # type: ignore[arg-type]
+
+    @property
+    def identity(self) -> Json:
+        """The pipeline's part of a run's identity."""
+        return {
+            "model": self.source.digest,
+            "adapters": {name: adapter.digest for name, adapter in self.adapters.items()},
+            "dtype": self.settings.dtype,
+            "max_model_len": self.settings.max_model_len,
+        }
+
+    def start(self) -> Engine:
+        """Start the engine, without waiting for its stages."""
+        if self.error and self.engine:
+            raise type(self.error)(f"This pipeline has stopped, so make a new one. {self.error}") from self.error
+        if self.engine is None:
+            from rayresume.executor.ray.cluster import connection, given_address
+
+            connected = connection.acquire()
+            # A cluster that doesn't answer must not hold up an exit. One of our own is worth shutting down.
+            self._undo.callback(lambda: wait([connection.release()], 0 if given_address() else 30))
+            self._undo.callback(self._leave, connected.done)
+            self._executor = self.background.submit(self._muster(connected))
+            atexit.register(self.close)
+            self._undo.callback(atexit.unregister, self.close)
+            self._undo.enter_context(signals.handled())
+            layers = self._split()
+            self.engine = self.background.wait(self._assemble(self._executor.result(), layers))
+        return self.engine
+
+    def _split(self) -> list[range]:
+        settings, processor = self.settings, self.processor
+        sizing = Sizing(processor.shape, processor.max_model_len, settings.dtype, 0, settings.tensor_parallel)
+        sizing.split(settings.stages, None)  # a bad split is refused without waiting for Ray
+        from rayresume.executor.ray.fitting import fit
+
+        assert self._executor is not None
+        sizing = replace(sizing, share=self._executor.result().gpus, max_sequences=settings.max_live_requests)
+        return fit(sizing, settings.stages, settings.capacity_timeout)
+
+    async def _muster(self, connected: Future[None]) -> "RayExecutor":
+        from rayresume.executor.ray.cluster import given_address, gpus_per_worker
+
+        joined = spawn(asyncio.wrap_future(connected))
+        if not await within(5, joined) and given_address():
+            log.warning("Waiting up to %d s for the Ray cluster at %s.", CONNECT_WITHIN, given_address())
+        if not await within(CONNECT_WITHIN, joined):
+            raise UsageError(f"The Ray cluster at {given_address() or 'this machine'} does not answer.")
+        joined.result()
+        from rayresume.executor.ray.executor import RayExecutor
+
+        settings = self.settings
+        count = 1 if settings.stages == "auto" else settings.stages
+        count = count if isinstance(count, int) else len(count)
+        gpus = gpus_per_worker(settings.gpus_per_stage, count, settings.tensor_parallel)
+        executor = RayExecutor(self.source, gpus, settings.tensor_parallel, settings.spares)
+        if count * settings.tensor_parallel <= EARLY_STAGES:
+            executor.launch_early(count)
+        return executor
+
+    async def _assemble(self, executor: "RayExecutor", layers: list[range]) -> Engine:
+        from rayresume.executor.ray.actor import StageSpec
+        from rayresume.executor.ray.metrics import RayMetrics
+
+        settings, processor = self.settings, self.processor
+
+        def role(stage: int) -> StageSpec:
+            placement = WorkerConfig(
+                layers[stage],
+                dtype=settings.dtype,
+                max_model_len=processor.max_model_len,
+                max_sequences=settings.max_live_requests,
+                max_batch_tokens=settings.max_batch_tokens,
+                kv_cache_bytes=settings.kv_cache_bytes,
+                device_share=executor.gpus or 1 / (len(layers) * executor.ranks),
+                adapters=self.adapters,
+                world_size=executor.ranks,
+            )
+            output = processor.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
+            return StageSpec(stage, self.source, placement, output, None, settings.storage_options)
+
+        executor.spec = role
+        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
+        engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler, RayMetrics())
+        self._work = spawn(self._run(engine, executor))
+        return engine
+
+    async def _run(self, engine: Engine, executor: "RayExecutor") -> None:
+        try:
+            await race(engine.run(), *([executor.spares.run()] if self.settings.spares else []))
+        except Exception as error:
+            self._abandon(_ours(error))
+            executor.close()
+
+    def _abandon(self, error: RayResumeError) -> None:
+        self.error = self.error or error
+        for active_run in self.active_runs:
+            active_run.stop(self.error)
+
+    async def unless_failed(self, event: asyncio.Event) -> None:
+        """Wait for something that the engine brings about."""
+        assert self._work is not None
+        await race(event.wait(), asyncio.wait([self._work]))
+        if self.error:
+            raise self.error
+
+    def stats(self) -> Stats:
+        async def ask(engine: Engine) -> Stats:
+            await engine.supervisor.refresh()
+            return engine.stats()
+
+        assert self.engine is not None
+        return self.engine.stats() if self.error else self.background.wait(ask(self.engine))
+
+    def close(self) -> None:
+        """Commit the open runs, and release the actors, their placement groups and an embedded cluster."""
+        with self._closing:
+            self._undo.close()
+
+    def _leave(self, connected: Callable[[], bool] = lambda: True) -> None:
+        async def leave() -> None:
+            self._abandon(ResumableError(CLOSED))
+            if self.active_runs:
+                await asyncio.wait(self.active_runs.values(), timeout=LEAVE_WITHIN)
+            if self._work:
+                self._work.cancel()
+                await asyncio.sleep(0.01)  # for its tasks to stop their actors
+            assert self._executor is not None
+            if connected() or not self._executor.cancel():
+                with contextlib.suppress(RayResumeError):
+                    (await asyncio.wrap_future(self._executor)).close()
+
+        with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
+            self.background.wait(leave(), timeout=30)
+
+
+def _ours(error: Exception) -> RayResumeError:
+    """Whatever else stops the engine, such as the loss of the cluster's head, leaves its runs resumable."""
+    if isinstance(error, RayResumeError):
+        return error
+    stopped = ResumableError(f"The engine stopped: {error!r}")
+    stopped.__cause__ = error
+    return stopped

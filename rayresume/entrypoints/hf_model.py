@@ -1,0 +1,178 @@
+"""A transformers model whose forward pass runs on a pipeline's stages, where its KV cache stays."""
+
+import copy
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils.deprecation import deprecate_kwarg
+
+from rayresume.errors import UsageError
+
+old_cache_name = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+
+
+class ForwardClient(Protocol):
+    """Forward passes on the stages. A handle names the cache that one row left there."""
+
+    def forward(self, rows: Sequence[tuple[list[int], int | None, int]]) -> list[tuple[int, NDArray[np.float32]]]:
+        """For each `(tokens, parent handle, keep)`, a new handle and the last `keep` positions' logits."""
+
+    def release(self, handles: Sequence[int]) -> None:
+        """May be called by the garbage collector, so at any point of any thread."""
+
+
+class _Lease:
+    """One forward pass's handles, released when the last cache that has them lets go."""
+
+    def __init__(self, session: ForwardClient, handles: list[int]) -> None:
+        weakref.finalize(self, session.release, handles).atexit = False
+
+    def __deepcopy__(self, memo: Any) -> "_Lease":
+        return self
+
+
+class RemoteCache(Cache):
+    """The tokens so far, padding included, and handles that spare the stages from running them again."""
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self.tokens = torch.empty(0, 0, dtype=torch.long)
+        self.handles: list[int | None] = []
+        self.lease: _Lease | None = None
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.tokens.shape[1]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        rows = torch.arange(len(self.tokens))[indices].tolist()
+        self.tokens, self.handles = self.tokens[rows], [self.handles[row] for row in rows]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.tokens)).repeat_interleave(repeats))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers, a negative count is removed and a positive one is kept."""
+        self.tokens = self.tokens[:, : int(tokens_to_remove) or None]
+
+    def reset(self) -> None:
+        self.tokens = self.tokens[:0, :0]
+        self.release()
+
+    def release(self) -> None:
+        """Free the stages' memory. The cache stays valid, at the price of running its tokens again."""
+        self.handles, self.lease = [None] * len(self.tokens), None
+
+
+class RemoteModel(PreTrainedModel, GenerationMixin):
+    """What `Pipeline.as_transformers()` returns. It survives the loss of a stage, but not of its own process."""
+
+    def __init__(self, config: PreTrainedConfig, generation_config: Mapping[str, Any], session: ForwardClient) -> None:
+        if config.is_encoder_decoder:
+            raise UsageError("as_transformers() needs a decoder-only model. Use generate() or stream() for this one.")
+        super().__init__(PreTrainedConfig())  # given the model's, it would look here for the model's kernels
+        self.config = copy.deepcopy(config)
+        self.generation_config = GenerationConfig.from_dict({**generation_config, "cache_implementation": None})
+        self.session = session
+        self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device and a dtype
+        self.eval()
+        if config.architectures:  # transformers.pipeline() judges a model by its class's name
+            self.__class__ = type(config.architectures[0], (RemoteModel,), {"__module__": __name__})
+
+    @old_cache_name
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        given = kwargs.pop("cache", None)
+        cache = RemoteCache() if given is None else _checked(given)
+        try:
+            return super().generate(inputs, generation_config, *args, cache=cache, **kwargs)
+        except BaseException:
+            cache.release()  # the traceback would keep it alive
+            raise
+
+    @old_cache_name
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        return_dict: bool | None = None,
+        **unsupported: Any,
+    ) -> Any:
+        """The model's logits, without gradients. Padding is never run, and its logits are 0."""
+        for name, value in unsupported.items():
+            if value is not None and value is not False:
+                raise UsageError(f"as_transformers() does not support {name}: only tokens and logits reach the stages.")
+        if input_ids is None or input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
+            raise UsageError("input_ids must be a tensor of token ids with the shape [batch, length].")
+        cache = RemoteCache() if cache is None or use_cache is False else _checked(cache)
+        if cache.get_seq_length() and len(cache.tokens) != len(input_ids):
+            raise UsageError(f"The cache has {len(cache.tokens)} rows, but input_ids has {len(input_ids)}.")
+        tokens = torch.cat([cache.tokens, input_ids.cpu()], 1) if cache.get_seq_length() else input_ids.cpu().clone()
+        mask = _mask(tokens, attention_mask, position_ids)
+
+        new = input_ids.shape[1]
+        logits = self._run(cache, tokens, mask, min(new, logits_to_keep or new) if type(logits_to_keep) is int else new)
+        logits = (logits[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else logits).to(input_ids.device)
+        loss = None if labels is None else torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=None if use_cache is False else cache)
+        return output.to_tuple() if return_dict is False else output
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError("as_transformers() holds no weights to save: they are on the stages.")
+
+    def _run(self, cache: RemoteCache, tokens: Tensor, mask: Tensor, keep: int) -> Tensor:
+        """The logits of the last `keep` columns of `tokens`, which the cache then holds."""
+        wanted = mask[:, -keep:]
+        rows = [
+            (tuple(row[real].tolist()), max(count, 1))
+            for row, real, count in zip(tokens, mask, wanted.sum(1).tolist(), strict=True)
+        ]
+        # Beams start as copies of one row, which then runs once and shares its pages.
+        parents = dict(zip(rows, cache.handles if cache.get_seq_length() else [None] * len(rows), strict=True))
+        asked = [row for row in parents if row[0]]
+        if not asked:
+            raise UsageError("attention_mask hides every token.")
+        replies = self.session.forward([(list(row[0]), parents[row], row[1]) for row in asked])
+        answers = dict(zip(asked, replies, strict=True))
+        cache.lease = _Lease(self.session, [handle for handle, _ in replies])
+        cache.tokens, cache.handles = tokens, [answers[row][0] if row[0] else None for row in rows]
+
+        logits = np.zeros((len(rows), keep, replies[0][1].shape[1]), np.float32)
+        for i, (row, real) in enumerate(zip(rows, wanted.numpy(), strict=True)):
+            if real.any():
+                logits[i, real] = answers[row][1]
+        return torch.from_numpy(logits)
+
+
+def _checked(cache: Cache) -> RemoteCache:
+    if not isinstance(cache, RemoteCache):
+        raise UsageError(
+            f"as_transformers() can't use a {type(cache).__name__}. Pass a cache that it returned, or none."
+        )
+    return cache
+
+
+def _mask(tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    mask = torch.ones_like(tokens, dtype=torch.bool) if attention_mask is None else attention_mask.cpu().bool()
+    if mask.shape != tokens.shape:
+        raise UsageError(
+            f"attention_mask must cover the cache and input_ids: {list(tokens.shape)}, not {list(mask.shape)}."
+        )
+    if position_ids is not None:
+        new = slice(-position_ids.shape[-1], None)
+        if ((position_ids.cpu() != mask.cumsum(1)[:, new] - 1) & mask[:, new]).any():
+            raise UsageError("position_ids must count each row's unmasked tokens from 0. To generate, pad on the left.")
+    return mask

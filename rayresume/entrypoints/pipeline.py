@@ -1,0 +1,127 @@
+"""`generate` and `Pipeline`."""
+
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
+
+from rayresume.core.options import check_names
+from rayresume.core.request import Chunk, Result
+from rayresume.core.stats import Stats
+from rayresume.engine.engine import Engine
+from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.forward import Forwards
+from rayresume.entrypoints.prompts import Prompts
+from rayresume.entrypoints.settings import Settings, settle
+from rayresume.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from rayresume.entrypoints.hf_model import RemoteModel
+
+Location = str | PathLike[str]
+
+SPARES_WITHIN = 60.0  # seconds that a new pipeline waits for its spares
+
+
+def generate(
+    model: Location, prompts: Any, *, run_dir: Location | None = None, take_over: bool = False, **keywords: Any
+) -> list[Result]:
+    """Start a pipeline, run `prompts` through it, and release it. The same call resumes an interrupted one.
+
+    `keywords` are the settings of `Pipeline` and the options of `Pipeline.generate`.
+    """
+    options = {name: value for name, value in keywords.items() if name not in Settings.model_fields}
+    check_names(options, [*Settings.model_fields, "run_dir", "take_over"])
+    settings = settle({name: value for name, value in keywords.items() if name not in options})
+    with contextlib.closing(Driver(model, settings)) as driver:
+        return Prompts(driver, prompts, options, run_dir=run_dir, take_over=take_over).results()
+
+
+class Pipeline:
+    """A model, loaded on its stages. Calls from several threads are batched together.
+
+    `model` is a Hub id, a folder or an fsspec URL. For the `settings`, such as `stages` and `spares`, see docs/api.md.
+    """
+
+    def __init__(self, model: Location, **settings: Any) -> None:
+        self._driver = driver = Driver(model, settle(settings))
+        try:
+            driver.background.wait(self._come_up(driver.start()))
+        except BaseException:
+            driver.close()
+            raise
+        # Closing blocks, and a collection can happen on any thread, the driver's included.
+        weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False
+
+    async def _come_up(self, engine: Engine) -> None:
+        await self._driver.unless_failed(engine.started)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SPARES_WITHIN):
+                while engine.supervisor.executor.spares_ready < self._driver.settings.spares and not self._driver.error:
+                    await asyncio.sleep(0.05)
+
+    def generate(
+        self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
+    ) -> list[Result]:
+        """One result for each prompt, in order. A prompt is a string, chat messages, token ids or a `Request`."""
+        return self._prompts(prompts, options, run_dir=run_dir, take_over=take_over).results()
+
+    def stream(
+        self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
+    ) -> Iterator[Chunk]:
+        """The outputs of `generate`, as they grow. Closing the iterator stops its requests and frees their pages."""
+        return self._stream(self._prompts(prompts, options, run_dir=run_dir, take_over=take_over, streams=True))
+
+    def _stream(self, prompts: Prompts) -> Iterator[Chunk]:
+        yield from prompts.chunks()  # as a method, it keeps the pipeline alive
+
+    def _prompts(self, prompts: Any, options: dict[str, Any], **how: Any) -> Prompts:
+        self._driver.start()  # raises if it has failed or closed
+        for name in options.keys() & Settings.model_fields.keys():
+            raise UsageError(f"{name} is a setting of the pipeline. Pass it to Pipeline().")
+        self._driver.processor.options(options)
+        return Prompts(self._driver, prompts, options, **how)
+
+    def as_transformers(self) -> "RemoteModel":
+        """A transformers `GenerationMixin` whose forward pass runs on the stages."""
+        from rayresume.entrypoints.hf_model import RemoteModel
+
+        return RemoteModel(self.config, self._driver.source.generation_config(), Forwards(self._driver, owner=self))
+
+    def stats(self) -> Stats:
+        return self._driver.stats()
+
+    @property
+    def config(self) -> "PreTrainedConfig":
+        return self._driver.source.config()
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return self._driver.tokenizer.transformers if self._driver.tokenizer else None
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        """That of the arithmetic."""
+        import torch
+
+        return getattr(torch, self._driver.start().info[0].dtype)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._driver.processor.max_model_len
+
+    def close(self) -> None:
+        """Commit what is under way, and release the actors."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,92 @@
+"""What a job would take, from the model's config alone."""
+
+import math
+
+from rayresume.core.request import Json
+from rayresume.core.sizing import GIB, GPU_GIB, Gpus, Sizing
+from rayresume.engine.run import COMMIT_EVERY, SWEEP_EVERY
+from rayresume.entrypoints.settings import Settings
+from rayresume.errors import UsageError
+from rayresume.executor.ray.actor import RECORD_EVERY
+from rayresume.journal.log import Log
+from rayresume.journal.ownership import HEARTBEAT
+from rayresume.journal.recorder import ActivationRecorder
+from rayresume.model.loader.source import open_source
+from rayresume.worker.inspection import describe
+
+HOUR = 3600
+TOKEN_BYTES = 20  # about: a token is written when it is new, when its request finishes, and into the results
+
+
+def gpus_of(gpu: str, most: int | None) -> Gpus:
+    """`gpu` is a name or a number of GiB."""
+    if named := Gpus.named(gpu):
+        return named._replace(most=most)
+    try:
+        if 0 < (size := float(gpu.upper().removesuffix("GIB"))) < 2**20:
+            return Gpus(size * GIB, size * GIB, most)
+    except ValueError:
+        pass
+    raise UsageError(f"Unknown GPU {gpu!r}. Give its memory in GiB, or one of {', '.join(GPU_GIB)}.")
+
+
+def plan(model: str, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:
+    """The split, each stage's memory, and the journal's traffic if prompts and answers add up to that rate."""
+    source = open_source(
+        model,
+        revision=settings.revision,
+        storage_options=settings.storage_options,
+        trust_remote_code=settings.trust_remote_code,
+        weights=False,
+    )
+    shape, ranks = describe(source, settings.tensor_parallel), settings.tensor_parallel
+    length = settings.max_model_len or shape.max_length
+    if length > shape.max_length:
+        raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {source.name}.")
+    share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
+    sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)
+    gpus = gpus if share else None
+    split = sizing.split(settings.stages, gpus)
+    needed = math.ceil(len(split) * ranks / math.floor(1 / share + 1e-9)) if share else 0
+    if gpus and gpus.most is not None and needed > gpus.most:
+        raise UsageError(f"Too few GPUs: {len(split)} stages need {needed}, and there are {gpus.most}.")
+    return {
+        "model": source.name,
+        "dtype": sizing.arithmetic,
+        "max_model_len": length,
+        "gpus": needed,
+        "gpu_bytes": gpus and round(gpus.smallest),
+        "stages": [_stage(sizing, layers, gpus) for layers in split],
+        "journal": _journal(sizing.boundary_bytes, len(split) - 1, tokens_per_second),
+    }
+
+
+def _stage(sizing: Sizing, layers: range, gpus: Gpus | None) -> Json:
+    spare, each = gpus and max(0, sizing.spare_bytes(layers, gpus.smallest)), sizing.kv_bytes(layers)
+    return {
+        "layers": [layers.start, layers.stop],
+        "weight_bytes": sizing.weight_bytes(layers),
+        "kv_bytes_per_token": each,
+        "cache_bytes": spare,
+        "cache_tokens": spare // each if isinstance(spare, int) and each else None,
+    }
+
+
+def _journal(boundary_bytes: int, boundaries: int, tokens_per_second: float) -> Json:
+    """Leaves out repacking, which depends on how much the requests' lengths differ."""
+    tokens = tokens_per_second * HOUR
+    records = boundaries * max(HOUR / RECORD_EVERY, tokens * boundary_bytes / ActivationRecorder.OBJECT_BYTES)
+    commits, sweeps = HOUR / COMMIT_EVERY, HOUR / SWEEP_EVERY
+    compactions = max(commits / Log.MAX_ENTRIES, tokens * TOKEN_BYTES / Log.MAX_BYTES)
+    requests = {
+        "put": records + commits + HOUR / HEARTBEAT + 2 * compactions,
+        "get": records,
+        "list": sweeps + 2 * compactions,
+        "delete": sweeps * bool(boundaries) + 2 * compactions,
+    }
+    return {
+        "tokens_per_second": tokens_per_second,
+        "activation_bytes_per_token": boundaries * boundary_bytes,
+        "bytes_per_hour": round(tokens * (boundaries * boundary_bytes + TOKEN_BYTES)),
+        "requests_per_hour": {kind: round(count) for kind, count in requests.items()},
+    }

@@ -1,0 +1,95 @@
+"""A list of prompts in memory as a call's input."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+from rayresume.core.chunks import StreamChunker
+from rayresume.core.code import PickledCallable
+from rayresume.core.options import resolve
+from rayresume.core.request import Chunk, Json, Request, Result
+from rayresume.entrypoints.call import Call, CallSpec, Finished
+from rayresume.entrypoints.driver import Driver
+from rayresume.errors import UsageError
+
+CODE = ("logits_processor", "stopping_criteria")
+
+
+def as_requests(prompts: Any) -> list[Request]:
+    """A lone prompt of any kind counts as a list of one."""
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Request):
+        prompts = [prompts]
+    elif isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
+        raise UsageError(f"prompts must be a prompt or a list of them, not a {type(prompts).__name__}.")
+    items = list(prompts)
+    if items and (all(isinstance(i, Integral) for i in items) or all(isinstance(i, Mapping) for i in items)):
+        items = [items]
+    requests = [item if isinstance(item, Request) else Request(item) for item in items]
+
+    seen = set()
+    for number, request in enumerate(requests):
+        if isinstance(request.id, bool) or not isinstance(request.id, str | int | None):
+            raise UsageError(f"A request's id must be a string or an integer, not {request.id!r:.40}.")
+        if (id := number if request.id is None else request.id) in seen:
+            raise UsageError(f"Two requests have the id {id!r}.")
+        seen.add(id)
+    return requests
+
+
+class Prompts:
+    """Checked when made, so that a bad option is refused before any work."""
+
+    def __init__(self, driver: Driver, prompts: Any, options: Json, **how: Any) -> None:
+        self._driver, self.requests = driver, as_requests(prompts)
+        shared, digest, self._code = resolve(driver.defaults, options), hashlib.sha256(), []
+        for request in self.requests:
+            own = resolve(driver.defaults, options, request.options) if request.options else shared
+            self._code.append({name: tuple(map(_ship, getattr(own, name))) for name in CODE if getattr(own, name)})
+            stored = [own.to_json(), request.options.get("seed") is not None] if request.options else None
+            digest.update(_canonical([request.id, request.prompt, stored, sorted(self._code[-1])]))
+        own_options = [request.options for request in self.requests if request.options]
+        lookup = self._code.__getitem__ if any(self._code) else None
+        self._spec = CallSpec(
+            options, digest.hexdigest(), len(self.requests), own_options=own_options, code=lookup, **how
+        )
+
+    def results(self) -> list[Result]:
+        results: dict[int, Result] = {}
+        if self.requests:
+            with Call(self._driver, self._spec) as call:
+                results.update(call.stored())
+                results.update(event for event in self._drive(call) if isinstance(event, Finished))
+        return [results[number] for number in range(len(self.requests))]
+
+    def chunks(self) -> Iterator[Chunk]:
+        if self.requests:
+            with Call(self._driver, self._spec) as call:
+                for number, result in call.stored():
+                    yield from StreamChunker(number).finished(result)
+                yield from (event for event in self._drive(call) if isinstance(event, Chunk))
+
+    def _drive(self, call: Call) -> Iterator[Chunk | Finished]:
+        return call.drive(call.prepare(n, request) for n, request in enumerate(self.requests) if call.before.wants(n))
+
+
+def _canonical(value: Any) -> bytes:
+    def plain(odd: Any) -> Any:
+        return odd.tolist() if hasattr(odd, "tolist") else dict(odd) if isinstance(odd, Mapping) else type(odd).__name__
+
+    try:
+        return json.dumps(value, sort_keys=True, default=plain).encode()
+    except (TypeError, ValueError):  # no prompt looks like this, so it will fail on its own
+        return b"?"
+
+
+def _ship(code: Callable[..., Any]) -> PickledCallable:
+    from rayresume.executor.ray.cluster import pickled
+
+    try:
+        return PickledCallable(pickled(code))
+    except Exception as error:
+        raise UsageError(f"{' and '.join(CODE)} run on the last stage, so they must pickle: {error}") from None

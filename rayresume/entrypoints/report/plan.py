@@ -1,0 +1,33 @@
+"""A plan for a terminal."""
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.report.words import size, span, table
+
+
+def plan_text(plan: Json) -> str:
+    stages, journal, gpus = plan["stages"], plan["journal"], plan["gpus"]
+    where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "CPUs"
+    where += f" of {size(plan['gpu_bytes'])}" if plan["gpu_bytes"] else ""
+    rows: list[tuple[object, ...]] = [("stage", "layers", "weights", "KV a token", "room for KV", "in tokens")]
+    for index, stage in enumerate(stages):
+        sizes = [size(stage[name] or 0) for name in ("weight_bytes", "kv_bytes_per_token", "cache_bytes")]
+        tokens = "-" if stage["cache_tokens"] is None else f"{stage['cache_tokens']:,}"
+        rows.append((index, span(stage["layers"]), *sizes, tokens))
+    requests = journal["requests_per_hour"]
+    kinds = ", ".join(f"{count:,} {kind.upper()}" for kind, count in requests.items())
+    lines = [
+        f"{plan['model']}: {len(stages)} stage{'s' * (len(stages) > 1)} on {where}, in {plan['dtype']}",
+        "",
+        *table([row if plan["gpu_bytes"] else row[:4] for row in rows]),
+        "",
+        f"The journal, at {journal['tokens_per_second']:,.0f} tokens/s of prompts and answers together:",
+        f"  {size(journal['activation_bytes_per_token'])} of activations a token, deleted as requests finish",
+        f"  {size(journal['bytes_per_hour'])} written an hour",
+        f"  {sum(requests.values()):,} requests an hour ({kinds})",
+    ]
+    least = min((stage["cache_tokens"] for stage in stages if stage["cache_tokens"] is not None), default=None)
+    if least is not None and least < plan["max_model_len"]:
+        lines += ["", f"The cache holds {least:,} tokens, fewer than the longest sequence's {plan['max_model_len']:,}."]
+    if gpus and not plan["gpu_bytes"]:
+        lines += ["", "Give --gpu to choose the stages and check the fit, or --gpus-per-stage 0 for CPUs."]
+    return "\n".join(lines)

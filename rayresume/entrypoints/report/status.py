@@ -1,0 +1,54 @@
+"""A run's status for a terminal."""
+
+import time
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.report.words import duration, one_line, size, span, table
+
+RECENT = 5  # recoveries shown
+
+
+def status_text(status: Json) -> str:
+    blocks = [_summary(status), _stages(status["stages"]), _recoveries(status["recoveries"])]
+    return "\n\n".join("\n".join(map(one_line, block)) for block in blocks if block)
+
+
+def _summary(status: Json) -> list[str]:
+    requests, owner, speed, eta = (status[name] for name in ("requests", "owner", "tokens_per_second", "eta_seconds"))
+    done, total = requests["done"], requests["total"]
+    stopped = status["state"] in ("interrupted", "failed")
+    lines = {
+        "state": status["state"] + (" (the same command resumes it)" if stopped else ""),
+        "error": status["error"] if stopped else None,
+        "waiting for": status["waiting_for"],
+        "model": status["model"],
+        "requests": f"{done:,} of {total:,} ({100 * done // max(1, total)}%), {requests['failed']:,} failed",
+        "tokens": f"{status['tokens_committed']:,}" + (f", at {speed:,.0f} tokens/s" if speed else ""),
+        "ETA": None if eta is None else duration(eta),
+        "owner": owner and f"process {owner['pid']} on {owner['host']}, last heard {_ago(status['updated'])}",
+        "recoveries": str(len(status["recoveries"])),
+    }
+    return table([(name, value) for name, value in lines.items() if value])
+
+
+def _stages(stages: list[Json]) -> list[str]:
+    rows: list[tuple[object, ...]] = [("stage", "layers", "weights", "computed", "replayed", "workers")]
+    for index, stage in enumerate(stages):
+        workers = stage["workers"]
+        weights = size(sum(worker["weight_bytes"] for worker in workers)) if workers else "-"
+        where = ", ".join(f"pid {worker['pid']} on node {worker['node'][:8]}" for worker in workers) or "none"
+        counts = f"{stage['tokens_computed']:,}", f"{stage['tokens_replayed']:,}"
+        rows.append((index, span(stage["layers"]), weights, *counts, where))
+    return table(rows) if stages else []
+
+
+def _recoveries(recoveries: list[Json]) -> list[str]:
+    return [
+        f"{_ago(one['time'])}: stage {one['stage']} was lost ({one_line(one['cause'])}) and replaced in "
+        f"{duration(one['seconds'])}, replaying {one['replayed']:,} positions"
+        for one in recoveries[-RECENT:]
+    ]
+
+
+def _ago(moment: float) -> str:
+    return f"{duration(round(time.time() - moment))} ago"

@@ -1,0 +1,1 @@
+"""Stages as Ray actors. Nothing outside this folder imports Ray's core."""

@@ -1,0 +1,167 @@
+"""The Ray actor around a `Stage`. It starts as nothing in particular, so that a spare is the same thing."""
+
+import gc
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from rayresume.core.messages import Answer, Boundary, Failure, Open, RunRef, StageStatus, Step
+from rayresume.core.runner import RunnerInfo, WorkerConfig
+from rayresume.errors import RayResumeError
+from rayresume.journal.recorder import ActivationRecorder
+from rayresume.kernels.environment import WORKER_ENV, skip_gpu_imports
+from rayresume.model.loader.source import ModelSource
+from rayresume.storage.store import Store, open_store
+from rayresume.worker.stage import Stage
+
+RECORD_EVERY = 1.0  # seconds
+QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+class ActorLocation(NamedTuple):
+    pid: int
+    node: str
+    host: str
+    ip: str
+    gpus: str  # as CUDA_VISIBLE_DEVICES
+    port: int  # was free a moment ago
+
+
+class StageSpec(NamedTuple):
+    """All that makes an actor one rank of one stage."""
+
+    stage: int
+    source: ModelSource
+    placement: WorkerConfig
+    output: str | None  # the boundary that it records
+    gpus: str | None  # None: run on the CPU
+    storage_options: dict[str, Any] | None
+
+
+# No method is async, and steps share one thread, or Ray would reorder them. Pings must never wait behind anything.
+@ray.remote(max_restarts=0, max_task_retries=0, num_cpus=0, concurrency_groups={"pings": 1, "store": 2})
+class StageActor:
+    def __init__(self) -> None:
+        self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Ray gives an actor without CPUs one thread. A spare must not wake CUDA before it knows which GPU is its own.
+        os.environ |= {"OMP_NUM_THREADS": str(self._cores), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        for name, value in (QUIET | WORKER_ENV).items():
+            os.environ.setdefault(name, value)
+        skip_gpu_imports()
+        self._stage: Stage | None = None
+
+    @property
+    def stage(self) -> Stage:
+        assert self._stage is not None
+        return self._stage
+
+    @ray.method(concurrency_group="pings")
+    def location(self) -> ActorLocation:
+        ip = ray.util.get_node_ip_address()
+        with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+            probe.bind((ip, 0))
+            port = probe.getsockname()[1]
+        node = ray.get_runtime_context().get_node_id()
+        return ActorLocation(os.getpid(), node, socket.gethostname(), ip, ",".join(map(str, ray.get_gpu_ids())), port)
+
+    def warm_up(self, source: ModelSource) -> None:
+        with _importing():
+            from rayresume.worker import loading as stage
+
+            stage.warm_up(source)
+
+    def load(self, spec: StageSpec) -> RunnerInfo | RayResumeError:
+        """Returns, and doesn't raise, an error that is meant for the user."""
+        if spec.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpus
+        with _importing():
+            import torch
+
+            from rayresume.worker.loading import load
+
+        placement = spec.placement
+        if spec.gpus is not None and torch.cuda.is_available():
+            placement = replace(placement, device="cuda")
+        try:
+            compute = load(spec.source, placement)
+        except RayResumeError as error:
+            return RayResumeError(str(error)) if len(error.args) != 1 else error
+
+        @lru_cache(maxsize=64)
+        def stores(run: RunRef) -> Store:
+            return open_store(run.url, spec.storage_options)
+
+        gc.freeze()  # or each full collection walks the whole model, in the middle of a step
+        writer = f"{spec.stage}-{secrets.token_hex(6)}"
+        self._stage = Stage(spec.stage, compute, stores, spec.output, writer, self._cores, placement.world_size)
+        if self._stage.recorder:
+            threading.Thread(target=_keep_writing, args=[self._stage.recorder], daemon=True).start()
+        if spec.gpus is not None and placement.device == "cpu":
+            note = "Ray assigned GPUs, but torch finds no CUDA device there, so the stages run on CPUs."
+            return replace(compute.info, notes=(*compute.info.notes, note))
+        return compute.info
+
+    def step(self, step: Step, upstream: list[Any]) -> Answer:
+        """`upstream` holds a ref, so that Ray doesn't wait for it in the way of every later call."""
+
+        def fetch() -> Boundary | Failure | None:
+            while upstream and step.epoch >= self.stage.epoch:
+                try:
+                    return ray.get(upstream[0], timeout=0.1)
+                except GetTimeoutError:
+                    continue
+                except RayError as error:
+                    return Failure(self.stage.index - 1, "upstream", str(error))
+            return Failure(self.stage.index, "stale") if upstream else None
+
+        return self.stage.step(step, fetch)
+
+    def sync(self, epoch: int, census: list[Open], sharing: int) -> dict[int, int]:
+        return self.stage.sync(epoch, census, sharing)
+
+    @ray.method(concurrency_group="pings")
+    def ping(self, epoch: int) -> StageStatus:
+        return self._stage.ping(epoch) if self._stage else StageStatus()
+
+    @ray.method(concurrency_group="store")
+    def flush(self) -> None:
+        if self._stage:
+            self._stage.flush()
+
+    @ray.method(concurrency_group="store")
+    def sees(self, run: RunRef) -> bool:
+        return self.stage.sees(run)
+
+    @ray.method(concurrency_group="store")
+    def forget(self, run: RunRef) -> None:
+        self.stage.forget(run)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Torch and transformers make many objects and next to no garbage. Spare the collector the search."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _keep_writing(recorder: ActivationRecorder) -> None:
+    while True:
+        recorder.due.wait(RECORD_EVERY)
+        try:
+            recorder.flush()
+        except Exception:  # activations are a cache: losing some must not end the writing of the rest
+            logging.getLogger("rayresume").exception("Could not record activations.")

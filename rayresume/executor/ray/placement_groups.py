@@ -1,0 +1,36 @@
+"""Placement groups that don't outlive their driver.
+
+Ray removes a group when its job ends. A driver that is a named actor, as a server's is, may die long before that, and
+its groups would keep the GPUs from its successor. So they bear its name, and the successor removes them.
+"""
+
+import contextlib
+import secrets
+from typing import Any
+
+import ray
+
+PREFIX = "rayresume-"
+MIN_CPU = 0.01  # of a CPU: lets actors share a core, and keeps them off a head that offers none
+
+
+def reserve(bundles: list[dict[str, float]]) -> Any:
+    context = ray.get_runtime_context()
+    owner = context.get_actor_name() if context.worker.mode == ray.WORKER_MODE else None
+    return ray.util.placement_group(bundles, "STRICT_PACK", f"{PREFIX}{secrets.token_hex(6)}@{owner}" if owner else "")
+
+
+def release_orphans() -> None:
+    for table in ray.util.placement_group_table().values():
+        name, _, owner = table["name"].partition("@")
+        if name.startswith(PREFIX) and owner and table["state"] != "REMOVED" and not _lives(owner):
+            with contextlib.suppress(ValueError):  # it is of another namespace
+                ray.util.remove_placement_group(ray.util.get_placement_group(table["name"]))
+
+
+def _lives(actor: str) -> bool:
+    try:
+        ray.get_actor(actor)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""How the CPU kernels are compiled and cached.
+
+A kernel takes plain numbers: tensors are passed by address, which makes a call cost under a microsecond.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+# Numba's cache watches only the file that defines a function, and these files' code is compiled into every kernel.
+_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py")
+_SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
+
+
+def _features() -> set[str]:
+    listed = numba.config.CPU_FEATURES
+    return set((llvm.get_host_cpu_features().flatten() if listed is None else listed).split(","))
+
+
+def _obstacle() -> str | None:
+    if numba.config.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
+    if not (llvm.get_process_triple().startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _features()):
+        return "this CPU has neither AVX2 nor NEON"
+    return None
+
+
+OBSTACLE = _obstacle()  # why the kernels can't run here, if they can't
+WIDE = OBSTACLE is None and "+avx512f" in _features()
+
+# For functions that only kernels call.
+inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and keep the result on disk where there is room for it."""
+    function.__qualname__ += f"_{_SOURCES[:8]}"
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # no writable folder
+        return numba.njit(**options)(function)
+
+
+def call_named(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)

@@ -1,0 +1,90 @@
+"""Where the rows of an unpadded micro-batch lie in the paged cache."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rayresume.core.runner import BLOCK_SIZE, blocks_for
+
+TILE = 32  # most queries that attend together
+
+
+class Tiles(NamedTuple):
+    """Runs of consecutive rows of one span, which read the same blocks."""
+
+    span: NDArray[np.int64]
+    row: NDArray[np.int64]  # the first, in the batch
+    position: NDArray[np.int64]  # the first, in the sequence
+    length: NDArray[np.int64]
+
+
+class AttentionMetadata:
+    """Built once a step and shared by all layers. Span `i` is positions `starts[i]..stops[i]` of a sequence.
+
+    `tables[i]` lists that sequence's blocks from position 0 on. All indices are worked out on the host, so that
+    no layer has to wait for the device.
+    """
+
+    def __init__(
+        self,
+        starts: Sequence[int],
+        stops: Sequence[int],
+        tables: Sequence[Sequence[int]],
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.device = torch.device(device)
+        self.host_tables = np.zeros((len(tables), blocks_for(max(stops))), np.int64)
+        positions: list[int] = []
+        tiles: list[tuple[int, int, int, int]] = []
+        for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
+            blocks = blocks_for(stop)
+            if len(table) < blocks or not 0 <= start <= stop:
+                raise ValueError(f"positions {start}..{stop} do not fit in {len(table)} blocks")
+            self.host_tables[span, :blocks] = table[:blocks]
+            for position in range(start, stop, TILE):
+                tiles.append((span, len(positions) + position - start, position, min(stop - position, TILE)))
+            positions += range(start, stop)
+        self.size, self.longest_tile = len(positions), max((tile[3] for tile in tiles), default=0)
+        self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative block counts as a huge one
+        self.host_positions = np.array(positions, np.int64)
+        self.host_tiles = np.array(list(zip(*tiles, strict=True)), np.int64).reshape(4, -1)
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        """`[rows]`: each row's position in its sequence."""
+        return self.upload(self.host_positions)
+
+    @cached_property
+    def slots(self) -> torch.Tensor:
+        """`[rows]`: each row's block times `BLOCK_SIZE`, plus its place in that block."""
+        tiles, positions = Tiles(*self.host_tiles), self.host_positions
+        blocks = self.host_tables[np.repeat(tiles.span, tiles.length), positions // BLOCK_SIZE]
+        return self.upload(blocks * BLOCK_SIZE + positions % BLOCK_SIZE)
+
+    @cached_property
+    def tables(self) -> torch.Tensor:
+        """`[spans, blocks]`, padded with zeros."""
+        return self.upload(self.host_tables)
+
+    @cached_property
+    def tiles(self) -> torch.Tensor:
+        """`[4, tiles]`: the fields of `Tiles`."""
+        return self.upload(self.host_tiles)
+
+    @cached_property
+    def addresses(self) -> tuple[int, int, int, int]:
+        """On the host: of the tiles and of the tables, each followed by its width."""
+        tiles, tables = self.host_tiles, self.host_tables
+        return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1]
+
+    def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
+        if self.device.type == "cuda" and torch.cuda.is_available():
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)

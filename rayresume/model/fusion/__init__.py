@@ -1,0 +1,1 @@
+"""Puts a model's own code on our kernels."""

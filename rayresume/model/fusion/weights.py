@@ -1,0 +1,134 @@
+"""Packs a model's matrices, and leaves stand-ins through which its own code reaches the linear kernel."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from rayresume.kernels.cpu.linear import FORMS, Arena, Panels
+
+
+class PackedWeight:
+    """Acts as a float32 matrix, or a stack of them. Any use that the kernel doesn't serve gets a widened copy."""
+
+    dtype, device, requires_grad = torch.float32, torch.device("cpu"), False
+
+    def __init__(self, panels: list[Panels], shape: torch.Size, transposed: bool) -> None:
+        self.panels, self.shape, self.ndim = panels, shape, len(shape)
+        self.transposed = transposed  # lies as [depth, width]
+
+    def widened(self) -> torch.Tensor:
+        stack = torch.stack([panels.rows(torch.arange(panels.width)) for panels in self.panels])
+        return (stack.mT if self.transposed else stack).reshape(self.shape)
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> "PackedWeight | torch.Tensor":
+        empty = torch.empty(0, dtype=self.dtype)
+        return self if empty.to(*args, **kwargs) is empty else self.widened().to(*args, **kwargs)
+
+    type = to
+
+    def float(self) -> "PackedWeight":
+        return self
+
+    def __getitem__(self, index: Any) -> "PackedWeight | torch.Tensor":
+        if self.ndim == 3 and (isinstance(index, int) or (isinstance(index, torch.Tensor) and index.ndim == 0)):
+            return PackedWeight([self.panels[index]], self.shape[1:], self.transposed)
+        return self.widened()[index]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.widened(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call := served(function, args, kwargs or {}):
+            return call()
+        return function(*_widen(args), **{name: _widen(value) for name, value in (kwargs or {}).items()})
+
+
+def _widen(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_widen, value))
+    return value.widened() if isinstance(value, PackedWeight) else value
+
+
+def _define(name: str) -> None:
+    apply = getattr(operator, name)
+    setattr(PackedWeight, f"__{name}__", lambda self, other: apply(self.widened(), _widen(other)))
+    setattr(PackedWeight, f"__r{name}__", lambda self, other: apply(other, self.widened()))
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+    _define(_name)
+
+
+def served(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], torch.Tensor] | None:
+    """The kernel call that stands for this torch call, if there is one."""
+    match getattr(function, "__name__", ""), args:
+        case "linear", (torch.Tensor() as x, PackedWeight(ndim=2, transposed=False) as weight, *rest):
+            bias = rest[0] if rest else kwargs.get("bias")
+        case "addmm", (torch.Tensor(ndim=1) as bias, x, PackedWeight(ndim=2, transposed=True) as weight) if not kwargs:
+            pass
+        case "matmul" | "__matmul__", (x, PackedWeight(ndim=2, transposed=True) as weight) if not kwargs:
+            bias = None
+        case "embedding", (x, PackedWeight(ndim=2, transposed=False) as weight) if function is functional.embedding:
+            return None if kwargs.get("max_norm") else lambda: weight.panels[0].rows(x)
+        case _:
+            return None
+    return lambda: weight.panels[0].linear(x, bias)
+
+
+def pack_weights(model: nn.Module) -> None:
+    """Pack every matrix once, however many modules share it, and free it before the next."""
+    owners: dict[Any, list[tuple[nn.Module, str]]] = defaultdict(list)
+    size = 0
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if _packable(module, name, weight):
+                key = (weight.data_ptr(), weight.shape, weight.stride(), _transposed(module))
+                size += 0 if key in owners else sum(map(Panels.size_of, _matrices(module, weight)))
+                owners[key].append((module, name))
+    arena = Arena(size)
+    storages = [weight.untyped_storage().data_ptr() for weight in model.parameters()]
+    for group in owners.values():
+        module, name = group[0]
+        weight = getattr(module, name)
+        matrices, alone = _matrices(module, weight), storages.count(weight.untyped_storage().data_ptr()) == 1
+        panels = [Panels.pack(matrix, arena, consume=alone) for matrix in matrices]
+        packed = PackedWeight(panels, weight.shape, _transposed(module))
+        # As a parameter, the bytes are still counted among the model's.
+        data = nn.Parameter(panels[0].data.as_strided((sum(len(p.data) for p in panels),), (1,)), requires_grad=False)
+        for module, name in group:
+            delattr(module, name)
+            setattr(module, name, packed)
+            module.register_parameter(f"packed_{name}", data)
+
+
+def _packable(module: nn.Module, name: str, weight: torch.Tensor) -> bool:
+    if type(weight) is not nn.Parameter or weight.dtype not in FORMS or not weight.is_cpu or not weight.numel():
+        return False
+    if hasattr(module, "is_transposed"):  # transformers' fused experts
+        return weight.ndim == 3
+    return weight.ndim == 2 and name == "weight" and "Norm" not in type(module).__name__
+
+
+def _transposed(module: nn.Module) -> bool:
+    return isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
+
+
+def _matrices(module: nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:
+    """Each as `[width, depth]`."""
+    weight = weight.detach().mT if _transposed(module) else weight.detach()
+    return list(weight) if weight.ndim == 3 else [weight]

@@ -1,0 +1,1 @@
+"""A model's files, and the weights of some of its layers."""

@@ -1,0 +1,76 @@
+"""A model's files in a local folder, and what every other place for them must offer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rayresume.errors import ModelError
+
+
+class Files:
+    """Plain data that can travel to another node. Every failure is a rayresume error that names the file."""
+
+    @property
+    def name(self) -> str:
+        """Where the files are, without credentials."""
+        raise NotImplementedError
+
+    def path(self, file: str) -> Path:
+        """The whole file on this node, fetched if need be."""
+        raise NotImplementedError
+
+    def bundle(self, files: Iterable[str]) -> None:
+        """Have `path` put these files in one folder, as transformers needs its config and tokenizer."""
+
+    def size(self, file: str) -> int:
+        return self.path(file).stat().st_size
+
+    def stamp(self, file: str) -> str:
+        """Changes whenever the file is written, and costs no reading."""
+        status = self.path(file).stat()
+        return f"{status.st_size}-{status.st_mtime_ns}"
+
+    def peek(self, file: str, start: int, stop: int) -> bytes:
+        """A few bytes, such as a header, fetching as little else as possible."""
+        with self.path(file).open("rb") as stream:
+            stream.seek(start)
+            return stream.read(stop - start)
+
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        with self.path(file).open("rb") as stream:
+            stream.seek(start)
+            if stream.readinto(buffer) != len(buffer):
+                raise self.error(file, "is truncated")
+
+    def error(self, file: str, problem: str) -> ModelError:
+        return ModelError(f"{file} of {self.name} {problem}.")
+
+
+@dataclass(frozen=True)
+class LocalFiles(Files):
+    root: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.root)
+
+    def listing(self) -> set[str]:
+        try:
+            return {path.name for path in self.root.iterdir()}
+        except NotADirectoryError:
+            raise ModelError(f"{self.name} is a file. Give the folder that holds the model's config.json.") from None
+        except FileNotFoundError:
+            raise ModelError(f"The model folder {self.name} does not exist.") from None
+        except OSError as error:
+            raise ModelError(f"The model folder {self.name} can't be read: {error.strerror}.") from None
+
+    def path(self, file: str) -> Path:
+        path = self.root / file
+        try:
+            path.open("rb").close()
+        except FileNotFoundError:
+            hint = "" if self.root.exists() else ", as the folder is not on this node. Use a shared folder or a URL"
+            raise self.error(file, f"is missing{hint}") from None
+        except OSError as error:
+            raise self.error(file, f"can't be read: {error.strerror}") from None
+        return path

@@ -1,0 +1,144 @@
+"""A model's files on the Hugging Face Hub, pinned to a commit and kept in the Hub's own cache."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
+
+from rayresume.errors import ModelError, StoreError
+from rayresume.model.loader.files import Files
+
+log = logging.getLogger("rayresume")
+
+TIMEOUT = 10.0
+UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+@dataclass(frozen=True)
+class HubFiles(Files):
+    repo: str
+    commit: str
+
+    @property
+    def name(self) -> str:
+        return self.repo
+
+    def path(self, file: str) -> Path:
+        if cached := self._cached(file):
+            return cached
+        log.debug("Downloading %s of %s", file, self.repo)
+        with self._explained(file):
+            return Path(hub.hf_hub_download(self.repo, file, revision=self.commit, tqdm_class=_NoBar))
+
+    def size(self, file: str) -> int:
+        if self._cached(file):
+            return super().size(file)
+        with self._explained(file):
+            return hub.get_hf_file_metadata(self._url(file), timeout=TIMEOUT).size or super().size(file)
+
+    def peek(self, file: str, start: int, stop: int) -> bytes:
+        if not self._cached(file):
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+            with (
+                self._explained(file),
+                hub.get_session().stream("GET", self._url(file), headers=headers, timeout=TIMEOUT) as response,
+            ):
+                hf_raise_for_status(response)
+                if response.status_code == 206:  # a mirror may ignore the range
+                    return response.read()
+        return super().peek(file, start, stop)
+
+    def _url(self, file: str) -> str:
+        return hub.hf_hub_url(self.repo, file, revision=self.commit)
+
+    def _cached(self, file: str) -> Path | None:
+        path = _cache(self.repo) / "snapshots" / self.commit / file
+        return path if path.is_file() else None
+
+    @contextmanager
+    def _explained(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise _gated(self.repo) from None
+        except errors.RepositoryNotFoundError:
+            raise _unknown(self.repo) from None
+        except errors.RemoteEntryNotFoundError:
+            raise self.error(file, "is missing") from None
+        except (httpx2.HTTPError, OSError) as error:
+            answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (401, 403):
+                raise self.error(file, f"was refused ({_reason(answer)}). Check that HF_TOKEN may read it") from None
+            if hub.is_offline_mode():
+                raise self.error(file, "is not in this node's cache, and HF_HUB_OFFLINE is set") from None
+            raise StoreError(f"{file} of {self.repo} could not be downloaded: {_reason(error)}.") from error
+
+
+def pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
+    """The commit that `revision` means now, and its files. Without the Hub, the cache answers."""
+    ref = _cache(repo) / "refs" / (revision or "main")
+    try:
+        info = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT)
+    except errors.GatedRepoError:
+        raise _gated(repo) from None
+    except errors.HFValidationError:
+        raise _unknown(repo) from None
+    except (errors.HfHubHTTPError, *UNREACHABLE) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        commit = ref.read_text().strip() if ref.is_file() else revision or "main"
+        snapshot = _cache(repo) / "snapshots" / commit
+        if status != 404 and snapshot.is_dir():
+            log.debug("Using the cached %s: %s", repo, _reason(error))
+            return HubFiles(repo, commit), {path.name for path in snapshot.iterdir()}
+        if status == 404 and revision and not isinstance(error, errors.RepositoryNotFoundError):
+            raise ModelError(f"{repo} has no revision {revision!r} on the Hugging Face Hub.") from None
+        if status in (401, 403, 404):
+            raise _unknown(repo) from None
+        raise ModelError(
+            f"{repo} is neither a folder nor in the Hugging Face cache, and the Hub can't be reached: {_reason(error)}."
+        ) from None
+    assert info.sha
+    if revision != info.sha and not (ref.is_file() and ref.read_text() == info.sha):
+        # Downloads by commit leave no ref, and an offline run needs one. The cache may be read-only.
+        with suppress(OSError):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(info.sha)
+    return HubFiles(repo, info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+
+
+def _cache(repo: str) -> Path:
+    return Path(hub.constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *repo.split("/")])
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"HTTP {error.response.status_code}"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _gated(repo: str) -> ModelError:
+    return ModelError(
+        f"{repo} is a gated model. Ask for access at {hub.constants.ENDPOINT}/{repo}, "
+        "then set HF_TOKEN or run `hf auth login` on every node."
+    )
+
+
+def _unknown(repo: str) -> ModelError:
+    return ModelError(
+        f"{repo} is neither a folder nor a model on the Hugging Face Hub. "
+        "Check the spelling; a private model needs HF_TOKEN on every node."
+    )

@@ -1,0 +1,137 @@
+"""Loads the weights of some layers, and no others, through the stock `from_pretrained`."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rayresume.errors import ModelError, RayResumeError
+from rayresume.model.split.architecture import Architecture, quiet
+from rayresume.model.split.parallel_plan import splits_experts
+from rayresume.model.split.pruning import MissingModule, children, fill_with_dummies, named_tensors, prune
+from rayresume.model.transformers_private import on_own_mesh
+
+HALVES = (torch.bfloat16, torch.float16)
+BIAS_TABLE = "relative_attention_bias"
+
+
+def load_layers(
+    architecture: Architecture,
+    layers: range,
+    tensors: Mapping[str, Any],
+    dtype: torch.dtype,
+    device: torch.device,
+    narrow: bool = False,
+    ranks: int = 1,
+    **options: Any,
+) -> Any:
+    """The model, with all but `layers` and what they need put outside.
+
+    With `narrow`, matrices that the checkpoint has in 16 bits stay so, for `optimize` to widen as it computes.
+    """
+    base, shares = type(architecture.model), architecture.divide(layers)
+    needed = frozenset().union(*(stack.needed(own) for stack, own in shares))
+    runnable = [stack.path for stack, _ in shares]
+    tables = _bias_tables(architecture, layers)
+
+    def stored(name: str) -> Any:
+        prefix = f"{base.base_model_prefix}."
+        return next((tensors[key] for key in (name, name.removeprefix(prefix), prefix + name) if key in tensors), None)
+
+    def initialize(self: Any, config: Any, **kwargs: Any) -> None:
+        base.__init__(self, config, **kwargs)
+        ties = _ties(self.all_tied_weights_keys, needed, lambda name: stored(name) is not None)
+        prune(self, needed | {*ties.values()} | {f"{path}.weight" for path in tables}, runnable)
+        kept = dict(named_tensors(self))
+        self.all_tied_weights_keys = {target: source for target, source in ties.items() if target in kept}
+        for name, parameter in self.named_parameters() if narrow else ():
+            if parameter.ndim > 1:
+                found = stored(name)
+                kind = architecture.dtype if found is None else found.dtype
+                parameter.data = parameter.data.to(kind if kind in HALVES else parameter.dtype)
+
+    # Under another module's name it would count as custom code, whose keys are not renamed.
+    attributes = {"__init__": initialize, "__module__": base.__module__}
+    if ranks > 1:
+        sharding, options["distributed_config"] = on_own_mesh(device, ranks, splits_experts(architecture, ranks))
+        attributes |= sharding
+    elif device.type != "cpu":
+        options["device_map"] = {"": device}
+    pruned: Any = type(base.__name__, (base,), attributes)
+    try:
+        with quiet():
+            model, report = pruned.from_pretrained(
+                None,
+                config=architecture.config,
+                state_dict=dict(tensors),
+                dtype=dtype,
+                use_kernels=False,
+                ignore_mismatched_sizes=True,  # so that they are reported, and named below
+                output_loading_info=True,
+                **options,
+            )
+    except (RayResumeError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except (ImportError, ValueError, RuntimeError, NotImplementedError) as error:
+        raise ModelError(f"The checkpoint can't be loaded on {device.type}: {error}") from error
+    _require_whole(report)
+    _unshare(model, architecture.model)
+
+    for table, attention in tables.items():
+        first = model.get_submodule(attention)
+        setattr(first, BIAS_TABLE, model.get_submodule(table))
+        first.has_relative_attention_bias = True
+    prune(model, needed | {f"{path}.{BIAS_TABLE}" for path in tables.values()}, runnable)
+    for name, module in model.named_modules():
+        if isinstance(module, MissingModule) and name.rpartition(".")[0] not in runnable:
+            fill_with_dummies(module, torch.nan, dtype, device)  # if a result did depend on them, it would show
+    return model.requires_grad_(False)
+
+
+def _unshare(model: nn.Module, other: nn.Module) -> None:
+    """Some models hold one of transformers' global activation modules, which tuning must not change for all."""
+    shared = set(other.modules())
+    for module in list(model.modules()):
+        for name, child in children(module):
+            if child in shared:
+                setattr(module, name, copy.deepcopy(child))
+
+
+def _ties(ties: Mapping[str, str], needed: Collection[str], is_stored: Callable[[str], bool]) -> dict[str, str]:
+    """For each needed tensor that is tied, the one to load it from."""
+    groups = defaultdict(list)
+    for target, source in ties.items():
+        groups[source].append(target)
+    chosen = {}
+    for source, targets in groups.items():
+        first = next(filter(is_stored, [source, *targets]), source)
+        for name in [source, *targets]:
+            if name in needed and name != first and (first in needed or not is_stored(name)):
+                chosen[name] = first
+    return chosen
+
+
+def _bias_tables(architecture: Architecture, layers: range) -> dict[str, str]:
+    """T5's first block computes the position bias for all. A later stage's first block needs its table."""
+    tables = {}
+    for stack, own in architecture.divide(layers):
+        if own and own.start:
+            first: nn.Module = architecture.model.get_submodule(f"{stack.path}.0")
+            for name, _ in first.named_modules():
+                path, _, last = name.rpartition(".")
+                attention = f"{stack.path}.{own.start}.{path}"
+                if last == BIAS_TABLE and not hasattr(architecture.model.get_submodule(attention), BIAS_TABLE):
+                    tables[f"{stack.path}.0.{name}"] = attention
+    return tables
+
+
+def _require_whole(report: Mapping[str, Any]) -> None:
+    """transformers would fill these in at random."""
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise ModelError(f"The checkpoint lacks {', '.join(missing[:5])}{more}.")
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise ModelError(f"The checkpoint's {name} has the shape {list(found)}, but the config says {list(expected)}.")

@@ -1,0 +1,185 @@
+"""A model's files at an fsspec URL, read by byte range through a cache on this node's disk."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from rayresume.errors import MissingObjectError, ModelError, StoreError, StoreRefusedError
+from rayresume.model.loader.files import Files
+from rayresume.storage.urls import Url
+
+log = logging.getLogger("rayresume")
+
+CONNECTIONS = 16
+SMALLEST_PART, LARGEST_PART = 2**20, 2**24
+LOCK_SECONDS = 3600
+
+
+@dataclass
+class RemoteFiles(Files):
+    url: Url
+    _stamps: dict[str, str] = field(default_factory=dict)  # as last seen
+    _bundle: dict[str, str] = field(default_factory=dict)  # the files that share a folder, with their first stamps
+    _ranges: bool = True
+    # Stands in for a version where the server tells none. The cache then serves this opening only.
+    _nonce: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def name(self) -> str:
+        return str(self.url).removesuffix("/")
+
+    def listing(self, candidates: Iterable[str]) -> set[str]:
+        """The names of the files. A web server has no list, so it is asked for each of `candidates`."""
+        try:
+            names = self._probe(list(candidates)) if self.url.is_web else self.url.names()
+        except MissingObjectError:
+            names = set()
+        except StoreError as error:
+            raise ModelError(str(error)) from None
+        if not names:
+            raise ModelError(f"There is no model at {self.name}: the URL must be that of a folder with a config.json.")
+        return names
+
+    def bundle(self, files: Iterable[str]) -> None:
+        files = list(files)
+        self._bundle = dict(zip(files, _pool(os.getpid()).map(self.stamp, files), strict=True))
+        if self.url.is_web and len(self.peek(files[0], 0, 1)) > 1:
+            log.warning("%s serves no byte ranges, so every node downloads whole files.", self.name)
+            self._ranges = False
+
+    def stamp(self, file: str) -> str:
+        with self._explained(file):
+            size, version = (self.url / file).status()
+        self._stamps[file] = f"{'' if size is None else size}:{version or self._nonce}"
+        return self._stamps[file]
+
+    def size(self, file: str) -> int:
+        return self._stated_size(file) or super().size(file)
+
+    def path(self, file: str) -> Path:
+        path = self._folder(file) / file
+        if not path.exists():
+            with self._explained(file):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):  # stages on one node download it once
+                    if not path.exists():
+                        self._download(file, path)
+        return path
+
+    def peek(self, file: str, start: int, stop: int) -> bytes:
+        if not self._ranges:
+            return super().peek(file, start, stop)
+        with self._explained(file):
+            return (self.url / file).read(start, stop)
+
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        if not self._ranges:
+            return super().read_into(file, start, buffer)
+        # Parts in flight take memory of their own, so they stay a small share of the tensor.
+        step = min(max(len(buffer) // (8 * CONNECTIONS), SMALLEST_PART), LARGEST_PART)
+        parts = [(start + offset, buffer[offset : offset + step]) for offset in range(0, len(buffer), step)]
+        list(_pool(os.getpid()).map(lambda part: self._read_part(file, *part), parts))
+        return None
+
+    def _read_part(self, file: str, start: int, buffer: memoryview) -> None:
+        """A cached part ends with its checksum, so it needs no fsync: damage is a miss."""
+        path = self._folder(file) / f"{start}-{start + len(buffer)}"
+        with suppress(OSError), path.open("rb") as stream:
+            if stream.readinto(buffer) == len(buffer) and stream.read() == xxhash.xxh3_64_digest(buffer):
+                return
+        data = self.peek(file, start, start + len(buffer))
+        if len(data) != len(buffer):
+            raise self.error(file, "is truncated")
+        buffer[:] = data
+        try:
+            with _appearing(path) as temporary, temporary.open("wb") as stream:
+                stream.writelines([data, xxhash.xxh3_64_digest(data)])
+        except OSError as error:
+            _warn_once(f"Weights are not being cached in {_cache_root()}: {error.strerror}.")
+
+    def _download(self, file: str, path: Path) -> None:
+        expected = self._bundle.get(file) or self._stamps[file]
+        with _appearing(path) as temporary:
+            (self.url / file).download(temporary, self._stated_size(file))
+            if self.stamp(file) != expected:
+                raise self.error(file, "has changed since the model was opened")
+            with temporary.open("rb") as stream:
+                os.fsync(stream.fileno())
+
+    def _stated_size(self, file: str) -> int | None:
+        size = (self._stamps.get(file) or self.stamp(file)).partition(":")[0]
+        return int(size) if size else None
+
+    def _folder(self, file: str) -> Path:
+        """Named for the version, so that a checkpoint uploaded over another never meets the other's bytes."""
+        versions = self._bundle if file in self._bundle else {file: self._stamps.get(file) or self.stamp(file)}
+        return _cache_root() / xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
+
+    def _probe(self, files: list[str]) -> set[str]:
+        refusals = []
+
+        def exists(file: str) -> bool:
+            try:
+                (self.url / file).status()
+            except MissingObjectError:
+                return False
+            except StoreRefusedError as error:  # how a bucket that can't be listed says "missing"
+                refusals.append((files.index(file), error))
+                return False
+            return True
+
+        with ThreadPoolExecutor(len(files)) as pool:
+            found = {file for file, present in zip(files, pool.map(exists, files), strict=True) if present}
+        if refusals and not found:
+            raise min(refusals)[1]
+        return found
+
+    @contextmanager
+    def _explained(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except MissingObjectError:
+            raise self.error(file, "is missing") from None
+        except StoreRefusedError as error:
+            raise ModelError(str(error)) from None
+        except Timeout:
+            raise StoreError(f"Gave up waiting for another process to download {file} of {self.name}.") from None
+        except OSError as error:
+            problem = f"can't be kept in {_cache_root()}: {error.strerror}. Set RAYRESUME_CACHE to another folder"
+            raise self.error(file, problem) from None
+
+
+def _cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rayresume" / "models"
+    return Path(os.environ.get("RAYRESUME_CACHE") or default).expanduser()
+
+
+@contextmanager
+def _appearing(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """One a process, so that the bytes in flight stay bounded however many threads load."""
+    return ThreadPoolExecutor(CONNECTIONS, "rayresume-weights")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

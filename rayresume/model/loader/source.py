@@ -1,0 +1,198 @@
+"""Where a model comes from: a Hub id, a folder or a URL. Opening one imports neither torch nor transformers."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from rayresume.core.request import Json
+from rayresume.errors import ModelError, UsageError
+from rayresume.model.loader.files import Files, LocalFiles
+from rayresume.model.loader.weights_layout import fingerprint
+from rayresume.storage.urls import Url, local_path
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from rayresume.model.loader.weights import LazyTensor
+
+CONFIGS = ("config.json", "adapter_config.json")
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json", "vocab.txt"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "prophetnet.tokenizer"),
+)
+# What describes a model, apart from its weights. Named in full because a web server lists no files.
+DESCRIPTIONS = (
+    *(*CONFIGS, *VOCABULARIES, "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes"),
+    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "emoji.json", "dict.txt"),
+)
+CODE = (".py", ".tiktoken")
+# In order of preference
+WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
+GENERATION_FIELDS = re.compile(
+    r"(bos|eos|pad|decoder_start|forced_bos|forced_eos)_token_id|(max|min)_(length|new_tokens)|do_sample|temperature"
+    r"|(top|min|typical)_p|top_k|num_(beams|beam_groups|return_sequences)|early_stopping|bad_words_ids"
+    r"|(length|diversity|repetition)_penalty|(encoder_)?no_repeat_ngram_size|(begin_)?suppress_tokens"
+)
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+FINGERPRINT_READS = 4096
+THREADS = 16
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's content, pinned. Small and picklable, so that the driver opens it once and sends it to the stages."""
+
+    name: str
+    digest: str
+    trust_remote_code: bool
+    _files: Files = field(repr=False, compare=False)
+    _descriptions: tuple[str, ...] = field(repr=False)
+    _weights: str | None = field(repr=False)  # the only weights file, or the index of several
+    _seals: Mapping[str, tuple[str, str]] = field(repr=False, compare=False)  # each file's stamp and hash
+
+    def has(self, file: str) -> bool:
+        return file in self._descriptions
+
+    def read_json(self, file: str) -> Json:
+        self._verify(file)
+        try:
+            value = json.loads(self._files.path(file).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise self._files.error(file, f"is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise self._files.error(file, "is not a JSON object")
+        return value
+
+    def folder(self, *, tokenizer: bool = True) -> Path:
+        """A folder on this node with the config, any trusted code and the tokenizer, for transformers to read."""
+        files = [file for file in self._descriptions if tokenizer or file in CONFIGS or file.endswith(CODE)]
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(self._verify, files))
+            paths = list(pool.map(self._files.path, files))
+        return paths[0].parent
+
+    def config(self) -> "PreTrainedConfig":
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        if not self.has("config.json"):
+            raise ModelError(f"{self.name} is an adapter, not a model: it has no config.json.")
+        stored = self.read_json("config.json")
+        kind, has_code = stored.get("model_type"), "AutoConfig" in (stored.get("auto_map") or ())
+        if not (isinstance(kind, str) and kind in CONFIG_MAPPING) and not (has_code and self.trust_remote_code):
+            if has_code:
+                raise ModelError(f"{self.name} brings its own code. Read it, then pass trust_remote_code=True.")
+            raise ModelError(f"{self.name} has the model_type {kind!r}, which the installed transformers doesn't know.")
+        folder = self.folder(tokenizer=False)
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # each config class validates in its own way
+            raise self._files.error("config.json", f"is invalid: {error}") from error
+
+    def generation_config(self) -> Json:
+        """The model's decoding defaults, which older models keep in config.json."""
+        if self.has("generation_config.json"):
+            return self.read_json("generation_config.json")
+        config = self.read_json("config.json")
+        fields = [*(config.get("text_config") or {}).items(), *config.items()]
+        return {name: value for name, value in fields if GENERATION_FIELDS.fullmatch(name) and value is not None}
+
+    def tensors(self) -> "dict[str, LazyTensor]":
+        """A `state_dict` for `from_pretrained`. A tensor is fetched when it is indexed, and not kept."""
+        from rayresume.model.loader.weights import lazy_tensors
+
+        return lazy_tensors(self._files, self._shards(), self._index(), self._verify)
+
+    def _index(self) -> dict[str, str] | None:
+        if not (self._weights and self._weights.endswith(".json")):
+            return None
+        index = self.read_json(self._weights).get("weight_map")
+        if not (index and isinstance(index, dict)):
+            raise self._files.error(self._weights, "has no weight_map")
+        for file in index.values():
+            if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+                raise self._files.error(self._weights, f"names the shard {file!r}, which is outside the model")
+        return index
+
+    def _shards(self) -> list[str]:
+        if self._weights is None:
+            raise ModelError(f"{self.name} has no weights: there is no model.safetensors, pytorch_model.bin or index.")
+        index = self._index()
+        return sorted(set(index.values())) if index else [self._weights]
+
+    def _hash(self, file: str, shards: int) -> str:
+        if self.has(file) or file.endswith(".json"):
+            return xxhash.xxh3_128_hexdigest(self._files.path(file).read_bytes())
+        with ThreadPoolExecutor(THREADS) as pool:
+            return fingerprint(self._files, file, FINGERPRINT_READS // shards + 1, pool)
+
+    def _verify(self, file: str) -> None:
+        """A replacement stage must not load a checkpoint that was overwritten since the run began."""
+        if file in self._seals:
+            stamp, content = self._seals[file]
+            shards = sum(not (self.has(other) or other.endswith(".json")) for other in self._seals)
+            if self._files.stamp(file) != stamp and self._hash(file, shards) != content:
+                raise self._files.error(file, "has changed since the model was opened, or differs between nodes")
+
+    def _sealed(self, shards: list[str]) -> "ModelSource":
+        files = sorted({*self._descriptions, *shards, *([self._weights] if shards and self._weights else [])})
+        with ThreadPoolExecutor(4) as pool:
+            seals = list(pool.map(lambda file: (self._files.stamp(file), self._hash(file, len(shards))), files))
+        digest = xxhash.xxh3_128_hexdigest(json.dumps([files, [content for _, content in seals]]).encode())
+        return replace(self, digest=digest, _seals=dict(zip(files, seals, strict=True)))
+
+
+def open_source(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    weights: bool = True,
+) -> ModelSource:
+    """Find a model or an adapter and pin its content. `weights=False` is for callers that need only the config."""
+    files, present, commit = _locate(model, revision, storage_options)
+    config = next((file for file in CONFIGS if file in present), None)
+    if config is None:
+        gguf = " GGUF files are not supported." if any(file.endswith(".gguf") for file in present) else ""
+        raise ModelError(f"{files.name} is not a transformers model: it has no config.json.{gguf}")
+    code = sorted(file for file in present if trust_remote_code and file.endswith(CODE) and "/" not in file)
+    descriptions = (*(file for file in DESCRIPTIONS if file in present), *code)
+    files.bundle(descriptions)
+    first = next((file for file in WEIGHTS if weights and file in present), None)
+    source = ModelSource(files.name, commit or "", trust_remote_code, files, descriptions, first, {})
+    source.read_json(config)  # a gated model lists its files, and refuses only here
+    shards = source._shards() if weights else []
+    return source if commit else source._sealed(shards)
+
+
+def _locate(
+    model: str | os.PathLike[str], revision: str | None, storage_options: Mapping[str, Any] | None
+) -> tuple[Files, set[str], str | None]:
+    """A model's files, the names of those present, and the commit if the place has such a thing."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise ModelError(f"The model must be a Hub id, a folder or a URL, not {model!r:.80}.")
+    text = os.fspath(model)
+    if text == model and HUB_ID.fullmatch(text) and not os.path.exists(text):  # noqa: PTH110 (never raises)
+        from rayresume.model.loader.hub import pin
+
+        hub, present = pin(text, revision)
+        return hub, present, hub.commit
+    if revision is not None:
+        raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
+    if path := local_path(text):
+        return LocalFiles(path), LocalFiles(path).listing(), None
+    from rayresume.model.loader.remote import RemoteFiles
+
+    remote = RemoteFiles(Url(text, dict(storage_options or {})))
+    return remote, remote.listing((*DESCRIPTIONS, *WEIGHTS)), None

@@ -1,0 +1,130 @@
+"""Text and chat messages to token ids and back."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rayresume.core.request import Json
+from rayresume.errors import ModelError, UsageError
+from rayresume.model.loader.source import VOCABULARIES, ModelSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PROBE = "Well , it isn't\n  café 😀."
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """A transformers tokenizer that several threads may use."""
+
+    def __init__(self, transformers: "PreTrainedTokenizerBase") -> None:
+        self.transformers = transformers
+        self._lock = threading.Lock()  # transformers reconfigures its backend on each call to encode
+        self._size = max(transformers.get_vocab().values()) + 1
+        self._pieces: dict[int, bytes] = {}
+        self._anchor = transformers.encode("a", add_special_tokens=False)
+
+        # A few classes rework what their backend decodes, so the shortcut has to prove itself.
+        self._backend = None
+        probe = [*transformers.encode(PROBE), *transformers.all_special_ids]
+        backend = getattr(transformers, "backend_tokenizer", None)
+        if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
+            self._backend = backend
+
+    def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        """A string's tokens, or those of chat messages followed by the start of the answer."""
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(
+                f"The prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
+            ) from None
+        with self._lock:  # a template writes its own special tokens
+            return self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text without special tokens. Models may have more logits than the tokenizer has tokens."""
+        return self._decode(ids, skip_special_tokens=True)
+
+    def piece(self, id: int) -> str:
+        """One token as it reads within a text, special or not. Part of a character reads like `\\xf0\\x9f`."""
+        return self.piece_bytes(id).decode(errors="backslashreplace")
+
+    def piece_bytes(self, id: int) -> bytes:
+        if id not in self._pieces:
+            # Alone, a SentencePiece token would lose its leading space.
+            before, after = (self._decode([*self._anchor, *ids], skip_special_tokens=False) for ids in ([], [id]))
+            text = after.removeprefix(before)
+            self._pieces[id] = (self._raw_bytes(id) if "\ufffd" in text else None) or text.encode()
+        return self._pieces[id]
+
+    def _raw_bytes(self, id: int) -> bytes | None:
+        token = self.transformers.convert_ids_to_tokens(id)
+        if match := BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return bytes(BYTE_OF[letter] for letter in token) if set(token) <= BYTE_OF.keys() else None
+
+    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)  # it skips unknown ids
+        known = [id for id in ids if id < self._size]
+        with self._lock:
+            return self.transformers.decode(
+                known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+            )
+
+    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not isinstance(messages, Sequence) or not messages:
+            raise UsageError("A chat prompt must be a list of at least one message.")
+        chat = [_checked(f"messages[{number}]", message) for number, message in enumerate(messages)]
+        if not self.transformers.chat_template:
+            raise UsageError("This model has no chat template. Give it a string instead of messages.")
+        try:
+            return self.transformers.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise UsageError(f"The model's chat template refused the messages: {error}") from None
+
+
+def _checked(where: str, message: Any) -> Json:
+    """A message with its content as one string. Given a list of parts, most templates print the list."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise UsageError(f"{where} must have a role and content, like {{'role': 'user', 'content': 'Hello'}}.")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list | tuple):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise UsageError(f"{where}.content has a part that is not text. Only text is supported.")
+        content = "\n".join(map(str, texts))
+    if not isinstance(content, str):
+        raise UsageError(f"{where}.content must be a string, not {content!r:.40}.")
+    return {**message, "content": content}
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer | None:
+    """The model's tokenizer, or None if it has none and takes only token ids."""
+    has_vocabulary = any(map(source.has, VOCABULARIES))
+    if not (has_vocabulary or source.has("tokenizer_config.json")):
+        return None
+    from transformers import AutoTokenizer
+
+    folder = source.folder()
+    try:
+        stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except Exception as error:  # the Rust backend raises plain Exceptions
+        raise ModelError(f"The tokenizer of {source.name} can't be loaded: {error}") from error
+    # Without a vocabulary file, transformers invents a tokenizer of little but special tokens. ByT5's is real.
+    if not has_vocabulary and len(stock) - len(stock.added_tokens_decoder) < 128:
+        return None
+    if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
+        stock.chat_template = source.read_json("chat_template.json").get("chat_template")
+    return Tokenizer(stock)

@@ -1,0 +1,87 @@
+"""A model's sizes, from its config alone."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from rayresume.core.shape import LayerShape, ModelShape
+from rayresume.model.split.architecture import Architecture
+
+UNBOUNDED = 1 << 15  # the length limit of a model that states none
+LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+
+
+def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
+    model, text = architecture.model, architecture.config.get_text_config(decoder=True)
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+    def count(names: Collection[str]) -> int:
+        return sum(sizes.get(name, 0) for name in names)
+
+    layers = [
+        _layer(
+            model.get_submodule(f"{stack.path}.{index}"), count(stack.needs[index]), text, stack is architecture.decoder
+        )
+        for stack, own in architecture.divide(range(architecture.size))
+        for index in own
+    ]
+    cuts = architecture.cuts if splits else (0,)
+    dtype = architecture.dtype or torch.float32
+    return ModelShape(
+        model_type=architecture.model_type,
+        layers=tuple(layers),
+        embedding_parameters=count((architecture.encoder or architecture.decoder).entry),
+        head_parameters=count(architecture.decoder.exit),
+        tied=bool(model.all_tied_weights_keys.keys() & architecture.decoder.exit),
+        boundary_values=-math.prod(architecture.decoder.shape),
+        vocab_size=model.get_input_embeddings().weight.shape[0],
+        max_length=_max_length(model, text),
+        dtype=str(dtype).removeprefix("torch."),
+        parameter_bytes=_quantized_bits(architecture.quantization) / 8 if architecture.quantization else dtype.itemsize,
+        encoder_layers=architecture.encoder_layers,
+        cuts=None if len(cuts) == architecture.size else cuts,
+    )
+
+
+def _layer(layer: nn.Module, parameters: int, config: Any, caches: bool) -> LayerShape:
+    """The cache's sizes are estimates for planning; a stage measures its own."""
+    idle = 0.0
+    for name, module in layer.named_modules():
+        if name.rpartition(".")[2] == "experts" and (weights := list(module.parameters())):
+            experts = len(module) if isinstance(module, nn.ModuleList) else len(weights[0])
+            idle += sum(each.numel() for each in weights) * (1 - _first(config, CHOSEN_EXPERTS, experts) / experts)
+    heads = _first(config, ["num_attention_heads"], 0)
+    convolved = sum(module.in_channels for module in layer.modules() if isinstance(module, nn.Conv1d))
+    if not (caches and heads) or (convolved and not any(hasattr(each, "is_causal") for each in layer.modules())):
+        kv = 0
+    elif latent := _first(config, ["kv_lora_rank"], 0):
+        kv = 2 * latent + config.qk_rope_head_dim
+    else:
+        kv_heads = 1 if getattr(config, "multi_query", False) else _first(config, ["num_key_value_heads"], heads)
+        kv = 2 * kv_heads * _first(config, ["head_dim", "d_kv"], config.hidden_size // heads)
+    state = _first(config, ["state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"], 0)
+    return LayerShape(parameters, parameters - round(idle), kv, convolved * (state + 4))
+
+
+def _quantized_bits(quantization: dict[str, Any]) -> int:
+    four = quantization.get("load_in_4bit") or "fp4" in str(quantization.get("quant_method"))
+    return quantization.get("bits") or (4 if four else 8)
+
+
+def _max_length(model: nn.Module, config: Any) -> int:
+    declared = [name for name in LENGTHS if hasattr(type(config), name)]  # T5's files have one that means nothing
+    length = _first(config, declared, UNBOUNDED)
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            length -= module.padding_idx + 1  # RoBERTa counts from there
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(length * rope.get("factor", 1)) if rope.get("rope_type") == "dynamic" else length
+
+
+def _first(config: Any, names: Collection[str], default: int) -> int:
+    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), default)

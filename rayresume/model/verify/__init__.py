@@ -1,0 +1,1 @@
+"""Which runner is known to give an architecture's right answers."""

@@ -1,0 +1,122 @@
+"""Compares a split model with the whole stock one, which decides how an architecture is run, if at all."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayresume.core.runner import CacheKind, WorkerConfig
+from rayresume.errors import ModelError
+from rayresume.model.split.architecture import Architecture, build, quiet, trace_architecture
+from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.support import Method, Support, UnpackableError
+from rayresume.model.verify.tiny import randomize, shrink
+
+LENGTH, PREFIX = 21, 4  # past a tiny copy's windows, and past one page
+TOLERANCE = 2e-4  # of the largest logit
+MOST_PARAMETERS = 200_000_000
+
+Assemble = Callable[[Architecture, Mapping[str, Any], WorkerConfig, Support], Any]  # builds the runner to check
+
+
+def check_tiny_copy(config: Any, assemble: Assemble, trust_remote_code: bool = False) -> Support:
+    """Judge an unknown architecture by a small random model that has all of its config's features."""
+    try:
+        with quiet():
+            fields = {name: value for name, value in config.to_dict().items() if name != "quantization_config"}
+            small = type(config).from_dict(shrink(fields) | {"dtype": "float32"})
+            small.name_or_path = config.name_or_path  # where remote code is found
+            architecture = trace_architecture(small, trust_remote_code)
+            if architecture.model.num_parameters() > MOST_PARAMETERS:
+                return Support(reason="it is not in the table, and no small copy of it could be made to check.")
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                model = build(small, trust_remote_code, attn_implementation="eager")
+            randomize(model)
+            return compare(model, architecture, model.state_dict(), assemble)
+    except ModelError as error:
+        return Support(reason=str(error))
+    except Exception as error:  # from the model's own code, so of any kind
+        return Support(reason=f"it is not in the table, and a small copy of it failed to run: {error!r:.200}")
+
+
+def compare(model: Any, architecture: Architecture, tensors: Mapping[str, Any], assemble: Assemble) -> Support:
+    """Find the fastest right methods with a cut wherever one is allowed, or failing that with no cut."""
+    comparison = Comparison(model, architecture, tensors, assemble)
+    split = comparison.best(architecture.cuts)
+    if split.packed or split.general or not split.splits:
+        return split
+    return comparison.best([0])._replace(reason=split.reason)
+
+
+class Comparison:
+    def __init__(self, model: Any, architecture: Architecture, tensors: Mapping[str, Any], assemble: Assemble) -> None:
+        self._architecture, self._tensors, self._assemble = architecture, tensors, assemble
+        self._prefix = PREFIX if architecture.encoder else 0
+        self._tokens = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
+        with quiet():
+            self._expected = [stock_logits(model, each, self._prefix) for each in self._tokens]
+
+    def best(self, cuts: Sequence[int]) -> Support:
+        support, reasons = Support(splits=len(cuts) > 1), []
+        for method in [Method.CHUNKED] if self._architecture.encoder else Method:
+            try:
+                exact = self.run(cuts, method)
+            except Exception as error:  # from the model's own code, so of any kind
+                reason = error.__cause__ if isinstance(error.__cause__, UnpackableError) else error
+                reasons.append(f"{method.value}: {' '.join(str(reason).split()):.120}")
+                continue
+            if method is not Method.PACKED:
+                support = support._replace(general=method)
+                break
+            support = support._replace(packed=True, exact=exact)
+        return support._replace(reason="; ".join(reasons))
+
+    def run(self, cuts: Sequence[int], method: Method, **placement: Any) -> bool:
+        """Raise unless every way to the logits gives the stock ones. Returns whether all gave the same bits."""
+        support = Support(packed=True) if method is Method.PACKED else Support(general=method)
+        stages = [
+            self._assemble(
+                self._architecture, self._tensors, WorkerConfig(range(*each), max_sequences=8, **placement), support
+            )
+            for each in pairwise([*cuts, self._architecture.size])
+        ]
+        seen: dict[tuple[int, int], Tensor] = {}
+        with quiet():
+            same = [self._step(stages, seen, *pieces) for pieces in self._script(stages)]
+        return all(same)
+
+    def _script(self, stages: Sequence[Any]) -> Iterator[list[tuple[int, int, int]]]:
+        """Micro-batches, as each span's sequence, start and stop."""
+        short = self._prefix + 1
+        yield [(0, 0, 7), (1, 0, short)]  # prefills, side by side
+        yield [(0, 7, 8), (1, short, 9)]  # a cached step beside a second chunk
+        yield [(1, 9, 10), (0, 8, 17)]
+        for stage in stages:
+            stage.fork(2, 0, 17)
+        yield [(0, 17, 18)]
+        yield [(2, 17, 20), (0, 18, 19)]
+        if all(stage.info.memory is not CacheKind.STATE for stage in stages):
+            yield [(0, 11, 13)]  # cut back, as after rejected drafts
+        yield [(1, 0, LENGTH)]  # a replay
+
+    def _step(self, stages: Sequence[Any], seen: dict[Any, Tensor], *pieces: tuple[int, int, int]) -> bool:
+        prefix, same = self._prefix, True
+        spans = [span_of(key, self._tokens[key % 2], start, stop, prefix + 1, prefix) for key, start, stop in pieces]
+        places = [(span.key % 2, at) for span in spans for at in range(span.stop - span.scored, span.stop)]
+        for (which, at), row in zip(places, logits(stages, spans), strict=True):
+            expected = self._expected[which][at - prefix]
+            if not (row - expected).abs().max() <= TOLERANCE * expected.abs().max():
+                raise ValueError(f"the logits differ at position {at}")
+            same &= torch.equal(seen.setdefault((which, at), row), row)
+        return same
+
+
+@torch.no_grad()
+def stock_logits(model: Any, tokens: Sequence[int], prefix: int = 0) -> Tensor:
+    """With no cache and no chunks: what the model was trained to give."""
+    ids = torch.tensor([tokens], device=model.device)
+    inputs = {"input_ids": ids[:, :prefix], "decoder_input_ids": ids[:, prefix:]} if prefix else {"input_ids": ids}
+    return model(**inputs, use_cache=False).logits[0]

@@ -1,0 +1,131 @@
+"""The `with` block: it takes over the module's calls and the signals that end a process, and gives them back."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from rayresume.errors import UsageError
+from rayresume.resumable.progress import Progress
+from rayresume.resumable.recorder import Recorder
+from rayresume.resumable.records import Shelf
+from rayresume.resumable.saver import Saver
+from rayresume.storage.store import open_store
+
+log = logging.getLogger("rayresume")
+
+# `Module.__call__` defers to this attribute, which is where `Module.compile` puts its work. Unlike a replaced
+# `forward` it is outside every hook, accelerate's included, and copies and pickles of the module leave it behind.
+_CALL = "_compiled_call_impl"
+
+
+@contextmanager
+def resumable(
+    module: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    every: float = 300,
+    keep: bool = False,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Iterator[None]:
+    """Record the module's finished calls, so that an interrupted script continues where it was when run again.
+
+    Args:
+        module: Any torch module. Call it, its parts or its `generate` inside the block, with gradients off.
+        directory: A folder or an fsspec URL for the records.
+        every: Seconds between saves; 0 saves after each call. Ctrl-C, SIGTERM and exceptions save too.
+        keep: Whether the records outlive a clean exit.
+        progress: Whether to show a bar on stderr.
+        storage_options: For fsspec.
+    """
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"resumable() takes a torch.nn.Module, not a {type(module).__name__}.")
+    if isinstance(every, bool) or not isinstance(every, int | float) or not every >= 0:
+        raise UsageError(f"every must be a number of seconds, 0 or more, not {every!r}.")
+    modules = dict(module.named_modules())
+    if any(isinstance(vars(each).get(_CALL), _Interception) for each in modules.values()):
+        raise UsageError("This module, or a part of it, is in a resumable() block already.")
+
+    shelf = Shelf(open_store(directory, storage_options))
+    saver = Saver(module, shelf, every)
+    with ExitStack() as stack:
+        recorder = Recorder(modules, saver, every, stack.enter_context(Progress(module)) if progress else None)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.enter_context(_saving_on(number, saver))
+        finished = False
+        try:
+            with _intercepting(_outside_compiled_code(modules.values()), recorder):
+                yield
+            finished = not recorder.unfinished
+        finally:
+            saver.close(remove=recorder.visited if finished and not keep else None)
+            if not finished and shelf.outermost() & recorder.visited:
+                log.warning("Finished calls are saved in %s. Run this again to continue.", shelf.url)
+            if recorder.skipped:
+                log.info("Skipped %d calls in all.", recorder.skipped)
+            if others := shelf.outermost() - recorder.visited:
+                log.info("%s also holds %d passes with other inputs, weights or seeds.", shelf.url, len(others))
+
+
+class _Interception(partial):
+    """Tells our `_CALL` from anyone else's."""
+
+
+def _outside_compiled_code(modules: Collection[nn.Module]) -> list[nn.Module]:
+    """A compiled module is one call: the compiler must not meet the recorder."""
+    compiled = [module for module in modules if vars(module).get(_CALL) or "_orig_mod" in module._modules]
+    inside = {id(part) for module in compiled for child in module.children() for part in child.modules()}
+    return [module for module in modules if id(module) not in inside]
+
+
+@contextmanager
+def _intercepting(modules: list[nn.Module], recorder: Recorder) -> Iterator[None]:
+    originals = {id(module): vars(module)[_CALL] for module in modules if _CALL in vars(module)}
+    call = recorder.call
+    try:
+        for module in modules:
+            vars(module)[_CALL] = _Interception(call, module, originals.get(id(module)) or module._call_impl)
+        yield
+    finally:
+        for module in modules:
+            if isinstance((state := vars(module)).get(_CALL), _Interception):
+                del state[_CALL]
+                if id(module) in originals:
+                    state[_CALL] = originals[id(module)]
+
+
+@contextmanager
+def _saving_on(stop: signal.Signals, saver: Saver) -> Iterator[None]:
+    """Save, and then do what the signal would have done. Ctrl-C needs no handler: it is an exception."""
+    previous, pid = signal.getsignal(stop), os.getpid()
+    if threading.current_thread() is not threading.main_thread() or previous in (None, signal.SIG_IGN):
+        yield
+        return
+
+    def pass_on(number: int, frame: Any) -> None:
+        if callable(previous):
+            previous(number, frame)
+        else:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            raise SystemExit(128 + number)  # A container's first process is immune to the default action.
+
+    def handle(number: int, frame: Any) -> None:
+        if os.getpid() == pid:
+            saver.save_and_then(partial(pass_on, number, frame))
+        else:
+            pass_on(number, frame)
+
+    signal.signal(stop, handle)
+    try:
+        yield
+    finally:
+        if signal.getsignal(stop) is handle:
+            signal.signal(stop, previous)

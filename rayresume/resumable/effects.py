@@ -1,0 +1,227 @@
+"""What a call did, taken from the snapshots around it, and how to do the same without running it."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rayresume.resumable import randomness, tensors, values
+from rayresume.resumable.records import MOST_BODY_BYTES, Piece, Record
+from rayresume.resumable.snapshot import Layout, Node, Snapshot
+
+_ALIGNMENT = 64  # Kernels may round differently at another alignment.
+_LONGEST_SLIDE = 8
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class UncapturableError(Exception):
+    """The call did something that a record can't hold."""
+
+
+class MismatchError(Exception):
+    """The record is sound, but belongs to another call."""
+
+
+def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> Record | None:
+    """The record of a call that has just returned. None if its size is not `worth_saving`."""
+    after, known = before.after(output), len(before.nodes)
+    if after.obstacle:
+        raise UncapturableError(after.obstacle)
+    if after.hooks != before.hooks:
+        raise UncapturableError("it adds or removes hooks")
+    if after.random.keys() != before.random.keys():
+        raise UncapturableError("it is the first to use a device")
+    changed = {index: after.nodes[index] for index, node in enumerate(before.nodes) if node != after.nodes[index]}
+    new = dict(enumerate(after.nodes[known:], known))
+    _check(before, after, changed, new)
+
+    after.read(0, known)
+    overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
+    allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
+    grown = {index: growth for index, growth in _growths(before, after, changed) if index in allocated}
+    parts = {index: _beyond(after.objects[index], grown.get(index)) for index in overwritten + allocated}
+    if not worth_saving(sum(part.nbytes for part in parts.values())):
+        return None
+
+    after.read(known, len(after.nodes))
+    drawn = {name: state for name, state in after.random.items() if state != before.random[name]}
+    fields = {
+        "call": tensors.digest_json(before.description()),
+        "output": after.roots[0],
+        "changed": list(changed.items()),
+        "new": list(new.values()),
+        "allocations": _allocations(after, allocated),
+        "writes": [(index, after.digests[index], grown.get(index)) for index in parts],
+        "random": {name: (tensors.digest_json(before.random[name]), state) for name, state in drawn.items()},
+    }
+    if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
+        raise UncapturableError("it makes too much data outside tensors")
+    pieces = {
+        str(index): Piece(part, tensors.digest(part) if index in grown else after.digests[index])
+        for index, part in parts.items()
+    }
+    return Record(body, pieces)
+
+
+def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor]) -> Callable[[], Any]:
+    """Build all that the record holds, touching nothing. The function returned applies it, and gives the output."""
+    for name, (digest, _) in body["random"].items():
+        if tensors.digest_json(before.random.get(name)) != digest:
+            raise MismatchError("it drew random numbers from another state")
+    objects, known = before.objects.copy(), len(before.objects)
+    new = [Node(*node) for node in body["new"]]
+    allocations = {base: (size, offset) for base, size, offset in body["allocations"]}
+    for node in new:
+        if node.kind == "tensor":
+            objects.append(_tensor(node, objects, allocations.get(len(objects))))
+        else:
+            objects.append(values.blank(node.name, values.decode(node.form, objects)))
+
+    def write(index: int, growth: list[int] | None) -> None:
+        if growth:
+            source, dim, length = growth
+            objects[index].narrow(dim, 0, length).copy_(objects[source].narrow(dim, -length, length))
+        if (part := _beyond(objects[index], growth)).numel():
+            part.copy_(data[str(index)].view(part.dtype).view(part.shape))
+
+    for index, digest, growth in body["writes"]:
+        if index >= known:
+            write(index, growth)
+            if growth and tensors.digest(objects[index]) != digest:
+                raise MismatchError("it extends another tensor")
+    for index, node in reversed(list(enumerate(new, known))):  # Parts first: a dict hashes its keys.
+        _update(objects[index], None, node, objects)()
+    updates = [_update(objects[index], before.nodes[index], Node(*node), objects) for index, node in body["changed"]]
+    output = values.decode(body["output"], objects)
+
+    def apply() -> Any:
+        for index, _, growth in body["writes"]:
+            if index < known:
+                write(index, growth)
+        for update in updates:
+            update()
+        for name, (_, state) in body["random"].items():
+            randomness.set_state(randomness.global_generators()[name], state)
+        return output
+
+    return apply
+
+
+def _check(before: Snapshot, after: Snapshot, changed: dict[int, Node], new: dict[int, Node]) -> None:
+    for index, node in changed.items():
+        if node[:3] != before.nodes[index][:3]:
+            raise UncapturableError(f"it reshapes or rebuilds a {type(after.objects[index]).__name__} in place")
+    if any(after.pointers[index] != pointer for index, pointer in before.pointers.items()):
+        raise UncapturableError("it swaps a tensor's memory")
+    arrays = {(torch.device("cpu"), each.ctypes.data) for each in before.objects if type(each) is np.ndarray}
+    made = [after.roots[0]]
+    for index, node in new.items():
+        value = after.objects[index]
+        if node.kind not in ("tensor", "object"):
+            raise UncapturableError(f"it makes a {type(value).__name__}, which can't be stored")
+        if node.kind == "tensor":
+            if value.requires_grad or type(value) is not torch.Tensor:
+                raise UncapturableError("it returns a parameter, or a tensor that requires gradients")
+            if (storage := tensors.storage_of(value)) in before.surroundings.weights.storages or storage in arrays:
+                raise UncapturableError("it returns a view of a weight or of an array")
+        made += [node.items, *node.attributes.values(), node.form if node.kind == "object" else None]
+    for index, node in changed.items():
+        old = before.nodes[index]
+        made += [value for name, value in node.attributes.items() if value != old.attributes.get(name)]
+        made += [node.items] if node.kind == "object" and node.items != old.items else []
+    if not all(map(values.can_decode, made)):
+        raise UncapturableError("it makes a value that can't be stored")
+
+
+def _growths(before: Snapshot, after: Snapshot, changed: dict[int, Node]) -> Iterator[tuple[int, tuple[int, int, int]]]:
+    """Tensors that start with the end of the one they replaced, as a KV cache's do: (source, dimension, length).
+
+    Without this, each generated token's record would hold the whole cache.
+    """
+    for holder, node in changed.items():
+        for name, value in node.attributes.items():
+            match before.nodes[holder].attributes.get(name), value:
+                case ("@", source), ("@", index) if source in before.digests and index in after.pointers:
+                    intact = index != source and before.digests[source] == after.digests[source]
+                    if intact and (overlap := _overlap(after.objects[source], after.objects[index])):
+                        yield index, (source, *overlap)
+
+
+def _overlap(old: torch.Tensor, new: torch.Tensor) -> tuple[int, int] | None:
+    if (old.dtype, old.device, old.ndim) != (new.dtype, new.device, new.ndim) or old.itemsize not in _INTEGERS:
+        return None
+    dims = [dim for dim in range(old.ndim) if old.shape[dim] != new.shape[dim]] or [old.ndim - 2]
+    if len(dims) > 1 or (dim := dims[0]) < 0 or 0 in new.stride():
+        return None
+    old, new = old.view(_INTEGERS[old.itemsize]), new.view(_INTEGERS[old.itemsize])  # Compare bits, not numbers.
+    longest = min(old.shape[dim], new.shape[dim])
+    for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
+        if torch.equal(old.narrow(dim, -length, length), new.narrow(dim, 0, length)):
+            return dim, length
+    return None
+
+
+def _beyond(tensor: torch.Tensor, growth: Any) -> torch.Tensor:
+    """The elements that a record must hold."""
+    if growth:
+        _, dim, length = growth
+        tensor = tensor.narrow(dim, length, tensor.shape[dim] - length)
+    return tensors.compact(tensor.detach())
+
+
+def _allocations(after: Snapshot, allocated: list[int]) -> list[tuple[int, int, int]]:
+    """For each new allocation: its first node, its size, and that node's offset. Only the span in use counts."""
+    spans: dict[int, tuple[int, int]] = {}
+    for index in allocated:
+        tensor, layout = after.objects[index], after.nodes[index].form
+        last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+        low, high = spans.get(layout.base, (0, 0))
+        if tensor.numel():
+            low, high = min(low, layout.offset), max(high, layout.offset + (last + 1) * tensor.itemsize)
+        spans[layout.base] = low, high
+    padding = {base: (after.pointers[base] + low) % _ALIGNMENT for base, (low, _) in spans.items()}
+    return [(base, padding[base] + high - low, padding[base] - low) for base, (low, high) in spans.items()]
+
+
+def _tensor(node: Node, objects: list[Any], allocation: tuple[int, int] | None) -> torch.Tensor:
+    layout = Layout(*node.form)
+    tensor = torch.empty(0, dtype=values.decode(["torch", node.name], ()), device=layout.device)
+    if allocation:
+        storage, offset = torch.UntypedStorage(allocation[0], device=layout.device), allocation[1]
+    else:
+        base = objects[layout.base]
+        storage, offset = base.untyped_storage(), base.storage_offset() * base.itemsize + layout.offset
+    return tensor.set_(storage, offset // tensor.itemsize, layout.shape, layout.strides)
+
+
+def _update(value: Any, old: Node | None, node: Node, objects: list[Any]) -> Callable[[], None]:
+    """Decode now, and give the function that makes `value` fit `node`."""
+    if node.kind == "generator":
+        return lambda: randomness.set_state(value, node.items)
+    items, current = values.contents(value)[:2] if node.kind == "object" else ([], vars(value))
+
+    def kept(then: Any, now: Any) -> bool:  # What stays need not be decodable.
+        return tensors.digest_json(then) == tensors.digest_json(now)
+
+    attributes = {
+        name: current[name]
+        if old and name in old.attributes and name in current and kept(old.attributes[name], item)
+        else values.decode(item, objects)
+        for name, item in node.attributes.items()
+    }
+    if node.kind == "object":
+        if not (old and kept(old.items, node.items)):
+            items = [values.decode(item, objects) for item in node.items]
+        return lambda: values.fill(value, items, attributes)
+    buffers = {name: values.decode(item, objects) for name, item in (node.items or {}).items()}
+
+    def update() -> None:
+        for name in old.attributes.keys() - attributes.keys() if old else ():
+            del vars(value)[name]
+        vars(value).update(attributes)
+        if buffers:
+            value._buffers.update(buffers)
+
+    return update

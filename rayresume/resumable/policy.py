@@ -1,0 +1,92 @@
+"""Which calls are watched, and which are worth saving. These choices change what is run again, never a result."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from rayresume.resumable.tensors import compact, is_ordinary
+
+MIB = 2**20
+ALWAYS_WORTH_BYTES = 16 * MIB
+WRITE_BYTES_PER_SECOND = 50 * MIB
+
+SMALL_BYTES = MIB
+SMALL_INPUT_ELEMENTS = 2**16
+SMALL_CALLS = 2000
+SHARE_OF_TIME = 0.002
+SLOW_CALL_SECONDS = 2.0
+SLOW_PASS_SECONDS = 10.0
+LARGE_SHARE_OF_MODULES = 1 / 8
+
+
+class Policy:
+    """A pass is an outermost call, and is always watched. So is every call in it, if `thorough`.
+
+    Otherwise the aim is that a quick pass, which has little to lose, should not notice.
+    """
+
+    def __init__(self, paths: dict[int, str], thorough: bool) -> None:
+        self.spent = 0.0
+        """Seconds spent on watching."""
+        self._thorough = thorough
+        self._small_calls = 0
+        self._started = self._pass_started = time.monotonic()
+        self._slow: dict[type | int, bool] = {}  # The last call of each class, and of each module by its id.
+        # A layer is whatever a large module calls.
+        sizes: Counter[str] = Counter()
+        for path in reversed(paths.values()):  # Parts before their parents.
+            sizes[path.rpartition(".")[0]] += sizes[path] + 1
+        least = LARGE_SHARE_OF_MODULES * len(paths)
+        self._large = {key for key, path in paths.items() if not path or sizes[path] >= least}
+
+    def begin_pass(self) -> None:
+        self._pass_started = time.monotonic()
+
+    def ran(self, module: nn.Module, seconds: float) -> None:
+        self._slow[type(module)] = self._slow[id(module)] = seconds >= SLOW_CALL_SECONDS
+
+    def watches(self, module: nn.Module, caller: nn.Module, inputs: tuple[Any, ...]) -> bool:
+        """Watching a call means reading its inputs before and after."""
+        slow = self._was_slow(module)
+        if self._thorough or slow or self.spent < SHARE_OF_TIME * (time.monotonic() - self._started):
+            return True
+        is_layer = id(caller) in self._large
+        if is_layer and (slow is None or self._in_slow_pass()):
+            return True
+        if self._small_calls >= (SMALL_CALLS if is_layer else SMALL_CALLS // 2):  # Layers get the second half.
+            return False
+        for each in inputs:
+            if isinstance(each, torch.Tensor) and each.numel() > SMALL_INPUT_ELEMENTS:
+                return False
+        self._small_calls += 1
+        return True
+
+    def is_quick_part(self, module: nn.Module) -> bool:
+        """A layer or less, of a kind that was quick when it last ran, in a pass that is quick so far."""
+        return self._was_slow(module) is False and id(module) not in self._large and not self._in_slow_pass()
+
+    def worth_saving(self, size: int, seconds: float, outermost: bool) -> bool:
+        """A large record must be quicker to write than to compute, and its copies must fit in memory."""
+        if not (self._thorough or outermost or seconds >= SLOW_CALL_SECONDS or self._in_slow_pass()):
+            return size <= SMALL_BYTES
+        if size <= ALWAYS_WORTH_BYTES:
+            return True
+        quick_to_write = size <= ALWAYS_WORTH_BYTES + seconds * WRITE_BYTES_PER_SECOND
+        return quick_to_write and 4 * size < psutil.virtual_memory().available
+
+    def _was_slow(self, module: nn.Module) -> bool | None:
+        """None if nothing of its class has run yet. An offloaded layer may be far slower than the one before it."""
+        return self._slow.get(id(module)) or self._slow.get(type(module))
+
+    def _in_slow_pass(self) -> bool:
+        return time.monotonic() - self._pass_started >= SLOW_PASS_SECONDS
+
+
+def bytes_in(value: Any) -> int:
+    """Of a tensor, or of those directly in a tuple or a dict."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+    return sum(compact(item).nbytes for item in items if isinstance(item, torch.Tensor) and is_ordinary(item))

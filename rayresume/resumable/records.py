@@ -1,0 +1,174 @@
+"""Records of calls: the stored format, and which ones are kept.
+
+A record is `calls/ADDRESS.safetensors`. An outermost call's address is a digest and a count; the calls inside append
+their ordinal, so `3f…-0.2.5` is the sixth call in the third call of `3f…-0`.
+"""
+
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import safetensors.torch
+import torch
+
+from rayresume.errors import StoreError, StoreRefusedError
+from rayresume.resumable.tensors import digest, digest_json, is_ordinary
+from rayresume.resumable.weights import safetensors_header
+from rayresume.storage.store import Store
+
+T = TypeVar("T")
+log = logging.getLogger("rayresume")
+
+FORMAT = "rayresume-call"
+VERSION = 1
+MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
+_SUFFIX = ".safetensors"
+_RETRY_DELAYS = (0.2, 1.0)
+
+
+class Piece(NamedTuple):
+    """Elements to be stored. Until it is copied, a piece is a view of a live tensor, which its owner may change."""
+
+    tensor: torch.Tensor
+    digest: str
+
+
+@dataclass
+class Record:
+    body: str
+    """JSON: as objects, it would take several times the memory."""
+    pieces: dict[str, Piece]
+    weights: dict[str, str] | None = None
+    """What `Weights.in_full` gave. It is filled in before the record is saved."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.tensor.nbytes for piece in self.pieces.values()) + len(self.body)
+
+    def copy_pieces(self, budget: float) -> None:
+        """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
+        for name, (tensor, checksum) in sorted(self.pieces.items(), key=lambda item: item[1].tensor.nbytes):
+            budget -= tensor.nbytes
+            if budget >= 0 or not tensor.is_cpu or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
+                self.pieces[name] = Piece(_copy(tensor), checksum)
+
+    def serialize(self) -> bytes | None:
+        """None if a tensor has been changed since the call returned."""
+        if not all(is_ordinary(piece.tensor) for piece in self.pieces.values()):
+            return None
+        data = {name: _copy(piece.tensor).view(-1).view(torch.uint8) for name, piece in self.pieces.items()}
+        checksums = {name: piece.digest for name, piece in self.pieces.items()}
+        if checksums != {name: digest(tensor) for name, tensor in data.items()}:
+            return None
+        fields = json.loads(self.body) | {"weights": self.weights, "checksums": checksums}
+        body = json.dumps(fields, separators=(",", ":"))
+        metadata = {"format": FORMAT, "version": str(VERSION), "record": body, "checksum": digest_json(body)}
+        return safetensors.torch.save(data, metadata)
+
+
+def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """A record's body and its pieces' bytes. Raises whatever a damaged one makes it raise."""
+    metadata = safetensors_header(lambda offset, size: stored[offset : offset + size])[0]["__metadata__"]
+    if (metadata["format"], metadata["version"]) != (FORMAT, str(VERSION)):
+        raise ValueError(f"this release can't read version {metadata['version']} of {metadata['format']}")
+    body, data = json.loads(metadata["record"]), safetensors.torch.load(stored)
+    checksums = {name: digest(tensor) for name, tensor in data.items()}
+    if digest_json(metadata["record"]) != metadata["checksum"] or checksums != body["checksums"]:
+        raise ValueError("its checksum does not match")
+    return body, data
+
+
+class Shelf:
+    """The records of the uppermost finished calls, in memory and in the store. Its user does the locking."""
+
+    def __init__(self, store: Store) -> None:
+        self.url = store.url
+        self.unsaved: dict[str, Record] = {}
+        self.unsaved_bytes = 0
+        self._store = store.child("calls")
+        self._saved: defaultdict[str, set[str]] = defaultdict(set)  # By outermost call.
+        self._obsolete: set[str] = set()
+        for key in _retrying(self._store.list):
+            if key.endswith(_SUFFIX):
+                self._saved[_outermost(key)].add(key.removesuffix(_SUFFIX))
+        _retrying(self._store.probe)  # Learn of a read-only store now, not at the first save.
+
+    def __contains__(self, address: str) -> bool:
+        return address in self._saved.get(_outermost(address), ())
+
+    def holds_any_of(self, address: str) -> bool:
+        """Whether any call of the same pass has a saved record."""
+        return bool(self._saved.get(_outermost(address)))
+
+    def outermost(self) -> set[str]:
+        """The outermost calls that have a saved record, or one inside them."""
+        return {address for address, saved in self._saved.items() if saved}
+
+    def read(self, address: str) -> bytes:
+        return _retrying(lambda: self._store.get(address + _SUFFIX))
+
+    def add(self, address: str, record: Record) -> None:
+        while self.unsaved and (last := next(reversed(self.unsaved))).startswith(address + "."):
+            self.drop([last])
+        self.drop([address])
+        self.unsaved[address] = record
+        self.unsaved_bytes += record.nbytes
+
+    def drop(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            if record := self.unsaved.pop(address, None):
+                self.unsaved_bytes -= record.nbytes
+
+    def supersede(self, address: str) -> None:
+        """This call's record is saved, so the ones inside it can go."""
+        saved = self._saved[_outermost(address)]
+        inside = {other for other in saved if other.startswith(address + ".")}
+        self._obsolete |= inside
+        saved -= inside
+        saved.add(address)
+
+    def save(self) -> None:
+        """Write, oldest first, and only then delete: at no moment is finished work without a record."""
+        for address, record in list(self.unsaved.items()):
+            if (data := record.serialize()) is None:
+                log.info("Not saving call %s: its output has since been changed in place.", address)
+            else:
+                self._write(address, data)
+                self.supersede(address)
+            self.drop([address])
+        self._delete_obsolete()
+
+    def remove(self, outermost: Iterable[str]) -> None:
+        for address in outermost:
+            self._obsolete |= self._saved.pop(address, set())
+        self._delete_obsolete()
+
+    def _write(self, address: str, data: bytes) -> None:
+        _retrying(lambda: self._store.put(address + _SUFFIX, data))
+
+    def _delete_obsolete(self) -> None:
+        _retrying(lambda: self._store.delete([address + _SUFFIX for address in self._obsolete]))
+        self._obsolete.clear()
+
+
+def _outermost(address: str) -> str:
+    return address.partition(".")[0]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _retrying(call: Callable[[], T]) -> T:
+    for delay in _RETRY_DELAYS:
+        try:
+            return call()
+        except StoreRefusedError:
+            raise
+        except StoreError:
+            time.sleep(delay)
+    return call()

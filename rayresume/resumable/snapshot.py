@@ -1,0 +1,257 @@
+"""A description of everything that a call can reach: its arguments, its module's state, and their aliasing.
+
+Its digest recognizes a call. The difference between the ones before and after a call is what the call did.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import random
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import filterfalse, islice
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch.jit import ScriptModule
+from torch.nn.modules import module as torch_module
+
+from rayresume.resumable import code, hooks, randomness, tensors, values
+from rayresume.resumable.values import PLAIN
+from rayresume.resumable.weights import Weights, accelerate_hooks
+
+_MOST_NODES = 1_000_000
+_GROWING_CACHES = {f"transformers.cache_utils:{name}" for name in ("DynamicLayer", "DynamicSlidingWindowLayer")}
+_KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_hf_hook", "_old_forward"}
+
+
+class Node(NamedTuple):
+    kind: str
+    """"tensor", "object", "module", "generator", or "fixed" for what can be recognized but not rebuilt or changed."""
+    name: str
+    form: Any
+    """What no replay can change: a tensor's `Layout`, a module's path and children, a deque's bound."""
+    items: Any
+    attributes: dict[str, Any]
+
+
+class Layout(NamedTuple):
+    device: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    base: int
+    """The first node that is a view of the same allocation."""
+    offset: int
+    """In bytes, from that node's first element."""
+
+
+@dataclass
+class Surroundings:
+    """What all the snapshots of one block share."""
+
+    weights: Weights = field(default_factory=Weights)
+    settled: tensors.SettledTensors = field(default_factory=tensors.SettledTensors)
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
+    """Remembered for this block only: a notebook may patch a class between two."""
+
+
+class Snapshot:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
+        self.objects: list[Any] = []
+        self.indices: dict[int, int] = {}
+        self.nodes: list[Node] = []
+        self.digests: dict[int, str] = {}
+        self.pointers: dict[int, int] = {}
+        self.modules: set[int] = set()
+        """The ids of those whose weights the call can reach."""
+        self.hooks: list[int] = []
+        self.random = randomness.global_states()
+        self.roots: list[Any] = []
+        self.argument_nodes = 0
+        self.obstacle: str | None = None
+        """Why this is not the whole story, if it isn't."""
+        self._classes: set[str] = set()
+        self._settled: set[int] = set()
+        self._bases: dict[tuple[torch.device, int], int] = {}
+
+    @classmethod
+    def before(cls, surroundings: Surroundings, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Snapshot:
+        self = cls(surroundings)
+        self._add((args, *code.in_settled_order(type(module), kwargs)))
+        self.argument_nodes = len(self.nodes)
+        if any(isinstance(each, FunctionType) and not code.in_library(each) for each in self.objects):
+            self._give_up("it is handed a function")
+        # transformers gathers hidden states and attentions in a context variable.
+        context = sorted(contextvars.copy_context().items(), key=lambda item: item[0].name)
+        collectors = [(name, value) for name, value in context if value is not surroundings.context.get(name)]
+        named = [(name.name, value) for name, value in collectors if name.name not in _KEYED_BY_ADDRESS]
+        self._add(tuple(item for item in named if isinstance(item[1], dict | list)))
+        self._settled.update(range(self.argument_nodes, len(self.nodes)))
+        self._add(module)
+        self._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
+        autocast = [str(torch.get_autocast_dtype(kind)) * torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
+        self.roots.append((*autocast, str(torch.get_default_dtype())))
+        return self
+
+    def after(self, output: Any) -> Snapshot:
+        """The same objects under the same indices, and then the new ones. Its one root is the output."""
+        later = Snapshot(self.surroundings)
+        later.objects, later.indices, later._settled = self.objects.copy(), self.indices.copy(), self._settled.copy()
+        later._add(output)
+        later._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
+        return later
+
+    def read(self, start: int, stop: int) -> None:
+        """Take the digests of these nodes' tensors. This is the costly part, so it is left until it is needed."""
+        for index in self.pointers:
+            if start <= index < stop and index not in self.digests:
+                digest = self.surroundings.settled.digest if index in self._settled else tensors.digest
+                self.digests[index] = digest(self.objects[index])
+
+    def description(self, arguments_only: bool = False) -> Any:
+        """JSON data that is equal, in any process, for calls that start from the same place."""
+        count = self.argument_nodes if arguments_only else len(self.nodes)
+        self.read(0, count)
+        digests = [self.digests[index] for index in self.pointers if index < count]
+        if arguments_only:
+            return self.roots[:1], self.nodes[:count], digests
+        return self.roots, self.nodes, digests, sorted(self._classes)
+
+    def _add(self, root: Any) -> None:
+        try:
+            self.roots.append(self._value(root))
+            for each in islice(self.objects, len(self.nodes), _MOST_NODES):  # It grows meanwhile.
+                self.nodes.append(self._module(each) if isinstance(each, nn.Module) else self._node(each))
+        except Exception as error:  # The objects are anybody's, and looking at them must not break the model.
+            self._give_up(f"reading its state raised {error!r}")
+        if len(self.objects) > _MOST_NODES:
+            self._give_up("it reaches too many objects")
+
+    def _code(self, cls: type) -> str:
+        """The call can reach this class's methods, so an edit to them makes it another call."""
+        self._classes.add(digest := self.surroundings.class_digest(cls))
+        return digest
+
+    def _give_up(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def _value(self, value: Any) -> Any:
+        if type(value) in PLAIN:
+            return value
+        index = self.indices.get(id(value))
+        if index is None:
+            if type(value) is nn.Parameter and (weight := self.surroundings.weights.in_memory.get(id(value))):
+                self.modules.add(weight[2])
+                return "name", weight[0]
+            mutable = isinstance(value, (nn.Module, torch.Tensor, dict, list))
+            if not mutable and (encoded := values.encode_immutable(value, self._value)):
+                if encoded[0] in ("class", "enum", "named"):
+                    self._code(value if isinstance(value, type) else type(value))
+                return encoded
+            index = self.indices[id(value)] = len(self.objects)
+            self.objects.append(value)
+        return "@", index
+
+    def _attributes(self, attributes: dict[str, Any], but: frozenset[str] = frozenset()) -> dict[str, Any]:
+        encode, names = self._value, filterfalse(but.__contains__, attributes)
+        return {name: v if type(v := attributes[name]) in PLAIN else encode(v) for name in names}
+
+    def _node(self, value: Any) -> Node:
+        cls = type(value)
+        if isinstance(value, torch.Tensor) and tensors.is_ordinary(value):
+            return self._tensor(value)
+        name = code.name_of(cls)
+        if name.startswith("transformers.") and name.endswith("GenerationConfig"):
+            # Its private attributes include a hash that differs between processes.
+            private = frozenset(attribute for attribute in vars(value) if attribute.startswith("_"))
+            return Node("fixed", name, self._attributes(vars(value), private), None, {})
+        if values.anatomy(cls):  # type: ignore[arg-type]
+            self._code(cls)
+            items, attributes, built_with = values.contents(value)
+            encoded = sorted(map(self._value, items), key=repr) if isinstance(value, set) else map(self._value, items)
+            node = Node("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
+            if name in _GROWING_CACHES:
+                self._settled.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
+            return node
+        if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
+            return Node("generator", name, None, randomness.state_of(value), {})
+        return Node("fixed", name, self._value(self._fixed(value)), None, {})
+
+    def _fixed(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            if code.in_library(value):
+                numbers = [each for each in code.closure(value) if isinstance(each, int | float)]
+                return code.name_of(value), getattr(value, "__wrapped__", None), *numbers
+            defaults = value.__defaults__, value.__kwdefaults__
+            return code.code_digest(value.__code__), defaults, *code.closure(value)
+        if isinstance(value, MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, weakref.ref):
+            return value()
+        if isinstance(value, partial):
+            return value.func, value.args, value.keywords
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
+        if isinstance(value, torch.Tensor):
+            return self._give_up("it involves a sparse, nested or otherwise special tensor")
+        return self._give_up(f"it involves a {type(value).__qualname__}, whose state can't be read")
+
+    def _tensor(self, tensor: torch.Tensor) -> Node:
+        index = len(self.nodes)
+        self.pointers[index] = tensor.data_ptr()
+        base = self._bases.setdefault(tensors.storage_of(tensor), index) if tensor.numel() else index
+        offset = self.pointers[index] - self.pointers[base]
+        layout = Layout(str(tensor.device), tuple(tensor.shape), tensor.stride(), base, offset)
+        return Node("tensor", str(tensor.dtype).removeprefix("torch."), layout, None, self._attributes(vars(tensor)))
+
+    def _module(self, module: nn.Module) -> Node:
+        """Most nodes are modules, and most of those are leaves with no hooks or buffers."""
+        state, cls, weights = vars(module), type(module), self.surroundings.weights
+        if isinstance(module, ScriptModule):
+            self._give_up("it contains TorchScript, whose state can't be read")
+            return Node("fixed", "", None, None, {})
+        if state["_forward_pre_hooks"] or state["_forward_hooks"]:
+            self._check_hooks(module._forward_pre_hooks, module._forward_hooks)
+        self.modules.add(key := id(module))
+        if key in weights.unreadable:
+            self._give_up(f"the {weights.unreadable[key]} of a {cls.__name__} can't be read")
+        children, buffers = module._modules, module._buffers
+        if "_orig_mod" in children and code.in_library(cls):  # What `torch.compile` wraps is all that counts.
+            state = {}
+        elif "_hf_hook" in state:
+            state = self._without_accelerate(module)
+        parts = self._attributes(children) if children else {}
+        holder = weights.holders.get(key)  # In the model, a module's path says which weights are its own.
+        if holder is None:
+            parts |= self._attributes(module._parameters)
+        buffers = (
+            self._attributes(buffers, frozenset(each.name for each in weights.held.get(key, ()))) if buffers else {}
+        )
+        form = holder and holder.path, tuple(parts.items()), tuple(buffers)
+        return Node("module", self._code(cls), form, buffers, self._attributes(state, _BOOKKEEPING))
+
+    def _without_accelerate(self, module: nn.Module) -> dict[str, Any]:
+        """Its hooks only move weights and arguments about."""
+        if not all(code.in_library(type(hook)) for hook in accelerate_hooks(module)):
+            self._give_up("it has an accelerate hook of an unknown kind")
+        state = vars(module).copy()
+        if isinstance(forward := state.get("forward"), partial) and code.in_library(forward.func):
+            state["forward"] = state["_old_forward"]
+            if getattr(state["forward"], "__func__", None) is type(module).forward:
+                del state["forward"]
+        return state
+
+    def _check_hooks(self, *registries: dict[int, Any]) -> None:
+        for registry in registries:
+            self.hooks += registry
+            if any(map(hooks.sees_data, registry.values())):
+                self._give_up("a hook in it may see or alter activations")

@@ -1,0 +1,198 @@
+"""Identify a module's weights from a sample of each, wherever they are, without loading the offloaded ones."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import nn
+
+from rayresume.resumable.tensors import compact, digest, digest_json, is_ordinary, memory, storage_of, version
+
+WHOLE_BYTES = 2**20
+SAMPLES = 32
+SAMPLE_BYTES = 512
+MOST_BYTES_IN_FULL = 4 * 2**30
+
+
+class Holder(NamedTuple):
+    """A module that may hold weights, and the accelerate hook that offloads them, with that hook's own path."""
+
+    module: nn.Module
+    path: str
+    hook: Any = None
+    hook_path: str = ""
+
+
+class Weight(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    sample: str | None
+    """None if it can't be read."""
+    version: int
+    """Moves when it is changed in place, even between the samples. Only meaningful within a process."""
+
+
+class Weights:
+    """The weights of a model at one moment. Modules are looked up by id."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self.held: dict[int, list[Weight]] = {}
+        self.in_memory: dict[int, tuple[str, torch.Tensor, int]] = {}
+        """For a tensor's id: its name, itself, and its module."""
+        self.unreadable: dict[int, str] = {}
+        """For a module, the name of a weight that has no sample."""
+        self.holders: dict[int, Holder] = {}
+        if model is not None:
+            self._visit(Holder(model, ""))
+        weights = [(self.holders[key].path, weight) for key, held in self.held.items() for weight in held]
+        self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
+        self.versions = sum(weight.version for _, weight in weights)
+
+    @cached_property
+    def storages(self) -> set[tuple[torch.device, int]]:
+        tensors = (tensor for _, tensor, _ in self.in_memory.values())
+        return {storage_of(tensor) for tensor in tensors if is_ordinary(tensor) and tensor.numel()}
+
+    def changed(self, modules: Iterable[int]) -> bool:
+        """Whether the weights that these modules hold directly have changed since."""
+        holders = (self.holders[key] for key in modules if key in self.held)
+        return any(
+            [_read(each, *found) for found in _weights_of(each)] != self.held[id(each.module)] for each in holders
+        )
+
+    def in_full(self) -> dict[str, str]:
+        """The sampled weights that are in memory, read in full if there are few. Too slow to do for every pass.
+
+        The key stands for their names, so two results contradict each other only where their keys agree.
+        """
+        large = self.to_read_in_full()
+        return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])} if large else {}
+
+    def to_read_in_full(self) -> dict[str, torch.Tensor]:
+        ordinary = {name: tensor for name, tensor, _ in self.in_memory.values() if is_ordinary(tensor)}
+        large = {name: tensor for name, tensor in ordinary.items() if tensor.nbytes > WHOLE_BYTES}
+        return large if sum(tensor.nbytes for tensor in large.values()) <= MOST_BYTES_IN_FULL else {}
+
+    def _visit(self, holder: Holder) -> None:
+        module, path = holder.module, holder.path
+        for hook in accelerate_hooks(module) if "_hf_hook" in vars(module) else ():
+            holder = Holder(module, path, hook, path) if getattr(hook, "offload", False) else holder
+        self.holders[id(module)] = holder
+        held = self.held[id(module)] = []
+        for name, tensor, offloaded in _weights_of(holder):
+            held.append(weight := _read(holder, name, tensor, offloaded))
+            if weight.sample is None:
+                self.unreadable.setdefault(id(module), name)
+            if not offloaded and not tensor.is_meta:
+                self.in_memory[id(tensor)] = path + name, tensor, id(module)
+        inherited = holder[2:] if holder.hook and holder.hook.place_submodules else ()
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in self.held:
+                self._visit(Holder(child, f"{path}{name}.", *inherited))
+
+
+def _weights_of(holder: Holder) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Each with whether it is offloaded. A buffer is state, unless it is offloaded or looks like a quantized weight."""
+    module, hook = holder.module, holder.hook
+    for name, parameter in module._parameters.items():
+        if parameter is not None and not nn.parameter.is_lazy(parameter):
+            yield name, parameter, hook is not None
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not nn.parameter.is_lazy(buffer):
+            offloaded = bool(hook and hook.offload_buffers) and name not in module._non_persistent_buffers_set
+            if offloaded or (not buffer.is_floating_point() and buffer.numel() > WHOLE_BYTES):
+                yield name, buffer, offloaded
+
+
+def _read(holder: Holder, name: str, tensor: torch.Tensor, offloaded: bool) -> Weight:
+    if offloaded:
+        key = (holder.path + name).removeprefix(holder.hook_path)
+        sample, edits = _sample_offloaded(holder.hook.weights_map, key), 0
+    else:
+        sample, edits = _sample_tensor(tensor), version(tensor)
+    return Weight(name, str(tensor.dtype), tuple(tensor.shape), sample, edits)
+
+
+def accelerate_hooks(module: nn.Module) -> Iterator[Any]:
+    hooks = [vars(module).get("_hf_hook")]
+    while hooks:
+        if hasattr(hook := hooks.pop(), "hooks"):
+            hooks += hook.hooks  # type: ignore[union-attr]
+        elif hook is not None:
+            yield hook
+
+
+def safetensors_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int]:
+    """The header, and where the data starts. `read` takes an offset and a length."""
+    size = int.from_bytes(read(0, 8), "little")
+    return json.loads(read(8, size)), 8 + size
+
+
+@lru_cache(maxsize=1024)
+def _spans(size: int) -> list[slice]:
+    if size <= WHOLE_BYTES:
+        return [slice(0, size)]
+    starts = [(size - SAMPLE_BYTES) * i // (SAMPLES - 1) for i in range(SAMPLES)]
+    return [slice(start, start + SAMPLE_BYTES) for start in starts]
+
+
+def _sample_tensor(tensor: torch.Tensor) -> str | None:
+    if not is_ordinary(tensor):
+        return _sample_subclass(tensor)
+    dense, spans = compact(tensor).contiguous(), _spans(tensor.nbytes)
+    if dense.is_cpu:
+        data = memory(dense)
+        return xxhash.xxh3_128_hexdigest(b"".join([data[span] for span in spans]))
+    flat = dense.detach().view(-1).view(torch.uint8)
+    sample = torch.cat([flat[span] for span in spans]).cpu()
+    return xxhash.xxh3_128_hexdigest(memory(sample))
+
+
+def _sample_subclass(tensor: torch.Tensor) -> str | None:
+    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, as in torchao.
+        parts = [_sample_tensor(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return None if None in parts else digest_json(parts)
+    if isinstance(tensor, nn.Parameter) and type(tensor) not in (nn.Parameter, torch.Tensor):  # As in bitsandbytes.
+        return _sample_tensor(tensor.as_subclass(torch.Tensor))
+    return None
+
+
+def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> str | None:
+    from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
+
+    source: Any = weights
+    while isinstance(source, PrefixedDataset):
+        source, key = source.dataset, source.prefix + key
+    try:
+        if isinstance(source, OffloadedWeightsLoader) and key not in source.state_dict:
+            entry = source.index[key]
+            if entry.get("safetensors_file") is None:
+                path, name = Path(source.save_folder, f"{key}.dat"), None
+            else:
+                path, name = Path(entry["safetensors_file"]), entry.get("weight_name", key)
+            status = path.stat()
+            return _sample_file(path, name, (status.st_ino, status.st_ctime_ns))
+        return _sample_tensor((source.state_dict if isinstance(source, OffloadedWeightsLoader) else source)[key])
+    except (KeyError, OSError):
+        return None
+
+
+@lru_cache(maxsize=2**17)
+def _sample_file(path: Path, name: str | None, _stamp: tuple[int, int]) -> str:
+    with path.open("rb", buffering=0) as file:
+
+        def read(offset: int, size: int) -> bytes:
+            return os.pread(file.fileno(), size, offset)
+
+        first, last = 0, path.stat().st_size
+        if name is not None:
+            header, base = safetensors_header(read)
+            first, last = (base + offset for offset in header[name]["data_offsets"])
+        samples = [read(first + span.start, span.stop - span.start) for span in _spans(last - first)]
+        return xxhash.xxh3_128_hexdigest(b"".join(samples))

@@ -1,1 +1,0 @@
-"""The engine, the supervisor and the stage actors."""

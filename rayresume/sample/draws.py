@@ -1,0 +1,101 @@
+"""Random numbers, the top-k, top-p and min-p filters, and the draw.
+
+Every sum here runs along one row in an order that the row alone decides, so its neighbours can't change its bits.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rayresume.sample.rules import Choice
+
+SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then the rest need no sorting
+
+
+def splitmix64(seeds: NDArray[np.integer], numbers: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Output number `numbers` of the SplitMix64 generators that start from `seeds`. All are uint64."""
+    bits = seeds + (numbers + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
+
+
+def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
+    """`count` numbers strictly between 0 and 1 for each choice. Stored runs depend on every bit of them."""
+    keys = [((choice.options.seed or 0) % 2**64, choice.context.index, choice.step) for choice in choices]
+    seeds, indexes, steps = np.array(keys, np.uint64).T
+    bits = splitmix64(splitmix64(splitmix64(seeds, indexes), steps)[:, None], np.arange(count, dtype=np.uint64))
+    return ((bits >> 12) + 0.5) / 2**52
+
+
+def warp(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """Apply each row's temperature in place, and return the least score that its filters keep: `[rows, 1]`."""
+    options, vocabulary = [choice.options for choice in choices], scores.shape[1]
+    scores /= scores.new_tensor([min(max(row.temperature, 1e-20), 1e20) for row in options])[:, None]
+    fewest = [min(row.continuations, vocabulary) if row.num_beams > 1 else 1 for row in options]
+    most = [row.top_k if row.top_k < vocabulary else 0 for row in options]
+    settings = [(least, k, row.top_p, row.min_p) for least, k, row in zip(fewest, most, options, strict=True)]
+    least, k, top_p, min_p = torch.tensor(settings, dtype=torch.float64, device=scores.device).T[..., None]
+    unbounded = any(row.top_p < 1 and not count for row, count in zip(options, most, strict=True))
+
+    best = _largest(scores, min(vocabulary, max(*fewest, *most, SHORTLIST if unbounded else 1)))
+    kth = k.maximum(least).long() - 1
+    floors = torch.where(k > 0, best.gather(1, kth), -math.inf).maximum(best[:, :1] + min_p.log().float())
+    if any(row.top_p < 1 for row in options):
+        mass = _mass(best)
+        wanted = top_p * mass.gather(1, kth)
+        if unbounded:
+            wanted = torch.where(k > 0, wanted, top_p / scores.softmax(1).amax(1, keepdim=True))
+            if ((mass[:, -1:] < wanted) & (top_p < 1)).any():
+                best = _largest(scores, vocabulary)
+                mass = _mass(best)
+        last = torch.searchsorted(mass, wanted).clamp_(max=best.shape[1] - 1)
+        floors = torch.where(top_p < 1, floors.maximum(best.gather(1, last)), floors)
+    return floors.minimum(best.gather(1, least.long() - 1))
+
+
+def draw(scores: Tensor, floors: Tensor, choices: Sequence[Choice]) -> list[int]:
+    """A token for each row, by inverting its cumulative distribution. A row with none gets one past the last."""
+    points = uniforms(choices, 1)
+    if scores.is_cpu:
+        return [_draw_row(*row) for row in zip(scores.numpy(), floors.numpy(), points[:, 0], strict=True)]
+    return _draw_batch(scores, floors, torch.from_numpy(points).to(scores.device))
+
+
+def _draw_batch(scores: Tensor, floors: Tensor, points: Tensor) -> list[int]:
+    mass = scores.masked_fill(scores < floors, -math.inf).softmax(1).cumsum(1, dtype=torch.float64)
+    return torch.searchsorted(mass, mass[:, -1:] * points)[:, 0].tolist()
+
+
+def _draw_row(scores: NDArray[np.float32], floor: NDArray[np.float32], point: float) -> int:
+    """The same draw from only the tokens that are kept, which on a CPU saves four passes over the vocabulary."""
+    kept = np.flatnonzero(scores >= floor)
+    values = scores[kept]
+    if not math.isfinite(best := values.max(initial=-math.inf)):
+        return len(scores)
+    mass = np.exp(values - best).cumsum(dtype=np.float64)
+    return int(kept[mass.searchsorted(mass[-1] * point)])
+
+
+def gumbel_noise(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """The k largest of scores plus this noise are a draw of k without replacement."""
+    return torch.from_numpy(-np.log(-np.log(uniforms(choices, scores.shape[1])))).to(scores)
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    """Each row's `count` largest values, in descending order."""
+    if not scores.is_cpu:
+        return scores.topk(count).values
+    values = scores.numpy()  # NumPy's selection and sort are vectorized, and torch's are not
+    if count < values.shape[1]:
+        values = np.partition(values, -count)[:, -count:]
+    return torch.from_numpy(np.sort(values)[:, ::-1].copy())
+
+
+def _mass(best: Tensor) -> Tensor:
+    """Cumulative probabilities, in units of the likeliest token's."""
+    return (best - best[:, :1]).double().exp_().cumsum_(1)

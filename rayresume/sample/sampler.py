@@ -1,0 +1,187 @@
+"""From the last stage's logits to tokens and scores. Nothing here remembers anything between calls."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from rayresume.core.request import Score
+from rayresume.core.runner import Candidate, Sample, Span
+from rayresume.sample.draws import draw, gumbel_noise, warp
+from rayresume.sample.rules import LARGEST, Choice, apply_rules, meets_criteria
+
+NO_TOKEN = "No token can be chosen: the logits are not finite, or the options rule out every token."
+NO_SCORE = "No score can be given: the logits are not finite."
+
+T = TypeVar("T")
+
+
+class _Query(NamedTuple):
+    """The scores wanted from one row of the logits."""
+
+    row: int
+    tokens: list[int]
+    top: int
+    raw: bool
+
+
+@torch.inference_mode()
+def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
+    """Answer each span. `logits` has the rows of each one's last `max(samples, scored)` positions, in order."""
+    choices: list[list[Choice]] = []
+    prompts: list[list[_Query]] = []
+    raw: dict[int, Sample] = {}
+    end = 0
+    for i, span in enumerate(spans):
+        end += max(span.samples, span.scored)
+        if span.context.raw:
+            raw[i] = Sample(logits=logits[end - span.scored : end].to("cpu", torch.float32, copy=True).numpy())
+        # The row of position p is `offset + p`, and predicts token p + 1.
+        offset = end - span.stop
+        choices.append([Choice(span, p + 1, offset + p) for p in range(span.stop - span.samples, span.stop)])
+        prompts.append(_prompt_queries(span, offset) if span.scored and i not in raw else [])
+
+    picks = _choose(logits, [choice for each in choices for choice in each])
+    samples, queries = [], []
+    for i, (span, each) in enumerate(zip(spans, choices, strict=True)):
+        answer = _extend(each[0], picks, logits.device) if _is_beam(each) else _accept(span, each, picks, logits.device)
+        samples.append(raw.get(i, answer))
+        queries.append(_token_queries(span, each, answer))
+    if not any(prompts) and not any(queries):
+        return samples
+    scores = zip(_score(logits, queries), _score(logits, prompts), strict=True)
+    return [_with_scores(answer, *each) for answer, each in zip(samples, scores, strict=True)]
+
+
+def _is_beam(choices: Sequence[Choice]) -> bool:
+    return bool(choices) and choices[0].options.num_beams > 1
+
+
+def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candidate]]:
+    """For each choice's row, its one token or its beam's candidates."""
+
+    def method(choice: Choice) -> tuple[bool, int]:
+        options = choice.options
+        return options.do_sample, options.num_beams * options.continuations if options.num_beams > 1 else 0
+
+    picks = {}
+    for block in _blocks(logits, choices, method):
+        _, candidates = method(block[0])
+        scores = _copy_rows(logits, [choice.row for choice in block])
+        if candidates:
+            scores = scores.log_softmax(1)
+        apply_rules(scores, block)
+        usable = scores.amax(1).isfinite()
+        found = _candidates(scores, block, candidates) if candidates else _tokens(scores, block)
+        for choice, pick, fine in zip(block, found, usable.tolist(), strict=True):
+            picks[choice.row] = pick
+            if not fine or not pick:
+                choice.error = choice.error or NO_TOKEN
+    return picks
+
+
+def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
+    if choices[0].options.do_sample:
+        tokens = draw(scores, warp(scores, choices), choices)
+    else:
+        tokens = (scores.numpy() if scores.is_cpu else scores).argmax(1).tolist()  # NumPy's is vectorized
+    return [[Candidate(token, 0.0, 0.0, None)] if token < scores.shape[1] else [] for token in tokens]
+
+
+def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[list[Candidate]]:
+    if choices[0].options.do_sample:
+        floors = warp(scores, choices)
+        scores.masked_fill_(scores < floors, -math.inf)
+        noise = gumbel_noise(scores, choices)
+    else:
+        noise = torch.zeros_like(scores)
+    best = (scores + noise).topk(min(count, scores.shape[1])).indices
+    rows = zip(best.tolist(), scores.gather(1, best).tolist(), noise.gather(1, best).tolist(), strict=True)
+    return [
+        [Candidate(token, value, noise, None) for token, value, noise in zip(*row, strict=True) if math.isfinite(value)]
+        for row in rows
+    ]
+
+
+def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
+    """Take choices for as long as the drafts foresaw them. What follows a wrong draft never counts, errors included."""
+    tokens, stopped = [], False
+    for choice in choices:
+        if not choice.error:
+            tokens.append(picks[choice.row][0].token)
+            stopped = meets_criteria(choice, tokens[-1], device)
+        if choice.error:
+            # Tokens before the failure go out first, since one of them may end the sequence.
+            return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else Sample(error=choice.error)
+        if stopped or choice.position == span.stop or tokens[-1] != span.tokens[choice.position]:
+            break
+    return Sample(tokens, stopped=stopped)
+
+
+def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
+    candidates = [pick._replace(stopped=meets_criteria(choice, pick.token, device)) for pick in picks[choice.row]]
+    return Sample(error=choice.error) if choice.error else Sample(candidates=candidates)
+
+
+def _prompt_queries(span: Span, offset: int) -> list[_Query]:
+    options = span.context.options
+    positions = range(span.stop - span.scored, min(span.stop, span.context.prompt_length - 1))
+    return [_Query(offset + p, [span.tokens[p + 1]], options.prompt_logprobs or 0, False) for p in positions]
+
+
+def _token_queries(span: Span, choices: Sequence[Choice], answer: Sample) -> list[_Query]:
+    options = span.context.options
+    if options.logprobs is None and not options.output_logits:
+        return []
+    tokens = [[pick.token for pick in answer.candidates]] if answer.candidates else [[token] for token in answer.tokens]
+    return [
+        _Query(choice.row, each, options.logprobs or 0, options.output_logits)
+        for choice, each in zip(choices, tokens, strict=False)
+    ]
+
+
+def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Score]]:
+    """For each span, the scores of all its queries' tokens."""
+    found = {}
+    # Rows that share a block ask for as many alternatives, since that count decides the order of ties.
+    for block in _blocks(
+        logits, [query for each in queries for query in each], lambda q: (len(q.tokens), q.top, q.raw)
+    ):
+        rows = _copy_rows(logits, [query.row for query in block])
+        logprobs = rows.log_softmax(1).clamp_(min=-LARGEST)  # JSON has no infinity
+        values = logprobs.gather(1, torch.tensor([query.tokens for query in block], device=rows.device)).tolist()
+        top_values, top_tokens = (part.tolist() for part in logprobs.topk(min(block[0].top, rows.shape[1])))
+        raw = rows.cpu().numpy().astype("<f4", copy=False) if block[0].raw else None
+        for i, query in enumerate(block):
+            top = tuple(zip(top_tokens[i], top_values[i], strict=True))
+            found[query.row] = [Score(value, top, None if raw is None else raw[i].tobytes()) for value in values[i]]
+    return [[score for query in each for score in found[query.row]] for each in queries]
+
+
+def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]) -> Sample:
+    if any(math.isnan(score.logprob) for score in scores + prompt_scores):
+        return Sample(error=NO_SCORE)
+    if not scores and not prompt_scores:
+        return answer
+    if answer.candidates and scores:
+        candidates = [pick._replace(score=score) for pick, score in zip(answer.candidates, scores, strict=True)]
+        return answer._replace(candidates=candidates, prompt_scores=prompt_scores)
+    return answer._replace(scores=scores, prompt_scores=prompt_scores)
+
+
+def _blocks(logits: Tensor, items: Sequence[T], kind: Callable[[T], Hashable]) -> Iterator[list[T]]:
+    """Items of one kind at a time: few enough to stay in a CPU's cache, or to bound a GPU's scratch memory."""
+    size = 8 if logits.is_cpu else 256
+    kinds = defaultdict(list)
+    for item in items:
+        kinds[kind(item)].append(item)
+    for alike in kinds.values():
+        for start in range(0, len(alike), size):
+            yield alike[start : start + size]
+
+
+def _copy_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    return logits.index_select(0, torch.tensor(rows, device=logits.device)).float()

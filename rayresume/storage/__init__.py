@@ -1,0 +1,1 @@
+"""All that speaks to fsspec or writes a file: URLs, atomic writes, create-if-absent and retries."""

@@ -1,0 +1,176 @@
+"""The store on a local or mounted disk. fsspec's local writes are neither atomic nor synced, so this is our own."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
+from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_writer, temporary_name
+
+_REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
+_PRUNING_RACES = 100
+
+
+class LocalStore:
+    """A call lasts as long as its system calls do: a hung mount can't be interrupted."""
+
+    def __init__(self, root: Path, single_writer: bool = False) -> None:
+        self.url = str(root)
+        self._root = root
+        self._single_writer = single_writer
+
+    def __repr__(self) -> str:
+        return f"LocalStore({self.url!r})"
+
+    def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
+        path = self._root / checked(key)
+        with _reporting("read", path):
+            try:
+                with path.open("rb") as file:
+                    first, last, _ = slice(start, stop).indices(os.fstat(file.fileno()).st_size)
+                    file.seek(first)
+                    return file.read(max(0, last - first))
+            except (FileNotFoundError, IsADirectoryError):
+                raise MissingObjectError(f"{path} does not exist.") from None
+
+    def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
+        self._write(key, data, durable, _replace)
+
+    def create(self, key: str, data: bytes) -> bool:
+        def link(temporary: Path, path: Path) -> bool:
+            try:
+                path.hardlink_to(temporary)
+            except FileExistsError:
+                return path.read_bytes() == data
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                if not self._single_writer:
+                    raise needs_single_writer(self.url) from None
+                with suppress(FileNotFoundError):
+                    return path.read_bytes() == data
+                return _replace(temporary, path)
+            return True
+
+        return self._write(key, data, True, link)
+
+    def list(self, prefix: str = "") -> dict[str, int]:
+        prefix = folder(prefix)
+        with _reporting("list", self._root / prefix):
+            return dict(sorted(_objects(self._root / prefix, prefix)))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        paths = [self._root / checked(key) for key in keys]
+        for path in paths:
+            with _reporting("delete", path), suppress(FileNotFoundError, IsADirectoryError):
+                path.unlink()
+        with suppress(OSError):  # Tidying is a courtesy.
+            if paths and not any(_objects(self._root, "")):
+                folders = {Path(name) for name, _, _ in os.walk(self._root)}
+            else:
+                folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(self._root)}
+            for path in sorted(folders, reverse=True):
+                _prune(path)
+
+    def probe(self) -> None:
+        nearest = self._root
+        while not os.path.lexists(nearest):  # Making a folder would cost a sync.
+            nearest = nearest.parent
+        with _reporting("write in", self._root), _temporary_file(nearest, b"", durable=False) as temporary:
+            temporary.replace(nearest / temporary_name()).unlink(missing_ok=True)
+        if nearest == self._root:
+            _prune(nearest)
+
+    def child(self, name: str) -> LocalStore:
+        return LocalStore(self._root / folder(name), self._single_writer)
+
+    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
+        path = self._root / checked(key)
+        with _reporting("write", path):
+            for _ in range(_PRUNING_RACES):
+                with suppress(FileNotFoundError):  # A `delete` pruned the folder between two of these steps.
+                    _make_folder(path.parent)
+                    with _temporary_file(path.parent, data, durable) as temporary:
+                        published = publish(temporary, path)
+                    if durable:
+                        _sync_folder(path.parent)
+                    return published
+        raise StoreRefusedError(f"Could not write {path}: its folder can't be made.")
+
+
+@contextmanager
+def _reporting(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = StoreRefusedError if error.errno in _REFUSALS else StoreError
+        raise kind(f"Could not {action} {path}: {error.strerror or error}.") from error
+
+
+def _replace(temporary: Path, path: Path) -> bool:
+    temporary.replace(path)
+    return True
+
+
+@contextmanager
+def _temporary_file(parent: Path, data: bytes, durable: bool) -> Iterator[Path]:
+    path = parent / temporary_name()
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Tells `_prune` that the writer lives.
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(descriptor)
+        yield path  # Closed first: mounted object stores upload on close.
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _make_folder(path: Path) -> None:
+    if not path.exists():
+        _make_folder(path.parent)
+        with suppress(FileExistsError):
+            path.mkdir(0o700)
+        with suppress(PermissionError):  # A drop box can be written but not opened.
+            _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems have no such thing.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _objects(path: Path, prefix: str) -> Iterator[tuple[str, int]]:
+    with suppress(FileNotFoundError), os.scandir(path) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if entry.is_dir():
+                    yield from _objects(Path(entry.path), f"{prefix}{entry.name}/")
+                elif not entry.name.startswith(TEMPORARY):
+                    yield prefix + entry.name, entry.stat().st_size
+
+
+def _prune(path: Path) -> None:
+    """Remove what killed writers left in a folder, then the folder if it is empty. A writer caught out starts over."""
+    for temporary in path.glob(TEMPORARY + "*"):
+        with suppress(OSError), temporary.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            temporary.unlink()
+    with suppress(OSError):
+        if not path.samefile("."):
+            path.rmdir()

@@ -1,0 +1,1 @@
+"""One stage: its step, and the model runners behind it."""

@@ -1,0 +1,37 @@
+"""How many pages of KV cache a stage may have."""
+
+import psutil
+import torch
+
+from rayresume.core.runner import WorkerConfig, blocks_for
+from rayresume.errors import UsageError
+from rayresume.worker.tensor_parallel import least
+
+HOST_SHARE = 0.2  # of the available memory: a machine often holds several stages, and other programs
+SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: attention's scratch, sampling, fragmentation
+
+
+def page_budget(placement: WorkerConfig, page_bytes: int, state_pages: int = 0, stacks: int = 1) -> int:
+    """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations."""
+    budget = placement.kv_cache_bytes
+    if budget is None:
+        budget = _free_bytes(torch.device(placement.device), placement.device_share)
+    most = placement.max_sequences * (blocks_for(stacks * placement.max_model_len) + state_pages)
+    pages = least(min(budget // page_bytes, most) if page_bytes else most, placement)
+    if pages <= state_pages:
+        raise UsageError(
+            f"Layers {placement.layers.start}..{placement.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
+            f"the shortest sequence takes {page_bytes * (1 + state_pages):,}. Raise kv_cache_bytes or add stages."
+        )
+    return pages
+
+
+def _free_bytes(device: torch.device, share: float) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available * HOST_SHARE * share)
+    held = torch.cuda.memory_allocated(device)
+    activations = torch.cuda.max_memory_allocated(device) - held
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    # Workers that share a GPU start in any order, so each keeps to its share of the whole.
+    return int(min(free, total * share * 0.95 - held) - 2 * activations - SCRATCH * share)

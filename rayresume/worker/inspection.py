@@ -1,0 +1,53 @@
+"""Whether a model can be run, on which runner, and how large it is. All from its config alone."""
+
+from transformers.quantizers import AutoHfQuantizer
+
+from rayresume.core.shape import ModelShape
+from rayresume.errors import ModelError
+from rayresume.model.loader.source import ModelSource
+from rayresume.model.split.architecture import Architecture, quiet, trace_architecture
+from rayresume.model.split.parallel_plan import require_divisible
+from rayresume.model.split.shape import shape_of
+from rayresume.model.verify.comparison import check_tiny_copy
+from rayresume.model.verify.support import Support, table
+from rayresume.worker.assembly import assemble
+
+_inspected: dict[tuple[str, bool], tuple[Architecture, Support]] = {}
+
+
+def inspect_model(source: ModelSource, ranks: int = 1) -> tuple[Architecture, Support]:
+    """Raises ModelError for a model that isn't known to give right answers."""
+    key = source.digest, source.trust_remote_code
+    if key not in _inspected:
+        _inspected[key] = _inspect(source)
+    architecture, support = _inspected[key]
+    if ranks > 1:
+        require_divisible(architecture, ranks)
+        if not support.parallel:
+            raise ModelError(
+                f"The tensor-parallel plan for {architecture.model_type!r} is not known to give right answers."
+            )
+    return architecture, support
+
+
+def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
+    config = source.config()
+    text = vars(config.get_text_config(decoder=True))
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        raise ModelError(f"{source.name} attends to later positions too, so it can't be run a token at a time.")
+    remote = source.trust_remote_code and getattr(config, "auto_map", None)
+    support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
+    support = support or check_tiny_copy(config, assemble, source.trust_remote_code)
+    if not (support.packed or support.general):
+        raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
+    architecture = trace_architecture(config, source.trust_remote_code)
+    with quiet():  # transformers would only warn, and read the quantized values as weights
+        if architecture.quantization and not AutoHfQuantizer.supports_quant_method(architecture.quantization):
+            method = architecture.quantization.get("quant_method")
+            raise ModelError(f"{source.name} is quantized with {method!r}, which transformers can't load.")
+    return architecture, support
+
+
+def describe(source: ModelSource, tensor_parallel: int = 1) -> ModelShape:
+    architecture, support = inspect_model(source, tensor_parallel)
+    return shape_of(architecture, support.splits)

@@ -1,0 +1,27 @@
+"""Loads one stage of a model."""
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from rayresume.core.runner import ModelRunner, WorkerConfig
+from rayresume.errors import UsageError
+from rayresume.kernels import threads
+from rayresume.model.loader.source import ModelSource
+from rayresume.worker.assembly import assemble
+from rayresume.worker.inspection import inspect_model
+from rayresume.worker.runner import device_errors
+
+
+def warm_up(source: ModelSource) -> None:
+    """Do all of `load` that needs neither weights nor a device."""
+    architecture, _ = inspect_model(source)
+    get_checkpoint_conversion_mapping(architecture.model_type)  # its first call compiles every model's patterns
+    threads.warm_up()
+
+
+def load(source: ModelSource, placement: WorkerConfig) -> ModelRunner:
+    architecture, support = inspect_model(source, placement.world_size)
+    layers, edges = placement.layers, {*(architecture.cuts if support.splits else [0]), architecture.size}
+    if not layers or not {layers.start, layers.stop} <= edges:
+        raise UsageError(f"A stage of {source.name} starts and stops at layers among {sorted(edges)}, not {layers}.")
+    with device_errors(placement):
+        return assemble(architecture, source.tensors(), placement, support)

@@ -1,0 +1,153 @@
+"""What the executors have in common: rows in and out, adapters, sampling, and the meaning of errors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayresume.core.options import Options
+from rayresume.core.runner import DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
+from rayresume.kernels.threads import set_threads
+from rayresume.model.fusion.optimize import Optimized
+from rayresume.model.split.layer_slice import LayerSlice
+from rayresume.model.split.pruning import named_tensors
+from rayresume.sample.sampler import sample
+from rayresume.worker import tensor_parallel
+from rayresume.worker.rope import Rope
+
+PROBE = -1  # the key of the sequence that an executor tries itself on
+
+
+@dataclass(frozen=True)
+class LoadedStage:
+    """A stage's share of a model, ready to run."""
+
+    model: Any
+    placement: WorkerConfig
+    dtype: torch.dtype  # of the arithmetic
+    encoder: LayerSlice | None
+    decoder: LayerSlice | None
+    rope: Rope
+    optimize: Callable[[Callable[[], None] | None], Optimized]  # takes a probe to watch; only the first call acts
+    adapters: Any = None
+
+
+class BaseRunner(ABC):
+    """A `ModelRunner`. A subclass keeps the caches, and says how spans go through the model."""
+
+    info: RunnerInfo
+    progress = 0
+
+    def __init__(self, loaded: LoadedStage) -> None:
+        self.loaded, self.model = loaded, loaded.model
+        self.device = torch.device(loaded.placement.device)
+        self.parts = [part for part in (loaded.encoder, loaded.decoder) if part]
+        self.first = loaded.placement.layers.start == 0
+        self.last = bool(loaded.decoder and loaded.decoder.last)
+        self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
+        # A GPU's KV budget is what the largest micro-batch leaves free.
+        largest = loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
+        self.probe_size = min(largest, loaded.placement.max_model_len)
+
+    def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
+        with device_errors(self.loaded.placement):
+            result = self.forward(spans, rows)
+            return sample(spans, result) if isinstance(result, Tensor) else result
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], rows: Rows | None) -> Rows | Tensor:
+        """`run`, but stopping at the logits."""
+        result = self.step(spans, None if self.first or rows is None else self._decode(rows))
+        return result if self.last else self._encode(result)
+
+    @abstractmethod
+    def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
+        """From `[positions, values]` (or the tokens) to the same, or to the logits that the spans want."""
+
+    @abstractmethod
+    def fork(self, child: int, parent: int, length: int) -> None: ...
+
+    @abstractmethod
+    def free(self, key: int) -> None: ...
+
+    def agree(self, ready: bool) -> bool:
+        with device_errors(self.loaded.placement):
+            return tensor_parallel.all_of(ready)
+
+    def use_threads(self, count: int) -> None:
+        set_threads(count)
+
+    def through(self, part: LayerSlice, spans: Sequence[Span], hidden: Tensor | None, **inputs: Any) -> Tensor:
+        """One forward of the model, whose input is the spans' positions side by side."""
+        self.loaded.rope.spans = spans
+        with self.loaded.adapters.applied(spans) if self.loaded.adapters else nullcontext():
+            if part is self.loaded.encoder:
+                return part(lambda: self.model.get_encoder()(**inputs).last_hidden_state, hidden)
+            return part(lambda: self.model(**inputs).logits, hidden, self._wanted(spans) if self.last else None)
+
+    def token_ids(self, spans: Sequence[Span]) -> Tensor:
+        return self.upload(torch.tensor([[token for span in spans for token in span.tokens[span.start : span.stop]]]))
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    @torch.inference_mode()
+    def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1) -> None:
+        """Run a made-up span, to learn the cache's sizes and to fail now rather than on the first request."""
+        span = Span(PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, scored=scored)
+        ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
+        self.step([span], None if self.first else ramp.repeat(stop - start, 1))
+
+    def describe(self, **info: Any) -> RunnerInfo:
+        # A tensor-parallel rank counts only its own slice.
+        tensors = [getattr(each, "to_local", each.detach)() for _, each in named_tensors(self.model)]
+        adapters = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
+        return RunnerInfo(
+            weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()) + adapters,
+            dtype=str(self.loaded.dtype).removeprefix("torch."),
+            notes=tuple(dict.fromkeys((*self.loaded.optimize(None).notes, *info.pop("notes", ())))),
+            **info,
+        )
+
+    def _wanted(self, spans: Sequence[Span]) -> Tensor | None:
+        rows: list[int] = []
+        end = 0
+        for span in spans:
+            end += span.stop - span.start
+            rows += range(end - max(span.samples, span.scored), end)
+        return None if len(rows) == end else self.upload(torch.tensor(rows, dtype=torch.long))
+
+    def _decode(self, rows: Rows) -> Tensor:
+        # Some 16-bit models keep their residual stream in 32 bits.
+        dtype = torch.float32 if rows.shape[1] == 4 * self.width else self.loaded.dtype
+        host = torch.empty(rows.shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        host.numpy()[:] = rows  # `rows` may be read-only, and a layer may write to its input
+        return host.to(self.device, non_blocking=True).view(dtype)
+
+    def _encode(self, hidden: Tensor) -> Rows:
+        raw = hidden.contiguous().view(torch.uint8)
+        if raw.is_cuda:
+            raw = torch.empty(raw.shape, dtype=torch.uint8, pin_memory=True).copy_(raw, non_blocking=True)
+            torch.cuda.current_stream(self.device).synchronize()
+        return raw.numpy()
+
+
+@contextmanager
+def device_errors(placement: WorkerConfig) -> Iterator[None]:
+    """Tell a batch that was too large from a device that can't be trusted again."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text or "ALLOC_FAILED" in text:
+            # One rank can't retry alone: the others are still inside this step's collectives.
+            raise (MemoryError if placement.world_size == 1 else DeviceError)(text) from error
+        broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)
+        if broken or any(word in text for word in ("CUDA", "CUBLAS", "cuDNN", "NCCL", "gloo")):
+            raise DeviceError(text) from error
+        raise

@@ -1,0 +1,59 @@
+"""Tensor parallelism inside a stage, on transformers' own plans. A process joins one group in its life."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from rayresume.core.runner import WorkerConfig
+from rayresume.errors import UsageError
+
+LOADING = timedelta(minutes=30)  # how long a rank waits for the others to start, and to fetch their weights
+COLLECTIVE = timedelta(minutes=2)  # the ranks do equal work, so a longer wait means that one is lost
+
+_store: Any = None
+_meetings = 0
+
+
+def join(placement: WorkerConfig) -> None:
+    global _store
+    if distributed.is_initialized():
+        return
+    if not placement.rendezvous:
+        raise UsageError("The ranks of a tensor-parallel stage need a rendezvous.")
+    host, _, port = placement.rendezvous.rpartition(":")
+    # A stage's ranks share a node. Left alone, the store and both backends would listen on every interface.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, loopback)
+    leads = placement.rank == 0
+    listener = socket.create_server((host, int(port))).detach() if leads else None
+    _store = distributed.TCPStore(host, int(port), placement.world_size, leads, LOADING, master_listen_fd=listener)
+    on_gpu = torch.device(placement.device).type == "cuda"
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+        store=_store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=COLLECTIVE,
+    )
+
+
+def all_of(flag: bool) -> bool:
+    """Over gloo, so that it never waits for a GPU."""
+    flags = torch.tensor([int(flag)])
+    distributed.all_reduce(flags, distributed.ReduceOp.MIN)
+    return bool(flags)
+
+
+def least(value: int, placement: WorkerConfig) -> int:
+    """The smallest of the ranks' values. It waits for slow ranks longer than a collective would."""
+    global _meetings
+    if placement.world_size == 1:
+        return value
+    _meetings += 1
+    _store.set(f"least/{_meetings}/{placement.rank}", str(value))
+    return min(int(_store.get(f"least/{_meetings}/{rank}")) for rank in range(placement.world_size))

@@ -1,0 +1,183 @@
+"""Single stories in the simulation, for what a random one can't assert."""
+
+import asyncio
+
+import pytest
+
+from rayresume.core.admission import InputProcessor
+from rayresume.core.options import Options
+from rayresume.core.request import Request
+from rayresume.core.request_state import Job
+from rayresume.core.runner import CacheKind, DeviceError
+from rayresume.core.scheduler import Scheduler
+from rayresume.errors import StageError, StoreError
+from rayresume.journal.view import RunView
+from tests.simulation import executor, model
+from tests.simulation.driver import FakeDriver
+from tests.simulation.world import World
+
+
+@pytest.fixture
+def world():
+    world = World(0)
+    world.shape, world.max_rows, world.step_seconds = model.shape(), None, 0.1
+    world.processor = InputProcessor(world.shape, 1000, {"eos_token_id": model.EOS}, decode=model.decode)
+    world.pages, world.memory = lambda: 1000, lambda: CacheKind.POSITIONS
+    yield world
+    world.wind_up()
+    assert not world.violations
+
+
+def ask(world, prompts, **options):
+    world.admissions = [world.processor.admit(n, Request(p, **options), {}, None, 1) for n, p in enumerate(prompts)]
+
+
+def tell(world, story):
+    return world.loop.run_until_complete(story())
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+def test_a_stage_that_crashes_on_everything_backs_off_stops_and_blames_nobody(world, monkeypatch):
+    monkeypatch.setattr(executor, "POISON", 0)
+    ask(world, [[0, 1]] * 3, max_new_tokens=5)
+    launches, launch = [], executor.FakeExecutor.launch
+    monkeypatch.setattr(
+        executor.FakeExecutor, "launch", lambda *args: launches.append(world.loop.time()) or launch(*args)
+    )
+
+    async def story():
+        return await FakeDriver(world, stages=1).outcome
+
+    error = tell(world, story)
+    assert isinstance(error, StageError) and "10 crashes" in str(error) and "its process died" in str(error)
+    assert world.fired["poison"] == 10 and launches[-1] - launches[-2] > 5 > launches[1] - launches[0]
+    status = RunView(world.store).status()
+    assert (status["state"], status["requests"]["done"], status["error"]) == ("failed", 0, str(error))
+
+
+def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
+    async def load(handle):
+        raise executor.StageLostError("killed because its node ran out of memory", crashed=True)
+
+    monkeypatch.setattr(executor.FakeHandle, "load", load)
+    ask(world, [[1]], max_new_tokens=5)
+
+    async def story():
+        return await FakeDriver(world, stages=1).outcome
+
+    assert "10 times while loading: killed because its node ran out of memory" in str(tell(world, story))
+
+
+def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(world, monkeypatch):
+    ask(world, [[1, 2, 3] * 20] * 3, max_new_tokens=5)
+    world.max_rows, run, errors = 10, model.FakeRunner.run, [DeviceError("an illegal memory access")]
+
+    def faulty(compute, spans, rows):
+        if spans[0].start > 30 and errors:
+            raise errors.pop()
+        return run(compute, spans, rows)
+
+    monkeypatch.setattr(model.FakeRunner, "run", faulty)
+
+    async def story():
+        driver = FakeDriver(world, stages=2, max_batch_tokens=64)
+        assert await driver.outcome is None and len(driver.answered) == 3
+        return driver
+
+    driver = tell(world, story)
+    assert driver.scheduler.max_batch_tokens <= 10
+    assert ["an illegal memory access" in recovery.cause for recovery in driver.engine.recoveries] == [True]
+
+
+@pytest.mark.parametrize("condition", ["down", "frozen", "full"])
+def test_while_the_store_is_out_no_more_is_admitted_and_then_the_run_stops_resumably(world, condition, caplog):
+    ask(world, [[1, 2]] * 60, max_new_tokens=3)
+
+    async def story():
+        driver = FakeDriver(world, stages=2)
+        driver.window = 6
+        await until(lambda: len(driver.answered) >= 6)
+        world.store.condition = condition
+        error = await driver.outcome
+        assert isinstance(error, StoreError) and f"The store is {condition}" in str(error)
+        assert len(driver.remaining) == 60 - len(driver.answered) - 6 > 30
+        world.store.condition = None
+        return await FakeDriver(world).outcome
+
+    assert tell(world, story) is None and len(RunView(world.store).results()) == 60
+    assert caplog.text.count("Stage 0 can't record its output") == 1
+
+
+def test_scoring_goes_on_from_the_last_recorded_boundary_after_everything_is_lost(world):
+    ask(world, [[1, 2, 3, 4] * 10], max_new_tokens=0, prompt_logprobs=0)
+
+    async def story():
+        first = FakeDriver(world, stages=3, max_batch_tokens=64)
+        await until(lambda: len(first.executor.handles) == 3)
+        first.executor.handles[2].slow = 100
+        await until(lambda: any("decoder-002" in key or "decoder-003" in key for key in world.store.objects))
+        await asyncio.sleep(2)
+        first.kill()
+        second = FakeDriver(world, stages=3)
+        assert await second.outcome is None and second.answered == {0}
+        return [handle.stage.ping()[2:4] for handle in second.executor.handles.values()]
+
+    assert tell(world, story) == [(0, 0), (0, 0), (40, 40)]
+
+
+def test_a_draining_stage_flushes_its_record_before_it_moves(world):
+    ask(world, [[1, 2, 3]], max_new_tokens=200, ignore_eos=True)
+    world.check_result = lambda *_: None
+
+    async def story():
+        driver = FakeDriver(world, stages=2)
+        await until(lambda: driver.scheduler.advances > 20)
+        old = driver.executor.handles[0]
+        old._tasks[1].cancel()  # no flushes but the drain's
+        await until(lambda: driver.scheduler.advances > 60)
+        old.draining, written = True, len(world.store.list("activations"))
+        await until(lambda: old.death)
+        assert len(world.store.list("activations")) == written + 1
+        assert await driver.outcome is None
+        return [recovery.cause for recovery in driver.engine.recoveries]
+
+    assert tell(world, story) == ["its node is being drained"]
+
+
+def test_a_run_that_stops_before_it_has_taken_its_input_is_not_done(world, monkeypatch):
+    ask(world, [[1, 2]], max_new_tokens=3)
+    feed = FakeDriver._feed
+    monkeypatch.setattr(
+        FakeDriver, "_feed", lambda self: (self.active_run.stop(StageError("no such layer")), feed(self))
+    )
+
+    async def story():
+        return await FakeDriver(world).outcome
+
+    assert str(tell(world, story)) == "no such layer" and RunView(world.store).status()["state"] == "failed"
+
+
+def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
+    ask(world, [[1, 2, 3] * 5], max_new_tokens=600, ignore_eos=True)
+    world.max_rows, world.check_result = 10, lambda *_: None
+
+    async def story():
+        driver = FakeDriver(world, stages=1, max_batch_tokens=64)
+        await until(lambda: driver.scheduler.max_batch_tokens == 7)
+        await driver.outcome
+        return driver.scheduler.max_batch_tokens
+
+    assert tell(world, story) == 14
+
+
+def test_callers_take_turns():
+    scheduler, turn = Scheduler([range(1)], 1, 1), 0
+    large, small = ([Job([1], Options(max_new_tokens=1)) for _ in range(count)] for count in (4, 2))
+    for job in large:
+        turn = scheduler.add(job, after=turn)
+    scheduler.add(small[1], after=scheduler.add(small[0]))
+    assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]

@@ -1,0 +1,162 @@
+"""Real `Stage`s in simulated processes, behind the interface that Ray actors serve."""
+
+import asyncio
+
+from rayresume.core.messages import Failure, StageStatus
+from rayresume.core.stats import Worker
+from rayresume.executor.interface import StageLostError
+from rayresume.worker.stage import Stage
+from tests.simulation.clock import Process, settle
+from tests.simulation.model import POISON, FakeRunner
+
+
+class FakeExecutor:
+    spares_ready = 0
+
+    def __init__(self, world, layers):
+        self.world, self.layers, self.handles = world, layers, {}
+
+    def launch(self, stage):
+        self.handles[stage] = FakeHandle(self.world, stage, self.layers)
+        return self.handles[stage]
+
+    def settled(self):
+        pass
+
+
+class FakeHandle:
+    def __init__(self, world, index, layers):
+        self.world, self.index, self.loop = world, index, world.loop
+        compute = FakeRunner(world.shape, layers[index], world.pages(), world.memory(), world.max_rows)
+        output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
+        self.stage = Stage(index, compute, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
+        self.info, self.workers = compute.info, [Worker(0, "node", 0, "name", "host")]
+        self.poisoned = world.poisoned_layer in layers[index]
+        self.death = None
+        self.loaded = self.busy = self.draining = self.stuck = False
+        self.slow = 0  # seconds that the next step takes
+        self.process, self._calls, self._unanswered = Process(), asyncio.Queue(), []
+        self._tasks = [self.process.start(self._work()), self.process.start(self._record())]
+
+    # What may happen to it
+
+    def die(self, cause, crashed=False):
+        if self.death is None:
+            self.death = StageLostError(cause, crashed)
+            for future in self._unanswered:
+                self.loop.later(self.world.delay(), settle, future, self.death)
+            if self.process.halted:  # a frozen process outlives its kill, and may wake to write once more
+                self.loop.later(self.world.rng.uniform(0, 20), self._haunt)
+            for task in self._tasks:
+                task.cancel()
+
+    def _haunt(self):
+        self.world.fired["zombie stage"] += 1
+        self.stage.flush()
+        self.process.thaw()
+
+    def stop(self):
+        self.die("killed by ray.kill")
+
+    # Inside the process
+
+    async def _work(self):
+        while True:
+            future, work = await self._calls.get()
+            self._answer(future, await work())
+
+    async def _record(self):
+        while True:
+            await asyncio.sleep(1)
+            self.stage.flush()
+
+    async def _step(self, step, upstream):
+        self.busy = True
+        while upstream and not upstream.done() and step.epoch >= self.stage.epoch:
+            await asyncio.wait([upstream], timeout=0.5)
+        given = None
+        if upstream:
+            given = upstream.result() if upstream.done() and not upstream.exception() else Failure(0, "upstream")
+        while self.stuck:
+            await asyncio.sleep(1)
+        while self.slow > 0:
+            await asyncio.sleep(1)
+            self.slow, self.stage.compute.progress = self.slow - 1, self.stage.compute.progress + 1
+        await asyncio.sleep(self.world.step_seconds * self.world.rng.uniform(0.5, 1.5))
+        runs = step.epoch >= self.stage.epoch and not isinstance(given, Failure)
+        if runs and self.poisoned and any(POISON in piece[2] for piece in step.pieces):
+            self.world.fired["poison"] += 1
+            self.die("its process died", crashed=True)
+            await asyncio.sleep(1)
+        answer = self.stage.step(step, lambda: given)
+        self.busy = False
+        self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")
+        return answer
+
+    # The wire
+
+    def _ask(self):
+        future = self.loop.create_future()
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._unanswered = [*(other for other in self._unanswered if not other.done()), future]
+        if self.death:
+            self.loop.later(self.world.delay(), settle, future, self.death)
+        return future
+
+    def _answer(self, future, result):
+        if self.death is None:
+            self.loop.later(self.world.delay(), settle, future, result)
+
+    def _in_order(self, work):
+        self._calls.put_nowait((future := self._ask(), work))
+        return future
+
+    async def _at_once(self, call, seconds=0):
+        async def work():
+            await asyncio.sleep(seconds + self.world.delay())
+            if self.death is None:
+                self._answer(future, call())
+
+        future = self._ask()
+        self.process.start(work())
+        return await future
+
+    # The handle
+
+    async def start(self):
+        while not self.world.has_room:
+            await asyncio.sleep(0.5)
+        await self._at_once(lambda: None, self.world.rng.uniform(0, 0.5))
+
+    async def lacks(self):
+        return None if self.world.has_room else "a node"
+
+    async def load(self):
+        await self._at_once(lambda: None, self.world.rng.uniform(0, 2))
+        self.loaded = True
+
+    async def is_draining(self):
+        return self.draining
+
+    def step(self, step, upstream):
+        return self._in_order(lambda: self._step(step, upstream))
+
+    async def ping(self, epoch):
+        return await self._at_once(
+            lambda: self.stage.ping(epoch)._replace(busy=self.busy) if self.loaded else StageStatus()
+        )
+
+    async def sync(self, epoch, census, sharing):
+        async def work():
+            return self.stage.sync(epoch, census, sharing)
+
+        return await self._in_order(work)
+
+    async def flush(self):
+        await self._at_once(self.stage.flush)
+
+    async def sees(self, run):
+        return await self._at_once(lambda: self.stage.sees(run))
+
+    async def forget(self, run):
+        await self._at_once(lambda: self.stage.forget(run))
