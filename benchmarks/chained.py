@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from itertools import pairwise
-from typing import Any
 
 import torch
 import transformers
@@ -18,6 +17,7 @@ import transformers
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import Chain
 from rayresume.worker.loading import load
 
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -37,14 +37,7 @@ def save_random(folder: str, size: str, dtype: str, device: str, prompt: list[in
         return (model.float() if device == "cpu" else model)(torch.tensor([prompt])).logits[0, -1].float().cpu()
 
 
-def through(stages: list[Any], spans: list[Span], method: str = "run") -> Any:
-    rows = None
-    for stage in stages:
-        rows = getattr(stage, method)(spans, rows)
-    return rows
-
-
-def decode(stages: list[Any], count: int, length: int, steps: int) -> tuple[float, float]:
+def decode(stages: Chain, count: int, length: int, steps: int) -> tuple[float, float]:
     """Prompt tokens a second, and the median seconds of a decoding step."""
     context, times = SequenceInfo(Options(seed=0, max_new_tokens=steps + 1), length), []
     sequences = torch.randint(VOCABULARY, (count, length)).tolist()
@@ -52,17 +45,16 @@ def decode(stages: list[Any], count: int, length: int, steps: int) -> tuple[floa
     for key, tokens in enumerate(sequences):
         for start in range(0, length, CHUNK):
             stop = min(start + CHUNK, length)
-            tokens += through(stages, [Span(key, context, tokens, start, stop, samples=int(stop == length))])[0].tokens
+            tokens += stages.run([Span(key, context, tokens, start, stop, samples=int(stop == length))])[0].tokens
     prefill = count * length / (time.perf_counter() - began)
     for at in range(length, length + steps):
         began = time.perf_counter()
         spans = [Span(key, context, tokens, at, at + 1, samples=1) for key, tokens in enumerate(sequences)]
-        for tokens, answer in zip(sequences, through(stages, spans), strict=True):
+        for tokens, answer in zip(sequences, stages.run(spans), strict=True):
             tokens += answer.tokens
         times.append(time.perf_counter() - began)
-    for stage in stages:
-        for key in range(count):
-            stage.free(key)
+    for key in range(count):
+        stages.free(key)
     return prefill, statistics.median(times)
 
 
@@ -93,13 +85,13 @@ def main(argv: list[str] | None = None) -> int:
         placements = [
             WorkerConfig(range(*own), args.device, device_share=1 / args.stages, **room) for own in pairwise(edges)
         ]
-        stages: list[Any] = [load(source, placement) for placement in placements]
+        stages = Chain(load(source, placement) for placement in placements)
     for note in dict.fromkeys(note for stage in stages for note in stage.info.notes):
         print(note)
 
     context = SequenceInfo(Options(), len(prompt))
     for start, stop in pairwise([0, len(prompt) - 1, len(prompt)]):
-        logits = through(stages, [Span(0, context, prompt, start, stop, samples=1)], "forward")[0].float().cpu()
+        logits = stages.logits([Span(0, context, prompt, start, stop, samples=1)])[0].float().cpu()
     error, dtype = float((logits - expected).norm() / expected.norm()), stages[0].info.dtype
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     print(f"{args.size} in {dtype} on {name}, {args.stages} stages. Logits are within {error:.1e} of transformers'.")

@@ -93,7 +93,7 @@ def driver(model: str, rounds: int) -> None:
             began = time.thread_time()
             answer = method(*args)
             spent[0] += time.thread_time() - began
-            steps[0] += method.__name__ == "absorb"
+            steps[0] += method.__name__ == "update"
             return answer
 
         return call
@@ -101,7 +101,7 @@ def driver(model: str, rounds: int) -> None:
     work = as_requests(requests([(1, 40)] * 256))
     with (
         rayresume.Pipeline(model, stages=2, progress=False) as pipe,
-        mock.patch.multiple(Scheduler, schedule=timed(Scheduler.schedule), absorb=timed(Scheduler.absorb)),
+        mock.patch.multiple(Scheduler, schedule=timed(Scheduler.schedule), update=timed(Scheduler.update)),
     ):
         began = time.process_time()
         pipe.generate(work, **GREEDY)

@@ -15,6 +15,7 @@ from transformers import (
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import Chain
 from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
 
@@ -23,20 +24,14 @@ def load_stages(model, cuts=(), **placement):
     """One stage, and one more that starts at each of `cuts`."""
     source = open_source(model)
     edges = [0, *cuts, len(describe(source).layers)]
-    return [load(source, WorkerConfig(range(*each), **placement)) for each in pairwise(edges)]
-
-
-def run(stages, spans, rows=None):
-    for stage in stages:
-        rows = stage.run(spans, rows)
-    return rows
+    return Chain(load(source, WorkerConfig(range(*each), **placement)) for each in pairwise(edges))
 
 
 def greedy(stages, prompt, count, prefix=0, key=0):
     tokens, start = list(prompt), 0
     context = SequenceInfo(Options(seed=0, max_new_tokens=count), len(prompt), prefix)
     for _ in range(count):
-        (answer,) = run(stages, [Span(key, context, tokens, start, len(tokens), samples=1)])
+        (answer,) = stages.run([Span(key, context, tokens, start, len(tokens), samples=1)])
         start = len(tokens)
         tokens += answer.tokens
     return tokens[len(prompt) :]

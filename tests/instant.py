@@ -29,7 +29,7 @@ def follow(token):
 
 
 class InstantRunner:
-    info = RunnerInfo(weight_bytes=0, pages=1 << 20, dtype="float32", exact=True)
+    info = RunnerInfo(weight_bytes=0, num_blocks=1 << 20, block_bytes=1024, dtype="float32", exact=True)
     progress = 0
 
     def __init__(self, last):
@@ -47,7 +47,7 @@ class InstantRunner:
             samples.append(Sample(chosen, [Score(-1.0)] * len(chosen) * (span.context.options.logprobs is not None)))
         return samples
 
-    def fork(self, child, parent, length): ...
+    def fork(self, child, parent, length, copies): ...
 
     def free(self, key): ...
 
@@ -60,9 +60,11 @@ class InstantHandle:
     def __init__(self, stage):
         self.stage, self.workers = stage, [Worker(0, "node", 0, "name", "here")]
 
-    def step(self, step, upstream):
-        answer = asyncio.get_running_loop().create_future()
-        answer.set_result(self.stage.step(step, lambda: upstream and upstream.result()))
+    def step(self, step, inputs):
+        return self.stage.step(step, lambda: inputs)
+
+    def answer(self, ref):
+        (answer := asyncio.get_running_loop().create_future()).set_result(ref)
         return answer
 
     async def ping(self, epoch):
@@ -94,7 +96,7 @@ class InstantExecutor:
     def store(self, run):
         return open_store(run.url, self.storage_options)
 
-    def settled(self): ...
+    def refill_spares(self): ...
 
     def close(self): ...
 

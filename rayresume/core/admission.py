@@ -1,4 +1,4 @@
-"""From what a caller asks for to a job: the rules of one model."""
+"""From what a caller asks for to a request that the engine can run: tokens, options and limits."""
 
 import hashlib
 import operator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rayresume.core.options import Options, resolve
 from rayresume.core.request import Json, Prompt, Request
-from rayresume.core.request_state import BeamJob, Job
+from rayresume.core.request_state import BeamRequest, RequestState
 from rayresume.core.shape import ModelShape
 from rayresume.core.text import Decode
 from rayresume.errors import UsageError
@@ -95,7 +95,7 @@ class InputProcessor:
             raise UsageError(f"The prompt is too long: {text} tokens, with max_length={options.max_length}.")
         return room if options.max_length is None else min(room, options.max_length - text)
 
-    def job(self, prompt: list[int], options: Options, beams: Json | None = None) -> Job:
+    def request(self, prompt: list[int], options: Options, beams: Json | None = None) -> RequestState:
         atomic = prefix = 0
         if self.shape.encoder_layers:
             atomic = prefix = len(prompt)
@@ -104,8 +104,8 @@ class InputProcessor:
             prefix = self.adapters[options.adapter]
             prompt = [0] * prefix + prompt
         if options.num_beams > 1 and options.max_new_tokens:
-            return BeamJob(prompt, options, self.decode, prefix=prefix, atomic=atomic).begin(beams)
-        return Job(prompt, options, self.decode, prefix=prefix, atomic=atomic)
+            return BeamRequest(prompt, options, self.decode, prefix=prefix, atomic=atomic).begin(beams)
+        return RequestState(prompt, options, self.decode, prefix=prefix, atomic=atomic)
 
 
 def _derive(seed: int, id: str | int) -> int:

@@ -1,42 +1,52 @@
-"""A micro-batch as the driver sees it, and each stage's share of it."""
+"""A micro-batch as the engine sees it, and each stage's share of it."""
 
 from dataclasses import dataclass, field
 
 from rayresume.core.messages import Op, Piece, Read, Step
-from rayresume.core.recovery import clip
-from rayresume.core.request_state import Repair, Seq
+from rayresume.core.recovery import CatchUp, clip
+from rayresume.core.request_state import RequestState, SequenceState
 
 
 @dataclass(slots=True)
 class Batch:
+    number: int
     ops: list[Op] = field(default_factory=list)
-    sequences: list[Seq] = field(default_factory=list)
+    sequences: list[SequenceState] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)  # one for each sequence
-    repairs: dict[int, Repair] = field(default_factory=dict)  # by key
-    rows: int = 0
+    catch_ups: dict[int, CatchUp] = field(default_factory=dict)  # by key
+    depends_on: set[int] = field(default_factory=set)  # the batches that sample the tokens for its placeholders
+    num_tokens: int = 0
 
-    def steps(self, stages: int, epoch: int, crowd: int) -> list[Step]:
-        if not self.repairs:
-            return [Step(epoch, self.ops, self.pieces, {}, {}, crowd)] * stages
-        return [Step(epoch, self.ops, *self.share(stage), crowd) for stage in range(stages)]
+    def add(self, seq: SequenceState, tokens: list[int], samples: int, scored: int = 0) -> None:
+        """Add a sequence's next positions."""
+        self.sequences.append(seq)
+        self.pieces.append((seq.key, seq.num_scheduled, tokens, samples, scored))
+        self.num_tokens += len(tokens)
+        seq.num_scheduled += len(tokens)
+        seq.last_batch = self.number
 
-    def share(self, stage: int) -> tuple[list[Piece], dict[int, list[Read]], dict[int, int]]:
-        """What one stage runs: of a sequence under repair, only the positions that it lacks."""
+    def steps(self, stages: int, epoch: int, concurrency: int) -> list[Step]:
+        if not self.catch_ups:
+            return [Step(epoch, self.ops, self.pieces, {}, {}, concurrency)] * stages
+        return [Step(epoch, self.ops, *self._share(stage), concurrency) for stage in range(stages)]
+
+    def _share(self, stage: int) -> tuple[list[Piece], dict[int, list[Read]], dict[int, int]]:
+        """What one stage runs: of a sequence that is catching up, only the positions that the stage lacks."""
         pieces, reads, recorded = [], {}, {}
         for key, start, tokens, samples, scored in self.pieces:
             stop = start + len(tokens)
-            if repair := self.repairs.get(key):
-                first = max(start, repair.plan.starts[stage])
+            if catch_up := self.catch_ups.get(key):
+                first = max(start, catch_up.plan.starts[stage])
                 if first >= stop:
                     continue
                 start, tokens, scored = first, tokens[first - start :], min(scored, stop - first)
-                recorded[key] = repair.recorded[stage]
-                if replayed := clip(repair.reads[stage], start, min(stop, repair.plan.needs[stage])):
+                recorded[key] = catch_up.recorded[stage]
+                if replayed := clip(catch_up.reads[stage], start, min(stop, catch_up.plan.needs[stage])):
                     reads[key] = replayed
             pieces.append((key, start, tokens, samples, scored))
         return pieces, reads, recorded
 
-    def frontier(self) -> list[Seq]:
-        """The sequences that run positions which have never come through."""
+    def advancing(self) -> list[RequestState]:
+        """The requests that run positions which have never come through."""
         ends = (start + len(tokens) for _, start, tokens, _, _ in self.pieces)
-        return [seq for seq, stop in zip(self.sequences, ends, strict=True) if stop > seq.reached]
+        return [seq.request for seq, stop in zip(self.sequences, ends, strict=True) if stop > seq.num_computed]

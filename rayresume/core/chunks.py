@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rayresume.core.request import Chunk, Result
-from rayresume.core.request_state import Seq
+from rayresume.core.request_state import SequenceState
 
 
 class StreamChunker:
@@ -11,11 +11,11 @@ class StreamChunker:
         self._number = number
         self._sent: dict[int, tuple[int, int]] = {}  # by output: tokens and characters
 
-    def grown(self, seq: Seq) -> Chunk:
+    def grown(self, seq: SequenceState) -> Chunk:
         """What is new in a sequence that goes on."""
-        assert seq.text is not None
+        assert seq.detokenizer is not None
         offset, characters = self._sent.get(seq.index, (0, 0))
-        tokens, text = seq.tokens[len(seq.job.prompt) + offset :], seq.text.safe
+        tokens, text = seq.tokens[len(seq.request.prompt) + offset :], seq.detokenizer.safe
         self._sent[seq.index] = (offset + len(tokens), len(text))
         return Chunk(self._number, seq.index, offset, tokens, text[characters:], _scores=seq.scores[offset:] or None)
 

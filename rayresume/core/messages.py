@@ -1,4 +1,4 @@
-"""The messages between the driver and its stages."""
+"""The messages between the engine and its stages. A step carries only what has changed since the last."""
 
 from typing import Literal, NamedTuple
 
@@ -25,25 +25,36 @@ class Open(NamedTuple):
     key: int
     context: SequenceInfo
     tokens: list[int]
+    blocks: list[int]
     origin: Origin | None  # None: not recorded
 
 
+class Extend(NamedTuple):
+    """Add blocks to a sequence's table."""
+
+    key: int
+    blocks: list[int]
+
+
 class Fork(NamedTuple):
-    """Give `child` the start of `parent`'s cache, unless it has as much."""
+    """Give `child` the first `length` positions of `parent`'s cache, unless it has as many."""
 
     child: int
     parent: int
     length: int
+    copies: list[tuple[int, int]]  # (source, target) of each block that they don't share
 
 
 class Free(NamedTuple):
     key: int
 
 
-Op = Open | Fork | Free
+Op = Open | Extend | Fork | Free
 
 # (key, first position, tokens, samples, scored): a `Span` in transit. A bare tuple pickles five times faster.
 Piece = tuple[int, int, list[int], int, int]
+
+PLACEHOLDER = [-1]  # as a piece's tokens: the one that the last stage samples for the sequence's previous piece
 
 
 class Extent(NamedTuple):
@@ -73,32 +84,42 @@ class Step(NamedTuple):
     pieces: list[Piece]
     reads: dict[int, list[Read]]  # by key: a piece's first rows. The rest come from the stage before.
     recorded: dict[int, int]  # by key: the output is on record up to here already
-    crowd: int  # stages that will be working at once
+    concurrency: int  # stages that will be working at once
 
 
 class Boundary(NamedTuple):
+    """A stage's answer to a step, for the next stage."""
+
+    tokens: dict[int, int]  # by key: what the step's placeholders stood for
     layout: list[tuple[int, int, int]]  # (key, start, stop) of each run of rows
     rows: Rows | None
 
 
+class StepOutput(NamedTuple):
+    """The last stage's answer, for the engine and for the first stage."""
+
+    tokens: dict[int, int]  # by key: the next token
+    details: dict[int, Sample]  # by key: the whole sample, where it holds anything else
+
+
 class Failure(NamedTuple):
-    """Travels down the pipeline in place of a boundary."""
+    """Travels down the pipeline in place of an answer."""
 
     stage: int
     kind: Literal["stale", "upstream", "record", "memory", "error", "device"]
     message: str = ""
-    run: RunRef | None = None  # for "record": the run, and its damaged objects. None of them: the store is out.
+    run: RunRef | None = None  # for "record": the run, and its damaged objects. With none, the store is down.
     objects: tuple[str, ...] = ()
 
 
-Answer = Boundary | list[Sample] | Failure
+Answer = Boundary | StepOutput | Failure
 
 
 class StageStatus(NamedTuple):
     """A stage's answer to a ping."""
 
-    busy: bool = False
+    activity: Literal["idle", "waiting", "working"] = "idle"  # "waiting" is for another stage's answer
     progress: int = 0
     tokens_computed: int = 0
     tokens_replayed: int = 0
-    trouble: str | None = None  # why it can't record
+    record_error: str | None = None

@@ -14,6 +14,42 @@ class Plan(NamedTuple):
     needs: list[int]
 
 
+class CatchUp(NamedTuple):
+    """A plan, and the records that it counts on."""
+
+    plan: Plan
+    reads: list[list[Read]]  # by stage: what is on record at its input
+    recorded: list[int]  # by stage: its output is on record up to here
+
+
+def catch_up(
+    target: int,
+    cached: Sequence[int],
+    kinds: Sequence[CacheKind],
+    find_records: Callable[[int], list[Read]],
+    *,
+    atomic: int = 0,
+    first_unscored: int | None = None,
+    final: bool = False,
+) -> tuple[int, CatchUp | None]:
+    """The first position that any stage must run, and how. With None, every stage simply runs all from there."""
+    if first_unscored is None and set(cached) == {target - 1}:  # as for a new beam, which is worth no lookup
+        return target - 1, None
+    filled = [target if kind is CacheKind.NOTHING else own for kind, own in zip(kinds, cached, strict=True)]
+    usable = filled if first_unscored is None else [*filled[:-1], min(filled[-1], first_unscored)]
+    reads = [[], *map(find_records, range(1, len(kinds))), []]
+    starts, needs = found = plan(
+        target,
+        usable,
+        cut=lambda stage, length: cut(kinds[stage], filled[stage], length, atomic),
+        gap=lambda stage, position: gap(reads[stage], position),
+        final=final,
+    )
+    if max(*starts, *needs) == min(starts):
+        return starts[0], None
+    return min(starts), CatchUp(found, reads, [gap(reads[stage + 1], start) for stage, start in enumerate(starts)])
+
+
 def plan(
     target: int,
     filled: Sequence[int],
@@ -37,12 +73,12 @@ def plan(
     return Plan(starts, needs)
 
 
-def cut(memory: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
+def cut(kind: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
     """The greatest length up to `length` that a cache of `filled` positions can be cut back to.
 
     The first `atomic` positions attend to each other both ways, so they are kept all or none.
     """
-    if length < atomic or (memory is CacheKind.STATE and length != filled):
+    if length < atomic or (kind is CacheKind.STATE and length != filled):
         return 0
     return length
 

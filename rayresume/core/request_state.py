@@ -1,7 +1,8 @@
-"""A request while it runs: its sequences, and what a sample does to them."""
+"""A request inside the engine: its status, its sequences, and what a sample does to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -9,147 +10,157 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayresume.core.beams import BeamSearch
-from rayresume.core.messages import Open, Origin, Read
+from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
-from rayresume.core.recovery import Plan
+from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Json, Output, Score
 from rayresume.core.runner import Candidate, Sample, SequenceInfo
 from rayresume.core.text import Decode, Detokenizer, final_text, follow
 
-_keys = count()
+new_key = count().__next__
 
 
-class Repair(NamedTuple):
-    """How a sequence catches up while its stages hold different lengths of it."""
+class RequestStatus(Enum):
+    WAITING = "waiting"
+    RUNNING = "running"  # it has blocks, and the stages know its sequences
+    PREEMPTED = "preempted"  # it gave up its blocks, and waits again
+    FINISHED = "finished"
 
-    plan: Plan
-    reads: list[list[Read]]  # by stage: what is on record at its input
-    recorded: list[int]  # by stage: its output is on record up to here
+
+class RequestListener:
+    """The scheduler's callbacks to whoever added a request."""
+
+    def on_tokens(self, seq: "SequenceState") -> None:
+        """A sequence has grown, and goes on."""
+
+    def on_finished(self, request: "RequestState") -> None:
+        """Not called for an aborted request."""
+
+    def find_records(self, request: "RequestState", layer: int, tokens: list[int]) -> list[Read]:
+        """The positions of `tokens` whose input to `layer` is on record."""
+        return []
 
 
 @dataclass(eq=False, slots=True)
-class Seq:
+class SequenceState:
     """One list of tokens, which only grows, and one cache on each stage."""
 
-    job: "Job"
+    request: "RequestState"
     index: int
     tokens: list[int]
-    key: int = field(default_factory=_keys.__next__)
     scores: list[Score] = field(default_factory=list)
-    finish: FinishReason | None = None
-    text: Detokenizer | None = None  # followed only for stop strings and streams
+    finish_reason: FinishReason | None = None
+    detokenizer: Detokenizer | None = None  # only for stop strings and streams
+    drafts: Sequence[int] = ()  # the last stage's guess at what follows the tokens
+    fork_from: "tuple[SequenceState, int] | None" = None  # whose cache to start from, and how many positions
 
-    # The scheduler's
-    sent: int = 0  # every stage has, or is about to have, this many positions
-    reached: int = 0  # the furthest position ever seen to come out of the last stage
-    busy: bool = False  # waiting for a sample
-    repair: Repair | None = None
-    awaiting: list[int] | None = None  # what each stage holds, while it waits for a sibling to run their prompt
+    # Written by the scheduler
+    key: int = field(default_factory=new_key)  # names its caches, and changes when they are freed
+    num_scheduled: int = 0  # positions sent to the stages. Those beyond the tokens are placeholders or drafts.
+    num_computed: int = 0  # the furthest position ever seen to come out of the last stage
+    last_batch: int = 0  # the number of the batch that has its latest piece
+    num_cached: list[int] | None = None  # by stage. Set only until its catch-up is planned.
+    catch_up: CatchUp | None = None  # while its stages hold different lengths of it
 
     @property
     def new_tokens(self) -> list[int]:
-        return self.tokens[len(self.job.prompt) :]
+        return self.tokens[len(self.request.prompt) :]
 
-    def open(self) -> Open:
-        job = self.job
-        context = SequenceInfo(job.options, len(job.prompt), job.prefix, self.index, job.raw)
-        return Open(self.key, context, list(self.tokens), job.origin)
+    @property
+    def context(self) -> SequenceInfo:
+        request = self.request
+        return SequenceInfo(request.options, len(request.prompt), request.prefix, self.index, request.raw)
 
 
-class Turnover(NamedTuple):
+class Changes(NamedTuple):
     """What the stages must hear of after a sample."""
 
-    ended: Sequence[Seq] = ()
-    forked: Sequence[tuple[Seq, Seq]] = ()  # (child, parent); the same sequence if it only changed place
+    ended: Sequence[SequenceState] = ()
+    renumbered: Sequence[SequenceState] = ()
 
 
-def _nothing(*_: object) -> None:
-    return None
+class RequestState:
+    """Sequences that continue one prompt, each on its own.
 
+    The prompt's first `prefix` positions are hidden from the decoding rules, and its first `atomic` run in one piece.
+    """
 
-class Job:
-    """Sequences that continue one prompt, each on its own."""
-
-    raw = False
+    raw = False  # it wants logits, not tokens
+    runs_ahead = True  # a sample adds exactly one token, so the next position can be scheduled before it is known
 
     def __init__(
-        self,
-        prompt: list[int],
-        options: Options,
-        decode: Decode = lambda _: "",
-        *,
-        prefix: int = 0,
-        atomic: int = 0,
-        origin: Origin | None = None,
+        self, prompt: list[int], options: Options, decode: Decode = lambda _: "", *, prefix: int = 0, atomic: int = 0
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
-        self.prompt, self.options, self.decode = prompt, options, decode
-        self.prefix, self.atomic, self.origin = prefix, atomic, origin
-        self.limit = len(prompt) + options.max_new_tokens
+        self.prompt, self.options, self.decode, self.prefix, self.atomic = prompt, options, decode, prefix, atomic
+        self.max_length = len(prompt) + options.max_new_tokens
         self.width = max(options.num_beams, options.num_return_sequences)
-        self.sequences = [Seq(self, index, list(prompt)) for index in range(options.num_return_sequences)]
+        self.sequences = [SequenceState(self, index, list(prompt)) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
-        # Prompt scores are wanted for the positions from here up to the prompt's last.
-        self.unscored = prefix if options.prompt_logprobs is not None else None
-        self.done = False
-        self.error: str | None = None
+        self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
         self._eos = frozenset(() if options.ignore_eos else options.eos_token_id)
         if options.stop:
-            self.follow_text()
+            self.detokenize()
 
-        # The owner's
-        self.on_tokens: Callable[[Seq], None] = _nothing
-        self.on_done: Callable[[Job], None] = _nothing
-        self.on_record: Callable[[int, list[int]], list[Read] | None] = _nothing  # (layer, tokens)
-        # The scheduler's
-        self.turn = 0
-        self.room = 0  # positions reserved for each sequence; 0 unless running
-        self.strikes = 0  # crashes since it last got anywhere
+        # Written by the scheduler
+        self.status = RequestStatus.WAITING
+        self.error: str | None = None
+        self.priority = 0  # lower goes first
+        self.listener = RequestListener()
+        self.origin: Origin | None = None
 
-    def follow_text(self) -> None:
+    def detokenize(self) -> None:
+        """Keep each sequence's text up to date from now on."""
         for seq in self.sequences:
-            seq.text = follow(self.decode, self.options.stop, seq.new_tokens)
+            seq.detokenizer = follow(self.decode, self.options.stop, seq.new_tokens)
 
-    def live(self) -> list[Seq]:
-        return [seq for seq in self.sequences if seq.finish is None]
+    def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
+        """Give a sequence the output that an earlier driver committed."""
+        seq = self.sequences[index]
+        seq.tokens, seq.scores, seq.finish_reason = self.prompt + tokens, scores, finish_reason
+        if seq.detokenizer:
+            seq.detokenizer = follow(self.decode, self.options.stop, tokens)
 
-    def restart(self) -> None:
-        """Forget samples that were in flight."""
+    def live(self) -> list[SequenceState]:
+        return [seq for seq in self.sequences if seq.finish_reason is None]
+
+    def scores_prompt(self, seq: SequenceState) -> bool:
+        return self.first_unscored is not None and seq is self.live()[0]
+
+    def restart(self, share_prompt: bool) -> None:
+        """Forget the samples that were in flight. With `share_prompt`, only the first sequence runs the prompt."""
+        first = self.live()[0]
         for seq in self.sequences:
-            seq.busy = False
+            seq.drafts = ()
+            seq.fork_from = (first, len(self.prompt) - 1) if share_prompt and seq is not first else None
 
-    def take_scores(self, first: int, sample: Sample) -> None:
-        """Take the scores that a span gave from position `first` on."""
-        if self.unscored is not None:
-            self.prompt_scores += sample.prompt_scores[self.unscored - first :]
-            self.unscored = self.prefix + len(self.prompt_scores)
-            if self.unscored >= len(self.prompt) - 1:
-                self.unscored = None
+    def add_prompt_scores(self, first: int, sample: Sample) -> None:
+        """Take the scores that a piece gave from position `first` on."""
+        if self.first_unscored is not None:
+            self.prompt_scores += sample.prompt_scores[self.first_unscored - first :]
+            self.first_unscored = self.prefix + len(self.prompt_scores)
+            if self.first_unscored >= len(self.prompt) - 1:
+                self.first_unscored = None
 
-    def advance(self, seq: Seq, sample: Sample) -> Turnover | None:
-        """Take the sample at the end of a sequence's known tokens."""
-        seq.busy = False
+    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
+        """Take the sample that follows a sequence's tokens."""
         tokens = seq.tokens
         for at, token in enumerate(sample.tokens):
             tokens.append(token)
             if sample.scores:
                 seq.scores.append(sample.scores[at])
-            if seq.text is not None:
-                seq.text.push(token)
-            if seq.finish is None and self._stops(tokens, seq.text):
-                seq.finish = "stop"
+            if seq.detokenizer is not None:
+                seq.detokenizer.push(token)
+            if self._stops(tokens, seq.detokenizer):
+                seq.finish_reason = "stop"
                 break
         else:
-            seq.finish = "stop" if sample.stopped else "length" if len(tokens) >= self.limit else None
-        if seq.finish is None:
-            seq.sent = len(tokens) - 1  # past here, the caches hold rejected drafts
-            self.on_tokens(seq)
-            return None
-        self.done = not self.live()
-        return Turnover(ended=[seq])
+            seq.finish_reason = "stop" if sample.stopped else "length" if len(tokens) >= self.max_length else None
+        seq.drafts = sample.drafts
+        return Changes(ended=[seq]) if seq.finish_reason else None
 
-    def _stops(self, tokens: list[int], text: Detokenizer | None) -> bool:
-        if tokens[-1] in self._eos or (text is not None and text.stopped):
+    def _stops(self, tokens: list[int], detokenizer: Detokenizer | None) -> bool:
+        if tokens[-1] in self._eos or (detokenizer is not None and detokenizer.stopped):
             return True
         for phrase in self.options.stop_token_sequences:
             if len(tokens) - len(phrase) >= len(self.prompt) and tuple(tokens[-len(phrase) :]) == phrase:
@@ -157,51 +168,53 @@ class Job:
         return False
 
     def outputs(self) -> list[Output]:
-        return [self._output(seq.new_tokens, seq.scores, seq.finish or "cancelled") for seq in self.sequences]
+        return [self._output(seq.new_tokens, seq.scores, seq.finish_reason or "cancelled") for seq in self.sequences]
 
-    def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish: FinishReason) -> Output:
+    def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish_reason: FinishReason) -> Output:
         scored = self.options.logprobs is not None or self.options.output_logits
         text = final_text(self.decode, self.options.stop, tokens)
-        return Output(text, tokens, finish, list(scores or ()) if scored else None)
+        return Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
 
 
-class BeamJob(Job):
-    """Sequences that compete: when all have answered, some end and others fork."""
+class BeamRequest(RequestState):
+    """Sequences that compete: when all have their candidates, some end and others fork."""
 
-    def begin(self, state: Json | None = None) -> "BeamJob":
-        self.search = BeamSearch(self.options, state)
-        self.sequences = [Seq(self, index, self.prompt + beam) for index, beam in enumerate(self.search.beams)]
+    runs_ahead = False
+
+    def begin(self, checkpoint: Json | None = None) -> "BeamRequest":
+        self.search = BeamSearch(self.options, checkpoint)
+        self.sequences = [SequenceState(self, i, self.prompt + beam) for i, beam in enumerate(self.search.beams)]
         self._candidates: dict[int, Sequence[Candidate]] = {}
         return self
 
-    def restart(self) -> None:
-        super().restart()
+    def restart(self, share_prompt: bool) -> None:
+        super().restart(share_prompt)
         self._candidates = {}
 
-    def advance(self, seq: Seq, sample: Sample) -> Turnover | None:
+    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
         self._candidates[seq.index] = sample.candidates
         if len(self._candidates) < len(self.sequences):
             return None
-        old = self.sequences
-        parents = self.search.advance([self._candidates[seq.index] for seq in old], self._ends)
-        self.sequences, forked = [], []
+        old, candidates, self._candidates = self.sequences, self._candidates, {}
+        parents = self.search.advance([candidates[seq.index] for seq in old], self._ends)
+        self.sequences, renumbered, childless = [], [], dict.fromkeys(old)
         for index, (at, beam) in enumerate(zip(parents, self.search.beams, strict=False)):
-            parent = old[at]
-            # A beam's first child takes over its caches.
-            child = Seq(self, index, []) if parent in self.sequences else parent
+            child = parent = old[at]
+            if parent in childless:  # a beam's first child takes over its caches
+                del childless[parent]
+                renumbered += [child] * (child.index != index)
+            else:
+                length = len(parent.tokens) - 1
+                child = SequenceState(self, index, [], fork_from=(parent, length), num_computed=length)
             child.index, child.tokens = index, self.prompt + beam
-            child.sent = child.reached = len(child.tokens) - 1
             self.sequences.append(child)
-            forked.append((child, parent))
-        self.restart()
-        self.done = not parents
-        return Turnover([seq for seq in old if seq not in self.sequences], forked)
+        return Changes(list(childless), renumbered)
 
     def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
-        text = follow(self.decode, self.options.stop, new_tokens) if self.options.stop else None
-        if self._stops(self.prompt + new_tokens, text):
+        detokenizer = follow(self.decode, self.options.stop, new_tokens) if self.options.stop else None
+        if self._stops(self.prompt + new_tokens, detokenizer):
             return "stop"
-        return "length" if len(self.prompt) + len(new_tokens) >= self.limit else None
+        return "length" if len(self.prompt) + len(new_tokens) >= self.max_length else None
 
     def outputs(self) -> list[Output]:
         if self.sequences:
@@ -209,25 +222,31 @@ class BeamJob(Job):
         return [self._output(*hypothesis) for hypothesis in self.search.best()]
 
 
-class ForwardJob(Job):
-    """One pass for the logits of the last `keep` positions. Its caches stay for the next to start from."""
+class ForwardRequest(RequestState):
+    """One pass for the logits of the last `keep` positions. Its caches stay, for a later one to start from."""
 
     raw = True
 
-    def __init__(self, tokens: list[int], keep: int, parent: "ForwardJob | None" = None) -> None:
+    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None" = None) -> None:
         super().__init__(tokens, Options(max_new_tokens=0))
-        self.parent, self.unscored = parent, len(tokens) - keep
-        self.logits: list[NDArray[np.float32]] = []
+        self.first_unscored = len(tokens) - keep
+        self._logits: list[NDArray[np.float32]] = []
+        if parent is not None:
+            length = min(common_prefix(tokens, parent.prompt), len(tokens) - keep)
+            self.sequences[0].fork_from = (parent.sequences[0], length)
 
-    def take_scores(self, first: int, sample: Sample) -> None:
-        assert self.unscored is not None and sample.logits is not None
-        self.logits.append(sample.logits[self.unscored - first :])
-        self.unscored += len(self.logits[-1])
+    def restart(self, share_prompt: bool) -> None:
+        """It has no samples, and keeps its parent."""
 
-    def advance(self, seq: Seq, sample: Sample) -> Turnover | None:
-        self.done = True
-        return None
+    def add_prompt_scores(self, first: int, sample: Sample) -> None:
+        assert self.first_unscored is not None and sample.logits is not None
+        self._logits.append(sample.logits[self.first_unscored - first :])
+        self.first_unscored += len(self._logits[-1])
+
+    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
+        seq.finish_reason = "length"
+        return Changes()
 
     def take_logits(self) -> NDArray[np.float32]:
-        logits, self.logits = self.logits, []
+        logits, self._logits = self._logits, []
         return np.concatenate(logits) if logits else np.empty((0, 0), np.float32)

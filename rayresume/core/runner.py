@@ -1,4 +1,4 @@
-"""The contract between the runtime and the layers that one stage holds."""
+"""The contract between a stage and the model runner that holds its layers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,19 +11,13 @@ from numpy.typing import NDArray
 from rayresume.core.options import Options
 from rayresume.core.request import Score
 
-BLOCK_SIZE = 16  # positions in a page of KV cache
-
 # What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
 # depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
 Rows = NDArray[np.uint8]
 
 
-def blocks_for(positions: int) -> int:
-    return -(-positions // BLOCK_SIZE)
-
-
 class CacheKind(Enum):
-    """What a stage remembers of a sequence, which decides where it can continue from."""
+    """What a stage keeps of a sequence, which decides where it can continue from."""
 
     POSITIONS = "positions"  # a KV cache: from any length up to the one it holds
     STATE = "state"  # recurrent state: from the length it holds, or from 0
@@ -56,6 +50,7 @@ class Span:
     stop: int
     samples: int = 0  # trailing positions to choose a next token at; all but the first of them hold drafts
     scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
+    blocks: Sequence[int] = ()  # its block table, which holds at least `stop` positions
 
 
 class Candidate(NamedTuple):
@@ -78,6 +73,7 @@ class Sample(NamedTuple):
     stopped: bool = False  # a custom criterion ended the sequence at its last token
     error: str | None = None  # fails this request alone
     logits: NDArray[np.float32] | None = None  # for a raw context
+    drafts: Sequence[int] = ()  # a guess at the tokens that follow
 
 
 @dataclass(frozen=True)
@@ -103,12 +99,13 @@ class RunnerInfo:
     """What a worker found out by loading."""
 
     weight_bytes: int
-    pages: int  # of KV cache; a sequence of n positions takes `blocks_for(n) + state_pages`
+    num_blocks: int  # of KV cache; a sequence of n positions takes `blocks_for(n) + state_blocks`
+    block_bytes: int
     dtype: str  # of the arithmetic
     exact: bool  # logits are bit-identical whatever the batch, chunking, threads and split
-    memory: CacheKind = CacheKind.POSITIONS
-    state_pages: int = 0
-    shares_pages: bool = True  # a fork takes no pages until it writes, and then copies only the last
+    cache_kind: CacheKind = CacheKind.POSITIONS
+    state_blocks: int = 0
+    shares_blocks: bool = True  # its cache lies in the blocks, so that forks can share them
     notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
 
 
@@ -126,14 +123,14 @@ class ModelRunner(Protocol):
         """Run one unpadded micro-batch: from tokens on the first stage, to one Sample a span on the last.
 
         `rows` may be read-only. Raises MemoryError where a smaller batch may succeed, or DeviceError.
-        After any error the runtime frees the sequences that took part.
+        After any error the stage frees the sequences that took part.
         """
 
-    def fork(self, child: int, parent: int, length: int) -> None:
-        """Give `child`, which has no cache, the first `length` positions of `parent`'s."""
+    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None:
+        """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks."""
 
     def free(self, key: int) -> None:
-        """Drop a sequence's cache, if there is one."""
+        """Drop whatever is kept for a sequence outside the blocks."""
 
     def agree(self, ready: bool) -> bool:
         """Whether every tensor-parallel rank is ready for this step. One that went on alone would hang."""

@@ -1,306 +1,331 @@
 """Which positions of which sequences run next, inside the KV budget.
 
-Older jobs go first. A job that needs a page takes it from the youngest, which waits and later catches up
-exactly as after a fault: `_aim` is the only way that a sequence starts, whatever it lost and why.
+Older requests go first. One that needs a block takes it from the youngest, which waits and later catches up exactly as
+after a fault: `_plan_catch_up` is the only way that a sequence starts, whatever it lost and why.
+
+The scheduler runs ahead of the stages. While a sequence's token is still being sampled, its next position is scheduled
+with a placeholder. A stop is then seen a step late, and the surplus token is dropped.
 """
 
-from bisect import bisect
+from bisect import insort
 from collections import deque
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from rayresume.core import recovery
 from rayresume.core.batch import Batch
-from rayresume.core.drafts import draft
-from rayresume.core.messages import Fork, Free, Op, Open
-from rayresume.core.request_state import ForwardJob, Job, Repair, Seq
-from rayresume.core.runner import BLOCK_SIZE, CacheKind, RunnerInfo, Sample, blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE, BlockManager
+from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Op, Open, Origin, StepOutput
+from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState, new_key
+from rayresume.core.runner import CacheKind, RunnerInfo, Sample
+
+MAX_PLACEHOLDERS = 1  # of one sequence, in flight at once
 
 
 class Scheduler:
     def __init__(self, layers: Sequence[range], max_sequences: int, max_batch_tokens: int) -> None:
         self.layers, self.max_sequences, self.max_batch_tokens = layers, max_sequences, max_batch_tokens
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.held: list[Job] = []  # done, but their caches may be of use
-        self.alone: Job | None = None  # while set, nothing else runs
-        self.pages = self.free_pages = 0
-        self.advances = 0  # positions that have come through for the first time
-        self._traits: Sequence[RunnerInfo] = ()
-        self._width = 0  # sequences running
-        self._turn = 0  # of the latest job to start
-        self._short = False  # a running job is waiting for a page
-        self._ops: list[Op] = []
+        self.blocks = BlockManager()
+        self.waiting: deque[RequestState] = deque()  # the preempted come first
+        self.running: list[RequestState] = []
+        self.isolated: RequestState | None = None  # while set, nothing else runs
+        self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
+        self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
+        self._cache_kinds: list[CacheKind] = []
+        self._num_sequences = 0  # running
+        self._num_batches = 0
+        self._priority = 0  # of the latest request to start
+        self._out_of_blocks = False  # a running request is waiting for one
+        self._ops: list[Op] = []  # for the next batch
 
-    def add(self, job: Job, after: int = 0) -> int:
-        """Queue a job and return its turn. Callers that pass their last job's turn take turns with each other."""
-        job.turn = max(self._turn, after) + 1
-        self.waiting.insert(bisect(self.waiting, job.turn, key=attrgetter("turn")), job)
-        return job.turn
+    # Requests
 
-    def drop(self, job: Job) -> None:
-        """Forget a job, wherever it is, and free its pages."""
-        job.done = True
-        if job.room:
-            self._evict(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
+    def add(
+        self, request: RequestState, listener: RequestListener, origin: Origin | None = None, after: int = 0
+    ) -> None:
+        """Queue a request. Callers that pass their last request's priority as `after` take turns with each other."""
+        request.listener, request.origin, request.priority = listener, origin, max(self._priority, after) + 1
+        insort(self.waiting, request, key=attrgetter("priority"))
 
-    def fail(self, job: Job, error: str) -> None:
-        job.error = error
-        self.drop(job)
-        job.on_done(job)
+    def abort(self, request: RequestState) -> None:
+        """End a request, wherever it is, and free its blocks."""
+        self._set_status(request, RequestStatus.FINISHED)
+        if request in self._retained:
+            self._retained.remove(request)
+        self._free(request.sequences)
 
-    def isolate(self, job: Job | None) -> None:
-        self.alone = job
-        if job is not None and job not in self.running[:1]:
-            if job.room:
-                self.running.remove(job)
-                self.running.insert(0, job)
-            else:
-                self.waiting = deque([job, *(other for other in self.waiting if other is not job)])
+    def fail(self, request: RequestState, error: str) -> None:
+        request.error = error
+        self.abort(request)
+        request.listener.on_finished(request)
 
-    def schedule(self, slots: int) -> Batch | None:
-        """The next micro-batch, sized so that `slots` of them share the running sequences."""
+    def isolate(self, request: RequestState | None) -> None:
+        self.isolated = request
+        if request in self.running:
+            self.running.sort(key=lambda other: other is not request)
+
+    def _set_status(self, request: RequestState, status: RequestStatus) -> None:
+        """The one place where a status changes. It keeps the queues in step."""
+        if request.status is RequestStatus.RUNNING:
+            self.running.remove(request)
+            self._num_sequences -= request.width
+        elif request.status is not RequestStatus.FINISHED and request in self.waiting:
+            self.waiting.remove(request)
+        request.status = status
+        if status is RequestStatus.RUNNING:
+            self.running.insert(0 if request is self.isolated else len(self.running), request)
+            self._num_sequences += request.width
+            self._priority = max(self._priority, request.priority)
+        elif status is RequestStatus.PREEMPTED:
+            self.waiting.appendleft(request)
+            self._free(request.sequences)
+
+    # The step
+
+    def schedule(self) -> Batch | None:
+        """The next micro-batch. It takes an equal share of the running sequences, so that every stage has one."""
         self._admit()
-        batch, self._short = Batch(), False
-        after: list[Op] = []  # these must follow the batch's pieces
-        quota = -(-self._width // slots)
-        for job in self.running[: 1 if self.alone else None]:
-            if len(batch.pieces) >= quota or batch.rows >= self.max_batch_tokens:
+        if not (self.running or self._retained):
+            self.blocks.check_no_leaks()
+        batch = Batch(self._num_batches)
+        # A placeholder makes the first stage wait for the last. That is free only a whole round of batches later.
+        for due in range(batch.number - len(self.layers), batch.number):
+            self._fill(batch, due)
+            if batch.pieces:
                 break
-            ready = [seq for seq in job.sequences if not (seq.busy or seq.finish)]
-            if not ready or not job.room:
-                continue
-            longest = len(ready[0].tokens) if job.width == 1 else max(len(seq.tokens) for seq in ready)
-            if longest > job.room and not self._reserve(job, longest):
-                self._short |= not job.done
-                continue
-            for seq in ready:
-                if seq.awaiting is not None:
-                    after += self._join(seq, seq.awaiting)
-                elif batch.rows < self.max_batch_tokens:
-                    self._extend(batch, seq)
-        batch.ops, self._ops = self._ops, after
-        return batch if batch.pieces or batch.ops or after else None
+        batch.ops, self._ops = self._ops, []
+        for request in dict.fromkeys(seq.request for seq in batch.sequences if seq.request.width > 1):
+            self._start_sequences(request)  # these fork from what the batch computes, so their ops follow it
+        if not (batch.pieces or batch.ops):
+            return None
+        self._num_batches += 1
+        return batch
 
-    def absorb(self, batch: Batch, samples: list[Sample]) -> None:
+    def update(self, batch: Batch, output: StepOutput) -> None:
         """Take the last stage's answer to a batch."""
-        pieces, sequences = batch.pieces, batch.sequences
-        if batch.repairs:
-            by_key = {seq.key: seq for seq in sequences}
-            pieces = batch.share(len(self.layers) - 1)[0]
-            sequences = [by_key[piece[0]] for piece in pieces]
-        for seq, (_, start, tokens, sampled, scored), sample in zip(sequences, pieces, samples, strict=True):
-            job, stop = seq.job, start + len(tokens)
-            if job.done:
+        for seq, (key, start, tokens, samples, scored) in zip(batch.sequences, batch.pieces, strict=True):
+            if seq.key != key:  # it has ended or been preempted since
                 continue
+            request, stop = seq.request, start + len(tokens)
+            sample = output.details.get(key) or Sample((output.tokens[key],) if samples else ())
             if sample.error:
-                self.fail(job, sample.error)
+                self.fail(request, sample.error)
                 continue
             if scored:
-                job.take_scores(stop - scored, sample)
-            known = min(stop, len(seq.tokens))
-            if known > seq.reached:
-                seq.reached, job.strikes = known, 0
-                self.advances += 1
-            if (sampled or stop == job.limit) and (turnover := job.advance(seq, sample)):
-                self._ops += [Free(ended.key) for ended in turnover.ended]
-                for child, parent in turnover.forked:
-                    self._branch(child, parent)
-            if job.done:
-                self._retire(job)
-
-    def census(self) -> list[Open]:
-        """Begin a recovery: forget what was in flight, and list the sequences that the stages should hold."""
-        for job in list(self.held):
-            self._evict(job)
-        self._ops = []
-        return [seq.open() for job in self.running for seq in job.live()]
-
-    def resume(self, info: Sequence[RunnerInfo], filled: Sequence[Mapping[int, int]]) -> None:
-        """End a recovery, given what each stage says that it holds of the census."""
-        self._traits = info
-        self.pages = min(stage.pages for stage in info)
-        self._state_pages = max(-(-stage.state_pages * self.pages // stage.pages) for stage in info)  # same share
-        self._rewinds = all(stage.memory is not CacheKind.STATE for stage in info)
-        self._shares = self._rewinds and all(stage.shares_pages for stage in info)
-        self.free_pages = self.pages - sum(self._cost(job, job.room) for job in self.running)
-        while self.free_pages < 0:  # the replacement has less memory
-            self._preempt(self.running[-1])
-        for job in self.running:
-            self._start(job, filled)
-
-    def backlog(self) -> tuple[int, int]:
-        """The positions that stages have yet to run again: those that they replay, and all the others."""
-        replayed = again = 0
-        for seq in (seq for job in self.running for seq in job.live() if seq.awaiting is None):
-            starts, needs = seq.repair.plan if seq.repair else ([seq.sent] * len(self.layers),) * 2
-            for start, need in zip(starts, needs, strict=True):
-                replayed += max(0, min(need, seq.reached) - max(start, seq.sent))
-                again += max(0, seq.reached - max(start, seq.sent))
-        return replayed, again - replayed
-
-    # Pages
-
-    def _cost(self, job: Job, positions: int) -> int:
-        if not positions:
-            return 0
-        shared = (len(job.prompt) - 1) // BLOCK_SIZE if self._shares else 0
-        return shared + job.width * (blocks_for(positions) - shared + self._state_pages)
-
-    def _reserve(self, job: Job, positions: int, preempt: bool = True) -> bool:
-        cost = self._cost(job, positions)
-        if cost > self.pages:
-            self.fail(job, f"The request needs {cost} pages of KV cache, and kv_cache_bytes allows {self.pages}.")
-            return False
-        more = cost - self._cost(job, job.room)
-        while more > self.free_pages and self.held:
-            self._evict(self.held[0])
-        if preempt and more > self.free_pages:
-            younger = self.running[self.running.index(job) + 1 :] if job.room else self.running[:]
-            while more > self.free_pages and younger:
-                victim = younger.pop()
-                if not any(seq.busy for seq in victim.sequences):
-                    self._preempt(victim)
-        if more > self.free_pages:
-            return False
-        self.free_pages -= more
-        job.room = blocks_for(positions) * BLOCK_SIZE
-        return True
-
-    def _preempt(self, job: Job) -> None:
-        self._evict(job)
-        self.waiting.insert(1 if self.waiting and self.waiting[0] is self.alone else 0, job)
-
-    def _evict(self, job: Job) -> None:
-        if job in self.held:
-            self.held.remove(job)
-        else:
-            self.running.remove(job)
-            self._width -= job.width
-        self.free_pages += self._cost(job, job.room)
-        job.room = 0
-        self._ops += [Free(seq.key) for seq in job.live()]
-
-    def _retire(self, job: Job) -> None:
-        if job.raw:
-            self.running.remove(job)
-            self._width -= job.width
-            self.held.append(job)
-        else:
-            self._evict(job)
-        job.on_done(job)
-
-    # Starting
+                request.add_prompt_scores(stop - scored, sample)
+            if (known := min(stop, len(seq.tokens))) > seq.num_computed:
+                seq.num_computed = known
+                self.num_advances += 1
+            if not samples and stop < request.max_length:
+                continue
+            if changes := request.add_sample(seq, sample):
+                self._free(changes.ended)
+                self._ops += map(self._open, changes.renumbered)
+                if not request.live():
+                    self._set_status(request, RequestStatus.FINISHED)
+                    self._retained += [request] * request.raw
+                    request.listener.on_finished(request)
+            elif sample.tokens:
+                if samples > 1:  # past here, the caches hold rejected drafts
+                    seq.num_scheduled = len(seq.tokens) - 1
+                request.listener.on_tokens(seq)
 
     def _admit(self) -> None:
-        """Start waiting jobs while they fit."""
-        while self.waiting:
-            job = self.waiting[0]
-            urgent = job is self.alone
-            if not urgent and (self.alone or self._short or 0 < self._width > self.max_sequences - job.width):
+        """Start waiting requests while they fit."""
+        while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
+            request = self.isolated if self.isolated in self.waiting else self.waiting[0]
+            assert request is not None
+            is_full = self._num_sequences and self._num_sequences + request.width > self.max_sequences
+            if request is not self.isolated and (is_full or self._out_of_blocks):
                 break
-            if not self._reserve(job, max(len(seq.tokens) for seq in job.sequences), preempt=urgent):
-                if job.done:
+            request.restart(share_prompt=self._rewinds)
+            if self._reserve(request, preempt=request is self.isolated):
+                self._set_status(request, RequestStatus.RUNNING)
+            elif request.status is not RequestStatus.FINISHED:
+                break
+
+    def _fill(self, batch: Batch, due: int) -> None:
+        """Add pieces to a batch, with placeholders only for the tokens of batches up to number `due`."""
+        max_pieces, self._out_of_blocks = -(-self._num_sequences // len(self.layers)), False
+        for request in self.running[: 1 if self.isolated else None]:
+            if len(batch.pieces) >= max_pieces or batch.num_tokens >= self.max_batch_tokens:
+                break
+            reserved = False
+            for seq in request.sequences if request.status is RequestStatus.RUNNING else ():
+                if seq.finish_reason or batch.num_tokens >= self.max_batch_tokens:
                     continue
-                break
-            self.waiting.remove(job)
-            self.running.insert(0 if urgent else len(self.running), job)
-            self._width, self._turn = self._width + job.width, max(self._turn, job.turn)
-            self._ops += [seq.open() for seq in job.live()]
-            self._start(job, [{}] * len(self.layers))
+                if seq.num_scheduled >= len(seq.tokens):
+                    if request.runs_ahead and seq.last_batch <= due:
+                        self._add_placeholder(batch, seq)
+                elif not (reserved := reserved or self._reserve(request, preempt=True)):
+                    self._out_of_blocks |= request.status is RequestStatus.RUNNING
+                    break
+                elif seq.num_cached is None:
+                    self._add_tokens(batch, seq)
 
-    def _start(self, job: Job, filled: Sequence[Mapping[int, int]]) -> None:
-        job.restart()
-        lead, *siblings = job.live()
-        self._aim(lead, self._inherit(job) or [stage.get(lead.key, 0) for stage in filled])
-        starts, shared = lead.repair.plan.starts if lead.repair else [lead.sent] * len(filled), len(job.prompt) - 1
-        for seq in siblings:
-            held = [stage.get(seq.key, 0) for stage in filled]
-            if self._shares and any(own and start < shared for own, start in zip(held, starts, strict=True)):
-                # The lead rewrites the prompt's pages, and the budget has room for one copy.
-                self._ops += [Free(seq.key), seq.open()]
-                held = [0] * len(held)
-            if self._rewinds and min(held) < shared:
-                seq.awaiting = held
-            else:
-                self._aim(seq, held)
+    def _add_placeholder(self, batch: Batch, seq: SequenceState) -> None:
+        stop = seq.num_scheduled + 1
+        # Drafts need the token that they follow.
+        if stop >= seq.request.max_length or stop > len(seq.tokens) + MAX_PLACEHOLDERS or seq.drafts:
+            return
+        if seq.num_scheduled % BLOCK_SIZE or self._extend_if_free(seq, stop):
+            batch.depends_on.add(seq.last_batch)
+            batch.add(seq, PLACEHOLDER, samples=1)
 
-    def _inherit(self, job: Job) -> list[int] | None:
-        """Start a forward pass from the caches of the one before it, if they are still there."""
-        if not isinstance(job, ForwardJob):
-            return None
-        parent, job.parent = job.parent, None
-        if parent is None or parent not in self.held:
-            return None
-        length = min(recovery.common_prefix(job.prompt, parent.prompt), job.unscored or 0)
-        self._ops.append(Fork(job.sequences[0].key, parent.sequences[0].key, length))
-        return [recovery.cut(stage.memory, len(parent.prompt), length) for stage in self._traits]
-
-    def _join(self, seq: Seq, held: list[int]) -> list[Op]:
-        """Share the prompt's pages with the first sibling, once that has been sent them."""
-        lead, shared = seq.job.live()[0], len(seq.job.prompt) - 1
-        if lead.sent < shared:
-            return []
-        self._aim(seq, [max(own, shared) for own in held])
-        return [Fork(seq.key, lead.key, shared)]
-
-    def _branch(self, child: Seq, parent: Seq) -> None:
-        self._ops.append(child.open())
-        if child is not parent:
-            self._ops.append(Fork(child.key, parent.key, child.sent))
-
-    def _aim(self, seq: Seq, held: list[int]) -> None:
-        """Plan a sequence's way from what each stage holds of it to its next token."""
-        job, target = seq.job, len(seq.tokens)
-        memories = [stage.memory for stage in self._traits]
-        held = [target if memory is CacheKind.NOTHING else own for memory, own in zip(memories, held, strict=True)]
-        usable = list(held)
-        if job.unscored is not None and seq is job.live()[0]:
-            usable[-1] = min(held[-1], job.unscored)
-        reads = [[], *(job.on_record(layers.start, seq.tokens) or [] for layers in self.layers[1:]), []]
-        plan = recovery.plan(
-            target,
-            usable,
-            cut=lambda stage, length: recovery.cut(memories[stage], held[stage], length, job.atomic),
-            gap=lambda stage, position: recovery.gap(reads[stage], position),
-            final=job.width == 1 and not job.raw and target + 1 >= job.limit,
-        )
-        recorded = [recovery.gap(reads[stage + 1], start) for stage, start in enumerate(plan.starts)]
-        seq.sent, seq.awaiting = min(plan.starts), None
-        in_step = max(*plan.starts, *plan.needs) == seq.sent
-        seq.repair = None if in_step else Repair(plan, reads, recorded)
-
-    def _extend(self, batch: Batch, seq: Seq) -> None:
-        """Add as much of a sequence as the batch has room for."""
-        job, start, target = seq.job, seq.sent, len(seq.tokens)
-        spare = self.max_batch_tokens - batch.rows
-        stop = min(target, start + spare)
-        if stop < job.atomic:
+    def _add_tokens(self, batch: Batch, seq: SequenceState) -> None:
+        """Add as many of a sequence's known tokens as the batch has room for."""
+        request, start, length = seq.request, seq.num_scheduled, len(seq.tokens)
+        room = self.max_batch_tokens - batch.num_tokens
+        stop = min(length, start + room)
+        if stop < request.atomic:
             if batch.pieces:
                 return
-            stop = job.atomic
-        tokens, samples, scored = seq.tokens[start:stop], 0, 0
-        if job.unscored is not None and seq is job.live()[0]:
-            scored = max(0, stop - max(start, job.unscored))
-        if seq.repair:
-            batch.repairs[seq.key] = seq.repair
-        if stop == target:
-            samples = int(target < job.limit)
-            if job.options.prompt_lookup_num_tokens and self._rewinds and not seq.repair and not scored:
-                drafts = self._draft(seq, min(job.limit - target - 1, spare - len(tokens)))
-                tokens, samples = tokens + drafts, samples + len(drafts)
-            seq.busy, seq.repair = True, None
-        seq.sent = stop
-        batch.sequences.append(seq)
-        batch.pieces.append((seq.key, start, tokens, samples, scored))
-        batch.rows += len(tokens)
+            stop = request.atomic
+        tokens, samples, scored = seq.tokens[start:stop], int(length == stop < request.max_length), 0
+        if request.scores_prompt(seq):
+            scored = max(0, stop - max(start, request.first_unscored or 0))
+        if seq.catch_up:
+            batch.catch_ups[seq.key] = seq.catch_up
+            seq.catch_up = seq.catch_up if stop < length else None
+        drafts = seq.drafts[: min(request.max_length - length, room) - 1] if self._rewinds else ()
+        if drafts and self._extend_if_free(seq, stop + len(drafts)):
+            tokens, samples = [*tokens, *drafts], samples + len(drafts)
+        batch.add(seq, tokens, samples, scored)
 
-    def _draft(self, seq: Seq, limit: int) -> list[int]:
-        job = seq.job
-        drafts = draft(seq.tokens[job.prefix :] if job.prefix else seq.tokens, job.options, limit) if limit > 0 else []
-        needed = len(seq.tokens) + len(drafts)
-        if needed > job.room and self._cost(job, needed) - self._cost(job, job.room) <= self.free_pages:
-            self._reserve(job, needed)
-        return drafts[: job.room - len(seq.tokens)]
+    # Blocks
+
+    def _reserve(self, request: RequestState, preempt: bool) -> bool:
+        """Give a request's sequences the blocks for their known tokens. One that could never have them fails."""
+        live = request.live()
+        if all(len(seq.tokens) <= BLOCK_SIZE * len(self.blocks.tables.get(seq.key, ())) for seq in live):
+            return True
+        if (least := self._blocks_alone(request, max(len(seq.tokens) for seq in live))) > self.blocks.num_blocks:
+            self.fail(
+                request,
+                f"The request needs {least} pages of KV cache, and kv_cache_bytes allows {self.blocks.num_blocks}.",
+            )
+            return False
+        while self._num_needed(live) > self.blocks.num_free:
+            if self._retained:
+                self.abort(self._retained[0])
+            elif preempt and self.running and self.running[-1] is not request:
+                self._set_status(self.running[-1], RequestStatus.PREEMPTED)
+            else:
+                return False
+        for seq in live:
+            if seq.key in self.blocks.tables:
+                self._extend_if_free(seq, len(seq.tokens))
+                continue
+            if seq.fork_from and seq.fork_from[0].key in self.blocks.tables:
+                self.blocks.fork(seq.key, seq.fork_from[0].key, seq.fork_from[1])
+            self.blocks.allocate(seq.key, len(seq.tokens))
+            self._ops.append(self._open(seq))
+            seq.num_scheduled, seq.num_cached = 0, [0] * len(self.layers)
+        self._start_sequences(request)
+        return True
+
+    def _num_needed(self, live: list[SequenceState]) -> int:
+        total = 0
+        for seq in live:
+            parent, length = seq.fork_from or (seq, 0)
+            has_parent = parent is live[0] or parent.key in self.blocks.tables
+            total += self.blocks.num_needed(seq.key, len(seq.tokens), length if has_parent else 0)
+        return total
+
+    def _blocks_alone(self, request: RequestState, length: int) -> int:
+        """What a request takes at `length`, if its sequences share only their prompt."""
+        first, other = (self.blocks.num_needed(None, length, shared) for shared in (0, len(request.prompt) - 1))
+        return first + (request.width - 1) * other
+
+    def _extend_if_free(self, seq: SequenceState, length: int) -> bool:
+        """Placeholders and drafts may turn out to be surplus, so they never preempt."""
+        if self.blocks.num_needed(seq.key, length) > self.blocks.num_free:
+            return False
+        if added := self.blocks.allocate(seq.key, length):
+            self._ops.append(Extend(seq.key, added))
+        return True
+
+    def _open(self, seq: SequenceState) -> Open:
+        return Open(seq.key, seq.context, list(seq.tokens), list(self.blocks.tables[seq.key]), seq.request.origin)
+
+    def _free(self, sequences: Sequence[SequenceState]) -> None:
+        for seq in sequences:
+            if seq.key in self.blocks.tables:
+                self.blocks.free(seq.key)
+                self._ops.append(Free(seq.key))
+                seq.key = new_key()
+
+    # Starting and recovering
+
+    @property
+    def _rewinds(self) -> bool:
+        """Whether every stage can cut a cache back."""
+        return CacheKind.STATE not in self._cache_kinds
+
+    def begin_recovery(self) -> list[Open]:
+        """Forget what was in flight, and list the sequences that the stages should hold."""
+        for request in list(self._retained):
+            self.abort(request)
+        self._ops = []
+        return [self._open(seq) for seq in self._running_sequences() if seq.key in self.blocks.tables]
+
+    def end_recovery(self, runners: Sequence[RunnerInfo], cached: Sequence[Mapping[int, int]]) -> None:
+        """Plan from how many positions of each listed sequence each stage says that it holds."""
+        self._cache_kinds = [runner.cache_kind for runner in runners]
+        size = min(runner.num_blocks for runner in runners)
+        self.blocks.state_blocks = max(-(-runner.state_blocks * size // runner.num_blocks) for runner in runners)
+        self.blocks.sharing = self._rewinds and all(runner.shares_blocks for runner in runners)
+        outside = self.blocks.resize(size)  # a replacement may have less memory
+        for request in self.running[::-1]:
+            if self.blocks.num_free < 0 or any(seq.key in outside for seq in request.sequences):
+                self._set_status(request, RequestStatus.PREEMPTED)
+        for request in self.running:
+            request.restart(share_prompt=self._rewinds)
+            for seq in request.live():
+                seq.num_scheduled, seq.num_cached = 0, [stage.get(seq.key, 0) for stage in cached]
+            self._start_sequences(request)
+
+    def _start_sequences(self, request: RequestState) -> None:
+        """Plan the sequences that have no plan yet. A fork waits until its parent's positions have been sent."""
+        for seq in request.live():
+            if (cached := seq.num_cached) is None or seq.key not in self.blocks.tables:
+                continue
+            parent, length = seq.fork_from or (seq, 0)
+            if min(cached) < length and parent.key in self.blocks.tables:
+                if parent.num_cached is not None or parent.catch_up or parent.num_scheduled < length:
+                    continue
+                length, copies = self.blocks.plan_copies(seq.key, parent.key, length)
+                self._ops.append(Fork(seq.key, parent.key, length, copies))
+                forked = (recovery.cut(kind, parent.num_scheduled, length) for kind in self._cache_kinds)
+                cached = list(map(max, cached, forked))
+            seq.num_cached = seq.fork_from = None
+            self._plan_catch_up(seq, cached)
+
+    def _plan_catch_up(self, seq: SequenceState, cached: list[int]) -> None:
+        """Plan a sequence's way from what each stage holds of it to its next token."""
+        request, length = seq.request, len(seq.tokens)
+        seq.num_scheduled, seq.catch_up = recovery.catch_up(
+            length,
+            cached,
+            self._cache_kinds,
+            lambda stage: request.listener.find_records(request, self.layers[stage].start, seq.tokens),
+            atomic=request.atomic,
+            first_unscored=request.first_unscored if request.scores_prompt(seq) else None,
+            final=request.width == 1 and not request.raw and length + 1 >= request.max_length,
+        )
+
+    def _running_sequences(self) -> list[SequenceState]:
+        return [seq for request in self.running for seq in request.live()]
+
+    def is_catching_up(self) -> bool:
+        return any(seq.catch_up or seq.num_scheduled < seq.num_computed for seq in self._running_sequences())
+
+    def backlog(self) -> tuple[int, int]:
+        """The positions that stages have yet to run again: those that they replay, and those that they recompute."""
+        replayed = again = 0
+        for seq in (seq for seq in self._running_sequences() if seq.num_cached is None):
+            starts, needs = seq.catch_up.plan if seq.catch_up else ([seq.num_scheduled] * len(self.layers),) * 2
+            for start, need in zip(starts, needs, strict=True):
+                replayed += max(0, min(need, seq.num_computed) - start)
+                again += max(0, seq.num_computed - start)
+        return replayed, again - replayed

@@ -1,4 +1,4 @@
-"""One run while a driver has it: requests go to the engine, and what comes back is committed, then told."""
+"""One run while a driver owns it: requests go to the engine, and results are committed, then delivered."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,9 @@ from typing import NoReturn
 from rayresume.aio import best_effort, now, race, spawn
 from rayresume.core.admission import Admission, InputProcessor
 from rayresume.core.chunks import StreamChunker
-from rayresume.core.messages import Origin, RunRef
+from rayresume.core.messages import Origin, Read, RunRef
 from rayresume.core.request import Chunk, Json, Result
+from rayresume.core.request_state import RequestListener, RequestState, SequenceState
 from rayresume.engine.engine import Engine
 from rayresume.engine.heartbeat import Heartbeat, encode
 from rayresume.engine.tracker import RequestTracker, TrackedRequest
@@ -25,12 +26,12 @@ from rayresume.storage.retry import attempt
 log = logging.getLogger("rayresume")
 
 COMMIT_EVERY, SWEEP_EVERY = 1.0, 5.0
-GRACE, PATIENCE = 0.7, 15.0  # for what is nice to get done: when told to stop, and otherwise
+GRACE, WAIT = 0.7, 15.0  # seconds for optional work: when told to stop, and otherwise
 
 
 @dataclass
 class RunClient:
-    """Whoever a session works for. Called on the event loop, so it must not block."""
+    """The callbacks of whoever opened a run. They are called on the event loop, so they must not block."""
 
     on_result: Callable[[int, Result], None]
     on_chunk: Callable[[Chunk], None] | None = None  # set if it streams
@@ -40,38 +41,38 @@ class RunClient:
     owner: Json = field(default_factory=dict)
 
 
-class ActiveRun:
-    def __init__(self, engine: Engine, processor: InputProcessor, run: Run, journal: Log, caller: RunClient) -> None:
-        self._engine, self._processor, self._run, self._log, self._caller = engine, processor, run, journal, caller
+class ActiveRun(RequestListener):
+    def __init__(self, engine: Engine, processor: InputProcessor, run: Run, journal: Log, client: RunClient) -> None:
+        self._engine, self._processor, self._run, self._log, self._client = engine, processor, run, journal, client
         self._ref = RunRef(run.id, run.store.url, journal.writer)
-        self._ledger = RequestTracker(processor)
-        self._catalog = ActivationIndex(run.store, journal.writer)
-        self._heartbeat = Heartbeat(run, journal, caller.owner, engine.stats())
-        self._salt: str | None = None  # known once the stages are up; until then jobs wait
+        self._tracker = RequestTracker(processor)
+        self._activations = ActivationIndex(run.store, journal.writer)
+        self._heartbeat = Heartbeat(run, journal, client.owner, engine.stats())
+        self._salt: str | None = None  # known once the stages are up; until then requests wait
         self._recording = True
-        self._turn = 0
+        self._priority = 0
         self._input_ended = False
         self._closing: str | None = None
         self._error: BaseException | None = None
         self._due = asyncio.Event()  # somebody is waiting for the next commit
-        self._chores: list[asyncio.Future[None]] = []
+        self._optional_work: list[asyncio.Future[None]] = []
         for number, live in journal.state.live.items():
-            self._take(self._ledger.restore(live, caller.code(number)))
+            self._track(self._tracker.restore(live, client.code(number)))
 
     def admit(self, *admissions: Admission) -> None:
         """Take the next inputs that the log wants."""
         for admission in () if self._closing else admissions:
-            self._take(self._ledger.admit(admission))
+            self._track(self._tracker.admit(admission))
 
     def end_input(self) -> None:
         self._input_ended = not self._closing  # after a stop, some inputs were never taken
-        self._hurry()
+        self._commit_soon()
 
     def cancel(self, number: int) -> None:
         """Finish a request with what it has so far."""
-        if (entry := self._ledger.live.get(number)) and entry.job and not self._closing:
-            self._engine.drop(entry.job)
-            self._finish(entry)
+        if (tracked := self._tracker.live.get(number)) and tracked.state and not self._closing:
+            self._engine.abort(tracked.state)
+            self._finish(tracked)
 
     def stop(self, error: BaseException | None = None) -> None:
         """Commit what there is and leave the run to be resumed. `run` then raises `error`, if there is one."""
@@ -79,64 +80,67 @@ class ActiveRun:
             self._closing = "interrupted" if error is None or isinstance(error, ResumableError) else "failed"
             self._error = error
             self._log.retry.seconds = GRACE
-            self._drop_all()
+            self._abort_all()
             self._due.set()
 
     async def run(self) -> None:
         """Until every input has its result committed, or `stop`."""
-        self._engine.catalogs[self._ref] = self._catalog
+        self._engine.activations[self._ref] = self._activations
         try:
-            await race(self._commit_all(), self._beat(), self._serve())
+            await race(self._commit_all(), self._write_heartbeats(), self._start_and_sweep())
         except (StoreError, OwnershipError) as error:
             self._closing, self._error = "lost", self._error or error
         finally:
             self._closing = self._closing or "lost"
-            self._drop_all()
-            del self._engine.catalogs[self._ref]
+            self._abort_all()
+            del self._engine.activations[self._ref]
         await self._close()
         if self._error and self._closing != "done":
             raise self._error
 
     # Requests
 
-    def _take(self, entry: TrackedRequest) -> None:
-        number, job, on_chunk = entry.admission.number, entry.job, self._caller.on_chunk
-        if on_chunk:
-            entry.chunker = StreamChunker(number)
-        if job is None:
-            self._finish(entry)
-            return
-        job.on_done = lambda _: self._finish(entry)
-        if on_chunk and (chunker := entry.chunker):
-            job.follow_text()
-            job.on_tokens = lambda seq: on_chunk(chunker.grown(seq))
-        if self._salt is not None:
-            self._launch(entry)
+    def _track(self, tracked: TrackedRequest) -> None:
+        if self._client.on_chunk:
+            tracked.chunker = StreamChunker(tracked.admission.number)
+            if tracked.state is not None:
+                tracked.state.detokenize()
+        if tracked.state is None:
+            self._finish(tracked)
+        elif self._salt is not None:
+            self._submit(tracked.admission.number, tracked.state)
 
-    def _launch(self, entry: TrackedRequest) -> None:
-        number, job = entry.admission.number, entry.job
-        assert job is not None
-        if self._recording:
-            # The whole prompt counts: an encoder reads ahead, and some rotary embeddings go by its length.
-            salt, boundary = digest([self._salt, job.options.adapter, job.prompt])[:32], self._processor.shape.boundary
-            job.origin = Origin(self._ref, number, salt)
-            job.on_record = lambda layer, tokens: self._catalog.find(boundary(layer), number, salt, tokens)
-        self._turn = self._engine.add(job, after=self._turn)
+    def _submit(self, number: int, request: RequestState) -> None:
+        # The whole prompt counts: an encoder reads ahead, and some rotary embeddings go by its length.
+        origin = Origin(self._ref, number, digest([self._salt, request.options.adapter, request.prompt])[:32])
+        self._engine.add(request, self, origin if self._recording else None, after=self._priority)
+        self._priority = request.priority
 
-    def _finish(self, entry: TrackedRequest) -> None:
-        self._ledger.finish(entry)
-        self._hurry()
+    def on_tokens(self, seq: SequenceState) -> None:
+        if self._client.on_chunk and (chunker := self._tracker.by_state[seq.request].chunker):
+            self._client.on_chunk(chunker.grown(seq))
 
-    def _hurry(self) -> None:
-        ledger = self._ledger
-        streams, crowded = self._caller.on_chunk is not None, len(ledger.finished) >= self._caller.window // 4
-        if streams or crowded or (self._input_ended and not ledger.live):
+    def on_finished(self, request: RequestState) -> None:
+        self._finish(self._tracker.by_state[request])
+
+    def find_records(self, request: RequestState, layer: int, tokens: list[int]) -> list[Read]:
+        if (origin := request.origin) is None:
+            return []
+        return self._activations.find(self._processor.shape.boundary(layer), origin.request, origin.salt, tokens)
+
+    def _finish(self, tracked: TrackedRequest) -> None:
+        self._tracker.finish(tracked)
+        self._commit_soon()
+
+    def _commit_soon(self) -> None:
+        tracker = self._tracker
+        streams, crowded = self._client.on_chunk is not None, len(tracker.finished) >= self._client.window // 4
+        if streams or crowded or (self._input_ended and not tracker.live):
             self._due.set()
 
-    def _drop_all(self) -> None:
-        for entry in self._ledger.live.values():
-            if entry.job:
-                self._engine.drop(entry.job)
+    def _abort_all(self) -> None:
+        for request in self._tracker.by_state:
+            self._engine.abort(request)
 
     # Three things that go on at once
 
@@ -145,27 +149,27 @@ class ActiveRun:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), COMMIT_EVERY)
             self._due.clear()
-            if self._input_ended and not self._ledger.live:
+            if self._input_ended and not self._tracker.live:
                 self._closing = "done"
             closing = self._closing
-            records, results = self._ledger.collect(self._log.state)
+            records, results = self._tracker.collect(self._log.state)
             if records or closing:
                 await self._log.commit(records + ([{"type": "close", "state": closing}] if closing else []))
-            for entry, result in results:
-                self._tell(entry, result)
+            for tracked, result in results:
+                self._deliver(tracked, result)
             if closing:
                 return
             if self._log.is_long:
                 await self._log.compact()
 
-    def _tell(self, entry: TrackedRequest, result: Result) -> None:
-        if entry.chunker and self._caller.on_chunk:
-            for chunk in entry.chunker.finished(result):
-                self._caller.on_chunk(chunk)
-        self._caller.on_result(entry.admission.number, result)
+    def _deliver(self, tracked: TrackedRequest, result: Result) -> None:
+        if tracked.chunker and self._client.on_chunk:
+            for chunk in tracked.chunker.finished(result):
+                self._client.on_chunk(chunk)
+        self._client.on_result(tracked.admission.number, result)
         self._engine.metrics.finished(result.finish_reason, sum(len(output.token_ids) for output in result.outputs))
 
-    async def _beat(self) -> NoReturn:
+    async def _write_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.gather(self._write_status("running"), asyncio.sleep(HEARTBEAT))
 
@@ -173,39 +177,39 @@ class ActiveRun:
         stats = self._engine.stats()
         waiting_for = self._log.retry.trouble or stats.waiting_for
         status = self._heartbeat.beat(stats, state, waiting_for, str(self._error) if self._error else None)
-        self._caller.on_status(status)
-        await self._chore(attempt(self._run.store.put, STATUS, encode(status), durable=False))
+        self._client.on_status(status)
+        await self._optional(attempt(self._run.store.put, STATUS, encode(status), durable=False))
 
-    async def _chore(self, work: Awaitable[None]) -> None:
+    async def _optional(self, work: Awaitable[None]) -> None:
         """Do what may fail without harm. Closing waits for it, or its write could land after the last."""
-        self._chores = [chore for chore in self._chores if not chore.done()] + [spawn(work)]
+        self._optional_work = [each for each in self._optional_work if not each.done()] + [spawn(work)]
         with contextlib.suppress(StoreError):
-            await asyncio.shield(self._chores[-1])
+            await asyncio.shield(self._optional_work[-1])
 
-    async def _serve(self) -> NoReturn:
+    async def _start_and_sweep(self) -> NoReturn:
         await self._engine.started.wait()
         await self._probe()
         if self._log.state.live:
-            await self._catalog.prepare(self._log.retry.seconds)
+            await self._activations.prepare(self._log.retry.seconds)
         identity: Mapping[str, object] = self._run.fields["identity"]
-        numerics = [[info.dtype, info.exact] for info in self._engine.info[:1]]
+        numerics = [[info.dtype, info.exact] for info in self._engine.runners[:1]]
         self._salt = digest([identity["model"], identity.get("adapters"), numerics])
-        for entry in list(self._ledger.live.values()) if not self._closing else ():
-            self._launch(entry)
+        for request, tracked in self._tracker.by_state.items() if not self._closing else ():
+            self._submit(tracked.admission.number, request)
         took = 0.0
         while True:
             await asyncio.sleep(max(SWEEP_EVERY, 20 * took))
             began = now()
-            await self._chore(self._sweep())
+            await self._optional(self._sweep())
             took = min(now() - began, 3.0)
 
     async def _sweep(self) -> None:
-        await self._catalog.refresh()
-        await self._catalog.sweep(self._log.state.is_finished, self._engine.replaying)
+        await self._activations.refresh()
+        await self._activations.sweep(self._log.state.is_finished, self._engine.is_catching_up)
 
     async def _probe(self) -> None:
         stages = await self._engine.supervisor.ready()
-        if len(stages) > 1 and False in await best_effort(PATIENCE, *(stage.sees(self._ref) for stage in stages)):
+        if len(stages) > 1 and False in await best_effort(WAIT, *(stage.sees(self._ref) for stage in stages)):
             problem = f"Not every stage can see {self._ref.url}"
             cure = "Use storage that all nodes share and have credentials for, such as s3://"
             if self._run.named:
@@ -217,9 +221,9 @@ class ActiveRun:
     async def _close(self) -> None:
         supervisor, store, state = self._engine.supervisor, self._run.store, self._closing or ""
         flushes = [stage.flush() for stage in supervisor.up()] if state == "interrupted" else []
-        await best_effort({"done": PATIENCE, "lost": 0}.get(state, GRACE), *self._chores, *flushes)
-        forgetting = spawn(best_effort(PATIENCE, *(stage.forget(self._ref) for stage in supervisor.up())))
-        if state == "lost":  # the run is another's now, or the store is out
+        await best_effort({"done": WAIT, "lost": 0}.get(state, GRACE), *self._optional_work, *flushes)
+        forgetting = spawn(best_effort(WAIT, *(stage.forget(self._ref) for stage in supervisor.up())))
+        if state == "lost":  # another driver owns the run now, or the store is down
             return
         if state == "done":
             await forgetting
@@ -229,4 +233,4 @@ class ActiveRun:
             with contextlib.suppress(StoreError):  # the next call, or `clean`, finishes this
                 await self._log.compact()
                 await attempt(lambda: store.delete(store.list(ACTIVATIONS)))
-        await best_effort(GRACE if state != "done" else PATIENCE, self._write_status(state))
+        await best_effort(GRACE if state != "done" else WAIT, self._write_status(state))

@@ -37,11 +37,11 @@ class Fault(NamedTuple):
 
 @dataclass
 class Slot:
-    """A stage's place, through all its lives."""
+    """A stage's place in the pipeline, which outlives its processes."""
 
     index: int
     handle: StageHandle | None = None  # while it is up
-    pulse: StageStatus = field(default_factory=StageStatus)
+    status: StageStatus = field(default_factory=StageStatus)
     waiting_for: str | None = None
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -51,13 +51,13 @@ class Supervisor:
         self.executor, self.timeouts = executor, timeouts
         self.slots = [Slot(index, waiting_for=f"stage {index} to start") for index in range(stages)]
         self.epoch = 0
-        self.trouble = asyncio.Event()  # a stage has been lost since the last `check`
+        self.stage_lost = asyncio.Event()  # a stage has been lost since the last `next_epoch`
         self._all_up = asyncio.Event()
         self._faults: list[Fault] = []
 
     async def run(self) -> NoReturn:
         await race(*(self._keep(slot) for slot in self.slots))
-        raise AssertionError("stages are kept for good")
+        raise AssertionError("stages are kept until this is cancelled")
 
     def up(self) -> list[StageHandle]:
         return [slot.handle for slot in self.slots if slot.handle]
@@ -71,38 +71,38 @@ class Supervisor:
     def waiting_for(self) -> str | None:
         return "; ".join(slot.waiting_for for slot in self.slots if slot.waiting_for) or None
 
-    async def check(self) -> list[Fault]:
+    async def next_epoch(self) -> list[Fault]:
         """Stop the flow with a new epoch, find the dead by pinging, and return the faults since the last check."""
         self.epoch += 1
         await self.refresh()
-        self.trouble.clear()
+        self.stage_lost.clear()
         faults, self._faults = self._faults, []
         return faults
 
     async def refresh(self) -> None:
-        """Ping every stage now. One that is slow to answer is left to its watch."""
+        """Ping every stage now. One that is slow to answer is left to `_watch`."""
         await best_effort(TICK, *(self._ping(slot, slot.handle) for slot in self.slots if slot.handle))
 
     def lose(self, slot: Slot, handle: StageHandle, error: StageLostError) -> None:
         if slot.handle is handle:
-            slot.handle, slot.pulse, slot.waiting_for = None, StageStatus(), f"stage {slot.index} to be replaced"
+            slot.handle, slot.status, slot.waiting_for = None, StageStatus(), f"stage {slot.index} to be replaced"
             self._faults.append(Fault(slot.index, error.cause, error.crashed, now(), time.time()))
             self._all_up.clear()
             slot.lost.set()
-            self.trouble.set()
+            self.stage_lost.set()
 
     async def _ping(self, slot: Slot, handle: StageHandle) -> None:
         try:
-            pulse = await handle.ping(self.epoch)
+            status = await handle.ping(self.epoch)
         except StageLostError as error:
             self.lose(slot, handle, error)
             raise
         if slot.handle is handle:
-            if pulse.trouble and not slot.pulse.trouble:
+            if status.record_error and not slot.status.record_error:
                 log.warning(
-                    "Stage %d can't record its output, so a fault would cost more. %s", slot.index, pulse.trouble
+                    "Stage %d can't record its output, so a fault would cost more. %s", slot.index, status.record_error
                 )
-            slot.pulse = pulse
+            slot.status = status
 
     async def _keep(self, slot: Slot) -> NoReturn:
         crashes = 0
@@ -159,7 +159,7 @@ class Supervisor:
     async def _watch(self, slot: Slot, handle: StageHandle) -> NoReturn:
         stalled = 0.0
         while True:
-            before, silent, ping = slot.pulse.progress, 0.0, spawn(self._ping(slot, handle))
+            before, silent, ping = slot.status.progress, 0.0, spawn(self._ping(slot, handle))
             try:
                 while not await within(TICK, ping):
                     silent += TICK
@@ -169,9 +169,10 @@ class Supervisor:
             finally:
                 ping.cancel()
 
-            # A stage that waits for a busy one before it is not the one that is stuck.
-            blocked = any(earlier.pulse.busy for earlier in self.slots[: slot.index])
-            stalled = stalled + TICK if slot.pulse.busy and slot.pulse.progress == before and not blocked else 0
+            # A stage that waits for another one's answer is not stuck while any stage is working.
+            blocked = slot.status.activity == "waiting" and any(s.status.activity == "working" for s in self.slots)
+            is_stalled = slot.status.activity != "idle" and slot.status.progress == before and not blocked
+            stalled = stalled + TICK if is_stalled else 0
             if stalled >= self.timeouts.stuck:
                 raise StageLostError(f"stuck: no progress for {stalled:.0f} s", crashed=True)
             if await best_effort(self.timeouts.frozen, handle.is_draining()) == [True]:

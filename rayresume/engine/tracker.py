@@ -1,4 +1,4 @@
-"""A run's requests between admission and commit: jobs on one side, log records on the other."""
+"""A run's requests between admission and commit: the engine's state on one side, log records on the other."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from rayresume.core.admission import Admission, InputProcessor
 from rayresume.core.chunks import StreamChunker
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
-from rayresume.core.request_state import BeamJob, Job
+from rayresume.core.request_state import BeamRequest, RequestState
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
 
@@ -14,29 +14,28 @@ from rayresume.journal.state import Live, State
 @dataclass(slots=True)
 class TrackedRequest:
     admission: Admission
-    job: Job | None  # None if it failed at admission
+    state: RequestState | None  # None if it failed at admission
     chunker: StreamChunker | None = None
 
     def result(self) -> Result:
-        admission, job = self.admission, self.job
-        if job is None or job.error:
-            return failure(admission.id, (job.error if job else admission.error) or "", admission.prompt)
-        scores = job.prompt_scores if job.options.prompt_logprobs is not None else None
-        return Result(admission.id, admission.prompt, job.outputs(), None, scores)
+        admission, state = self.admission, self.state
+        if state is None or state.error:
+            return failure(admission.id, (state.error if state else admission.error) or "", admission.prompt)
+        scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
+        return Result(admission.id, admission.prompt, state.outputs(), None, scores)
 
 
 class RequestTracker:
     def __init__(self, processor: InputProcessor) -> None:
         self._processor = processor
         self.live: dict[int, TrackedRequest] = {}
+        self.by_state: dict[RequestState, TrackedRequest] = {}  # the same, for the engine's callbacks
         self.finished: list[TrackedRequest] = []  # and not yet committed
         self._admitted: list[Admission] = []  # likewise
 
     def admit(self, admission: Admission) -> TrackedRequest:
         self._admitted.append(admission)
-        job = self._processor.job(admission.prompt, admission.options) if admission.options else None
-        self.live[admission.number] = entry = TrackedRequest(admission, job)
-        return entry
+        return self._track(admission)
 
     def restore(self, live: Live, code: Json) -> TrackedRequest:
         """Take up a request where the log has it. `code` is those of its options that are never stored."""
@@ -46,28 +45,32 @@ class RequestTracker:
             known = {name: value for name, value in record["options"].items() if name in Options.model_fields}
             options = Options(**known, **code)
         admission = Admission(record["request"], record["id"], record["prompt"], options, record["error"])
-        job = self._processor.job(admission.prompt, options, live.beams and live.beams["state"]) if options else None
-        if job is not None:
-            for index, tokens in live.sequences.items():
-                seq = job.sequences[index]
-                seq.tokens += tokens["ids"]
-                seq.scores, seq.finish = list(map(Score.from_json, tokens["scores"])), tokens["finish"]
-            if job.options.stop:
-                job.follow_text()
-        self.live[admission.number] = entry = TrackedRequest(admission, job)
-        return entry
+        tracked = self._track(admission, live.beams and live.beams["state"])
+        for index, tokens in live.sequences.items():
+            assert tracked.state is not None
+            tracked.state.restore(index, tokens["ids"], list(map(Score.from_json, tokens["scores"])), tokens["finish"])
+        return tracked
 
-    def finish(self, entry: TrackedRequest) -> None:
-        self.finished.append(self.live.pop(entry.admission.number))
+    def _track(self, admission: Admission, beams: Json | None = None) -> TrackedRequest:
+        state = self._processor.request(admission.prompt, admission.options, beams) if admission.options else None
+        self.live[admission.number] = tracked = TrackedRequest(admission, state)
+        if state is not None:
+            self.by_state[state] = tracked
+        return tracked
+
+    def finish(self, tracked: TrackedRequest) -> None:
+        self.finished.append(self.live.pop(tracked.admission.number))
+        if tracked.state is not None:
+            del self.by_state[tracked.state]
 
     def collect(self, committed: State) -> tuple[list[Json], list[tuple[TrackedRequest, Result]]]:
         """The records of all that has happened since `committed`, and the results that they finish."""
         records = [_admit_record(admission) for admission in self._admitted]
-        for number, entry in self.live.items():
-            if entry.job is not None:
-                records += _progress_records(number, entry.job, committed.live.get(number) or Live({}))
-        results = [(entry, entry.result()) for entry in self.finished]
-        records += [finish_record(entry.admission.number, result) for entry, result in results]
+        for number, tracked in self.live.items():
+            if tracked.state is not None:
+                records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}))
+        results = [(tracked, tracked.result()) for tracked in self.finished]
+        records += [finish_record(tracked.admission.number, result) for tracked, result in results]
         self._admitted, self.finished = [], []
         return records, results
 
@@ -78,17 +81,18 @@ def _admit_record(admission: Admission) -> Json:
     return {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
 
 
-def _progress_records(number: int, job: Job, committed: Live) -> list[Json]:
-    if isinstance(job, BeamJob):
-        # No beam's tokens are the answer until the search ends, so this is a checkpoint, not a promise.
-        length = len(job.sequences[0].new_tokens)
+def _progress_records(number: int, state: RequestState, committed: Live) -> list[Json]:
+    if isinstance(state, BeamRequest):
+        # No beam's tokens are the answer until the search ends, so this is only a checkpoint.
+        length = len(state.sequences[0].new_tokens)
         if length == (committed.beams or {}).get("length", 0):
             return []
-        return [{"type": "beams", "request": number, "length": length, "state": job.search.to_json()}]
+        return [{"type": "beams", "request": number, "length": length, "state": state.search.to_json()}]
     records = []
-    for seq in job.sequences:
+    for seq in state.sequences:
         offset = len(committed.sequences[seq.index]["ids"]) if seq.index in committed.sequences else 0
-        if ids := seq.tokens[len(job.prompt) + offset :]:
+        if ids := seq.tokens[len(state.prompt) + offset :]:
             where = {"type": "tokens", "request": number, "sequence": seq.index, "offset": offset}
-            records.append(where | {"ids": ids, "scores": scores_to_json(seq.scores[offset:]), "finish": seq.finish})
+            scores = scores_to_json(seq.scores[offset:])
+            records.append(where | {"ids": ids, "scores": scores, "finish": seq.finish_reason})
     return records

@@ -7,18 +7,19 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from rayresume.core.request_state import ForwardJob, Job
+from rayresume.core.request_state import ForwardRequest, RequestListener, RequestState
 from rayresume.entrypoints.driver import Driver
 from rayresume.errors import StageError, UsageError
 
 Row = tuple[list[int], int | None, int]  # all tokens; the handle of a row to share a prefix with; logits to keep
 
 
-class Forwards:
+class ForwardPasses(RequestListener):
     def __init__(self, driver: Driver, owner: object) -> None:
         self._driver, self._engine, self._owner = driver, driver.start(), owner  # which must not be collected
-        self._jobs: dict[int, ForwardJob] = {}
+        self._requests: dict[int, ForwardRequest] = {}
         self._handles = count()
+        self._finished: dict[RequestState, asyncio.Event] = {}
 
     def forward(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
         """For each row, a handle on its caches and the logits of its last positions."""
@@ -29,30 +30,29 @@ class Forwards:
         return self._driver.background.wait(self._run([(processor.tokens(tokens), *rest) for tokens, *rest in rows]))  # type: ignore[misc]
 
     async def _run(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
-        jobs = {
-            next(self._handles): ForwardJob(tokens, keep, None if parent is None else self._jobs.get(parent))
+        requests = {
+            next(self._handles): ForwardRequest(tokens, keep, None if parent is None else self._requests.get(parent))
             for tokens, parent, keep in rows
         }
-        self._jobs |= jobs
-        pending, done = set[Job](jobs.values()), asyncio.Event()
-
-        def on_done(job: Job) -> None:
-            pending.remove(job)
-            if not pending:
-                done.set()
-
+        self._requests |= requests
         try:
-            for job in jobs.values():
-                job.on_done = on_done
-                self._engine.add(job)
-            if jobs:
-                await self._driver.unless_failed(done)
-            if error := next((job.error for job in jobs.values() if job.error), None):
-                raise StageError(error)
+            for request in requests.values():
+                self._finished[request] = asyncio.Event()
+                self._engine.add(request, self)
+            for request in requests.values():
+                await self._driver.unless_failed(self._finished[request])
+                if request.error:
+                    raise StageError(request.error)
         except BaseException:
-            self._drop(jobs)
+            self._drop(requests)
             raise
-        return [(handle, job.take_logits()) for handle, job in jobs.items()]
+        finally:
+            for request in requests.values():
+                del self._finished[request]
+        return [(handle, request.take_logits()) for handle, request in requests.items()]
+
+    def on_finished(self, request: RequestState) -> None:
+        self._finished[request].set()
 
     def release(self, handles: Iterable[int]) -> None:
         """Free caches. Safe from any thread, at any time."""
@@ -60,5 +60,5 @@ class Forwards:
 
     def _drop(self, handles: Iterable[int]) -> None:
         for handle in handles:
-            if job := self._jobs.pop(handle, None):
-                self._engine.drop(job)
+            if request := self._requests.pop(handle, None):
+                self._engine.abort(request)

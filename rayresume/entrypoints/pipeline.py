@@ -13,7 +13,7 @@ from rayresume.core.request import Chunk, Result
 from rayresume.core.stats import Stats
 from rayresume.engine.engine import Engine
 from rayresume.entrypoints.driver import Driver
-from rayresume.entrypoints.forward import Forwards
+from rayresume.entrypoints.forward import ForwardPasses
 from rayresume.entrypoints.prompts import Prompts
 from rayresume.entrypoints.settings import Settings, settle
 from rayresume.errors import UsageError
@@ -75,7 +75,7 @@ class Pipeline:
     def stream(
         self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
     ) -> Iterator[Chunk]:
-        """The outputs of `generate`, as they grow. Closing the iterator stops its requests and frees their pages."""
+        """The outputs of `generate`, as they grow. Closing the iterator stops its requests and frees their KV cache."""
         return self._stream(self._prompts(prompts, options, run_dir=run_dir, take_over=take_over, streams=True))
 
     def _stream(self, prompts: Prompts) -> Iterator[Chunk]:
@@ -92,7 +92,9 @@ class Pipeline:
         """A transformers `GenerationMixin` whose forward pass runs on the stages."""
         from rayresume.entrypoints.hf_model import RemoteModel
 
-        return RemoteModel(self.config, self._driver.source.generation_config(), Forwards(self._driver, owner=self))
+        return RemoteModel(
+            self.config, self._driver.source.generation_config(), ForwardPasses(self._driver, owner=self)
+        )
 
     def stats(self) -> Stats:
         return self._driver.stats()
@@ -110,7 +112,7 @@ class Pipeline:
         """That of the arithmetic."""
         import torch
 
-        return getattr(torch, self._driver.start().info[0].dtype)
+        return getattr(torch, self._driver.start().runners[0].dtype)
 
     @property
     def max_model_len(self) -> int:

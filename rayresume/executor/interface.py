@@ -1,11 +1,14 @@
-"""How the engine reaches stages. Ray actors serve this, and so does the simulation."""
+"""How the engine reaches stages. Ray actors implement this, and so does the simulation."""
 
-from collections.abc import Awaitable
-from typing import Protocol
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from rayresume.core.messages import Answer, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import RunnerInfo
 from rayresume.core.stats import Worker
+
+AnswerRef = Any  # names a step's answer, so that another stage can fetch it without waiting for the engine
 
 
 class StageLostError(Exception):
@@ -17,7 +20,7 @@ class StageLostError(Exception):
 
 
 class StageHandle(Protocol):
-    """One life of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
+    """One instance of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
 
     workers: list[Worker]  # once loaded
     info: RunnerInfo  # once loaded
@@ -32,8 +35,10 @@ class StageHandle(Protocol):
 
     async def is_draining(self) -> bool: ...
 
-    def step(self, step: Step, upstream: Awaitable[Answer] | None) -> Awaitable[Answer]:
-        """Submit a step, chained to the stage before. Only the last stage's answer is awaited."""
+    def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
+        """Submit a step. Steps run in order, each once the stage has fetched its `inputs`."""
+
+    def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]": ...
 
     def stop(self) -> None: ...
 
@@ -41,7 +46,7 @@ class StageHandle(Protocol):
 
     async def ping(self, epoch: int) -> StageStatus: ...
 
-    async def sync(self, epoch: int, census: list[Open], sharing: int) -> dict[int, int]: ...
+    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]: ...
 
     async def flush(self) -> None: ...
 
@@ -55,7 +60,7 @@ class Executor(Protocol):
     def spares_ready(self) -> int: ...
 
     def launch(self, stage: int) -> StageHandle:
-        """Begin a stage's next life."""
+        """Start a new instance of a stage."""
 
-    def settled(self) -> None:
-        """Every stage is up and has caught up, so there is time to refill the spares."""
+    def refill_spares(self) -> None:
+        """Called when every stage is up and has caught up, so that a spare's imports slow no recovery."""

@@ -57,14 +57,14 @@ class ActivationIndex:
         except MissingObjectError:
             return
         except ValueError as error:
-            self.strike(name, str(error))
+            self.discard_damaged(name, str(error))
             return
         if name not in self._objects and name not in self._garbage:
             self._objects[name] = spans
             for span in spans:
                 self._by_request.setdefault((_boundary(name), span[0].request), {}).setdefault(name, []).append(span)
 
-    def strike(self, name: str, reason: str) -> None:
+    def discard_damaged(self, name: str, reason: str) -> None:
         if name not in self._garbage:
             log.warning("The activation record %s/%s is unusable (%s): recomputing.", self._store.url, name, reason)
             self._discard(name)
@@ -80,7 +80,7 @@ class ActivationIndex:
     def report(self, failure: Failure) -> None:
         """Take a stage's word that it could not read."""
         for name in failure.objects:
-            self.strike(name, failure.message)
+            self.discard_damaged(name, failure.message)
         if not failure.objects:
             log.warning("Stage %d can't read the journal (%s): recomputing.", failure.stage, failure.message)
             self._unreachable = True
@@ -95,7 +95,7 @@ class ActivationIndex:
             log.warning("Can't list the activation records (%s): recomputing.", str(error) or "too slow")
         self._objects, self._by_request, self._unreachable = {}, {}, False
 
-    async def sweep(self, is_finished: Callable[[int], bool], replaying: Callable[[], bool]) -> None:
+    async def sweep(self, is_finished: Callable[[int], bool], is_catching_up: Callable[[], bool]) -> None:
         """Delete the objects of finished requests, and repack those that are mostly so."""
         sparse: dict[str, list[tuple[str, Spans]]] = {}
         for name, spans in list(self._objects.items()):
@@ -108,7 +108,7 @@ class ActivationIndex:
             while objects:
                 await self._repack(boundary, objects)
         # A plan made before a repack still names the old objects.
-        if self._garbage and not replaying():
+        if self._garbage and not is_catching_up():
             names = sorted(self._garbage)
             await attempt(self._store.delete, names)
             self._garbage.difference_update(names)
@@ -122,7 +122,7 @@ class ActivationIndex:
             try:
                 rows = await attempt(read_rows, self._store, [extent for _, extent in live])
             except (MissingObjectError, ValueError) as error:
-                self.strike(name, str(error))
+                self.discard_damaged(name, str(error))
                 continue
             moved += [(label, part.copy()) for (label, _), part in zip(live, rows, strict=True)]
             names.append(name)

@@ -35,7 +35,7 @@ class ActivationRecorder:
         self._unwritten: deque[tuple[RunRef, str, bytes]] = deque()
         self._fresh_bytes = self._queued_bytes = 0
         self._adding, self._writing = threading.Lock(), threading.Lock()
-        self.trouble: str | None = None  # why the last flush left something unwritten
+        self.error: str | None = None  # why the last flush left something unwritten
         self.due = threading.Event()  # there is enough for an object
 
     def add(
@@ -88,7 +88,7 @@ class ActivationRecorder:
                 except StoreError as error:
                     failed[run] = str(error)
             self._unwritten.append(item)
-        self.trouble = next(iter(failed.values()), None)
+        self.error = next(iter(failed.values()), None)
 
     def forget(self, run: RunRef) -> None:
         """Write no more for a run. Returns once a write under way has ended."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rayresume.core.runner import BLOCK_SIZE, blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
 
 TILE = 32  # most queries that attend together
 

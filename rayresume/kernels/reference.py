@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from rayresume.core.runner import BLOCK_SIZE, blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
 
 GATHERED = 1 << 14  # positions copied out of the cache at a time, which bounds the scratch memory

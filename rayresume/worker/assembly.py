@@ -1,4 +1,4 @@
-"""Puts a stage together: weights, adapters, tuning, and the executor that its architecture is known to be right on."""
+"""Puts a stage together: weights, adapters, tuning, and the runner that its architecture is known to be right on."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,9 +1,10 @@
-"""How many pages of KV cache a stage may have."""
+"""How many blocks of KV cache a stage may have."""
 
 import psutil
 import torch
 
-from rayresume.core.runner import WorkerConfig, blocks_for
+from rayresume.core.block_manager import blocks_for
+from rayresume.core.runner import WorkerConfig
 from rayresume.errors import UsageError
 from rayresume.worker.tensor_parallel import least
 
@@ -11,19 +12,19 @@ HOST_SHARE = 0.2  # of the available memory: a machine often holds several stage
 SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: attention's scratch, sampling, fragmentation
 
 
-def page_budget(placement: WorkerConfig, page_bytes: int, state_pages: int = 0, stacks: int = 1) -> int:
+def block_budget(placement: WorkerConfig, block_bytes: int, state_blocks: int = 0, stacks: int = 1) -> int:
     """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations."""
     budget = placement.kv_cache_bytes
     if budget is None:
         budget = _free_bytes(torch.device(placement.device), placement.device_share)
-    most = placement.max_sequences * (blocks_for(stacks * placement.max_model_len) + state_pages)
-    pages = least(min(budget // page_bytes, most) if page_bytes else most, placement)
-    if pages <= state_pages:
+    most = placement.max_sequences * (blocks_for(stacks * placement.max_model_len) + state_blocks)
+    num_blocks = least(min(budget // block_bytes, most) if block_bytes else most, placement)
+    if num_blocks <= state_blocks:
         raise UsageError(
             f"Layers {placement.layers.start}..{placement.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
-            f"the shortest sequence takes {page_bytes * (1 + state_pages):,}. Raise kv_cache_bytes or add stages."
+            f"the shortest sequence takes {block_bytes * (1 + state_blocks):,}. Raise kv_cache_bytes or add stages."
         )
-    return pages
+    return num_blocks
 
 
 def _free_bytes(device: torch.device, share: float) -> int:

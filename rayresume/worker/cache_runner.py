@@ -1,4 +1,7 @@
-"""The general executor: one sequence at a time, each with the cache that its model makes for it."""
+"""The cache runner: one sequence at a time, each with the transformers cache that its model makes for it.
+
+It counts its memory in blocks like any runner, but keeps nothing in them.
+"""
 
 import copy
 import inspect
@@ -12,11 +15,12 @@ from torch import Tensor
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from rayresume.core.runner import BLOCK_SIZE, CacheKind, Span, blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.runner import CacheKind, Span
 from rayresume.errors import ModelError
 from rayresume.model.verify.support import Method
 from rayresume.worker import hf_cache
-from rayresume.worker.budget import page_budget
+from rayresume.worker.budget import block_budget
 from rayresume.worker.runner import PROBE, BaseRunner, LoadedStage
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -27,7 +31,7 @@ NOTES = {
 
 
 @dataclass
-class _Memory:
+class _Cached:
     length: int = 0  # with an encoder's input
     cache: Any = None
     encoded: Tensor | None = None  # the encoder's output
@@ -38,7 +42,7 @@ class CacheRunner(BaseRunner):
     def __init__(self, loaded: LoadedStage, method: Method, notes: Sequence[str] = ()) -> None:
         super().__init__(loaded)
         self._method = method
-        self._memories: dict[int, _Memory] = {}
+        self._cached: dict[int, _Cached] = {}
         self._seq2seq = self.model.config.is_encoder_decoder
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
@@ -49,19 +53,20 @@ class CacheRunner(BaseRunner):
         for layer in (layer for part in self.parts for layer in part.modules):
             layer.register_forward_hook(self._count)
         position, state = self._measure()
-        # A state alone would make a page weightless; a sequence of the greatest length then counts twice.
-        page = max(position * BLOCK_SIZE, -(-state // blocks_for(loaded.placement.max_model_len)))
-        state_pages = -(-state // page) if page else 0
+        # A state alone would make a block empty; a sequence of the greatest length then counts twice.
+        block_bytes = max(position * BLOCK_SIZE, -(-state // blocks_for(loaded.placement.max_model_len)))
+        state_blocks = -(-state // block_bytes) if block_bytes else 0
         self.info = self.describe(
-            pages=page_budget(loaded.placement, page, state_pages, stacks=1 + self._seq2seq),
+            num_blocks=block_budget(loaded.placement, block_bytes, state_blocks, stacks=1 + self._seq2seq),
+            block_bytes=block_bytes,
             exact=False,
-            memory=CacheKind.NOTHING
+            cache_kind=CacheKind.NOTHING
             if not loaded.decoder
             else CacheKind.POSITIONS
             if self._croppable
             else CacheKind.STATE,
-            state_pages=state_pages,
-            shares_pages=False,
+            state_blocks=state_blocks,
+            shares_blocks=False,
             notes=[*notes, *filter(None, [NOTES.get(method)])],
         )
 
@@ -71,77 +76,77 @@ class CacheRunner(BaseRunner):
         run = self._translate if self._seq2seq else self._continue
         return self._join([run(span, rows) for span, rows in zip(spans, inputs, strict=True)])
 
-    def fork(self, child: int, parent: int, length: int) -> None:
+    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]] = ()) -> None:
         if self.loaded.decoder and length:
             with torch.inference_mode():
-                memory = self._memories[parent]
-                self._memories[child] = replace(memory, cache=copy.deepcopy(memory.cache))
-                self._recall(child, length)
+                cached = self._cached[parent]
+                self._cached[child] = replace(cached, cache=copy.deepcopy(cached.cache))
+                self._cut_back(child, length)
 
     def free(self, key: int) -> None:
-        self._memories.pop(key, None)
+        self._cached.pop(key, None)
 
     def _count(self, *_: Any) -> None:
         self.progress += 1
 
-    def _recall(self, key: int, length: int) -> _Memory:
-        """A sequence's memory, cut back to `length`."""
+    def _cut_back(self, key: int, length: int) -> _Cached:
+        """A sequence's cache, cut back to `length`."""
         if not length:
-            self._memories[key] = _Memory()
-        memory = self._memories[key]
-        if length != memory.length:
-            if length > memory.length or not self._croppable:
-                raise ValueError(f"A cache of {memory.length} positions can't continue from {length}.")
-            if memory.cache is not None:
-                hf_cache.crop(memory.cache, memory.length - length)
-            memory.length = length
-        return memory
+            self._cached[key] = _Cached()
+        cached = self._cached[key]
+        if length != cached.length:
+            if length > cached.length or not self._croppable:
+                raise ValueError(f"A cache of {cached.length} positions can't continue from {length}.")
+            if cached.cache is not None:
+                hf_cache.crop(cached.cache, cached.length - length)
+            cached.length = length
+        return cached
 
     def _continue(self, span: Span, hidden: Tensor | None) -> Tensor:
-        memory = self._recall(span.key, span.start)
+        cached = self._cut_back(span.key, span.start)
         if self._method is Method.RECOMPUTE:
-            return self._recompute(memory, span, hidden)
+            return self._recompute(cached, span, hidden)
         if self._method is not Method.STEPWISE or span.start == 0:
-            return self._decode_span(memory, span, hidden)
+            return self._decode_span(cached, span, hidden)
         first_wanted = span.stop - max(span.samples, span.scored)
         steps = [
             replace(span, start=at, stop=at + 1, samples=int(at >= first_wanted), scored=0)
             for at in range(span.start, span.stop)
         ]
         inputs = [None] * len(steps) if hidden is None else hidden.split(1)
-        return self._join([self._decode_span(memory, *each) for each in zip(steps, inputs, strict=True)])
+        return self._join([self._decode_span(cached, *each) for each in zip(steps, inputs, strict=True)])
 
-    def _decode_span(self, memory: _Memory, span: Span, hidden: Tensor | None) -> Tensor:
+    def _decode_span(self, cached: _Cached, span: Span, hidden: Tensor | None) -> Tensor:
         part = self.parts[-1]
         ids = self.token_ids([span])
-        inputs: dict[str, Any] = {self._cache_argument: memory.cache, "use_cache": True}
-        if memory.encoded is None:
+        inputs: dict[str, Any] = {self._cache_argument: cached.cache, "use_cache": True}
+        if cached.encoded is None:
             past = span.start
             inputs["input_ids"] = ids
             if self._rotary:  # a few rotary models don't ask the cache; some others count from their padding id
                 inputs["position_ids"] = torch.arange(span.start, span.stop, device=self.device)[None]
         else:
-            past = span.start - len(memory.encoded)
-            inputs |= {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(memory.encoded[None])}
-        fresh = memory.cache is None
+            past = span.start - len(cached.encoded)
+            inputs |= {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(cached.encoded[None])}
+        fresh = cached.cache is None
         if not fresh:
-            hf_cache.report_length(memory.cache, past)
-        part.on_entry = partial(_adopt_cache, memory) if fresh else None
+            hf_cache.report_length(cached.cache, past)
+        part.on_entry = partial(_adopt_cache, cached) if fresh else None
         result = self.through(part, [span], hidden, **inputs)
         part.on_entry = None
         if fresh:
-            hf_cache.mark_unfilled(memory.cache)
-        memory.length = span.stop
+            hf_cache.mark_unfilled(cached.cache)
+        cached.length = span.stop
         return result
 
-    def _recompute(self, memory: _Memory, span: Span, hidden: Tensor | None) -> Tensor:
+    def _recompute(self, cached: _Cached, span: Span, hidden: Tensor | None) -> Tensor:
         if hidden is not None:
-            hidden = memory.inputs = (
-                hidden if memory.inputs is None else torch.cat([memory.inputs[: span.start], hidden])
+            hidden = cached.inputs = (
+                hidden if cached.inputs is None else torch.cat([cached.inputs[: span.start], hidden])
             )
         whole = [replace(span, start=0)]
         result = self.through(self.parts[0], whole, _copy(hidden), input_ids=self.token_ids(whole), use_cache=False)
-        memory.length = span.stop
+        cached.length = span.stop
         return result if self.last else result[span.start :]
 
     def _translate(self, span: Span, hidden: Tensor | None) -> Tensor:
@@ -159,11 +164,11 @@ class CacheRunner(BaseRunner):
             assert encoded is not None
             results.append(encoded.to(self.loaded.dtype))
             if decoder:
-                self._memories[span.key] = _Memory(prefix, encoded=results[0].clone())
+                self._cached[span.key] = _Cached(prefix, encoded=results[0].clone())
         if not decoder:
             results.append(torch.zeros(rest.stop - rest.start, self.width, dtype=self.loaded.dtype, device=self.device))
         elif rest.stop > rest.start:
-            result = self._decode_span(self._recall(span.key, rest.start), rest, None if decoder.first else hidden)
+            result = self._decode_span(self._cut_back(span.key, rest.start), rest, None if decoder.first else hidden)
             results.append(result if self.last else result.to(self.loaded.dtype))
         return self._join(results[span.start == 0 :] if self.last else results)
 
@@ -177,9 +182,9 @@ class CacheRunner(BaseRunner):
         sizes = []
         for start, stop in ((0, prefix + 2), (prefix + 2, prefix + 3)):
             self.probe(start, stop, prefix)
-            memory = self._memories.get(PROBE, _Memory())
-            sizes.append(hf_cache.size_of(memory))
-        self._croppable = memory.cache is None or hf_cache.is_croppable(memory.cache)
+            cached = self._cached.get(PROBE, _Cached())
+            sizes.append(hf_cache.size_of(cached))
+        self._croppable = cached.cache is None or hf_cache.is_croppable(cached.cache)
         if self.device.type == "cuda":
             self.probe(0, prefix + self.probe_size, prefix, scored=self.probe_size)
         self.free(PROBE)
@@ -189,12 +194,12 @@ class CacheRunner(BaseRunner):
         return position, 0 if self._croppable else sizes[0] - 2 * position
 
 
-def _adopt_cache(memory: _Memory, arguments: list[Any]) -> None:
+def _adopt_cache(cached: _Cached, arguments: list[Any]) -> None:
     """A model knows best which cache it needs, but a stage leaves before the model returns it."""
-    memory.cache = next((each for each in arguments if isinstance(each, Cache)), None)
-    if memory.cache is None:
+    cached.cache = next((each for each in arguments if isinstance(each, Cache)), None)
+    if cached.cache is None:
         raise ModelError("The model gives its layers no cache. Is it an encoder, with is_decoder=False in its config?")
-    hf_cache.keep_all_positions(memory.cache)
+    hf_cache.keep_all_positions(cached.cache)
 
 
 def _copy(hidden: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The packed executor: all of a micro-batch in one forward, with a paged KV cache behind the attention function."""
+"""The paged runner: all of a micro-batch in one forward, with a paged KV cache behind the attention function."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from rayresume.core.runner import BLOCK_SIZE, Span
+from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.runner import Span
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from rayresume.model.transformers_private import attention_of, set_attention
 from rayresume.model.verify.support import UnpackableError
-from rayresume.worker.budget import page_budget
+from rayresume.worker.budget import block_budget
 from rayresume.worker.latent import Latent, compress, expand
-from rayresume.worker.pages import Pages
 from rayresume.worker.runner import BaseRunner, LoadedStage
 
 ATTENTION = "rayresume"
@@ -59,22 +59,22 @@ class PagedRunner(BaseRunner):
         self._pools: list[KVPool] = []
         self._probing = True
         self._calls = 0
-        self.pages = Pages(1 << 30, self._copy_block)
         self._discover()
 
         values = sum(site.heads * (site.key_size + site.value_size) for site in self._sites)
-        count = page_budget(loaded.placement, values * BLOCK_SIZE * loaded.dtype.itemsize)
-        self.pages = Pages(count, self._copy_block)
+        block_bytes = values * BLOCK_SIZE * loaded.dtype.itemsize
+        count = block_budget(loaded.placement, block_bytes)
         self._pools = [KVPool(count, s.heads, s.key_size, s.value_size, loaded.dtype, self.device) for s in self._sites]
         self._probing = False
         self.info = self.describe(
-            pages=count,
+            num_blocks=count,
+            block_bytes=block_bytes,
             exact=exact and loaded.optimize(None).exact and all(pool.exact for pool in self._pools),
             notes=[note for pool in self._pools for note in pool.notes],
         )
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
-        tables = [self.pages.claim(span.key, span.start, span.stop) for span in spans]
+        tables = [span.blocks for span in spans]
         self._batch = AttentionMetadata(
             [span.start for span in spans], [span.stop for span in spans], tables, self.device
         )
@@ -88,15 +88,13 @@ class PagedRunner(BaseRunner):
         finally:
             _running.reset(previous)
 
-    def fork(self, child: int, parent: int, length: int) -> None:
-        self.pages.fork(child, parent, length)
+    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None:
+        for pool in self._pools:
+            for source, target in copies:
+                pool.copy_block(source, target)
 
     def free(self, key: int) -> None:
-        self.pages.free(key)
-
-    def _copy_block(self, source: int, target: int) -> None:
-        for pool in self._pools:
-            pool.copy_block(source, target)
+        """It keeps nothing outside the blocks."""
 
     def _discover(self) -> None:
         """Find the attention calls, or leave the model as it was and raise UnpackableError."""

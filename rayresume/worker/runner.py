@@ -1,4 +1,4 @@
-"""What the executors have in common: rows in and out, adapters, sampling, and the meaning of errors."""
+"""What the model runners have in common: rows in and out, adapters, sampling, and the meaning of errors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayresume.core.block_manager import blocks_for
 from rayresume.core.options import Options
 from rayresume.core.runner import DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
 from rayresume.kernels.threads import set_threads
@@ -20,7 +21,7 @@ from rayresume.sample.sampler import sample
 from rayresume.worker import tensor_parallel
 from rayresume.worker.rope import Rope
 
-PROBE = -1  # the key of the sequence that an executor tries itself on
+PROBE = -1  # the key of the sequence that a runner tries itself on
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class BaseRunner(ABC):
         """From `[positions, values]` (or the tokens) to the same, or to the logits that the spans want."""
 
     @abstractmethod
-    def fork(self, child: int, parent: int, length: int) -> None: ...
+    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None: ...
 
     @abstractmethod
     def free(self, key: int) -> None: ...
@@ -99,7 +100,9 @@ class BaseRunner(ABC):
     @torch.inference_mode()
     def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1) -> None:
         """Run a made-up span, to learn the cache's sizes and to fail now rather than on the first request."""
-        span = Span(PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, scored=scored)
+        span = Span(
+            PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, 0, scored, range(blocks_for(stop))
+        )
         ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
         self.step([span], None if self.first else ramp.repeat(stop - start, 1))
 

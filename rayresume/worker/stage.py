@@ -1,17 +1,18 @@
-"""One stage in a plain process: it checks positions, replays, computes and records."""
+"""One stage in a plain process: it checks positions, runs its layers and records their output."""
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
-import numpy as np
-
+from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.core.messages import (
+    PLACEHOLDER,
     Answer,
     Boundary,
+    Extend,
     Extent,
     Failure,
     Fork,
@@ -19,34 +20,38 @@ from rayresume.core.messages import (
     Op,
     Open,
     Origin,
+    Read,
     RunRef,
     StageStatus,
     Step,
+    StepOutput,
 )
 from rayresume.core.recovery import common_prefix, cut
-from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, SequenceInfo, Span
-from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
-from rayresume.journal.activations import History, SpanLabel, read_rows
+from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sample, SequenceInfo, Span
+from rayresume.errors import StoreError, StoreRefusedError
+from rayresume.journal.activations import History, SpanLabel
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder
+from rayresume.sample.drafts import draft
 from rayresume.storage.store import Store
+from rayresume.worker.replay import PositionError, RecordError, gather_rows, read_records
 
-Fetch = Callable[[], Boundary | Failure | None]
+# Waits for a step's inputs. These are the answer of the stage before, or for the first stage, the last stage's answers
+# to the steps that its placeholders follow.
+Fetch = Callable[[], Sequence[Answer]]
 
-READERS = 8  # of recorded objects, at once
-
-
-class PositionError(Exception):
-    """Input that doesn't continue a cache. Computing it would give nonsense, and no other error."""
+_NO_DETAILS = Sample()[1:]
 
 
 @dataclass(slots=True)
-class _Held:
+class CachedSequence:
     context: SequenceInfo
     tokens: list[int]
+    blocks: list[int]
     origin: Origin | None
     history: History | None
-    filled: int = 0
+    num_cached: int = 0
+    next_token: int | None = None  # if this stage has sampled it
 
 
 class Stage:
@@ -55,7 +60,7 @@ class Stage:
     def __init__(
         self,
         index: int,
-        compute: ModelRunner,
+        runner: ModelRunner,
         stores: Callable[[RunRef], Store],
         output: str | None,
         writer: str,
@@ -63,22 +68,181 @@ class Stage:
         ranks: int = 1,
     ) -> None:
         """`output` names the boundary to record, if any."""
-        self.index, self.compute, self._stores, self._output = index, compute, stores, output or ""
-        self._cores, self._ranks, self._sharing = cores // ranks, ranks, 1
+        self.index, self.runner, self._stores, self._output = index, runner, stores, output or ""
+        self._cores, self._ranks, self._stages_on_host = cores // ranks, ranks, 1
         self.recorder = ActivationRecorder(output, writer, stores) if output else None
         self.epoch = 0  # steps of an earlier one are dropped
-        self._held: dict[int, _Held] = {}
-        self._memory = compute.info.memory
-        self._busy = False
+        self.sequences: dict[int, CachedSequence] = {}
+        self._cache_kind = runner.info.cache_kind
+        self._activity: Literal["idle", "waiting", "working"] = "idle"
         self._progress = self._computed = self._replayed = 0
+
+    def step(self, step: Step, fetch: Fetch) -> Answer:
+        """Run a micro-batch. A failure ends the epoch."""
+        self._activity = "working"
+        try:
+            answer = self._step(step, fetch)
+        except Exception as error:
+            for key, *_ in step.pieces:
+                self._clear(key)
+            answer = _failure(self.index, error)
+        finally:
+            self._activity = "idle"
+            self._progress += 1
+        if isinstance(answer, Failure):
+            self.epoch = max(self.epoch, step.epoch + 1)
+        return answer
+
+    def _step(self, step: Step, fetch: Fetch) -> Answer:
+        inputs = self._inputs(step, fetch)
+        agreed = self._ranks == 1 or self.runner.agree(not isinstance(inputs, Failure))
+        if isinstance(inputs, Failure):
+            return inputs
+        if not agreed:
+            return Failure(self.index, "stale")
+        records, sampled, upstream = inputs
+        for op in step.ops:
+            self._apply(op)
+        spans = [self._span(*piece, sampled) for piece in step.pieces]
+        layout = [(span.key, span.start, span.stop) for span in spans]
+        if not spans:
+            return Boundary({}, [], None)
+
+        self.runner.use_threads(max(1, self._cores // min(step.concurrency, self._stages_on_host)))
+        output = self.runner.run(spans, upstream and gather_rows(layout, step.reads, records, upstream))
+
+        for key, start, stop in layout:
+            self.sequences[key].num_cached = stop
+            self._computed += stop - start
+        self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
+        if isinstance(output, list):
+            return self._answer(spans, output)
+        if self.recorder:
+            self._record(self.recorder, spans, output, step.recorded)
+        return Boundary(sampled, layout, output)
+
+    def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], dict[int, int], Boundary | None] | Failure:
+        """The records to replay, the tokens for the placeholders, and the rows from the stage before."""
+        if step.epoch < self.epoch:
+            return Failure(self.index, "stale")
+        records = self._read(step) if step.reads else {}  # while the stage before is still at work
+        if isinstance(records, Failure):
+            return records
+        self._activity = "waiting"
+        answers = fetch()
+        self._activity = "working"
+        sampled: dict[int, int] = {}
+        for answer in answers:
+            if isinstance(answer, Failure):
+                return answer
+            sampled |= answer.tokens
+        return records, sampled, next((answer for answer in answers if isinstance(answer, Boundary)), None)
+
+    def _read(self, step: Step) -> dict[Extent, Rows] | Failure:
+        origins = {op.key: op.origin for op in step.ops if isinstance(op, Open)}
+        reads: dict[RunRef, list[Read]] = defaultdict(list)
+        for key, each in step.reads.items():
+            if (origin := origins.get(key) or self.sequences[key].origin) is None:  # its run has closed
+                return Failure(self.index, "stale")
+            reads[origin.run] += each
+        try:
+            return read_records(reads, self._stores, self._count_progress)
+        except RecordError as error:
+            return Failure(self.index, "record", str(error), error.run, error.objects)
+
+    def _count_progress(self) -> None:
+        self._progress += 1
+
+    def _apply(self, op: Op) -> None:
+        match op:
+            case Extend(key, blocks):
+                self.sequences[key].blocks += blocks
+            case Free(key):
+                self.runner.free(key)
+                self.sequences.pop(key, None)
+            case Open(key, context, tokens, blocks, origin):
+                num_cached = 0
+                if old := self.sequences.get(key):
+                    same = min(common_prefix(old.tokens, tokens), BLOCK_SIZE * common_prefix(old.blocks, blocks))
+                    if not (num_cached := self._cut(old, same)):
+                        self._clear(key)
+                history = History(origin.salt, self._output) if origin and self.recorder else None
+                self.sequences[key] = CachedSequence(context, list(tokens), list(blocks), origin, history, num_cached)
+                if self.recorder:
+                    self.recorder.interrupt(key)
+            case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
+                if (length := self._cut(self.sequences[parent], length)) > self.sequences[child].num_cached:
+                    self.runner.fork(child, parent, length, copies)
+                    self.sequences[child].num_cached = length
+
+    def _cut(self, seq: CachedSequence, length: int) -> int:
+        """The most positions, up to `length`, that a sequence can go on from."""
+        return cut(self._cache_kind, seq.num_cached, min(seq.num_cached, length))
+
+    def _clear(self, key: int) -> None:
+        self.runner.free(key)
+        if key in self.sequences:
+            self.sequences[key].num_cached = 0
+
+    def _span(
+        self, key: int, start: int, tokens: list[int], samples: int, scored: int, sampled: dict[int, int]
+    ) -> Span:
+        """Check a piece, and add its tokens to its sequence."""
+        if (seq := self.sequences.get(key)) is None:
+            raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
+        if start != seq.num_cached and start != self._cut(seq, start) and self._cache_kind is not CacheKind.NOTHING:
+            raise PositionError(f"Stage {self.index} holds {seq.num_cached} positions, and can't go on from {start}.")
+        if tokens == PLACEHOLDER:
+            if (token := sampled.get(key, seq.next_token)) is None or start != seq.num_cached:
+                raise PositionError(f"Stage {self.index} has no token for the placeholder at position {start}.")
+            tokens = [token]
+        stop, seq.next_token = start + len(tokens), None
+        seq.tokens[start:stop] = tokens
+        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks)
+
+    def _answer(self, spans: list[Span], samples: list[Sample]) -> StepOutput:
+        tokens, details = {}, {}
+        for span, sample in zip(spans, samples, strict=True):
+            context = span.context
+            if context.options.prompt_lookup_num_tokens and sample.tokens:
+                known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens]
+                sample = sample._replace(drafts=draft(known, context.options) or ())
+            if span.samples:
+                # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
+                tokens[span.key] = self.sequences[span.key].next_token = sample.tokens[0] if sample.tokens else 0
+            if len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
+                details[span.key] = sample
+        return StepOutput(tokens, details)
+
+    def _record(self, recorder: ActivationRecorder, spans: list[Span], rows: Rows, recorded: dict[int, int]) -> None:
+        row = 0
+        for span in spans:
+            seq, first = self.sequences[span.key], max(span.start, recorded.get(span.key, 0))
+            # An encoder has no output past its input.
+            stop = min(span.stop, span.context.prefix) if self._cache_kind is CacheKind.NOTHING else span.stop
+            if seq.origin and first < stop:
+                tokens, part = seq.tokens[first:stop], rows[row + first - span.start : row + stop - span.start]
+                recorder.add(seq.origin.run, span.key, first, tokens, part, partial(_label, seq, first, tokens))
+            row += span.stop - span.start
+
+    # Outside the step
+
+    def sync(self, epoch: int, sequences: list[Open], stages_on_host: int = 1) -> dict[int, int]:
+        """Begin an epoch: keep only the listed sequences, and say how many positions of each are cached."""
+        self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host
+        for key in self.sequences.keys() - {entry.key for entry in sequences}:
+            self._apply(Free(key))
+        for entry in sequences:
+            self._apply(entry)
+        return {key: seq.num_cached for key, seq in self.sequences.items()}
 
     def ping(self, epoch: int = 0) -> StageStatus:
         self.epoch = max(self.epoch, epoch)
-        trouble = self.recorder.trouble if self.recorder else None
-        return StageStatus(self._busy, self._progress + self.compute.progress, self._computed, self._replayed, trouble)
+        progress, error = self._progress + self.runner.progress, self.recorder.error if self.recorder else None
+        return StageStatus(self._activity, progress, self._computed, self._replayed, error)
 
     def sees(self, run: RunRef) -> bool:
-        """Whether the driver's run directory is there from here too. True if the store is out."""
+        """Whether the driver's run directory is there from here too. True if the store is down."""
         try:
             return (read_run(self._stores(run)) or {}).get("id") == run.id
         except StoreError as error:
@@ -89,157 +253,11 @@ class Stage:
             self.recorder.flush(timeout=10)
 
     def forget(self, run: RunRef) -> None:
-        for held in list(self._held.values()):
-            if held.origin and held.origin.run == run:
-                held.origin = None
+        for seq in list(self.sequences.values()):
+            if seq.origin and seq.origin.run == run:
+                seq.origin = None
         if self.recorder:
             self.recorder.forget(run)
-
-    def sync(self, epoch: int, census: list[Open], sharing: int = 1) -> dict[int, int]:
-        """Begin an epoch: keep only the listed sequences, and say how much of each is cached.
-
-        `sharing` stages, this one included, run on the same cores.
-        """
-        self.epoch, self._sharing = max(self.epoch, epoch), sharing
-        listed = {entry.key for entry in census}
-        for key in self._held.keys() - listed:
-            self._apply(Free(key))
-        for entry in census:
-            self._apply(entry)
-        return {key: held.filled for key, held in self._held.items()}
-
-    def step(self, step: Step, fetch: Fetch) -> Answer:
-        """Run a micro-batch on what `fetch` gives from the stage before. A failure ends the epoch."""
-        self._busy = True
-        try:
-            answer = self._step(step, fetch)
-        except Exception as error:
-            for key, *_ in step.pieces:
-                self._cut_to_nothing(key)
-            answer = _failure(self.index, error)
-        finally:
-            self._busy = False
-            self._progress += 1
-        if isinstance(answer, Failure):
-            self.epoch = max(self.epoch, step.epoch + 1)
-        return answer
-
-    def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], Boundary | None] | Failure:
-        if step.epoch < self.epoch:
-            return Failure(self.index, "stale")
-        replayed = self._read(step) if step.reads else {}  # while the stage before is still at work
-        if isinstance(replayed, Failure):
-            return replayed
-        upstream = fetch()
-        return upstream if isinstance(upstream, Failure) else (replayed, upstream)
-
-    def _step(self, step: Step, fetch: Fetch) -> Answer:
-        inputs = self._inputs(step, fetch)
-        agreed = self._ranks == 1 or self.compute.agree(not isinstance(inputs, Failure))
-        if isinstance(inputs, Failure):
-            return inputs
-        if not agreed:
-            return Failure(self.index, "stale")
-        replayed, upstream = inputs
-        for op in step.ops:
-            self._apply(op)
-        if not step.pieces:
-            return Boundary([], None)
-        spans = [self._check(*piece) for piece in step.pieces]
-        layout = [(span.key, span.start, span.stop) for span in spans]
-        rows = None if upstream is None else _gather(layout, step, replayed, upstream)
-
-        self.compute.use_threads(max(1, self._cores // min(step.crowd, self._sharing)))
-        output = self.compute.run(spans, rows)
-        for span in spans:
-            self._held[span.key].filled = span.stop
-            self._computed += span.stop - span.start
-        self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
-        if isinstance(output, list):
-            return output
-        if self.recorder:
-            self._record(self.recorder, spans, output, step.recorded)
-        return Boundary(layout, output)
-
-    def _apply(self, op: Op) -> None:
-        match op:
-            case Open(key, context, tokens, origin):
-                filled = 0
-                if old := self._held.get(key):
-                    filled = cut(self._memory, old.filled, min(old.filled, common_prefix(old.tokens, tokens)))
-                    if not filled:
-                        self._cut_to_nothing(key)
-                history = History(origin.salt, self._output) if origin else None
-                self._held[key] = _Held(context, list(tokens), origin, history, filled)
-                if self.recorder:
-                    self.recorder.interrupt(key)
-            case Fork(child, parent, length) if self._memory is not CacheKind.NOTHING:
-                filled = self._held[parent].filled
-                length = cut(self._memory, filled, min(filled, length))
-                if length > self._held[child].filled:
-                    self.compute.free(child)
-                    self.compute.fork(child, parent, length)
-                    self._held[child].filled = length
-            case Free(key):
-                self.compute.free(key)
-                self._held.pop(key, None)
-
-    def _cut_to_nothing(self, key: int) -> None:
-        self.compute.free(key)
-        if key in self._held:
-            self._held[key].filled = 0
-
-    def _check(self, key: int, start: int, tokens: list[int], samples: int, scored: int) -> Span:
-        held = self._held.get(key)
-        if held is None:
-            raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
-        continues = start == held.filled or start == cut(self._memory, held.filled, min(held.filled, start))
-        if not continues and self._memory is not CacheKind.NOTHING:
-            raise PositionError(f"Stage {self.index} holds {held.filled} positions, and can't go on from {start}.")
-        held.tokens[start : start + len(tokens)] = tokens
-        return Span(key, held.context, held.tokens, start, start + len(tokens), samples, scored)
-
-    def _read(self, step: Step) -> dict[Extent, Rows] | Failure:
-        """The recorded spans that a step replays, with one request for each object."""
-        origins = {op.key: op.origin for op in step.ops if isinstance(op, Open)}
-        wanted: dict[tuple[RunRef, str], dict[Extent, None]] = defaultdict(dict)
-        for key, reads in step.reads.items():
-            origin = origins.get(key) or self._held[key].origin
-            if origin is None:  # its run has closed
-                return Failure(self.index, "stale")
-            for read in reads:
-                wanted[origin.run, read.extent.name][read.extent] = None
-
-        def fetch(run: RunRef, name: str) -> dict[Extent, Rows] | Failure:
-            extents = list(wanted[run, name])
-            try:
-                rows = read_rows(self._stores(run), extents)
-            except StoreError as error:
-                return Failure(self.index, "record", str(error), run)
-            except (MissingObjectError, ValueError) as error:
-                return Failure(self.index, "record", str(error), run, (name,))
-            self._progress += 1
-            return {extent: part.copy() for extent, part in zip(extents, rows, strict=True)}
-
-        found: dict[Extent, Rows] = {}
-        with ThreadPoolExecutor(READERS) as readers:
-            for fetched in readers.map(fetch, *zip(*wanted, strict=True)):
-                if isinstance(fetched, Failure):
-                    readers.shutdown(cancel_futures=True)
-                    return fetched
-                found |= fetched
-        return found
-
-    def _record(self, recorder: ActivationRecorder, spans: list[Span], rows: Rows, recorded: dict[int, int]) -> None:
-        row = 0
-        for span in spans:
-            held, first = self._held[span.key], max(span.start, recorded.get(span.key, 0))
-            # Past its input, an encoder has nothing to say.
-            stop = min(span.stop, span.context.prefix) if self._memory is CacheKind.NOTHING else span.stop
-            if held.origin and first < stop:
-                tokens, part = held.tokens[first:stop], rows[row + first - span.start : row + stop - span.start]
-                recorder.add(held.origin.run, span.key, first, tokens, part, partial(_label, held, first, tokens))
-            row += span.stop - span.start
 
 
 def _failure(stage: int, error: Exception) -> Failure:
@@ -249,29 +267,6 @@ def _failure(stage: int, error: Exception) -> Failure:
     return Failure(stage, "device" if isinstance(error, DeviceError) else "error", f"{error!r}\n{trace}")
 
 
-def _label(held: _Held, start: int, tokens: list[int]) -> SpanLabel:
-    assert held.origin and held.history
-    return SpanLabel(held.origin.request, held.context.index, start, tokens, held.history.before(held.tokens, start))
-
-
-def _gather(layout: list[tuple[int, int, int]], step: Step, replayed: dict[Extent, Rows], upstream: Boundary) -> Rows:
-    """A step's input: for each piece, its rows on record and then those from the stage before."""
-    if not step.reads and layout == upstream.layout and upstream.rows is not None:
-        return upstream.rows
-    given, row = {}, 0
-    for key, start, stop in upstream.layout:
-        assert upstream.rows is not None
-        given[key] = (start, stop, upstream.rows[row : row + stop - start])
-        row += stop - start
-    parts = []
-    for key, position, stop in layout:
-        for extent, first, last in step.reads.get(key, ()):
-            if first == position:
-                parts.append(replayed[extent][first - extent.start : last - extent.start])
-                position = last
-        if position < stop:
-            first, last, rows = given.get(key, (stop, stop, None))
-            if rows is None or first > position or last != stop:
-                raise PositionError(f"Nothing supplied positions {position}..{stop} of a sequence.")
-            parts.append(rows[position - first :])
-    return np.concatenate(parts)
+def _label(seq: CachedSequence, start: int, tokens: list[int]) -> SpanLabel:
+    assert seq.origin and seq.history
+    return SpanLabel(seq.origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))

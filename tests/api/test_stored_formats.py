@@ -48,12 +48,12 @@ def test_an_interrupted_run_is_resumed(version, tmp_path):
 if __name__ == "__main__":
     import time
 
-    from rayresume.core.request_state import Job
+    from rayresume.core.request_state import RequestState
     from rayresume.journal.log import Log
     from tests.tiny import tiny_model
 
     # Slowly, and with early compactions, so that there are objects of every kind.
-    Job.advance = lambda *args, advance=Job.advance: time.sleep(0.03) or advance(*args)
+    RequestState.add_sample = lambda *args, add=RequestState.add_sample: time.sleep(0.03) or add(*args)
     Log.MAX_ENTRIES, folder = 3, FIXTURES / f"format-{VERSION}"
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "vocab_size": 32, "num_hidden_layers": 2}
     tiny_model(folder / "model", "llama", eos_token_id=None, **sizes)

@@ -75,7 +75,7 @@ def test_the_figures_are_those_of_loaded_stages(tmp_path, model_type, dtype):
     stages = load_stages(model, [1])
     for planned, stage in zip(made["stages"], stages, strict=True):
         assert planned["weight_bytes"] == pytest.approx(stage.info.weight_bytes, rel=0.05)
-    rows = stages[0].run([Span(0, SequenceInfo(Options(), 3), [1, 2, 3], 0, 3)], None)
+    rows = stages[0].run(stages.allocate([Span(0, SequenceInfo(Options(), 3), [1, 2, 3], 0, 3)]), None)
     assert rows.nbytes == 3 * made["journal"]["activation_bytes_per_token"]
 
 

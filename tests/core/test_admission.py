@@ -92,5 +92,5 @@ def test_a_bad_option_is_refused_by_name(options, message):
 def test_an_encoders_input_does_not_count_against_the_output():
     rules = replace(RULES, shape=shape(encoder_layers=2), defaults={"decoder_start_token_id": 3})
     admission = admit([1] * 10, rules=rules, max_length=4)
-    job = rules.job(admission.prompt, admission.options)
-    assert (admission.options.max_new_tokens, job.prompt[-1], job.atomic) == (3, 3, 10)
+    request = rules.request(admission.prompt, admission.options)
+    assert (admission.options.max_new_tokens, request.prompt[-1], request.atomic) == (3, 3, 10)

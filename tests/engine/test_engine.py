@@ -5,11 +5,8 @@ import asyncio
 import pytest
 
 from rayresume.core.admission import InputProcessor
-from rayresume.core.options import Options
 from rayresume.core.request import Request
-from rayresume.core.request_state import Job
 from rayresume.core.runner import CacheKind, DeviceError
-from rayresume.core.scheduler import Scheduler
 from rayresume.errors import StageError, StoreError
 from rayresume.journal.view import RunView
 from tests.simulation import executor, model
@@ -22,7 +19,7 @@ def world():
     world = World(0)
     world.shape, world.max_rows, world.step_seconds = model.shape(), None, 0.1
     world.processor = InputProcessor(world.shape, 1000, {"eos_token_id": model.EOS}, decode=model.decode)
-    world.pages, world.memory = lambda: 1000, lambda: CacheKind.POSITIONS
+    world.num_blocks, world.cache_kind = lambda: 1000, lambda: CacheKind.POSITIONS
     yield world
     world.wind_up()
     assert not world.violations
@@ -76,10 +73,10 @@ def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(w
     ask(world, [[1, 2, 3] * 20] * 3, max_new_tokens=5)
     world.max_rows, run, errors = 10, model.FakeRunner.run, [DeviceError("an illegal memory access")]
 
-    def faulty(compute, spans, rows):
+    def faulty(runner, spans, rows):
         if spans[0].start > 30 and errors:
             raise errors.pop()
-        return run(compute, spans, rows)
+        return run(runner, spans, rows)
 
     monkeypatch.setattr(model.FakeRunner, "run", faulty)
 
@@ -135,10 +132,10 @@ def test_a_draining_stage_flushes_its_record_before_it_moves(world):
 
     async def story():
         driver = FakeDriver(world, stages=2)
-        await until(lambda: driver.scheduler.advances > 20)
+        await until(lambda: driver.scheduler.num_advances > 20)
         old = driver.executor.handles[0]
         old._tasks[1].cancel()  # no flushes but the drain's
-        await until(lambda: driver.scheduler.advances > 60)
+        await until(lambda: driver.scheduler.num_advances > 60)
         old.draining, written = True, len(world.store.list("activations"))
         await until(lambda: old.death)
         assert len(world.store.list("activations")) == written + 1
@@ -172,12 +169,3 @@ def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
         return driver.scheduler.max_batch_tokens
 
     assert tell(world, story) == 14
-
-
-def test_callers_take_turns():
-    scheduler, turn = Scheduler([range(1)], 1, 1), 0
-    large, small = ([Job([1], Options(max_new_tokens=1)) for _ in range(count)] for count in (4, 2))
-    for job in large:
-        turn = scheduler.add(job, after=turn)
-    scheduler.add(small[1], after=scheduler.add(small[0]))
-    assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]

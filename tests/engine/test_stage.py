@@ -5,28 +5,29 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from rayresume.core.messages import Boundary, Failure, Open, RunRef, Step
+from rayresume.core.messages import PLACEHOLDER, Boundary, Failure, Open, RunRef, Step
 from rayresume.core.options import Options
 from rayresume.core.runner import CacheKind, SequenceInfo
 from rayresume.errors import StoreError, StoreRefusedError
 from rayresume.worker.stage import Stage
 from tests.simulation.model import FakeRunner, shape
 
-OPEN = Open(1, SequenceInfo(Options(max_new_tokens=9), 6), [1, 2, 3, 4, 5, 6], None)
+OPEN = Open(1, SequenceInfo(Options(max_new_tokens=9), 6), [1, 2, 3, 4, 5, 6], [0], None)
 
 
-def stage_holding_four(index=0, memory=CacheKind.POSITIONS):
-    stage = Stage(index, FakeRunner(shape(), range(index, index + 1), memory=memory), None, None, "writer")
+def stage_holding_four(index=0, cache_kind=CacheKind.POSITIONS):
+    stage = Stage(index, FakeRunner(shape(), range(index, index + 1), cache_kind=cache_kind), None, None, "writer")
     assert isinstance(run(stage, 0, 4, ops=[OPEN], upstream=boundary(0, 4) if index else None), Boundary)
     return stage
 
 
 def boundary(start, stop):
-    return Boundary([(1, start, stop)], np.zeros((stop - start, 8), np.uint8))
+    return Boundary({}, [(1, start, stop)], np.zeros((stop - start, 8), np.uint8))
 
 
-def run(stage, start, stop, key=1, epoch=0, ops=(), upstream=None):
-    return stage.step(Step(epoch, ops, [(key, start, OPEN.tokens[start:stop], 0, 0)], {}, {}, 1), lambda: upstream)
+def run(stage, start, stop, key=1, epoch=0, ops=(), upstream=None, tokens=None):
+    piece = (key, start, tokens or OPEN.tokens[start:stop], 0, 0)
+    return stage.step(Step(epoch, ops, [piece], {}, {}, 1), lambda: [upstream] * bool(upstream))
 
 
 @pytest.mark.parametrize(
@@ -34,10 +35,11 @@ def run(stage, start, stop, key=1, epoch=0, ops=(), upstream=None):
     [
         ({}, {"start": 5, "stop": 6}),
         ({}, {"start": 4, "stop": 5, "key": 2}),
-        ({"memory": CacheKind.STATE}, {"start": 3, "stop": 5}),
+        ({"cache_kind": CacheKind.STATE}, {"start": 3, "stop": 5}),
         ({"index": 1}, {"start": 4, "stop": 6, "upstream": boundary(5, 6)}),
+        ({}, {"start": 4, "stop": 5, "tokens": PLACEHOLDER}),
     ],
-    ids=["a gap", "an empty cache", "recurrent state cut back", "rows for other positions"],
+    ids=["a gap", "an empty cache", "recurrent state cut back", "rows for other positions", "a token never sampled"],
 )
 def test_input_that_does_not_continue_the_cache_is_never_computed(stage, step):
     stage = stage_holding_four(**stage)
@@ -53,10 +55,11 @@ def test_a_step_of_an_earlier_epoch_is_dropped():
     assert stage.sync(1, [OPEN]) == {1: 4}
 
 
-def test_a_report_counts_only_positions_that_match_the_drivers_tokens():
+def test_a_report_counts_only_positions_that_match_the_engines_tokens_and_blocks():
     stage = stage_holding_four()
     assert stage.sync(1, [OPEN._replace(tokens=[1, 2, 0, 4])]) == {1: 2}
-    assert stage.sync(2, []) == {} and not stage.compute.pages
+    assert stage.sync(1, [OPEN._replace(blocks=[1])]) == {1: 0}
+    assert stage.sync(2, []) == {} and not stage.sequences
 
 
 @pytest.mark.parametrize(("error", "sees"), [(StoreRefusedError("no credentials"), False), (StoreError("down"), True)])

@@ -11,6 +11,7 @@ from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import Chain
 from rayresume.worker.adapters import describe_adapter
 from rayresume.worker.loading import load
 from tests.decoding import save_adapter
@@ -45,10 +46,10 @@ ADAPTERS = {
 
 def stages_of(folder, adapters, edges=(0, 1, 3, 4)):
     adapters = pickle.loads(pickle.dumps(adapters))
-    return [
+    return Chain(
         load(open_source(folder), WorkerConfig(range(start, stop), adapters=adapters, kv_cache_bytes=1 << 22))
         for start, stop in pairwise(edges)
-    ]
+    )
 
 
 def logits_of(stages, adapters, names, chunk=99):
@@ -65,10 +66,7 @@ def logits_of(stages, adapters, names, chunk=99):
             for key, context in enumerate(contexts)
             if start < (stop := min(start + chunk, end := context.prompt_length))
         ]
-        flow = None
-        for stage in stages:
-            flow = stage.run(spans, flow)
-        for span, answer in zip(spans, flow, strict=True):
+        for span, answer in zip(spans, stages.run(spans), strict=True):
             logits[span.key] += list(torch.from_numpy(answer.logits))
     return [torch.stack(rows) for rows in logits]
 
@@ -98,9 +96,8 @@ def test_an_encoder_decoder_takes_lora(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q", "v", "wo"])
     reference = save_adapter(folder, tmp_path / "lora", config, AutoModelForSeq2SeqLM)
     expected = reference(input_ids=torch.tensor([PROMPT]), decoder_input_ids=torch.tensor([[0, 8]])).logits[0].detach()
-    span, flow = Span(0, SequenceInfo(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2), None
-    for stage in stages_of(folder, {"a": describe_adapter(tmp_path / "lora")}, (0, 2, 6, 8)):
-        flow = stage.run([span], flow)
+    span = Span(0, SequenceInfo(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2)
+    flow = stages_of(folder, {"a": describe_adapter(tmp_path / "lora")}, (0, 2, 6, 8)).run([span])
     torch.testing.assert_close(torch.from_numpy(flow[0].logits), expected, atol=2e-4, rtol=1e-3)
 
 

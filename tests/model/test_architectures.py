@@ -10,7 +10,7 @@ from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
 from rayresume.model.split.architecture import trace_architecture
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import Chain, span_of
 from rayresume.model.verify.comparison import Comparison, compare, stock_logits
 from rayresume.model.verify.support import Method, table
 from rayresume.worker import inspection
@@ -28,7 +28,7 @@ UNUSUAL |= {"gemma3": {"towers": True}, "qwen3_5": {"towers": True}}
 
 
 def assert_matches_stock(folder, stages):
-    got = torch.cat([logits(stages, [span_of(0, TOKENS[0], *each)]) for each in [(0, 9), (9, 10), (10, 30)]])
+    got = torch.cat([stages.logits([span_of(0, TOKENS[0], *each)]) for each in [(0, 9), (9, 10), (10, 30)]])
     torch.testing.assert_close(got, stock_logits(stock_model(folder), TOKENS[0]), atol=5e-4, rtol=0)
 
 
@@ -67,8 +67,8 @@ def test_the_comparison_notices_a_wrong_stage(tmp_path):
 
 def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
     recurrent, attending, _ = stages = load_stages(tiny_model(tmp_path, "jamba"), [1, 2])
-    assert (recurrent.info.memory, attending.info.memory) == (CacheKind.STATE, CacheKind.POSITIONS)
-    assert recurrent.info.state_pages > 0 == attending.info.state_pages
+    assert (recurrent.info.cache_kind, attending.info.cache_kind) == (CacheKind.STATE, CacheKind.POSITIONS)
+    assert recurrent.info.state_blocks > 0 == attending.info.state_blocks
     assert not any(stage.info.exact for stage in stages)
     assert_matches_stock(tmp_path, stages)
     with pytest.raises(ValueError, match="can't continue from 20"):
@@ -108,7 +108,7 @@ def test_a_latent_cache_stays_compressed(tmp_path):
         tiny_model(tmp_path, "deepseek_v3", num_attention_heads=8, num_key_value_heads=8), kv_cache_bytes=2**20
     )
     latent, rotary = 16, 8
-    assert stage.info.pages == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
+    assert stage.info.num_blocks == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
     assert_matches_stock(tmp_path, [stage])
 
 
@@ -135,9 +135,9 @@ def test_rotary_frequencies_depend_on_the_sequence_alone(tmp_path, model_type, o
 
     for batch in (spans((1, 0, 8), (0, 0, 3)), spans((0, 3, 11), (1, 8, 27)), spans((1, 27, 30), (0, 11, 30))):
         wanted = torch.cat([expected[span.key][span.start : span.stop] for span in batch])
-        got = logits(stages, batch)
+        got = stages.logits(batch)
         torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
-    assert torch.equal(logits(stages, spans((0, 0, 30)))[11:], got[3:])
+    assert torch.equal(stages.logits(spans((0, 0, 30)))[11:], got[3:])
 
 
 def test_the_text_part_of_a_multimodal_checkpoint_loads_alone(tmp_path):
@@ -206,9 +206,9 @@ def test_remote_code_is_checked_too(tmp_path, monkeypatch, change, right):
         with pytest.raises(ModelError, match="logits differ"):
             describe(source)
         return
-    stages = [load(source, WorkerConfig(layers)) for layers in (range(2), range(2, 4))]
+    stages = Chain(load(source, WorkerConfig(layers)) for layers in (range(2), range(2, 4)))
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, use_kernels=False)
-    got = logits(stages, [span_of(0, TOKENS[0], 0, 30)])
+    got = stages.logits([span_of(0, TOKENS[0], 0, 30)])
     torch.testing.assert_close(got, stock_logits(stock, TOKENS[0]), atol=1e-4, rtol=0)
 
 

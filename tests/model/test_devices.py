@@ -3,7 +3,7 @@ import torch
 
 from rayresume.core.runner import DeviceError, WorkerConfig
 from rayresume.model.split.pruning import named_tensors
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker import budget
 from tests.chain import greedy, load_stages, stock_model
@@ -19,7 +19,7 @@ def assert_close_in_16_bits(folder, device, dtype):
     assert {(stage.info.dtype, stage.info.exact) for stage in stages} == {(dtype, False)}
     prefix = 5 * stock_model(folder).config.is_encoder_decoder
     pieces = [(0, 9), (9, 10), (10, 20)]
-    got = torch.cat([logits(stages, [span_of(0, TOKENS, *each, 9, prefix)]) for each in pieces]).float().cpu()
+    got = torch.cat([stages.logits([span_of(0, TOKENS, *each, 9, prefix)]) for each in pieces]).float().cpu()
     expected = stock_logits(stock_model(folder), TOKENS, prefix)
     stock = stock_logits(stock_model(folder, getattr(torch, dtype)), TOKENS, prefix)
     assert (got - expected).abs().median() <= 3 * (stock - expected).abs().median() + 1e-3
@@ -31,20 +31,20 @@ def assert_close_in_16_bits(folder, device, dtype):
     [("llama", "bfloat16", 2), ("gpt2", "float16", 2), ("mamba", "bfloat16", 4), ("t5", "bfloat16", 2)],
 )
 def test_16_bit_arithmetic(tmp_path, model_type, dtype, boundary_bytes):
-    first, *_ = assert_close_in_16_bits(tiny_model(tmp_path, model_type), "cpu", dtype)
+    stages = assert_close_in_16_bits(tiny_model(tmp_path, model_type), "cpu", dtype)
     prefix = 5 * (model_type == "t5")
-    assert first.run([span_of(1, TOKENS, 0, 7, 7, prefix)], None).shape == (7, 64 * boundary_bytes)
+    assert stages[0].run(stages.allocate([span_of(1, TOKENS, 0, 7, 7, prefix)]), None).shape == (7, 64 * boundary_bytes)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "minicpm3"])
 def test_a_step_stays_on_its_device_and_reads_no_value_back(tmp_path, model_type):
     """A meta tensor has no values to read, and can't be mixed with the host's."""
     stages = load_stages(tiny_model(tmp_path, model_type, dtype="bfloat16"), [1, 3], device="meta", max_sequences=4)
-    spans, hidden = [span_of(0, TOKENS, 0, 18), span_of(1, TOKENS, 0, 1)], None
+    spans, hidden = stages.allocate([span_of(0, TOKENS, 0, 18), span_of(1, TOKENS, 0, 1)]), None
     spans[0].scored = 2
     for stage in stages:
         assert all(tensor.is_meta for _, tensor in named_tensors(stage.model))
-        assert stage.info.shares_pages
+        assert stage.info.shares_blocks
         with torch.inference_mode():
             hidden = stage.step(spans, hidden)
     assert (hidden.shape, hidden.dtype, hidden.is_meta) == ((3, 256), torch.bfloat16, True)
@@ -61,16 +61,16 @@ def test_a_step_stays_on_its_device_and_reads_no_value_back(tmp_path, model_type
     ],
 )
 def test_an_error_says_whether_to_retry_or_replace(tmp_path, error, meaning):
-    (stage,) = load_stages(tiny_model(tmp_path, "llama"))
-    expected = greedy([stage], TOKENS, 3)
+    (stage,) = stages = load_stages(tiny_model(tmp_path, "llama"))
+    expected = greedy(stages, TOKENS, 3)
 
     def fail(*_):
         raise error
 
     with stage.parts[0].modules[2].register_forward_hook(fail), pytest.raises(meaning):
-        greedy([stage], TOKENS, 3)
-    stage.free(0)
-    assert greedy([stage], TOKENS, 3) == expected
+        greedy(stages, TOKENS, 3)
+    stages.free(0)
+    assert greedy(stages, TOKENS, 3) == expected
 
 
 @pytest.mark.parametrize(("share", "free", "expected"), [(1.0, 60, 53), (1.0, 20, 13), (0.5, 60, 15.5)])
@@ -79,7 +79,7 @@ def test_a_gpu_budget_is_what_weights_and_activations_leave(monkeypatch, share, 
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 19 * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
     placement = WorkerConfig(range(1), "cuda:0", device_share=share)
-    assert budget.page_budget(placement, GIB // 64) == pytest.approx(expected * 64, abs=1)
+    assert budget.block_budget(placement, GIB // 64) == pytest.approx(expected * 64, abs=1)
 
 
 @pytest.mark.gpu
@@ -91,11 +91,11 @@ def test_on_a_gpu(tmp_path, model_type):
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_step_never_waits_for_the_device(tmp_path):
-    (stage,) = load_stages(tiny_model(tmp_path, "llama", dtype="bfloat16"), device="cuda:0", max_sequences=4)
-    stage.forward([span_of(0, TOKENS, 0, 9)], None)
+    stages = load_stages(tiny_model(tmp_path, "llama", dtype="bfloat16"), device="cuda:0", max_sequences=4)
+    stages.logits([span_of(0, TOKENS, 0, 9)])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = stage.forward([span_of(0, TOKENS, 9, 10), span_of(1, TOKENS, 0, 20)], None)
+        result = stages.logits([span_of(0, TOKENS, 9, 10), span_of(1, TOKENS, 0, 20)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.isfinite().all()
@@ -103,9 +103,9 @@ def test_on_a_gpu_a_step_never_waits_for_the_device(tmp_path):
 
 @pytest.mark.gpu
 def test_on_a_gpu_running_out_of_memory_can_be_retried(tmp_path):
-    (stage,) = load_stages(tiny_model(tmp_path, "llama"), device="cuda:0", max_sequences=4)
-    expected = greedy([stage], TOKENS, 3)
+    (stage,) = stages = load_stages(tiny_model(tmp_path, "llama"), device="cuda:0", max_sequences=4)
+    expected = greedy(stages, TOKENS, 3)
     hook = stage.parts[0].modules[1].register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda:0"))
     with hook, pytest.raises(MemoryError):
-        greedy([stage], TOKENS, 3)
-    assert greedy([stage], TOKENS, 3) == expected
+        greedy(stages, TOKENS, 3)
+    assert greedy(stages, TOKENS, 3) == expected

@@ -5,7 +5,7 @@ import torch
 from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import UsageError
 from rayresume.model.loader.source import open_source
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
@@ -28,7 +28,7 @@ def span(start, stop, key=0):
 @pytest.mark.parametrize("cuts", [[], [1, 4, 6], [3, 5]])
 def test_tokens_and_logits_are_those_of_transformers(model, cuts):
     stages, stock = load_stages(model, cuts), stock_model(model)
-    got = torch.cat([logits(stages, [span(*each)]) for each in [(0, 10), (10, 11), (11, 20)]])
+    got = torch.cat([stages.logits([span(*each)]) for each in [(0, 10), (10, 11), (11, 20)]])
     torch.testing.assert_close(got, stock_logits(stock, TOKENS, PREFIX), atol=5e-4, rtol=0)
     options = {"max_new_tokens": 8, "eos_token_id": None, "forced_eos_token_id": None}
     expected = stock.generate(torch.tensor([TOKENS[:PREFIX]]), **options)[0, 1:].tolist()
@@ -38,7 +38,7 @@ def test_tokens_and_logits_are_those_of_transformers(model, cuts):
 def test_a_decoder_stage_recovers_from_its_boundary_without_the_encoder(model):
     encoder, lower, upper = load_stages(model, [4, 6])
     assert describe(open_source(model)).encoder_layers == 4
-    assert [each.info.memory for each in (encoder, lower)] == [CacheKind.NOTHING, CacheKind.POSITIONS]
+    assert [each.info.cache_kind for each in (encoder, lower)] == [CacheKind.NOTHING, CacheKind.POSITIONS]
     encoded = encoder.run([span(0, PREFIX)], None)  # a first span may end with the encoder's input
     progress = encoder.progress
     rest = encoder.run([span(PREFIX, 20, key=7)], None)

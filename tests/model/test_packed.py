@@ -4,11 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rayresume.core.runner import BLOCK_SIZE, WorkerConfig
+from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.runner import WorkerConfig
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader import weights
 from rayresume.model.loader.source import open_source
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.loading import load
 from tests.chain import greedy, load_stages, stock_model
@@ -36,7 +37,7 @@ def plain(tmp_path_factory):
 
 
 def whole(stages, tokens, key=9):
-    return logits(stages, [span_of(key, tokens, 0, len(tokens))])
+    return stages.logits([span_of(key, tokens, 0, len(tokens))])
 
 
 def test_tokens_and_logits_are_those_of_transformers(model):
@@ -59,33 +60,33 @@ def test_bits_do_not_depend_on_the_split_the_neighbours_the_chunks_or_the_thread
             chosen = rng.sample(keys, rng.randint(1, len(keys)))
             spans = [span_of(k, TOKENS[k], done[k], min(41, done[k] + rng.choice([1, 1, 3, 18]))) for k in chosen]
             stages[0].use_threads(rng.choice([1, 2]))
-            assert torch.equal(logits(stages, spans), torch.cat([expected[s.key][s.start : s.stop] for s in spans]))
+            assert torch.equal(stages.logits(spans), torch.cat([expected[s.key][s.start : s.stop] for s in spans]))
             for span in spans:
                 done[span.key] = span.stop
     alone[0].use_threads(threads)
 
 
 def test_a_replacement_that_replays_the_boundary_goes_on_with_the_same_bits(model):
-    first, second = load_stages(model, [2])
-    steps = [[span_of(0, TOKENS[0], at, at + 1)] for at in range(20)]
+    first, second = stages = load_stages(model, [2])
+    steps = [stages.allocate([span_of(0, TOKENS[0], at, at + 1)]) for at in range(20)]
     recorded = [first.run(spans, None) for spans in steps]
     expected = [second.forward(spans, rows) for spans, rows in zip(steps, recorded, strict=True)]
 
     replacement = load(open_source(model), WorkerConfig(range(2, 4)))
     rows = torch.cat([torch.from_numpy(each) for each in recorded[:19]]).numpy()
     rows.flags.writeable = False
-    replacement.forward([span_of(0, TOKENS[0], 0, 19)], rows)
+    replacement.forward(stages.allocate([span_of(0, TOKENS[0], 0, 19)]), rows)
     assert torch.equal(replacement.forward(steps[19], recorded[19]), expected[19])
 
 
 def test_the_head_runs_only_where_logits_are_wanted(plain):
-    (stage,) = load_stages(plain)
-    expected = whole([stage], TOKENS[0])
+    (stage,) = stages = load_stages(plain)
+    expected = whole(stages, TOKENS[0])
     spans = [span_of(key, TOKENS[0], 0, 10) for key in range(3)]
     spans[0].scored, spans[1].scored, spans[2].scored, spans[2].samples = 2, 0, 0, 1
     seen = []
     stage.model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.shape[-2]))
-    assert torch.equal(stage.forward(spans, None), expected[[8, 9, 9]])
+    assert torch.equal(stages.logits(spans), expected[[8, 9, 9]])
     before = stage.progress
     assert [len(answer.tokens) for answer in stage.run(spans[1:2], None)] == [0]
     assert seen == [3]
@@ -142,29 +143,28 @@ def test_an_impossible_placement_is_refused(plain, placement, message):
         load(open_source(plain), placement)
 
 
-def test_the_cache_keeps_to_its_budget_and_forks_share_pages(plain):
-    page_bytes = 4 * 2 * 2 * 16 * BLOCK_SIZE * 4  # layers, keys and values, heads, size
-    (stage,) = stages = load_stages(plain, kv_cache_bytes=5 * page_bytes + 1)
-    assert stage.info.pages == 5
+def test_the_cache_keeps_to_its_budget_and_forks_share_blocks(plain):
+    block_bytes = 4 * 2 * 2 * 16 * BLOCK_SIZE * 4  # layers, keys and values, heads, size
+    (stage,) = stages = load_stages(plain, kv_cache_bytes=5 * block_bytes + 1)
+    assert stage.info.num_blocks == 5
     branch = TOKENS[0][:20] + TOKENS[1][20:]
     expected = {0: whole(stages, TOKENS[0]), 1: whole(stages, branch)}
-    stage.free(9)
+    stages.free(9)
 
     whole(stages, TOKENS[0][:25], key=0)
-    stage.fork(1, 0, 20)
-    assert stage.pages.used == 2
-    assert torch.equal(logits(stages, [span_of(1, branch, 20, 30)]), expected[1][20:30])
-    assert stage.pages.used == 3
-    assert torch.equal(logits(stages, [span_of(0, TOKENS[0], 25, 41)]), expected[0][25:])
+    stages.fork(1, 0, 20)
+    assert stages.blocks.num_free == 2
+    assert torch.equal(stages.logits([span_of(1, branch, 20, 30)]), expected[1][20:30])
+    assert stages.blocks.num_free == 2
+    assert torch.equal(stages.logits([span_of(0, TOKENS[0], 25, 41)]), expected[0][25:])
     with pytest.raises(MemoryError):
-        stage.run([span_of(2, TOKENS[2], 0, 41)], None)
-    for key in (2, 0):
-        stage.free(key)
-    assert torch.equal(logits(stages, [span_of(1, branch, 30, 41)]), expected[1][30:])
-    stage.free(1)
-    assert stage.pages.used == 0
+        stages.run([span_of(2, TOKENS[2], 0, 41)])
+    stages.free(0)
+    assert torch.equal(stages.logits([span_of(1, branch, 30, 41)]), expected[1][30:])
+    stages.free(1)
+    assert stages.blocks.num_free == 5
 
 
 def test_the_default_budget_is_no_more_than_the_sequences_can_use(plain):
     (stage,) = load_stages(plain, max_sequences=3, max_model_len=40)
-    assert stage.info.pages == 9
+    assert stage.info.num_blocks == 9

@@ -8,7 +8,7 @@ import torch
 from rayresume.core.runner import DeviceError, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.loader.source import open_source
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import Chain, span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
@@ -24,16 +24,16 @@ def serve(rank, rendezvous, device, folders, pipe):
     torch.set_num_threads(1)
     group = {"rank": rank, "world_size": 2, "rendezvous": rendezvous, "device": device.format(rank), "dtype": "float32"}
     for folder in folders:
-        stages = [
+        stages = Chain(
             load(open_source(folder), WorkerConfig(layers, max_sequences=2, **group))
             for layers in (range(2), range(2, 4))
-        ]
-        rows = [logits(stages, [span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
+        )
+        rows = [stages.logits([span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
         pipe.send((torch.cat(rows).numpy(), [stage.info for stage in stages]))
     pipe.send((stages[0].agree(True), stages[0].agree(rank == 0)))
     pipe.recv()
     try:
-        stages[0].run([span_of(1, TOKENS, 0, 5)], None)
+        stages.run([span_of(1, TOKENS, 0, 5)])
     except DeviceError as error:
         pipe.send(error)
 

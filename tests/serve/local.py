@@ -81,7 +81,7 @@ class Local(Client):
         driver = InstantDriver(*args)
         until(driver.start().started.is_set)
         last = driver.engine.supervisor.slots[-1].handle
-        last.step = lambda *args: asyncio.ensure_future(self._metered(InstantHandle.step(last, *args)))
+        last.answer = lambda ref: asyncio.ensure_future(self._metered(InstantHandle.answer(last, ref)))
         return driver
 
     async def _metered(self, answer):

@@ -1,4 +1,4 @@
-"""One life of a driver: the production engine and session, and a caller that checks all that it is told."""
+"""One life of a driver: the production engine and run, and a caller that checks all that it is told."""
 
 import asyncio
 import random
@@ -66,7 +66,7 @@ class FakeDriver:
         await self.active_run.run()
         if journal.state.closed != "done":
             raise ResumableError("interrupted")
-        world.check(self.scheduler.free_pages == self.scheduler.pages, "pages leaked")
+        self.scheduler.blocks.check_no_leaks()
 
     def _feed(self):
         while self.remaining and self.unanswered < self.window:

@@ -2,12 +2,17 @@
 
 import asyncio
 
-from rayresume.core.messages import Failure, StageStatus
+from rayresume.aio import spawn
+from rayresume.core.messages import PLACEHOLDER, Failure, StageStatus
 from rayresume.core.stats import Worker
 from rayresume.executor.interface import StageLostError
 from rayresume.worker.stage import Stage
 from tests.simulation.clock import Process, settle
 from tests.simulation.model import POISON, FakeRunner
+
+
+def _has_placeholder(step):
+    return any(piece[2] == PLACEHOLDER for piece in step.pieces)
 
 
 class FakeExecutor:
@@ -20,20 +25,23 @@ class FakeExecutor:
         self.handles[stage] = FakeHandle(self.world, stage, self.layers)
         return self.handles[stage]
 
-    def settled(self):
+    def refill_spares(self):
         pass
 
 
 class FakeHandle:
     def __init__(self, world, index, layers):
         self.world, self.index, self.loop = world, index, world.loop
-        compute = FakeRunner(world.shape, layers[index], world.pages(), world.memory(), world.max_rows)
+        runner = FakeRunner(
+            world.shape, layers[index], world.num_blocks(), world.cache_kind(), world.max_rows, world.is_paged()
+        )
         output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
-        self.stage = Stage(index, compute, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
-        self.info, self.workers = compute.info, [Worker(0, "node", 0, "name", "host")]
+        self.stage = Stage(index, runner, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
+        self.info, self.workers = runner.info, [Worker(0, "node", 0, "name", "host")]
         self.poisoned = world.poisoned_layer in layers[index]
         self.death = None
-        self.loaded = self.busy = self.draining = self.stuck = False
+        self.loaded = self.draining = self.stuck = False
+        self.activity, self.placeholders = "idle", 0  # the steps with any that it has yet to run
         self.slow = 0  # seconds that the next step takes
         self.process, self._calls, self._unanswered = Process(), asyncio.Queue(), []
         self._tasks = [self.process.start(self._work()), self.process.start(self._record())]
@@ -43,14 +51,15 @@ class FakeHandle:
     def die(self, cause, crashed=False):
         if self.death is None:
             self.death = StageLostError(cause, crashed)
+            self.world.fired["death with steps ahead"] += bool(self.placeholders and crashed)
             for future in self._unanswered:
                 self.loop.later(self.world.delay(), settle, future, self.death)
             if self.process.halted:  # a frozen process outlives its kill, and may wake to write once more
-                self.loop.later(self.world.rng.uniform(0, 20), self._haunt)
+                self.loop.later(self.world.rng.uniform(0, 20), self._wake_after_death)
             for task in self._tasks:
                 task.cancel()
 
-    def _haunt(self):
+    def _wake_after_death(self):
         self.world.fired["zombie stage"] += 1
         self.stage.flush()
         self.process.thaw()
@@ -70,26 +79,26 @@ class FakeHandle:
             await asyncio.sleep(1)
             self.stage.flush()
 
-    async def _step(self, step, upstream):
-        self.busy = True
-        while upstream and not upstream.done() and step.epoch >= self.stage.epoch:
-            await asyncio.wait([upstream], timeout=0.5)
-        given = None
-        if upstream:
-            given = upstream.result() if upstream.done() and not upstream.exception() else Failure(0, "upstream")
+    async def _step(self, step, inputs):
+        self.activity = "waiting"
+        while not all(each.done() for each in inputs) and step.epoch >= self.stage.epoch:
+            await asyncio.wait(inputs, timeout=0.5)
+        given = [each.result() if each.done() and not each.exception() else Failure(0, "upstream") for each in inputs]
+        self.activity = "working"
         while self.stuck:
             await asyncio.sleep(1)
         while self.slow > 0:
             await asyncio.sleep(1)
-            self.slow, self.stage.compute.progress = self.slow - 1, self.stage.compute.progress + 1
+            self.slow, self.stage.runner.progress = self.slow - 1, self.stage.runner.progress + 1
         await asyncio.sleep(self.world.step_seconds * self.world.rng.uniform(0.5, 1.5))
-        runs = step.epoch >= self.stage.epoch and not isinstance(given, Failure)
+        runs = step.epoch >= self.stage.epoch and not any(isinstance(each, Failure) for each in given)
         if runs and self.poisoned and any(POISON in piece[2] for piece in step.pieces):
             self.world.fired["poison"] += 1
             self.die("its process died", crashed=True)
             await asyncio.sleep(1)
         answer = self.stage.step(step, lambda: given)
-        self.busy = False
+        self.activity = "idle"
+        self.placeholders -= _has_placeholder(step)
         self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")
         return answer
 
@@ -138,17 +147,21 @@ class FakeHandle:
     async def is_draining(self):
         return self.draining
 
-    def step(self, step, upstream):
-        return self._in_order(lambda: self._step(step, upstream))
+    def step(self, step, inputs):
+        self.placeholders += _has_placeholder(step)
+        return self._in_order(lambda: self._step(step, inputs))
+
+    def answer(self, ref):
+        return spawn(asyncio.shield(ref))
 
     async def ping(self, epoch):
         return await self._at_once(
-            lambda: self.stage.ping(epoch)._replace(busy=self.busy) if self.loaded else StageStatus()
+            lambda: self.stage.ping(epoch)._replace(activity=self.activity) if self.loaded else StageStatus()
         )
 
-    async def sync(self, epoch, census, sharing):
+    async def sync(self, epoch, sequences, stages_on_host):
         async def work():
-            return self.stage.sync(epoch, census, sharing)
+            return self.stage.sync(epoch, sequences, stages_on_host)
 
         return await self._in_order(work)
 

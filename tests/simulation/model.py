@@ -1,10 +1,13 @@
 """A model made of hashes. Like a real one, it turns any wrong cache or input into other tokens and no error."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from rayresume.core.beams import BeamSearch
+from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.core.request import Score
-from rayresume.core.runner import BLOCK_SIZE, CacheKind, Candidate, RunnerInfo, Sample
+from rayresume.core.runner import CacheKind, Candidate, RunnerInfo, Sample
 from rayresume.core.shape import LayerShape, ModelShape
 
 VOCABULARY, POISON, EOS = 8, 8, 7  # no model chooses the poison token
@@ -31,13 +34,16 @@ def encode_layer(layer, hidden):
     return [mix(value, whole) for value in hidden]
 
 
-def decode_position(layers, state, hidden, passes):
-    """One position through some layers: their new state, and its output. An encoder's output `passes` unchanged."""
-    new = []
-    for layer, remembered in zip(layers, state, strict=True):
-        new.append(mix(layer, remembered, hidden))
-        hidden = hidden if passes else mix(hidden, new[-1])
-    return new, hidden
+def decode_position(layers, past, hidden, passes):
+    """One position through some layers, given what each earlier one left in them: what it leaves, and its output.
+
+    An encoder's output `passes` unchanged.
+    """
+    left, columns = [], list(zip(*past, strict=True)) or [()] * len(layers)
+    for layer, column in zip(layers, columns, strict=True):
+        left.append(mix(layer, hidden, *column))
+        hidden = hidden if passes else mix(hidden, left[-1])
+    return tuple(left), hidden
 
 
 def choose(hidden, options, index):
@@ -55,15 +61,18 @@ def candidates(hidden):
 
 
 class FakeRunner:
-    """Some layers, with pages that are shared by forks and copied on write."""
+    """Some layers. Like the real runners, it keeps its cache in the blocks or, if not `paged`, for each sequence."""
 
-    def __init__(self, shape, layers, pages=10**6, memory=CacheKind.POSITIONS, max_rows=None):
+    def __init__(self, shape, layers, num_blocks=10**6, cache_kind=CacheKind.POSITIONS, max_rows=None, paged=True):
         self.shape, self.layers, self.max_rows = shape, layers, max_rows
         self.encoder = [layer for layer in layers if layer < shape.encoder_layers]
         self.decoder = [layer for layer in layers if layer >= shape.encoder_layers]
-        self.info = RunnerInfo(0, pages, "float32", True, memory if self.decoder else CacheKind.NOTHING)
+        cache_kind, recurrent = cache_kind if self.decoder else CacheKind.NOTHING, cache_kind is CacheKind.STATE
+        self.paged = paged and not recurrent
+        self.info = RunnerInfo(0, num_blocks, 1024, "float32", True, cache_kind, int(recurrent), self.paged)
         self.progress = 0
-        self.states, self.pages = {}, {}  # by key: each position's state; a token object for each page
+        self.caches = {}  # by key
+        self.pool = defaultdict(lambda: [(0,) * len(self.decoder)] * BLOCK_SIZE)  # by block
 
     def run(self, spans, rows):
         if self.max_rows and sum(span.stop - span.start for span in spans) > self.max_rows:
@@ -72,8 +81,6 @@ class FakeRunner:
         for span in spans:
             tokens = span.tokens[span.start : span.stop]
             outputs.append(self._forward(span, tokens if rows is None else [next(given) for _ in tokens]))
-        if sum(map(len, self.pages.values())) > self.info.pages:
-            assert len(set().union(*self.pages.values())) <= self.info.pages, "over the KV budget"
         self.progress += 1
         if self.layers.stop == len(self.shape.layers):
             return [self._sample(span, hidden) for span, hidden in zip(spans, outputs, strict=True)]
@@ -90,21 +97,23 @@ class FakeRunner:
         if prefix and self.decoder[0] == self.shape.encoder_layers:
             hidden = hidden[:inputs] + span.tokens[span.start + inputs : span.stop]
 
-        states = self.states.setdefault(span.key, [])
-        assert self.info.memory is CacheKind.POSITIONS or span.start in (0, len(states)), "rewound recurrent state"
-        del states[span.start :]
-        self._write_pages(span)
-        output = []
+        past, output = self._read(span), []
         for position, value in enumerate(hidden, span.start):
-            last = states[-1] if states else [0] * len(self.decoder)
-            state, value = decode_position(self.decoder, last, value, position < prefix)
-            states.append(state)
+            left, value = decode_position(self.decoder, past, value, position < prefix)
+            past.append(left)
             output.append(value)
+            if self.paged:
+                self.pool[span.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = left
         return output
 
-    def _write_pages(self, span):
-        kept = self.pages.get(span.key, [])[: span.start // BLOCK_SIZE]
-        self.pages[span.key] = kept + [object() for _ in range(len(kept), -(-span.stop // BLOCK_SIZE))]
+    def _read(self, span):
+        assert len(span.blocks) * BLOCK_SIZE >= span.stop and max(span.blocks) < self.info.num_blocks, "over budget"
+        if self.paged:
+            return [slot for block in span.blocks for slot in self.pool[block]][: span.start]
+        past = self.caches.setdefault(span.key, [])
+        assert self.info.cache_kind is CacheKind.POSITIONS or span.start in (0, len(past)), "rewound recurrent state"
+        del past[span.start :]
+        return past
 
     def _sample(self, span, hidden):
         context, options = span.context, span.context.options
@@ -121,13 +130,14 @@ class FakeRunner:
                 break
         return Sample(tokens, scores, prompt_scores)
 
-    def fork(self, child, parent, length):
-        self.states[child] = self.states[parent][:length]
-        self.pages[child] = self.pages[parent][: -(-length // BLOCK_SIZE)]
+    def fork(self, child, parent, length, copies):
+        if self.paged:
+            self.pool.update({target: list(self.pool[source]) for source, target in copies})
+        else:
+            self.caches[child] = self.caches[parent][:length]
 
     def free(self, key):
-        self.states.pop(key, None)
-        self.pages.pop(key, None)
+        self.caches.pop(key, None)
 
     def agree(self, ready):
         return ready
@@ -141,15 +151,18 @@ def expected(shape, prompt, options):
     layers, encoded = range(shape.encoder_layers, len(shape.layers)), list(prompt)
     for layer in range(shape.encoder_layers):
         encoded = encode_layer(layer, encoded)
-    state, hiddens = [0] * len(layers), []
+    past, hiddens = [], []
     for position, value in enumerate([*encoded, options.decoder_start_token_id] if shape.encoder_layers else prompt):
-        state, hidden = decode_position(layers, state, value, bool(shape.encoder_layers) and position < len(prompt))
+        left, hidden = decode_position(layers, past, value, bool(shape.encoder_layers) and position < len(prompt))
+        past.append(left)
         hiddens.append(hidden)
-    after = {(): (state, hiddens[-1])}
+    after = {(): (past, hiddens[-1])}
 
     def hidden_after(tokens):
         if tokens not in after:
-            after[tokens] = decode_position(layers, after[tokens[:-1]][0], tokens[-1], False)
+            past = after[tokens[:-1]][0]
+            left, hidden = decode_position(layers, past, tokens[-1], False)
+            after[tokens] = [*past, left], hidden
         return after[tokens][1]
 
     def ends(tokens):

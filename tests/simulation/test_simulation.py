@@ -4,8 +4,10 @@ from collections import Counter
 import pytest
 
 from rayresume.core import recovery
+from rayresume.core.block_manager import BlockManager, blocks_for
 from rayresume.engine.run import ActiveRun
 from rayresume.journal import activations, catalog
+from rayresume.worker.stage import Stage
 from tests.simulation.faults import FAULTS
 from tests.simulation.store import FakeStore
 from tests.simulation.world import ViolationError, World
@@ -25,6 +27,7 @@ def test_the_invariants_hold_and_the_work_finishes():
             pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
 
     faults = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
+    faults |= {"death with steps ahead"}
     faults |= {f"store {condition}" for condition in ("down", "frozen", "full")}
     assert not {name for name in faults if fired[name] < 3}
 
@@ -45,7 +48,7 @@ def no_fence(patch):
 
 def results_told_before_their_commit(patch):
     finish = ActiveRun._finish
-    patch.setattr(ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._tell(entry, entry.result())))
+    patch.setattr(ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._deliver(entry, entry.result())))
 
 
 def checksums_unchecked(patch):
@@ -57,7 +60,28 @@ def records_trusted_whatever_their_tokens(patch):
 
 
 def recurrent_state_cut_back(patch):
-    patch.setattr(recovery, "cut", lambda memory, filled, length, atomic=0: 0 if length < atomic else length)
+    patch.setattr(recovery, "cut", lambda kind, filled, length, atomic=0: 0 if length < atomic else length)
+
+
+def blocks_kept_beyond_a_smaller_pool(patch):
+    resize = BlockManager.resize
+    patch.setattr(BlockManager, "resize", lambda self, size: resize(self, size) and set())
+
+
+def a_partly_filled_block_shared(patch):
+    patch.setattr(BlockManager, "_num_shared", lambda self, length: blocks_for(length) * self.sharing)
+
+
+def placeholders_given_the_wrong_token(patch):
+    answer = Stage._answer
+
+    def wrong(self, spans, samples):
+        output = answer(self, spans, samples)
+        for span in spans:
+            self.sequences[span.key].next_token = span.tokens[-1]
+        return output
+
+    patch.setattr(Stage, "_answer", wrong)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +92,9 @@ def recurrent_state_cut_back(patch):
         checksums_unchecked,
         records_trusted_whatever_their_tokens,
         recurrent_state_cut_back,
+        blocks_kept_beyond_a_smaller_pool,
+        a_partly_filled_block_shared,
+        placeholders_given_the_wrong_token,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):

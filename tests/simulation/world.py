@@ -41,8 +41,9 @@ class World:
         self.rng = rng = random.Random(seed)
         self.loop, self.store = Loop(self._latency), FakeStore(self)
         self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
-        self._memories = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
-        self._pages = rng.choice([(18, 24), (30, 60), (1000, 1000)])
+        self._cache_kinds = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
+        self._pool_sizes = rng.choice([(21, 26), (30, 60), (1000, 1000)])
+        self._paged_share = rng.choice([1, 1, 1, 0.5])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
         self.processor = InputProcessor(
@@ -63,11 +64,14 @@ class World:
 
     # What the parts ask of the world
 
-    def pages(self):
-        return self.rng.randint(*self._pages)
+    def num_blocks(self):
+        return self.rng.randint(*self._pool_sizes)
 
-    def memory(self):
-        return self.rng.choice(self._memories)
+    def cache_kind(self):
+        return self.rng.choice(self._cache_kinds)
+
+    def is_paged(self):
+        return self.rng.random() < self._paged_share
 
     def delay(self):
         return self.rng.uniform(0.0005, 0.004)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from rayresume.core.messages import Answer, Boundary, Failure, Open, RunRef, StageStatus, Step
+from rayresume.core.messages import Answer, Failure, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import RunnerInfo, WorkerConfig
 from rayresume.errors import RayResumeError
 from rayresume.journal.recorder import ActivationRecorder
@@ -93,7 +93,7 @@ class StageActor:
         if spec.gpus is not None and torch.cuda.is_available():
             placement = replace(placement, device="cuda")
         try:
-            compute = load(spec.source, placement)
+            runner = load(spec.source, placement)
         except RayResumeError as error:
             return RayResumeError(str(error)) if len(error.args) != 1 else error
 
@@ -103,31 +103,31 @@ class StageActor:
 
         gc.freeze()  # or each full collection walks the whole model, in the middle of a step
         writer = f"{spec.stage}-{secrets.token_hex(6)}"
-        self._stage = Stage(spec.stage, compute, stores, spec.output, writer, self._cores, placement.world_size)
+        self._stage = Stage(spec.stage, runner, stores, spec.output, writer, self._cores, placement.world_size)
         if self._stage.recorder:
             threading.Thread(target=_keep_writing, args=[self._stage.recorder], daemon=True).start()
         if spec.gpus is not None and placement.device == "cpu":
             note = "Ray assigned GPUs, but torch finds no CUDA device there, so the stages run on CPUs."
-            return replace(compute.info, notes=(*compute.info.notes, note))
-        return compute.info
+            return replace(runner.info, notes=(*runner.info.notes, note))
+        return runner.info
 
-    def step(self, step: Step, upstream: list[Any]) -> Answer:
-        """`upstream` holds a ref, so that Ray doesn't wait for it in the way of every later call."""
+    def step(self, step: Step, inputs: list[Any]) -> Answer:
+        """`inputs` holds refs. As plain arguments, Ray would wait for them ahead of every later call."""
 
-        def fetch() -> Boundary | Failure | None:
-            while upstream and step.epoch >= self.stage.epoch:
+        def fetch() -> list[Answer]:
+            while step.epoch >= self.stage.epoch:
                 try:
-                    return ray.get(upstream[0], timeout=0.1)
+                    return ray.get(inputs, timeout=0.1) if inputs else []
                 except GetTimeoutError:
                     continue
                 except RayError as error:
-                    return Failure(self.stage.index - 1, "upstream", str(error))
-            return Failure(self.stage.index, "stale") if upstream else None
+                    return [Failure(self.stage.index - 1, "upstream", str(error))]
+            return [Failure(self.stage.index, "stale")]
 
         return self.stage.step(step, fetch)
 
-    def sync(self, epoch: int, census: list[Open], sharing: int) -> dict[int, int]:
-        return self.stage.sync(epoch, census, sharing)
+    def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
+        return self.stage.sync(epoch, sequences, stages_on_host)
 
     @ray.method(concurrency_group="pings")
     def ping(self, epoch: int) -> StageStatus:

@@ -1,11 +1,14 @@
 """One actor as the driver sees it: its calls are awaitable, and its death is a `StageLostError`."""
 
 import asyncio
+import contextlib
+from concurrent.futures import Future
 from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 
+from rayresume.aio import spawn
 from rayresume.executor.interface import StageLostError
 from rayresume.executor.ray.actor import ActorLocation, StageActor
 from rayresume.executor.ray.cluster import NAMESPACE
@@ -28,16 +31,27 @@ class ActorHandle:
         ray.kill(self.actor)
 
 
-async def result(ref: Any) -> Any:
-    try:
-        # Ray completes its future even if we have stopped waiting, and complains if that was cancelled.
-        return await asyncio.shield(_unwatched(asyncio.wrap_future(ref.future())))
-    except RayError as error:
-        raise explain(error) from error
+def result(ref: Any) -> "asyncio.Future[Any]":
+    """A call's result. Cancelling the future only stops the wait."""
+    loop = asyncio.get_running_loop()
+    future = spawn(loop.create_future())
 
+    def settle(done: "Future[Any]") -> None:
+        if future.done():
+            return
+        if (error := done.exception()) is None:
+            future.set_result(done.result())
+        elif isinstance(error, RayError):
+            (lost := explain(error)).__cause__ = error
+            future.set_exception(lost)
+        else:
+            future.set_exception(error)
 
-def _unwatched(future: "asyncio.Future[Any]") -> "asyncio.Future[Any]":
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    def wake(done: "Future[Any]") -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, done)
+
+    ref.future().add_done_callback(wake)
     return future
 
 

@@ -6,7 +6,7 @@ when its node dies, and can be given up alone when its node is drained.
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -20,7 +20,7 @@ from rayresume.core.messages import Answer, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import DeviceError, RunnerInfo
 from rayresume.core.stats import Worker
 from rayresume.errors import RayResumeError, ResumableError, StageError
-from rayresume.executor.interface import StageLostError
+from rayresume.executor.interface import AnswerRef, StageLostError
 from rayresume.executor.ray import placement_groups, ray_private
 from rayresume.executor.ray.actor import ActorLocation, StageSpec
 from rayresume.executor.ray.actor_handle import ActorHandle, result
@@ -31,20 +31,10 @@ from rayresume.storage.retry import attempt
 
 @dataclass
 class Reservation:
-    """What a stage's actors come and go in."""
+    """A stage's placement group, which outlives its actors."""
 
     group: Any
     where: list[ActorLocation] = field(default_factory=list)  # of the last actors that Ray placed in it
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """A step's answer: a ref for the next stage, and an awaitable for the driver."""
-
-    ref: Any
-
-    def __await__(self) -> Generator[Any, None, Answer]:
-        return result(self.ref).__await__()
 
 
 class RayExecutor:
@@ -67,8 +57,8 @@ class RayExecutor:
     def launch_early(self, stages: int) -> None:
         """Have the first actors do their imports while the driver does its own."""
         for stage in range(stages):
-            for remote in self.launch(stage).actors:
-                remote.actor.warm_up.remote(self._source)
+            for each in self.launch(stage).actors:
+                each.actor.warm_up.remote(self._source)
             self._early.add(stage)
 
     def launch(self, stage: int) -> "RayStageHandle":
@@ -93,7 +83,7 @@ class RayExecutor:
         self._handles[stage] = RayStageHandle(self, stage, reservation, actors)
         return self._handles[stage]
 
-    def settled(self) -> None:
+    def refill_spares(self) -> None:
         self.spares.no_recovery.set()
 
     def close(self) -> None:
@@ -125,7 +115,7 @@ class RayExecutor:
 
 
 class RayStageHandle:
-    """One life of one stage: an actor for each tensor-parallel rank, of which the first speaks for all."""
+    """One instance of one stage: an actor for each tensor-parallel rank. Only the first one's answers are used."""
 
     info: RunnerInfo
 
@@ -137,7 +127,7 @@ class RayStageHandle:
         self.workers: list[Worker] = []
 
     async def start(self) -> None:
-        self._where = await asyncio.gather(*(spawn(remote.start()) for remote in self.actors))
+        self._where = await asyncio.gather(*(spawn(each.start()) for each in self.actors))
         if self._is_placed:
             self._reservation.where = self._where
 
@@ -151,19 +141,19 @@ class RayStageHandle:
     async def load(self) -> None:
         spec, host, port = self._executor.spec(self._stage), self._where[0].ip, self._where[0].port
         loads = []
-        for rank, remote in enumerate(self.actors):
+        for rank, each in enumerate(self.actors):
             placement = replace(spec.placement, rank=rank, rendezvous=f"{host}:{port}" if self.actors[1:] else None)
             gpus = self._reservation.where[rank].gpus if self._executor.gpus else None
             own = spec._replace(placement=placement, gpus=gpus, output=None if rank else spec.output)
-            loads.append(spawn(self._load(remote, own)))
+            loads.append(spawn(self._load(each, own)))
         info = await asyncio.gather(*loads)
-        self.info = replace(info[0], pages=min(rank.pages for rank in info))
+        self.info = replace(info[0], num_blocks=min(rank.num_blocks for rank in info))
         ranks = zip(self.actors, self._where, info, strict=True)
-        self.workers = [Worker(at.pid, at.node, own.weight_bytes, remote.name, at.host) for remote, at, own in ranks]
+        self.workers = [Worker(at.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
 
-    async def _load(self, remote: ActorHandle, spec: StageSpec) -> RunnerInfo:
+    async def _load(self, each: ActorHandle, spec: StageSpec) -> RunnerInfo:
         try:
-            loaded = await remote.call("load", spec)
+            loaded = await each.call("load", spec)
         except StageLostError as lost:
             error = lost.__cause__
             # Another try is no use against a plain exception, unless it may come from a rank that died.
@@ -180,24 +170,27 @@ class RayStageHandle:
     async def is_draining(self) -> bool:
         return self._where[0].node in await self._executor.draining()
 
-    def step(self, step: Step, upstream: Awaitable[Answer] | None) -> Ticket:
-        refs = [upstream.ref] if isinstance(upstream, Ticket) else []
-        return Ticket(*[remote.actor.step.remote(step, refs) for remote in self.actors][:1])
+    def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
+        first, *_ = [each.actor.step.remote(step, inputs) for each in self.actors]
+        return first
+
+    def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]":
+        return result(ref)
 
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
-            for remote in self.actors:
-                remote.kill()
+            for each in self.actors:
+                each.kill()
 
     async def _all(self, method: str, *args: Any) -> list[Any]:
-        return await asyncio.gather(*(spawn(remote.call(method, *args)) for remote in self.actors))
+        return await asyncio.gather(*(spawn(each.call(method, *args)) for each in self.actors))
 
     async def ping(self, epoch: int) -> StageStatus:
         return (await self._all("ping", epoch))[0]
 
-    async def sync(self, epoch: int, census: list[Open], sharing: int) -> dict[int, int]:
-        return (await self._all("sync", epoch, census, sharing))[0]
+    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
+        return (await self._all("sync", epoch, sequences, stages_on_host))[0]
 
     async def flush(self) -> None:
         await self._all("flush")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rayresume.core.runner import BLOCK_SIZE
+from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.kernels.cpu.native import inner, kernel
 from rayresume.kernels.cpu.product import FLOAT32, float_product
 from rayresume.kernels.cpu.simd import (

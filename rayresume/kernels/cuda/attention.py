@@ -5,11 +5,11 @@ import torch
 import triton
 import triton.language as tl
 
-from rayresume.core import runner
+from rayresume.core import block_manager
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
-BLOCK_SIZE = tl.constexpr(runner.BLOCK_SIZE)
+BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
 
 
 @triton.jit

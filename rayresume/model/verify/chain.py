@@ -1,10 +1,11 @@
-"""Stages chained in one process, with no runtime."""
+"""Model runners chained in one process, with a block manager and no engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from rayresume.core.block_manager import BlockManager
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 
@@ -15,7 +16,35 @@ def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_lengt
     return Span(key, context, list(tokens), start, stop, scored=stop - max(start, prefix))
 
 
-def logits(stages: Sequence[Any], spans: Sequence[Span], rows: Any = None) -> Tensor:
-    for stage in stages:
-        rows = stage.forward(spans, rows)
-    return rows
+class Chain(list[Any]):
+    def __init__(self, runners: Iterable[Any]) -> None:
+        super().__init__(runners)
+        self.blocks = BlockManager(min(runner.info.num_blocks for runner in self))
+
+    def allocate(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """Give the spans their block tables."""
+        for span in spans:
+            self.blocks.allocate(span.key, span.stop)
+            span.blocks = self.blocks.tables[span.key]
+        return spans
+
+    def run(self, spans: Sequence[Span], method: str = "run") -> Any:
+        self.allocate(spans)
+        rows = None
+        for runner in self:
+            rows = getattr(runner, method)(spans, rows)
+        return rows
+
+    def logits(self, spans: Sequence[Span]) -> Tensor:
+        return self.run(spans, "forward")
+
+    def fork(self, child: int, parent: int, length: int) -> None:
+        self.blocks.fork(child, parent, length)
+        self.blocks.allocate(child, length)
+        for runner in self:
+            runner.fork(child, parent, *self.blocks.plan_copies(child, parent, length))
+
+    def free(self, key: int) -> None:
+        self.blocks.free(key)
+        for runner in self:
+            runner.free(key)

@@ -10,11 +10,11 @@ from torch import Tensor
 from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.split.architecture import Architecture, build, quiet, trace_architecture
-from rayresume.model.verify.chain import logits, span_of
+from rayresume.model.verify.chain import Chain, span_of
 from rayresume.model.verify.support import Method, Support, UnpackableError
 from rayresume.model.verify.tiny import randomize, shrink
 
-LENGTH, PREFIX = 21, 4  # past a tiny copy's windows, and past one page
+LENGTH, PREFIX = 21, 4  # past a tiny copy's windows, and past one block
 TOLERANCE = 2e-4  # of the largest logit
 MOST_PARAMETERS = 200_000_000
 
@@ -77,36 +77,35 @@ class Comparison:
     def run(self, cuts: Sequence[int], method: Method, **placement: Any) -> bool:
         """Raise unless every way to the logits gives the stock ones. Returns whether all gave the same bits."""
         support = Support(packed=True) if method is Method.PACKED else Support(general=method)
-        stages = [
+        stages = Chain(
             self._assemble(
                 self._architecture, self._tensors, WorkerConfig(range(*each), max_sequences=8, **placement), support
             )
             for each in pairwise([*cuts, self._architecture.size])
-        ]
+        )
         seen: dict[tuple[int, int], Tensor] = {}
         with quiet():
             same = [self._step(stages, seen, *pieces) for pieces in self._script(stages)]
         return all(same)
 
-    def _script(self, stages: Sequence[Any]) -> Iterator[list[tuple[int, int, int]]]:
+    def _script(self, stages: Chain) -> Iterator[list[tuple[int, int, int]]]:
         """Micro-batches, as each span's sequence, start and stop."""
         short = self._prefix + 1
         yield [(0, 0, 7), (1, 0, short)]  # prefills, side by side
         yield [(0, 7, 8), (1, short, 9)]  # a cached step beside a second chunk
         yield [(1, 9, 10), (0, 8, 17)]
-        for stage in stages:
-            stage.fork(2, 0, 17)
+        stages.fork(2, 0, 17)
         yield [(0, 17, 18)]
         yield [(2, 17, 20), (0, 18, 19)]
-        if all(stage.info.memory is not CacheKind.STATE for stage in stages):
+        if all(stage.info.cache_kind is not CacheKind.STATE for stage in stages):
             yield [(0, 11, 13)]  # cut back, as after rejected drafts
         yield [(1, 0, LENGTH)]  # a replay
 
-    def _step(self, stages: Sequence[Any], seen: dict[Any, Tensor], *pieces: tuple[int, int, int]) -> bool:
+    def _step(self, stages: Chain, seen: dict[Any, Tensor], *pieces: tuple[int, int, int]) -> bool:
         prefix, same = self._prefix, True
         spans = [span_of(key, self._tokens[key % 2], start, stop, prefix + 1, prefix) for key, start, stop in pieces]
         places = [(span.key % 2, at) for span in spans for at in range(span.stop - span.scored, span.stop)]
-        for (which, at), row in zip(places, logits(stages, spans), strict=True):
+        for (which, at), row in zip(places, stages.logits(spans), strict=True):
             expected = self._expected[which][at - prefix]
             if not (row - expected).abs().max() <= TOLERANCE * expected.abs().max():
                 raise ValueError(f"the logits differ at position {at}")

@@ -1,4 +1,4 @@
-"""Which executor an architecture runs on. `python -m tests.sweep` writes the table."""
+"""Which runner an architecture runs on. `python -m tests.sweep` writes the table."""
 
 import csv
 from enum import Enum
@@ -12,7 +12,7 @@ class UnpackableError(Exception):
 
 
 class Method(Enum):
-    """From the fastest to the slowest. All but the first are the general executor's."""
+    """From the fastest to the slowest. All but the first are the cache runner's."""
 
     PACKED = "packed"
     CHUNKED = "chunked"  # a cache for each sequence, continued by any number of positions

@@ -3,8 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayresume.core.drafts import draft
 from rayresume.core.options import Options
+from rayresume.sample.drafts import draft
 
 OPTIONS = Options(prompt_lookup_num_tokens=8)
 

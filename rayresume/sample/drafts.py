@@ -11,7 +11,7 @@ REACH = 8192  # tokens searched, from the end
 TRIES = 64  # earlier places compared
 
 
-def draft(tokens: list[int], options: Options, limit: int) -> list[int]:
+def draft(tokens: list[int], options: Options, limit: int = 64) -> list[int]:
     """At most `limit` tokens that may follow `tokens`, from the first drafter that has a guess."""
     for drafter in DRAFTERS:
         if guess := drafter(tokens, options, limit):

@@ -1,0 +1,135 @@
+"""The scheduler alone. The test plays the stages, so it decides when each answer comes."""
+
+import pytest
+
+from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
+from rayresume.core.options import Options
+from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
+from rayresume.core.runner import RunnerInfo, Sample
+from rayresume.core.scheduler import MAX_PLACEHOLDERS, Scheduler
+
+EOS = 9
+
+
+def scheduler_of(stages=1, num_blocks=100, max_sequences=8):
+    scheduler = Scheduler([range(i, i + 1) for i in range(stages)], max_sequences, 64)
+    scheduler.end_recovery([RunnerInfo(0, num_blocks, 1024, "float32", True)] * stages, [{}] * stages)
+    return scheduler
+
+
+def add(scheduler, prompt_length=3, after=0, **options):
+    request = RequestState([1] * prompt_length, Options(**{"max_new_tokens": 50, "eos_token_id": EOS} | options))
+    scheduler.add(request, RequestListener(), after=after)
+    return request
+
+
+def answer(scheduler, batch, token=5, **details):
+    keys = [key for key, _, _, samples, _ in batch.pieces if samples]
+    samples = dict.fromkeys(keys, Sample([token], **details)) if details else {}
+    scheduler.update(batch, StepOutput(dict.fromkeys(keys, token), samples))
+
+
+def all_batches(scheduler):
+    return list(iter(scheduler.schedule, None))
+
+
+def contents(batch):
+    return [(start, tokens) for _, start, tokens, _, _ in batch.pieces]
+
+
+def test_positions_are_scheduled_before_their_tokens_are_known_and_steps_carry_only_what_is_new():
+    scheduler = scheduler_of()
+    request = add(scheduler, 16)
+    first, *ahead = all_batches(scheduler)
+    key = request.sequences[0].key
+    assert [type(op) for op in first.ops] == [Open] and contents(first) == [(0, [1] * 16)]
+    assert [contents(batch) for batch in ahead] == [[(16 + n, PLACEHOLDER)] for n in range(MAX_PLACEHOLDERS)]
+    assert (ahead[0].ops, ahead[0].depends_on) == ([Extend(key, [1])], {first.number})
+
+    answer(scheduler, first)
+    (later,) = all_batches(scheduler)
+    assert (later.ops, contents(later)) == ([], [(16 + MAX_PLACEHOLDERS, PLACEHOLDER)])
+
+
+def test_the_token_after_a_stop_is_dropped_and_none_is_scheduled_past_the_limit():
+    scheduler = scheduler_of()
+    stopping, limited = add(scheduler), add(scheduler, max_new_tokens=1)
+    first, *ahead = all_batches(scheduler)
+    assert [seq.request for seq in ahead[0].sequences] == [stopping]
+    answer(scheduler, first, EOS)
+    for batch in ahead:
+        answer(scheduler, batch)
+    assert [request.outputs()[0].token_ids for request in (stopping, limited)] == [[EOS], [EOS]]
+    (last,) = all_batches(scheduler)
+    assert [type(op) for op in last.ops] == [Free, Free] and scheduler.blocks.num_free == 100
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_with_enough_sequences_a_batch_waits_only_for_the_one_a_whole_round_before_it(stages):
+    scheduler = scheduler_of(stages)
+    for _ in range(8):
+        add(scheduler)
+    in_flight = [scheduler.schedule() for _ in range(stages)]
+    for _ in range(20):
+        in_flight.append(batch := scheduler.schedule())
+        assert len(batch.pieces) == 8 // stages and batch.depends_on == {batch.number - stages}
+        answer(scheduler, in_flight.pop(0))
+
+
+def test_a_new_request_is_not_held_up_by_one_that_runs_ahead():
+    scheduler = scheduler_of(stages=2)
+    add(scheduler)
+    first, *_ = all_batches(scheduler)
+    late = add(scheduler)
+    answer(scheduler, first)
+    assert [seq.request for seq in scheduler.schedule().sequences] == [late]
+
+
+def test_a_placeholder_preempts_nobody_but_a_known_token_does():
+    scheduler = scheduler_of(num_blocks=2)
+    old, young = add(scheduler, 16), add(scheduler)
+    first, *ahead = all_batches(scheduler)
+    assert {seq.request for batch in ahead for seq in batch.sequences} == {young}
+
+    answer(scheduler, first)
+    assert contents(scheduler.schedule()) == [(16, [5])]
+    assert (old.status, young.status) == (RequestStatus.RUNNING, RequestStatus.PREEMPTED)
+    answer(scheduler, ahead[0], token=6)
+    assert young.sequences[0].new_tokens == [5], "a sample of its freed cache was taken"
+
+
+def test_drafts_stop_the_running_ahead_and_it_resumes_without_them():
+    scheduler = scheduler_of()
+    request = add(scheduler, prompt_lookup_num_tokens=4)
+    for batch in all_batches(scheduler):
+        answer(scheduler, batch, drafts=[7, 8])
+    (checking,) = all_batches(scheduler)
+    length = len(request.sequences[0].tokens)
+    assert contents(checking) == [(length - 1, [5, 7, 8])]
+    answer(scheduler, checking, 6)
+    assert [contents(batch) for batch in all_batches(scheduler)][:2] == [[(length, [6])], [(length + 1, PLACEHOLDER)]]
+
+
+def test_samples_share_their_prompt_once_it_has_been_sent():
+    scheduler = scheduler_of()
+    request = add(scheduler, 40, num_return_sequences=3, do_sample=True)
+    prompt, forks, *_ = all_batches(scheduler)
+    first, *others = (seq.key for seq in request.sequences)
+    assert contents(prompt) == [(0, [1] * 40)] and scheduler.blocks.num_free == 100 - 3 - 2
+    assert forks.ops == [Fork(key, first, 39, [(2, block)]) for key, block in zip(others, (3, 4), strict=True)]
+    assert contents(forks) == [(40, PLACEHOLDER), (39, [1]), (39, [1])]
+
+
+def test_an_idle_scheduler_checks_for_leaks():
+    scheduler = scheduler_of()
+    scheduler.blocks.allocate(-1, 5)
+    with pytest.raises(AssertionError, match="leaked"):
+        scheduler.schedule()
+
+
+def test_callers_take_turns():
+    scheduler, large = scheduler_of(), []
+    for _ in range(4):
+        large.append(add(scheduler, after=large[-1].priority if large else 0))
+    small = [first := add(scheduler), add(scheduler, after=first.priority)]
+    assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]
