@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,14 @@ from rayresume.core.request import Score
 # What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
 # depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
 Rows = NDArray[np.uint8]
+
+
+# The options that have no say in a greedy choice. Any other must be at its default for a sequence to count as greedy.
+_NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "stop", "stop_token_sequences", "seed"}
+_NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
+_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size"}
+_choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
+_GREEDY = _choosing(Options())
 
 
 class CacheKind(Enum):
@@ -37,6 +46,10 @@ class SequenceInfo:
     prefix: int = 0
     index: int = 0  # which of its request's sequences this is
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
+    greedy: bool = field(init=False)  # the next token is the largest logit's, and nothing else is wanted
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "greedy", not self.raw and _choosing(self.options) == _GREEDY)
 
 
 @dataclass(slots=True)

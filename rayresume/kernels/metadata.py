@@ -37,21 +37,25 @@ class AttentionMetadata:
         device: torch.device | str = "cpu",
     ) -> None:
         self.device = torch.device(device)
-        self.host_tables = np.zeros((len(tables), blocks_for(max(stops))), np.int64)
+        width = blocks_for(max(stops))
+        cells: list[int] = []
         positions: list[int] = []
-        tiles: list[tuple[int, int, int, int]] = []
+        tiles: list[int] = []
         for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
-            blocks = blocks_for(stop)
-            if len(table) < blocks or not 0 <= start <= stop:
+            if not 0 <= start <= stop <= len(table) * BLOCK_SIZE:
                 raise ValueError(f"positions {start}..{stop} do not fit in {len(table)} blocks")
-            self.host_tables[span, :blocks] = table[:blocks]
-            for position in range(start, stop, TILE):
-                tiles.append((span, len(positions) + position - start, position, min(stop - position, TILE)))
-            positions += range(start, stop)
-        self.size, self.longest_tile = len(positions), max((tile[3] for tile in tiles), default=0)
+            cells += table[:width]
+            cells += [0] * (width - len(table))
+            while start < stop:
+                length = stop - start if stop - start < TILE else TILE
+                tiles += span, len(positions), start, length
+                positions += range(start, start + length)
+                start += length
+        self.size, self.longest_tile = len(positions), max(tiles[3::4], default=0)
+        self.host_tables = np.array(cells, np.int64).reshape(len(tables), width)
         self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative block counts as a huge one
         self.host_positions = np.array(positions, np.int64)
-        self.host_tiles = np.array(list(zip(*tiles, strict=True)), np.int64).reshape(4, -1)
+        self.host_tiles = np.array([tiles[field::4] for field in range(4)], np.int64)
 
     @cached_property
     def positions(self) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from rayresume.sample.rules import LARGEST, Choice, apply_rules, meets_criteria
 
 NO_TOKEN = "No token can be chosen: the logits are not finite, or the options rule out every token."
 NO_SCORE = "No score can be given: the logits are not finite."
+CPU_VALUES = 1 << 18  # logits that are worked on together, within a CPU's cache
 
 T = TypeVar("T")
 
@@ -31,6 +33,9 @@ class _Query(NamedTuple):
 @torch.inference_mode()
 def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     """Answer each span. `logits` has the rows of each one's last `max(samples, scored)` positions, in order."""
+    if all(span.context.greedy and span.samples <= 1 and not span.scored for span in spans):
+        tokens = iter(_argmax(logits) if len(logits) else ())
+        return [_only(next(tokens)) if span.samples else Sample() for span in spans]
     choices: list[list[Choice]] = []
     prompts: list[list[_Query]] = []
     raw: dict[int, Sample] = {}
@@ -56,6 +61,20 @@ def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     return [_with_scores(answer, *each) for answer, each in zip(samples, scores, strict=True)]
 
 
+def _argmax(scores: Tensor) -> list[int]:
+    """Each row's best token, or -1 if its score is not finite."""
+    if scores.is_cpu:  # NumPy's is vectorized, and torch's is not
+        values = scores.float().numpy()
+        tokens = values.argmax(1)
+        return np.where(np.isfinite(values[np.arange(len(values)), tokens]), tokens, -1).tolist()
+    best = scores.max(1)
+    return torch.where(best.values.isfinite(), best.indices, -1).tolist()
+
+
+def _only(token: int) -> Sample:
+    return Sample([token]) if token >= 0 else Sample(error=NO_TOKEN)
+
+
 def _is_beam(choices: Sequence[Choice]) -> bool:
     return bool(choices) and choices[0].options.num_beams > 1
 
@@ -68,15 +87,15 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
         return options.do_sample, options.num_beams * options.continuations if options.num_beams > 1 else 0
 
     picks = {}
-    for block in _blocks(logits, choices, method):
-        _, candidates = method(block[0])
-        scores = _copy_rows(logits, [choice.row for choice in block])
+    for group in _groups(logits, choices, method):
+        _, candidates = method(group[0])
+        scores = _copy_rows(logits, [choice.row for choice in group])
         if candidates:
             scores = scores.log_softmax(1)
-        apply_rules(scores, block)
+        apply_rules(scores, group)
         usable = scores.amax(1).isfinite()
-        found = _candidates(scores, block, candidates) if candidates else _tokens(scores, block)
-        for choice, pick, fine in zip(block, found, usable.tolist(), strict=True):
+        found = _candidates(scores, group, candidates) if candidates else _tokens(scores, group)
+        for choice, pick, fine in zip(group, found, usable.tolist(), strict=True):
             picks[choice.row] = pick
             if not fine or not pick:
                 choice.error = choice.error or NO_TOKEN
@@ -87,8 +106,8 @@ def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
     if choices[0].options.do_sample:
         tokens = draw(scores, warp(scores, choices), choices)
     else:
-        tokens = (scores.numpy() if scores.is_cpu else scores).argmax(1).tolist()  # NumPy's is vectorized
-    return [[Candidate(token, 0.0, 0.0, None)] if token < scores.shape[1] else [] for token in tokens]
+        tokens = _argmax(scores)
+    return [[Candidate(token, 0.0, 0.0, None)] if 0 <= token < scores.shape[1] else [] for token in tokens]
 
 
 def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[list[Candidate]]:
@@ -146,16 +165,16 @@ def _token_queries(span: Span, choices: Sequence[Choice], answer: Sample) -> lis
 def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Score]]:
     """For each span, the scores of all its queries' tokens."""
     found = {}
-    # Rows that share a block ask for as many alternatives, since that count decides the order of ties.
-    for block in _blocks(
+    # Rows that share a group ask for as many alternatives, since that count decides the order of ties.
+    for group in _groups(
         logits, [query for each in queries for query in each], lambda q: (len(q.tokens), q.top, q.raw)
     ):
-        rows = _copy_rows(logits, [query.row for query in block])
+        rows = _copy_rows(logits, [query.row for query in group])
         logprobs = rows.log_softmax(1).clamp_(min=-LARGEST)  # JSON has no infinity
-        values = logprobs.gather(1, torch.tensor([query.tokens for query in block], device=rows.device)).tolist()
-        top_values, top_tokens = (part.tolist() for part in logprobs.topk(min(block[0].top, rows.shape[1])))
-        raw = rows.cpu().numpy().astype("<f4", copy=False) if block[0].raw else None
-        for i, query in enumerate(block):
+        values = logprobs.gather(1, torch.tensor([query.tokens for query in group], device=rows.device)).tolist()
+        top_values, top_tokens = (part.tolist() for part in logprobs.topk(min(group[0].top, rows.shape[1])))
+        raw = rows.cpu().numpy().astype("<f4", copy=False) if group[0].raw else None
+        for i, query in enumerate(group):
             top = tuple(zip(top_tokens[i], top_values[i], strict=True))
             found[query.row] = [Score(value, top, None if raw is None else raw[i].tobytes()) for value in values[i]]
     return [[score for query in each for score in found[query.row]] for each in queries]
@@ -172,9 +191,9 @@ def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]
     return answer._replace(scores=scores, prompt_scores=prompt_scores)
 
 
-def _blocks(logits: Tensor, items: Sequence[T], kind: Callable[[T], Hashable]) -> Iterator[list[T]]:
+def _groups(logits: Tensor, items: Sequence[T], kind: Callable[[T], Hashable]) -> Iterator[list[T]]:
     """Items of one kind at a time: few enough to stay in a CPU's cache, or to bound a GPU's scratch memory."""
-    size = 8 if logits.is_cpu else 256
+    size = max(8, CPU_VALUES // max(1, logits.shape[1])) if logits.is_cpu else 256
     kinds = defaultdict(list)
     for item in items:
         kinds[kind(item)].append(item)

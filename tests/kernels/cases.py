@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from rayresume.core.runner import blocks_for
+from rayresume.core.block_manager import blocks_for
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
