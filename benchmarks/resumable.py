@@ -20,8 +20,8 @@ from unittest import mock
 import torch
 from transformers import AutoModelForCausalLM
 
-from rayresume.resumable import resumable
-from rayresume.resumable.recorder import ActivationRecorder
+from rayresume import resumable
+from rayresume.resumable.recorder import Recorder
 
 MODEL = "openai-community/gpt2"
 TARGET = 0.02
@@ -54,7 +54,7 @@ def side_by_side(model: torch.nn.Module, work: Work, folder: str, rounds: int, e
 
 def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> dict[str, object]:
     """A block's time outside the modules' own code, over its time inside. The timers count against it."""
-    original, inside = ActivationRecorder.call, 0.0
+    original, inside = Recorder.call, 0.0
 
     def timed(run: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         nonlocal inside
@@ -64,7 +64,7 @@ def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> di
         return output
 
     def call(
-        self: ActivationRecorder, module: torch.nn.Module, run: Callable[..., object], /, *args, **kwargs
+        self: Recorder, module: torch.nn.Module, run: Callable[..., object], /, *args, **kwargs
     ) -> object:
         nonlocal inside
         inside += perf_counter() * (module is not model)  # The parent's clock stops meanwhile.
@@ -73,7 +73,7 @@ def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> di
         return output
 
     shares, seconds = [], []
-    with mock.patch.object(ActivationRecorder, "call", call):
+    with mock.patch.object(Recorder, "call", call):
         for _ in range(rounds):
             inside, started = 0.0, perf_counter()
             with resumable(model, folder):

@@ -6,28 +6,26 @@ their ordinal, so `3f…-0.2.5` is the sixth call in the third call of `3f…-0`
 
 import json
 import logging
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
-from rayresume.errors import StoreError, StoreRefusedError
 from rayresume.resumable.tensors import digest, digest_json, is_ordinary
 from rayresume.resumable.weights import safetensors_header
+from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
 
-T = TypeVar("T")
 log = logging.getLogger("rayresume")
 
 FORMAT = "rayresume-call"
 VERSION = 1
 MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
 _SUFFIX = ".safetensors"
-_RETRY_DELAYS = (0.2, 1.0)
+RETRY_SECONDS = 2.0
 
 
 class Piece(NamedTuple):
@@ -90,12 +88,13 @@ class Shelf:
         self.unsaved: dict[str, Record] = {}
         self.unsaved_bytes = 0
         self._store = store.child("calls")
+        self._retry = Retrier(RETRY_SECONDS, quiet=True, min_attempts=3).blocking
         self._saved: defaultdict[str, set[str]] = defaultdict(set)  # By outermost call.
         self._obsolete: set[str] = set()
-        for key in _retrying(self._store.list):
+        for key in self._retry(self._store.list):
             if key.endswith(_SUFFIX):
                 self._saved[_outermost(key)].add(key.removesuffix(_SUFFIX))
-        _retrying(self._store.probe)  # Learn of a read-only store now, not at the first save.
+        self._retry(self._store.probe)  # Learn of a read-only store now, not at the first save.
 
     def __contains__(self, address: str) -> bool:
         return address in self._saved.get(_outermost(address), ())
@@ -109,7 +108,7 @@ class Shelf:
         return {address for address, saved in self._saved.items() if saved}
 
     def read(self, address: str) -> bytes:
-        return _retrying(lambda: self._store.get(address + _SUFFIX))
+        return self._retry(self._store.get, address + _SUFFIX)
 
     def add(self, address: str, record: Record) -> None:
         while self.unsaved and (last := next(reversed(self.unsaved))).startswith(address + "."):
@@ -137,7 +136,7 @@ class Shelf:
             if (data := record.serialize()) is None:
                 log.info("Not saving call %s: its output has since been changed in place.", address)
             else:
-                self._write(address, data)
+                self._retry(self._store.put, address + _SUFFIX, data)
                 self.supersede(address)
             self.drop([address])
         self._delete_obsolete()
@@ -147,11 +146,8 @@ class Shelf:
             self._obsolete |= self._saved.pop(address, set())
         self._delete_obsolete()
 
-    def _write(self, address: str, data: bytes) -> None:
-        _retrying(lambda: self._store.put(address + _SUFFIX, data))
-
     def _delete_obsolete(self) -> None:
-        _retrying(lambda: self._store.delete([address + _SUFFIX for address in self._obsolete]))
+        self._retry(self._store.delete, [address + _SUFFIX for address in self._obsolete])
         self._obsolete.clear()
 
 
@@ -161,14 +157,3 @@ def _outermost(address: str) -> str:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-
-
-def _retrying(call: Callable[[], T]) -> T:
-    for delay in _RETRY_DELAYS:
-        try:
-            return call()
-        except StoreRefusedError:
-            raise
-        except StoreError:
-            time.sleep(delay)
-    return call()

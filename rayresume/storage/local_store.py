@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
+from rayresume.storage.atomic import atomic_write, remove_abandoned, sync_folder
 from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_writer, temporary_name
 
 _REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
@@ -40,25 +40,28 @@ class LocalStore:
                 raise MissingObjectError(f"{path} does not exist.") from None
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(key, data, durable, _replace)
+        self._write(key, data, durable, Path.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        def link(temporary: Path, path: Path) -> bool:
+        holds_data = True
+
+        def link(temporary: Path, path: Path) -> None:
+            nonlocal holds_data
             try:
                 path.hardlink_to(temporary)
             except FileExistsError:
-                return path.read_bytes() == data
+                holds_data = path.read_bytes() == data
             except OSError as error:
                 if error.errno not in _NO_HARD_LINKS:
                     raise
                 if not self._single_writer:
                     raise needs_single_writer(self.url) from None
-                with suppress(FileNotFoundError):
-                    return path.read_bytes() == data
-                return _replace(temporary, path)
-            return True
+                if not path.exists():
+                    temporary.replace(path)
+                holds_data = path.read_bytes() == data
 
-        return self._write(key, data, True, link)
+        self._write(key, data, True, link)
+        return holds_data
 
     def list(self, prefix: str = "") -> dict[str, int]:
         prefix = folder(prefix)
@@ -70,7 +73,7 @@ class LocalStore:
         for path in paths:
             with _reporting("delete", path), suppress(FileNotFoundError, IsADirectoryError):
                 path.unlink()
-        with suppress(OSError):  # Tidying is a courtesy.
+        with suppress(OSError):  # Empty folders that stay do no harm.
             if paths and not any(_objects(self._root, "")):
                 folders = {Path(name) for name, _, _ in os.walk(self._root)}
             else:
@@ -82,25 +85,25 @@ class LocalStore:
         nearest = self._root
         while not os.path.lexists(nearest):  # Making a folder would cost a sync.
             nearest = nearest.parent
-        with _reporting("write in", self._root), _temporary_file(nearest, b"", durable=False) as temporary:
-            temporary.replace(nearest / temporary_name()).unlink(missing_ok=True)
+        with _reporting("write in", self._root):
+            with atomic_write(path := nearest / temporary_name(), durable=False):
+                pass
+            path.unlink(missing_ok=True)
         if nearest == self._root:
             _prune(nearest)
 
     def child(self, name: str) -> LocalStore:
         return LocalStore(self._root / folder(name), self._single_writer)
 
-    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], bool]) -> bool:
+    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], object]) -> None:
         path = self._root / checked(key)
         with _reporting("write", path):
             for _ in range(_PRUNING_RACES):
                 with suppress(FileNotFoundError):  # A `delete` pruned the folder between two of these steps.
                     _make_folder(path.parent)
-                    with _temporary_file(path.parent, data, durable) as temporary:
-                        published = publish(temporary, path)
-                    if durable:
-                        _sync_folder(path.parent)
-                    return published
+                    with atomic_write(path, durable=durable, mode=0o600, publish=publish) as file:
+                        file.write(data)
+                    return
         raise StoreRefusedError(f"Could not write {path}: its folder can't be made.")
 
 
@@ -113,46 +116,12 @@ def _reporting(action: str, path: Path) -> Iterator[None]:
         raise kind(f"Could not {action} {path}: {error.strerror or error}.") from error
 
 
-def _replace(temporary: Path, path: Path) -> bool:
-    temporary.replace(path)
-    return True
-
-
-@contextmanager
-def _temporary_file(parent: Path, data: bytes, durable: bool) -> Iterator[Path]:
-    path = parent / temporary_name()
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Tells `_prune` that the writer lives.
-            file.write(data)
-            file.flush()
-            if durable:
-                os.fsync(descriptor)
-        yield path  # Closed first: mounted object stores upload on close.
-    finally:
-        path.unlink(missing_ok=True)
-
-
 def _make_folder(path: Path) -> None:
     if not path.exists():
         _make_folder(path.parent)
         with suppress(FileExistsError):
             path.mkdir(0o700)
-        with suppress(PermissionError):  # A drop box can be written but not opened.
-            _sync_folder(path.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems have no such thing.
-            raise
-    finally:
-        os.close(descriptor)
+        sync_folder(path.parent)
 
 
 def _objects(path: Path, prefix: str) -> Iterator[tuple[str, int]]:
@@ -166,11 +135,8 @@ def _objects(path: Path, prefix: str) -> Iterator[tuple[str, int]]:
 
 
 def _prune(path: Path) -> None:
-    """Remove what killed writers left in a folder, then the folder if it is empty. A writer caught out starts over."""
-    for temporary in path.glob(TEMPORARY + "*"):
-        with suppress(OSError), temporary.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            temporary.unlink()
+    """Remove what killed writers left in a folder, then the folder if it is empty. A live writer then starts over."""
+    remove_abandoned(path)
     with suppress(OSError):
         if not path.samefile("."):
             path.rmdir()

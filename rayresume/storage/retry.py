@@ -1,8 +1,9 @@
-"""Store calls from the event loop: off its thread, and again for as long as there is hope."""
+"""The retry loop for storage calls, for async callers and blocking ones."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,28 +12,49 @@ from rayresume.errors import StoreError, StoreRefusedError
 T = TypeVar("T")
 log = logging.getLogger("rayresume")
 
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
+
 
 async def attempt(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Make a blocking call once, off the event loop's thread."""
     return await asyncio.get_running_loop().run_in_executor(None, partial(call, *args, **kwargs))
 
 
 class Retrier:
-    """Retries a call for `seconds` in all. `trouble` says what is being waited out."""
+    """Repeats a call after a `StoreError`, for `seconds` in all, but not after a refusal.
 
-    def __init__(self, seconds: float, quiet: bool = False) -> None:
-        self.seconds, self._quiet = seconds, quiet
+    `min_attempts` is for slow calls, where one failure can use up all the time. `trouble` describes the current outage.
+    """
+
+    def __init__(self, seconds: float, quiet: bool = False, min_attempts: int = 1) -> None:
+        self.seconds, self._quiet, self._min_attempts = seconds, quiet, min_attempts
         self.trouble: str | None = None
 
     async def __call__(self, call: Callable[..., T], *args: Any) -> T:
-        clock = asyncio.get_running_loop().time
-        began, pause = clock(), 0.1
+        return await self._retry(partial(attempt, call, *args), asyncio.get_running_loop().time, asyncio.sleep)
+
+    def blocking(self, call: Callable[..., T], *args: Any) -> T:
+        async def run(function: Callable[..., Any], *arguments: Any) -> Any:
+            return function(*arguments)
+
+        try:  # Nothing in this coroutine suspends, so one step runs it to its end, with no event loop.
+            self._retry(partial(run, call, *args), time.monotonic, partial(run, time.sleep)).send(None)
+        except StopIteration as finished:
+            return finished.value
+        raise AssertionError("a blocking call was suspended")
+
+    async def _retry(
+        self, call: Callable[[], Awaitable[T]], clock: Callable[[], float], sleep: Callable[[float], Awaitable[None]]
+    ) -> T:
+        began, pause, failures = clock(), FIRST_PAUSE, 0
         while True:
             try:
-                result = await attempt(call, *args)
+                result = await call()
             except StoreRefusedError:
                 raise
             except StoreError as error:
-                if clock() - began + pause > self.seconds:
+                failures += 1
+                if failures >= self._min_attempts and clock() - began + pause > self.seconds:
                     raise StoreError(
                         f"Gave up on the store after {clock() - began:.0f} s. Nothing committed is lost: the same "
                         f"call continues once it is back. {error}"
@@ -40,8 +62,8 @@ class Retrier:
                 if self.trouble is None and not self._quiet:
                     log.warning("Retrying the store for up to %.0f s. %s", self.seconds, error)
                 self.trouble = f"the store: {error}"
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, 2.0)
+                await sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
             else:
                 self.trouble = None
                 return result

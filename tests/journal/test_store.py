@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError, UsageError
 from rayresume.storage.names import temporary_name
 from rayresume.storage.store import open_store, redact
+from rayresume.storage.urls import Url
 
 
 class PlainFileSystem(LocalFileSystem):
@@ -316,6 +317,42 @@ def test_runs_share_an_s3_client_until_it_is_refused(minio, monkeypatch, tmp_pat
     assert open_store(minio.url("two"), options).list() == {}
 
 
+@pytest.fixture
+def connections(monkeypatch):
+    """Every PlainFileSystem that is made."""
+    made, original = [], PlainFileSystem.__init__
+    monkeypatch.setattr(PlainFileSystem, "__init__", lambda self, **how: made.append(self) or original(self, **how))
+    return made
+
+
+def test_stores_and_urls_share_a_connection_on_any_protocol(tmp_path, connections):
+    login = {"user": str(tmp_path)}
+    for name in ("one", "two"):
+        store = open_store(f"plain://host{tmp_path}/{name}", login)
+        store.put("a", b"x")
+        with pytest.raises(MissingObjectError):
+            store.get("b")
+    assert Url(f"plain://host{tmp_path}/two/a", login).read(0, 1) == b"x"
+    assert len(connections) == 1
+    open_store(store.url, {"user": f"{tmp_path}, another"}).list()
+    assert len(connections) == 2
+
+
+def test_a_blocking_connection_serves_one_call_at_a_time_and_goes_when_it_breaks(tmp_path, connections, monkeypatch):
+    store, together, used = open_store(f"plain://host{tmp_path}", {"user": str(tmp_path)}), threading.Barrier(2), []
+
+    def ls(self, *_, **__):
+        used.append(self)
+        together.wait(10)
+        raise ConnectionResetError
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(PlainFileSystem, "ls", ls)
+        assert [type(call.exception()) for call in [pool.submit(store.list) for _ in range(2)]] == [StoreError] * 2
+    assert used[0] is not used[1]
+    assert store.list() == {} and len(connections) == 3
+
+
 def test_a_talkative_or_hung_backend(tmp_path, monkeypatch):
     password, signature, token = hidden = [secrets.token_hex(8) for _ in range(3)]
     url = f"plain://me:{password}@host{tmp_path}?sig={signature}"
@@ -361,7 +398,7 @@ def test_a_local_probe_makes_no_folder_and_clears_up_after_killed_writers(tmp_pa
 
 
 def test_a_probe_fails_where_a_write_would(tmp_path, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")
 
     (tmp_path / "dangling").symlink_to(tmp_path / "unmounted")

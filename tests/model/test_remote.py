@@ -10,8 +10,9 @@ import torch
 from huggingface_hub import constants
 
 from rayresume.errors import ModelError, StoreError
+from rayresume.model.loader.files import Files
 from rayresume.model.loader.source import open_source
-from rayresume.storage import urls
+from rayresume.storage import retry
 from rayresume.storage.urls import Url
 from tests.checkpoints import save, shard_name, truncate, weights
 from tests.minio import free_port
@@ -24,7 +25,8 @@ KEY = "layers.3.weight"
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYRESUME_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(urls, "PAUSES", (0, 0, None))
+    monkeypatch.setattr(Files, "RETRY_SECONDS", 0)  # which leaves three attempts
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
     return tmp_path / "cache"
 
 
@@ -196,7 +198,7 @@ def test_s3_failures_are_named(tmp_path, minio):
     failures = [
         (url, {}, f"{shard_name(2)} of {url} is truncated"),
         (f"{url}/nothing", {}, "There is no model at"),
-        ("s3://no-such-bucket/model", {}, "There is no model at"),
+        ("s3://no-such-bucket/model", {}, "no-such-bucket/model: .*bucket does not exist"),
         (url, {"secret": "hunter2"}, "signature"),
         (url, {"endpoint_url": f"http://127.0.0.1:{free_port()}"}, "Could not connect"),
     ]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from rayresume.resumable import resumable
+from rayresume import resumable
 
 
 class Interrupted(Exception):

@@ -17,8 +17,9 @@ import pytest
 import torch
 from torch import nn
 
+from rayresume import resumable
 from rayresume.errors import StoreError, StoreRefusedError, UsageError
-from rayresume.resumable import policy, resumable, saver
+from rayresume.resumable import policy, saver
 from rayresume.resumable import records as stored
 from rayresume.resumable.snapshot import Snapshot
 from rayresume.storage.local_store import LocalStore
@@ -252,7 +253,7 @@ def test_a_store_that_goes_away(tmp_path, monkeypatch, caplog):
     def break_writes():
         patch.setattr(LocalStore, "put", fail)
 
-    monkeypatch.setattr(stored, "_RETRY_DELAYS", (0,))
+    monkeypatch.setattr(stored, "RETRY_SECONDS", 0)
     with monkeypatch.context() as patch:
         output, _ = run(network, work, tmp_path, stop_at=LAST, fault=break_writes, every=0, keep=True)
     assert_same(output, run(network, work)[0])

@@ -18,7 +18,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from transformers.modeling_outputs import BaseModelOutput
 
-from rayresume.resumable import resumable, saver
+from rayresume import resumable
+from rayresume.resumable import saver
 from tests.resuming.interrupting import assert_same, interrupt, records, resume, run
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -17,7 +17,7 @@ from accelerate.utils import OffloadedWeightsLoader
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from rayresume.resumable import resumable
+from rayresume import resumable
 from rayresume.resumable.weights import Weights
 from tests.resuming.interrupting import assert_same, in_a_child, interrupt, kill, records, resume, run
 

@@ -10,6 +10,8 @@ from rayresume.errors import ModelError
 class Files:
     """Plain data that can travel to another node. Every failure is a rayresume error that names the file."""
 
+    RETRY_SECONDS = 20.0  # how long a remote place may be out before the run stops
+
     @property
     def name(self) -> str:
         """Where the files are, without credentials."""

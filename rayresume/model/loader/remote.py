@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from rayresume.errors import MissingObjectError, ModelError, StoreError, StoreRefusedError
 from rayresume.model.loader.files import Files
+from rayresume.storage.atomic import atomic_write
 from rayresume.storage.urls import Url
 
 log = logging.getLogger("rayresume")
@@ -30,7 +31,7 @@ class RemoteFiles(Files):
     _stamps: dict[str, str] = field(default_factory=dict)  # as last seen
     _bundle: dict[str, str] = field(default_factory=dict)  # the files that share a folder, with their first stamps
     _ranges: bool = True
-    # Stands in for a version where the server tells none. The cache then serves this opening only.
+    # The version of a file whose server gives none. It is random, so a later run never trusts the cached bytes.
     _nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
     @property
@@ -101,26 +102,25 @@ class RemoteFiles(Files):
             raise self.error(file, "is truncated")
         buffer[:] = data
         try:
-            with _appearing(path) as temporary, temporary.open("wb") as stream:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path, durable=False) as stream:
                 stream.writelines([data, xxhash.xxh3_64_digest(data)])
         except OSError as error:
             _warn_once(f"Weights are not being cached in {_cache_root()}: {error.strerror}.")
 
     def _download(self, file: str, path: Path) -> None:
         expected = self._bundle.get(file) or self._stamps[file]
-        with _appearing(path) as temporary:
-            (self.url / file).download(temporary, self._stated_size(file))
+        with atomic_write(path) as temporary:
+            (self.url / file).download(Path(temporary.name), self._stated_size(file))
             if self.stamp(file) != expected:
                 raise self.error(file, "has changed since the model was opened")
-            with temporary.open("rb") as stream:
-                os.fsync(stream.fileno())
 
     def _stated_size(self, file: str) -> int | None:
         size = (self._stamps.get(file) or self.stamp(file)).partition(":")[0]
         return int(size) if size else None
 
     def _folder(self, file: str) -> Path:
-        """Named for the version, so that a checkpoint uploaded over another never meets the other's bytes."""
+        """Named after the files' versions, so that a replaced checkpoint never gets the old one's cached bytes."""
         versions = self._bundle if file in self._bundle else {file: self._stamps.get(file) or self.stamp(file)}
         return _cache_root() / xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
 
@@ -163,20 +163,9 @@ def _cache_root() -> Path:
     return Path(os.environ.get("RAYRESUME_CACHE") or default).expanduser()
 
 
-@contextmanager
-def _appearing(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{secrets.token_hex(8)}")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """One a process, so that the bytes in flight stay bounded however many threads load."""
+    """One for each process, so that the bytes in flight stay bounded however many threads load."""
     return ThreadPoolExecutor(CONNECTIONS, "rayresume-weights")
 
 

@@ -194,5 +194,5 @@ def _locate(
         return LocalFiles(path), LocalFiles(path).listing(), None
     from rayresume.model.loader.remote import RemoteFiles
 
-    remote = RemoteFiles(Url(text, dict(storage_options or {})))
+    remote = RemoteFiles(Url(text, dict(storage_options or {}), Files.RETRY_SECONDS))
     return remote, remote.listing((*DESCRIPTIONS, *WEIGHTS)), None

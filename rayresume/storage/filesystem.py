@@ -1,0 +1,154 @@
+"""The one wrapper around fsspec. It shares connections, limits each call's time, and raises only our own errors."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.config import conf
+
+from rayresume.errors import MissingObjectError, RayResumeError, StoreError, StoreRefusedError
+from rayresume.storage.atomic import atomic_upload
+from rayresume.storage.failures import classify
+from rayresume.storage.names import redact
+
+T = TypeVar("T")
+
+CONNECT_TIMEOUT, READ_TIMEOUT = 10.0, 30.0
+_ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "memory"}
+_HTTP_OPTIONS = ("headers", "cookies", "params", "proxy", "ssl")
+_CREDENTIAL_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HF_")
+_MEMORY_LOCK = threading.Lock()  # fsspec's memory filesystem is not thread-safe.
+
+
+@dataclass
+class Connection:
+    """An open fsspec filesystem. A call gets `timeout` seconds, plus the time for its bytes at `slowest_rate`."""
+
+    fs: Any
+    protocol: str
+    timeout: float
+    slowest_rate: int  # bytes a second
+
+    def seconds(self, size: int) -> float:
+        return self.timeout + size / self.slowest_rate
+
+    def call(self, method: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
+        function = partial(getattr(self.fs, method), *args, **kwargs)
+        if self.fs.async_impl:
+            return function(timeout=self.seconds(size))  # This cancels the request, and the backend's own retries.
+        with _MEMORY_LOCK if self.protocol == "memory" else nullcontext():
+            return _in_thread(function, self.seconds(size))
+
+    def write(self, path: str, upload: Callable[[str], object]) -> None:
+        """Have `upload` write a file, so that it appears at `path` whole or not at all."""
+        if self.protocol in _ATOMIC_UPLOADS:
+            upload(path)
+        else:
+            atomic_upload(self.call, path, upload)
+
+
+class Filesystem:
+    """Runs operations at a URL. Making one does no I/O."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float, slowest_rate: int) -> None:
+        self.protocol = url.partition("://")[0]
+        self._url, self._options, self._limits = url, options, (timeout, slowest_rate)
+
+    def run(self, action: str, name: str, operation: Callable[[Connection, str], T], may_be_missing: bool) -> T:
+        """Make one attempt at `operation(connection, the URL's path)`. `action` and `name` are for the message."""
+        pool = fs = None
+        try:
+            pool, fs, path = _in_thread(self._connect, self._limits[0])
+            result = operation(Connection(fs, self.protocol, *self._limits), path)
+            pool.give_back(fs)
+            return result
+        except RayResumeError:
+            raise
+        except Exception as error:  # Each backend has exceptions of its own.
+            kind, reason = classify(error)
+        # Raised out here, with no cause attached, because causes hold credentials.
+        if pool and kind is MissingObjectError and may_be_missing:
+            pool.give_back(fs)
+            raise kind(f"{name} does not exist.")
+        if pool and kind is not StoreError:
+            pool.clear()  # The next attempt looks for credentials again.
+        reason = redact(reason, {"url": self._url, "options": self._options}).rstrip(".")
+        raise (StoreError if kind is StoreError else StoreRefusedError)(f"Could not {action} {name}: {reason}.")
+
+    def _connect(self) -> tuple["_ConnectionPool", Any, str]:
+        options = _backend_options(self.protocol, self._options)
+        if "::" in self._url:  # A chained URL holds an archive or a cache open, which would go stale if it were kept.
+            return _ConnectionPool(), *fsspec.url_to_fs(self._url, **options)
+        cls = fsspec.get_filesystem_class(self.protocol)
+        environment = sorted(item for item in os.environ.items() if item[0].startswith(_CREDENTIAL_VARIABLES))
+        settings = repr([cls, cls._get_kwargs_from_urls(self._url), options, environment, conf])
+        pool = _shared_pool(os.getpid(), settings)  # Connections don't survive a fork.
+        fs = pool.take(lambda: fsspec.url_to_fs(self._url, **options | {"skip_instance_cache": True})[0])
+        return pool, fs, fs._strip_protocol(self._url)
+
+
+class _ConnectionPool:
+    """The open filesystems for one server and login. Making an S3 client takes a third of a second.
+
+    An async filesystem serves all threads at once. A blocking one, such as FTP's, serves one operation at a time.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[Any] = []
+        self._lock = threading.Lock()
+
+    def take(self, connect: Callable[[], Any]) -> Any:
+        with self._lock:
+            fs = self._idle.pop() if self._idle else connect()
+            if fs.async_impl:
+                self._idle.append(fs)
+            if hasattr(fs, "retries"):
+                fs.retries = 1
+            return fs
+
+    def give_back(self, fs: Any) -> None:
+        if not fs.async_impl:
+            self._idle.append(fs)
+
+    def clear(self) -> None:
+        self._idle = []
+
+
+@lru_cache(maxsize=16)
+def _shared_pool(_pid: int, _settings: str) -> _ConnectionPool:
+    return _ConnectionPool()
+
+
+def _backend_options(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if name != "single_writer"}
+    if protocol in ("http", "https"):
+        from aiohttp import ClientTimeout
+
+        # One set of options serves a whole job, and a bucket's keys must not go to a web server.
+        options = {name: options[name] for name in _HTTP_OPTIONS if name in options}
+        timeout = ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT, sock_read=READ_TIMEOUT)
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+    elif protocol in ("s3", "s3a"):
+        config = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": READ_TIMEOUT, "max_pool_connections": 32}
+        options["config_kwargs"] = config | {"retries": {"total_max_attempts": 1}} | (given.get("config_kwargs") or {})
+    return options | {"use_listings_cache": False}
+
+
+def _in_thread(function: Callable[[], T], seconds: float) -> T:
+    """Blocking backends take no timeout, so wait for a thread that can be left behind."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="rayresume-store", daemon=True).start()
+    return future.result(seconds)
