@@ -21,7 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayresume import resumable
-from rayresume.resumable.recorder import Recorder
+from rayresume.resumable.recorder import CallRecorder
 
 MODEL = "openai-community/gpt2"
 TARGET = 0.02
@@ -54,7 +54,7 @@ def side_by_side(model: torch.nn.Module, work: Work, folder: str, rounds: int, e
 
 def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> dict[str, object]:
     """A block's time outside the modules' own code, over its time inside. The timers count against it."""
-    original, inside = Recorder.call, 0.0
+    original, inside = CallRecorder.call, 0.0
 
     def timed(run: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         nonlocal inside
@@ -63,9 +63,7 @@ def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> di
         inside += perf_counter()
         return output
 
-    def call(
-        self: Recorder, module: torch.nn.Module, run: Callable[..., object], /, *args, **kwargs
-    ) -> object:
+    def call(self: CallRecorder, module: torch.nn.Module, run: Callable[..., object], /, *args, **kwargs) -> object:
         nonlocal inside
         inside += perf_counter() * (module is not model)  # The parent's clock stops meanwhile.
         output = original(self, module, partial(timed, run), *args, **kwargs)
@@ -73,7 +71,7 @@ def directly(model: torch.nn.Module, work: Work, folder: str, rounds: int) -> di
         return output
 
     shares, seconds = [], []
-    with mock.patch.object(Recorder, "call", call):
+    with mock.patch.object(CallRecorder, "call", call):
         for _ in range(rounds):
             inside, started = 0.0, perf_counter()
             with resumable(model, folder):

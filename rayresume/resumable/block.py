@@ -1,4 +1,4 @@
-"""The `with` block: it takes over the module's calls and the signals that end a process, and gives them back."""
+"""The `with` block: it intercepts the module's calls and the signals that end a process, until the block ends."""
 
 import logging
 import os
@@ -12,16 +12,16 @@ from typing import Any
 from torch import nn
 
 from rayresume.errors import UsageError
-from rayresume.resumable.progress import Progress
-from rayresume.resumable.recorder import Recorder
-from rayresume.resumable.records import Shelf
+from rayresume.resumable.progress import LayerProgressBar
+from rayresume.resumable.recorder import CallRecorder
+from rayresume.resumable.records import RecordStore
 from rayresume.resumable.saver import Saver
 from rayresume.storage.store import open_store
 
 log = logging.getLogger("rayresume")
 
 # `Module.__call__` defers to this attribute, which is where `Module.compile` puts its work. Unlike a replaced
-# `forward` it is outside every hook, accelerate's included, and copies and pickles of the module leave it behind.
+# `forward` it is outside every hook, accelerate's included, and copies and pickles of the module don't include it.
 _CALL = "_compiled_call_impl"
 
 
@@ -53,10 +53,12 @@ def resumable(
     if any(isinstance(vars(each).get(_CALL), _Interception) for each in modules.values()):
         raise UsageError("This module, or a part of it, is in a resumable() block already.")
 
-    shelf = Shelf(open_store(directory, storage_options))
-    saver = Saver(module, shelf, every)
+    records = RecordStore(open_store(directory, storage_options))
+    saver = Saver(module, records, every)
     with ExitStack() as stack:
-        recorder = Recorder(modules, saver, every, stack.enter_context(Progress(module)) if progress else None)
+        recorder = CallRecorder(
+            modules, saver, every, stack.enter_context(LayerProgressBar(module)) if progress else None
+        )
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.enter_context(_saving_on(number, saver))
         finished = False
@@ -66,27 +68,27 @@ def resumable(
             finished = not recorder.unfinished
         finally:
             saver.close(remove=recorder.visited if finished and not keep else None)
-            if not finished and shelf.outermost() & recorder.visited:
-                log.warning("Finished calls are saved in %s. Run this again to continue.", shelf.url)
+            if not finished and records.outermost() & recorder.visited:
+                log.warning("Finished calls are saved in %s. Run this again to continue.", records.url)
             if recorder.skipped:
                 log.info("Skipped %d calls in all.", recorder.skipped)
-            if others := shelf.outermost() - recorder.visited:
-                log.info("%s also holds %d passes with other inputs, weights or seeds.", shelf.url, len(others))
+            if others := records.outermost() - recorder.visited:
+                log.info("%s also holds %d passes with other inputs, weights or seeds.", records.url, len(others))
 
 
 class _Interception(partial):
-    """Tells our `_CALL` from anyone else's."""
+    """Marks a `_CALL` that we installed."""
 
 
 def _outside_compiled_code(modules: Collection[nn.Module]) -> list[nn.Module]:
-    """A compiled module is one call: the compiler must not meet the recorder."""
+    """A compiled module is one call: the compiler must not trace the recorder."""
     compiled = [module for module in modules if vars(module).get(_CALL) or "_orig_mod" in module._modules]
     inside = {id(part) for module in compiled for child in module.children() for part in child.modules()}
     return [module for module in modules if id(module) not in inside]
 
 
 @contextmanager
-def _intercepting(modules: list[nn.Module], recorder: Recorder) -> Iterator[None]:
+def _intercepting(modules: list[nn.Module], recorder: CallRecorder) -> Iterator[None]:
     originals = {id(module): vars(module)[_CALL] for module in modules if _CALL in vars(module)}
     call = recorder.call
     try:

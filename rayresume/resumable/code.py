@@ -1,4 +1,4 @@
-"""What can be told about code: which class or function it is, and whether it was edited."""
+"""Names and digests of classes and functions, to find them again and to notice edits."""
 
 import inspect
 import sys
@@ -74,8 +74,8 @@ def _constant(value: Any) -> Any:
     return repr(value) if isinstance(value, int | float | complex | str | bytes | None) else type(value).__name__
 
 
-def in_settled_order(cls: type, keywords: dict[str, Any]) -> list[tuple[str, Any]]:
-    """A caller's order may come from a set, and so differ between processes. Only `**kwargs` could tell."""
+def in_stable_order(cls: type, keywords: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Sort the named arguments, whose order may differ between processes. `**kwargs` can see its order."""
     if len(keywords) < 2:
         return list(keywords.items())
     named = _parameters_of(getattr(cls, "forward", None))  # A scripted class has none.

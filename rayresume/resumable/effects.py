@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from rayresume.resumable import randomness, tensors, values
-from rayresume.resumable.records import MOST_BODY_BYTES, Piece, Record
-from rayresume.resumable.snapshot import Layout, Node, Snapshot
+from rayresume.resumable.records import MOST_BODY_BYTES, CallRecord, StoredTensor
+from rayresume.resumable.snapshot import Snapshot, SnapshotNode, TensorLayout
 
 _ALIGNMENT = 64  # Kernels may round differently at another alignment.
 _LONGEST_SLIDE = 8
@@ -21,14 +21,14 @@ class UncapturableError(Exception):
 
 
 class MismatchError(Exception):
-    """The record is sound, but belongs to another call."""
+    """The record is intact, but belongs to another call."""
 
 
-def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> Record | None:
+def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> CallRecord | None:
     """The record of a call that has just returned. None if its size is not `worth_saving`."""
     after, known = before.after(output), len(before.nodes)
-    if after.obstacle:
-        raise UncapturableError(after.obstacle)
+    if after.unsupported:
+        raise UncapturableError(after.unsupported)
     if after.hooks != before.hooks:
         raise UncapturableError("it adds or removes hooks")
     if after.random.keys() != before.random.keys():
@@ -41,7 +41,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
     allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
     grown = {index: growth for index, growth in _growths(before, after, changed) if index in allocated}
-    parts = {index: _beyond(after.objects[index], grown.get(index)) for index in overwritten + allocated}
+    parts = {index: _new_elements(after.objects[index], grown.get(index)) for index in overwritten + allocated}
     if not worth_saving(sum(part.nbytes for part in parts.values())):
         return None
 
@@ -58,20 +58,20 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     }
     if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
         raise UncapturableError("it makes too much data outside tensors")
-    pieces = {
-        str(index): Piece(part, tensors.digest(part) if index in grown else after.digests[index])
+    stored = {
+        str(index): StoredTensor(part, tensors.digest(part) if index in grown else after.digests[index])
         for index, part in parts.items()
     }
-    return Record(body, pieces)
+    return CallRecord(body, stored)
 
 
 def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor]) -> Callable[[], Any]:
-    """Build all that the record holds, touching nothing. The function returned applies it, and gives the output."""
+    """Decode a record without changing any state. The returned function applies it, and gives the output."""
     for name, (digest, _) in body["random"].items():
         if tensors.digest_json(before.random.get(name)) != digest:
             raise MismatchError("it drew random numbers from another state")
     objects, known = before.objects.copy(), len(before.objects)
-    new = [Node(*node) for node in body["new"]]
+    new = [SnapshotNode(*node) for node in body["new"]]
     allocations = {base: (size, offset) for base, size, offset in body["allocations"]}
     for node in new:
         if node.kind == "tensor":
@@ -83,7 +83,7 @@ def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor
         if growth:
             source, dim, length = growth
             objects[index].narrow(dim, 0, length).copy_(objects[source].narrow(dim, -length, length))
-        if (part := _beyond(objects[index], growth)).numel():
+        if (part := _new_elements(objects[index], growth)).numel():
             part.copy_(data[str(index)].view(part.dtype).view(part.shape))
 
     for index, digest, growth in body["writes"]:
@@ -93,7 +93,9 @@ def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor
                 raise MismatchError("it extends another tensor")
     for index, node in reversed(list(enumerate(new, known))):  # Parts first: a dict hashes its keys.
         _update(objects[index], None, node, objects)()
-    updates = [_update(objects[index], before.nodes[index], Node(*node), objects) for index, node in body["changed"]]
+    updates = [
+        _update(objects[index], before.nodes[index], SnapshotNode(*node), objects) for index, node in body["changed"]
+    ]
     output = values.decode(body["output"], objects)
 
     def apply() -> Any:
@@ -109,7 +111,7 @@ def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor
     return apply
 
 
-def _check(before: Snapshot, after: Snapshot, changed: dict[int, Node], new: dict[int, Node]) -> None:
+def _check(before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode], new: dict[int, SnapshotNode]) -> None:
     for index, node in changed.items():
         if node[:3] != before.nodes[index][:3]:
             raise UncapturableError(f"it reshapes or rebuilds a {type(after.objects[index]).__name__} in place")
@@ -124,7 +126,7 @@ def _check(before: Snapshot, after: Snapshot, changed: dict[int, Node], new: dic
         if node.kind == "tensor":
             if value.requires_grad or type(value) is not torch.Tensor:
                 raise UncapturableError("it returns a parameter, or a tensor that requires gradients")
-            if (storage := tensors.storage_of(value)) in before.surroundings.weights.storages or storage in arrays:
+            if (storage := tensors.storage_of(value)) in before.context.weights.storages or storage in arrays:
                 raise UncapturableError("it returns a view of a weight or of an array")
         made += [node.items, *node.attributes.values(), node.form if node.kind == "object" else None]
     for index, node in changed.items():
@@ -135,14 +137,16 @@ def _check(before: Snapshot, after: Snapshot, changed: dict[int, Node], new: dic
         raise UncapturableError("it makes a value that can't be stored")
 
 
-def _growths(before: Snapshot, after: Snapshot, changed: dict[int, Node]) -> Iterator[tuple[int, tuple[int, int, int]]]:
+def _growths(
+    before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]
+) -> Iterator[tuple[int, tuple[int, int, int]]]:
     """Tensors that start with the end of the one they replaced, as a KV cache's do: (source, dimension, length).
 
     Without this, each generated token's record would hold the whole cache.
     """
-    for holder, node in changed.items():
+    for owner, node in changed.items():
         for name, value in node.attributes.items():
-            match before.nodes[holder].attributes.get(name), value:
+            match before.nodes[owner].attributes.get(name), value:
                 case ("@", source), ("@", index) if source in before.digests and index in after.pointers:
                     intact = index != source and before.digests[source] == after.digests[source]
                     if intact and (overlap := _overlap(after.objects[source], after.objects[index])):
@@ -163,7 +167,7 @@ def _overlap(old: torch.Tensor, new: torch.Tensor) -> tuple[int, int] | None:
     return None
 
 
-def _beyond(tensor: torch.Tensor, growth: Any) -> torch.Tensor:
+def _new_elements(tensor: torch.Tensor, growth: Any) -> torch.Tensor:
     """The elements that a record must hold."""
     if growth:
         _, dim, length = growth
@@ -185,8 +189,8 @@ def _allocations(after: Snapshot, allocated: list[int]) -> list[tuple[int, int, 
     return [(base, padding[base] + high - low, padding[base] - low) for base, (low, high) in spans.items()]
 
 
-def _tensor(node: Node, objects: list[Any], allocation: tuple[int, int] | None) -> torch.Tensor:
-    layout = Layout(*node.form)
+def _tensor(node: SnapshotNode, objects: list[Any], allocation: tuple[int, int] | None) -> torch.Tensor:
+    layout = TensorLayout(*node.form)
     tensor = torch.empty(0, dtype=values.decode(["torch", node.name], ()), device=layout.device)
     if allocation:
         storage, offset = torch.UntypedStorage(allocation[0], device=layout.device), allocation[1]
@@ -196,13 +200,13 @@ def _tensor(node: Node, objects: list[Any], allocation: tuple[int, int] | None) 
     return tensor.set_(storage, offset // tensor.itemsize, layout.shape, layout.strides)
 
 
-def _update(value: Any, old: Node | None, node: Node, objects: list[Any]) -> Callable[[], None]:
+def _update(value: Any, old: SnapshotNode | None, node: SnapshotNode, objects: list[Any]) -> Callable[[], None]:
     """Decode now, and give the function that makes `value` fit `node`."""
     if node.kind == "generator":
         return lambda: randomness.set_state(value, node.items)
     items, current = values.contents(value)[:2] if node.kind == "object" else ([], vars(value))
 
-    def kept(then: Any, now: Any) -> bool:  # What stays need not be decodable.
+    def kept(then: Any, now: Any) -> bool:  # An unchanged value need not be decodable.
         return tensors.digest_json(then) == tensors.digest_json(now)
 
     attributes = {

@@ -62,7 +62,7 @@ def _touches_data(code: CodeType, first: int, last: int) -> bool:
 
 
 def _returns_a_value(steps: list[dis.Instruction]) -> bool:
-    """A call's result doesn't count: a lambda has to return one."""
+    """Returning another call's result doesn't count, because a lambda can't avoid it."""
     return any(
         then.opname == "RETURN_VALUE" and step.opname.startswith(_VALUES) and step.argrepr != "None"
         for step, then in pairwise(steps)
@@ -70,7 +70,7 @@ def _returns_a_value(steps: list[dis.Instruction]) -> bool:
 
 
 def _reaches_into(steps: list[dis.Instruction], module: Collection[str]) -> bool:
-    """Whether it uses the module's attributes for more than to name it."""
+    """Whether it uses the module's attributes other than those that name it."""
     for step, then in pairwise(steps):
         if module and step.argval in ("getattr", "setattr", "delattr", "vars"):
             return True

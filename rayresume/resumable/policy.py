@@ -23,16 +23,16 @@ SLOW_PASS_SECONDS = 10.0
 LARGE_SHARE_OF_MODULES = 1 / 8
 
 
-class Policy:
-    """A pass is an outermost call, and is always watched. So is every call in it, if `thorough`.
+class RecordingPolicy:
+    """A pass is an outermost call, and is always watched. So is every call in it, if `watch_all`.
 
-    Otherwise the aim is that a quick pass, which has little to lose, should not notice.
+    Otherwise few calls are watched in a quick pass: it has little work to lose, and watching would slow it down.
     """
 
-    def __init__(self, paths: dict[int, str], thorough: bool) -> None:
+    def __init__(self, paths: dict[int, str], watch_all: bool) -> None:
         self.spent = 0.0
         """Seconds spent on watching."""
-        self._thorough = thorough
+        self._watch_all = watch_all
         self._small_calls = 0
         self._started = self._pass_started = time.monotonic()
         self._slow: dict[type | int, bool] = {}  # The last call of each class, and of each module by its id.
@@ -52,7 +52,7 @@ class Policy:
     def watches(self, module: nn.Module, caller: nn.Module, inputs: tuple[Any, ...]) -> bool:
         """Watching a call means reading its inputs before and after."""
         slow = self._was_slow(module)
-        if self._thorough or slow or self.spent < SHARE_OF_TIME * (time.monotonic() - self._started):
+        if self._watch_all or slow or self.spent < SHARE_OF_TIME * (time.monotonic() - self._started):
             return True
         is_layer = id(caller) in self._large
         if is_layer and (slow is None or self._in_slow_pass()):
@@ -66,12 +66,12 @@ class Policy:
         return True
 
     def is_quick_part(self, module: nn.Module) -> bool:
-        """A layer or less, of a kind that was quick when it last ran, in a pass that is quick so far."""
+        """Whether it is at most one layer, its class was quick last time, and this pass is quick so far."""
         return self._was_slow(module) is False and id(module) not in self._large and not self._in_slow_pass()
 
     def worth_saving(self, size: int, seconds: float, outermost: bool) -> bool:
         """A large record must be quicker to write than to compute, and its copies must fit in memory."""
-        if not (self._thorough or outermost or seconds >= SLOW_CALL_SECONDS or self._in_slow_pass()):
+        if not (self._watch_all or outermost or seconds >= SLOW_CALL_SECONDS or self._in_slow_pass()):
             return size <= SMALL_BYTES
         if size <= ALWAYS_WORTH_BYTES:
             return True

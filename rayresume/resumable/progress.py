@@ -15,7 +15,7 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
             yield from layers_of(child)
 
 
-class Progress:
+class LayerProgressBar:
     def __init__(self, model: nn.Module) -> None:
         from rich import console, progress
 
@@ -33,7 +33,7 @@ class Progress:
         )
         self._task = self._bar.add_task("waiting", total=len(self._layers), skipped=0)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "LayerProgressBar":
         self._bar.start()
         return self
 

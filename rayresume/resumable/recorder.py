@@ -1,4 +1,4 @@
-"""Skip a module call if it is on record; otherwise run it and record it."""
+"""Skip a module call that has a record. Otherwise run it and record it."""
 
 import logging
 import os
@@ -16,9 +16,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from rayresume.errors import StoreError, UsageError
-from rayresume.resumable import effects, records
-from rayresume.resumable.policy import Policy, bytes_in
-from rayresume.resumable.progress import Progress
+from rayresume.resumable import effects
+from rayresume.resumable.policy import RecordingPolicy, bytes_in
+from rayresume.resumable.progress import LayerProgressBar
+from rayresume.resumable.records import parse
 from rayresume.resumable.saver import Saver
 from rayresume.resumable.snapshot import Snapshot
 from rayresume.resumable.tensors import digest_json
@@ -27,7 +28,7 @@ log = logging.getLogger("rayresume")
 
 
 @dataclass
-class Frame:
+class CallFrame:
     """A call in progress."""
 
     module: nn.Module
@@ -36,11 +37,13 @@ class Frame:
     """None if it won't be recorded."""
     children: int = 0
     ignored: bool = False
-    """Whether none of the calls of its own parts is worth watching."""
+    """Whether the calls inside it are too quick to watch."""
 
 
-class Recorder:
-    def __init__(self, modules: dict[str, nn.Module], saver: Saver, every: float, progress: Progress | None) -> None:
+class CallRecorder:
+    def __init__(
+        self, modules: dict[str, nn.Module], saver: Saver, every: float, progress: LayerProgressBar | None
+    ) -> None:
         """`modules` is the model's `named_modules()`."""
         paths, model = {id(module): path for path, module in modules.items()}, modules[""]
         self._names = paths | {id(model): type(model).__name__}
@@ -49,26 +52,26 @@ class Recorder:
         self.visited: set[str] = set()
         self.skipped = 0
         self._saver = saver
-        self._policy = Policy(paths, thorough=every == 0)
+        self._policy = RecordingPolicy(paths, watch_all=every == 0)
         self._progress = progress
-        self._stack: list[Frame] = []
-        self._passed_over: tuple[str, ...] = ()  # The paths of running layers that are not worth looking into.
+        self._stack: list[CallFrame] = []
+        self._ignored_prefixes: tuple[str, ...] = ()  # The paths of running layers whose inner calls are not watched.
         self._pass = ""
         self._occurrences: Counter[str] = Counter()
         self._pid = os.getpid()
-        self._turn = threading.Lock()
+        self._thread_lock = threading.Lock()
         self._thread: int | None = None
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._names[id(module)].startswith(self._passed_over):
+        if is_compiling() or self._names[id(module)].startswith(self._ignored_prefixes):
             return run(*args, **kwargs)
-        # A forked child has no say in the records. A trace or a tangent would miss a skipped call.
+        # A forked child must not write records. Tracing and forward-mode autograd need every call to run.
         if os.getpid() != self._pid or torch.jit.is_tracing() or forward_ad._current_level >= 0:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
             return self._call(module, run, args, kwargs)
-        if not self._turn.acquire(blocking=False):  # Calls on several threads have no order to recognize them by.
+        if not self._thread_lock.acquire(blocking=False):  # Calls are matched by order, and threads have none.
             return run(*args, **kwargs)
         try:
             self._thread, self.unfinished = threading.get_ident(), True
@@ -90,29 +93,29 @@ class Recorder:
             raise
         finally:
             self._stack.clear()
-            self._passed_over = ()
+            self._ignored_prefixes = ()
             self._thread = None
-            self._turn.release()
+            self._thread_lock.release()
 
     def _call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         entered = time.monotonic()
         frame, epoch = self._enter(module, args, kwargs), self._saver.epoch
-        if frame.before and frame.address in self._saver.shelf and (replay := self._look_up(frame, frame.before)):
+        if frame.before and frame.address in self._saver.records and (replay := self._look_up(frame, frame.before)):
             output = replay()
             self._report(module, skipped=True)
             return output
 
-        started, passed_over = time.monotonic(), self._passed_over
+        started, ignored_prefixes = time.monotonic(), self._ignored_prefixes
         if frame.before:
-            self._policy.spent += started - entered  # Now, or the calls inside would spend it again.
-        if frame.ignored and not self._saver.shelf.holds_any_of(frame.address):
-            self._passed_over += (self._names[id(module)] + ".",)
+            self._policy.spent += started - entered  # Before the inner calls check the budget.
+        if frame.ignored and not self._saver.records.holds_any_of(frame.address):
+            self._ignored_prefixes += (self._names[id(module)] + ".",)
         self._stack.append(frame)
         try:
             output = run(*args, **kwargs)
         finally:
             self._stack.pop()
-            self._passed_over = passed_over
+            self._ignored_prefixes = ignored_prefixes
         finished = time.monotonic()
         self._policy.ran(module, finished - started)
         if frame.before:
@@ -122,37 +125,37 @@ class Recorder:
         self._report(module, skipped=False)
         return output
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Frame:
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> CallFrame:
         if self._stack:
             for outer in self._stack:
                 if outer.before and id(module) not in outer.before.indices:
-                    self._run_always(outer, f"it calls {self._names[id(module)]}, which is not part of it")
+                    self._do_not_record(outer, f"it calls {self._names[id(module)]}, which is not part of it")
             parent = self._stack[-1]
-            frame = Frame(module, f"{parent.address}.{parent.children}")
+            frame = CallFrame(module, f"{parent.address}.{parent.children}")
             parent.children += 1
             inputs = (*args, *kwargs.values())
-            watched = frame.address in self._saver.shelf or self._policy.watches(module, parent.module, inputs)
+            watched = frame.address in self._saver.records or self._policy.watches(module, parent.module, inputs)
             if torch.is_grad_enabled() or not watched:
                 frame.ignored = not watched and self._policy.is_quick_part(module)
                 return frame
-            before = Snapshot.before(self._saver.surroundings, module, args, kwargs)
+            before = Snapshot.before(self._saver.context, module, args, kwargs)
         else:
-            before = Snapshot.before(self._saver.surroundings, module, args, kwargs)
-            weights, arguments = self._saver.surroundings.weights.digest, before.description(arguments_only=True)
+            before = Snapshot.before(self._saver.context, module, args, kwargs)
+            weights, arguments = self._saver.context.weights.digest, before.description(arguments_only=True)
             self._pass = digest_json([weights, self._names[id(module)], arguments])
-            frame = Frame(module, f"{self._pass}-{self._occurrences[self._pass]}")
+            frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
             self.visited.add(frame.address)
-        if before.obstacle:
-            self._run_always(frame, before.obstacle)
+        if before.unsupported:
+            self._do_not_record(frame, before.unsupported)
         else:
             before.read(0, len(before.nodes))
             frame.before = before
         return frame
 
-    def _look_up(self, frame: Frame, before: Snapshot) -> Callable[[], Any] | None:
+    def _look_up(self, frame: CallFrame, before: Snapshot) -> Callable[[], Any] | None:
         name = self._names[id(frame.module)]
         try:
-            body, data = records.parse(self._saver.shelf.read(frame.address))
+            body, data = parse(self._saver.records.read(frame.address))
             if body["call"] != digest_json(before.description()):
                 raise effects.MismatchError("its inputs, settings or code have changed")
             weights = self._saver.weights_in_full()
@@ -160,7 +163,7 @@ class Recorder:
                 raise effects.MismatchError("the weights have changed")
             replay = effects.prepare(before, body, data)
         except StoreError:
-            raise  # The record may be sound, and hours of work.
+            raise  # The record may be intact and hold hours of work, so don't run the call again.
         except effects.MismatchError as error:
             self._warn(f"Running {name} again: {error}.", once_for=str(error))
         except Exception as error:  # Damage can take any form.
@@ -172,25 +175,25 @@ class Recorder:
             return replay
         return None
 
-    def _record(self, frame: Frame, before: Snapshot, output: Any, seconds: float, epoch: int) -> None:
+    def _record(self, frame: CallFrame, before: Snapshot, output: Any, seconds: float, epoch: int) -> None:
         worth_saving = partial(self._policy.worth_saving, seconds=seconds, outermost=not self._stack)
-        if not worth_saving(bytes_in(output)):  # A cheap first look.
+        if not worth_saving(bytes_in(output)):  # A cheap check before the costly capture.
             return
         try:
             record = effects.capture(before, output, worth_saving)
         except effects.UncapturableError as error:
-            self._run_always(frame, str(error))
+            self._do_not_record(frame, str(error))
             return
         if record:
             self._saver.add(frame.address, record, before.modules, seconds, epoch)
 
-    def _run_always(self, frame: Frame, reason: str) -> None:
+    def _do_not_record(self, frame: CallFrame, reason: str) -> None:
         frame.before = None
         self._warn(f"{self._names[id(frame.module)]} can't be skipped as a whole: {reason}.", reason)
 
     def _warn(self, message: str, once_for: str) -> None:
-        log.log(logging.DEBUG if once_for in self._told else logging.WARNING, "%s", message)
-        self._told.add(once_for)
+        log.log(logging.DEBUG if once_for in self._warned else logging.WARNING, "%s", message)
+        self._warned.add(once_for)
 
     def _report(self, module: nn.Module, skipped: bool) -> None:
         if self._progress:

@@ -28,38 +28,38 @@ _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
 
 
-class Piece(NamedTuple):
-    """Elements to be stored. Until it is copied, a piece is a view of a live tensor, which its owner may change."""
+class StoredTensor(NamedTuple):
+    """Elements to store. Until they are copied, this is a view of a live tensor, which the model may change."""
 
     tensor: torch.Tensor
     digest: str
 
 
 @dataclass
-class Record:
+class CallRecord:
     body: str
-    """JSON: as objects, it would take several times the memory."""
-    pieces: dict[str, Piece]
+    """JSON text. Python objects would take several times the memory."""
+    tensors: dict[str, StoredTensor]
     weights: dict[str, str] | None = None
-    """What `Weights.in_full` gave. It is filled in before the record is saved."""
+    """What `WeightsFingerprint.in_full` gave. It is filled in before the record is saved."""
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.tensor.nbytes for piece in self.pieces.values()) + len(self.body)
+        return sum(stored.tensor.nbytes for stored in self.tensors.values()) + len(self.body)
 
-    def copy_pieces(self, budget: float) -> None:
+    def copy_tensors(self, budget: float) -> None:
         """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
-        for name, (tensor, checksum) in sorted(self.pieces.items(), key=lambda item: item[1].tensor.nbytes):
+        for name, (tensor, checksum) in sorted(self.tensors.items(), key=lambda item: item[1].tensor.nbytes):
             budget -= tensor.nbytes
             if budget >= 0 or not tensor.is_cpu or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
-                self.pieces[name] = Piece(_copy(tensor), checksum)
+                self.tensors[name] = StoredTensor(_copy(tensor), checksum)
 
     def serialize(self) -> bytes | None:
         """None if a tensor has been changed since the call returned."""
-        if not all(is_ordinary(piece.tensor) for piece in self.pieces.values()):
+        if not all(is_ordinary(stored.tensor) for stored in self.tensors.values()):
             return None
-        data = {name: _copy(piece.tensor).view(-1).view(torch.uint8) for name, piece in self.pieces.items()}
-        checksums = {name: piece.digest for name, piece in self.pieces.items()}
+        data = {name: _copy(stored.tensor).view(-1).view(torch.uint8) for name, stored in self.tensors.items()}
+        checksums = {name: stored.digest for name, stored in self.tensors.items()}
         if checksums != {name: digest(tensor) for name, tensor in data.items()}:
             return None
         fields = json.loads(self.body) | {"weights": self.weights, "checksums": checksums}
@@ -69,7 +69,7 @@ class Record:
 
 
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """A record's body and its pieces' bytes. Raises whatever a damaged one makes it raise."""
+    """A record's body and its tensors' bytes. A damaged record can raise any exception."""
     metadata = safetensors_header(lambda offset, size: stored[offset : offset + size])[0]["__metadata__"]
     if (metadata["format"], metadata["version"]) != (FORMAT, str(VERSION)):
         raise ValueError(f"this release can't read version {metadata['version']} of {metadata['format']}")
@@ -80,12 +80,12 @@ def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     return body, data
 
 
-class Shelf:
-    """The records of the uppermost finished calls, in memory and in the store. Its user does the locking."""
+class RecordStore:
+    """The records of finished calls, in memory and in the store. A call's record replaces those inside it. No locks."""
 
     def __init__(self, store: Store) -> None:
         self.url = store.url
-        self.unsaved: dict[str, Record] = {}
+        self.unsaved: dict[str, CallRecord] = {}
         self.unsaved_bytes = 0
         self._store = store.child("calls")
         self._retry = Retrier(RETRY_SECONDS, quiet=True, min_attempts=3).blocking
@@ -110,7 +110,7 @@ class Shelf:
     def read(self, address: str) -> bytes:
         return self._retry(self._store.get, address + _SUFFIX)
 
-    def add(self, address: str, record: Record) -> None:
+    def add(self, address: str, record: CallRecord) -> None:
         while self.unsaved and (last := next(reversed(self.unsaved))).startswith(address + "."):
             self.drop([last])
         self.drop([address])
@@ -131,7 +131,7 @@ class Shelf:
         saved.add(address)
 
     def save(self) -> None:
-        """Write, oldest first, and only then delete: at no moment is finished work without a record."""
+        """Write the new records before deleting those that they replace, so that a crash loses no work."""
         for address, record in list(self.unsaved.items()):
             if (data := record.serialize()) is None:
                 log.info("Not saving call %s: its output has since been changed in place.", address)

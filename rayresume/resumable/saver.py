@@ -10,72 +10,72 @@ from torch import nn
 
 from rayresume.errors import StoreError
 from rayresume.resumable.policy import MIB
-from rayresume.resumable.records import Record, Shelf
-from rayresume.resumable.snapshot import Surroundings
-from rayresume.resumable.weights import Weights
+from rayresume.resumable.records import CallRecord, RecordStore
+from rayresume.resumable.snapshot import SnapshotContext
+from rayresume.resumable.weights import WeightsFingerprint
 
 log = logging.getLogger("rayresume")
 
 COPY_BYTES_PER_SECOND = 4 * MIB
 MOST_UNSAVED_BYTES = 1024 * MIB
 PAUSE_AFTER_FAILURE = 30.0
-MOST_UNSEALED_SECONDS = 10.0
+MAX_UNVERIFIED_SECONDS = 10.0
 
 
 class Saver:
     """May be called from any thread, and from a signal handler."""
 
-    def __init__(self, model: nn.Module, shelf: Shelf, every: float) -> None:
-        self.shelf = shelf
-        self.surroundings = Surroundings()
+    def __init__(self, model: nn.Module, records: RecordStore, every: float) -> None:
+        self.records = records
+        self.context = SnapshotContext()
         self.epoch = 0
-        """Moves when something has changed behind the snapshots' back. A call that spans a move is not recorded."""
+        """Counts changes that the snapshots missed. A call during which it grows is not recorded."""
         self._model = model
         self._every = every
-        self._last_save = self._last_seal = time.monotonic()
+        self._last_save = self._last_verified = time.monotonic()
         self._next_attempt = 0.0
-        self._unaudited: list[str] = []
-        self._reached: set[int] = set()  # The modules of the calls that are not sealed yet.
+        self._unchecked: list[str] = []
+        self._reached: set[int] = set()  # The modules of the calls that are not verified yet.
         self._in_full: dict[str, str] | None = None
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False
         self._deferred: list[Callable[[], None]] = []
 
-    def add(self, address: str, record: Record, modules: set[int], seconds: float, epoch: int) -> None:
+    def add(self, address: str, record: CallRecord, modules: set[int], seconds: float, epoch: int) -> None:
         with self._exclusive():
             if self._closed or epoch != self.epoch:
                 return
-            self.shelf.add(address, record)
-            self._unaudited.append(address)
+            self.records.add(address, record)
+            self._unchecked.append(address)
             self._reached |= modules
             if self._due():
                 self._save()
-            if address in self.shelf.unsaved:
-                # Copy what the call's time pays for. Without a copy, a later change in place costs the record.
-                record.copy_pieces(budget=MIB + seconds * COPY_BYTES_PER_SECOND)
+            if address in self.records.unsaved:
+                # Copy more after a longer call. Without a copy, a later change in place loses the record.
+                record.copy_tensors(budget=MIB + seconds * COPY_BYTES_PER_SECOND)
 
     def weights_in_full(self) -> dict[str, str]:
         if (in_full := self._in_full) is None:
-            in_full = self._in_full = self.surroundings.weights.in_full()
+            in_full = self._in_full = self.context.weights.in_full()
         return in_full
 
     def reuse(self, address: str) -> None:
         with self._exclusive():
-            self.shelf.supersede(address)
+            self.records.supersede(address)
 
     def begin_pass(self) -> None:
         with self._exclusive():
-            self._audit(whole_model=True)
+            self._check_constants(whole_model=True)
 
     def end_pass(self) -> None:
-        """The script may change the weights next, and that voids the records that are not sealed."""
-        if time.monotonic() - self._last_seal >= MOST_UNSEALED_SECONDS:
+        """The script may change the weights next, which would discard the records that are not verified."""
+        if time.monotonic() - self._last_verified >= MAX_UNVERIFIED_SECONDS:
             with self._exclusive():
-                self._seal()
+                self._verify_unsaved()
 
     def save_if_due(self) -> None:
-        if self.shelf.unsaved and self._due():
+        if self.records.unsaved and self._due():
             self.save()
 
     def save(self) -> None:
@@ -84,7 +84,7 @@ class Saver:
                 self._save()
 
     def save_and_then(self, action: Callable[[], None]) -> None:
-        """For a signal handler, which may have interrupted this very object."""
+        """For a signal handler. If it interrupted one of this object's methods, the save waits for that."""
 
         def run() -> None:
             try:
@@ -106,12 +106,12 @@ class Saver:
                 if remove is None:
                     self._save()
                 else:
-                    self.shelf.remove(remove)
+                    self.records.remove(remove)
             except StoreError as error:
                 log.warning("The finished calls' records are left behind. %s", error)
             finally:
-                self.shelf.drop(list(self.shelf.unsaved))
-                self.surroundings.settled.forget()
+                self.records.drop(list(self.records.unsaved))
+                self.context.digest_cache.forget()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -126,62 +126,62 @@ class Saver:
 
     def _due(self) -> bool:
         now = time.monotonic()
-        wanted = now >= self._last_save + self._every or self.shelf.unsaved_bytes > MOST_UNSAVED_BYTES
+        wanted = now >= self._last_save + self._every or self.records.unsaved_bytes > MOST_UNSAVED_BYTES
         if wanted and now < self._next_attempt:
-            self._shed()
+            self._limit_memory()
         return wanted and now >= self._next_attempt
 
-    def _audit(self, whole_model: bool) -> None:
-        """Snapshots take weights and settled tensors to be constant. If they weren't, the records since are void."""
-        weights = old = self.surroundings.weights
+    def _check_constants(self, whole_model: bool) -> None:
+        """Snapshots assume that weights and cached digests don't change. If one did, discard the newer records."""
+        weights = old = self.context.weights
         if whole_model or old.changed(self._reached):
-            weights = Weights(self._model)
-        reweighted = (weights.digest, weights.versions) != (old.digest, old.versions)
-        if self.surroundings.settled.changed() or reweighted:
-            self._void(self._unaudited)
+            weights = WeightsFingerprint(self._model)
+        weights_changed = (weights.digest, weights.versions) != (old.digest, old.versions)
+        if self.context.digest_cache.changed() or weights_changed:
+            self._discard(self._unchecked)
             self.epoch += 1
-        if reweighted:
+        if weights_changed:
             if self._in_full is None and old.to_read_in_full():  # It is too late to read them.
-                self._void([address for address, record in self.shelf.unsaved.items() if record.weights is None])
-            self._stamp(self._in_full or {})
+                self._discard([address for address, record in self.records.unsaved.items() if record.weights is None])
+            self._attach_weights(self._in_full or {})
             self._in_full = None
-        self._unaudited = []
-        self.surroundings.weights = weights
-        self.surroundings.settled.forget()
+        self._unchecked = []
+        self.context.weights = weights
+        self.context.digest_cache.forget()
 
-    def _void(self, addresses: list[str]) -> None:
+    def _discard(self, addresses: list[str]) -> None:
         if addresses:
             log.info("Not saving the last %d calls: weights or a cache changed in place.", len(addresses))
-        self.shelf.drop(addresses)
+        self.records.drop(addresses)
 
-    def _stamp(self, weights: dict[str, str]) -> None:
-        for record in self.shelf.unsaved.values():
+    def _attach_weights(self, weights: dict[str, str]) -> None:
+        for record in self.records.unsaved.values():
             if record.weights is None:
                 record.weights = weights
         self._reached = set()
 
-    def _seal(self) -> None:
-        """Check the unsaved records, and note the weights that they came from. After this, nothing voids them."""
-        if self.shelf.unsaved:
-            self._audit(whole_model=False)
-            self._stamp(self.weights_in_full())
-        self._last_seal = time.monotonic()
+    def _verify_unsaved(self) -> None:
+        """Check the unsaved records, and note the weights that they came from. They are then final."""
+        if self.records.unsaved:
+            self._check_constants(whole_model=False)
+            self._attach_weights(self.weights_in_full())
+        self._last_verified = time.monotonic()
 
     def _save(self) -> None:
-        self._seal()
-        count = len(self.shelf.unsaved)
+        self._verify_unsaved()
+        count = len(self.records.unsaved)
         try:
-            self.shelf.save()
-        except StoreError as error:  # Hours of work shouldn't end because the store is away.
-            log.warning("Could not save %d finished calls. %s", len(self.shelf.unsaved), error)
+            self.records.save()
+        except StoreError as error:  # Hours of work shouldn't end because the store is down.
+            log.warning("Could not save %d finished calls. %s", len(self.records.unsaved), error)
             self._next_attempt = time.monotonic() + PAUSE_AFTER_FAILURE
-            self._shed()
+            self._limit_memory()
         else:
             self._last_save = time.monotonic()
-            log.debug("Saved %d calls to %s.", count, self.shelf.url)
+            log.debug("Saved %d calls to %s.", count, self.records.url)
 
-    def _shed(self) -> None:
-        """Bound memory while the store is away. The newest go: early records are of use without later ones."""
+    def _limit_memory(self) -> None:
+        """While the store is down, drop the newest records: the older ones are useful without them."""
         with self._lock:
-            while self.shelf.unsaved and self.shelf.unsaved_bytes > MOST_UNSAVED_BYTES:
-                self.shelf.drop([next(reversed(self.shelf.unsaved))])
+            while self.records.unsaved and self.records.unsaved_bytes > MOST_UNSAVED_BYTES:
+                self.records.drop([next(reversed(self.records.unsaved))])

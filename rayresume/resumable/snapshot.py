@@ -24,7 +24,7 @@ from torch.nn.modules import module as torch_module
 
 from rayresume.resumable import code, hooks, randomness, tensors, values
 from rayresume.resumable.values import PLAIN
-from rayresume.resumable.weights import Weights, accelerate_hooks
+from rayresume.resumable.weights import WeightsFingerprint, accelerate_hooks
 
 _MOST_NODES = 1_000_000
 _GROWING_CACHES = {f"transformers.cache_utils:{name}" for name in ("DynamicLayer", "DynamicSlidingWindowLayer")}
@@ -32,7 +32,7 @@ _KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_hf_hook", "_old_forward"}
 
 
-class Node(NamedTuple):
+class SnapshotNode(NamedTuple):
     kind: str
     """"tensor", "object", "module", "generator", or "fixed" for what can be recognized but not rebuilt or changed."""
     name: str
@@ -42,7 +42,7 @@ class Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     device: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -53,49 +53,49 @@ class Layout(NamedTuple):
 
 
 @dataclass
-class Surroundings:
+class SnapshotContext:
     """What all the snapshots of one block share."""
 
-    weights: Weights = field(default_factory=Weights)
-    settled: tensors.SettledTensors = field(default_factory=tensors.SettledTensors)
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    weights: WeightsFingerprint = field(default_factory=WeightsFingerprint)
+    digest_cache: tensors.DigestCache = field(default_factory=tensors.DigestCache)
+    variables: contextvars.Context = field(default_factory=contextvars.copy_context)
     class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
-    """Remembered for this block only: a notebook may patch a class between two."""
+    """Cached for this block only: a notebook may patch a class between two blocks."""
 
 
 class Snapshot:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
+    def __init__(self, context: SnapshotContext) -> None:
+        self.context = context
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
-        self.nodes: list[Node] = []
+        self.nodes: list[SnapshotNode] = []
         self.digests: dict[int, str] = {}
         self.pointers: dict[int, int] = {}
         self.modules: set[int] = set()
-        """The ids of those whose weights the call can reach."""
+        """The ids of the modules whose weights the call can reach."""
         self.hooks: list[int] = []
         self.random = randomness.global_states()
         self.roots: list[Any] = []
         self.argument_nodes = 0
-        self.obstacle: str | None = None
-        """Why this is not the whole story, if it isn't."""
+        self.unsupported: str | None = None
+        """Why the call can't be described fully, or None."""
         self._classes: set[str] = set()
-        self._settled: set[int] = set()
+        self._cached_nodes: set[int] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
 
     @classmethod
-    def before(cls, surroundings: Surroundings, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Snapshot:
-        self = cls(surroundings)
-        self._add((args, *code.in_settled_order(type(module), kwargs)))
+    def before(cls, context: SnapshotContext, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Snapshot:
+        self = cls(context)
+        self._add((args, *code.in_stable_order(type(module), kwargs)))
         self.argument_nodes = len(self.nodes)
         if any(isinstance(each, FunctionType) and not code.in_library(each) for each in self.objects):
-            self._give_up("it is handed a function")
+            self._mark_unsupported("it is handed a function")
         # transformers gathers hidden states and attentions in a context variable.
-        context = sorted(contextvars.copy_context().items(), key=lambda item: item[0].name)
-        collectors = [(name, value) for name, value in context if value is not surroundings.context.get(name)]
+        variables = sorted(contextvars.copy_context().items(), key=lambda item: item[0].name)
+        collectors = [(name, value) for name, value in variables if value is not context.variables.get(name)]
         named = [(name.name, value) for name, value in collectors if name.name not in _KEYED_BY_ADDRESS]
         self._add(tuple(item for item in named if isinstance(item[1], dict | list)))
-        self._settled.update(range(self.argument_nodes, len(self.nodes)))
+        self._cached_nodes.update(range(self.argument_nodes, len(self.nodes)))
         self._add(module)
         self._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
         autocast = [str(torch.get_autocast_dtype(kind)) * torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
@@ -104,8 +104,12 @@ class Snapshot:
 
     def after(self, output: Any) -> Snapshot:
         """The same objects under the same indices, and then the new ones. Its one root is the output."""
-        later = Snapshot(self.surroundings)
-        later.objects, later.indices, later._settled = self.objects.copy(), self.indices.copy(), self._settled.copy()
+        later = Snapshot(self.context)
+        later.objects, later.indices, later._cached_nodes = (
+            self.objects.copy(),
+            self.indices.copy(),
+            self._cached_nodes.copy(),
+        )
         later._add(output)
         later._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
         return later
@@ -114,11 +118,11 @@ class Snapshot:
         """Take the digests of these nodes' tensors. This is the costly part, so it is left until it is needed."""
         for index in self.pointers:
             if start <= index < stop and index not in self.digests:
-                digest = self.surroundings.settled.digest if index in self._settled else tensors.digest
+                digest = self.context.digest_cache.digest if index in self._cached_nodes else tensors.digest
                 self.digests[index] = digest(self.objects[index])
 
     def description(self, arguments_only: bool = False) -> Any:
-        """JSON data that is equal, in any process, for calls that start from the same place."""
+        """JSON data that is equal, in any process, for calls that start from the same state."""
         count = self.argument_nodes if arguments_only else len(self.nodes)
         self.read(0, count)
         digests = [self.digests[index] for index in self.pointers if index < count]
@@ -129,27 +133,27 @@ class Snapshot:
     def _add(self, root: Any) -> None:
         try:
             self.roots.append(self._value(root))
-            for each in islice(self.objects, len(self.nodes), _MOST_NODES):  # It grows meanwhile.
+            for each in islice(self.objects, len(self.nodes), _MOST_NODES):  # The list grows during the loop.
                 self.nodes.append(self._module(each) if isinstance(each, nn.Module) else self._node(each))
-        except Exception as error:  # The objects are anybody's, and looking at them must not break the model.
-            self._give_up(f"reading its state raised {error!r}")
+        except Exception as error:  # These are the user's objects, and reading them must not break the model.
+            self._mark_unsupported(f"reading its state raised {error!r}")
         if len(self.objects) > _MOST_NODES:
-            self._give_up("it reaches too many objects")
+            self._mark_unsupported("it reaches too many objects")
 
     def _code(self, cls: type) -> str:
         """The call can reach this class's methods, so an edit to them makes it another call."""
-        self._classes.add(digest := self.surroundings.class_digest(cls))
+        self._classes.add(digest := self.context.class_digest(cls))
         return digest
 
-    def _give_up(self, reason: str) -> None:
-        self.obstacle = self.obstacle or reason
+    def _mark_unsupported(self, reason: str) -> None:
+        self.unsupported = self.unsupported or reason
 
     def _value(self, value: Any) -> Any:
         if type(value) in PLAIN:
             return value
         index = self.indices.get(id(value))
         if index is None:
-            if type(value) is nn.Parameter and (weight := self.surroundings.weights.in_memory.get(id(value))):
+            if type(value) is nn.Parameter and (weight := self.context.weights.in_memory.get(id(value))):
                 self.modules.add(weight[2])
                 return "name", weight[0]
             mutable = isinstance(value, (nn.Module, torch.Tensor, dict, list))
@@ -165,7 +169,7 @@ class Snapshot:
         encode, names = self._value, filterfalse(but.__contains__, attributes)
         return {name: v if type(v := attributes[name]) in PLAIN else encode(v) for name in names}
 
-    def _node(self, value: Any) -> Node:
+    def _node(self, value: Any) -> SnapshotNode:
         cls = type(value)
         if isinstance(value, torch.Tensor) and tensors.is_ordinary(value):
             return self._tensor(value)
@@ -173,18 +177,18 @@ class Snapshot:
         if name.startswith("transformers.") and name.endswith("GenerationConfig"):
             # Its private attributes include a hash that differs between processes.
             private = frozenset(attribute for attribute in vars(value) if attribute.startswith("_"))
-            return Node("fixed", name, self._attributes(vars(value), private), None, {})
-        if values.anatomy(cls):  # type: ignore[arg-type]
+            return SnapshotNode("fixed", name, self._attributes(vars(value), private), None, {})
+        if values.container_and_slots(cls):  # type: ignore[arg-type]
             self._code(cls)
             items, attributes, built_with = values.contents(value)
             encoded = sorted(map(self._value, items), key=repr) if isinstance(value, set) else map(self._value, items)
-            node = Node("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
+            node = SnapshotNode("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
             if name in _GROWING_CACHES:
-                self._settled.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
+                self._cached_nodes.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
             return node
         if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
-            return Node("generator", name, None, randomness.state_of(value), {})
-        return Node("fixed", name, self._value(self._fixed(value)), None, {})
+            return SnapshotNode("generator", name, None, randomness.state_of(value), {})
+        return SnapshotNode("fixed", name, self._value(self._fixed(value)), None, {})
 
     def _fixed(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
@@ -202,47 +206,49 @@ class Snapshot:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
         if isinstance(value, torch.Tensor):
-            return self._give_up("it involves a sparse, nested or otherwise special tensor")
-        return self._give_up(f"it involves a {type(value).__qualname__}, whose state can't be read")
+            return self._mark_unsupported("it involves a sparse, nested or otherwise special tensor")
+        return self._mark_unsupported(f"it involves a {type(value).__qualname__}, whose state can't be read")
 
-    def _tensor(self, tensor: torch.Tensor) -> Node:
+    def _tensor(self, tensor: torch.Tensor) -> SnapshotNode:
         index = len(self.nodes)
         self.pointers[index] = tensor.data_ptr()
         base = self._bases.setdefault(tensors.storage_of(tensor), index) if tensor.numel() else index
         offset = self.pointers[index] - self.pointers[base]
-        layout = Layout(str(tensor.device), tuple(tensor.shape), tensor.stride(), base, offset)
-        return Node("tensor", str(tensor.dtype).removeprefix("torch."), layout, None, self._attributes(vars(tensor)))
+        layout = TensorLayout(str(tensor.device), tuple(tensor.shape), tensor.stride(), base, offset)
+        return SnapshotNode(
+            "tensor", str(tensor.dtype).removeprefix("torch."), layout, None, self._attributes(vars(tensor))
+        )
 
-    def _module(self, module: nn.Module) -> Node:
+    def _module(self, module: nn.Module) -> SnapshotNode:
         """Most nodes are modules, and most of those are leaves with no hooks or buffers."""
-        state, cls, weights = vars(module), type(module), self.surroundings.weights
+        state, cls, weights = vars(module), type(module), self.context.weights
         if isinstance(module, ScriptModule):
-            self._give_up("it contains TorchScript, whose state can't be read")
-            return Node("fixed", "", None, None, {})
+            self._mark_unsupported("it contains TorchScript, whose state can't be read")
+            return SnapshotNode("fixed", "", None, None, {})
         if state["_forward_pre_hooks"] or state["_forward_hooks"]:
             self._check_hooks(module._forward_pre_hooks, module._forward_hooks)
         self.modules.add(key := id(module))
         if key in weights.unreadable:
-            self._give_up(f"the {weights.unreadable[key]} of a {cls.__name__} can't be read")
+            self._mark_unsupported(f"the {weights.unreadable[key]} of a {cls.__name__} can't be read")
         children, buffers = module._modules, module._buffers
         if "_orig_mod" in children and code.in_library(cls):  # What `torch.compile` wraps is all that counts.
             state = {}
         elif "_hf_hook" in state:
             state = self._without_accelerate(module)
         parts = self._attributes(children) if children else {}
-        holder = weights.holders.get(key)  # In the model, a module's path says which weights are its own.
-        if holder is None:
+        owner = weights.owners.get(key)  # In the model, a module's path says which weights are its own.
+        if owner is None:
             parts |= self._attributes(module._parameters)
         buffers = (
             self._attributes(buffers, frozenset(each.name for each in weights.held.get(key, ()))) if buffers else {}
         )
-        form = holder and holder.path, tuple(parts.items()), tuple(buffers)
-        return Node("module", self._code(cls), form, buffers, self._attributes(state, _BOOKKEEPING))
+        form = owner and owner.path, tuple(parts.items()), tuple(buffers)
+        return SnapshotNode("module", self._code(cls), form, buffers, self._attributes(state, _BOOKKEEPING))
 
     def _without_accelerate(self, module: nn.Module) -> dict[str, Any]:
-        """Its hooks only move weights and arguments about."""
+        """The module's state without accelerate's hooks, which only move weights and arguments between devices."""
         if not all(code.in_library(type(hook)) for hook in accelerate_hooks(module)):
-            self._give_up("it has an accelerate hook of an unknown kind")
+            self._mark_unsupported("it has an accelerate hook of an unknown kind")
         state = vars(module).copy()
         if isinstance(forward := state.get("forward"), partial) and code.in_library(forward.func):
             state["forward"] = state["_old_forward"]
@@ -254,4 +260,4 @@ class Snapshot:
         for registry in registries:
             self.hooks += registry
             if any(map(hooks.sees_data, registry.values())):
-                self._give_up("a hook in it may see or alter activations")
+                self._mark_unsupported("a hook in it may see or alter activations")

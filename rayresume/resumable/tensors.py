@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
-# `Tensor.numpy()` would forbid the tensor's owner ever to resize it.
+# Not `Tensor.numpy()`: after that, the tensor could never be resized.
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -15,14 +15,14 @@ _READ_ONLY = 0x100
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether its dtype, shape, strides and bytes say all there is to say."""
+    """Whether its dtype, shape, strides and bytes describe it fully."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return False
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return False
     try:
         return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0  # Sharding frees a live tensor's memory.
-    except RuntimeError:  # Inside `vmap` there is none.
+    except RuntimeError:  # Inside `vmap` a tensor has no storage.
         return False
 
 
@@ -58,11 +58,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class SettledTensors:
+class DigestCache:
     """Digests of tensors that are not expected to change, such as a growing cache's, which every layer is handed.
 
-    Reading them at each call would be quadratic in the depth. Instead the expectation is checked, in full, before any
-    record that relies on it is saved.
+    Reading them at each call would be quadratic in the depth. Instead they are read again before a record that
+    relies on them is saved.
     """
 
     def __init__(self) -> None:

@@ -107,7 +107,7 @@ def decode(value: Any, nodes: Sequence[Any]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def anatomy(cls: type) -> tuple[Any, dict[str, Any]] | None:
+def container_and_slots(cls: type) -> tuple[Any, dict[str, Any]] | None:
     """The built-in container that a class extends, and its slots. None if it keeps state where Python can't see it."""
     if not all(base in _CONTAINERS or _written_in_python(base) for base in cls.__mro__):
         return None
@@ -118,7 +118,7 @@ def anatomy(cls: type) -> tuple[Any, dict[str, Any]] | None:
 
 def contents(value: Any) -> tuple[list[Any], dict[str, Any], Any]:
     """A mutable object's items (a dict's are keys and values in turn), attributes, and what it was built with."""
-    base, slots = anatomy(type(value))  # type: ignore[arg-type, misc]
+    base, slots = container_and_slots(type(value))  # type: ignore[arg-type, misc]
     attributes = getattr(value, "__dict__", {})
     if slots:
         attributes = attributes | {name: getattr(value, name) for name in slots if hasattr(value, name)}
@@ -131,7 +131,7 @@ def contents(value: Any) -> tuple[list[Any], dict[str, Any], Any]:
 
 def blank(name: str, built_with: Any) -> Any:
     cls = _class(name, object)
-    base, _ = anatomy(cls)  # type: ignore[misc]
+    base, _ = container_and_slots(cls)  # type: ignore[misc]
     value = base.__new__(cls)
     if base is deque:
         deque.__init__(value, (), built_with)
@@ -141,8 +141,8 @@ def blank(name: str, built_with: Any) -> Any:
 
 
 def fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
-    """Replace all that `contents` would give."""
-    base, slots = anatomy(type(value))  # type: ignore[arg-type, misc]
+    """Replace an object's items and attributes: the reverse of `contents`."""
+    base, slots = container_and_slots(type(value))  # type: ignore[arg-type, misc]
     if issubclass(base, dict):
         base.clear(value)
         for key, item in zip(items[::2], items[1::2], strict=True):

@@ -19,7 +19,7 @@ SAMPLE_BYTES = 512
 MOST_BYTES_IN_FULL = 4 * 2**30
 
 
-class Holder(NamedTuple):
+class WeightOwner(NamedTuple):
     """A module that may hold weights, and the accelerate hook that offloads them, with that hook's own path."""
 
     module: nn.Module
@@ -28,29 +28,29 @@ class Holder(NamedTuple):
     hook_path: str = ""
 
 
-class Weight(NamedTuple):
+class WeightSample(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
     sample: str | None
     """None if it can't be read."""
     version: int
-    """Moves when it is changed in place, even between the samples. Only meaningful within a process."""
+    """Grows with each change in place, even one that the samples miss. Only meaningful within a process."""
 
 
-class Weights:
+class WeightsFingerprint:
     """The weights of a model at one moment. Modules are looked up by id."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
-        self.held: dict[int, list[Weight]] = {}
+        self.held: dict[int, list[WeightSample]] = {}
         self.in_memory: dict[int, tuple[str, torch.Tensor, int]] = {}
         """For a tensor's id: its name, itself, and its module."""
         self.unreadable: dict[int, str] = {}
         """For a module, the name of a weight that has no sample."""
-        self.holders: dict[int, Holder] = {}
+        self.owners: dict[int, WeightOwner] = {}
         if model is not None:
-            self._visit(Holder(model, ""))
-        weights = [(self.holders[key].path, weight) for key, held in self.held.items() for weight in held]
+            self._visit(WeightOwner(model, ""))
+        weights = [(self.owners[key].path, weight) for key, held in self.held.items() for weight in held]
         self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
         self.versions = sum(weight.version for _, weight in weights)
 
@@ -61,15 +61,15 @@ class Weights:
 
     def changed(self, modules: Iterable[int]) -> bool:
         """Whether the weights that these modules hold directly have changed since."""
-        holders = (self.holders[key] for key in modules if key in self.held)
+        owners = (self.owners[key] for key in modules if key in self.held)
         return any(
-            [_read(each, *found) for found in _weights_of(each)] != self.held[id(each.module)] for each in holders
+            [_read(each, *found) for found in _weights_of(each)] != self.held[id(each.module)] for each in owners
         )
 
     def in_full(self) -> dict[str, str]:
         """The sampled weights that are in memory, read in full if there are few. Too slow to do for every pass.
 
-        The key stands for their names, so two results contradict each other only where their keys agree.
+        The key is a digest of their names. Two results are compared only if their keys are equal.
         """
         large = self.to_read_in_full()
         return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])} if large else {}
@@ -79,27 +79,27 @@ class Weights:
         large = {name: tensor for name, tensor in ordinary.items() if tensor.nbytes > WHOLE_BYTES}
         return large if sum(tensor.nbytes for tensor in large.values()) <= MOST_BYTES_IN_FULL else {}
 
-    def _visit(self, holder: Holder) -> None:
-        module, path = holder.module, holder.path
+    def _visit(self, owner: WeightOwner) -> None:
+        module, path = owner.module, owner.path
         for hook in accelerate_hooks(module) if "_hf_hook" in vars(module) else ():
-            holder = Holder(module, path, hook, path) if getattr(hook, "offload", False) else holder
-        self.holders[id(module)] = holder
+            owner = WeightOwner(module, path, hook, path) if getattr(hook, "offload", False) else owner
+        self.owners[id(module)] = owner
         held = self.held[id(module)] = []
-        for name, tensor, offloaded in _weights_of(holder):
-            held.append(weight := _read(holder, name, tensor, offloaded))
+        for name, tensor, offloaded in _weights_of(owner):
+            held.append(weight := _read(owner, name, tensor, offloaded))
             if weight.sample is None:
                 self.unreadable.setdefault(id(module), name)
             if not offloaded and not tensor.is_meta:
                 self.in_memory[id(tensor)] = path + name, tensor, id(module)
-        inherited = holder[2:] if holder.hook and holder.hook.place_submodules else ()
+        inherited = owner[2:] if owner.hook and owner.hook.place_submodules else ()
         for name, child in module._modules.items():
             if child is not None and id(child) not in self.held:
-                self._visit(Holder(child, f"{path}{name}.", *inherited))
+                self._visit(WeightOwner(child, f"{path}{name}.", *inherited))
 
 
-def _weights_of(holder: Holder) -> Iterator[tuple[str, torch.Tensor, bool]]:
+def _weights_of(owner: WeightOwner) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each with whether it is offloaded. A buffer is state, unless it is offloaded or looks like a quantized weight."""
-    module, hook = holder.module, holder.hook
+    module, hook = owner.module, owner.hook
     for name, parameter in module._parameters.items():
         if parameter is not None and not nn.parameter.is_lazy(parameter):
             yield name, parameter, hook is not None
@@ -110,13 +110,13 @@ def _weights_of(holder: Holder) -> Iterator[tuple[str, torch.Tensor, bool]]:
                 yield name, buffer, offloaded
 
 
-def _read(holder: Holder, name: str, tensor: torch.Tensor, offloaded: bool) -> Weight:
+def _read(owner: WeightOwner, name: str, tensor: torch.Tensor, offloaded: bool) -> WeightSample:
     if offloaded:
-        key = (holder.path + name).removeprefix(holder.hook_path)
-        sample, edits = _sample_offloaded(holder.hook.weights_map, key), 0
+        key = (owner.path + name).removeprefix(owner.hook_path)
+        sample, edits = _sample_offloaded(owner.hook.weights_map, key), 0
     else:
         sample, edits = _sample_tensor(tensor), version(tensor)
-    return Weight(name, str(tensor.dtype), tuple(tensor.shape), sample, edits)
+    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, edits)
 
 
 def accelerate_hooks(module: nn.Module) -> Iterator[Any]:

@@ -6,11 +6,13 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 import time
 import tracemalloc
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -184,7 +186,9 @@ def test_quick_layers_are_not_looked_into_until_the_pass_is_slow(tmp_path, monke
 
     def insides_seen(slow_pass_seconds):
         monkeypatch.setattr(policy, "SLOW_PASS_SECONDS", slow_pass_seconds)
-        with mock.patch.object(policy.Policy, "ran", autospec=True, side_effect=policy.Policy.ran) as ran:
+        with mock.patch.object(
+            policy.RecordingPolicy, "ran", autospec=True, side_effect=policy.RecordingPolicy.ran
+        ) as ran:
             run(build, work, tmp_path)
         return sum(isinstance(call.args[1], nn.Conv2d) for call in ran.call_args_list)
 
@@ -397,3 +401,14 @@ def test_records_of_version_1_are_still_resumed_from(tmp_path):
     actual, started = run(released_model, released_work, tmp_path)
     assert started == ["0", "0.4", "1"]
     torch.testing.assert_close(actual, run(released_model, released_work)[0])  # Another CPU may round otherwise.
+
+
+@pytest.mark.parametrize("first", ["import rayresume.resumable", "from rayresume.resumable import code"])
+def test_the_public_name_is_the_function_whatever_is_imported_first(first):
+    def script():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "rayresume"]:
+            del sys.modules[name]
+        exec(first)
+        assert isinstance(__import__("rayresume").resumable, FunctionType)
+
+    assert in_a_child(script) == 0

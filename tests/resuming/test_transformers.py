@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from rayresume import resumable
-from rayresume.resumable.weights import Weights
+from rayresume.resumable.weights import WeightsFingerprint
 from tests.resuming.interrupting import assert_same, in_a_child, interrupt, kill, records, resume, run
 
 ROOT = Path(__file__).parents[2]
@@ -330,5 +330,7 @@ def test_a_large_weight_has_the_same_samples_on_disk_as_in_memory(tmp_path):
         linear.weight.data[256:] *= factor
         return torch.nn.Sequential(linear)
 
-    on_disk = [Weights(disk_offload(model(factor), tmp_path / str(factor), "cpu")).digest for factor in (1, 2)]
-    assert Weights(model()).digest == on_disk[0] != on_disk[1]
+    on_disk = [
+        WeightsFingerprint(disk_offload(model(factor), tmp_path / str(factor), "cpu")).digest for factor in (1, 2)
+    ]
+    assert WeightsFingerprint(model()).digest == on_disk[0] != on_disk[1]
