@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev w
 COPY pyproject.toml README.md /opt/rayresume/
 COPY rayresume /opt/rayresume/rayresume
 COPY cluster /opt/rayresume/cluster
-RUN pip install --no-cache-dir --constraint /opt/rayresume/cluster/constraints.txt /opt/rayresume
+RUN pip install --no-cache-dir --constraint /opt/rayresume/cluster/constraints.txt "/opt/rayresume[serve]"
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000

@@ -30,6 +30,8 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 300
+            # The default, pd-standard, is a hard disk that many GPU machines refuse. Keep the zone the same as above.
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
             # Ubuntu with NVIDIA's driver already installed.
             sourceImage: projects/deeplearning-platform-release/global/images/family/CHANGE_ME
   gpu:
@@ -42,6 +44,7 @@ available_node_types:
         provisioningModel: SPOT
         instanceTerminationAction: DELETE
         onHostMaintenance: TERMINATE
+        preemptionNoticeDuration: {seconds: 120}  # by default there is no notice before the shutdown starts
       networkInterfaces: *network
       disks: *disks
       serviceAccounts:

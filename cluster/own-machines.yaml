@@ -26,8 +26,9 @@ setup_commands:
 # `ray stop` ends every Ray process on a machine, also those of other clusters.
 head_start_ray_commands:
   - source ~/rayresume-env.sh && ray stop
+  # Version 2 of Ray's autoscaler counts the head as one of these workers, and so starts one too few.
   - >-
-    source ~/rayresume-env.sh &&
+    source ~/rayresume-env.sh && export RAY_enable_autoscaler_v2=0 &&
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/rayresume-env.sh && ray stop

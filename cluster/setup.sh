@@ -10,7 +10,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 export PATH="$HOME/.local/bin:$PATH"
 command -v uv >/dev/null || curl -LsSf https://astral.sh/uv/install.sh | sh
 [ -d ~/rayresume-venv ] || uv venv --python 3.11.7 ~/rayresume-venv
-uv pip install --python ~/rayresume-venv --constraint "$checkout/cluster/constraints.txt" --editable "$checkout" "${@:2}"
+uv pip install --python ~/rayresume-venv --constraint "$checkout/cluster/constraints.txt" --editable "${checkout}[serve]" "${@:2}"
 
 cat >~/rayresume-env.sh <<END
 export VIRTUAL_ENV=~/rayresume-venv PATH=~/rayresume-venv/bin:~/.local/bin:\$PATH

@@ -30,8 +30,9 @@ def aws(metadata: str) -> int | None:
 
 
 def gcp(metadata: str) -> int | None:
+    """The seconds are those that gcp.yaml asks for in preemptionNoticeDuration."""
     preempted = fetch(f"{metadata}/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
-    return 30 if preempted.strip() == "TRUE" else None
+    return 120 if preempted.strip() == "TRUE" else None
 
 
 CLOUDS = {"aws": aws, "gcp": gcp}

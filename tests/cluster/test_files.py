@@ -14,7 +14,9 @@ import typer.main
 import yaml
 from botocore.validate import validate_parameters
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.resource_demand_scheduler import _add_min_workers_nodes
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.scripts.scripts import cli as ray_cli
 
 from rayresume.entrypoints.cli import app
@@ -77,6 +79,30 @@ def test_aws_nodes_are_valid_requests_to_ec2():
     assert "InstanceMarketOptions" not in head and gpu["InstanceMarketOptions"] == {"MarketType": "spot"}
 
 
+def test_the_aws_steps_make_the_role_that_spot_requests_need():
+    assert "create-service-linked-role --aws-service-name spot.amazonaws.com" in (ROOT / "docs/clusters.md").read_text()
+
+
+def test_gcp_nodes_have_a_fast_disk_in_their_zone_and_ask_for_notice():
+    config = load("gcp.yaml")
+    head, gpu = (kind["node_config"] for kind in config["available_node_types"].values())
+    for disk in head["disks"] + gpu["disks"]:  # Ray adds the zone to a machine's type, but not to a disk's.
+        zone = config["provider"]["availability_zone"]
+        assert disk["initializeParams"]["diskType"] == f"zones/{zone}/diskTypes/pd-balanced"
+    assert gpu["scheduling"]["preemptionNoticeDuration"] == {"seconds": 120}  # what spot_notice.py tells Ray
+
+
+def test_every_own_machine_gets_a_worker():
+    config = prepare_config(load("own-machines.yaml"))
+    head, types = config["head_node_type"], config["available_node_types"]
+    if "export RAY_enable_autoscaler_v2=0 && ray start" in config["head_start_ray_commands"][-1]:
+        started = _add_min_workers_nodes([], {head: 1}, types, config["max_workers"], head, [], None)[2][head]
+    else:  # Version 2 is the default. It fills a node type up to this count, and the head has the workers' type.
+        kinds = AutoscalingConfig(load("own-machines.yaml"), skip_content_hash=True).get_node_type_configs()
+        started = kinds[head].min_worker_nodes - 1
+    assert started == len(config["provider"]["worker_ips"]) == 2
+
+
 def test_the_ray_job():
     job = load("rayjob.yaml")["spec"]
     cluster = job["rayClusterSpec"]
@@ -118,7 +144,7 @@ def test_setup_installs_this_checkout_and_can_be_repeated(tmp_path):
     env = fake_program(tmp_path, "uv", 'echo "$@" >>~/calls')
     for _ in range(2):
         subprocess.run(["bash", ROOT / "cluster/setup.sh", "gs://a b/c", "gcsfs"], env=env, check=True)
-    assert f"--editable {ROOT} gcsfs" in (tmp_path / "calls").read_text()
+    assert f"--editable {ROOT}[serve] gcsfs" in (tmp_path / "calls").read_text()
     assert (tmp_path / ".bashrc").read_text().count("\n") == 1
     said = subprocess.check_output(
         ["bash", "-c", "source ~/.bashrc; printenv RAYRESUME_STORE PATH"], env=env, text=True
@@ -138,7 +164,7 @@ def test_retry_repeats_only_what_is_resumable(tmp_path, endings, code, attempts)
     assert (tmp_path / "calls").read_text() == "\n" * attempts
 
 
-@pytest.mark.parametrize(("cloud", "seconds"), [("aws", 120), ("gcp", 30)])
+@pytest.mark.parametrize(("cloud", "seconds"), [("aws", 120), ("gcp", 120)])
 def test_a_spot_notice_becomes_a_drain(tmp_path, cloud, seconds):
     env = fake_program(tmp_path, "ray", 'printf "%s\\n" "$@" >>~/calls')
     with spot_notice(cloud, "127.0.0.1:1") as (watcher, server):
