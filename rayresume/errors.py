@@ -45,5 +45,9 @@ class StoreRefusedError(StoreError):
     exit_code = 2
 
 
+class CredentialsError(StoreError):
+    """Credentials that have expired or can't be found. They may be renewed, so this is retried."""
+
+
 class MissingObjectError(RayResumeError):
     """The store answered that an object does not exist."""

@@ -1,10 +1,15 @@
 """What a backend's exception means: the object is missing, the call was refused, or another attempt may work."""
 
-from rayresume.errors import MissingObjectError, RayResumeError, StoreError, StoreRefusedError
+import re
+
+from rayresume.errors import CredentialsError, MissingObjectError, RayResumeError, StoreError, StoreRefusedError
 
 _REFUSALS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, ImportError, TypeError)
 # By name, so that no backend has to be imported.
-_REFUSAL_NAMES = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
+_REFUSAL_NAMES = {"PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
+_CREDENTIAL_NAMES = re.compile("Credential|Token|RefreshError")
+# "400" is the reply to a HEAD, which has no body to say that the token has expired.
+_CREDENTIAL_CODES = {"ExpiredToken", "TokenRefreshRequired", "400"}
 _TEMPORARY_CODES = {
     *("BadDigest", "IncompleteBody", "NoSuchUpload", "RequestTimeout", "RequestTimeTooSkewed"),
     *("XAmzContentSHA256Mismatch", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"),
@@ -16,8 +21,11 @@ def response_of(error: BaseException | None) -> tuple[int | None, str | None]:
     while error is not None:
         if isinstance(response := getattr(error, "response", None), dict):  # botocore
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
-        if isinstance(status := getattr(error, "status", None), int):  # aiohttp
-            return status, None
+        for name in ("status", "status_code", "code"):  # aiohttp, Azure, gcsfs
+            if isinstance(status := getattr(error, name, None), int) and status >= 300:
+                return status, None
+        if type(error) is OSError and str(error).startswith("Forbidden: "):  # gcsfs
+            return 403, None
         error = error.__cause__
     return None, None
 
@@ -29,11 +37,17 @@ def classify(error: BaseException) -> tuple[type[RayResumeError], str]:
     if isinstance(error, TimeoutError) or isinstance(error.__cause__, TimeoutError):
         return StoreError, "no answer in time"
     status, code = response_of(error)
-    reason = f"HTTP {status}" if status and not code else str(error) or type(error).__name__
+    name, from_web = type(error).__name__, type(error).__module__.startswith("aiohttp")
+    reason = f"HTTP {status}" if status and from_web else str(error) or name
     if isinstance(error, FileNotFoundError) or (status == 404 and code in (None, "NoSuchKey")):
         return MissingObjectError, reason
+    if name in _REFUSAL_NAMES:
+        return StoreRefusedError, reason
+    token_rejected = status == 401 and not code and not from_web  # GCS and Azure, whose tokens expire
+    if token_rejected or code in _CREDENTIAL_CODES or (not status and _CREDENTIAL_NAMES.search(name)):
+        return CredentialsError, reason
     if status:
         refused = status in (301, 501) or (400 <= status < 500 and status not in (408, 409, 429, 499))
     else:
-        refused = isinstance(error, (*_REFUSALS, ValueError)) or type(error).__name__ in _REFUSAL_NAMES
+        refused = isinstance(error, (*_REFUSALS, ValueError))
     return StoreRefusedError if refused and code not in _TEMPORARY_CODES else StoreError, reason

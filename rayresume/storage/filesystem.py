@@ -79,7 +79,7 @@ class Filesystem:
         if pool and kind is not StoreError:
             pool.clear()  # The next attempt looks for credentials again.
         reason = redact(reason, {"url": self._url, "options": self._options}).rstrip(".")
-        raise (StoreError if kind is StoreError else StoreRefusedError)(f"Could not {action} {name}: {reason}.")
+        raise (kind if issubclass(kind, StoreError) else StoreRefusedError)(f"Could not {action} {name}: {reason}.")
 
     def _connect(self) -> tuple["_ConnectionPool", Any, str]:
         options = _backend_options(self.protocol, self._options)
@@ -109,7 +109,7 @@ class _ConnectionPool:
             if fs.async_impl:
                 self._idle.append(fs)
             if hasattr(fs, "retries"):
-                fs.retries = 1
+                fs.retries = 1  # s3fs obeys. gcsfs doesn't, so its retries end only with the call's timeout.
             return fs
 
     def give_back(self, fs: Any) -> None:

@@ -16,8 +16,9 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError, UsageError
+from rayresume.errors import CredentialsError, MissingObjectError, StoreError, StoreRefusedError, UsageError
 from rayresume.storage.names import temporary_name
+from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store, redact
 from rayresume.storage.urls import Url
 
@@ -287,7 +288,24 @@ def test_s3_refusals(minio, monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert_all_fail(open_store(minio.url(), {"endpoint_url": minio.endpoint}), StoreRefusedError)
+    assert_all_fail(open_store(minio.url(), {"endpoint_url": minio.endpoint}), CredentialsError)
+
+
+def test_credentials_that_are_briefly_missing_are_waited_for(minio, monkeypatch, tmp_path):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "keys"))
+    store = open_store(minio.url(), {"endpoint_url": minio.endpoint})
+
+    def put_and_then_log_in():
+        try:
+            store.put("a", b"x")
+        except CredentialsError:
+            keys.write_text(f"[default]\naws_access_key_id={minio.key}\naws_secret_access_key={minio.secret}\n")
+            raise
+
+    Retrier(0, min_attempts=2).blocking(put_and_then_log_in)
+    assert keys.exists() and store.get("a") == b"x"
 
 
 def test_s3_credentials_from_the_environment(minio, monkeypatch):
