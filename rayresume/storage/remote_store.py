@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from rayresume.errors import MissingObjectError, StoreError
-from rayresume.storage.failures import classify
+from rayresume.storage.failures import classify, response_of
 from rayresume.storage.filesystem import Connection, Filesystem
-from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_writer, public_url
+from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_writer, public_url, temporary_name
 
 T = TypeVar("T")
 
 _SLOWEST_BYTES_PER_SECOND = 2**20
-# gcsfs sends ifGenerationMatch=0 for mode="create". That has not been run against GCS itself.
-_ATOMIC_CREATE = {"gs", "gcs", "memory"}
+# The backends that send a condition for mode="create". The others look first and write afterwards, or ignore it.
+_CONDITIONAL_WRITES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory"}
 
 
 class RemoteStore:
@@ -27,6 +27,7 @@ class RemoteStore:
         self._filesystem = Filesystem(url, options, timeout, _SLOWEST_BYTES_PER_SECOND)
         self._prefix = ""
         self._single_writer = single_writer
+        self._probed: dict[str, bool] = {}  # Shared with the children.
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -84,17 +85,29 @@ class RemoteStore:
         connection.write(path, lambda target: connection.call("pipe_file", target, data, size=len(data)))
 
     def _create(self, connection: Connection, path: str, data: bytes) -> bool:
-        if connection.protocol in _ATOMIC_CREATE:
-            with suppress(FileExistsError):
-                connection.call("pipe_file", path, data, mode="create", size=len(data))
-                return True
-            return False
+        if self._create_is_atomic(connection, path):
+            return _create_if_absent(connection, path, data)
         if not self._single_writer:
             raise needs_single_writer(self.url)
         if _if_present(connection, "info", path):
             return False
         self._put(connection, path, data)
         return True
+
+    def _create_is_atomic(self, connection: Connection, path: str) -> bool:
+        """Try it once, beside `path`. Some S3-compatible servers ignore the condition, and overwrite the object."""
+        if connection.protocol in _CONDITIONAL_WRITES and "atomic" not in self._probed:
+            probe = f"{path.rpartition('/')[0]}/{temporary_name()}"
+            try:
+                created = [_create_if_absent(connection, probe, data) for data in (b"1", b"2")]
+                self._probed["atomic"] = not created[1]
+            except OSError as error:
+                if response_of(error)[0] != 501:  # A server from before conditional writes.
+                    raise
+                self._probed["atomic"] = False
+            with suppress(Exception):  # If it stays, listings hide it.
+                connection.call("rm_file", probe)
+        return self._probed.get("atomic", False)
 
     def _list(self, connection: Connection, path: str) -> Iterator[tuple[str, int]]:
         # Not `find`, which takes an error for an empty folder.
@@ -110,6 +123,16 @@ class RemoteStore:
     def _delete(self, connection: Connection, root: str, keys: Iterable[str]) -> None:
         for key in keys:  # Not `rm`, which expands wildcards.
             _if_present(connection, "rm_file", root + key)
+
+
+def _create_if_absent(connection: Connection, path: str, data: bytes) -> bool:
+    try:
+        connection.call("pipe_file", path, data, mode="create", size=len(data))
+    except OSError as error:
+        if isinstance(error, FileExistsError) or response_of(error)[0] == 412:
+            return False
+        raise
+    return True
 
 
 def _if_present(connection: Connection, method: str, path: str, **kwargs: Any) -> Any:

@@ -46,18 +46,6 @@ class S3Store(RemoteStore):
         data = sync(connection.fs.loop, read, timeout=connection.seconds(reply["ContentLength"]))
         return data if stop is None else data[: max(0, stop - start)]
 
-    def _create(self, connection: Connection, path: str, data: bytes) -> bool:
-        try:
-            connection.call("pipe_file", path, data, mode="create", size=len(data))
-        except OSError as error:
-            status, code = response_of(error)
-            if code == "PreconditionFailed":
-                return False
-            if status == 501:  # A server from before conditional writes.
-                return super()._create(connection, path, data)
-            raise
-        return True
-
     def _list(self, connection: Connection, path: str) -> Iterator[tuple[str, int]]:
         bucket, prefix, _ = connection.fs.split_path(path)
         cursor: dict[str, Any] = {}

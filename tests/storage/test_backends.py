@@ -7,10 +7,13 @@ import sys
 import pytest
 from botocore import exceptions as boto
 from fsspec.asyn import AsyncFileSystem
+from s3fs import S3FileSystem
 from s3fs.errors import translate_boto_error
 
 from rayresume.errors import CredentialsError, MissingObjectError, StoreError, StoreRefusedError
+from rayresume.journal.ownership import RunFinder
 from rayresume.storage.failures import classify
+from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store
 
 
@@ -59,10 +62,10 @@ def test_what_a_failure_means(name):
 def cloud(monkeypatch, tmp_path):
     class Cloud(AsyncFileSystem):
         protocol = ("az", "gs")
-        objects, obeys_create = {}, True
+        objects = {}  # noqa: RUF012
 
         async def _pipe_file(self, path, value, mode="overwrite"):
-            if mode == "create" and self.obeys_create and path in self.objects:
+            if mode == "create" and path in self.objects:
                 raise FileExistsError(path)
             self.objects[path] = value
 
@@ -108,3 +111,30 @@ def test_a_backends_own_retries_end_with_the_call(cloud, monkeypatch):
     with pytest.raises(StoreError, match="no answer in time"):
         open_store("gs://bucket/run", timeout=0.3).put("status.json", b"")
     assert cancelled == [True]
+
+
+def test_azure_creates_atomically(cloud):
+    store = open_store("az://container/run")
+    assert [store.create("a", data) for data in (b"1", b"2", b"1")] == [True, False, True]
+    assert cloud.objects == {"container/run/a": b"1"}
+
+
+@pytest.mark.parametrize("server", ["ignores the condition", "answers 501"])
+def test_a_server_that_cannot_fence_is_refused_when_a_run_opens(minio, monkeypatch, server):
+    """MinIO obeys If-None-Match, so it is kept from seeing it."""
+    original, conditions = S3FileSystem._call_s3, []
+
+    async def call(self, method, *args, **kwargs):
+        if "IfNoneMatch" in kwargs:
+            conditions.append(kwargs.pop("IfNoneMatch"))
+            if server == "answers 501":
+                raise s3(501, "NotImplemented")
+        return await original(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", call)
+    store = open_store(minio.url(), minio.storage_options)
+    with pytest.raises(StoreRefusedError, match=r"no atomic create-if-absent.*single_writer"):
+        asyncio.run(RunFinder({"options": {}}, {}, Retrier(0)).named(store))
+    assert conditions and store.list() == {}
+    trusted = open_store(store.url, minio.storage_options | {"single_writer": True})
+    assert [trusted.create("a", data) for data in (b"1", b"2", b"1")] == [True, False, True]
