@@ -1,4 +1,4 @@
-"""Finding or making a run's directory, and waiting to be sure that nobody else is at work in it."""
+"""Finding or making a run's directory, and waiting to be sure that no other driver is using it."""
 
 import asyncio
 import random
@@ -16,13 +16,13 @@ from rayresume.journal.state import State
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
 
-HEARTBEAT = 1.0  # seconds between a driver's writes of status.json
-SILENCE = 4.0  # after this long without one, it is taken for dead. If it isn't, the log fences it out.
+HEARTBEAT = 1.5  # seconds between a driver's writes of status.json. GCS allows an object one write a second at most.
+SILENCE = 4.0  # a driver with no heartbeat for this long counts as dead. If it is alive, the log fences it out.
 
 
 @dataclass
 class Run:
-    """A run directory, as it was at first sight."""
+    """A run directory, as it was when first read."""
 
     store: Store
     fields: Json  # run.json
@@ -37,7 +37,7 @@ class Run:
 
 
 class RunFinder:
-    """Finds the run with a given identity. `about` is what a new one's run.json says besides."""
+    """Finds the run with a given identity. `about` is the other fields of a new run's run.json."""
 
     def __init__(self, identity: Json, about: Json, retry: Retrier, rng: random.Random | None = None) -> None:
         self.identity, self.about, self.retry = identity, about, retry
@@ -119,7 +119,7 @@ class RunFinder:
         return Run(store, fields, named, await self.retry(read_state, store, fields["id"]), status, _now())
 
     async def _beats(self, run: Run) -> bool:
-        """Whether the heartbeat has moved since first sight. No two machines' clocks are compared."""
+        """Whether the heartbeat has changed since the run was first read. No two machines' clocks are compared."""
         while True:
             late = _now() - run.seen >= SILENCE
             if (await self.retry(read_status, run.store)).get("beat") != run.status.get("beat"):
@@ -158,6 +158,6 @@ def _now() -> float:
 
 
 def remove(home: Store, name: str) -> None:
-    """Remove an unnamed run, run.json first, so that no half of one is ever taken for a whole."""
+    """Remove an unnamed run, run.json first, so that a partly removed run is never resumed."""
     home.delete([f"{name}/{RUN}"])
     home.delete(home.list(name))

@@ -11,7 +11,7 @@ from s3fs import S3FileSystem
 from s3fs.errors import translate_boto_error
 
 from rayresume.errors import CredentialsError, MissingObjectError, StoreError, StoreRefusedError
-from rayresume.journal.ownership import RunFinder
+from rayresume.journal.ownership import HEARTBEAT, SILENCE, RunFinder
 from rayresume.storage.failures import classify
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store
@@ -138,3 +138,7 @@ def test_a_server_that_cannot_fence_is_refused_when_a_run_opens(minio, monkeypat
     assert conditions and store.list() == {}
     trusted = open_store(store.url, minio.storage_options | {"single_writer": True})
     assert [trusted.create("a", data) for data in (b"1", b"2", b"1")] == [True, False, True]
+
+
+def test_the_heartbeat_is_slower_than_gcs_allows_and_one_lost_beat_is_no_death():
+    assert 1.25 <= HEARTBEAT < SILENCE / 2  # GCS takes one write a second, and writes can arrive unevenly.
