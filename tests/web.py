@@ -18,7 +18,7 @@ class Web(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.ranges, self.query = True, ""  # a query that every request must carry
-        self.failures = 0  # how many of the next GETs get a 503
+        self.failures, self.failure_status = 0, 503  # how many of the next GETs fail, and how
         self.sent = []  # (file name, bytes)
 
     def __enter__(self):
@@ -40,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(403)
         if server.failures and self.command == "GET":
             server.failures -= 1
-            return self.reply(503)
+            return self.reply(server.failure_status)
         if url.path.startswith("/api/models/"):
             return self.describe(*url.path.removeprefix("/api/models/").partition("/revision/")[::2])
         if url.path.startswith("/gated/"):

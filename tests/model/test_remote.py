@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from rayresume.errors import ModelError, StoreError
 from rayresume.model.loader.files import Files
@@ -80,8 +80,42 @@ def test_a_cached_hub_model_needs_no_hub(hub, monkeypatch, outage):
     source = open_source("org/model")
     assert (source.digest, source.config().model_type) == (online.digest, "llama")
     assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
-    with pytest.raises(ModelError, match=r"org/other is neither .* the Hub can't be reached"):
+    with pytest.raises(
+        ModelError if outage == "offline" else StoreError, match=r"org/other is neither .* the Hub can't be reached"
+    ):
         open_source("org/other")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_hub_outage_is_retried_and_then_resumable(hub, status):
+    save(hub.root / "org/model", weights())
+    hub.failure_status = status
+    for call in (lambda: open_source("org/model"), lambda: open_source("org/model").tensors()):
+        hub.failures = 1000
+        with pytest.raises(StoreError, match=f"HTTP {status}") as raised:
+            call()
+        assert raised.value.exit_code == 75 and hub.failures <= 997
+        hub.failures = 2
+        call()
+        assert hub.failures == 0
+
+
+def test_a_failed_xet_download_is_retried_and_then_resumable(hub, monkeypatch):
+    """No Xet server runs here: the plain download raises what a Xet download does."""
+    save(hub.root / "org/model", weights())
+    lazy, download = open_source("org/model").tensors()[KEY], file_download.http_get
+    faults = [RuntimeError("Data processing error: CAS service error")] * 5
+
+    def fail_first(*args, **kwargs):
+        if faults:
+            raise faults.pop()
+        return download(*args, **kwargs)
+
+    monkeypatch.setattr(file_download, "http_get", fail_first)
+    with pytest.raises(StoreError, match=r"model\.safetensors of org/model .*CAS service") as raised:
+        lazy[...]
+    assert raised.value.exit_code == 75 and len(faults) == 2
+    assert torch.equal(lazy[...], weights()[KEY]) and not faults
 
 
 def test_hub_refusals_name_the_model(hub):
@@ -163,12 +197,12 @@ def test_web_credentials_work_and_stay_hidden(web):
     assert source.name == f"{web.url}/model" and "hunter2" not in repr(source)
     assert torch.equal(source.tensors()[KEY][...], weights()[KEY])
     failures = {
-        f"{login}/model?signature=hunter2-expired": "config.json: HTTP 403",
-        f"{login}/nothing?{web.query}": "There is no model at",
-        f"http://me:hunter2@127.0.0.1:{free_port()}/model": "Cannot connect",
+        f"{login}/model?signature=hunter2-expired": (ModelError, "config.json: HTTP 403"),
+        f"{login}/nothing?{web.query}": (ModelError, "There is no model at"),
+        f"http://me:hunter2@127.0.0.1:{free_port()}/model": (StoreError, "Cannot connect"),
     }
-    for url, message in failures.items():
-        with pytest.raises(ModelError, match=message) as raised:
+    for url, (kind, message) in failures.items():
+        with pytest.raises(kind, match=message) as raised:
             open_source(url)
         assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
@@ -203,6 +237,6 @@ def test_s3_failures_are_named(tmp_path, minio):
         (url, {"endpoint_url": f"http://127.0.0.1:{free_port()}"}, "Could not connect"),
     ]
     for location, options, message in failures:
-        with pytest.raises(ModelError, match=message) as raised:
+        with pytest.raises(StoreError if "endpoint_url" in options else ModelError, match=message) as raised:
             open_source(location, storage_options=minio.storage_options | options)
         assert "hunter2" not in str(raised.value) and minio.key not in str(raised.value)

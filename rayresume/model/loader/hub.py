@@ -1,11 +1,12 @@
 """A model's files on the Hugging Face Hub, pinned to a commit and kept in the Hub's own cache."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub as hub
@@ -14,7 +15,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from rayresume.errors import ModelError, StoreError
 from rayresume.model.loader.files import Files
+from rayresume.storage.retry import Retrier
 
+T = TypeVar("T")
 log = logging.getLogger("rayresume")
 
 TIMEOUT = 10.0
@@ -39,26 +42,24 @@ class HubFiles(Files):
         if cached := self._cached(file):
             return cached
         log.debug("Downloading %s of %s", file, self.repo)
-        with self._explained(file):
-            return Path(hub.hf_hub_download(self.repo, file, revision=self.commit, tqdm_class=_NoBar))
+        download = partial(hub.hf_hub_download, self.repo, file, revision=self.commit, tqdm_class=_NoBar)
+        return Path(_retrying(self._fetch, file, download))
 
     def size(self, file: str) -> int:
         if self._cached(file):
             return super().size(file)
-        with self._explained(file):
-            return hub.get_hf_file_metadata(self._url(file), timeout=TIMEOUT).size or super().size(file)
+        metadata = _retrying(self._fetch, file, partial(hub.get_hf_file_metadata, self._url(file), timeout=TIMEOUT))
+        return metadata.size or super().size(file)
 
     def peek(self, file: str, start: int, stop: int) -> bytes:
-        if not self._cached(file):
+        def read_range() -> bytes | None:
             headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
-            with (
-                self._explained(file),
-                hub.get_session().stream("GET", self._url(file), headers=headers, timeout=TIMEOUT) as response,
-            ):
+            with hub.get_session().stream("GET", self._url(file), headers=headers, timeout=TIMEOUT) as response:
                 hf_raise_for_status(response)
-                if response.status_code == 206:  # a mirror may ignore the range
-                    return response.read()
-        return super().peek(file, start, stop)
+                return response.read() if response.status_code == 206 else None  # a mirror may ignore the range
+
+        data = None if self._cached(file) else _retrying(self._fetch, file, read_range)
+        return super().peek(file, start, stop) if data is None else data
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.repo, file, revision=self.commit)
@@ -67,17 +68,16 @@ class HubFiles(Files):
         path = _cache(self.repo) / "snapshots" / self.commit / file
         return path if path.is_file() else None
 
-    @contextmanager
-    def _explained(self, file: str) -> Iterator[None]:
+    def _fetch(self, file: str, request: Callable[[], T]) -> T:
         try:
-            yield
+            return request()
         except errors.GatedRepoError:
             raise _gated(self.repo) from None
         except errors.RepositoryNotFoundError:
             raise _unknown(self.repo) from None
         except errors.RemoteEntryNotFoundError:
             raise self.error(file, "is missing") from None
-        except (httpx2.HTTPError, OSError) as error:
+        except (httpx2.HTTPError, OSError, RuntimeError) as error:  # the last is how a Xet download fails
             answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
             if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (401, 403):
                 raise self.error(file, f"was refused ({_reason(answer)}). Check that HF_TOKEN may read it") from None
@@ -88,6 +88,14 @@ class HubFiles(Files):
 
 def pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
     """The commit that `revision` means now, and its files. Without the Hub, the cache answers."""
+    return _retrying(_pin, repo, revision)
+
+
+def _retrying(call: Callable[..., T], *args: Any) -> T:
+    return Retrier(Files.RETRY_SECONDS, min_attempts=3).blocking(call, *args)
+
+
+def _pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
     ref = _cache(repo) / "refs" / (revision or "main")
     try:
         info = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT)
@@ -106,7 +114,7 @@ def pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
             raise ModelError(f"{repo} has no revision {revision!r} on the Hugging Face Hub.") from None
         if status in (401, 403, 404):
             raise _unknown(repo) from None
-        raise ModelError(
+        raise (ModelError if hub.is_offline_mode() else StoreError)(
             f"{repo} is neither a folder nor in the Hugging Face cache, and the Hub can't be reached: {_reason(error)}."
         ) from None
     assert info.sha

@@ -44,7 +44,7 @@ class RemoteFiles(Files):
             names = self._probe(list(candidates)) if self.url.is_web else self.url.names()
         except MissingObjectError:
             names = set()
-        except StoreError as error:
+        except StoreRefusedError as error:
             raise ModelError(str(error)) from None
         if not names:
             raise ModelError(f"There is no model at {self.name}: the URL must be that of a folder with a config.json.")
