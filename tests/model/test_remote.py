@@ -90,7 +90,8 @@ def test_a_cached_hub_model_needs_no_hub(hub, monkeypatch, outage):
 def test_a_hub_outage_is_retried_and_then_resumable(hub, status):
     save(hub.root / "org/model", weights())
     hub.failure_status = status
-    for call in (lambda: open_source("org/model"), lambda: open_source("org/model").tensors()):
+    source = open_source("org/model")  # This caches the config and no weights, as on a driver's node.
+    for call in (lambda: open_source("org/model"), source.tensors):
         hub.failures = 1000
         with pytest.raises(StoreError, match=f"HTTP {status}") as raised:
             call()

@@ -1,7 +1,7 @@
 """A model's files on the Hugging Face Hub, pinned to a commit and kept in the Hub's own cache."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -86,16 +86,19 @@ class HubFiles(Files):
             raise StoreError(f"{file} of {self.repo} could not be downloaded: {_reason(error)}.") from error
 
 
-def pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
-    """The commit that `revision` means now, and its files. Without the Hub, the cache answers."""
-    return _retrying(_pin, repo, revision)
+def pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tuple[HubFiles, set[str]]:
+    """The commit that `revision` means now, and its files.
+
+    Without the Hub, the cache answers, if it has a file from each group in `needed`.
+    """
+    return _retrying(_pin, repo, revision, needed)
 
 
 def _retrying(call: Callable[..., T], *args: Any) -> T:
     return Retrier(Files.RETRY_SECONDS, min_attempts=3).blocking(call, *args)
 
 
-def _pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
+def _pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tuple[HubFiles, set[str]]:
     ref = _cache(repo) / "refs" / (revision or "main")
     try:
         info = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT)
@@ -107,7 +110,7 @@ def _pin(repo: str, revision: str | None) -> tuple[HubFiles, set[str]]:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         commit = ref.read_text().strip() if ref.is_file() else revision or "main"
         snapshot = _cache(repo) / "snapshots" / commit
-        if status != 404 and snapshot.is_dir():
+        if status != 404 and all(any((snapshot / file).exists() for file in group) for group in needed):
             log.debug("Using the cached %s: %s", repo, _reason(error))
             return HubFiles(repo, commit), {path.name for path in snapshot.iterdir()}
         if status == 404 and revision and not isinstance(error, errors.RepositoryNotFoundError):

@@ -161,7 +161,7 @@ def open_source(
     weights: bool = True,
 ) -> ModelSource:
     """Find a model or an adapter and pin its content. `weights=False` is for callers that need only the config."""
-    files, present, commit = _locate(model, revision, storage_options)
+    files, present, commit = _locate(model, revision, storage_options, weights)
     config = next((file for file in CONFIGS if file in present), None)
     if config is None:
         gguf = " GGUF files are not supported." if any(file.endswith(".gguf") for file in present) else ""
@@ -177,7 +177,7 @@ def open_source(
 
 
 def _locate(
-    model: str | os.PathLike[str], revision: str | None, storage_options: Mapping[str, Any] | None
+    model: str | os.PathLike[str], revision: str | None, storage_options: Mapping[str, Any] | None, weights: bool
 ) -> tuple[Files, set[str], str | None]:
     """A model's files, the names of those present, and the commit if the place has such a thing."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -186,7 +186,7 @@ def _locate(
     if text == model and HUB_ID.fullmatch(text) and not os.path.exists(text):  # noqa: PTH110 (never raises)
         from rayresume.model.loader.hub import pin
 
-        hub, present = pin(text, revision)
+        hub, present = pin(text, revision, [CONFIGS, WEIGHTS] if weights else [CONFIGS])
         return hub, present, hub.commit
     if revision is not None:
         raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
