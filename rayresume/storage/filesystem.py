@@ -84,7 +84,8 @@ class Filesystem:
     def _connect(self) -> tuple["_ConnectionPool", Any, str]:
         options = _backend_options(self.protocol, self._options)
         if "::" in self._url:  # A chained URL holds an archive or a cache open, which would go stale if it were kept.
-            return _ConnectionPool(), *fsspec.url_to_fs(self._url, **options)
+            fs, path = fsspec.url_to_fs(self._url, **options)
+            return _ConnectionPool(), fs, path
         cls = fsspec.get_filesystem_class(self.protocol)
         environment = sorted(item for item in os.environ.items() if item[0].startswith(_CREDENTIAL_VARIABLES))
         settings = repr([cls, cls._get_kwargs_from_urls(self._url), options, environment, conf])

@@ -1,4 +1,4 @@
-"""Clouds that tests can't reach. The stand-ins raise what gcsfs 2026.12, adlfs 2026.8 and s3fs raise in their source."""
+"""Clouds that tests can't reach. The stand-ins raise what gcsfs 2026.12, adlfs 2026.8 and s3fs do in their source."""
 
 import asyncio
 import errno
