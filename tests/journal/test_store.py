@@ -10,8 +10,10 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
+import botocore.session
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
@@ -34,6 +36,14 @@ class PlainFileSystem(LocalFileSystem):
 
 
 fsspec.register_implementation("plain", PlainFileSystem, clobber=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_botocore_loader():
+    """Each refusal makes a new S3 client, and most of that time goes on reading botocore's own JSON files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(botocore.session, "create_loader", cache(botocore.session.create_loader))
+        yield
 
 
 @pytest.fixture(params=["local", "s3", "memory", "plain"])
@@ -267,7 +277,7 @@ def test_s3_pages_through_long_listings(minio):
 
 def test_a_server_that_is_down_or_frozen_is_never_taken_for_absence(minio):
     store = open_store(minio.url(), minio.storage_options)
-    hasty = open_store(store.url, minio.storage_options, timeout=0.2)
+    hasty = open_store(store.url, minio.storage_options, timeout=0.1)
     store.put("kept", b"old")
     minio.freeze()
     try:

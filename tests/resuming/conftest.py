@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -9,3 +11,9 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def no_fsync(monkeypatch):
+    """A killed process loses nothing without it, and these tests write thousands of records. See test_store.py."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
