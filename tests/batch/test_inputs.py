@@ -269,7 +269,7 @@ def test_an_array_is_split_alike_wherever_its_chunks_end(prompts, chunk):
     values = [{"prompt": prompt} if len(prompt) % 2 else prompt for prompt in prompts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "CHUNK", chunk)
-        records = list(json_files.array_records(io.StringIO(json.dumps(values, indent=1))))
+        records = list(json_files.array_rows(io.StringIO(json.dumps(values, indent=1))))
     assert [json.loads(record.content) for record in records] == values
 
 
@@ -330,3 +330,17 @@ def test_batch_files_need_neither_torch_nor_ray():
     code = "import sys, rayresume.entrypoints.batch.inputs, rayresume.entrypoints.batch.outputs; "
     code += "assert not {'torch', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("prompt", ["Привет", "一二三"])
+def test_utf_16_that_shows_no_byte_order_needs_its_encoding(read, prompt):
+    data = f"{prompt}\nb\n".encode("utf-16-le")
+    with pytest.raises(UsageError, match="give its encoding, such as utf-16-le"):
+        read("in.txt", data)
+    assert outcomes(read("in.txt", data, encoding="utf-16-le")) == [Request(prompt, 0), Request("b", 1)]
+    assert outcomes(read("in.txt", "Привет".encode("utf-16-le"), encoding="utf-16")) == [Request("Привет", 0)]
+
+
+def test_a_byte_order_mark_overrules_the_given_encoding(read):
+    for saved, named in (("utf-8-sig", "cp1252"), ("utf-16", "utf-8"), ("utf-16-be", "utf-16")):
+        assert outcomes(read("in.jsonl", JSONL.encode(saved), encoding=named)) == REQUESTS

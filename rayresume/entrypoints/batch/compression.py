@@ -1,8 +1,7 @@
-"""Compressed streams: recognised by their first bytes, and written without a name or a time."""
+"""Compressed streams. They are written without a name or a time, so the same content gives the same bytes."""
 
 import bz2
 import gzip
-import io
 import lzma
 import zipfile
 from collections.abc import Iterator
@@ -10,17 +9,26 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any
 
+import filetype
+
 from rayresume.errors import UsageError
 
-SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip", ".zst": "zstd", ".lz4": "lz4"}
-MAGIC = {
-    b"\x1f\x8b": "gzip",
-    **{b"BZh%d1AY" % level: "bz2" for level in range(1, 10)},
-    b"\xfd7zXZ\0": "xz",
-    b"PK\3\4": "zip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\4\x22\x4d\x18": "lz4",
+
+def _arrow(stream: IO[bytes], mode: str, codec: str) -> Any:
+    import pyarrow
+
+    return (pyarrow.CompressedInputStream if mode == "rb" else pyarrow.CompressedOutputStream)(stream, codec)
+
+
+OPENERS: dict[str, Any] = {
+    "gz": lambda stream, mode: gzip.GzipFile("", mode, 6, stream, mtime=0),
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda stream, mode: _arrow(stream, mode, "zstd"),
+    "lz4": lambda stream, mode: _arrow(stream, mode, "lz4"),
 }
+SUFFIXES = {f".{name}": name for name in (*OPENERS, "zip")} | {".gzip": "gz"}
+DOCUMENTS = ("xlsx", "xls", "ods", "docx", "doc", "odt")
 
 
 def split_name(name: str) -> tuple[str, str | None]:
@@ -30,29 +38,18 @@ def split_name(name: str) -> tuple[str, str | None]:
     return PurePosixPath(path.stem).suffix if compression else path.suffix, compression
 
 
-def decompressed(stream: "io.BufferedReader[Any]") -> Any:
-    head = stream.peek(8)
-    match next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None):
-        case None:
-            return stream
-        case "gzip":
-            return gzip.GzipFile(fileobj=stream)
-        case "bz2":
-            return bz2.BZ2File(stream)
-        case "xz":
-            return lzma.LZMAFile(stream)
-        case "zip":
-            return _only_member(zipfile.ZipFile(stream))
-        case kind:
-            import pyarrow
-
-            return io.BufferedReader(pyarrow.CompressedInputStream(stream, kind))
+def decompressed(stream: IO[bytes]) -> Any:
+    """The content decides the compression, whatever the file's name."""
+    kind = filetype.guess_extension(stream)
+    if kind == "zip" or kind in DOCUMENTS:
+        return _only_member(stream, kind)
+    return OPENERS[kind](stream, "rb") if kind in OPENERS else stream
 
 
-def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
-    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
-    if {"[Content_Types].xml", "mimetype"} & set(names):
+def _only_member(stream: IO[bytes], kind: str) -> IO[bytes]:
+    if kind in DOCUMENTS or "[Content_Types].xml" in (archive := zipfile.ZipFile(stream)).namelist():
         raise UsageError("it is a spreadsheet or a document. Save it as CSV")
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if len(names) != 1:
         raise UsageError(f"it is a zip archive of {len(names)} files, and must hold one")
     try:
@@ -69,21 +66,5 @@ def compressing(stream: IO[bytes], compression: str | None, member: str) -> Iter
         with zipfile.ZipFile(stream, "w") as archive, archive.open(info, "w", force_zip64=True) as inner:
             yield inner
     else:
-        with _compressor(stream, compression) as outer:
+        with OPENERS[compression](stream, "wb") if compression else stream as outer:
             yield outer
-
-
-def _compressor(stream: IO[bytes], compression: str | None) -> Any:
-    match compression:
-        case None:
-            return stream
-        case "gzip":
-            return gzip.GzipFile("", "wb", 6, stream, mtime=0)
-        case "bz2":
-            return bz2.BZ2File(stream, "wb")
-        case "xz":
-            return lzma.LZMAFile(stream, "wb")
-        case _:
-            import pyarrow
-
-            return pyarrow.CompressedOutputStream(stream, compression)

@@ -1,4 +1,4 @@
-"""A run's results as output rows. Needs neither torch nor Ray, unless a row has to spell out its tokens."""
+"""A run's results as output rows. Needs neither torch nor Ray, unless a row needs the text of its tokens."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from rayresume.storage.urls import local_path
 log = logging.getLogger("rayresume")
 
 
-def provenance(location: str, format: str | None, encoding: str | None, options: Json) -> Json:
+def describe_input(location: str, format: str | None, encoding: str | None, options: Json) -> Json:
     """What run.json says of a batch job, so that `export` can read its input the same way."""
     path = local_path(location)
     where = public_url(location) if path is None else str(path)
@@ -40,8 +40,8 @@ def answers(
     rows = file.rows()
     for record in records:
         row, result = next(row for row in rows if row.index == record["request"]), result_of(record)
-        spells = row.call is not None and (row.call.echo or result.logprobs is not None)
-        yield answer(row, result, fields["model"], vocabulary() if spells else None)
+        needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
+        yield answer(row, result, fields["model"], vocabulary() if needs_tokens else None)
 
 
 def export(store: Store, output: str, location: str | None, storage_options: dict[str, Any] | None) -> tuple[int, int]:
@@ -71,7 +71,7 @@ def _input(fields: Json, location: str | None, storage_options: dict[str, Any] |
     how = {"format": batch["format"], "encoding": batch["encoding"], "job_options": batch["options"]}
     try:
         if not location and (path := local_path(batch["input"])) and not path.is_file():
-            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening one could wait for ever
+            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
         file = Input(location or batch["input"], storage_options=storage_options, **how)
         if file.digest != fields["identity"]["inputs"]:
             file.close()

@@ -1,6 +1,7 @@
 """Which format an input has, and so how to split it into rows and parse one."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import IO, Any
 
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch import json_files, tables
-from rayresume.entrypoints.batch.text import Record, check_decoded, filled_lines, open_text
+from rayresume.entrypoints.batch.text import RawRow, check_decoded, filled_lines, open_text
 from rayresume.errors import UsageError
 
 FORMATS = {
@@ -18,31 +19,33 @@ FORMATS = {
 }
 HEAD = 2**18
 PARQUET = b"PAR1"
+# A NUL in or right after the first line, or the line break of UTF-16 read in the wrong byte order.
+NOT_TEXT = re.compile(r"[^\n]{0,63}(\0|\n\0[^\0])|[^\n]*\u0a00")
 
 
 @dataclass(frozen=True)
-class Reader:
-    layout: str  # what, besides the records, decides their meaning
-    records: Callable[[IO[bytes]], Iterator[Record]]
-    fields: Callable[[Any], Json]  # from a record's content
+class FormatReader:
+    layout: str  # the format and the columns, for the digest
+    split: Callable[[IO[bytes]], Iterator[RawRow]]
+    fields: Callable[[Any], Json]  # parses a raw row's content
     is_table: bool = False
 
 
-def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: str | None) -> Reader:
+def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: str | None) -> FormatReader:
     start = stream.read(HEAD)
     named = format or FORMATS.get(suffix)
     if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
         tables.check_columns(tables.parquet_names(stream))
-        return Reader("parquet", tables.parquet_records, tables.without_nulls, is_table=True)
+        return FormatReader("parquet", tables.parquet_rows, tables.without_nulls, is_table=True)
 
     def text(stream: IO[bytes]) -> IO[str]:
-        return open_text(stream, start[:4096], encoding)
+        return open_text(stream, start, encoding)
 
     head = text(io.BytesIO(start)).read()
     if not head.strip() and len(start) < HEAD:
         raise UsageError("it is empty")
-    if "\0" in head[:64].partition("\n")[0]:
-        raise UsageError("it is not text. If it is, give its encoding")
+    if NOT_TEXT.match(head):
+        raise UsageError("it is not text. If it is, give its encoding, such as utf-16-le")
     if not format and named in (None, "text"):
         apparent = _apparent_format(head, strictly=bool(named))
         if named and apparent != named:
@@ -50,26 +53,26 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         named = apparent
 
     if named == "text":
-        return Reader("text", lambda stream: filled_lines(text(stream)), _line)
+        return FormatReader("text", lambda stream: filled_lines(text(stream)), _line)
     if named in ("json", "jsonl"):
         if json_files.is_lines(head):
-            return Reader("json", lambda stream: json_files.line_records(text(stream)), _object)
-        return Reader("json", lambda stream: json_files.array_records(text(stream)), _element)
+            return FormatReader("json", lambda stream: json_files.line_rows(text(stream)), _object)
+        return FormatReader("json", lambda stream: json_files.array_rows(text(stream)), _element)
     header = tables.find_header(head)
     if header is None:
         first = head.strip().partition("\n")[0]
         raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
     tables.check_columns(header.names)
-    return Reader(
+    return FormatReader(
         f"table of {header.columns}",
-        lambda stream: tables.csv_records(text(stream), header),
+        lambda stream: tables.csv_rows(text(stream), header),
         lambda cells: tables.csv_fields(cells, header),
         is_table=True,
     )
 
 
 def _apparent_format(head: str, strictly: bool) -> str:
-    """`strictly` wants evidence that a list of prompts is unlikely to give by chance."""
+    """The format that the content suggests. With `strictly`, only clear signs count, as the name says text."""
     first = head.lstrip().partition("\n")[0]
     with suppress(UsageError):
         if tables.PROMPT_COLUMNS & _object(first).keys():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.export import answers, provenance
+from rayresume.entrypoints.batch.export import answers, describe_input
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.call import Call, CallSpec
@@ -39,7 +39,7 @@ def run_batch(
     if target:
         target.check(location)
     with Input(location, format=format, encoding=encoding, storage_options=storage, job_options=options) as file:
-        about = {"batch": provenance(location, format, encoding, options)}
+        about = {"batch": describe_input(location, format, encoding, options)}
         with Call(driver, CallSpec(options, file.digest, file.count, run_dir, take_over, about=about)) as call:
             run = call.run
             _check_defaults(file, run.fields["batch"]["options"], options)
@@ -65,6 +65,6 @@ def _admissions(call: Call, file: Input) -> Iterator[Admission]:
 
 
 def _check_defaults(file: Input, first: Json, now: Json) -> None:
-    """Naming an option displaces OpenAI's default for it, even with a value that leaves the identity as it was."""
+    """An option given at our default leaves the run's identity unchanged, but still overrides OpenAI's default."""
     if (changed := sorted(first.keys() ^ now.keys())) and next(file.rows()).is_openai:
         raise UsageError(f"This run began with other options. Changed: {', '.join(changed)}. Change that back.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, Record, check_decoded, filled_lines
+from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow, check_decoded, filled_lines
 from rayresume.errors import UsageError
 
 MAX_DEPTH = 32
@@ -72,7 +72,7 @@ def salvage_id(text: str) -> str | int | None:
 
 
 def is_lines(head: str) -> bool:
-    """Whether a JSON file that starts with `head` has a row on each line. Its name often says otherwise."""
+    """Whether a JSON file that starts with `head` has a row on each line. The suffix is often wrong."""
     if not (start := FIRST_VALUE.search(head)):
         return True
     head = head[start.start() :]
@@ -82,13 +82,13 @@ def is_lines(head: str) -> bool:
     return first.rstrip().endswith("]") and first.count("[") == first.count("]") and bool(rest.strip())
 
 
-def line_records(text: IO[str]) -> Iterator[Record]:
+def line_rows(text: IO[str]) -> Iterator[RawRow]:
     for number, line, problem in filled_lines(text):
-        yield Record(number, line.strip().removesuffix(","), problem)
+        yield RawRow(number, line.strip().removesuffix(","), problem)
 
 
-def array_records(text: IO[str]) -> Iterator[Record]:
-    scanner, opened = _Scanner(text), None
+def array_rows(text: IO[str]) -> Iterator[RawRow]:
+    scanner, opened = _JsonScanner(text), None
     while first := scanner.next_character():
         if first == ("]" if opened else "["):
             opened = None if opened else scanner.line
@@ -101,8 +101,8 @@ def array_records(text: IO[str]) -> Iterator[Record]:
         raise UsageError(f"the JSON array that opens on line {opened} never closes, so the file may be cut off")
 
 
-class _Scanner:
-    """Finds where JSON values end, holding one at a time."""
+class _JsonScanner:
+    """Finds where each JSON value ends, even a damaged one. Holds one value at a time."""
 
     def __init__(self, text: IO[str]) -> None:
         self.text, self.chunk, self.at, self.line = text, "", 0, 1
@@ -126,17 +126,17 @@ class _Scanner:
             if self.at < len(self.chunk) or not self.refill():
                 return self.chunk[self.at : self.at + 1]
 
-    def value(self) -> Record:
+    def value(self) -> RawRow:
         line = self.line
         if self.chunk[self.at] in '{["':
             with suppress(ValueError, RecursionError):  # it is damaged, or goes on in the next chunk
-                return Record(line, self.take(_SKIPPER.raw_decode(self.chunk, self.at)[1]))
+                return RawRow(line, self.take(_SKIPPER.raw_decode(self.chunk, self.at)[1]))
         parts, size = [], 0
         for part in self._parts(line):
             size += len(part)
             if size <= MAX_ROW:
                 parts.append(part)
-        return Record(line, "".join(parts)) if size <= MAX_ROW else Record(line, parts[0], TOO_LONG)
+        return RawRow(line, "".join(parts)) if size <= MAX_ROW else RawRow(line, parts[0], TOO_LONG)
 
     def _parts(self, line: int) -> Iterator[str]:
         depth, quoted = 0, False

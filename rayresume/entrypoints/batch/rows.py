@@ -22,7 +22,7 @@ class Row:
 
     index: int
     line: int  # from 1; in Parquet, the row's number
-    id: str | int | None  # None where a damaged row hides it
+    id: str | int | None  # None if the row is too damaged to show it
     is_openai: bool
     request: Request | None = None
     error: str | None = None
@@ -36,7 +36,7 @@ def is_openai(fields: Json) -> bool:
 def id_of(fields: Json) -> str | int | None:
     name = "custom_id" if "custom_id" in fields and ("id" not in fields or is_openai(fields)) else "id"
     id = fields.get(name)
-    if isinstance(id, float) and id.is_integer() and abs(id) < 2**53:  # a data frame's integers, if one is missing
+    if isinstance(id, float) and id.is_integer() and abs(id) < 2**53:  # pandas writes 7.0 if any id is missing
         return int(id)
     if id is None or (type(id) is int and abs(id) < 2**63):
         return id

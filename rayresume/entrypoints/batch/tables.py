@@ -15,7 +15,7 @@ from rayresume.core.fields import OPTION_NAMES, invalid, suggestion
 from rayresume.core.options import Options
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch import json_files
-from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, Record, check_decoded, lines
+from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow, check_decoded, lines
 from rayresume.errors import UsageError
 
 log = logging.getLogger("rayresume")
@@ -59,7 +59,7 @@ def check_columns(names: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     line: int
     names: list[str]
     delimiter: str
@@ -67,7 +67,7 @@ class Header:
     columns: dict[int, str]
 
 
-def find_header(head: str) -> Header | None:
+def find_header(head: str) -> TableHeader | None:
     """The line and the delimiter that name most of our columns. A title or notes may come first."""
     found = []
     for number, line in enumerate(head.split("\n")[:HEADER_LINES], 1):
@@ -76,15 +76,15 @@ def find_header(head: str) -> Header | None:
                 names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 if PROMPT_COLUMNS & set((columns := _columns(names)).values()):
                     spaced = delimiter != "\t" and line.count(delimiter + " ") == len(names) - 1 > 0
-                    found.append(Header(number, names, delimiter, spaced, columns))
+                    found.append(TableHeader(number, names, delimiter, spaced, columns))
     return max(found, key=lambda header: len(header.columns), default=None)
 
 
-def csv_records(text: IO[str], header: Header) -> Iterator[Record]:
+def csv_rows(text: IO[str], header: TableHeader) -> Iterator[RawRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     source = (record for record in lines(text) if record.line > header.line)
-    taken: list[Record] = []  # the lines of the row being read
-    returned: deque[Record] = deque()
+    taken: list[RawRow] = []  # the lines of the row being read
+    returned: deque[RawRow] = deque()
 
     def feed() -> Iterator[str]:
         size = 0
@@ -99,7 +99,7 @@ def csv_records(text: IO[str], header: Header) -> Iterator[Record]:
         try:
             for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
                 if "".join(cells).strip().strip("\x1a") and cells != header.names:
-                    yield Record(taken[0].line, cells, taken[0].problem)
+                    yield RawRow(taken[0].line, cells, taken[0].problem)
                 taken.clear()
             return
         except csv.Error:
@@ -108,12 +108,12 @@ def csv_records(text: IO[str], header: Header) -> Iterator[Record]:
             taken.clear()
             returned.extendleft(reversed(rest))
             if header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
-                yield Record(first.line, first.content.removesuffix("\n").split(header.delimiter))
+                yield RawRow(first.line, first.content.removesuffix("\n").split(header.delimiter))
             else:
-                yield Record(first.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
+                yield RawRow(first.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
 
 
-def csv_fields(cells: list[str], header: Header) -> Json:
+def csv_fields(cells: list[str], header: TableHeader) -> Json:
     width = max(place for place, name in enumerate(header.names) if name.strip()) + 1
     if "".join(cells[width:]).strip():
         raise UsageError(f"The row has more cells than the header. Put quotes around text with a {header.delimiter!r}.")
@@ -149,10 +149,10 @@ def parquet_names(stream: IO[bytes]) -> list[str]:
     return ParquetFile(stream).schema_arrow.names
 
 
-def parquet_records(stream: IO[bytes]) -> Iterator[Record]:
+def parquet_rows(stream: IO[bytes]) -> Iterator[RawRow]:
     from pyarrow.parquet import ParquetFile
 
-    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # or a row group is read whole
+    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
     names = file.schema_arrow.names
     columns = {names[place]: name for place, name in _columns(names).items()}
     number = 0
@@ -161,11 +161,11 @@ def parquet_records(stream: IO[bytes]) -> Iterator[Record]:
             number += 1
             fields = {columns[name]: value for name, value in row.items()}
             too_long = batch.get_total_buffer_size() > MAX_ROW and len(repr(fields)) > MAX_ROW
-            yield Record(number, {}, TOO_LONG) if too_long else Record(number, fields)
+            yield RawRow(number, {}, TOO_LONG) if too_long else RawRow(number, fields)
 
 
 def without_nulls(value: Any) -> Any:
-    """A Parquet column gives every row the fields that any row has."""
+    """Drop nulls: Parquet fills in a null for each field that only other rows have."""
     if isinstance(value, dict):
         present = ((name, without_nulls(item)) for name, item in value.items())
         return {name: item for name, item in present if item is not None}

@@ -1,7 +1,8 @@
-"""Bytes to lines of text, however they were saved, in bounded memory."""
+"""Lines of text, read in bounded memory."""
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -10,19 +11,13 @@ from rayresume.errors import UsageError
 MAX_ROW = 2**23  # characters
 TOO_LONG = f"The row is longer than the limit of {MAX_ROW:,} characters."
 BOM = "\ufeff"
-# UTF-32's marks come first, as one begins with UTF-16's.
-MARKS = {
-    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
-    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 # Bytes that don't decode become a lone surrogate, so that they spoil only their own row.
 UNDECODABLE = "\udcff"
 codecs.register_error("rayresume-mark", lambda error: (UNDECODABLE, getattr(error, "end")))  # noqa: B009
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A row as the file has it, not yet parsed."""
 
     line: int
@@ -31,16 +26,16 @@ class Record(NamedTuple):
 
 
 def open_text(stream: IO[bytes], head: bytes, encoding: str | None) -> IO[str]:
-    """LF, CRLF and CR end a line. U+2028 and its kin do not."""
-    marked = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
-    if not marked and encoding in (None, "utf-16"):
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if encoding or max(even, odd) > max(len(head) // 8, 4 * min(even, odd)):
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-    return io.TextIOWrapper(stream, marked or encoding or "utf-8", "rayresume-mark")
+    """`head` is the stream's first bytes. LF, CRLF and CR end a line; U+2028 and similar characters do not."""
+    detected = json.detect_encoding(head)
+    if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # a BOM overrules the given encoding
+        encoding = detected
+    elif encoding == "utf-16":  # Python refuses this one without a BOM
+        encoding = detected if detected == "utf-16-be" else "utf-16-le"
+    return io.TextIOWrapper(stream, encoding, "rayresume-mark")
 
 
-def lines(text: IO[str]) -> Iterator[Record]:
+def lines(text: IO[str]) -> Iterator[RawRow]:
     """Every line, with its line break."""
     number = 0
     while line := text.readline(MAX_ROW + 1):
@@ -48,15 +43,15 @@ def lines(text: IO[str]) -> Iterator[Record]:
         if len(line) > MAX_ROW and line[-1] != "\n":
             while (rest := text.readline(2**20)) and rest[-1] != "\n":
                 pass
-            yield Record(number, line[:1000], TOO_LONG)
+            yield RawRow(number, line[:1000], TOO_LONG)
         else:
-            yield Record(number, line.lstrip(BOM))  # files joined with `cat` keep their marks
+            yield RawRow(number, line.lstrip(BOM))  # files joined with `cat` have a BOM in the middle
 
 
-def filled_lines(text: IO[str]) -> Iterator[Record]:
+def filled_lines(text: IO[str]) -> Iterator[RawRow]:
     for number, line, problem in lines(text):
         if problem or line.strip().strip("\0\x1a"):
-            yield Record(number, line.removesuffix("\n"), problem)
+            yield RawRow(number, line.removesuffix("\n"), problem)
 
 
 def check_decoded(text: str) -> str:

@@ -28,7 +28,7 @@ def run(
     """Answer each row of a file. The same command resumes."""
     if run_dir is None and output is None:
         raise UsageError("The results need a place: give --run-dir, --output or both.")
-    # The driver does the same, but only while it has stages.
+    # The driver handles SIGTERM only while it has stages. This covers the time before and after.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ResumableError.exit_code))
 
     from rayresume.entrypoints.batch.job import run_batch
@@ -37,7 +37,7 @@ def run(
     from rayresume.storage.names import public_url
 
     with contextlib.closing(Driver(model, settle(settings))) as driver:
-        tally = run_batch(
+        totals = run_batch(
             driver,
             input,
             options,
@@ -47,11 +47,11 @@ def run(
             format=format,
             encoding=encoding,
         )
-    summary = f"Done: {tally.rows:,} rows, {tally.failed:,} failed, {tally.tokens:,} tokens."
+    summary = f"Done: {totals.rows:,} rows, {totals.failed:,} failed, {totals.tokens:,} tokens."
     if output is None:
-        summary += f" The results are in the run directory: rayresume export {shlex.quote(tally.url)} -o results.jsonl"
+        summary += f" The results are in the run directory: rayresume export {shlex.quote(totals.url)} -o results.jsonl"
     elif output != "-":
         summary += f" Wrote {public_url(output)}."
     print(f"rayresume: {summary}", file=sys.stderr)
-    if tally.failed:
+    if totals.failed:
         raise Exit(SOME_FAILED)
