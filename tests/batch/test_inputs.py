@@ -344,3 +344,27 @@ def test_utf_16_that_shows_no_byte_order_needs_its_encoding(read, prompt):
 def test_a_byte_order_mark_overrules_the_given_encoding(read):
     for saved, named in (("utf-8-sig", "cp1252"), ("utf-16", "utf-8"), ("utf-16-be", "utf-16")):
         assert outcomes(read("in.jsonl", JSONL.encode(saved), encoding=named)) == REQUESTS
+
+
+# Each digest is what release 0.1.0 computed. A run that it began resumes only while these stay the same.
+RELEASED_DIGESTS = [
+    ("in.jsonl", JSONL.encode() + b'{"id": "torn\r\n{"prompt": "caf\xe9"},\r\n', "a57c73390da85cdbfa79b87395325c22"),
+    ("in.json", TEXTS["array.json"].replace("\n", "\r\n").encode("utf-16"), "6f3d98f1ec1a62cd23d6143cad052f33"),
+    ("in.csv", TEXTS["titled.CSV"].encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
+    (
+        "in.csv",
+        b'ID;prompt;x\r\n1;"a\nb";\r\n;;\r\nID;prompt;x\r\n2;"stray\r\n3;caf\xe9\r\n',
+        "c4d33acb0f7c501d3368e8dd982319f6",
+    ),
+    ("in.csv", b'prompt\r\nHello, world\r\n\r\n"Well" she said\r\n', "2d2a9a65a6c11f8a764a2dddeb37fb6d"),
+    ("in.tsv", TEXTS["in.tsv"].encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
+    ("in.txt", b"one \r\n\r\ntwo", "282b9819e20872e9486a8d9486073b59"),
+    ("in.parquet", parquet(ROWS), "cd1d139269456abbc351a83b574c289e"),
+]
+
+
+def test_digests_are_those_of_the_last_release(tmp_path):
+    for name, data, digest in RELEASED_DIGESTS:
+        (tmp_path / name).write_bytes(data)
+        with Input(tmp_path / name) as source:
+            assert source.digest == digest, data
