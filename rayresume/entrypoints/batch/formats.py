@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch import json_files, tables
+from rayresume.entrypoints.batch import csv_files, json_files, tables
 from rayresume.entrypoints.batch.text import RawRow, check_decoded, filled_lines, open_text
 from rayresume.errors import UsageError
 
@@ -58,15 +58,15 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         if json_files.is_lines(head):
             return FormatReader("json", lambda stream: json_files.line_rows(text(stream)), _object)
         return FormatReader("json", lambda stream: json_files.array_rows(text(stream)), _element)
-    header = tables.find_header(head)
+    header = csv_files.find_header(head)
     if header is None:
         first = head.strip().partition("\n")[0]
         raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
     tables.check_columns(header.names)
     return FormatReader(
         f"table of {header.columns}",
-        lambda stream: tables.csv_rows(text(stream), header),
-        lambda cells: tables.csv_fields(cells, header),
+        lambda stream: csv_files.csv_rows(text(stream), header),
+        lambda cells: csv_files.csv_fields(cells, header),
         is_table=True,
     )
 
@@ -79,7 +79,7 @@ def _apparent_format(head: str, strictly: bool) -> str:
             return "jsonl"
     if not strictly and first.startswith(("{", "[")):
         return "json"
-    header = tables.find_header(first if strictly else head)
+    header = csv_files.find_header(first if strictly else head)
     if header and (len(header.columns) > 1 or (not strictly and header.names == [first])):
         return "tsv" if header.delimiter == "\t" else "csv"
     return "text"

@@ -1,28 +1,21 @@
-"""Rows from CSV, TSV and Parquet."""
+"""What a table's columns and cells mean, and rows from Parquet."""
 
-import csv
 import logging
 import math
 import re
 import unicodedata
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import IO, Any
 
 from rayresume.core.fields import OPTION_NAMES, invalid, suggestion
 from rayresume.core.options import Options
-from rayresume.core.request import Json
 from rayresume.entrypoints.batch import json_files
-from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow, check_decoded, lines
+from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
 from rayresume.errors import UsageError
 
 log = logging.getLogger("rayresume")
 
 PROMPT_COLUMNS = {"prompt", "messages", "body"}
-HEADER_LINES = 50
-NO_DELIMITER = "\x1f"
 REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}
 MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-"}  # how tools write an empty cell
 DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -33,7 +26,7 @@ def _normal(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip("#\"'").strip().lower())
 
 
-def _columns(names: Sequence[str]) -> dict[int, str]:
+def known_columns(names: Sequence[str]) -> dict[int, str]:
     """The fields that we read, by position."""
     normal = [_normal(name) for name in names]
     wrapped = "body" in normal and not {"prompt", "messages"} & set(normal)
@@ -44,7 +37,7 @@ def _columns(names: Sequence[str]) -> dict[int, str]:
 
 
 def check_columns(names: Sequence[str]) -> None:
-    used = _columns(names)
+    used = known_columns(names)
     if not PROMPT_COLUMNS & set(used.values()):
         raise UsageError(f"it has no column named prompt or messages, only {list(names)!r:.200}")
     for name in used.values():
@@ -56,69 +49,6 @@ def check_columns(names: Sequence[str]) -> None:
             raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
     if others:
         log.warning("Ignoring the input's columns %.200s.", ", ".join(map(repr, others)))
-
-
-@dataclass(frozen=True)
-class TableHeader:
-    line: int
-    names: list[str]
-    delimiter: str
-    spaced: bool  # a space follows each delimiter
-    columns: dict[int, str]
-
-
-def find_header(head: str) -> TableHeader | None:
-    """The line and the delimiter that name most of our columns. A title or notes may come first."""
-    found = []
-    for number, line in enumerate(head.split("\n")[:HEADER_LINES], 1):
-        for delimiter in (NO_DELIMITER, *",;\t|"):
-            with suppress(csv.Error):
-                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if PROMPT_COLUMNS & set((columns := _columns(names)).values()):
-                    spaced = delimiter != "\t" and line.count(delimiter + " ") == len(names) - 1 > 0
-                    found.append(TableHeader(number, names, delimiter, spaced, columns))
-    return max(found, key=lambda header: len(header.columns), default=None)
-
-
-def csv_rows(text: IO[str], header: TableHeader) -> Iterator[RawRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    source = (record for record in lines(text) if record.line > header.line)
-    taken: list[RawRow] = []  # the lines of the row being read
-    returned: deque[RawRow] = deque()
-
-    def feed() -> Iterator[str]:
-        size = 0
-        while record := returned.popleft() if returned else next(source, None):
-            size = len(record.content) + (size if taken else 0)
-            taken.append(record)
-            if len(taken) > 1 and (record.problem or size > MAX_ROW):
-                raise UsageError(f"the quoted cell on line {taken[0].line} runs on for over {MAX_ROW:,} characters")
-            yield "-" if record.problem else record.content
-
-    while True:
-        try:
-            for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
-                if "".join(cells).strip().strip("\x1a") and cells != header.names:
-                    yield RawRow(taken[0].line, cells, taken[0].problem)
-                taken.clear()
-            return
-        except csv.Error:
-            # A stray quote spoils one line, and must not swallow the rows after it.
-            first, *rest = taken
-            taken.clear()
-            returned.extendleft(reversed(rest))
-            if header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
-                yield RawRow(first.line, first.content.removesuffix("\n").split(header.delimiter))
-            else:
-                yield RawRow(first.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
-
-
-def csv_fields(cells: list[str], header: TableHeader) -> Json:
-    width = max(place for place, name in enumerate(header.names) if name.strip()) + 1
-    if "".join(cells[width:]).strip():
-        raise UsageError(f"The row has more cells than the header. Put quotes around text with a {header.delimiter!r}.")
-    fields = {name: check_decoded(cells[place]) for place, name in header.columns.items() if place < len(cells)}
-    return {name: cell for name, cell in fields.items() if cell.strip() or (cell and name == "stop")}
 
 
 def typed(name: str, cell: Any) -> Any:
@@ -154,7 +84,7 @@ def parquet_rows(stream: IO[bytes]) -> Iterator[RawRow]:
 
     file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
     names = file.schema_arrow.names
-    columns = {names[place]: name for place, name in _columns(names).items()}
+    columns = {names[place]: name for place, name in known_columns(names).items()}
     number = 0
     for batch in file.iter_batches(batch_size=128, columns=list(columns), use_threads=False):
         for row in batch.to_pylist(maps_as_pydicts="lossy"):
