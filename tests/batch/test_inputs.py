@@ -106,7 +106,10 @@ SAVINGS = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_files_as_people_save_them(read, name):
     for saving, save in SAVINGS.items():
-        assert outcomes(read(name, save(TEXTS[name]))) == REQUESTS, saving
+        expected = REQUESTS
+        if "then\nstop" in TEXTS[name] and saving in ("crlf", "cr"):  # the break inside a quoted cell changes too
+            expected = [Request(**ROWS[0] | {"prompt": save(ROWS[0]["prompt"]).decode()}), REQUESTS[1]]
+        assert outcomes(read(name, save(TEXTS[name]))) == expected, saving
 
 
 def test_every_compression_is_recognised_without_its_name(read):
@@ -135,8 +138,7 @@ def test_tables_hold_messages_token_ids_and_lists(read, caplog):
     text = 'messages\tstop\tdo_sample\n[{"role": "User", "content": "Hi"}]\t["a", "b"]\tTRUE\n'
     assert outcomes(read("in.tsv", text)) == [Request(chat[:1], 0, stop=["a", "b"], do_sample=True)]
     one_column = 'prompt\nHello, world\n"Quoted, too"\n"Well" she said\n'
-    prompts = [row.request.prompt for row in read("in.csv", one_column)]
-    assert prompts == ["Hello, world", "Quoted, too", '"Well" she said']
+    assert prompts(read("in.csv", one_column)) == ["Hello, world", "Quoted, too", '"Well" she said']
 
 
 BAD_JSON = {
@@ -265,8 +267,8 @@ def test_a_file_that_cannot_be_read_through_is_refused_with_the_cause(read, name
 
 @settings(max_examples=40)
 @given(st.lists(st.text('\\"[]{}, \na', max_size=9), min_size=1, max_size=5), st.integers(1, 9))
-def test_an_array_is_split_alike_wherever_its_chunks_end(prompts, chunk):
-    values = [{"prompt": prompt} if len(prompt) % 2 else prompt for prompt in prompts]
+def test_an_array_is_split_alike_wherever_its_chunks_end(texts, chunk):
+    values = [{"prompt": prompt} if len(prompt) % 2 else prompt for prompt in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "CHUNK", chunk)
         records = list(json_files.array_rows(io.StringIO(json.dumps(values, indent=1))))
@@ -368,3 +370,12 @@ def test_digests_are_those_of_the_last_release(tmp_path):
         (tmp_path / name).write_bytes(data)
         with Input(tmp_path / name) as source:
             assert source.digest == digest, data
+
+
+def prompts(rows):
+    return [row.error or row.request.prompt for row in rows]
+
+
+def test_line_breaks_inside_a_quoted_cell_are_kept(read):
+    rows = read("in.csv", 'id,prompt\r\n1,"a\r\nb\rc\nd"\r\n2,e\r\n')
+    assert prompts(rows) == ["a\r\nb\rc\nd", "e"] and [row.line for row in rows] == [2, 6]

@@ -66,7 +66,7 @@ def csv_rows(text: IO[str], header: TableHeader) -> Iterator[RawRow]:
             taken.clear()
             returned.extendleft(reversed(rest))
             if header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
-                yield RawRow(first.line, first.content.removesuffix("\n").split(header.delimiter))
+                yield RawRow(first.line, first.content.rstrip("\r\n").split(header.delimiter))
             else:
                 yield RawRow(first.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
 

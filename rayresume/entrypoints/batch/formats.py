@@ -38,8 +38,8 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         tables.check_columns(tables.parquet_names(stream))
         return FormatReader("parquet", tables.parquet_rows, tables.without_nulls, is_table=True)
 
-    def text(stream: IO[bytes]) -> IO[str]:
-        return open_text(stream, start, encoding)
+    def text(stream: IO[bytes], newline: str | None = None) -> IO[str]:
+        return open_text(stream, start, encoding, newline)
 
     head = text(io.BytesIO(start)).read()
     if not head.strip() and len(start) < HEAD:
@@ -65,7 +65,7 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
     tables.check_columns(header.names)
     return FormatReader(
         f"table of {header.columns}",
-        lambda stream: csv_files.csv_rows(text(stream), header),
+        lambda stream: csv_files.csv_rows(text(stream, newline=""), header),
         lambda cells: csv_files.csv_fields(cells, header),
         is_table=True,
     )

@@ -25,24 +25,25 @@ class RawRow(NamedTuple):
     problem: str | None = None
 
 
-def open_text(stream: IO[bytes], head: bytes, encoding: str | None) -> IO[str]:
+def open_text(stream: IO[bytes], head: bytes, encoding: str | None, newline: str | None) -> IO[str]:
     """`head` is the stream's first bytes. LF, CRLF and CR end a line; U+2028 and similar characters do not."""
     detected = json.detect_encoding(head)
     if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # a BOM overrules the given encoding
         encoding = detected
     elif encoding == "utf-16":  # Python refuses this one without a BOM
         encoding = detected if detected == "utf-16-be" else "utf-16-le"
-    return io.TextIOWrapper(stream, encoding, "rayresume-mark")
+    return io.TextIOWrapper(stream, encoding, "rayresume-mark", newline)
 
 
 def lines(text: IO[str]) -> Iterator[RawRow]:
     """Every line, with its line break."""
     number = 0
-    while line := text.readline(MAX_ROW + 1):
+    while line := text.readline(MAX_ROW + 2):
         number += 1
-        if len(line) > MAX_ROW and line[-1] != "\n":
-            while (rest := text.readline(2**20)) and rest[-1] != "\n":
-                pass
+        if len(line.rstrip("\r\n")) > MAX_ROW:
+            rest = line
+            while rest and rest[-1] not in "\r\n":
+                rest = text.readline(2**20)
             yield RawRow(number, line[:1000], TOO_LONG)
         else:
             yield RawRow(number, line.lstrip(BOM))  # files joined with `cat` have a BOM in the middle
