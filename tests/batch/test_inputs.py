@@ -10,6 +10,7 @@ import sys
 import threading
 import tracemalloc
 import zipfile
+from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
@@ -379,3 +380,24 @@ def prompts(rows):
 def test_line_breaks_inside_a_quoted_cell_are_kept(read):
     rows = read("in.csv", 'id,prompt\r\n1,"a\r\nb\rc\nd"\r\n2,e\r\n')
     assert prompts(rows) == ["a\r\nb\rc\nd", "e"] and [row.line for row in rows] == [2, 6]
+
+
+@pytest.mark.parametrize("last", ["z", '"z"'])
+def test_a_stray_quote_is_one_error_row_however_much_follows(read, last):
+    cell = "x" * 100_000
+    count = MAX_ROW // len(cell) + 10
+    text = 'id,prompt\na,"stray\n' + "".join(f"{number},{cell}\n" for number in range(count)) + f"z,{last}\n"
+    first, *rest = rows = read("in.csv", text)
+    assert first.error.startswith("line 2: A quoted cell does not close") and prompts(rest) == [cell] * count + ["z"]
+    assert [row.line for row in rows] == list(range(2, count + 4))
+
+
+def test_many_stray_quotes_take_linear_work(read):
+    with mock.patch.object(csv, "reader", wraps=csv.reader) as reader:
+        rows = read("in.csv", "id,prompt\n" + 'a","b\n' * 300)  # each line closes a quote and opens another
+    assert len(rows) == 300 and all(row.error for row in rows) and reader.call_count < 10 * 300
+
+
+def test_an_overlong_quoted_cell_is_never_split_into_rows(read):
+    with pytest.raises(UsageError, match="quoted cell on line 2 runs on for over"):
+        read("in.csv", 'prompt\n"' + ("x" * 2**20 + "\n") * 9 + '"\nb')

@@ -1,15 +1,15 @@
 """Rows from CSV and TSV. A valid file reads as the `csv` module reads it, and a stray quote spoils only its own line."""
 
 import csv
-from collections import deque
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Literal
 
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch.tables import PROMPT_COLUMNS, known_columns
-from rayresume.entrypoints.batch.text import MAX_ROW, RawRow, check_decoded, lines
+from rayresume.entrypoints.batch.text import BOM, MAX_ROW, RawRow, check_decoded, lines
 from rayresume.errors import UsageError
 
 HEADER_LINES = 50
@@ -27,6 +27,7 @@ class TableHeader:
 
 def find_header(head: str) -> TableHeader | None:
     """The line and the delimiter that name most of our columns. A title or notes may come first."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 2))
     found = []
     for number, line in enumerate(head.split("\n")[:HEADER_LINES], 1):
         for delimiter in (NO_DELIMITER, *",;\t|"):
@@ -38,37 +39,72 @@ def find_header(head: str) -> TableHeader | None:
     return max(found, key=lambda header: len(header.columns), default=None)
 
 
-def csv_rows(text: IO[str], header: TableHeader) -> Iterator[RawRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    source = (record for record in lines(text) if record.line > header.line)
-    taken: list[RawRow] = []  # the lines of the row being read
-    returned: deque[RawRow] = deque()
+class CsvReader:
+    def __init__(self, header: TableHeader) -> None:
+        self.header = header
+        self._dialect = csv.reader([], delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True).dialect
 
-    def feed() -> Iterator[str]:
-        size = 0
-        while record := returned.popleft() if returned else next(source, None):
-            size = len(record.content) + (size if taken else 0)
-            taken.append(record)
-            if len(taken) > 1 and (record.problem or size > MAX_ROW):
-                raise UsageError(f"the quoted cell on line {taken[0].line} runs on for over {MAX_ROW:,} characters")
-            yield "-" if record.problem else record.content
+    def rows(self, text: IO[str]) -> Iterator[RawRow]:
+        for row in self._split(line for line in lines(text) if line.line > self.header.line):
+            if row.problem or ("".join(row.content).strip().strip("\x1a") and row.content != self.header.names):
+                yield row
 
-    while True:
-        try:
-            for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
-                if "".join(cells).strip().strip("\x1a") and cells != header.names:
-                    yield RawRow(taken[0].line, cells, taken[0].problem)
-                taken.clear()
-            return
-        except csv.Error:
-            # A stray quote spoils one line, and must not swallow the rows after it.
-            first, *rest = taken
-            taken.clear()
-            returned.extendleft(reversed(rest))
-            if header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
-                yield RawRow(first.line, first.content.rstrip("\r\n").split(header.delimiter))
+    def _split(self, source: Iterator[RawRow]) -> Iterator[RawRow]:
+        line = next(source, None)
+        while line:
+            if line.problem or self._ending(line.content.lstrip(BOM)) != "open":
+                yield self._single(line)
+                line = next(source, None)
             else:
-                yield RawRow(first.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
+                line = yield from self._open_cell(line, source)
+
+    def _open_cell(self, first: RawRow, source: Iterator[RawRow]) -> Generator[RawRow, None, RawRow | None]:
+        """`first` ends inside quotes. Yields the rows up to where they close or break, and returns the next line."""
+        too_long = UsageError(f"the quoted cell on line {first.line} runs on for over {MAX_ROW:,} characters")
+        # Only a later line can show that the quote is stray. The lines up to there wait on disk if they are many.
+        with tempfile.SpooledTemporaryFile(2**20, "w+", encoding="utf-8", errors="surrogatepass", newline="") as held:
+            size, ending = len(first.content), "open"
+            while line := next(source, None):
+                if line.problem:
+                    raise too_long
+                if '"' in line.content and (ending := self._ending('"' + line.content)) == "broken":
+                    break
+                size += held.write(line.content)
+                if ending == "closed":
+                    break
+            held.seek(0)
+            if ending != "closed":
+                # A quote that opens on a held line would break at the same place, so each is a row of its own.
+                yield self._single(first)
+                yield from (self._single(RawRow(number, text)) for number, text in enumerate(held, first.line + 1))
+                return line
+            if size > MAX_ROW:
+                raise too_long
+            yield RawRow(first.line, next(csv.reader([first.content.lstrip(BOM), *held], self._dialect)))
+        return next(source, None)
+
+    def _ending(self, text: str) -> Literal["closed", "open", "broken"]:
+        """Whether a line ends its row, ends inside quotes, or has text after a closing quote."""
+        if '"' not in text:
+            return "closed"
+        reader = csv.reader([text, '"'], self._dialect)
+        try:
+            next(reader)
+        except csv.Error:
+            return "broken"
+        return "closed" if reader.line_num == 1 else "open"
+
+    def _single(self, line: RawRow) -> RawRow:
+        """A line as a row of its own."""
+        if line.problem:
+            return line._replace(content=["-"])
+        text = line.content.lstrip(BOM)
+        try:
+            return RawRow(line.line, next(csv.reader([text], self._dialect)))
+        except csv.Error:
+            if self.header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
+                return RawRow(line.line, text.rstrip("\r\n").split(self.header.delimiter))
+            return RawRow(line.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
 
 
 def csv_fields(cells: list[str], header: TableHeader) -> Json:

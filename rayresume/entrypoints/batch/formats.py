@@ -63,9 +63,10 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         first = head.strip().partition("\n")[0]
         raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
     tables.check_columns(header.names)
+    reader = csv_files.CsvReader(header)
     return FormatReader(
         f"table of {header.columns}",
-        lambda stream: csv_files.csv_rows(text(stream, newline=""), header),
+        lambda stream: reader.rows(text(stream, newline="")),
         lambda cells: csv_files.csv_fields(cells, header),
         is_table=True,
     )

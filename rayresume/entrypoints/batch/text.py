@@ -10,7 +10,7 @@ from rayresume.errors import UsageError
 
 MAX_ROW = 2**23  # characters
 TOO_LONG = f"The row is longer than the limit of {MAX_ROW:,} characters."
-BOM = "\ufeff"
+BOM = "\ufeff"  # files joined with `cat` have one at the start of a later row
 
 # Bytes that don't decode become a lone surrogate, so that they spoil only their own row.
 UNDECODABLE = "\udcff"
@@ -46,11 +46,12 @@ def lines(text: IO[str]) -> Iterator[RawRow]:
                 rest = text.readline(2**20)
             yield RawRow(number, line[:1000], TOO_LONG)
         else:
-            yield RawRow(number, line.lstrip(BOM))  # files joined with `cat` have a BOM in the middle
+            yield RawRow(number, line)
 
 
 def filled_lines(text: IO[str]) -> Iterator[RawRow]:
     for number, line, problem in lines(text):
+        line = line.lstrip(BOM)
         if problem or line.strip().strip("\0\x1a"):
             yield RawRow(number, line.removesuffix("\n"), problem)
 
