@@ -246,6 +246,9 @@ def test_an_overlong_row_fails_alone(read, name, layout):
         ("in.json", '[{"prompt": "a"},', "may be cut off"),
         ("in.json", '// notes\n[\n{"prompt": "a"}\n]', "line 1 has '/' outside"),
         ("in.csv", "id,question\n1,a", "no header with a column named prompt.*'id,question'"),
+        ("in.csv", 'id,question\n1,"Parse:\nid,prompt\n1,x"', "no header with a column named prompt"),
+        ("in.csv", "prompt\nfirst\nid,prompt\n1,x", "both line 1 and line 3 could be its header"),
+        ("in.csv", "prompt\na\nb\nc\n\nid,prompt\n1,x", "both line 1 and line 6 could be its header"),
         ("in.csv", "prompt,Prompt\na,b", "two columns named 'prompt'"),
         ("in.csv", "prompt,max_tokens\na,1", "column 'max_tokens' is not an option. Did you mean"),
         ("in.txt", JSONL, "named as text but reads like jsonl"),
@@ -401,3 +404,25 @@ def test_many_stray_quotes_take_linear_work(read):
 def test_an_overlong_quoted_cell_is_never_split_into_rows(read):
     with pytest.raises(UsageError, match="quoted cell on line 2 runs on for over"):
         read("in.csv", 'prompt\n"' + ("x" * 2**20 + "\n") * 9 + '"\nb')
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('prompt\nfirst\nsecond\n"Parse this:\nid,prompt\n1,x"\nlast\n', 4),
+        ('prompt\n"Parse this:\n\nid,prompt\n' + "1,x\n" * 70_000 + '"\nlast\n', 2),
+        ("prompt\nfirst\nid;prompt\n1;x\n", 3),
+        ("topic,prompt\na,first\nid,prompt\n", 2),
+        ('"My\nnotes",prompt,"More\nnotes"\na,first,b\n', 1),
+    ],
+    ids=range(5),
+)
+def test_no_row_of_a_valid_table_is_taken_for_its_header(read, text, expected):
+    rows = prompts(read("in.csv", text))
+    assert len(rows) == expected and rows == [row["prompt"] for row in csv.DictReader(io.StringIO(text))]
+
+
+@pytest.mark.parametrize("title", ["Prompt\n", "Prompt,,,\n", '"My prompts\n', "Column,prompt\n\n", '"A\nprompt"\n'])
+def test_a_title_is_skipped_with_a_warning(read, caplog, title):
+    assert outcomes(read("in.csv", title + table())) == REQUESTS
+    assert f"Taking line {title.count(chr(10)) + 1} for the input's header" in caplog.text

@@ -1,10 +1,13 @@
 """Rows from CSV and TSV. A valid file reads as the `csv` module reads it, and a stray quote spoils only its own line."""
 
 import csv
+import io
+import logging
 import tempfile
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import IO, Literal
 
 from rayresume.core.request import Json
@@ -12,37 +15,77 @@ from rayresume.entrypoints.batch.tables import PROMPT_COLUMNS, known_columns
 from rayresume.entrypoints.batch.text import BOM, MAX_ROW, RawRow, check_decoded, lines
 from rayresume.errors import UsageError
 
+log = logging.getLogger("rayresume")
+
 HEADER_LINES = 50
-NO_DELIMITER = "\x1f"
+TITLE_NOTES = 2  # more lines than this below a title are likely to be rows
+NO_DELIMITER = "\udcfe"  # of a table with one column; no decoded text holds it
+DELIMITERS = (NO_DELIMITER, *",;\t|")
 
 
 @dataclass(frozen=True)
 class TableHeader:
-    line: int
+    line: int  # its last line, from 1
     names: list[str]
     delimiter: str
     spaced: bool  # a space follows each delimiter
     columns: dict[int, str]
+    has_title: bool
+
+    @cached_property
+    def width(self) -> int:
+        return max(place for place, name in enumerate(self.names) if name.strip()) + 1
 
 
 def find_header(head: str) -> TableHeader | None:
-    """The line and the delimiter that name most of our columns. A title or notes may come first."""
+    """The first row that names a prompt column, unless that row is a title above the real header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 2))
-    found = []
-    for number, line in enumerate(head.split("\n")[:HEADER_LINES], 1):
-        for delimiter in (NO_DELIMITER, *",;\t|"):
-            with suppress(csv.Error):
-                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if PROMPT_COLUMNS & set((columns := known_columns(names)).values()):
-                    spaced = delimiter != "\t" and line.count(delimiter + " ") == len(names) - 1 > 0
-                    found.append(TableHeader(number, names, delimiter, spaced, columns))
-    return max(found, key=lambda header: len(header.columns), default=None)
+    texts, header, start = io.StringIO(head).readlines(), None, 0
+    while start < min(len(texts), HEADER_LINES):
+        # Above the header, a quote that never closes is part of a title. Below it, the cell may close after `head`.
+        readings = [_as_header(texts, start, delimiter, strict=not header) for delimiter in DELIMITERS]
+        named = [reading for reading in readings if PROMPT_COLUMNS & set(reading.columns.values())]
+        found = max(named, key=lambda reading: len(reading.columns), default=None)
+        if found and (not header or _is_title(header, found, texts[header.line : start])):
+            header = found
+        start = found.line if found else max(reading.line for reading in readings)  # never look inside a quoted cell
+    return header
+
+
+def _as_header(texts: list[str], start: int, delimiter: str, strict: bool) -> TableHeader:
+    reader = csv.reader(islice(texts, start, None), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    try:
+        names = next(reader)
+    except csv.Error:
+        names = next(reader := csv.reader([texts[start].rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
+    spaced = delimiter != "\t" and texts[start].count(delimiter + " ") == len(names) - 1 > 0
+    has_title = any(text.strip() and not text.startswith("sep=") for text in texts[:start])
+    return TableHeader(start + reader.line_num, names, delimiter, spaced, known_columns(names), has_title)
+
+
+def _is_title(first: TableHeader, later: TableHeader, between: list[str]) -> bool:
+    """Whether `first` is a title, such as "Prompt", and `later` the header. Otherwise `later` is one of the rows."""
+    if len(later.columns) <= len(first.columns):
+        return False
+    filled = [bool(text.replace(later.delimiter, "").strip()) for text in between]
+    set_apart = filled[-1:] == [False]
+    delimiter = "," if first.delimiter == NO_DELIMITER else first.delimiter
+    if not set_apart and (later.delimiter != delimiter or later.width <= first.width):
+        return False  # it is a valid row under `first`
+    if sum(filled) > (TITLE_NOTES if set_apart else 0):
+        raise UsageError(
+            f"both line {first.line} and line {later.line} could be its header. "
+            f"Remove the lines above line {later.line}, or put quotes around it if it is a prompt"
+        )
+    return True
 
 
 class CsvReader:
     def __init__(self, header: TableHeader) -> None:
         self.header = header
         self._dialect = csv.reader([], delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True).dialect
+        if header.has_title:
+            log.warning("Taking line %d for the input's header, and skipping the lines above it.", header.line)
 
     def rows(self, text: IO[str]) -> Iterator[RawRow]:
         for row in self._split(line for line in lines(text) if line.line > self.header.line):
@@ -108,8 +151,7 @@ class CsvReader:
 
 
 def csv_fields(cells: list[str], header: TableHeader) -> Json:
-    width = max(place for place, name in enumerate(header.names) if name.strip()) + 1
-    if "".join(cells[width:]).strip():
+    if "".join(cells[header.width :]).strip():
         raise UsageError(f"The row has more cells than the header. Put quotes around text with a {header.delimiter!r}.")
     fields = {name: check_decoded(cells[place]) for place, name in header.columns.items() if place < len(cells)}
     return {name: cell for name, cell in fields.items() if cell.strip() or (cell and name == "stop")}
