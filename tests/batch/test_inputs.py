@@ -426,3 +426,10 @@ def test_no_row_of_a_valid_table_is_taken_for_its_header(read, text, expected):
 def test_a_title_is_skipped_with_a_warning(read, caplog, title):
     assert outcomes(read("in.csv", title + table())) == REQUESTS
     assert f"Taking line {title.count(chr(10)) + 1} for the input's header" in caplog.text
+
+
+def test_a_cell_that_reads_like_the_header_is_a_row(read, caplog):
+    assert prompts(read("in.csv", "prompt\na\nprompt\nb\n")) == ["a", "prompt", "b"]
+    assert prompts(read("in.csv", "id,prompt\n1,prompt\n")) == ["prompt"] and not caplog.text
+    assert prompts(read("in.csv", "id,prompt\n1,a\n\ufeffid,prompt\n2,b\n")) == ["a", "b"]
+    assert caplog.text.count("Skipping line 3 of the input") == 1

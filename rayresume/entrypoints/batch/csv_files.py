@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV. A valid file reads as the `csv` module reads it, and a stray quote spoils only its own line."""
+"""Rows from CSV and TSV. A valid file reads as the `csv` module reads it, and a stray quote spoils only its line."""
 
 import csv
 import io
@@ -83,14 +83,22 @@ def _is_title(first: TableHeader, later: TableHeader, between: list[str]) -> boo
 class CsvReader:
     def __init__(self, header: TableHeader) -> None:
         self.header = header
+        self._warned: set[str] = set()
         self._dialect = csv.reader([], delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True).dialect
         if header.has_title:
             log.warning("Taking line %d for the input's header, and skipping the lines above it.", header.line)
 
     def rows(self, text: IO[str]) -> Iterator[RawRow]:
         for row in self._split(line for line in lines(text) if line.line > self.header.line):
-            if row.problem or ("".join(row.content).strip().strip("\x1a") and row.content != self.header.names):
+            if row.content == self.header.names and len(row.content) > 1:  # files joined with `cat`
+                self._warn_once("Skipping line %d of the input, and any later line that repeats its header.", row.line)
+            elif row.problem or "".join(row.content).strip().strip("\x1a"):
                 yield row
+
+    def _warn_once(self, message: str, line: int) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, line)
 
     def _split(self, source: Iterator[RawRow]) -> Iterator[RawRow]:
         line = next(source, None)
