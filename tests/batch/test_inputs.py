@@ -433,3 +433,11 @@ def test_a_cell_that_reads_like_the_header_is_a_row(read, caplog):
     assert prompts(read("in.csv", "id,prompt\n1,prompt\n")) == ["prompt"] and not caplog.text
     assert prompts(read("in.csv", "id,prompt\n1,a\n\ufeffid,prompt\n2,b\n")) == ["a", "b"]
     assert caplog.text.count("Skipping line 3 of the input") == 1
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.tsv"])
+@pytest.mark.parametrize("empty", ['""', '" "'])
+def test_an_empty_quoted_cell_is_an_error_row_and_later_ids_stay(read, name, empty):
+    rows = read(name, f"prompt\na\n{empty}\n\nb\n")
+    assert outcomes(rows) == [Request("a", 0), "line 3: The row's only cell is empty.", Request("b", 2)]
+    assert [row.id for row in rows] == [0, 1, 2]

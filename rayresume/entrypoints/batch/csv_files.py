@@ -92,7 +92,7 @@ class CsvReader:
         for row in self._split(line for line in lines(text) if line.line > self.header.line):
             if row.content == self.header.names and len(row.content) > 1:  # files joined with `cat`
                 self._warn_once("Skipping line %d of the input, and any later line that repeats its header.", row.line)
-            elif row.problem or "".join(row.content).strip().strip("\x1a"):
+            elif row.problem or not _is_blank(row.content):
                 yield row
 
     def _warn_once(self, message: str, line: int) -> None:
@@ -131,7 +131,7 @@ class CsvReader:
                 return line
             if size > MAX_ROW:
                 raise too_long
-            yield RawRow(first.line, next(csv.reader([first.content.lstrip(BOM), *held], self._dialect)))
+            yield self._parsed(first.line, [first.content.lstrip(BOM), *held])
         return next(source, None)
 
     def _ending(self, text: str) -> Literal["closed", "open", "broken"]:
@@ -151,11 +151,21 @@ class CsvReader:
             return line._replace(content=["-"])
         text = line.content.lstrip(BOM)
         try:
-            return RawRow(line.line, next(csv.reader([text], self._dialect)))
+            return self._parsed(line.line, [text])
         except csv.Error:
             if self.header.delimiter in ("\t", NO_DELIMITER):  # such files are often written with no quoting at all
                 return RawRow(line.line, text.rstrip("\r\n").split(self.header.delimiter))
             return RawRow(line.line, [], 'A quoted cell does not close. Write a quote within a cell as "".')
+
+    def _parsed(self, line: int, texts: list[str]) -> RawRow:
+        cells = next(csv.reader(texts, self._dialect))
+        if len(self.header.names) == 1 and texts[0].startswith('"') and _is_blank(cells):
+            return RawRow(line, cells, "The row's only cell is empty.")  # quoted to tell it from a blank line
+        return RawRow(line, cells)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip().strip("\x1a")
 
 
 def csv_fields(cells: list[str], header: TableHeader) -> Json:
