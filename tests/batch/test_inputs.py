@@ -441,3 +441,16 @@ def test_an_empty_quoted_cell_is_an_error_row_and_later_ids_stay(read, name, emp
     rows = read(name, f"prompt\na\n{empty}\n\nb\n")
     assert outcomes(rows) == [Request("a", 0), "line 3: The row's only cell is empty.", Request("b", 2)]
     assert [row.id for row in rows] == [0, 1, 2]
+
+
+def test_rows_of_a_tsv_with_no_quoting_never_merge_silently(read, caplog):
+    text = 'id\tprompt\n1\t"Hello\n2\tplain\n3\tsize 5"\n'
+    for ambiguous in (text, 'prompt\tnote\n"Hello\tsize 5"\n'):
+        with pytest.raises(UsageError, match=r"quote on line 2 may open a cell.*give the format csv"):
+            read("in.tsv", ambiguous)
+    assert prompts(read("in.tsv", text, format="csv")) == ["Hello\n2\tplain\n3\tsize 5"]
+    assert prompts(read("in.tsv", text.replace('5"', "5"))) == ['"Hello', "plain", "size 5"]
+    assert prompts(read("in.tsv", 'id\tprompt\n1\t"def f():\n\tpass"\n')) == ["def f():\n\tpass"]
+    caplog.clear()
+    assert prompts(read("in.tsv", 'prompt\n"Hello\nplain\nsize 5"\n')) == ["Hello\nplain\nsize 5"]
+    assert caplog.text.count("quoted text on line 2 and the lines after it as one prompt") == 1

@@ -81,8 +81,10 @@ def _is_title(first: TableHeader, later: TableHeader, between: list[str]) -> boo
 
 
 class CsvReader:
-    def __init__(self, header: TableHeader) -> None:
-        self.header = header
+    """`maybe_unquoted` is for TSV, which many programs write with no quoting, so that a quote is only text."""
+
+    def __init__(self, header: TableHeader, maybe_unquoted: bool) -> None:
+        self.header, self._maybe_unquoted = header, maybe_unquoted
         self._warned: set[str] = set()
         self._dialect = csv.reader([], delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True).dialect
         if header.has_title:
@@ -159,9 +161,29 @@ class CsvReader:
 
     def _parsed(self, line: int, texts: list[str]) -> RawRow:
         cells = next(csv.reader(texts, self._dialect))
+        if self._maybe_unquoted and '"' in texts[0] and (len(texts) > 1 or len(cells) != len(self.header.names)):
+            self._check_quoting(line, texts)
         if len(self.header.names) == 1 and texts[0].startswith('"') and _is_blank(cells):
             return RawRow(line, cells, "The row's only cell is empty.")  # quoted to tell it from a blank line
         return RawRow(line, cells)
+
+    def _check_quoting(self, line: int, texts: list[str]) -> None:
+        """Tell the user if lines that read as one quoted row are also whole rows without quoting."""
+        tabs = len(self.header.names) - 1
+        # A line that starts with a tab is more likely indented code in a cell.
+        if not all(text.count("\t") == tabs and text[0] != "\t" for text in texts if text.strip()):
+            return
+        if tabs:
+            raise UsageError(
+                f"the quote on line {line} may open a cell that holds tabs, or be text in a file with no quoting. "
+                "If cells are quoted, give the format csv. If not, save the file with quoting, or as JSON Lines"
+            )
+        # With one column, every valid cell of several lines looks like this, so the file can't be refused.
+        self._warn_once(
+            "Reading the quoted text on line %d and the lines after it as one prompt. "
+            "If each line is a prompt, remove the header and give the format text.",
+            line,
+        )
 
 
 def _is_blank(cells: list[str]) -> bool:

@@ -63,7 +63,8 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         first = head.strip().partition("\n")[0]
         raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
     tables.check_columns(header.names)
-    reader = csv_files.CsvReader(header)
+    is_tsv = header.delimiter == "\t" or (named == "tsv" and len(header.names) == 1)
+    reader = csv_files.CsvReader(header, maybe_unquoted=is_tsv and format != "csv")
     return FormatReader(
         f"table of {header.columns}",
         lambda stream: reader.rows(text(stream, newline="")),
