@@ -454,3 +454,13 @@ def test_rows_of_a_tsv_with_no_quoting_never_merge_silently(read, caplog):
     caplog.clear()
     assert prompts(read("in.tsv", 'prompt\n"Hello\nplain\nsize 5"\n')) == ["Hello\nplain\nsize 5"]
     assert caplog.text.count("quoted text on line 2 and the lines after it as one prompt") == 1
+
+
+@pytest.mark.parametrize("id", ["[a]-1", "{4F2A}", "[1]", "NaN", "007"])
+def test_an_id_or_a_name_in_a_table_is_never_parsed(read, id):
+    for column in ("id", "custom_id"):
+        csv_file = read("in.csv", f"{column},prompt,adapter\n{id},a,[v2]\n")
+        parquet_file = read("in.parquet", parquet([{column: id, "prompt": "a", "adapter": "[v2]"}]))
+        assert outcomes(csv_file) == outcomes(parquet_file) == [Request("a", id, adapter="[v2]")]
+    (row,) = read("in.parquet", parquet([{"custom_id": id, "body": '{"prompt": "a"}'}]))
+    assert (row.id, row.error) == (id, None)

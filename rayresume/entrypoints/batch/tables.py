@@ -53,14 +53,16 @@ def check_columns(names: Sequence[str]) -> None:
 
 def typed(name: str, cell: Any) -> Any:
     """What a table's cell stands for. Text in an option's column may be a number or JSON."""
-    if not isinstance(cell, str) or name == "prompt":
+    if not isinstance(cell, str) or name in ("prompt", "id", "custom_id"):
         return cell
     text = cell.strip()
     if name in ("stop", "stop_strings"):
         return json_files.parse(text) if text.startswith(('["', "[]")) else cell
+    if name == "adapter":
+        return text
     if text.startswith(("[", "{")):
         return json_files.parse(text)
-    if name not in OPTION_NAMES or name == "adapter":
+    if name not in OPTION_NAMES:
         return text
     text = "".join(unicodedata.normalize("NFKC", text).split())
     if THOUSANDS.fullmatch(text) and ("," in text or name not in REAL_OPTIONS):
