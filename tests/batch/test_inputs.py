@@ -464,3 +464,16 @@ def test_an_id_or_a_name_in_a_table_is_never_parsed(read, id):
         assert outcomes(csv_file) == outcomes(parquet_file) == [Request("a", id, adapter="[v2]")]
     (row,) = read("in.parquet", parquet([{"custom_id": id, "body": '{"prompt": "a"}'}]))
     assert (row.id, row.error) == (id, None)
+
+
+@pytest.mark.parametrize("column", ["stop", "stop_strings", "adapter", "top_k", "messages"])
+def test_a_missing_value_leaves_any_column_unset(read, column):
+    cells = ["NaN", "n/a", " N/A ", "#N/A", ""]
+    rows = read("in.csv", f"prompt,{column}\n" + "".join(f"a,{cell}\n" for cell in cells))
+    assert outcomes(rows) == [Request("a", index) for index in range(len(cells))]
+
+
+def test_other_stop_cells_are_stop_strings(read):
+    *rows, python_list = read("in.tsv", """prompt\tstop\na\t-\na\tNone\na\t[END]\na\t[ "NaN" ]\na\t['x']\n""")
+    assert outcomes(rows) == [Request("a", id, stop=stop) for id, stop in enumerate(["-", "None", "[END]", ["NaN"]])]
+    assert "Not valid JSON" in python_list.error

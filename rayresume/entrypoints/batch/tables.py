@@ -17,7 +17,10 @@ log = logging.getLogger("rayresume")
 
 PROMPT_COLUMNS = {"prompt", "messages", "body"}
 REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}
-MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-"}  # how tools write an empty cell
+# How tools write an empty cell. The second kind could be meant as text, such as a stop string.
+NOT_AVAILABLE = {"nan", "n/a", "#n/a"}
+NO_NUMBER = {"na", "null", "none", "\\n", "-"}
+LIST_OF_TEXTS = re.compile(r"""\[\s*["'\]]""")
 DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -56,8 +59,10 @@ def typed(name: str, cell: Any) -> Any:
     if not isinstance(cell, str) or name in ("prompt", "id", "custom_id"):
         return cell
     text = cell.strip()
+    if text.lower() in NOT_AVAILABLE:
+        return None
     if name in ("stop", "stop_strings"):
-        return json_files.parse(text) if text.startswith(('["', "[]")) else cell
+        return json_files.parse(text) if LIST_OF_TEXTS.match(text) else cell
     if name == "adapter":
         return text
     if text.startswith(("[", "{")):
@@ -72,7 +77,7 @@ def typed(name: str, cell: Any) -> Any:
         if name == "seed" and abs(float(number)) >= 10**15:
             raise invalid(name, text, "a spreadsheet has rounded it. Store the column as text")
         return float(number)
-    return None if text.lower() in MISSING else text
+    return None if text.lower() in NO_NUMBER else text
 
 
 def parquet_names(stream: IO[bytes]) -> list[str]:
