@@ -59,7 +59,7 @@ def attempt(model: Path, folder: Path, stop_at: int | None) -> dict[str, Any]:
         driver.start()
         began = time.process_time()
         batch_job.run_batch(
-            driver, str(folder / "in.jsonl"), OPTIONS, output=str(folder / "out.jsonl"), run_dir=folder / "run"
+            driver, [str(folder / "in.jsonl")], OPTIONS, output=str(folder / "out.jsonl"), run_dir=folder / "run"
         )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     return marks | {"seconds": time.process_time() - began, "peak": peak}

@@ -477,3 +477,25 @@ def test_other_stop_cells_are_stop_strings(read):
     *rows, python_list = read("in.tsv", """prompt\tstop\na\t-\na\tNone\na\t[END]\na\t[ "NaN" ]\na\t['x']\n""")
     assert outcomes(rows) == [Request("a", id, stop=stop) for id, stop in enumerate(["-", "None", "[END]", ["NaN"]])]
     assert "Not valid JSON" in python_list.error
+
+
+def test_several_files_are_one_input(tmp_path):
+    files = {"a.jsonl": '{"prompt": "a"}\n{"id": "x", "prompt": "b"}', "b.csv": "id,prompt\nx,c\n,d", "c.txt": "e"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with Input(*(tmp_path / name for name in files)) as source:
+        rows = list(source.rows())
+        assert source.count == 5 and all(list(source.rows(start)) == rows[start:] for start in range(6))
+    repeated = "line 2 of input 2: The id 'x' is already the id of line 2 of input 1."
+    assert outcomes(rows) == [Request("a", 0), Request("b", "x"), repeated, Request("d", 3), Request("e", 4)]
+
+
+def test_the_digest_of_several_files_follows_their_order_and_their_bounds(tmp_path):
+    def digest(*texts):
+        for number, text in enumerate(texts):
+            (tmp_path / f"{number}.txt").write_text(text)
+        with Input(*(tmp_path / f"{number}.txt" for number in range(len(texts)))) as source:
+            return source.digest
+
+    inputs = [["a"], ["b"], ["a", "b"], ["b", "a"], ["a\nb"], ["a\ntextb"], ["a\nb", "c"], ["a", "b\nc"]]
+    assert len({digest(*texts) for texts in inputs}) == len(inputs)

@@ -12,7 +12,9 @@ import pytest
 
 from rayresume.entrypoints import progress
 from rayresume.journal.log import Log
+from rayresume.journal.reader import require_run
 from rayresume.storage.local_store import LocalStore
+from rayresume.storage.store import open_store
 from tests.commands import interrupted, questions, rayresume, write_rows
 from tests.instant import InstantDriver, follow
 
@@ -170,3 +172,28 @@ def test_export_when_the_input_has_moved(job, tmp_path):
     assert rayresume("export", run).out == plain.out
     wrong = rayresume("export", run, "-i", questions(tmp_path / "other.jsonl", 3))
     assert wrong.code == 2 and "does not hold the rows" in wrong.err
+
+
+def test_several_inputs_resume_and_export_as_one(job, llama, tmp_path):
+    first, second = questions(tmp_path / "in.jsonl", 30), tmp_path / "more.csv"
+    second.write_text("prompt\n" + "Hello\n" * 29 + "x" * 600)
+    interrupted(45, *job, "-i", second)
+    assert "Changed: inputs" in rayresume("run", *job).err
+    assert "is the input" in rayresume("run", *job, "-i", second, "-o", second).err
+
+    resumed = rayresume("run", *job, "-i", second, "-o", "-")
+    assert [row["id"] for row in resumed.rows] == [*(f"q{n}" for n in range(30)), *range(30, 60)]
+    assert resumed.rows[-1]["error"].startswith("line 31 of input 2: ")
+    assert resumed.out == rayresume("run", "-m", llama, "-i", first, "-i", second, *job[-2:], "-o", "-").out
+    assert resumed.out == rayresume("export", tmp_path / "run").out
+    moved = second.rename(tmp_path / "moved.csv")
+    assert resumed.out == rayresume("export", tmp_path / "run", "-i", first, "-i", moved).out
+    assert "does not hold the rows" in rayresume("export", tmp_path / "run", "-i", moved, "-i", first).err
+
+
+def test_one_input_is_recorded_as_the_last_release_recorded_it(job, tmp_path):
+    path = questions(tmp_path / "in.jsonl", 3)
+    rayresume("run", *job)
+    recorded = require_run(open_store(tmp_path / "run"))
+    assert recorded["batch"] == {"input": str(path), "format": None, "encoding": None, "options": {"max_new_tokens": 2}}
+    assert recorded["identity"]["inputs"] == "7de1d0d95e0c90344d968c54781c0477"

@@ -22,11 +22,15 @@ from rayresume.storage.urls import local_path
 log = logging.getLogger("rayresume")
 
 
-def describe_input(location: str, format: str | None, encoding: str | None, options: Json) -> Json:
+def describe_input(inputs: list[str], format: str | None, encoding: str | None, options: Json) -> Json:
     """What run.json says of a batch job, so that `export` can read its input the same way."""
-    path = local_path(location)
-    where = public_url(location) if path is None else str(path)
-    return {"input": where, "format": format, "encoding": encoding, "options": options}
+    where = [str(local_path(location) or public_url(location)) for location in inputs]
+    return {"input": where if len(where) > 1 else where[0], "format": format, "encoding": encoding, "options": options}
+
+
+def _recorded_inputs(fields: Json) -> list[str]:
+    where = fields.get("batch", {}).get("input", [])
+    return [where] if isinstance(where, str) else where
 
 
 def answers(
@@ -44,11 +48,11 @@ def answers(
         yield answer(row, result, fields["model"], vocabulary() if needs_tokens else None)
 
 
-def export(store: Store, output: str, location: str | None, storage_options: dict[str, Any] | None) -> tuple[int, int]:
-    """Write the results so far. Returns their count and the run's total. `location` is where the input is now."""
+def export(store: Store, output: str, moved: list[str], storage_options: dict[str, Any] | None) -> tuple[int, int]:
+    """Write the results so far. Returns their count and the run's total. `moved` is where the inputs are now."""
     fields = require_run(store)
     target = OutputFile(output, storage_options)
-    target.check(location or fields.get("batch", {}).get("input"))
+    target.check(*(moved or _recorded_inputs(fields)))
 
     @functools.cache
     def vocabulary() -> Vocabulary | None:
@@ -57,27 +61,28 @@ def export(store: Store, output: str, location: str | None, storage_options: dic
 
         return load_tokenizer(open_source(fields["model"], storage_options=storage_options, weights=False))
 
-    with _input(fields, location, storage_options) or contextlib.nullcontext() as file:
+    with _input(fields, moved, storage_options) or contextlib.nullcontext() as file:
         state = read_state(store, fields["id"])
         target.write(answers(store, fields, state, file, vocabulary))
     return state.done, fields["total"] or state.cursor
 
 
-def _input(fields: Json, location: str | None, storage_options: dict[str, Any] | None) -> Input | None:
+def _input(fields: Json, moved: list[str], storage_options: dict[str, Any] | None) -> Input | None:
     if (batch := fields.get("batch")) is None:
-        if location:
+        if moved:
             raise UsageError("This run had no input file, so leave out --input.")
         return None
     how = {"format": batch["format"], "encoding": batch["encoding"], "job_options": batch["options"]}
     try:
-        if not location and (path := local_path(batch["input"])) and not path.is_file():
-            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
-        file = Input(location or batch["input"], storage_options=storage_options, **how)
+        for location in [] if moved else _recorded_inputs(fields):
+            if (path := local_path(location)) and not path.is_file():
+                raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
+        file = Input(*(moved or _recorded_inputs(fields)), storage_options=storage_options, **how)
         if file.digest != fields["identity"]["inputs"]:
             file.close()
             raise UsageError(f"{file.name} does not hold the rows that this run was given.")
     except (UsageError, StoreError, PermissionError) as error:
-        if location:
+        if moved:
             raise
         log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
         return None

@@ -24,7 +24,7 @@ class BatchSummary(NamedTuple):
 
 def run_batch(
     driver: Driver,
-    location: str,
+    inputs: list[str],
     options: Json,
     *,
     output: str | None = None,
@@ -37,9 +37,9 @@ def run_batch(
     storage = driver.settings.storage_options
     target = None if output is None else OutputFile(output, storage)
     if target:
-        target.check(location)
-    with Input(location, format=format, encoding=encoding, storage_options=storage, job_options=options) as file:
-        about = {"batch": describe_input(location, format, encoding, options)}
+        target.check(*inputs)
+    with Input(*inputs, format=format, encoding=encoding, storage_options=storage, job_options=options) as file:
+        about = {"batch": describe_input(inputs, format, encoding, options)}
         with Call(driver, CallSpec(options, file.digest, file.count, run_dir, take_over, about=about)) as call:
             run = call.run
             _check_defaults(file, run.fields["batch"]["options"], options)

@@ -39,9 +39,9 @@ class OutputFile:
         if suffix in (".xlsx", ".xls", ".ods"):
             raise UsageError(f"Can't write {self.name}: spreadsheets are not supported. Use .csv.")
 
-    def check(self, input_location: str | os.PathLike[str] | None = None) -> None:
+    def check(self, *inputs: str | os.PathLike[str]) -> None:
         """Refuse now what would otherwise fail, or destroy the input, after hours of work."""
-        if input_location is not None and self._is(os.fspath(input_location)):
+        if any(self._is(os.fspath(location)) for location in inputs):
             raise UsageError(f"The output {self.name} is the input. Give it another name.")
         try:
             if self._path is None:

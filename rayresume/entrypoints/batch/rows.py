@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -16,17 +16,31 @@ ENVELOPE = ("custom_id", "method", "url", "body")
 PLAIN = ("id", "custom_id", "prompt", "messages")
 
 
+class RowPlace(NamedTuple):
+    """Where a row is. A file has a number and no name, so that moving it does not change the output."""
+
+    line: int  # from 1; in Parquet, the row's number
+    file: int | None  # from 1; None if the input is one file
+
+    def __str__(self) -> str:
+        return f"line {self.line}" + (f" of input {self.file}" if self.file else "")
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """One row of an input. It has either a `request` or an `error`."""
 
     index: int
-    line: int  # from 1; in Parquet, the row's number
+    place: RowPlace
     id: str | int | None  # None if the row is too damaged to show it
     is_openai: bool
     request: Request | None = None
     error: str | None = None
     call: openai.Call | None = None
+
+    @property
+    def line(self) -> int:
+        return self.place.line
 
 
 def is_openai(fields: Json) -> bool:
@@ -75,7 +89,7 @@ def answer(row: Row, result: Result, model: str, vocabulary: openai.Vocabulary |
     """The output row: a function of its arguments alone, so that a resumed run writes the same bytes."""
     error = row.error
     if not error and (result.error or result.finish_reason == "cancelled"):
-        error = located(row.line, result.error or "The request was cancelled.")
+        error = f"{row.place}: {result.error or 'The request was cancelled.'}"
     if not row.is_openai:
         return plain_answer(result) | {"id": row.id, "error": error}
     tag = xxhash.xxh3_128_hexdigest(repr((row.index, row.id, result.prompt_token_ids, result.token_ids)).encode())
@@ -105,7 +119,3 @@ def _output(output: Output) -> Json:
     if any(tops := output.top_logprobs or ()):
         fields["top_logprobs"] = [{str(id): openai.finite(value) for id, value in top.items()} for top in tops]
     return fields
-
-
-def located(line: int, message: str) -> str:
-    return f"line {line}: {message}"

@@ -9,7 +9,7 @@ from rayresume.entrypoints.cli import flags
 def export(
     run: flags.RunArgument,
     output: Annotated[str, Option("--output", "-o", help="A path or a URL, whose name chooses the format.")] = "-",
-    input: Annotated[str | None, Option("--input", "-i", help="The run's input file, if it has moved.")] = None,
+    input: Annotated[list[str] | None, Option("--input", "-i", help="Each input file in order, if any moved.")] = None,
     storage_option: flags.StorageOptions = None,
 ) -> None:
     """Write the results that a run has so far, in input order."""
@@ -17,5 +17,5 @@ def export(
     from rayresume.storage.store import open_store
 
     storage = flags.storage_options(storage_option)
-    written, total = export(open_store(run, storage), output, input, storage)
+    written, total = export(open_store(run, storage), output, input or [], storage)
     print(f"rayresume: Exported {written:,} of {total:,} results.", file=sys.stderr)

@@ -14,7 +14,9 @@ from rayresume.errors import ResumableError, UsageError
 @flags.grouped(flags.settings, flags.options)
 def run(
     model: flags.Model,
-    input: Annotated[str, Option("--input", "-i", help="The prompts: a path or a URL, compressed or not.")],
+    input: Annotated[
+        list[str], Option("--input", "-i", help="The prompts: a path or a URL. Repeat it for more files.")
+    ],
     settings: dict[str, Any],
     options: dict[str, Any],
     run_dir: Annotated[str | None, Option(help="Keep the run here: a path or a URL that all nodes share.")] = None,
