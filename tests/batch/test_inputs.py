@@ -249,6 +249,10 @@ def test_an_overlong_row_fails_alone(read, name, layout):
         ("in.csv", 'id,question\n1,"Parse:\nid,prompt\n1,x"', "no header with a column named prompt"),
         ("in.csv", "prompt\nfirst\nid,prompt\n1,x", "both line 1 and line 3 could be its header"),
         ("in.csv", "prompt\na\nb\nc\n\nid,prompt\n1,x", "both line 1 and line 6 could be its header"),
+        ("in.csv", "ticket_id,subject,body\n1,Hi,Help", "no row has a prompt.*'ticket_id', 'subject', 'body'"),
+        ("in.parquet", parquet([{"subject": "Hi", "body": "Help"}]), "no row has a prompt.*'subject', 'body'"),
+        ("in.jsonl", '{"subject": "Hi", "body": "Help"}', "no row has a prompt.*'subject', 'body'"),
+        ("in.json", '[{"id": 1, "text": "Help"}]', "no row has a prompt.*'id', 'text'"),
         ("in.csv", "prompt,Prompt\na,b", "two columns named 'prompt'"),
         ("in.csv", "prompt,max_tokens\na,1", "column 'max_tokens' is not an option. Did you mean"),
         ("in.txt", JSONL, "named as text but reads like jsonl"),
@@ -499,3 +503,8 @@ def test_the_digest_of_several_files_follows_their_order_and_their_bounds(tmp_pa
 
     inputs = [["a"], ["b"], ["a", "b"], ["b", "a"], ["a\nb"], ["a\ntextb"], ["a\nb", "c"], ["a", "b\nc"]]
     assert len({digest(*texts) for texts in inputs}) == len(inputs)
+
+
+def test_a_body_column_of_requests_is_read(read):
+    bad, good = read("in.csv", 'custom_id,body\na,Help\nb,"{""prompt"": ""Hi""}"\n')
+    assert "body must be a JSON object" in bad.error and (good.id, good.request.prompt) == ("b", "Hi")

@@ -36,6 +36,7 @@ def test_bad_rows_fail_alone_with_their_lines(job, tmp_path):
     write_rows(tmp_path / "in.jsonl", rows)
     outcome = rayresume("run", *job, "-o", "-")
     assert outcome.code == 3 and "6 rows, 4 failed" in outcome.err
+    assert outcome.err.count("A row failed") == 1 and "goes on: line 2: Not valid JSON" in outcome.err
     assert [row["id"] for row in outcome.rows] == ["a", "torn", "a", "long", "odd", "z"]
     lines = [row["error"] and row["error"].partition(":")[0] for row in outcome.rows]
     assert lines == [None, "line 2", "line 4", "line 5", "line 6", None]

@@ -28,15 +28,15 @@ class FormatReader:
     layout: str  # the format and the columns, for the digest
     split: Callable[[IO[bytes]], Iterator[RawRow]]
     fields: Callable[[Any], Json]  # parses a raw row's content
-    is_table: bool = False
+    columns: list[str] | None = None  # of a table
 
 
 def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: str | None) -> FormatReader:
     start = stream.read(HEAD)
     named = format or FORMATS.get(suffix)
     if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
-        tables.check_columns(tables.parquet_names(stream))
-        return FormatReader("parquet", tables.parquet_rows, tables.without_nulls, is_table=True)
+        tables.check_columns(names := tables.parquet_names(stream))
+        return FormatReader("parquet", tables.parquet_rows, tables.without_nulls, names)
 
     def text(stream: IO[bytes], newline: str | None = None) -> IO[str]:
         return open_text(stream, start, encoding, newline)
@@ -69,7 +69,7 @@ def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: 
         f"table of {header.columns}",
         lambda stream: reader.rows(text(stream, newline="")),
         lambda cells: csv_files.csv_fields(cells, header),
-        is_table=True,
+        header.names,
     )
 
 

@@ -5,7 +5,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, Self
 
@@ -86,7 +86,7 @@ class Input:
             if (owner := self._owners[index]) != index:
                 problem = f"The id {id!r:.80}" if given is not None else f"The row has no id, and its index {index}"
                 raise UsageError(f"{problem} is already the id of {self._place(owner)}.")
-            if reader.is_table:
+            if reader.columns:
                 fields = {name: tables.typed(name, cell) for name, cell in fields.items()}
             if not openai:
                 return Row(index, place, id, openai, plain_request(fields, id))
@@ -102,6 +102,7 @@ class Input:
         self._lines, self._starts = array("q"), array("q")  # each row's line, and each file's first index
         kinds = [0, 0]  # how many rows are plain, and how many OpenAI's
         for file in self._files:
+            _check_has_prompts(file)
             start = len(self._lines)
             self._starts.append(start)
             if start:
@@ -119,8 +120,6 @@ class Input:
                 hashes += xxhash.xxh3_128_digest(str(index if id is None else id).encode())
                 origins.append(origin)
                 self._lines.append(raw.line)
-            if len(self._lines) == start:
-                raise UsageError(f"Can't read {file.name}: it has no rows.")
         self.count, self.digest = len(self._lines), digest.hexdigest()
         self._has_ids, self._is_openai = GIVEN in origins, kinds[True] > kinds[False]
         self._owners = _id_owners(hashes, origins)
@@ -130,6 +129,27 @@ def _fields(reader: FormatReader, raw: RawRow) -> Json:
     if raw.problem:
         raise UsageError(raw.problem)
     return reader.fields(raw.content)
+
+
+def _check_has_prompts(file: InputFile) -> None:
+    """Refuse a file whose prompts are under another name, as every row would fail. Reads up to the first prompt."""
+    names, is_empty = file.reader.columns, True
+    for raw in file.raw_rows():
+        is_empty = False
+        with suppress(UsageError):
+            fields = _fields(file.reader, raw)
+            # A column named "body" is as likely to hold an email's text as a request.
+            if "prompt" in fields or "messages" in fields or str(fields.get("body")).lstrip().startswith("{"):
+                return
+            names = names or list(fields)
+    if is_empty:
+        raise UsageError(f"Can't read {file.name}: it has no rows.")
+    has_column = {"prompt", "messages"} & set(tables.known_columns(file.reader.columns or []).values())
+    if names and not has_column:
+        raise UsageError(
+            f"Can't read {file.name}: no row has a prompt, messages or the JSON body of a request. "
+            f"It has {names!r:.200}. Rename the one with the text to prompt."
+        )
 
 
 def _id_owners(hashes: bytearray, origins: bytearray) -> memoryview:

@@ -1,5 +1,6 @@
 """A file of prompts as a call's input. Neither the rows nor the results are ever all in memory."""
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from rayresume.entrypoints.call import Call, CallSpec
 from rayresume.entrypoints.driver import Driver
 from rayresume.errors import UsageError
 from rayresume.journal.reader import read_state
+
+log = logging.getLogger("rayresume")
 
 
 class BatchSummary(NamedTuple):
@@ -54,14 +57,18 @@ def run_batch(
 
 
 def _admissions(call: Call, file: Input) -> Iterator[Admission]:
-    before = call.before
+    before, warned = call.before, False
     for row in file.rows(min(before.redo, default=before.cursor)):
         if not before.wants(row.index):
             continue
         if row.request:
-            yield call.prepare(row.index, row.request)
+            admission = call.prepare(row.index, row.request)
         else:
-            yield Admission(row.index, row.index if row.id is None else row.id, [], error=row.error)
+            admission = Admission(row.index, row.index if row.id is None else row.id, [], error=row.error)
+        if admission.error and not warned:  # a mistake in every row should show before the job is over
+            log.warning("A row failed, and the job goes on: %s", row.error or f"{row.place}: {admission.error}")
+            warned = True
+        yield admission
 
 
 def _check_defaults(file: Input, first: Json, now: Json) -> None:
