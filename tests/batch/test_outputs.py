@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -135,3 +136,17 @@ def test_a_bad_destination_is_refused_before_the_work(tmp_path, minio):
         with pytest.raises(StoreError, match=f"Could not write {url}") as raised:
             OutputFile(url, minio.storage_options | options).check()
         assert raised.value.exit_code == 2 and "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
+def test_a_spreadsheet_takes_no_text_for_a_formula(tmp_path, name, delimiter):
+    risky, safe = ["=1+1", "+1", "-x", "@SUM(A1)", "\t=1", " =1", "\r=1", "'=1"], ["a=1", "'a", " a", ""]
+    rows = [{"id": text, "text": text, "number": -1} for text in risky + safe]
+    OutputFile(tmp_path / name).write(rows)
+    with (tmp_path / name).open(newline="") as file:
+        _, *cells = csv.reader(file, delimiter=delimiter)
+    assert cells == [[text, text, "-1"] for text in ["'" + text for text in risky] + safe]
+    assert [re.sub(r"^'(?='*\s*[=+@-])", "", row[1]) for row in cells] == risky + safe  # as the docs say
+
+    OutputFile(tmp_path / "out.parquet").write(rows)
+    assert pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist() == rows

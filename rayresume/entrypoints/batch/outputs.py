@@ -5,6 +5,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -24,6 +25,7 @@ from rayresume.errors import StoreError, UsageError
 from rayresume.storage.urls import Url, local_path
 
 ROW_GROUP = 4096
+FORMULA = re.compile(r"'*\s*[=+\-@]")  # also after apostrophes, so that ours can always be taken off again
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
@@ -152,11 +154,16 @@ def _cell(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else _json(value).decode()
 
 
+def _spreadsheet_cell(value: Any) -> str | None:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    return "'" + value if isinstance(value, str) and FORMULA.match(value) else _cell(value)
+
+
 def _write_csv(rows: Iterator[Json], names: list[str], stream: IO[bytes], delimiter: str) -> None:
     text = io.TextIOWrapper(stream, "utf-8", newline="")
     writer = csv.writer(text, delimiter=delimiter)
     writer.writerow(names)
-    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    writer.writerows([_spreadsheet_cell(row.get(name)) for name in names] for row in rows)
     text.detach()
 
 
