@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -416,10 +417,12 @@ def test_an_overlong_quoted_cell_is_never_split_into_rows(read):
         ('prompt\nfirst\nsecond\n"Parse this:\nid,prompt\n1,x"\nlast\n', 4),
         ('prompt\n"Parse this:\n\nid,prompt\n' + "1,x\n" * 70_000 + '"\nlast\n', 2),
         ("prompt\nfirst\nid;prompt\n1;x\n", 3),
+        ("prompt\n;\nid;prompt\n1;x\n", 3),
+        ('"note","prompt"\n"","a;"\n"\n\nid,prompt","b"\n', 2),
         ("topic,prompt\na,first\nid,prompt\n", 2),
         ('"My\nnotes",prompt,"More\nnotes"\na,first,b\n', 1),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_no_row_of_a_valid_table_is_taken_for_its_header(read, text, expected):
     rows = prompts(read("in.csv", text))
@@ -430,6 +433,11 @@ def test_no_row_of_a_valid_table_is_taken_for_its_header(read, text, expected):
 def test_a_title_is_skipped_with_a_warning(read, caplog, title):
     assert outcomes(read("in.csv", title + table())) == REQUESTS
     assert f"Taking line {title.count(chr(10)) + 1} for the input's header" in caplog.text
+
+
+def test_a_first_row_that_could_be_the_header_gets_a_warning(read, caplog):
+    assert prompts(read("in.csv", "Prompt\nid;prompt\n1;a\n")) == ["id;prompt", "1;a"]
+    assert "Reading line 2 of the input as a prompt" in caplog.text
 
 
 def test_a_cell_that_reads_like_the_header_is_a_row(read, caplog):
@@ -508,3 +516,24 @@ def test_the_digest_of_several_files_follows_their_order_and_their_bounds(tmp_pa
 def test_a_body_column_of_requests_is_read(read):
     bad, good = read("in.csv", 'custom_id,body\na,Help\nb,"{""prompt"": ""Hi""}"\n')
     assert "body must be a JSON object" in bad.error and (good.id, good.request.prompt) == ("b", "Hi")
+
+
+CELL_PARTS = ["a", "é", "prompt", "id", "id,prompt", "id;prompt", "[", "NaN", "\n", "\n\n", "\r\n", "\r"]
+CELL_PARTS += [*'",;|\t \\\x1f\u2028']
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_valid_table_reads_as_the_csv_module_reads_it(read, delimiter):
+    draw = random.Random(delimiter)
+    for _ in range(150):
+        names = draw.choice([["prompt"], ["prompt", "note"], ["note", "prompt"], ["", "prompt", "my\nnote"]])
+        cells = [["".join(draw.choices(CELL_PARTS, k=draw.randint(0, 4))) for _ in names] for _ in range(5)]
+        cells = [row for row in cells if "".join(row).strip() and (row != names or len(row) == 1)]
+        dialect = {"delimiter": delimiter if len(names) > 1 else ","}
+        text = io.StringIO(newline="")
+        quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        csv.writer(text, quoting=quoting, **dialect).writerows([names, *cells, ["last"] * len(names)])
+        text.seek(0)
+        expected = [row["prompt"] if row["prompt"].strip() else None for row in csv.DictReader(text, **dialect)]
+        rows = read("in.csv", text.getvalue(), format="csv")
+        assert [row.request and row.request.prompt for row in rows] == expected, text.getvalue()

@@ -48,7 +48,8 @@ def find_header(head: str) -> TableHeader | None:
         found = max(named, key=lambda reading: len(reading.columns), default=None)
         if found and (not header or _is_title(header, found, texts[header.line : start])):
             header = found
-        start = found.line if found else max(reading.line for reading in readings)  # never look inside a quoted cell
+        # Step over the whole row, so as never to look inside a quoted cell.
+        start = max(reading.line for reading in readings if not header or reading.delimiter == header.delimiter)
     return header
 
 
@@ -67,10 +68,12 @@ def _is_title(first: TableHeader, later: TableHeader, between: list[str]) -> boo
     """Whether `first` is a title, such as "Prompt", and `later` the header. Otherwise `later` is one of the rows."""
     if len(later.columns) <= len(first.columns):
         return False
-    filled = [bool(text.replace(later.delimiter, "").strip()) for text in between]
+    filled = [bool(text.replace(first.delimiter, "").strip()) for text in between]
     set_apart = filled[-1:] == [False]
     delimiter = "," if first.delimiter == NO_DELIMITER else first.delimiter
     if not set_apart and (later.delimiter != delimiter or later.width <= first.width):
+        if first.delimiter == NO_DELIMITER and not between:
+            log.warning("Reading line %d of the input as a prompt. If it is the header, remove the title.", later.line)
         return False  # it is a valid row under `first`
     if sum(filled) > (TITLE_NOTES if set_apart else 0):
         raise UsageError(
@@ -150,7 +153,7 @@ class CsvReader:
     def _single(self, line: RawRow) -> RawRow:
         """A line as a row of its own."""
         if line.problem:
-            return line._replace(content=["-"])
+            return line._replace(content=["-"])  # the digest has this in place of an overlong row
         text = line.content.lstrip(BOM)
         try:
             return self._parsed(line.line, [text])
