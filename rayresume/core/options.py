@@ -1,11 +1,11 @@
 """Decoding options: their names, their limits, and how a request's are resolved."""
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
+from rayresume.core.validation import FieldError, suggestion, validated
 from rayresume.errors import UsageError
 
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
@@ -30,10 +30,12 @@ Integer = Annotated[int, BeforeValidator(_no_bool)]
 Real = Annotated[float, BeforeValidator(_no_bool)]
 Count = Annotated[Integer, Field(ge=0, lt=2**31)]
 Positive = Annotated[Integer, Field(ge=1, lt=2**31)]
-Tokens = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
+# FailFast: a list of a million bad items must not make a million errors.
+Tokens = Annotated[tuple[Count, ...], FailFast(), BeforeValidator(_one_or_many)]
 Phrase = Annotated[Tokens, Field(min_length=1)]
-Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_many)]
-Functions = Annotated[tuple[Callable[..., Any], ...], BeforeValidator(_one_or_many)]
+Phrases = Annotated[tuple[Phrase, ...], FailFast()]
+Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], FailFast(), BeforeValidator(_one_or_many)]
+Functions = Annotated[tuple[Callable[..., Any], ...], FailFast(), BeforeValidator(_one_or_many)]
 
 
 class Options(BaseModel):
@@ -51,7 +53,7 @@ class Options(BaseModel):
     eos_token_id: Tokens = ()
     ignore_eos: bool = False
     stop: Strings = ()
-    stop_token_sequences: tuple[Phrase, ...] = ()
+    stop_token_sequences: Phrases = ()
 
     # Sampling
     do_sample: bool = False
@@ -66,11 +68,11 @@ class Options(BaseModel):
     presence_penalty: Real = 0.0
     frequency_penalty: Real = 0.0
     no_repeat_ngram_size: Count = 0
-    bad_words_ids: tuple[Phrase, ...] = ()
+    bad_words_ids: Phrases = ()
     suppress_tokens: Tokens = ()
     begin_suppress_tokens: Tokens = ()
-    sequence_bias: Annotated[tuple[tuple[Phrase, Real], ...], BeforeValidator(_pairs)] = ()
-    logit_bias: Annotated[tuple[tuple[Count, Real], ...], BeforeValidator(_pairs)] = ()
+    sequence_bias: Annotated[tuple[tuple[Phrase, Real], ...], FailFast(), BeforeValidator(_pairs)] = ()
+    logit_bias: Annotated[tuple[tuple[Count, Real], ...], FailFast(), BeforeValidator(_pairs)] = ()
     forced_bos_token_id: Count | None = None
     forced_eos_token_id: Tokens = ()
     decoder_start_token_id: Count | None = None
@@ -92,7 +94,7 @@ class Options(BaseModel):
     max_matching_ngram_size: Positive = 3
     adapter: str | None = None
 
-    # Code, so never stored.
+    # Functions, which are never stored.
     logits_processor: Functions = Field(default=(), exclude=True)
     stopping_criteria: Functions = Field(default=(), exclude=True)
 
@@ -115,12 +117,12 @@ class Options(BaseModel):
         }
         for message, conflict in conflicts.items():
             if conflict:
-                raise ValueError(message)
+                raise FieldError(f"Conflicting options: {message}.")
         return self
 
     @property
     def continuations(self) -> int:
-        """How many a beam search weighs for each beam: enough that one goes on even if every EOS ranks first."""
+        """Candidates for each beam: enough that one continues even if every EOS token ranks first."""
         return max(2, 1 + len(self.eos_token_id))
 
     def to_json(self) -> dict[str, Any]:
@@ -148,8 +150,8 @@ def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
     """Refuse an unknown option, suggesting the nearest of the options and `others`."""
     for name in names:
         if name not in Options.model_fields and name not in ALIASES:
-            nearest = difflib.get_close_matches(str(name), [*Options.model_fields, *others], n=1, cutoff=0.5)
-            raise UsageError(f"Unknown option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+            hint = suggestion(str(name), [*Options.model_fields, *others], cutoff=0.5)
+            raise UsageError(f"Unknown option {name!r}.{hint}")
 
 
 def _is_zero(value: Any) -> bool:
@@ -160,7 +162,7 @@ def _is_zero(value: Any) -> bool:
 
 
 def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
-    """Lay each of `layers` over the model's `defaults`. None leaves an option as it was."""
+    """Each of `layers` overrides those before it, and the model's `defaults`. None leaves an option as it was."""
     merged = dict(defaults)
     for layer in layers:
         check_names(layer)
@@ -172,12 +174,4 @@ def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
         merged |= given
     if _is_zero(merged.get("temperature")):
         merged |= {"do_sample": False, "temperature": 1.0}
-    try:
-        return Options(**merged)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            raise UsageError(f"Conflicting options: {reason}.") from None
-        name = str(problem["loc"][0])
-        raise UsageError(f"Invalid option {name}={merged[name]!r:.80}: {reason}.") from None
+    return validated(Options, merged)

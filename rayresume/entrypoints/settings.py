@@ -1,11 +1,12 @@
-"""A pipeline's settings: what it loads, how it is laid out, and how patient it is."""
+"""A pipeline's settings: what it loads, how it is laid out, and its timeouts."""
 
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rayresume.core.options import Count, Positive, Real, check_names
+from rayresume.core.validation import invalid, validated
 from rayresume.engine.supervisor import Timeouts
 from rayresume.errors import UsageError
 
@@ -44,7 +45,8 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _check_gpus(self) -> "Settings":
         if (self.gpus_per_stage or 0) > self.tensor_parallel:
-            raise ValueError("a stage uses more than one GPU only through tensor_parallel")
+            reason = "a stage uses more than one GPU only through tensor_parallel"
+            raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
         return self
 
     @property
@@ -55,13 +57,8 @@ class Settings(BaseModel):
 
 
 def settle(given: dict[str, Any]) -> Settings:
+    """Check the settings that a caller gave. None leaves one at its default."""
     for name in given.keys() - Settings.model_fields.keys():
         check_names([name], Settings.model_fields)
         raise UsageError(f"{name} is an option of a call, not of a pipeline. Pass it to generate() or stream().")
-    try:
-        return Settings(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0]) if problem["loc"] else "gpus_per_stage"
-        shown = "" if name == "storage_options" else f"={given[name]!r:.80}"
-        raise UsageError(f"Invalid {name}{shown}: {problem['msg'].removeprefix('Value error, ')}.") from None
+    return validated(Settings, {name: value for name, value in given.items() if value is not None})

@@ -3,9 +3,10 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rayresume.core.options import Positive, check_names
+from rayresume.core.validation import validated
 from rayresume.entrypoints.settings import settle
 from rayresume.errors import UsageError
 
@@ -19,7 +20,7 @@ class Config(BaseModel):
     name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's, to clients
     run_dir: str | None = None
     take_over: bool = False
-    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = Field(None, repr=False)
 
     keep_seconds: Annotated[float, Field(gt=0)] = 3600
     max_body_bytes: Positive = 2 << 20
@@ -38,11 +39,7 @@ def configure(**given: Any) -> Config:
     """None leaves a field at its default."""
     name = str(given.get("model")).rstrip("/").rpartition("/")[2]
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
-    try:
-        config = Config.model_validate(defaults | {name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(f"Invalid {problem['loc'][0]}: {problem['msg']}.") from None
+    config = validated(Config, defaults | {name: value for name, value in given.items() if value is not None})
     check_names(config.options)
     if config.name in settle(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")
