@@ -184,7 +184,7 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_no_value_in_any_field_stops_the_file(tmp_path_factory, value):
     bodies = [{"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}]
-    names = sorted({"id", *OPTION_NAMES, *openai.FIELDS[openai.CHAT], *openai.FIELDS[openai.COMPLETIONS], "tools"})
+    names = sorted({"id", *OPTION_NAMES, *openai.ChatBody.model_fields, *openai.CompletionBody.model_fields, "tools"})
     rows = [body | {name: value} for body in bodies for name in names]
     rows += [{"body": row} for row in rows] + [{"body": bodies[0], name: value} for name in ENVELOPE]
     path = tmp_path_factory.mktemp("values") / "in.jsonl"

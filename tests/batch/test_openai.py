@@ -5,11 +5,12 @@ from openai.types import Completion, ErrorObject, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
-from rayresume.core.fields import FieldError
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Output, Request, Result, Score
+from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai import protocol as openai
-from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, Reply, error_body, parse
+from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, parse
+from rayresume.entrypoints.openai.responses import ResponseBuilder, error_body
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 MINIMAL = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "Hi"}}
@@ -28,7 +29,7 @@ class Vocabulary:
 
 
 def reply(url, **fields):
-    return Reply(parse(url, MINIMAL[url] | fields), "1", "m", Vocabulary())
+    return ResponseBuilder(parse(url, MINIMAL[url] | fields), "1", "m", Vocabulary())
 
 
 def resolved(url, job=None, **fields):
@@ -38,7 +39,7 @@ def resolved(url, job=None, **fields):
 
 def test_every_field_of_the_client_is_accounted_for():
     for url, params in ((CHAT, chat_create_params), (COMPLETIONS, completion_create_params)):
-        known = {*openai.FIELDS[url], *openai.IGNORED, *openai.LACKING}
+        known = {*openai.BODIES[url].model_fields, *openai.IGNORED, *openai.UNSUPPORTED}
         assert set(params.CompletionCreateParamsStreaming.__annotations__) <= known
 
 
@@ -114,7 +115,7 @@ def test_a_completion_with_and_without_its_prompt():
 
     echoing = reply(COMPLETIONS, prompt=[0, 1], logprobs=1, echo=True)
     (choice,) = echoing.body([result])["choices"]
-    assert (echoing.call.options["prompt_logprobs"], choice["text"]) == (1, "Hié!")
+    assert (echoing.request.options["prompt_logprobs"], choice["text"]) == (1, "Hié!")
     assert choice["logprobs"]["token_logprobs"] == [None, -3, -1, -0.25, -9999]
     assert choice["logprobs"]["text_offset"] == [0, 0, 2, 2, 3]
 

@@ -1,4 +1,4 @@
-"""The real application, desk and journal on a loopback port, with `tests.instant`'s stages and no Ray."""
+"""The real application, request manager and journal on a loopback port, with `tests.instant`'s stages and no Ray."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from unittest import mock
 import openai
 import uvicorn
 
-from rayresume.entrypoints.server import desk
+from rayresume.entrypoints.server import manager
 from rayresume.entrypoints.server.app import application
 from rayresume.entrypoints.server.config import configure
 from tests.gate import until
@@ -71,10 +71,10 @@ class Local(Client):
     def __enter__(self):
         self._started = threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
-        with mock.patch.object(desk, "Driver", self._driver):
+        with mock.patch.object(manager, "Driver", self._driver):
             self._thread.start()
             self._started.wait()
-            until(lambda: self.desk.ready or self.desk.error)
+            until(lambda: self.manager.ready or self.manager.error)
         return self
 
     def _driver(self, *args):
@@ -91,20 +91,20 @@ class Local(Client):
         return await answer
 
     async def _serve(self):
-        self._loop, self.desk = asyncio.get_running_loop(), desk.Desk(self.config)
-        self._server = uvicorn.Server(uvicorn.Config(application(self.desk), log_config=None, access_log=False))
+        self._loop, self.manager = asyncio.get_running_loop(), manager.RequestManager(self.config)
+        self._server = uvicorn.Server(uvicorn.Config(application(self.manager), log_config=None, access_log=False))
         self._started.set()
-        await asyncio.gather(self.desk.run(), self._server.serve([self._socket]))
+        await asyncio.gather(self.manager.run(), self._server.serve([self._socket]))
 
     def __exit__(self, *_):
-        self._loop.call_soon_threadsafe(self.desk.stop)
+        self._loop.call_soon_threadsafe(self.manager.stop)
         self._server.should_exit = True
         self._thread.join(60)
         assert not self._thread.is_alive()
 
     def expected(self, prompt, count):
         """The text that the instant model continues a prompt with."""
-        tokenizer = self.desk.driver.tokenizer
+        tokenizer = self.manager.driver.tokenizer
         tokens = tokenizer.encode(prompt)[-1:]
         for _ in range(count):
             tokens.append(follow(tokens[-1]))

@@ -10,10 +10,11 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from rayresume.entrypoints.server import deployment, launch
+from rayresume.entrypoints.server import launch
 from rayresume.entrypoints.server.config import configure
 from rayresume.entrypoints.server.http import options_of
 from rayresume.errors import RayResumeError
+from rayresume.serve import deployment
 from tests.commands import rayresume
 
 
@@ -76,5 +77,5 @@ def test_names():
 def test_the_serve_config_builds():
     config = ServeDeploySchema(**yaml.safe_load(Path(__file__).parents[2].joinpath("cluster/serve.yaml").read_text()))
     (app,) = config.applications
-    assert app.import_path == f"{deployment.__name__}:build"
+    assert app.import_path == "rayresume.serve.deployment:build"
     assert isinstance(deployment.build(app.args), serve.Application)

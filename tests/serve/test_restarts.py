@@ -9,42 +9,42 @@ import pytest
 
 from rayresume.entrypoints.server import deployment, launch
 from rayresume.entrypoints.server.config import configure
-from rayresume.entrypoints.server.deployment import News, Replica
+from rayresume.entrypoints.server.deployment import ReplicaStatus, ServerReplica
 from rayresume.errors import RayResumeError
 
 FAILED = RayResumeError("The store is gone.")
-LOADING, READY = News(False, None, None, False, []), News(True, "run", None, False, [])
+LOADING, READY = ReplicaStatus(False, None, None, False, []), ReplicaStatus(True, "run", None, False, [])
 
 
 def test_a_replica_that_fails_says_why_and_is_unhealthy(tmp_path, monkeypatch):
-    monkeypatch.setattr(deployment, "LAST_WORDS", 0)
+    monkeypatch.setattr(deployment, "UNHEALTHY_DELAY", 0)
     monkeypatch.setattr(deployment, "ray_private", mock.Mock())
     monkeypatch.setattr(deployment, "log", logging.getLogger("replica"))
 
     async def fail():
-        replica = Replica.__new__(type("Served", (Replica,), {"__del__": lambda _: None}))
+        replica = ServerReplica.__new__(type("Served", (ServerReplica,), {"__del__": lambda _: None}))
         await replica.__init__(configure(model=str(tmp_path)))
         await replica.check_health()
         await replica.stop()
         await asyncio.sleep(0.01)
         with pytest.raises(RuntimeError, match=r"config\.json"):
             await replica.check_health()
-        return pickle.loads(pickle.dumps(await replica.news()))
+        return pickle.loads(pickle.dumps(await replica.status()))
 
-    news = asyncio.run(fail())
-    assert (news.ready, news.taken_over, news.error.exit_code) == (False, False, 2)
+    status = asyncio.run(fail())
+    assert (status.ready, status.taken_over, status.error.exit_code) == (False, False, 2)
 
 
 @pytest.mark.parametrize(
-    ("story", "ending", "announced"),
+    ("statuses", "ending", "announced"),
     [
         ([LOADING, LOADING._replace(error=FAILED)], RayResumeError, []),
         ([READY, LOADING._replace(error=FAILED), None, LOADING, READY], KeyboardInterrupt, ["run"]),
         ([READY, LOADING._replace(error=FAILED, taken_over=True)], RayResumeError, ["run"]),
     ],
 )
-def test_the_command_outlives_failures_once_it_has_served(story, ending, announced):
-    said, ask = [], mock.Mock(side_effect=[*story, KeyboardInterrupt])
-    with mock.patch.multiple(launch, time=mock.Mock(), _ask=ask), pytest.raises(ending):
+def test_the_command_outlives_failures_once_it_has_served(statuses, ending, announced):
+    said, ask = [], mock.Mock(side_effect=[*statuses, KeyboardInterrupt])
+    with mock.patch.multiple(launch, time=mock.Mock(), _call_replica=ask), pytest.raises(ending):
         launch._watch(mock.Mock(), said.append)
     assert said == announced

@@ -10,7 +10,7 @@ from rayresume.core.request import Json
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.batch.rows import answer, plain_answer
-from rayresume.entrypoints.openai.protocol import Vocabulary
+from rayresume.entrypoints.openai.responses import Vocabulary
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run

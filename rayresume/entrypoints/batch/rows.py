@@ -9,6 +9,7 @@ import xxhash
 from rayresume.core.fields import checked_option, checked_prompt, invalid, suggestion
 from rayresume.core.request import Json, Output, Request, Result
 from rayresume.entrypoints.openai import protocol as openai
+from rayresume.entrypoints.openai import responses
 from rayresume.errors import UsageError
 
 MAX_ID = 1024
@@ -26,7 +27,7 @@ class Row:
     is_openai: bool
     request: Request | None = None
     error: str | None = None
-    call: openai.Call | None = None
+    call: openai.ParsedBody | None = None
 
 
 def is_openai(fields: Json) -> bool:
@@ -57,7 +58,7 @@ def plain_request(fields: Json, id: str | int) -> Request:
     return Request(checked_prompt(names[0], fields[names[0]]), id, **options)
 
 
-def openai_call(fields: Json, job_options: Mapping[str, Any]) -> openai.Call:
+def openai_call(fields: Json, job_options: Mapping[str, Any]) -> openai.ParsedBody:
     for name in fields:
         if name not in ENVELOPE:
             raise UsageError(f"Unsupported field {name!r:.80} beside the body.{suggestion(name, ENVELOPE)}")
@@ -71,7 +72,7 @@ def openai_call(fields: Json, job_options: Mapping[str, Any]) -> openai.Call:
     return call
 
 
-def answer(row: Row, result: Result, model: str, vocabulary: openai.Vocabulary | None = None) -> Json:
+def answer(row: Row, result: Result, model: str, vocabulary: responses.Vocabulary | None = None) -> Json:
     """The output row: a function of its arguments alone, so that a resumed run writes the same bytes."""
     error = row.error
     if not error and (result.error or result.finish_reason == "cancelled"):
@@ -83,7 +84,7 @@ def answer(row: Row, result: Result, model: str, vocabulary: openai.Vocabulary |
     if error:
         return head | {"response": None, "error": {"code": "invalid_request", "message": error, "line": row.line}}
     assert row.call
-    body = openai.Reply(row.call, tag, model, vocabulary).body([result])
+    body = responses.ResponseBuilder(row.call, tag, model, vocabulary).body([result])
     return head | {"response": {"status_code": 200, "request_id": f"req_{tag}", "body": body}, "error": None}
 
 
@@ -92,7 +93,9 @@ def plain_answer(result: Result) -> Json:
     row = {"id": result.id} | {name: first[name] for name in ("text", "token_ids", "finish_reason")}
     row |= {"error": result.error} | first
     if result.prompt_logprobs is not None:
-        row["prompt_logprobs"] = [None if value is None else openai.finite(value) for value in result.prompt_logprobs]
+        row["prompt_logprobs"] = [
+            None if value is None else responses.finite(value) for value in result.prompt_logprobs
+        ]
     if len(result.outputs) > 1:
         row["outputs"] = [_output(output) for output in result.outputs]
     return row
@@ -101,9 +104,9 @@ def plain_answer(result: Result) -> Json:
 def _output(output: Output) -> Json:
     fields: Json = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
     if output.logprobs is not None:
-        fields["logprobs"] = list(map(openai.finite, output.logprobs))
+        fields["logprobs"] = list(map(responses.finite, output.logprobs))
     if any(tops := output.top_logprobs or ()):
-        fields["top_logprobs"] = [{str(id): openai.finite(value) for id, value in top.items()} for top in tops]
+        fields["top_logprobs"] = [{str(id): responses.finite(value) for id, value in top.items()} for top in tops]
     return fields
 
 

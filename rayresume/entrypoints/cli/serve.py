@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import signal
 import sys
 from typing import Annotated, Any
@@ -31,9 +32,10 @@ def serve(
     run = {"run_dir": run_dir, "take_over": take_over, "settings": settings, "options": options}
     config = configure(model=model, name=name, api_key=api_key, **run, **limits)
     try:
-        from rayresume.entrypoints.server.launch import launch
+        importlib.import_module("ray.serve")
     except ImportError as error:
         raise UsageError(f"serve needs Ray Serve: pip install 'ray[serve]'. {error}") from None
+    from rayresume.entrypoints.server.launch import launch
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # how a server is meant to end

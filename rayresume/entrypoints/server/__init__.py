@@ -1,1 +1,1 @@
-"""A pipeline behind HTTP. `desk` has the run, `app` and its two dialects the HTTP, and `deployment` Ray Serve."""
+"""A pipeline behind HTTP. `manager` owns the run, `app` is the HTTP side, and `deployment` puts it on Ray Serve."""

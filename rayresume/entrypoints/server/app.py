@@ -6,18 +6,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rayresume.entrypoints.server import http
-from rayresume.entrypoints.server.desk import Desk
-from rayresume.entrypoints.server.v1 import OpenAI
-from rayresume.entrypoints.server.v2 import KServe
+from rayresume.entrypoints.server.manager import RequestManager
+from rayresume.entrypoints.server.middleware import RequestMiddleware
+from rayresume.entrypoints.server.openai_routes import OpenAIRoutes
+from rayresume.entrypoints.server.triton_routes import TritonRoutes
 
 
-def application(desk: Desk) -> Starlette:
+def application(manager: RequestManager) -> Starlette:
     return Starlette(
-        routes=[*OpenAI(desk).routes, *KServe(desk).routes],
-        middleware=[Middleware(http.Door, desk.config)],
-        exception_handlers=dict.fromkeys((*http.ERRORS, Exception), _refuse),
+        routes=[*OpenAIRoutes(manager).routes, *TritonRoutes(manager).routes],
+        middleware=[Middleware(RequestMiddleware, manager.config)],
+        exception_handlers=dict.fromkeys((*http.ERRORS, Exception), _handle_error),
     )
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return http.refuse(request, error)
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return http.error_response(request, error)

@@ -1,4 +1,4 @@
-"""What an operator decides about a server: the flags of `rayresume serve`, or the `args` of a Serve config."""
+"""A server's configuration: the flags of `rayresume serve`, or the `args` of a Serve config."""
 
 import os
 from typing import Annotated, Any
@@ -13,11 +13,11 @@ from rayresume.errors import UsageError
 API_KEY = "RAYRESUME_API_KEY"
 
 
-class Config(BaseModel):
+class ServerConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str
-    name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's, to clients
+    name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's name to clients
     run_dir: str | None = None
     take_over: bool = False
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = Field(None, repr=False)
@@ -31,15 +31,15 @@ class Config(BaseModel):
 
     @property
     def names(self) -> list[str]:
-        """The model's and its adapters'."""
+        """The names of the model and its adapters."""
         return [self.name, *(self.settings.get("adapters") or ())]
 
 
-def configure(**given: Any) -> Config:
+def configure(**given: Any) -> ServerConfig:
     """None leaves a field at its default."""
     name = str(given.get("model")).rstrip("/").rpartition("/")[2]
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
-    config = validated(Config, defaults | {name: value for name, value in given.items() if value is not None})
+    config = validated(ServerConfig, defaults | {name: value for name, value in given.items() if value is not None})
     check_names(config.options)
     if config.name in settle(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")

@@ -16,8 +16,8 @@ from ray.serve.exceptions import RayServeException
 
 from rayresume.core.options import resolve
 from rayresume.entrypoints.driver import Driver
-from rayresume.entrypoints.server.config import API_KEY, Config
-from rayresume.entrypoints.server.deployment import News, bind
+from rayresume.entrypoints.server.config import API_KEY, ServerConfig
+from rayresume.entrypoints.server.deployment import ReplicaStatus, bind
 from rayresume.entrypoints.settings import settle
 from rayresume.errors import RayResumeError, UsageError
 from rayresume.executor.ray.cluster import connection, given_address
@@ -34,8 +34,8 @@ SERVE_ENV = {
 }
 
 
-def launch(config: Config, host: str, port: int, announce: Callable[[str], None]) -> NoReturn:
-    """Serve until interrupted, or until an error that a restart won't cure."""
+def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str], None]) -> NoReturn:
+    """Serve until interrupted, or until an error that a restart won't fix."""
     config, host = _checked(config), _resolved(host)
     if given_address() is None:
         _check_free(host, port)
@@ -60,23 +60,23 @@ def launch(config: Config, host: str, port: int, announce: Callable[[str], None]
             handle = serve.run(bind(config), name=APP)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
             raise RayResumeError(f"Ray Serve did not start: {error}") from None
-        undo.callback(_ask, handle.stop, STOP_WITHIN)
+        undo.callback(_call_replica, handle.stop, STOP_WITHIN)
         _watch(handle, lambda url: announce(f"Serving {config.name} at {where}. The run is in {url}."))
 
 
-def _checked(config: Config) -> Config:
-    """Refuse what is quick to find wrong, and make paths mean the same in the replica."""
+def _checked(config: ServerConfig) -> ServerConfig:
+    """Do the quick checks, and make paths absolute, as the replica has another working directory."""
     with contextlib.closing(Driver(config.model, settle(config.settings))) as driver:
         resolve(driver.defaults, config.options)
     adapters = config.settings.get("adapters") or {}
-    settings = config.settings | {"adapters": {name: _anchored(where) for name, where in adapters.items()}}
+    settings = config.settings | {"adapters": {name: _absolute(where) for name, where in adapters.items()}}
     run_dir = config.run_dir
     if run_dir and "://" not in run_dir:
         run_dir = str(Path(run_dir).expanduser().absolute())
-    return config.model_copy(update={"model": _anchored(config.model), "run_dir": run_dir, "settings": settings})
+    return config.model_copy(update={"model": _absolute(config.model), "run_dir": run_dir, "settings": settings})
 
 
-def _anchored(location: str) -> str:
+def _absolute(location: str) -> str:
     return str(Path(location).absolute()) if Path(location).exists() else location
 
 
@@ -96,24 +96,24 @@ def _check_free(host: str, port: int) -> None:
 
 
 def _watch(handle: Any, announce: Callable[[str], None]) -> NoReturn:
-    """Pass on the replica's log. Until it has once been ready, any error of its is the command's."""
-    served, told = False, None
+    """Pass on the replica's log. An error before it is first ready ends the command."""
+    served, reported = False, None
     while True:
-        news: News | None = _ask(handle.news, None)
-        if news is not None:
-            for line in news.lines:
+        status: ReplicaStatus | None = _call_replica(handle.status, None)
+        if status is not None:
+            for line in status.lines:
                 log.warning("%s", line)
-            if news.error and (news.taken_over or not served):
-                raise news.error
-            if news.error and str(news.error) != told:
-                log.warning("Restarting the server: %s", told := str(news.error))
-            if news.ready and news.url and not served:
-                announce(news.url)
-            served, told = served or news.ready, None if news.ready else told
+            if status.error and (status.taken_over or not served):
+                raise status.error
+            if status.error and str(status.error) != reported:
+                log.warning("Restarting the server: %s", reported := str(status.error))
+            if status.ready and status.url and not served:
+                announce(status.url)
+            served, reported = served or status.ready, None if status.ready else reported
         time.sleep(1)
 
 
-def _ask(method: Any, seconds: float | None) -> Any:
+def _call_replica(method: Any, seconds: float | None) -> Any:
     """None if the replica is gone."""
     with contextlib.suppress(TimeoutError, RayError, RayServeException):
         return method.remote().result(timeout_s=seconds)

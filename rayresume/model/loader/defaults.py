@@ -19,10 +19,12 @@ _IRRELEVANT = frozenset(
         *("assistant_lookbehind", "target_lookbehind"),
     }
 )
-# The value at which an option that we lack does nothing, where that is not an empty one.
+# The value at which an option that we lack does nothing, if that is not 0, False or empty.
 _NEUTRAL = {"typical_p": 1.0, "encoder_repetition_penalty": 1.0, "guidance_scale": 1.0}
-# Options of ours that transformers would pass over, so that a model's author has not tested them.
-_NOT_THE_MODELS = frozenset({"seed", "adapter", "logprobs", "prompt_logprobs", "logits_processor", "stopping_criteria"})
+# transformers ignores these in a generation_config, so we don't apply them either.
+_NEVER_FROM_MODEL = frozenset(
+    {"seed", "adapter", "logprobs", "prompt_logprobs", "logits_processor", "stopping_criteria"}
+)
 
 
 def generation_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def generation_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         name = ALIASES.get(given, given)
         if value is None or name in _IRRELEVANT or name.startswith("_"):
             continue
-        if name in Options.model_fields and name not in _NOT_THE_MODELS:
+        if name in Options.model_fields and name not in _NEVER_FROM_MODEL:
             defaults[name] = value
         elif value != _NEUTRAL[name] if name in _NEUTRAL else value:
             lost.append(f"{name}={value!r:.80}")

@@ -31,7 +31,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
         self._anchor = transformers.encode("a", add_special_tokens=False)
 
-        # A few classes rework what their backend decodes, so the shortcut has to prove itself.
+        # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
         self._backend = None
         probe = [*transformers.encode(PROBE), *transformers.all_special_ids]
         backend = getattr(transformers, "backend_tokenizer", None)

@@ -1,4 +1,4 @@
-"""An answer as it grows, for any number of listeners, each of whom hears it from the start."""
+"""Collects the outputs of one HTTP request. Several clients may read them, each from the start."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -7,41 +7,41 @@ from dataclasses import replace
 from rayresume.aio import within
 from rayresume.core.chunks import StreamChunker
 from rayresume.core.request import Chunk, Result
-from rayresume.entrypoints.server.receipts import Receipt
+from rayresume.entrypoints.server.idempotency import IdempotencyRecord
 from rayresume.errors import RayResumeError
 
-KEEP_ALIVE = 10.0  # seconds of silence after which a listener is told that there is no news
+KEEP_ALIVE = 10.0  # seconds of silence after which a stream gets a comment line
 
 
-class Refusal(RayResumeError):
-    """An error as a client gets it."""
+class HttpError(RayResumeError):
+    """An error with the status that the client gets."""
 
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.field, self.code = status, field, code
 
 
-class Ticket:
-    def __init__(self, receipt: Receipt, sequences: int = 0) -> None:
-        self.receipt, self.sequences = receipt, sequences
-        self.listeners = 0
-        self.deadline: asyncio.TimerHandle | None = None  # while it has no listener
-        self.refusal: Refusal | None = None
+class OutputCollector:
+    def __init__(self, record: IdempotencyRecord, sequences: int = 0) -> None:
+        self.record, self.sequences = record, sequences
+        self.clients = 0
+        self.deadline: asyncio.TimerHandle | None = None  # cancels the request if no client comes back
+        self.error: HttpError | None = None
         self._chunks: list[Chunk] = []
         self._results: dict[int, Result] = {}
-        self._news, self._end = asyncio.Future[None](), asyncio.Future[None]()
+        self._changed, self._end = asyncio.Future[None](), asyncio.Future[None]()
 
     @property
     def ended(self) -> bool:
         return self._end.done()
 
-    def grow(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
         self._wake()
 
     def finish(self, number: int, result: Result) -> None:
         self._results[number] = result
-        if len(self._results) == self.receipt.parts:
+        if len(self._results) == self.record.num_prompts:
             self.end()
 
     def replay(self, results: dict[int, Result]) -> None:
@@ -49,34 +49,34 @@ class Ticket:
             self._chunks += StreamChunker(number).finished(result)
             self.finish(number, result)
 
-    def end(self, refusal: Refusal | None = None) -> None:
+    def end(self, error: HttpError | None = None) -> None:
         if not self.ended:
-            self.refusal = refusal
+            self.error = error
             self._end.set_result(None)
             self._wake()
 
     def _wake(self) -> None:
-        if not self._news.done():
-            self._news.set_result(None)
+        if not self._changed.done():
+            self._changed.set_result(None)
 
     async def results(self) -> list[Result]:
         await asyncio.shield(self._end)
-        if self.refusal:
-            raise self.refusal
-        return [self._results[number] for number in self.receipt.numbers]
+        if self.error:
+            raise self.error
+        return [self._results[number] for number in self.record.numbers]
 
     async def follow(self, pause: Callable[[], float]) -> AsyncIterator[list[Chunk]]:
-        """What is new in each output, `pause()` seconds apart or more. A chunk's `index` counts within the ticket."""
+        """The new part of each output, at least `pause()` seconds apart. A chunk's `index` is its prompt's."""
         seen = 0
         while True:
             if seen == len(self._chunks) and not self.ended:
-                if self._news.done():
-                    self._news = asyncio.Future()
-                await within(KEEP_ALIVE, self._news)
-            news, seen, ended = self._chunks[seen:], len(self._chunks), self.ended
-            yield _joined(news, self.receipt.first)
-            if self.refusal:
-                raise self.refusal
+                if self._changed.done():
+                    self._changed = asyncio.Future()
+                await within(KEEP_ALIVE, self._changed)
+            new, seen, ended = self._chunks[seen:], len(self._chunks), self.ended
+            yield _joined(new, self.record.first)
+            if self.error:
+                raise self.error
             if ended:
                 return
             await within(pause(), self._end)

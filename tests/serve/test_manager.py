@@ -1,4 +1,4 @@
-"""Retries, departures, limits and restarts."""
+"""Retries, disconnects, limits and restarts."""
 
 import math
 import time
@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import rayresume
-from rayresume.entrypoints.server import desk, ticket
+from rayresume.entrypoints.server import collector, manager
 from rayresume.errors import OwnershipError
 from rayresume.journal.log import Log
 from tests.gate import until
@@ -45,7 +45,7 @@ def endings(folder):
 def test_a_client_that_leaves_frees_its_request(server, tmp_path, body):
     held(server, body).close()
     assert until(lambda: endings(tmp_path)) == ["cancelled"]
-    assert server.desk.busy == 0
+    assert server.manager.num_sequences == 0
 
 
 def test_a_retry_joins_the_first_and_then_gets_the_journals_answer(server, tmp_path):
@@ -76,7 +76,7 @@ def test_a_key_is_refused_with_another_body(server):
 
 
 def test_a_keyed_request_is_freed_if_nobody_comes_back(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(desk, "GRACE", 0.1)
+    monkeypatch.setattr(manager, "RETRY_WINDOW", 0.1)
     held(server, STREAM, KEY).close()
     until(lambda: endings(tmp_path))
     server.steps = math.inf
@@ -96,7 +96,7 @@ def test_a_full_server_refuses_all_but_retries(server):
 
 
 def test_a_silent_stream_is_kept_alive(server, monkeypatch):
-    monkeypatch.setattr(ticket, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(collector, "KEEP_ALIVE", 0.01)
     assert b": waiting\n" in held(server, STREAM).getresponse()
 
 
@@ -140,12 +140,12 @@ def test_answers_expire_on_a_quiet_server(llama, tmp_path):
 def test_a_server_that_loses_its_run_says_so(llama, server, tmp_path):
     waiting = held(server, BODY, KEY)
     with Local(llama, run_dir=str(tmp_path)) as refused:
-        assert "is being run by" in str(refused.desk.error)
+        assert "is being run by" in str(refused.manager.error)
         assert refused.ask(URL, BODY).status == 503
     with Local(llama, run_dir=str(tmp_path), take_over=True) as successor:
         server.steps = math.inf
         assert answer(waiting).status == 503
-        assert isinstance(server.desk.error, OwnershipError)
+        assert isinstance(server.manager.error, OwnershipError)
         assert not server.is_ready()
         assert successor.ask(URL, BODY, KEY).json["choices"][0]["text"] == server.expected("a", 20)
 
@@ -153,6 +153,6 @@ def test_a_server_that_loses_its_run_says_so(llama, server, tmp_path):
 def test_an_unnamed_run_goes_with_its_server(llama):
     with Local(llama, options={"top_k": 7}) as server:
         assert server.ask(URL, BODY).status == 200
-        assert rayresume.open_run(server.desk.url).status()["requests"]["done"] == 1
+        assert rayresume.open_run(server.manager.url).status()["requests"]["done"] == 1
     with pytest.raises(rayresume.RayResumeError, match="no run"):
-        rayresume.open_run(server.desk.url)
+        rayresume.open_run(server.manager.url)

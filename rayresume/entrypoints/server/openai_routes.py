@@ -9,13 +9,14 @@ from starlette.routing import Route
 
 from rayresume.core.request import Json, Result
 from rayresume.entrypoints.openai import protocol as openai
+from rayresume.entrypoints.openai.responses import ResponseBuilder
 from rayresume.entrypoints.server import http
-from rayresume.entrypoints.server.desk import Ask, Desk
+from rayresume.entrypoints.server.manager import GenerationRequest, RequestManager
 
 
-class OpenAI:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._config, self._created = desk, desk.config, int(time.time())
+class OpenAIRoutes:
+    def __init__(self, manager: RequestManager) -> None:
+        self._manager, self._config, self._created = manager, manager.config, int(time.time())
         self.routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -34,19 +35,21 @@ class OpenAI:
 
     async def _complete(self, url: str, request: Request) -> Response:
         body = http.parse_object(http.body_of(request))
-        call = openai.parse(url, body, self._config.options)
-        name = self._config.name if call.model is None else call.model
-        options = call.options | http.options_of(self._config, name)
-        ask = Ask(call.prompts, options, "messages" if call.chat else "prompt", body)
-        ticket = await http.take(self._desk, request, ask)
-        reply = openai.Reply(call, ticket.receipt.key, name, self._desk.driver.tokenizer, ticket.receipt.created)
-        if not call.stream:
-            return http.respond(reply.body(await ticket.results()))
+        parsed = openai.parse(url, body, self._config.options)
+        name = self._config.name if parsed.body.model is None else parsed.body.model
+        options = parsed.options | http.options_of(self._config, name)
+        generation = GenerationRequest(parsed.prompts, options, "messages" if parsed.chat else "prompt", body)
+        collector = await http.submit(self._manager, request, generation)
+        builder = ResponseBuilder(
+            parsed, collector.record.key, name, self._manager.driver.tokenizer, collector.record.created
+        )
+        if not parsed.body.stream:
+            return http.respond(builder.body(await collector.results()))
 
         def last(results: list[Result]) -> bytes:
             prompts = sum(len(result.prompt_token_ids) for result in results)
             outputs = sum(len(output.token_ids) for result in results for output in result.outputs)
-            usage = http.event(reply.usage_chunk(prompts, outputs)) if call.include_usage else b""
+            usage = http.event(builder.usage_chunk(prompts, outputs)) if builder.include_usage else b""
             return usage + b"data: [DONE]\n\n"
 
-        return http.stream(self._desk, request, ticket, reply.chunks, last)
+        return http.stream(self._manager, request, collector, builder.chunks, last)

@@ -1,4 +1,4 @@
-"""The two HTTP dialects, as their own clients and as careless ones speak them."""
+"""The OpenAI and Triton endpoints, with their own clients and with malformed requests."""
 
 import gzip
 import json
@@ -94,7 +94,7 @@ def test_a_bad_request_is_refused_in_openais_shape(server, url, body, status, fi
     error = answer.json["error"]
     assert (answer.status, error["param"], error["type"]) == (status, field, "invalid_request_error")
     assert (field or "") in error["message"]
-    assert server.desk.busy == 0
+    assert server.manager.num_sequences == 0
 
 
 def test_the_body_limit_holds_however_the_body_comes(server):

@@ -1,0 +1,246 @@
+"""Adds HTTP requests to the server's run, and routes the outputs back. It runs on the server's event loop."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rayresume.core.admission import Admission
+from rayresume.core.request import Chunk, Json, Prompt, Request
+from rayresume.core.validation import FieldError
+from rayresume.entrypoints.call import Call, CallSpec, Finished
+from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.server.collector import HttpError, OutputCollector
+from rayresume.entrypoints.server.config import ServerConfig
+from rayresume.entrypoints.server.idempotency import ANSWERED, IdempotencyRecord, find_records, load_results
+from rayresume.entrypoints.settings import settle
+from rayresume.errors import UsageError
+from rayresume.journal.format import digest
+
+RETRY_WINDOW = 60.0  # seconds that a request with a key goes on without a client, so that a retry can join it
+
+
+class GenerationRequest(NamedTuple):
+    """An OpenAI or Triton request, in the form that they share."""
+
+    prompts: Sequence[Prompt]
+    options: Json
+    field: str  # the body's name for the prompts
+    body: Any  # what a retry must repeat
+    key: str | None = None
+
+
+class RequestManager:
+    driver: Driver
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
+        self.url: str | None = None  # of the run, once this server owns it
+        self.error: Exception | None = None
+        self.num_sequences = 0  # running or waiting
+        self._call: Call
+        self._opened, self._stopped = asyncio.Event(), asyncio.Event()
+        self._events: deque[tuple[Chunk | Finished | None, int]] = deque()
+        self._draining = True  # until the run is open, events wait
+        self._running: dict[int, OutputCollector] = {}  # by request number
+        self._running_by_key: dict[str, OutputCollector] = {}
+        self._finished_by_key: OrderedDict[str, IdempotencyRecord] = OrderedDict()
+        self._next_number = 0
+
+    @property
+    def ready(self) -> bool:
+        if self.url is None or self._stopped.is_set() or (engine := self.driver.engine) is None:
+            return False
+        return engine.started.is_set() and not engine.supervisor.waiting_for and not self._call.journal.retry.trouble
+
+    async def run(self) -> None:
+        """Serve until `stop`, or until there is an `error`. Either way the run is left for the next server."""
+        self._loop, cleanup = asyncio.get_running_loop(), contextlib.ExitStack()
+        try:
+            await self._restore(await asyncio.to_thread(self._open, cleanup))
+            await self._stopped.wait()
+        except Exception as error:
+            self.error = error
+        self.stop()
+        for collector in list(self._running.values()):
+            collector.end(_unavailable())
+        # An unnamed run is removed only after a clean stop.
+        await asyncio.to_thread(cleanup.__exit__, type(self.error) if self.error else None, self.error, None)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._opened.set()
+
+    def _open(self, cleanup: contextlib.ExitStack) -> list[IdempotencyRecord]:
+        config = self.config
+        self.driver = cleanup.enter_context(contextlib.closing(Driver(config.model, settle(config.settings))))
+        spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
+        self._call = Call(self.driver, spec, self._on_event)
+        cleanup.enter_context(self._call)
+        return find_records(self._call.journal, self._call.before)
+
+    async def _restore(self, records: list[IdempotencyRecord]) -> None:
+        before = self._call.before
+        for record in records:
+            if len(record.entries) == record.num_prompts:
+                self._remember(record, since=record.created + 1)
+            elif collector := await self._load(record):
+                collector.sequences = record.num_prompts
+                self._register(collector)
+                self._await_retry(collector)
+        for number in before.live.keys() - self._running.keys():  # without a key, no client can ask for these again
+            self._call.cancel(number)
+        self._next_number, self.url = before.cursor, self._call.run.store.url
+        self._drain()
+        self._opened.set()
+
+    # Requests
+
+    async def submit(self, request: GenerationRequest, cleanup: contextlib.ExitStack) -> OutputCollector:
+        """Start a request, or find the one that it repeats. The caller counts as a client until `cleanup` closes."""
+        await self._opened.wait()
+        self._check_open()
+        key, body = secrets.token_hex(16), ""
+        if request.key is not None:
+            key, body = digest(request.key)[:32], digest(request.body)[:16]
+        record = IdempotencyRecord(key, body, int(time.time()), len(request.prompts))
+        if (collector := await self._find(record)) is None:
+            self._check_capacity(record.num_prompts)
+            admissions, sequences = await asyncio.to_thread(self._prepare, request, record)
+            # A retry may have got here first.
+            collector = await self._find(record) or self._admit(OutputCollector(record, sequences), admissions)
+        collector.clients += 1
+        if collector.deadline:
+            collector.deadline.cancel()
+        cleanup.callback(self._on_disconnect, collector)
+        return collector
+
+    async def _find(self, asked: IdempotencyRecord) -> OutputCollector | None:
+        while True:
+            collector = self._running_by_key.get(asked.key)
+            record = collector.record if collector else self._finished_by_key.get(asked.key)
+            if record is None or (collector is None and record.expires < time.time()):
+                return None
+            if record.body != asked.body:
+                message = "This Idempotency-Key has been used with another body."
+                raise HttpError(422, message, code="idempotency_key_reused")
+            if collector := collector or await self._load(record):
+                return collector
+            record.expires = 0
+
+    async def _load(self, record: IdempotencyRecord) -> OutputCollector | None:
+        results = await asyncio.wrap_future(self.driver.background.submit(load_results(self._call.journal, record)))
+        (collector := OutputCollector(record)).replay(results)
+        return collector if len(results) == len(record.entries) else None
+
+    def _prepare(self, request: GenerationRequest, record: IdempotencyRecord) -> tuple[list[Admission], int]:
+        try:
+            options = self.driver.processor.options(self.config.options, request.options)
+        except UsageError as error:
+            raise FieldError(str(error), next((name for name in request.options if name in str(error)), None)) from None
+        admissions = []
+        for part, prompt in enumerate(request.prompts):
+            # The seed is derived from this id, so a retry that has to start over draws the same tokens.
+            admission = self._call.prepare(part, Request(prompt, f"{record.key}-{part}", **request.options))
+            if admission.error:
+                raise FieldError(f"Invalid {request.field}. {admission.error}", request.field)
+            admissions.append(admission._replace(id=record.id(part)))
+        return admissions, record.num_prompts * max(options.num_beams, options.num_return_sequences)
+
+    def _admit(self, collector: OutputCollector, admissions: list[Admission]) -> OutputCollector:
+        self._check_open()
+        self._check_capacity(collector.sequences)
+        first = collector.record.first = self._next_number
+        self._next_number += len(admissions)
+        self._register(collector)
+        self._call.admit([admission._replace(number=first + admission.number) for admission in admissions])
+        return collector
+
+    def _check_open(self) -> None:
+        if self._stopped.is_set():
+            raise _unavailable()
+
+    def _check_capacity(self, sequences: int) -> None:
+        most = self.config.max_sequences
+        if sequences > most:
+            raise HttpError(400, f"The request asks for {sequences} sequences, and this server takes {most} at most.")
+        if self.num_sequences + sequences > most:
+            raise HttpError(429, f"The server is full: it takes {most} sequences at a time.", code="server_full")
+
+    def _register(self, collector: OutputCollector) -> None:
+        record = collector.record
+        self._running |= {number: collector for number in record.numbers if number not in record.entries}
+        self.num_sequences += collector.sequences
+        if record.body:
+            self._running_by_key[record.key] = collector
+
+    def _on_disconnect(self, collector: OutputCollector) -> None:
+        collector.clients -= 1
+        if not (collector.clients or collector.ended):
+            (self._await_retry if collector.record.body else self._remove)(collector)
+
+    def _await_retry(self, collector: OutputCollector) -> None:
+        collector.deadline = self._loop.call_later(
+            RETRY_WINDOW, lambda: (self._remove if self.ready else self._await_retry)(collector)
+        )
+
+    def _remove(self, collector: OutputCollector) -> None:
+        """Forget a request, and cancel its prompts that are still running."""
+        for number in collector.record.numbers:
+            if self._running.pop(number, None) and not self._stopped.is_set():
+                self._call.cancel(number)
+        self.num_sequences -= collector.sequences
+        self._running_by_key.pop(collector.record.key, None)
+        if collector.deadline:
+            collector.deadline.cancel()
+
+    def _remember(self, record: IdempotencyRecord, since: float) -> None:
+        record.expires = since + self.config.keep_seconds
+        self._finished_by_key[record.key] = record
+        self._finished_by_key.move_to_end(record.key)
+        while self._finished_by_key and next(iter(self._finished_by_key.values())).expires < time.time():
+            self._finished_by_key.popitem(last=False)
+
+    # Outputs
+
+    def _on_event(self, event: Chunk | Finished | None) -> None:
+        """On the driver's thread. The server's loop is woken once for a whole step's events."""
+        self._events.append((event, self._call.journal.state.number))
+        if not self._draining:
+            self._draining = True
+            with contextlib.suppress(RuntimeError):  # it has closed
+                self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        self._draining = False
+        while self._events:
+            event, entry = self._events.popleft()
+            if event is None:
+                if not self._stopped.is_set() and isinstance(error := self._call.ended.exception(), Exception):
+                    self.error = error
+                self.stop()
+            elif isinstance(event, Finished):
+                self._finish(event, entry)
+            elif not event.error and (collector := self._running.get(event.index)):
+                collector.add(event)
+
+    def _finish(self, event: Finished, entry: int) -> None:
+        number, result = event
+        if (collector := self._running.pop(number, None)) is None:
+            return
+        if result.finish_reason in ANSWERED:
+            collector.record.entries[number] = entry
+            collector.finish(number, result)
+        else:
+            collector.end(HttpError(500, f"The request failed: {(result.error or 'cancelled').splitlines()[0]}"))
+        if collector.ended:
+            self._remove(collector)
+            if collector.record.body and not collector.error:
+                self._remember(collector.record, since=time.time())
+
+
+def _unavailable() -> HttpError:
+    return HttpError(503, "The server is stopping or restarting. Send the request again.", code="unavailable")
