@@ -3,12 +3,14 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoTokenizer
 
+from rayresume.core.text import Detokenizer
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
 from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.checkpoints import save
+from tests.small_tokenizer import save_sentencepiece
 
 TEXT = "Well , it's <b>\n  naïve 🦙 ."
 CHAT = [{"role": "user", "content": "a b"}]
@@ -26,13 +28,8 @@ def smol():
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """Adds a BOS, marks spaces as SentencePiece does, and falls back on bytes."""
     folder = save(tmp_path_factory.mktemp("llama"), {})
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
-    vocabulary = {token: id for id, token in enumerate(tokens)}
-    merges = [("▁", "a"), ("▁", "b")]
-    LlamaTokenizer(vocabulary, merges, add_bos_token=True, chat_template=TEMPLATE).save_pretrained(folder)
-    return load_tokenizer(open_source(folder))
+    return load_tokenizer(open_source(save_sentencepiece(folder, chat_template=TEMPLATE)))
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +111,20 @@ def test_no_tokenizer_is_invented_and_a_damaged_one_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version"')
     with pytest.raises(ModelError, match=f"tokenizer of {tmp_path} can't be loaded"):
         load_tokenizer(open_source(tmp_path))
+
+
+def test_the_special_tokens_are_those_that_decoding_leaves_out(tokenizer):
+    stock = tokenizer.transformers
+    assert tokenizer.special_tokens[stock.eos_token_id] == stock.eos_token
+    assert tokenizer.special_tokens.keys() >= set(stock.all_special_ids)
+    assert tokenizer.decode(list(tokenizer.special_tokens)) == ""
+
+
+@pytest.mark.parametrize("prompt", ["red", "red ", " ", "a 中", "🦙" * 40, "a\ufffd", "red</s>", "</s>", "a\n"])
+@pytest.mark.parametrize("new", [" fox runs", "中 a", "  b"])
+def test_new_text_is_what_it_adds_to_the_prompts_text(tokenizer, prompt, new):
+    ids, start = tokenizer.encode(prompt), tokenizer.transformers.encode("a", add_special_tokens=False)
+    tokens = tokenizer.transformers.encode("a" + new, add_special_tokens=False)[len(start) :]
+    before, after = (tokenizer.transformers.decode(each, skip_special_tokens=True) for each in (ids, ids + tokens))
+    text = Detokenizer(tokenizer.decode, (), ids, tokenizer.special_tokens)
+    assert text.final_after(tokens) == text.after(tokens).safe == after[len(before) :]

@@ -38,6 +38,12 @@ class Tokenizer:
         if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
             self._backend = backend
 
+        anchor, marked = self.decode(self._anchor), {*transformers.all_special_ids, *transformers.added_tokens_decoder}
+        # The tokens that `decode` leaves out, with their text
+        self.special_tokens = {
+            id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
+        }
+
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
         text = prompt if isinstance(prompt, str) else self._render(prompt)
