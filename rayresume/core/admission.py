@@ -10,7 +10,7 @@ from rayresume.core.options import Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamJob, Job
 from rayresume.core.shape import ModelShape
-from rayresume.core.text import Decode
+from rayresume.core.text import Decode, Detokenizer
 from rayresume.errors import UsageError
 
 
@@ -32,6 +32,7 @@ class InputProcessor:
     encode: Callable[[Any], list[int]] | None = None
     decode: Decode = lambda _: ""
     adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
+    special_tokens: Mapping[int, str] = field(default_factory=dict)  # the text that `decode` leaves out
 
     def options(self, *layers: Mapping[str, Any]) -> Options:
         """Resolve options, and refuse those that this model can't honour."""
@@ -97,6 +98,8 @@ class InputProcessor:
 
     def job(self, prompt: list[int], options: Options, beams: Json | None = None) -> Job:
         atomic = prefix = 0
+        context = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
+        text = Detokenizer(self.decode, options.stop, context, self.special_tokens)
         if self.shape.encoder_layers:
             atomic = prefix = len(prompt)
             prompt = [*prompt, options.decoder_start_token_id or 0]
@@ -104,8 +107,8 @@ class InputProcessor:
             prefix = self.adapters[options.adapter]
             prompt = [0] * prefix + prompt
         if options.num_beams > 1 and options.max_new_tokens:
-            return BeamJob(prompt, options, self.decode, prefix=prefix, atomic=atomic).begin(beams)
-        return Job(prompt, options, self.decode, prefix=prefix, atomic=atomic)
+            return BeamJob(prompt, options, text, prefix=prefix, atomic=atomic).begin(beams)
+        return Job(prompt, options, text, prefix=prefix, atomic=atomic)
 
 
 def _derive(seed: int, id: str | int) -> int:

@@ -14,7 +14,7 @@ from rayresume.core.options import Options
 from rayresume.core.recovery import Plan
 from rayresume.core.request import FinishReason, Json, Output, Score
 from rayresume.core.runner import Candidate, Sample, SequenceInfo
-from rayresume.core.text import Decode, Detokenizer, final_text, follow
+from rayresume.core.text import Detokenizer
 
 _keys = count()
 
@@ -76,14 +76,15 @@ class Job:
         self,
         prompt: list[int],
         options: Options,
-        decode: Decode = lambda _: "",
+        detokenizer: Detokenizer | None = None,
         *,
         prefix: int = 0,
         atomic: int = 0,
         origin: Origin | None = None,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
-        self.prompt, self.options, self.decode = prompt, options, decode
+        self.prompt, self.options = prompt, options
+        self.detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.prefix, self.atomic, self.origin = prefix, atomic, origin
         self.limit = len(prompt) + options.max_new_tokens
         self.width = max(options.num_beams, options.num_return_sequences)
@@ -108,7 +109,7 @@ class Job:
 
     def follow_text(self) -> None:
         for seq in self.sequences:
-            seq.text = follow(self.decode, self.options.stop, seq.new_tokens)
+            seq.text = self.detokenizer.after(seq.new_tokens)
 
     def live(self) -> list[Seq]:
         return [seq for seq in self.sequences if seq.finish is None]
@@ -161,7 +162,7 @@ class Job:
 
     def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish: FinishReason) -> Output:
         scored = self.options.logprobs is not None or self.options.output_logits
-        text = final_text(self.decode, self.options.stop, tokens)
+        text = self.detokenizer.final_after(tokens)
         return Output(text, tokens, finish, list(scores or ()) if scored else None)
 
 
@@ -198,7 +199,7 @@ class BeamJob(Job):
         return Turnover([seq for seq in old if seq not in self.sequences], forked)
 
     def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
-        text = follow(self.decode, self.options.stop, new_tokens) if self.options.stop else None
+        text = self.detokenizer.after(new_tokens) if self.options.stop else None
         if self._stops(self.prompt + new_tokens, text):
             return "stop"
         return "length" if len(self.prompt) + len(new_tokens) >= self.limit else None

@@ -90,9 +90,10 @@ class Driver:
         shape, length = describe(self.source, self.settings.tensor_parallel), self.settings.max_model_len
         if length and length > shape.max_length:
             raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {self.source.name}.")
-        text = {"encode": self.tokenizer.encode, "decode": self.tokenizer.decode} if self.tokenizer else {}
+        names = ("encode", "decode", "special_tokens")
+        text = {name: getattr(self.tokenizer, name) for name in names} if self.tokenizer else {}
         virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
-        return InputProcessor(shape, length or shape.max_length, self.defaults, adapters=virtual, **text)  # type: ignore[arg-type]
+        return InputProcessor(shape, length or shape.max_length, self.defaults, adapters=virtual, **text)
 
     @property
     def identity(self) -> Json:
