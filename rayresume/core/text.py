@@ -122,11 +122,3 @@ def _last_character(decode: Decode, backwards: Iterable[int]) -> list[int]:
     tokens = list(islice(backwards, CONTEXT_SEARCH))
     runs = (tokens[end : end + size][::-1] for end in range(len(tokens)) for size in range(1, CHARACTER_TOKENS + 1))
     return next((run for run in runs if BROKEN not in decode(run)), [])
-
-
-def follow(decode: Decode, stops: Sequence[str], tokens: Sequence[int]) -> Detokenizer:
-    return Detokenizer(decode, stops).after(tokens)
-
-
-def final_text(decode: Decode, stops: Sequence[str], tokens: list[int]) -> str:
-    return Detokenizer(decode, stops).final_after(tokens)
