@@ -128,3 +128,55 @@ def test_new_text_is_what_it_adds_to_the_prompts_text(tokenizer, prompt, new):
     before, after = (tokenizer.transformers.decode(each, skip_special_tokens=True) for each in (ids, ids + tokens))
     text = Detokenizer(tokenizer.decode, (), ids, tokenizer.special_tokens)
     assert text.final_after(tokens) == text.after(tokens).safe == after[len(before) :]
+
+
+EACH = "{%% for m in messages %%}[{{ m.role }}]%s{%% endfor %%}"
+PARTS = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+KNOWN_ROLES = "{% if m.role in ['system', 'user'] %}{{ m.content }}{% endif %}"
+
+
+def rendered(llama, monkeypatch, body, roles):
+    monkeypatch.setattr(llama.transformers, "chat_template", EACH % body)
+    return llama.decode(llama.encode([{"role": role, "content": "a b"} for role in roles]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        PARTS,
+        "{{ m.content[0].text }}",
+        "{{ m.content[0].text + '' }}",
+        "{% if m.role == 'system' %}{{ m.content }}{% else %}" + PARTS + "{% endif %}",
+    ],
+)
+def test_a_template_that_reads_only_parts_gets_parts(llama, monkeypatch, body):
+    assert rendered(llama, monkeypatch, body, ["system", "user"]) == "[system]a b[user]a b"
+
+
+@pytest.mark.parametrize(
+    ("body", "role"),
+    [
+        (KNOWN_ROLES, "system"),
+        ("{{ m.content }}", "system"),
+        (KNOWN_ROLES.replace("system", "developer"), "developer"),
+    ],
+)
+def test_developer_is_system_unless_the_template_knows_it(llama, monkeypatch, body, role):
+    assert rendered(llama, monkeypatch, body, ["developer", "user"]) == f"[{role}]a b[user]a b"
+
+
+def test_a_message_that_the_template_would_drop_is_refused(llama, monkeypatch):
+    with pytest.raises(UsageError, match=r"leave out messages\[1\], whose role is 'tool'"):
+        rendered(llama, monkeypatch, KNOWN_ROLES, ["user", "tool", "user"])
+
+
+def test_a_refusal_is_not_avoided_by_printing_a_list_of_parts(llama, monkeypatch):
+    with pytest.raises(UsageError, match="refused the messages: No b"):
+        rendered(llama, monkeypatch, "{{ raise_exception('No b') if 'b' in m.content else m.content }}", ["user"])
+
+
+def test_a_template_may_cut_reasoning_and_replace_a_tool_calls_text(llama, monkeypatch):
+    body = "{{ 'call' if m.tool_calls else m.content.split('</think>')[-1] }}"
+    monkeypatch.setattr(llama.transformers, "chat_template", EACH % body)
+    chat = [{"role": "assistant", "content": "a</think>"}, {"role": "assistant", "content": "a", "tool_calls": [{}]}]
+    assert llama.decode(llama.encode(chat)) == "[assistant][assistant]call"

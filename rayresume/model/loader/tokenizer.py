@@ -5,8 +5,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rayresume.core.request import Json
 from rayresume.errors import ModelError, UsageError
+from rayresume.model.loader.chat import render_chat
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Tokenizer:
 
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -86,34 +86,6 @@ class Tokenizer:
             return self.transformers.decode(
                 known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
             )
-
-    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not isinstance(messages, Sequence) or not messages:
-            raise UsageError("A chat prompt must be a list of at least one message.")
-        chat = [_checked(f"messages[{number}]", message) for number, message in enumerate(messages)]
-        if not self.transformers.chat_template:
-            raise UsageError("This model has no chat template. Give it a string instead of messages.")
-        try:
-            return self.transformers.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise UsageError(f"The model's chat template refused the messages: {error}") from None
-
-
-def _checked(where: str, message: Any) -> Json:
-    """A message with its content as one string. Given a list of parts, most templates print the list."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise UsageError(f"{where} must have a role and content, like {{'role': 'user', 'content': 'Hello'}}.")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise UsageError(f"{where}.content has a part that is not text. Only text is supported.")
-        content = "\n".join(map(str, texts))
-    if not isinstance(content, str):
-        raise UsageError(f"{where}.content must be a string, not {content!r:.40}.")
-    return {**message, "content": content}
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer | None:
