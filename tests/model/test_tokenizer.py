@@ -1,5 +1,6 @@
 import json
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -180,3 +181,37 @@ def test_a_template_may_cut_reasoning_and_replace_a_tool_calls_text(llama, monke
     monkeypatch.setattr(llama.transformers, "chat_template", EACH % body)
     chat = [{"role": "assistant", "content": "a</think>"}, {"role": "assistant", "content": "a", "tool_calls": [{}]}]
     assert llama.decode(llama.encode(chat)) == "[assistant][assistant]call"
+
+
+@pytest.mark.parametrize(("eos", "warnings"), [(2, 0), ([7, 2], 0), (7, 1), (None, 1)])
+def test_an_eos_that_the_config_lacks_is_warned_of(tmp_path, caplog, eos, warnings):
+    load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=eos))))
+    assert caplog.text.count("'</s>', is not in the model's eos_token_id") == warnings
+
+
+def test_a_second_bos_is_kept_as_in_transformers_and_warned_of_once(tmp_path, caplog):
+    tokenizer = load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=2))))
+    tokenizer.encode("red")
+    assert not caplog.records
+    for _ in range(2):
+        assert tokenizer.encode("<s>red")[:2] == tokenizer.transformers("<s>red").input_ids[:2] == [1, 1]
+    assert caplog.text.count("starts with '<s>'") == 1
+
+
+def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
+    encode, entered, release = tokenizer.transformers.encode, threading.Event(), threading.Event()
+
+    def slow_encode(text, **how):
+        if text == "slow":
+            entered.set()
+            release.wait()
+        return encode(text, **how)
+
+    monkeypatch.setattr(tokenizer.transformers, "encode", slow_encode)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(tokenizer.encode, "slow")
+            assert entered.wait(60)
+            assert pool.submit(lambda: tokenizer.decode(tokenizer.encode(TEXT))).result(60) == TEXT
+        finally:
+            release.set()

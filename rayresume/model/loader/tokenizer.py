@@ -1,5 +1,6 @@
 """Text and chat messages to token ids and back."""
 
+import logging
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,8 @@ from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger("rayresume")
 
 PROBE = "Well , it isn't\n  café 😀."
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -26,10 +29,13 @@ class Tokenizer:
 
     def __init__(self, transformers: "PreTrainedTokenizerBase") -> None:
         self.transformers = transformers
-        self._lock = threading.Lock()  # transformers reconfigures its backend on each call to encode
+        self._lock = threading.Lock()
         self._size = max(transformers.get_vocab().values()) + 1
         self._pieces: dict[int, bytes] = {}
         self._anchor = transformers.encode("a", add_special_tokens=False)
+        bos = transformers.bos_token_id
+        # None if the tokenizer adds no BOS, or once the warning has been given
+        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None
 
         # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
         self._backend = None
@@ -53,8 +59,20 @@ class Tokenizer:
             raise UsageError(
                 f"The prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
-        with self._lock:  # a template writes its own special tokens
-            return self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        # `encode` switches off any padding or truncation that a user's call left on. After that it only reads, so
+        # the lock is not held for the real text, which may take seconds.
+        with self._lock:
+            self.transformers.encode("", add_special_tokens=False)
+        # A template writes its own special tokens.
+        ids = self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        if isinstance(prompt, str) and ids[:2] == self._double_bos:
+            self._double_bos = None
+            log.warning(
+                "A prompt starts with %r and the tokenizer adds another, as in transformers. Leave it out of the "
+                "text, or pass chat messages or token ids.",
+                self.transformers.bos_token,
+            )
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text without special tokens. Models may have more logits than the tokenizer has tokens."""
@@ -82,10 +100,9 @@ class Tokenizer:
         if self._backend is not None:
             return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)  # it skips unknown ids
         known = [id for id in ids if id < self._size]
-        with self._lock:
-            return self.transformers.decode(
-                known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-            )
+        return self.transformers.decode(
+            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer | None:
@@ -105,4 +122,11 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
         return None
     if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
         stock.chat_template = source.read_json("chat_template.json").get("chat_template")
+    eos = source.generation_config().get("eos_token_id")
+    if stock.eos_token_id not in (None, *(eos if isinstance(eos, list) else [eos])):
+        log.warning(
+            "The tokenizer's EOS token, %r, is not in the model's eos_token_id. As in transformers, it won't end an "
+            "output unless you pass eos_token_id=%d.",
+            *(stock.eos_token, stock.eos_token_id),
+        )
     return Tokenizer(stock)
