@@ -1,6 +1,6 @@
 """Options that arrive as data, in a file's row or a request's body, checked one by one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,8 @@ from rayresume.core.validation import FieldError, invalid, suggestion, validated
 
 # JSON can't carry functions or raw logits.
 OPTION_NAMES = frozenset({*Options.model_fields, *ALIASES} - {"logits_processor", "stopping_criteria", "output_logits"})
+# The names that vLLM's and Triton's clients use
+CLIENT_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_words": "stop"}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -18,7 +20,24 @@ def checked_option(name: str, value: Any, others: Iterable[str] = ()) -> Any:
     """The value, converted if it is a number written as text. `others` are further names to suggest."""
     if name not in OPTION_NAMES:
         raise FieldError(f"Unsupported field {name!r:.80}.{suggestion(name, [*OPTION_NAMES, *others])}", name)
-    converted = getattr(validated(_model_of(name), {name: value}), name)
+    return _checked(name, ALIASES.get(name, name), value)
+
+
+def client_options(fields: Mapping[str, Any], others: Iterable[str] = ()) -> dict[str, Any]:
+    """The options that a body's fields stand for, which may be written as vLLM's or Triton's clients do."""
+    options = {}
+    for name, value in fields.items():
+        if value is None or (name in ("bad_words", "stop_words") and value in ("", [], [""])):
+            continue
+        if name in CLIENT_NAMES:
+            options[CLIENT_NAMES[name]] = _checked(name, CLIENT_NAMES[name], value)
+        else:
+            options[name] = checked_option(name, 0 if (name, value) == ("top_k", -1) else value, others)
+    return options
+
+
+def _checked(name: str, option: str, value: Any) -> Any:
+    converted = getattr(validated(_model_of(name, option), {name: value}), name)
     return converted if isinstance(converted, int | float) else value
 
 
@@ -39,7 +58,7 @@ def with_plain_role(message: dict[str, Any]) -> dict[str, Any]:
 
 
 @cache
-def _model_of(name: str) -> type[BaseModel]:
-    """A model with only this option."""
-    field: Any = {name: (Options.model_fields[ALIASES.get(name, name)].rebuild_annotation(), ...)}
+def _model_of(name: str, option: str) -> type[BaseModel]:
+    """A model whose one field, `name`, has the type of `option`."""
+    field: Any = {name: (Options.model_fields[option].rebuild_annotation(), ...)}
     return create_model(name, __config__=Options.model_config, **field)

@@ -138,3 +138,22 @@ def test_a_completion_stream_numbers_its_choices_and_offsets_as_the_whole_does()
     (event,) = stream.chunks(Chunk(1, 1, 2, [4], "!", "length", None, SCORES[2:]))
     tail = {name: values[2:] for name, values in whole["logprobs"].items()}
     assert event["choices"] == [whole | {"text": "!", "logprobs": tail}]
+
+
+def test_vllms_spellings():
+    options = resolved(COMPLETIONS, {"top_k": 5}, top_k=-1, min_tokens=3)
+    assert (options.top_k, options.min_new_tokens) == (0, 3)
+    with pytest.raises(FieldError, match="min_tokens=-1"):
+        resolved(CHAT, min_tokens=-1)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"do_sample": True}, {"do_sample": False}, {"num_beams": 2}, {"temperature": 0}]
+)
+def test_the_models_preferences_do_not_apply(fields):
+    model = {"repetition_penalty": 1.1, "min_p": 0.1, "no_repeat_ngram_size": 3, "min_length": 9, "num_beams": 4}
+    model |= {"temperature": 0.6, "do_sample": True}
+    options = parse(CHAT, MINIMAL[CHAT] | fields).options
+    assert resolve(model | {"eos_token_id": 2}, options) == resolve({"eos_token_id": 2}, options)
+    assert resolve(model, options).do_sample == (fields in ({}, {"do_sample": True}))
+    assert resolved(CHAT, {"repetition_penalty": 1.2}, **fields).repetition_penalty == 1.2

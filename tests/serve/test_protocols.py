@@ -187,3 +187,13 @@ def test_a_bad_request_is_refused_in_tritons_shape(server, url, body, binary, na
     answer = server.ask(f"{MODEL}/{url}", header + (binary or b""), headers)
     assert answer.status == 400
     assert named in answer.json["error"]
+
+
+def test_tritons_empty_word_lists_ask_for_nothing(server):
+    def generate(**fields):
+        return server.ask(f"{MODEL}/generate", {"text_input": "a", "max_tokens": 5, "bad_words": "", **fields})
+
+    text = server.expected("a", 5)
+    assert generate(stop_words="", top_k=-1).json["text_output"] == text
+    assert generate(stop_words=[text[2]]).json["text_output"] == text[:2]
+    assert "bad_words_ids" in generate(bad_words="no").json["error"]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from rayresume.core.fields import checked_option, checked_prompt, with_plain_role
+from rayresume.core.fields import checked_prompt, client_options, with_plain_role
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError, invalid, validated
 
@@ -26,8 +26,22 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "suffix": [""],
 }
-# Fields that are also our options, with the same name
-SAME_OPTIONS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop")
+OPTION_FIELDS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "seed",
+    "stop",
+)
+# OpenAI's defaults. They replace whatever the model's generation_config prefers for sampling and search.
+DEFAULTS = {
+    **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "num_beams": 1, "num_beam_groups": 1, "diversity_penalty": 0.0},
+    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "no_repeat_ngram_size": 0},
+    **{"min_length": 0, "min_new_tokens": 0},
+}
 
 
 def _text_only(content: Any) -> Any:
@@ -92,10 +106,10 @@ class OpenAIBody(BaseModel):
 
     def options(self) -> Json:
         """The decoding options that the body sets."""
-        given = {name: getattr(self, name) for name in SAME_OPTIONS} | (self.model_extra or {})
-        fields = type(self).model_fields
-        options = {name: checked_option(name, value, fields) for name, value in given.items() if value is not None}
-        return options if self.max_tokens is None else options | {"max_new_tokens": self.max_tokens}
+        given = (self.model_extra or {}) | {
+            name: getattr(self, name) for name in OPTION_FIELDS if name in self.model_fields_set
+        }
+        return client_options(given, type(self).model_fields)
 
 
 class ChatBody(OpenAIBody):
@@ -179,12 +193,13 @@ def parse(url: str, data: Any, job_options: Mapping[str, Any] | None = None) -> 
 
 
 def _defaults(url: str, given: Json) -> Json:
-    defaults: Json = {"top_p": 1.0, "top_k": 0}
-    if not given.keys() & {"do_sample", "num_beams"}:
-        defaults["temperature"] = 1.0
+    defaults: Json = dict(DEFAULTS)
+    if "temperature" not in given:
+        defaults |= {"temperature": 1.0, "do_sample": given.get("do_sample", given.get("num_beams", 1) == 1)}
     if url == COMPLETIONS and "max_length" not in given:
         defaults["max_new_tokens"] = 16
-    return {name: value for name, value in defaults.items() if name not in given}
+    # do_sample stays even if given, since the temperature beside it would turn sampling on.
+    return {name: value for name, value in defaults.items() if name not in given or name == "do_sample"}
 
 
 def _without_none(options: Mapping[str, Any]) -> Json:

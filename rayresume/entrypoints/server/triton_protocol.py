@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rayresume.core.fields import checked_option
+from rayresume.core.fields import client_options
 from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, invalid
 
 INPUT, OUTPUT = "text_input", "text_output"
 IGNORED = ("binary_data_output", "priority", "timeout", "stream")  # the protocol's own, which change no answer
-ONE_TEXT = {"num_return_sequences": 1}
-UNSUPPORTED = (*ONE_TEXT, "logprobs", "prompt_logprobs")
+ONE_TEXT_ONLY = {"num_return_sequences": 1, "logprobs": None, "prompt_logprobs": None}  # with the value allowed
 
 
 class InputTensor(BaseModel, strict=True):
@@ -43,18 +42,12 @@ class TritonBody(BaseModel, strict=True):
     parameters: Json | None = None
 
     def options(self) -> Json:
-        options = dict(ONE_TEXT)
-        for name, value in ((self.model_extra or {}) | (self.parameters or {})).items():
-            if value is None or name in IGNORED or (name, value) in ONE_TEXT.items():
-                continue
-            if name in UNSUPPORTED:
+        given = (self.model_extra or {}) | (self.parameters or {})
+        for name, allowed in ONE_TEXT_ONLY.items():
+            if given.get(name) not in (None, allowed):
                 raise FieldError(f"{name} is not supported here: the answer is one text. Use /v1/completions.", name)
-            option = "max_new_tokens" if name == "max_tokens" else name
-            try:
-                options[option] = checked_option(option, value)
-            except FieldError as error:
-                raise FieldError(str(error).replace(option, name, 1), name) from None
-        return options
+        options = client_options({name: value for name, value in given.items() if name not in IGNORED})
+        return options | {"num_return_sequences": 1}
 
 
 class GenerateBody(TritonBody, extra="allow"):
