@@ -11,6 +11,10 @@ from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, parse
 from rayresume.entrypoints.openai.responses import ResponseBuilder, error_body
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
+from tests.checkpoints import save
+from tests.small_tokenizer import save_sentencepiece
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 MINIMAL = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "Hi"}}
@@ -19,7 +23,7 @@ OUTPUT = Output("é!", [2, 3, 4], "length", SCORES)
 
 
 class Vocabulary:
-    pieces = (b"<s>", b"Hi", b"\xc3", b"\xa9", b"!")
+    pieces = (b"<s>", b"Hi", b"\xc3", b"\xa9", b"!", b"Hi")
 
     def piece_bytes(self, id):
         return self.pieces[id]
@@ -123,10 +127,19 @@ def test_a_completion_with_and_without_its_prompt():
 def test_a_chat_stream():
     stream = reply(CHAT, n=2, stream=True, stream_options={"include_usage": True})
     chunks = [Chunk(0, 1, 0, [1], "Hi"), Chunk(0, 0, 0, [4], "!", "stop"), Chunk(0, 1, 1, [4], "!", "length")]
-    events = [*(event for chunk in chunks for event in stream.chunks(chunk)), stream.usage_chunk(2, 3)]
+    events = [
+        *(event for chunk in chunks for event in stream.chunks(chunk)),
+        stream.usage_chunk([Result(0, [0, 1], [OUTPUT])]),
+    ]
     *parts, last = [ChatCompletionChunk.model_validate(event, strict=True) for event in events]
     seen = [(c.index, c.delta.role, c.delta.content, c.finish_reason) for part in parts for c in part.choices]
-    assert seen == [(1, "assistant", "Hi", None), (0, "assistant", "!", "stop"), (1, None, "!", "length")]
+    assert seen == [
+        (1, "assistant", "", None),
+        (1, None, "Hi", None),
+        (0, "assistant", "", None),
+        (0, None, "!", "stop"),
+        (1, None, "!", "length"),
+    ]
     assert (last.choices, last.usage.total_tokens) == ([], 5)
 
 
@@ -134,7 +147,7 @@ def test_a_completion_stream_numbers_its_choices_and_offsets_as_the_whole_does()
     fields = {"prompt": ["a", "b"], "n": 2, "logprobs": 1}
     whole = reply(COMPLETIONS, **fields).body([Result(0, [1], [OUTPUT, OUTPUT])] * 2)["choices"][3]
     stream = reply(COMPLETIONS, stream=True, **fields)
-    stream.chunks(Chunk(1, 1, 0, [2, 3], "é", None, None, SCORES[:2]))
+    list(stream.chunks(Chunk(1, 1, 0, [2, 3], "é", None, None, SCORES[:2])))
     (event,) = stream.chunks(Chunk(1, 1, 2, [4], "!", "length", None, SCORES[2:]))
     tail = {name: values[2:] for name, values in whole["logprobs"].items()}
     assert event["choices"] == [whole | {"text": "!", "logprobs": tail}]
@@ -157,3 +170,20 @@ def test_the_models_preferences_do_not_apply(fields):
     assert resolve(model | {"eos_token_id": 2}, options) == resolve({"eos_token_id": 2}, options)
     assert resolve(model, options).do_sample == (fields in ({}, {"do_sample": True}))
     assert resolved(CHAT, {"repetition_penalty": 1.2}, **fields).repetition_penalty == 1.2
+
+
+@pytest.mark.parametrize("chosen", [1, 5])
+def test_of_two_tokens_with_one_text_the_more_likely_is_listed(chosen):
+    top = ((1, -0.5), (5, -2.0))
+    output = Output("Hi", [chosen], "length", [Score(dict(top)[chosen], top)])
+    (choice,) = reply(COMPLETIONS, logprobs=2).body([Result(0, [1], [output])])["choices"]
+    assert choice["logprobs"]["top_logprobs"] == [{"Hi": -0.5}]
+
+
+def test_echoed_offsets_leave_out_the_space_that_sentencepiece_adds(tmp_path):
+    tokenizer = load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}))))
+    bos, red, fox, runs = tokenizer.encode("red fox runs")
+    result = Result(0, [bos, red], [Output(" fox runs", [fox, runs], "length", SCORES[:2])], None, SCORES[:1])
+    parsed = parse(COMPLETIONS, {"prompt": "red", "echo": True, "logprobs": 0})
+    (choice,) = ResponseBuilder(parsed, "1", "m", tokenizer).choices([result])
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("red fox runs", [0, 0, 3, 7])

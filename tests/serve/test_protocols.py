@@ -197,3 +197,12 @@ def test_tritons_empty_word_lists_ask_for_nothing(server):
     assert generate(stop_words="", top_k=-1).json["text_output"] == text
     assert generate(stop_words=[text[2]]).json["text_output"] == text[:2]
     assert "bad_words_ids" in generate(bad_words="no").json["error"]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_clients_stream_helper_counts_each_log_probability_once(server, temperature):
+    body = {"model": "tiny", "messages": HELLO, "n": 2, "logprobs": True, "temperature": temperature}
+    with server.openai.chat.completions.stream(**body) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    for ours, whole in zip(streamed.choices, server.openai.chat.completions.create(**body).choices, strict=True):
+        assert (ours.message.content, ours.logprobs.content) == (whole.message.content, whole.logprobs.content)

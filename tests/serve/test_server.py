@@ -48,7 +48,8 @@ class Server(Client):
 
     def chat(self, count, **how):
         body = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": count, "stream": True}
-        return (chunk.choices[0].delta.content for chunk in self.openai.chat.completions.create(**body, **how))
+        deltas = (chunk.choices[0].delta for chunk in self.openai.chat.completions.create(**body, **how))
+        return (delta.content for delta in deltas if not delta.role)
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,8 +1,9 @@
 """OpenAI's response bodies and stream events."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count, product
 from typing import Any, Protocol
 
 from rayresume.core.request import Chunk, Json, Output, Prompt, Result
@@ -22,11 +23,6 @@ def error_body(message: str, param: str | None = None, *, status: int = 400, cod
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> Json:
-    total = prompt_tokens + completion_tokens
-    return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}
-
-
 @dataclass
 class ResponseBuilder:
     """The response to one request, whole or as a stream. A failed result or chunk needs `error_body` instead."""
@@ -36,7 +32,7 @@ class ResponseBuilder:
     model: str
     vocabulary: Vocabulary | None = None
     created: int = 0
-    _offsets: dict[int, "_CharacterCounter"] = field(default_factory=dict)  # of each choice that a stream has begun
+    _offsets: dict[int, "_CharacterCounter"] = field(default_factory=dict)  # of each output that a stream has begun
 
     @property
     def include_usage(self) -> bool:
@@ -45,28 +41,46 @@ class ResponseBuilder:
 
     def body(self, results: Sequence[Result]) -> Json:
         """From one result for each of the prompts."""
-        pairs = zip(self.request.prompts, results, strict=True)
-        outputs = [(prompt, result, out) for prompt, result in pairs for out in result.outputs * self.request.copies]
-        choices = [{"index": index, **self._choice(*output)} for index, output in enumerate(outputs)]
-        counts = sum(len(r.prompt_token_ids) for r in results), sum(len(out.token_ids) for *_, out in outputs)
-        return self._envelope("chat.completion", choices) | {"usage": usage(*counts)}
+        return self.body_without_choices(results) | {"choices": list(self.choices(results))}
 
-    def chunks(self, chunk: Chunk) -> list[Json]:
-        """The stream's events for a chunk whose `index` counts within the prompts."""
-        first = (chunk.index * self.request.options["num_return_sequences"] + chunk.output_index) * self.request.copies
-        events = []
-        for index in range(first, first + self.request.copies):
-            role = {} if index in self._offsets else {"role": "assistant"}
-            logprobs = self._logprobs(_scores(chunk), self._offsets.setdefault(index, _CharacterCounter()))
-            text = {"delta": role | {"content": chunk.text}} if self.request.chat else {"text": chunk.text}
-            choice = {"index": index, **text, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
-            events.append(self._envelope("chat.completion.chunk", [choice]))
-        return [event | {"usage": None} for event in events] if self.include_usage else events
+    def body_without_choices(self, results: Sequence[Result]) -> Json:
+        return self._envelope("chat.completion", []) | {"usage": self._usage(results)}
 
-    def usage_chunk(self, prompt_tokens: int, completion_tokens: int) -> Json:
-        """A stream's last event if `include_usage`. Count the tokens of the chunks given to `chunks`."""
-        counts = usage(prompt_tokens, completion_tokens * self.request.copies)
-        return self._envelope("chat.completion.chunk", []) | {"usage": counts}
+    def choices(self, results: Sequence[Result]) -> Iterator[Json]:
+        """One at a time, as all of them together can be very large."""
+        indexes = count()
+        for prompt, result in zip(self.request.prompts, results, strict=True):
+            for output in result.outputs:
+                choice = self._choice(prompt, result, output)
+                yield from ({"index": next(indexes), **choice} for _ in range(self.request.copies))
+
+    def chunks(self, chunk: Chunk) -> Iterator[Json]:
+        """The stream's events for a chunk whose `index` is its prompt's."""
+        request, scores = self.request, _scores(chunk)
+        output = chunk.index * request.options["num_return_sequences"] + chunk.output_index
+        parts = []
+        if output not in self._offsets:
+            self._offsets[output] = _CharacterCounter()
+            if request.chat:  # OpenAI's client counts the log-probabilities in a choice's first event twice
+                logprobs = None if scores is None else self._logprobs([], self._offsets[output])
+                parts.append(
+                    {"delta": {"role": "assistant", "content": ""}, "logprobs": logprobs, "finish_reason": None}
+                )
+        text = {"delta": {"content": chunk.text}} if request.chat else {"text": chunk.text}
+        logprobs = self._logprobs(scores, self._offsets[output])
+        parts.append(text | {"logprobs": logprobs, "finish_reason": chunk.finish_reason})
+        for index, part in product(range(output * request.copies, (output + 1) * request.copies), parts):
+            event = self._envelope("chat.completion.chunk", [{"index": index, **part}])
+            yield event | {"usage": None} if self.include_usage else event
+
+    def usage_chunk(self, results: Sequence[Result]) -> Json:
+        """A stream's last event if `include_usage`."""
+        return self._envelope("chat.completion.chunk", []) | {"usage": self._usage(results)}
+
+    def _usage(self, results: Sequence[Result]) -> Json:
+        prompt = sum(len(result.prompt_token_ids) for result in results)
+        new = self.request.copies * sum(len(output.token_ids) for result in results for output in result.outputs)
+        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
     def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
         prefix, kind = ("chatcmpl", chat_kind) if self.request.chat else ("cmpl", "text_completion")
@@ -74,20 +88,20 @@ class ResponseBuilder:
         return head | {"choices": choices}
 
     def _choice(self, prompt: Prompt, result: Result, output: Output) -> Json:
-        text, scores = output.text, _scores(output)
+        text, scores, offsets = output.text, _scores(output), _CharacterCounter()
         if self.request.echo:
             ids = result.prompt_token_ids
-            text = (
-                prompt if isinstance(prompt, str) else self.vocabulary.decode(ids) if self.vocabulary else ""
-            ) + text
+            if not isinstance(prompt, str):
+                prompt = self.vocabulary.decode(ids) if self.vocabulary else ""
+            text = prompt + text
             if result.prompt_logprobs and result.prompt_top_logprobs:
                 scores = [*zip(ids, result.prompt_logprobs, result.prompt_top_logprobs, strict=True), *(scores or ())]
+                # SentencePiece gives the first token a space that is not in the text.
+                first = next(filter(None, map(self._text_bytes, ids)), b"")
+                offsets = _CharacterCounter(skip=int(first.startswith(b" ") and not prompt.startswith(" ")))
         message = {"role": "assistant", "content": text, "refusal": None}
         content = {"message": message} if self.request.chat else {"text": text}
-        return content | {
-            "logprobs": self._logprobs(scores, _CharacterCounter()),
-            "finish_reason": output.finish_reason,
-        }
+        return content | {"logprobs": self._logprobs(scores, offsets), "finish_reason": output.finish_reason}
 
     def _logprobs(self, scores: list[Any] | None, offsets: "_CharacterCounter") -> Json | None:
         if scores is None:
@@ -103,9 +117,16 @@ class ResponseBuilder:
         return {
             "tokens": [self._token(id) for id, _, _ in scores],
             "token_logprobs": [None if logprob is None else finite(logprob) for _, logprob, _ in scores],
-            "top_logprobs": [top and {self._token(id): finite(value) for id, value in top.items()} for top in tops],
+            "top_logprobs": [top and self._by_text(top) for top in tops],
             "text_offset": [offsets.advance(self._text_bytes(id)) for id, _, _ in scores],
         }
+
+    def _by_text(self, top: dict[int, float]) -> dict[str, float]:
+        """Two tokens can have one text, such as `a` and `<0x61>`. The more likely one stands for both."""
+        by_text: dict[str, float] = {}
+        for id in sorted(top, key=top.__getitem__, reverse=True):
+            by_text.setdefault(self._token(id), finite(top[id]))
+        return by_text
 
     def _entry(self, id: int, logprob: float) -> Json:
         raw = list(self.vocabulary.piece_bytes(id)) if self.vocabulary else None
@@ -124,13 +145,13 @@ class ResponseBuilder:
 class _CharacterCounter:
     """Counts characters over tokens that may each hold part of one."""
 
-    def __init__(self) -> None:
-        self._decoder, self._count = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    def __init__(self, skip: int = 0) -> None:
+        self._decoder, self._count = codecs.getincrementaldecoder("utf-8")("replace"), -skip
 
     def advance(self, piece: bytes) -> int:
         before = self._count
         self._count += len(self._decoder.decode(piece))
-        return before
+        return max(before, 0)
 
 
 def _scores(part: Output | Chunk) -> list[Any] | None:

@@ -47,9 +47,7 @@ class OpenAIRoutes:
             return http.respond(builder.body(await collector.results()))
 
         def last(results: list[Result]) -> bytes:
-            prompts = sum(len(result.prompt_token_ids) for result in results)
-            outputs = sum(len(output.token_ids) for result in results for output in result.outputs)
-            usage = http.event(builder.usage_chunk(prompts, outputs)) if builder.include_usage else b""
+            usage = http.event(builder.usage_chunk(results)) if builder.include_usage else b""
             return usage + b"data: [DONE]\n\n"
 
         return http.stream(self._manager, request, collector, builder.chunks, last)
