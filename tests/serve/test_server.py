@@ -81,6 +81,12 @@ def test_both_clients_get_what_transformers_generates(server):
     assert server.ask("/v1/completions", b" " * (3 << 20)).status == 413
 
 
+def test_options_that_leave_no_token_are_the_clients_error(server):
+    reply = server.ask("/v1/completions", {"prompt": "Once", "bad_words_ids": [[token] for token in range(256)]})
+    assert (reply.status, reply.json["error"]["type"]) == (400, "invalid_request_error")
+    assert "rule out every token" in reply.json["error"]["message"]
+
+
 def test_nothing_listens_beyond_loopback(server):
     sockets = [(each, process) for process in server.family() for each in process.net_connections()]
     listening = {each.laddr: process.name() for each, process in sockets if each.status == psutil.CONN_LISTEN}

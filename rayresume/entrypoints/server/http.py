@@ -1,9 +1,10 @@
 """Reading requests and writing responses, for both the OpenAI and the Triton routes."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
 
+from starlette.concurrency import iterate_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -18,6 +19,9 @@ from rayresume.errors import StoreError
 
 # Each write costs a message through Serve's proxy. So the more streams there are, the more tokens go into one.
 PAUSE_PER_SEQUENCE, MAX_PAUSE = 0.008, 0.5
+WRITE_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 def path_of(request: Request) -> str:
@@ -26,6 +30,10 @@ def path_of(request: Request) -> str:
 
 def body_of(request: Request) -> bytes:
     return request.scope["rayresume.body"]
+
+
+async def parse_body(manager: RequestManager, request: Request, parse: Callable[[bytes], T]) -> T:
+    return await manager.in_thread(len(data := body_of(request)), lambda: parse(data))
 
 
 def parse_object(data: bytes) -> Json:
@@ -55,7 +63,9 @@ async def submit(manager: RequestManager, request: Request, generation: Generati
     """Start a generation, which is cancelled if the client disconnects."""
     if (key := request.headers.get("idempotency-key")) == "":
         raise FieldError("Idempotency-Key is empty.")
-    return await manager.submit(generation._replace(key=key), request.scope["rayresume.cleanup"])
+    return await manager.submit(
+        generation._replace(key=key, body_bytes=len(body_of(request))), request.scope["rayresume.cleanup"]
+    )
 
 
 def encode(value: Any) -> bytes:
@@ -64,6 +74,25 @@ def encode(value: Any) -> bytes:
 
 def respond(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
+
+
+def respond_in_pieces(pieces: Iterable[bytes]) -> Response:
+    """JSON that may be too large to hold at once. It is made off the event loop, and only while the client stays."""
+    return StreamingResponse(_writes(pieces), media_type="application/json")
+
+
+def _writes(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    def joined() -> Iterator[bytes]:
+        buffer = bytearray()
+        for piece in pieces:
+            buffer += piece
+            if len(buffer) >= WRITE_BYTES:
+                yield bytes(buffer)
+                buffer.clear()
+        if buffer:
+            yield bytes(buffer)
+
+    return iterate_in_threadpool(joined())
 
 
 ERRORS = (HttpError, FieldError, StoreError, HTTPException)
@@ -104,8 +133,10 @@ def stream(
     async def writes() -> AsyncIterator[bytes]:
         try:
             async for chunks in collector.follow(lambda: min(PAUSE_PER_SEQUENCE * manager.num_sequences, MAX_PAUSE)):
-                # The comment keeps proxies and clients from timing out during a recovery.
-                yield b"".join(event(value) for chunk in chunks for value in events(chunk)) or b": waiting\n\n"
+                if not chunks:
+                    yield b": waiting\n\n"  # keeps proxies and clients from timing out during a recovery
+                async for data in _writes(event(value) for chunk in chunks for value in events(chunk)):
+                    yield data
             yield last(await collector.results())
         except HttpError as error:
             yield event(_error_body(request, error))

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import secrets
+import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 from rayresume.core.admission import Admission
+from rayresume.core.options import Options
 from rayresume.core.request import Chunk, Json, Prompt, Request
 from rayresume.core.validation import FieldError
 from rayresume.entrypoints.call import Call, CallSpec, Finished
 from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.server import limits
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
 from rayresume.entrypoints.server.config import ServerConfig
 from rayresume.entrypoints.server.idempotency import ANSWERED, IdempotencyRecord, find_records, load_results
@@ -21,6 +25,10 @@ from rayresume.errors import UsageError
 from rayresume.journal.format import digest
 
 RETRY_WINDOW = 60.0  # seconds that a request with a key goes on without a client, so that a retry can join it
+LARGE_BODY = 1 << 16  # bytes
+NO_TOKEN = "No token can be chosen"  # how the sampler's error starts when the options rule out every token
+
+T = TypeVar("T")
 
 
 class GenerationRequest(NamedTuple):
@@ -30,7 +38,9 @@ class GenerationRequest(NamedTuple):
     options: Json
     field: str  # the body's name for the prompts
     body: Any  # what a retry must repeat
+    copies: int = 1  # of each output in the response
     key: str | None = None
+    body_bytes: int = 0
 
 
 class RequestManager:
@@ -49,6 +59,7 @@ class RequestManager:
         self._running_by_key: dict[str, OutputCollector] = {}
         self._finished_by_key: OrderedDict[str, IdempotencyRecord] = OrderedDict()
         self._next_number = 0
+        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     @property
     def ready(self) -> bool:
@@ -99,6 +110,11 @@ class RequestManager:
 
     # Requests
 
+    async def in_thread(self, body_bytes: int, work: Callable[[], T]) -> T:
+        """Parse or tokenize off the event loop. Large bodies share one thread, so that they can't take them all."""
+        executor = self._large_bodies if body_bytes > LARGE_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
+
     async def submit(self, request: GenerationRequest, cleanup: contextlib.ExitStack) -> OutputCollector:
         """Start a request, or find the one that it repeats. The caller counts as a client until `cleanup` closes."""
         await self._opened.wait()
@@ -109,7 +125,10 @@ class RequestManager:
         record = IdempotencyRecord(key, body, int(time.time()), len(request.prompts))
         if (collector := await self._find(record)) is None:
             self._check_capacity(record.num_prompts)
-            admissions, sequences = await asyncio.to_thread(self._prepare, request, record)
+            cleanup.callback((left := threading.Event()).set)
+            admissions, sequences = await self.in_thread(
+                request.body_bytes, lambda: self._prepare(request, record, left)
+            )
             # A retry may have got here first.
             collector = await self._find(record) or self._admit(OutputCollector(record, sequences), admissions)
         collector.clients += 1
@@ -136,19 +155,35 @@ class RequestManager:
         (collector := OutputCollector(record)).replay(results)
         return collector if len(results) == len(record.entries) else None
 
-    def _prepare(self, request: GenerationRequest, record: IdempotencyRecord) -> tuple[list[Admission], int]:
-        try:
-            options = self.driver.processor.options(self.config.options, request.options)
-        except UsageError as error:
-            raise FieldError(str(error), next((name for name in request.options if name in str(error)), None)) from None
-        admissions = []
+    def _prepare(
+        self, request: GenerationRequest, record: IdempotencyRecord, left: threading.Event
+    ) -> tuple[list[Admission], int]:
+        """Check and tokenize the prompts, unless the client has `left`. Also returns the number of sequences."""
+        processor, options = self.driver.processor, self._options(request.options)
+        sequences = record.num_prompts * max(options.num_beams, options.num_return_sequences)
+        self._check_size(sequences * request.copies)
+        limits.check_options(request.options, options, sequences, processor.shape.vocab_size)
+        admissions, prompt_tokens = [], 0
         for part, prompt in enumerate(request.prompts):
+            if left.is_set():
+                raise asyncio.CancelledError
+            limits.check_prompt(request.field, prompt, processor.max_model_len)
             # The seed is derived from this id, so a retry that has to start over draws the same tokens.
             admission = self._call.prepare(part, Request(prompt, f"{record.key}-{part}", **request.options))
             if admission.error:
                 raise FieldError(f"Invalid {request.field}. {admission.error}", request.field)
+            prompt_tokens += len(admission.prompt)
+            limits.check_prompt_scores(prompt_tokens, options, request.copies)
             admissions.append(admission._replace(id=record.id(part)))
-        return admissions, record.num_prompts * max(options.num_beams, options.num_return_sequences)
+        return admissions, sequences
+
+    def _options(self, given: Json) -> Options:
+        try:
+            return self.driver.processor.options(self.config.options, given)
+        except UsageError as error:
+            message = str(error)
+            named = [name for name in given if name in message]
+            raise FieldError(message, min(named, key=message.index, default=None)) from None
 
     def _admit(self, collector: OutputCollector, admissions: list[Admission]) -> OutputCollector:
         self._check_open()
@@ -163,11 +198,13 @@ class RequestManager:
         if self._stopped.is_set():
             raise _unavailable()
 
-    def _check_capacity(self, sequences: int) -> None:
-        most = self.config.max_sequences
-        if sequences > most:
+    def _check_size(self, sequences: int) -> None:
+        if sequences > (most := self.config.max_sequences):
             raise HttpError(400, f"The request asks for {sequences} sequences, and this server takes {most} at most.")
-        if self.num_sequences + sequences > most:
+
+    def _check_capacity(self, sequences: int) -> None:
+        self._check_size(sequences)
+        if self.num_sequences + sequences > (most := self.config.max_sequences):
             raise HttpError(429, f"The server is full: it takes {most} sequences at a time.", code="server_full")
 
     def _register(self, collector: OutputCollector) -> None:
@@ -234,6 +271,8 @@ class RequestManager:
         if result.finish_reason in ANSWERED:
             collector.record.entries[number] = entry
             collector.finish(number, result)
+        elif (result.error or "").startswith(NO_TOKEN):
+            collector.end(HttpError(400, str(result.error)))
         else:
             collector.end(HttpError(500, f"The request failed: {(result.error or 'cancelled').splitlines()[0]}"))
         if collector.ended:

@@ -1,6 +1,7 @@
 """OpenAI's endpoints."""
 
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from starlette.requests import Request
@@ -34,20 +35,33 @@ class OpenAIRoutes:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "rayresume"}
 
     async def _complete(self, url: str, request: Request) -> Response:
-        body = http.parse_object(http.body_of(request))
-        parsed = openai.parse(url, body, self._config.options)
+        def parse(data: bytes) -> tuple[Json, openai.ParsedBody]:
+            body = http.parse_object(data)
+            return body, openai.parse(url, body, self._config.options)
+
+        body, parsed = await http.parse_body(self._manager, request, parse)
         name = self._config.name if parsed.body.model is None else parsed.body.model
         options = parsed.options | http.options_of(self._config, name)
-        generation = GenerationRequest(parsed.prompts, options, "messages" if parsed.chat else "prompt", body)
+        generation = GenerationRequest(
+            parsed.prompts, options, "messages" if parsed.chat else "prompt", body, parsed.copies
+        )
         collector = await http.submit(self._manager, request, generation)
         builder = ResponseBuilder(
             parsed, collector.record.key, name, self._manager.driver.tokenizer, collector.record.created
         )
         if not parsed.body.stream:
-            return http.respond(builder.body(await collector.results()))
+            return http.respond_in_pieces(_body_pieces(builder, await collector.results()))
 
         def last(results: list[Result]) -> bytes:
             usage = http.event(builder.usage_chunk(results)) if builder.include_usage else b""
             return usage + b"data: [DONE]\n\n"
 
         return http.stream(self._manager, request, collector, builder.chunks, last)
+
+
+def _body_pieces(builder: ResponseBuilder, results: list[Result]) -> Iterator[bytes]:
+    head, _, tail = http.encode(builder.body_without_choices(results)).partition(b'"choices":[')
+    yield head + b'"choices":['
+    for choice in builder.choices(results):
+        yield (b"," if choice["index"] else b"") + http.encode(choice)
+    yield tail

@@ -54,14 +54,8 @@ class TritonRoutes:
         return http.respond(model | {"inputs": [{"name": INPUT, **texts}], "outputs": [{"name": OUTPUT, **texts}]})
 
     async def _infer(self, request: Request) -> Response:
-        model_options, data = self._model_options(request), http.body_of(request)
-        length = request.headers.get(HEADER_LENGTH, str(len(data)))
-        if not (length.isascii() and length.isdigit() and len(length) < 20 and int(length) <= len(data)):
-            raise invalid(HEADER_LENGTH, length, f"the body has {len(data)} bytes")
-        header = http.parse_object(data[: int(length)])
-        body = validated(InferBody, header)
-        texts = body.inputs[0].texts(data[int(length) :])
-        generation = GenerationRequest(texts, body.options() | model_options, INPUT, [header, texts, model_options])
+        parse = partial(_parse_infer, self._model_options(request), request.headers.get(HEADER_LENGTH))
+        body, generation = await http.parse_body(self._manager, request, parse)
         collector = await http.submit(self._manager, request, generation)
 
         tensor, binary = body.output([result.text for result in await collector.results()])
@@ -71,11 +65,8 @@ class TritonRoutes:
         return Response(head + binary, headers={HEADER_LENGTH: str(len(head))}, media_type="application/octet-stream")
 
     async def _generate(self, streams: bool, request: Request) -> Response:
-        model_options, fields = self._model_options(request), http.parse_object(http.body_of(request))
-        body = validated(GenerateBody, fields)
-        generation = GenerationRequest(
-            [body.text_input], body.options() | model_options, INPUT, [fields, model_options]
-        )
+        parse = partial(_parse_generate, self._model_options(request))
+        body, generation = await http.parse_body(self._manager, request, parse)
         collector, envelope = await http.submit(self._manager, request, generation), _envelope(request, body)
         if not streams:
             (result,) = await collector.results()
@@ -91,6 +82,22 @@ class TritonRoutes:
         if request.path_params.get("version", VERSION) != VERSION:
             raise HttpError(404, f"The model's only version is {VERSION}.")
         return http.options_of(self._manager.config, request.path_params["name"])
+
+
+def _parse_infer(model_options: Json, length: str | None, data: bytes) -> tuple[InferBody, GenerationRequest]:
+    length = str(len(data)) if length is None else length
+    if not (length.isascii() and length.isdigit() and len(length) < 20 and int(length) <= len(data)):
+        raise invalid(HEADER_LENGTH, length, f"the body has {len(data)} bytes")
+    header = http.parse_object(data[: int(length)])
+    body = validated(InferBody, header)
+    texts = body.inputs[0].texts(data[int(length) :])
+    return body, GenerationRequest(texts, body.options() | model_options, INPUT, [header, texts, model_options])
+
+
+def _parse_generate(model_options: Json, data: bytes) -> tuple[GenerateBody, GenerationRequest]:
+    fields = http.parse_object(data)
+    body = validated(GenerateBody, fields)
+    return body, GenerationRequest([body.text_input], body.options() | model_options, INPUT, [fields, model_options])
 
 
 def _envelope(request: Request, body: TritonBody) -> Json:

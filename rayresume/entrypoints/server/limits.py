@@ -1,0 +1,61 @@
+"""Limits on one request, so that it can't stall the others. They apply at admission, never to a stored request."""
+
+from typing import Any
+
+from rayresume.core.options import Options
+from rayresume.core.request import Json, Prompt
+from rayresume.core.validation import FieldError, invalid
+
+MAX_OPTION_VALUES = 1 << 19  # over all sequences, as each stores its options and applies them at every step
+MAX_STOP_LENGTH = 1024  # characters
+MAX_PROMPT_SCORES = 1 << 21  # over all choices
+MAX_CHARACTERS_PER_TOKEN = 64  # a text with more than this for each position of the model is not tokenized
+MIN_REPETITION_PENALTY = 1e-30  # a logit divided by less can overflow float32
+
+
+def check_options(given: Json, options: Options, sequences: int, vocab_size: int) -> None:
+    """`given` are the request's own options, and `options` those that it would run with."""
+    sizes = {name: _size(value) for name, value in given.items() if isinstance(value, str | list | dict)}
+    if (total := sum(sizes.values())) * sequences > MAX_OPTION_VALUES:
+        name = max(sizes, key=sizes.__getitem__)
+        raise FieldError(
+            f"{name} is too large: the options have {total} values for each of {sequences} sequences, and the limit "
+            f"is {MAX_OPTION_VALUES} in all. Send fewer prompts in one request.",
+            name,
+        )
+    if given.keys() & {"stop", "stop_strings"} and max(map(len, options.stop), default=0) > MAX_STOP_LENGTH:
+        raise FieldError(f"A stop string is longer than the limit of {MAX_STOP_LENGTH} characters.", "stop")
+    if options.repetition_penalty < MIN_REPETITION_PENALTY:
+        raise invalid("repetition_penalty", options.repetition_penalty, f"expected {MIN_REPETITION_PENALTY} or more")
+    if len({*options.suppress_tokens, *options.begin_suppress_tokens}) >= vocab_size:
+        name = "suppress_tokens" if options.suppress_tokens else "begin_suppress_tokens"
+        raise FieldError(f"{name} rules out every token.", name)
+
+
+def check_prompt(field: str, prompt: Prompt, max_model_len: int) -> None:
+    if (size := _size(prompt)) > (limit := MAX_CHARACTERS_PER_TOKEN * max_model_len):
+        reason = f"it has {size} characters, and the limit for a model of {max_model_len} tokens is {limit}"
+        raise FieldError(f"Invalid {field}. The prompt is too long: {reason}.", field)
+
+
+def check_prompt_scores(prompt_tokens: int, options: Options, copies: int) -> None:
+    if options.prompt_logprobs is None:
+        return
+    if prompt_tokens * (1 + options.prompt_logprobs) * options.num_return_sequences * copies > MAX_PROMPT_SCORES:
+        raise FieldError(
+            f"The response would have more than {MAX_PROMPT_SCORES} log-probabilities of prompt tokens, which is the "
+            "limit. Lower logprobs or n, or send fewer prompts in one request.",
+            "logprobs",
+        )
+
+
+def _size(value: Any) -> int:
+    """How many numbers and characters a JSON value holds."""
+    size, left = 0, [value]
+    while left:
+        item = left.pop()
+        if isinstance(item, dict | list):
+            left += item.values() if isinstance(item, dict) else item
+        else:
+            size += len(item) if isinstance(item, str) else 1
+    return size
