@@ -78,4 +78,5 @@ def test_the_serve_config_builds():
     config = ServeDeploySchema(**yaml.safe_load(Path(__file__).parents[2].joinpath("cluster/serve.yaml").read_text()))
     (app,) = config.applications
     assert app.import_path == "rayresume.serve.deployment:build"
+    assert app.args["require_api_key"]
     assert isinstance(deployment.build(app.args), serve.Application)

@@ -16,13 +16,17 @@ FAILED = RayResumeError("The store is gone.")
 LOADING, READY = ReplicaStatus(False, None, None, False, []), ReplicaStatus(True, "run", None, False, [])
 
 
-def test_a_replica_that_fails_says_why_and_is_unhealthy(tmp_path, monkeypatch):
+@pytest.fixture
+def replica(monkeypatch):
+    """Outside Serve, and not yet initialized."""
     monkeypatch.setattr(deployment, "UNHEALTHY_DELAY", 0)
     monkeypatch.setattr(deployment, "ray_private", mock.Mock())
     monkeypatch.setattr(deployment, "log", logging.getLogger("replica"))
+    return ServerReplica.__new__(type("Served", (ServerReplica,), {"__del__": lambda _: None}))
 
+
+def test_a_replica_that_fails_says_why_and_is_unhealthy(tmp_path, replica):
     async def fail():
-        replica = ServerReplica.__new__(type("Served", (ServerReplica,), {"__del__": lambda _: None}))
         await replica.__init__(configure(model=str(tmp_path)))
         await replica.check_health()
         await replica.stop()
@@ -48,3 +52,33 @@ def test_the_command_outlives_failures_once_it_has_served(statuses, ending, anno
     with mock.patch.multiple(launch, time=mock.Mock(), _call_replica=ask), pytest.raises(ending):
         launch._watch(mock.Mock(), said.append)
     assert said == announced
+
+
+@pytest.mark.parametrize(
+    ("head_key", "required", "outcome"),
+    [("sesame", True, 401), ("sesame", False, 401), (None, False, 200), (None, True, None)],
+)
+def test_a_serve_config_built_on_a_node_without_the_key(
+    tmp_path, monkeypatch, caplog, replica, head_key, required, outcome
+):
+    monkeypatch.delenv("RAYRESUME_API_KEY", raising=False)
+    with mock.patch.object(deployment, "serve") as serve:
+        deployment.build({"model": str(tmp_path), "require_api_key": required})
+    arguments = pickle.loads(pickle.dumps(serve.deployment().bind.call_args.args))
+    if head_key:
+        monkeypatch.setenv("RAYRESUME_API_KEY", head_key)
+
+    async def status_without_a_key():
+        await replica.__init__(*arguments)
+        await replica.stop()
+        scope, send = {"type": "http", "method": "GET", "path": "/v1/models", "headers": []}, mock.AsyncMock()
+        (messages := asyncio.Queue()).put_nowait({"type": "http.request"})
+        await replica.__serve_build_asgi_app__()(scope, messages.get, send)
+        return send.call_args_list[0].args[0]["status"]
+
+    if outcome is None:
+        with pytest.raises(RayResumeError, match="on the head node"):
+            asyncio.run(status_without_a_key())
+    else:
+        assert asyncio.run(status_without_a_key()) == outcome
+    assert ("whoever can reach" in caplog.text) == (outcome == 200)

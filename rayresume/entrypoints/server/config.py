@@ -1,5 +1,6 @@
 """A server's configuration: the flags of `rayresume serve`, or the `args` of a Serve config."""
 
+import logging
 import os
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ from rayresume.core.options import Positive, check_names
 from rayresume.core.validation import validated
 from rayresume.entrypoints.settings import settle
 from rayresume.errors import UsageError
+
+log = logging.getLogger("rayresume")
 
 API_KEY = "RAYRESUME_API_KEY"
 
@@ -21,6 +24,7 @@ class ServerConfig(BaseModel):
     run_dir: str | None = None
     take_over: bool = False
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = Field(None, repr=False)
+    require_api_key: bool = False  # refuse to start without one
 
     keep_seconds: Annotated[float, Field(gt=0)] = 3600
     max_body_bytes: Positive = 2 << 20
@@ -33,6 +37,17 @@ class ServerConfig(BaseModel):
     def names(self) -> list[str]:
         """The names of the model and its adapters."""
         return [self.name, *(self.settings.get("adapters") or ())]
+
+
+def with_key_of_this_node(config: ServerConfig) -> ServerConfig:
+    """A Serve config is built in a Ray task on any node, which may lack the variable. So the replica reads it again."""
+    if config.api_key is None:
+        config = configure(**dict(config))
+    if config.api_key is None and config.require_api_key:
+        raise UsageError(f"require_api_key is set, but {API_KEY} is not. Set it on the head node before Ray starts.")
+    if config.api_key is None:
+        log.warning("%s is not set on the head node, so whoever can reach Serve's proxy can use the model.", API_KEY)
+    return config
 
 
 def configure(**given: Any) -> ServerConfig:

@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.config import BackpressureConfig
 
 from rayresume.entrypoints.server.app import application
-from rayresume.entrypoints.server.config import API_KEY, ServerConfig, configure
+from rayresume.entrypoints.server.config import ServerConfig, configure, with_key_of_this_node
 from rayresume.entrypoints.server.manager import RequestManager
 from rayresume.errors import OwnershipError, RayResumeError
 from rayresume.executor.ray import ray_private
@@ -39,8 +39,10 @@ class _LogBuffer(logging.Handler):
 class ServerReplica:
     """It loads in the background, so that it answers health checks meanwhile and none of Serve's timeouts applies."""
 
-    async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServerConfig, from_serve_config: bool = False) -> None:  # type: ignore[misc]
         ray_private.confine_serve_replica()
+        if from_serve_config:
+            config = with_key_of_this_node(config)
         self._manager, self._log, self._failed = RequestManager(config), _LogBuffer(), False
         log.handlers = [self._log, logging.StreamHandler()]
         log.propagate = False
@@ -78,10 +80,11 @@ class ServerReplica:
         await asyncio.wait([self._running])
 
     async def __del__(self) -> None:
-        await self.stop()
+        if hasattr(self, "_running"):  # Serve also calls this if `__init__` raised
+            await self.stop()
 
 
-def bind(config: ServerConfig) -> Any:
+def bind(config: ServerConfig, from_serve_config: bool = False) -> Any:
     return serve.deployment(
         serve.ingress()(ServerReplica),
         name="rayresume",
@@ -95,12 +98,9 @@ def bind(config: ServerConfig) -> Any:
         health_check_timeout_s=60,
         graceful_shutdown_wait_loop_s=0.2,
         logging_config={"enable_access_log": False},
-    ).bind(config)
+    ).bind(config, from_serve_config)
 
 
 def build(args: dict[str, Any]) -> Any:
     """For a Serve config: `import_path: rayresume.serve.deployment:build`."""
-    config = configure(**args)
-    if config.api_key is None:
-        log.warning("%s is not set, so whoever can reach Serve's proxy can use the model.", API_KEY)
-    return bind(config)
+    return bind(configure(**args), from_serve_config=True)
