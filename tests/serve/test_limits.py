@@ -66,9 +66,9 @@ def test_a_request_past_a_limit_is_refused_before_any_work(server, fields, param
 
 
 def test_large_options_within_the_limits_are_served(server):
-    stops = [*(f"no {number}" for number in range(5000)), "x" * 1024, (text := server.expected("a", 9))[4:6]]
+    stops = [*(f"no {number}" for number in range(5000)), "x" * 1024, (text := server.expected("a", 9))[2:4]]
     reply = server.ask(URL, {"prompt": ["a"] * 8, "max_tokens": 9, "stop": stops, "logit_bias": FULL_BIAS})
-    assert [choice["text"] for choice in reply.json["choices"]] == [text[:4]] * 8
+    assert [choice["text"] for choice in reply.json["choices"]] == [text[:2]] * 8
 
 
 def test_a_body_is_parsed_while_others_are_served(server):
