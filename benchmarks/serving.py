@@ -1,9 +1,13 @@
-"""The server's throughput against the Python API's, and whether it fails or grows while its stages are killed.
+"""The server's throughput against the Python API's, whether it fails or grows while its stages are killed, and
+whether one heavy request stalls the other clients.
 
-    python -m benchmarks.serving [--throughput] [--soak]
+    python -m benchmarks.serving [--throughput] [--soak] [--stalls]
 
 The API gets all the prompts in one `generate` call, and the server gets each from a streaming client of its own. The
 two take turns, each beside the other at rest. The clients run on the same machine, and count against the server.
+
+While each heavy request runs, one client reads a long stream and another sends short requests one after the other. The
+figure is the longest time that either waits for a token, so it includes the time that a new request takes to start.
 """
 
 import argparse
@@ -17,6 +21,7 @@ import tempfile
 import time
 import uuid
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
@@ -27,6 +32,7 @@ from benchmarks.workloads import requests
 from rayresume import chaos
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+STALL_LIMIT, HEAVY_TIMEOUT = 2.0, 60  # seconds
 
 
 class Server:
@@ -144,10 +150,85 @@ async def soak(server: Server, prompts: list[list[int]], args: argparse.Namespac
     return not tally["failed"] and recoveries > 0
 
 
+def heavy_requests(vocabulary: int) -> dict[str, list[dict]]:
+    """For each case, the bodies that are sent at once."""
+    ids, text = [token % vocabulary for token in range(500)], {"prompt": "Once upon a time"}
+    echo = {"prompt": [ids] * 4, "n": 128, "temperature": 0, "echo": True, "logprobs": 20}
+    return {
+        "nothing": [],
+        "256 beams, 200 EOS ids": [text | {"num_beams": 256, "max_tokens": 3, "eos_token_id": [2] * 200}],
+        "1,000 beams": [text | {"num_beams": 1000, "max_tokens": 3}],
+        "256 beams behind a long request": [text | {"num_beams": 256, "max_tokens": 16}],
+        "a 164 MB reply": [echo],
+        "a 40 MB reply, within the limit": [echo | {"n": 32}],
+        "8 words of 2 MiB": [{"prompt": "a" * ((2 << 20) - 100)}] * 8,
+        "5,000 stop strings and a long one": [text | {"stop": [*(f"stop {n}" for n in range(5000)), "x" * 100_000]}],
+        "5,000 stop strings, within the limit": [text | {"stop": [f"stop {n}" for n in range(5000)], "max_tokens": 64}],
+        "1,000 prompts with a full logit_bias": [
+            {"prompt": [ids[:4]] * 1000, "logit_bias": dict.fromkeys(range(vocabulary), 1)}
+        ],
+    }
+
+
+async def stall(server: Server, http: aiohttp.ClientSession, bodies: list[dict]) -> tuple[float, float, list[str]]:
+    """The longest wait for a token, the peak of `Server.megabytes` in all, and how the heavy requests ended."""
+    url, arrivals, sizes = f"{server.url}/v1/completions", ([], []), [0.0]
+
+    async def bystander(times: list[float], tokens: int) -> None:
+        body = {"prompt": "The sky is blue because", "max_tokens": tokens, "stream": True, **GREEDY}
+        while True:
+            async with http.post(url, json=body) as reply:
+                if reply.status == 429:  # the heavy request has filled the server, which counts as waiting
+                    await asyncio.sleep(0.1)
+                    continue
+                reply.raise_for_status()
+                async for line in reply.content:
+                    if line.startswith(b'data: {"id"'):
+                        times.append(time.monotonic())
+
+    async def measure() -> None:
+        while True:
+            sizes.append(sum((await asyncio.to_thread(server.megabytes)).values()))
+            await asyncio.sleep(0.5)
+
+    async def heavy(data: str) -> str:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HEAVY_TIMEOUT), http.post(url, data=data) as reply:
+                async for _ in reply.content.iter_any():
+                    pass
+                return str(reply.status)
+        return f"no answer in {HEAVY_TIMEOUT} s"
+
+    encoded = list(map(json.dumps, bodies))
+    async with asyncio.TaskGroup() as group:
+        others = [group.create_task(work) for work in (*map(bystander, arrivals, (2000, 4)), measure())]
+        while not all(arrivals):
+            await asyncio.sleep(0.1)
+        began = time.monotonic()
+        endings = await asyncio.gather(*map(heavy, encoded))
+        await asyncio.sleep(2 * STALL_LIMIT)  # work that goes on after the request has ended counts too
+        ended = time.monotonic()
+        for task in others:
+            task.cancel()
+    gaps = [b - a for times in arrivals for a, b in pairwise([began, *(t for t in times if t > began), ended])]
+    return max(gaps), max(sizes), sorted(set(endings))
+
+
+async def stalls(server: Server, args: argparse.Namespace) -> bool:
+    longest = 0.0
+    async with session() as http:
+        for name, bodies in heavy_requests(args.vocabulary).items():
+            gap, megabytes, endings = await stall(server, http, bodies)
+            print(f"{name:38} longest gap {gap:5.1f} s, peak {megabytes:5.0f} MB  {', '.join(endings)}", flush=True)
+            longest = max(longest, gap)
+    return longest < STALL_LIMIT
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--throughput", action="store_true", help="only this part")
-    parser.add_argument("--soak", action="store_true", help="only this part")
+    parts = ("throughput", "soak", "stalls")
+    for part in parts:
+        parser.add_argument(f"--{part}", action="store_true", help="only this part")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vocabulary", type=int, default=49000, help="prompts keep below this token")
     counts = {
@@ -162,6 +243,7 @@ def main() -> None:
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
+    chosen = [part for part in parts if getattr(args, part)] or parts
     workload = requests([(args.prompt_tokens, args.new_tokens)] * args.clients)
     prompts = [[token % args.vocabulary for token in prompt] for prompt, _ in workload]
 
@@ -169,9 +251,11 @@ def main() -> None:
         server = Server(args, folder)
         try:
             server.wait()
-            if args.throughput or not args.soak:
+            if "throughput" in chosen:
                 throughput(server, prompts, args)
-            if (args.soak or not args.throughput) and not asyncio.run(soak(server, prompts, args)):
+            soaked = "soak" not in chosen or asyncio.run(soak(server, prompts, args))
+            steady = "stalls" not in chosen or asyncio.run(stalls(server, args))
+            if not (soaked and steady):
                 sys.exit(1)
         finally:
             server.process.terminate()
