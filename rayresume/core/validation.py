@@ -57,7 +57,7 @@ def _field_at(location: Sequence[int | str], value: Any) -> tuple[str, Any]:
             found = (path + _path_part(part))[1:], value[part]
         elif not (isinstance(part, int) and isinstance(value, list) and part < len(value)):
             break
-        path, value = path + _path_part(part), value[part]  # type: ignore[index]
+        path, value = path + _path_part(part), value[part]
     return found
 
 

@@ -187,3 +187,8 @@ def test_echoed_offsets_leave_out_the_space_that_sentencepiece_adds(tmp_path):
     parsed = parse(COMPLETIONS, {"prompt": "red", "echo": True, "logprobs": 0})
     (choice,) = ResponseBuilder(parsed, "1", "m", tokenizer).choices([result])
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("red fox runs", [0, 0, 3, 7])
+
+
+def test_a_messages_other_fields_reach_the_template():
+    messages = [MESSAGES[0] | {"name": "me", "keys": 1}]
+    assert parse(CHAT, {"messages": messages}).prompts == [messages]

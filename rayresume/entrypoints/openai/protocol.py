@@ -119,7 +119,7 @@ class ChatBody(OpenAIBody):
     top_logprobs: TopCount = 0
 
     def prompts(self) -> list[Prompt]:
-        return [[dict(message) for message in self.messages]]
+        return [[{"role": one.role, "content": one.content, **(one.model_extra or {})} for one in self.messages]]
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -58,7 +58,7 @@ class ResponseBuilder:
         """The stream's events for a chunk whose `index` is its prompt's."""
         request, scores = self.request, _scores(chunk)
         output = chunk.index * request.options["num_return_sequences"] + chunk.output_index
-        parts = []
+        parts: list[Json] = []
         if output not in self._offsets:
             self._offsets[output] = _CharacterCounter()
             if request.chat:  # OpenAI's client counts the log-probabilities in a choice's first event twice
@@ -66,7 +66,7 @@ class ResponseBuilder:
                 parts.append(
                     {"delta": {"role": "assistant", "content": ""}, "logprobs": logprobs, "finish_reason": None}
                 )
-        text = {"delta": {"content": chunk.text}} if request.chat else {"text": chunk.text}
+        text: Json = {"delta": {"content": chunk.text}} if request.chat else {"text": chunk.text}
         logprobs = self._logprobs(scores, self._offsets[output])
         parts.append(text | {"logprobs": logprobs, "finish_reason": chunk.finish_reason})
         for index, part in product(range(output * request.copies, (output + 1) * request.copies), parts):
