@@ -15,7 +15,7 @@ from rayresume.core.options import Options
 from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Json, Output, Score
 from rayresume.core.runner import Candidate, Sample, SequenceInfo
-from rayresume.core.text import Decode, Detokenizer, final_text, follow
+from rayresume.core.text import Detokenizer
 
 new_key = count().__next__
 
@@ -89,10 +89,17 @@ class RequestState:
     runs_ahead = True  # a sample adds exactly one token, so the next position can be scheduled before it is known
 
     def __init__(
-        self, prompt: list[int], options: Options, decode: Decode = lambda _: "", *, prefix: int = 0, atomic: int = 0
+        self,
+        prompt: list[int],
+        options: Options,
+        detokenizer: Detokenizer | None = None,
+        *,
+        prefix: int = 0,
+        atomic: int = 0,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
-        self.prompt, self.options, self.decode, self.prefix, self.atomic = prompt, options, decode, prefix, atomic
+        self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
+        self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
         self.width = max(options.num_beams, options.num_return_sequences)
         self.sequences = [SequenceState(self, index, list(prompt)) for index in range(options.num_return_sequences)]
@@ -112,14 +119,14 @@ class RequestState:
     def detokenize(self) -> None:
         """Keep each sequence's text up to date from now on."""
         for seq in self.sequences:
-            seq.detokenizer = follow(self.decode, self.options.stop, seq.new_tokens)
+            seq.detokenizer = self._detokenizer.after(seq.new_tokens)
 
     def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
         """Give a sequence the output that an earlier driver committed."""
         seq = self.sequences[index]
         seq.tokens, seq.scores, seq.finish_reason = self.prompt + tokens, scores, finish_reason
         if seq.detokenizer:
-            seq.detokenizer = follow(self.decode, self.options.stop, tokens)
+            seq.detokenizer = self._detokenizer.after(tokens)
 
     def live(self) -> list[SequenceState]:
         return [seq for seq in self.sequences if seq.finish_reason is None]
@@ -172,7 +179,7 @@ class RequestState:
 
     def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish_reason: FinishReason) -> Output:
         scored = self.options.logprobs is not None or self.options.output_logits
-        text = final_text(self.decode, self.options.stop, tokens)
+        text = self._detokenizer.final_after(tokens)
         return Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
 
 
@@ -211,7 +218,7 @@ class BeamRequest(RequestState):
         return Changes(list(childless), renumbered)
 
     def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
-        detokenizer = follow(self.decode, self.options.stop, new_tokens) if self.options.stop else None
+        detokenizer = self._detokenizer.after(new_tokens) if self.options.stop else None
         if self._stops(self.prompt + new_tokens, detokenizer):
             return "stop"
         return "length" if len(self.prompt) + len(new_tokens) >= self.max_length else None

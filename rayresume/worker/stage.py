@@ -28,7 +28,7 @@ from rayresume.core.messages import (
 )
 from rayresume.core.recovery import common_prefix, cut
 from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sample, SequenceInfo, Span
-from rayresume.errors import StoreError, StoreRefusedError
+from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.activations import History, SpanLabel
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder
@@ -246,7 +246,7 @@ class Stage:
         try:
             return (read_run(self._stores(run)) or {}).get("id") == run.id
         except StoreError as error:
-            return not isinstance(error, StoreRefusedError)
+            return not isinstance(error, StoreRefusedError | CredentialsError)
 
     def flush(self) -> None:
         if self.recorder:

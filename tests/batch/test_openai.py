@@ -5,11 +5,16 @@ from openai.types import Completion, ErrorObject, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
-from rayresume.core.fields import FieldError
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Output, Request, Result, Score
+from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai import protocol as openai
-from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, Reply, error_body, parse
+from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, parse
+from rayresume.entrypoints.openai.responses import ResponseBuilder, error_body
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
+from tests.checkpoints import save
+from tests.small_tokenizer import save_sentencepiece
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 MINIMAL = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "Hi"}}
@@ -18,7 +23,7 @@ OUTPUT = Output("é!", [2, 3, 4], "length", SCORES)
 
 
 class Vocabulary:
-    pieces = (b"<s>", b"Hi", b"\xc3", b"\xa9", b"!")
+    pieces = (b"<s>", b"Hi", b"\xc3", b"\xa9", b"!", b"Hi")
 
     def piece_bytes(self, id):
         return self.pieces[id]
@@ -28,7 +33,7 @@ class Vocabulary:
 
 
 def reply(url, **fields):
-    return Reply(parse(url, MINIMAL[url] | fields), "1", "m", Vocabulary())
+    return ResponseBuilder(parse(url, MINIMAL[url] | fields), "1", "m", Vocabulary())
 
 
 def resolved(url, job=None, **fields):
@@ -38,7 +43,7 @@ def resolved(url, job=None, **fields):
 
 def test_every_field_of_the_client_is_accounted_for():
     for url, params in ((CHAT, chat_create_params), (COMPLETIONS, completion_create_params)):
-        known = {*openai.FIELDS[url], *openai.IGNORED, *openai.LACKING}
+        known = {*openai.BODIES[url].model_fields, *openai.IGNORED, *openai.UNSUPPORTED}
         assert set(params.CompletionCreateParamsStreaming.__annotations__) <= known
 
 
@@ -114,7 +119,7 @@ def test_a_completion_with_and_without_its_prompt():
 
     echoing = reply(COMPLETIONS, prompt=[0, 1], logprobs=1, echo=True)
     (choice,) = echoing.body([result])["choices"]
-    assert (echoing.call.options["prompt_logprobs"], choice["text"]) == (1, "Hié!")
+    assert (echoing.request.options["prompt_logprobs"], choice["text"]) == (1, "Hié!")
     assert choice["logprobs"]["token_logprobs"] == [None, -3, -1, -0.25, -9999]
     assert choice["logprobs"]["text_offset"] == [0, 0, 2, 2, 3]
 
@@ -122,10 +127,19 @@ def test_a_completion_with_and_without_its_prompt():
 def test_a_chat_stream():
     stream = reply(CHAT, n=2, stream=True, stream_options={"include_usage": True})
     chunks = [Chunk(0, 1, 0, [1], "Hi"), Chunk(0, 0, 0, [4], "!", "stop"), Chunk(0, 1, 1, [4], "!", "length")]
-    events = [*(event for chunk in chunks for event in stream.chunks(chunk)), stream.usage_chunk(2, 3)]
+    events = [
+        *(event for chunk in chunks for event in stream.chunks(chunk)),
+        stream.usage_chunk([Result(0, [0, 1], [OUTPUT])]),
+    ]
     *parts, last = [ChatCompletionChunk.model_validate(event, strict=True) for event in events]
     seen = [(c.index, c.delta.role, c.delta.content, c.finish_reason) for part in parts for c in part.choices]
-    assert seen == [(1, "assistant", "Hi", None), (0, "assistant", "!", "stop"), (1, None, "!", "length")]
+    assert seen == [
+        (1, "assistant", "", None),
+        (1, None, "Hi", None),
+        (0, "assistant", "", None),
+        (0, None, "!", "stop"),
+        (1, None, "!", "length"),
+    ]
     assert (last.choices, last.usage.total_tokens) == ([], 5)
 
 
@@ -133,7 +147,48 @@ def test_a_completion_stream_numbers_its_choices_and_offsets_as_the_whole_does()
     fields = {"prompt": ["a", "b"], "n": 2, "logprobs": 1}
     whole = reply(COMPLETIONS, **fields).body([Result(0, [1], [OUTPUT, OUTPUT])] * 2)["choices"][3]
     stream = reply(COMPLETIONS, stream=True, **fields)
-    stream.chunks(Chunk(1, 1, 0, [2, 3], "é", None, None, SCORES[:2]))
+    list(stream.chunks(Chunk(1, 1, 0, [2, 3], "é", None, None, SCORES[:2])))
     (event,) = stream.chunks(Chunk(1, 1, 2, [4], "!", "length", None, SCORES[2:]))
     tail = {name: values[2:] for name, values in whole["logprobs"].items()}
     assert event["choices"] == [whole | {"text": "!", "logprobs": tail}]
+
+
+def test_vllms_spellings():
+    options = resolved(COMPLETIONS, {"top_k": 5}, top_k=-1, min_tokens=3)
+    assert (options.top_k, options.min_new_tokens) == (0, 3)
+    with pytest.raises(FieldError, match="min_tokens=-1"):
+        resolved(CHAT, min_tokens=-1)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"do_sample": True}, {"do_sample": False}, {"num_beams": 2}, {"temperature": 0}]
+)
+def test_the_models_preferences_do_not_apply(fields):
+    model = {"repetition_penalty": 1.1, "min_p": 0.1, "no_repeat_ngram_size": 3, "min_length": 9, "num_beams": 4}
+    model |= {"temperature": 0.6, "do_sample": True}
+    options = parse(CHAT, MINIMAL[CHAT] | fields).options
+    assert resolve(model | {"eos_token_id": 2}, options) == resolve({"eos_token_id": 2}, options)
+    assert resolve(model, options).do_sample == (fields in ({}, {"do_sample": True}))
+    assert resolved(CHAT, {"repetition_penalty": 1.2}, **fields).repetition_penalty == 1.2
+
+
+@pytest.mark.parametrize("chosen", [1, 5])
+def test_of_two_tokens_with_one_text_the_more_likely_is_listed(chosen):
+    top = ((1, -0.5), (5, -2.0))
+    output = Output("Hi", [chosen], "length", [Score(dict(top)[chosen], top)])
+    (choice,) = reply(COMPLETIONS, logprobs=2).body([Result(0, [1], [output])])["choices"]
+    assert choice["logprobs"]["top_logprobs"] == [{"Hi": -0.5}]
+
+
+def test_echoed_offsets_leave_out_the_space_that_sentencepiece_adds(tmp_path):
+    tokenizer = load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}))))
+    bos, red, fox, runs = tokenizer.encode("red fox runs")
+    result = Result(0, [bos, red], [Output(" fox runs", [fox, runs], "length", SCORES[:2])], None, SCORES[:1])
+    parsed = parse(COMPLETIONS, {"prompt": "red", "echo": True, "logprobs": 0})
+    (choice,) = ResponseBuilder(parsed, "1", "m", tokenizer).choices([result])
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("red fox runs", [0, 0, 3, 7])
+
+
+def test_a_messages_other_fields_reach_the_template():
+    messages = [MESSAGES[0] | {"name": "me", "keys": 1}]
+    assert parse(CHAT, {"messages": messages}).prompts == [messages]

@@ -1,14 +1,17 @@
 import json
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoTokenizer
 
+from rayresume.core.text import Detokenizer
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
 from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.checkpoints import save
+from tests.small_tokenizer import save_sentencepiece
 
 TEXT = "Well , it's <b>\n  naïve 🦙 ."
 CHAT = [{"role": "user", "content": "a b"}]
@@ -26,13 +29,8 @@ def smol():
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """Adds a BOS, marks spaces as SentencePiece does, and falls back on bytes."""
     folder = save(tmp_path_factory.mktemp("llama"), {})
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
-    vocabulary = {token: id for id, token in enumerate(tokens)}
-    merges = [("▁", "a"), ("▁", "b")]
-    LlamaTokenizer(vocabulary, merges, add_bos_token=True, chat_template=TEMPLATE).save_pretrained(folder)
-    return load_tokenizer(open_source(folder))
+    return load_tokenizer(open_source(save_sentencepiece(folder, chat_template=TEMPLATE)))
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +112,106 @@ def test_no_tokenizer_is_invented_and_a_damaged_one_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version"')
     with pytest.raises(ModelError, match=f"tokenizer of {tmp_path} can't be loaded"):
         load_tokenizer(open_source(tmp_path))
+
+
+def test_the_special_tokens_are_those_that_decoding_leaves_out(tokenizer):
+    stock = tokenizer.transformers
+    assert tokenizer.special_tokens[stock.eos_token_id] == stock.eos_token
+    assert tokenizer.special_tokens.keys() >= set(stock.all_special_ids)
+    assert tokenizer.decode(list(tokenizer.special_tokens)) == ""
+
+
+@pytest.mark.parametrize("prompt", ["red", "red ", " ", "a 中", "🦙" * 40, "a\ufffd", "red</s>", "</s>", "a\n"])
+@pytest.mark.parametrize("new", [" fox runs", "中 a", "  b"])
+def test_new_text_is_what_it_adds_to_the_prompts_text(tokenizer, prompt, new):
+    ids, start = tokenizer.encode(prompt), tokenizer.transformers.encode("a", add_special_tokens=False)
+    tokens = tokenizer.transformers.encode("a" + new, add_special_tokens=False)[len(start) :]
+    before, after = (tokenizer.transformers.decode(each, skip_special_tokens=True) for each in (ids, ids + tokens))
+    text = Detokenizer(tokenizer.decode, (), ids, tokenizer.special_tokens)
+    assert text.final_after(tokens) == text.after(tokens).safe == after[len(before) :]
+
+
+EACH = "{%% for m in messages %%}[{{ m.role }}]%s{%% endfor %%}"
+PARTS = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+KNOWN_ROLES = "{% if m.role in ['system', 'user'] %}{{ m.content }}{% endif %}"
+
+
+def rendered(llama, monkeypatch, body, roles):
+    monkeypatch.setattr(llama.transformers, "chat_template", EACH % body)
+    return llama.decode(llama.encode([{"role": role, "content": "a b"} for role in roles]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        PARTS,
+        "{{ m.content[0].text }}",
+        "{{ m.content[0].text + '' }}",
+        "{% if m.role == 'system' %}{{ m.content }}{% else %}" + PARTS + "{% endif %}",
+    ],
+)
+def test_a_template_that_reads_only_parts_gets_parts(llama, monkeypatch, body):
+    assert rendered(llama, monkeypatch, body, ["system", "user"]) == "[system]a b[user]a b"
+
+
+@pytest.mark.parametrize(
+    ("body", "role"),
+    [
+        (KNOWN_ROLES, "system"),
+        ("{{ m.content }}", "system"),
+        (KNOWN_ROLES.replace("system", "developer"), "developer"),
+    ],
+)
+def test_developer_is_system_unless_the_template_knows_it(llama, monkeypatch, body, role):
+    assert rendered(llama, monkeypatch, body, ["developer", "user"]) == f"[{role}]a b[user]a b"
+
+
+def test_a_message_that_the_template_would_drop_is_refused(llama, monkeypatch):
+    with pytest.raises(UsageError, match=r"leave out messages\[1\], whose role is 'tool'"):
+        rendered(llama, monkeypatch, KNOWN_ROLES, ["user", "tool", "user"])
+
+
+def test_a_refusal_is_not_avoided_by_printing_a_list_of_parts(llama, monkeypatch):
+    with pytest.raises(UsageError, match="refused the messages: No b"):
+        rendered(llama, monkeypatch, "{{ raise_exception('No b') if 'b' in m.content else m.content }}", ["user"])
+
+
+def test_a_template_may_cut_reasoning_and_replace_a_tool_calls_text(llama, monkeypatch):
+    body = "{{ 'call' if m.tool_calls else m.content.split('</think>')[-1] }}"
+    monkeypatch.setattr(llama.transformers, "chat_template", EACH % body)
+    chat = [{"role": "assistant", "content": "a</think>"}, {"role": "assistant", "content": "a", "tool_calls": [{}]}]
+    assert llama.decode(llama.encode(chat)) == "[assistant][assistant]call"
+
+
+@pytest.mark.parametrize(("eos", "warnings"), [(2, 0), ([7, 2], 0), (7, 1), (None, 1)])
+def test_an_eos_that_the_config_lacks_is_warned_of(tmp_path, caplog, eos, warnings):
+    load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=eos))))
+    assert caplog.text.count("'</s>', is not in the model's eos_token_id") == warnings
+
+
+def test_a_second_bos_is_kept_as_in_transformers_and_warned_of_once(tmp_path, caplog):
+    tokenizer = load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=2))))
+    tokenizer.encode("red")
+    assert not caplog.records
+    for _ in range(2):
+        assert tokenizer.encode("<s>red")[:2] == tokenizer.transformers("<s>red").input_ids[:2] == [1, 1]
+    assert caplog.text.count("starts with '<s>'") == 1
+
+
+def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
+    encode, entered, release = tokenizer.transformers.encode, threading.Event(), threading.Event()
+
+    def slow_encode(text, **how):
+        if text == "slow":
+            entered.set()
+            release.wait()
+        return encode(text, **how)
+
+    monkeypatch.setattr(tokenizer.transformers, "encode", slow_encode)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(tokenizer.encode, "slow")
+            assert entered.wait(60)
+            assert pool.submit(lambda: tokenizer.decode(tokenizer.encode(TEXT))).result(60) == TEXT
+        finally:
+            release.set()

@@ -48,7 +48,8 @@ class Server(Client):
 
     def chat(self, count, **how):
         body = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": count, "stream": True}
-        return (chunk.choices[0].delta.content for chunk in self.openai.chat.completions.create(**body, **how))
+        deltas = (chunk.choices[0].delta for chunk in self.openai.chat.completions.create(**body, **how))
+        return (delta.content for delta in deltas if not delta.role)
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -78,6 +79,12 @@ def test_both_clients_get_what_transformers_generates(server):
     assert result.as_numpy("text_output").tolist() == [expected.encode()]
     assert Client(server.port).ask("/v1/models").status == 401
     assert server.ask("/v1/completions", b" " * (3 << 20)).status == 413
+
+
+def test_options_that_leave_no_token_are_the_clients_error(server):
+    reply = server.ask("/v1/completions", {"prompt": "Once", "bad_words_ids": [[token] for token in range(256)]})
+    assert (reply.status, reply.json["error"]["type"]) == (400, "invalid_request_error")
+    assert "rule out every token" in reply.json["error"]["message"]
 
 
 def test_nothing_listens_beyond_loopback(server):

@@ -1,27 +1,24 @@
 """A file of results at any URL. It appears whole or not at all, and the same rows give the same bytes."""
 
 import csv
-import fcntl
 import io
 import json
 import os
 import re
-import secrets
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
-
-import xxhash
 
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch.compression import compressing, split_name
 from rayresume.entrypoints.batch.formats import FORMATS
 from rayresume.errors import StoreError, UsageError
+from rayresume.storage.atomic import atomic_write, remove_abandoned
 from rayresume.storage.urls import Url, local_path
 
 ROW_GROUP = 4096
@@ -59,10 +56,8 @@ class OutputFile:
     def write(self, rows: Iterable[Json]) -> None:
         """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
         try:
-            with self._scratch() as scratch:
-                with scratch.open("wb") as file, compressing(file, self._compression, self._member()) as stream:
-                    self._encode(rows, stream, scratch.parent)
-                self._publish(scratch)
+            with self._publishing() as file, compressing(file, self._compression, self._member()) as stream:
+                self._encode(rows, stream, Path(file.name).parent)
         except OSError as error:
             raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
 
@@ -89,43 +84,29 @@ class OutputFile:
                 else:
                     _write_csv(map(json.loads, spool), list(columns), stream, "," if self._format == "csv" else "\t")
 
-    def _publish(self, scratch: Path) -> None:
-        if self._path is None:
-            self._url.upload(scratch)
+    @contextmanager
+    def _publishing(self) -> Iterator[IO[bytes]]:
+        """A file to build the output in, which is published if the block ends without an error."""
+        if self._path and not self._is_stream():
+            path = self._path.resolve()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove_abandoned(path.parent)
+            with atomic_write(path) as file:
+                if path.exists():
+                    shutil.copymode(path, file.name)
+                yield file
             return
-        with scratch.open("rb") as file:
-            if self._url.text in ("-", "/dev/stdout"):
+        with tempfile.NamedTemporaryFile() as file:
+            yield file
+            file.seek(0)
+            if self._path is None:
+                self._url.upload(Path(file.name))
+            elif self._url.text in ("-", "/dev/stdout"):
                 shutil.copyfileobj(file, sys.stdout.buffer)
                 sys.stdout.buffer.flush()
-            elif self._is_stream():
+            else:
                 with self._path.open("wb") as device:
                     shutil.copyfileobj(file, device)
-            else:
-                os.fsync(file.fileno())
-                if self._path.exists():
-                    shutil.copymode(self._path, scratch)
-                scratch.replace(self._path.resolve())
-
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """A file to build the output in: beside it, where a rename can publish it."""
-        elsewhere = self._path is None or self._is_stream()
-        folder = self._path.resolve().parent if self._path and not elsewhere else Path(tempfile.gettempdir())
-        folder.mkdir(parents=True, exist_ok=True)
-        prefix = f".rayresume-{xxhash.xxh3_64_hexdigest(os.fsencode(self.name))}-"
-        for leftover in folder.glob(prefix + "*"):  # of a killed writer, unless it is still locked
-            with suppress(OSError), leftover.open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                leftover.unlink()
-        path = folder / (prefix + secrets.token_hex(8))
-        path.touch(0o600 if elsewhere else 0o666, exist_ok=False)
-        try:
-            with path.open("r+b") as file:
-                with suppress(OSError):  # some mounts have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                yield path
-        finally:
-            path.unlink(missing_ok=True)
 
     def _is_stream(self) -> bool:
         """A pipe or a device, which must be written to and not replaced."""

@@ -1,25 +1,30 @@
-"""What an operator decides about a server: the flags of `rayresume serve`, or the `args` of a Serve config."""
+"""A server's configuration: the flags of `rayresume serve`, or the `args` of a Serve config."""
 
+import logging
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rayresume.core.options import Positive, check_names
+from rayresume.core.validation import validated
 from rayresume.entrypoints.settings import settle
 from rayresume.errors import UsageError
+
+log = logging.getLogger("rayresume")
 
 API_KEY = "RAYRESUME_API_KEY"
 
 
-class Config(BaseModel):
+class ServerConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str
-    name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's, to clients
+    name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's name to clients
     run_dir: str | None = None
     take_over: bool = False
-    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = Field(None, repr=False)
+    require_api_key: bool = False  # refuse to start without one
 
     keep_seconds: Annotated[float, Field(gt=0)] = 3600
     max_body_bytes: Positive = 2 << 20
@@ -30,19 +35,26 @@ class Config(BaseModel):
 
     @property
     def names(self) -> list[str]:
-        """The model's and its adapters'."""
+        """The names of the model and its adapters."""
         return [self.name, *(self.settings.get("adapters") or ())]
 
 
-def configure(**given: Any) -> Config:
+def with_key_of_this_node(config: ServerConfig) -> ServerConfig:
+    """A Serve config is built in a Ray task on any node, which may lack the variable. So the replica reads it again."""
+    if config.api_key is None:
+        config = configure(**dict(config))
+    if config.api_key is None and config.require_api_key:
+        raise UsageError(f"require_api_key is set, but {API_KEY} is not. Set it on the head node before Ray starts.")
+    if config.api_key is None:
+        log.warning("%s is not set on the head node, so whoever can reach Serve's proxy can use the model.", API_KEY)
+    return config
+
+
+def configure(**given: Any) -> ServerConfig:
     """None leaves a field at its default."""
     name = str(given.get("model")).rstrip("/").rpartition("/")[2]
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
-    try:
-        config = Config.model_validate(defaults | {name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(f"Invalid {problem['loc'][0]}: {problem['msg']}.") from None
+    config = validated(ServerConfig, defaults | {name: value for name, value in given.items() if value is not None})
     check_names(config.options)
     if config.name in settle(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")

@@ -1,16 +1,19 @@
 """Text and chat messages to token ids and back."""
 
+import logging
 import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rayresume.core.request import Json
 from rayresume.errors import ModelError, UsageError
+from rayresume.model.loader.chat import render_chat
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger("rayresume")
 
 PROBE = "Well , it isn't\n  café 😀."
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -26,29 +29,50 @@ class Tokenizer:
 
     def __init__(self, transformers: "PreTrainedTokenizerBase") -> None:
         self.transformers = transformers
-        self._lock = threading.Lock()  # transformers reconfigures its backend on each call to encode
+        self._lock = threading.Lock()
         self._size = max(transformers.get_vocab().values()) + 1
         self._pieces: dict[int, bytes] = {}
         self._anchor = transformers.encode("a", add_special_tokens=False)
+        bos = transformers.bos_token_id
+        # None if the tokenizer adds no BOS, or once the warning has been given
+        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None
 
-        # A few classes rework what their backend decodes, so the shortcut has to prove itself.
+        # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
         self._backend = None
         probe = [*transformers.encode(PROBE), *transformers.all_special_ids]
         backend = getattr(transformers, "backend_tokenizer", None)
         if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
             self._backend = backend
 
+        anchor, marked = self.decode(self._anchor), {*transformers.all_special_ids, *transformers.added_tokens_decoder}
+        # The tokens that `decode` leaves out, with their text
+        self.special_tokens = {
+            id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
+        }
+
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(
                 f"The prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
-        with self._lock:  # a template writes its own special tokens
-            return self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        # `encode` switches off any padding or truncation that a user's call left on. After that it only reads, so
+        # the lock is not held for the real text, which may take seconds.
+        with self._lock:
+            self.transformers.encode("", add_special_tokens=False)
+        # A template writes its own special tokens.
+        ids = self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        if isinstance(prompt, str) and ids[:2] == self._double_bos:
+            self._double_bos = None
+            log.warning(
+                "A prompt starts with %r and the tokenizer adds another, as in transformers. Leave it out of the "
+                "text, or pass chat messages or token ids.",
+                self.transformers.bos_token,
+            )
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text without special tokens. Models may have more logits than the tokenizer has tokens."""
@@ -76,38 +100,9 @@ class Tokenizer:
         if self._backend is not None:
             return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)  # it skips unknown ids
         known = [id for id in ids if id < self._size]
-        with self._lock:
-            return self.transformers.decode(
-                known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-            )
-
-    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not isinstance(messages, Sequence) or not messages:
-            raise UsageError("A chat prompt must be a list of at least one message.")
-        chat = [_checked(f"messages[{number}]", message) for number, message in enumerate(messages)]
-        if not self.transformers.chat_template:
-            raise UsageError("This model has no chat template. Give it a string instead of messages.")
-        try:
-            return self.transformers.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise UsageError(f"The model's chat template refused the messages: {error}") from None
-
-
-def _checked(where: str, message: Any) -> Json:
-    """A message with its content as one string. Given a list of parts, most templates print the list."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise UsageError(f"{where} must have a role and content, like {{'role': 'user', 'content': 'Hello'}}.")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise UsageError(f"{where}.content has a part that is not text. Only text is supported.")
-        content = "\n".join(map(str, texts))
-    if not isinstance(content, str):
-        raise UsageError(f"{where}.content must be a string, not {content!r:.40}.")
-    return {**message, "content": content}
+        return self.transformers.decode(
+            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer | None:
@@ -127,4 +122,11 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
         return None
     if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
         stock.chat_template = source.read_json("chat_template.json").get("chat_template")
+    eos = source.generation_config().get("eos_token_id")
+    if stock.eos_token_id not in (None, *(eos if isinstance(eos, list) else [eos])):
+        log.warning(
+            "The tokenizer's EOS token, %r, is not in the model's eos_token_id. As in transformers, it won't end an "
+            "output unless you pass eos_token_id=%d.",
+            *(stock.eos_token, stock.eos_token_id),
+        )
     return Tokenizer(stock)

@@ -1,4 +1,4 @@
-"""The two HTTP dialects, as their own clients and as careless ones speak them."""
+"""The OpenAI and Triton endpoints, with their own clients and with malformed requests."""
 
 import gzip
 import json
@@ -94,7 +94,7 @@ def test_a_bad_request_is_refused_in_openais_shape(server, url, body, status, fi
     error = answer.json["error"]
     assert (answer.status, error["param"], error["type"]) == (status, field, "invalid_request_error")
     assert (field or "") in error["message"]
-    assert server.desk.busy == 0
+    assert server.manager.num_sequences == 0
 
 
 def test_the_body_limit_holds_however_the_body_comes(server):
@@ -187,3 +187,22 @@ def test_a_bad_request_is_refused_in_tritons_shape(server, url, body, binary, na
     answer = server.ask(f"{MODEL}/{url}", header + (binary or b""), headers)
     assert answer.status == 400
     assert named in answer.json["error"]
+
+
+def test_tritons_empty_word_lists_ask_for_nothing(server):
+    def generate(**fields):
+        return server.ask(f"{MODEL}/generate", {"text_input": "a", "max_tokens": 5, "bad_words": "", **fields})
+
+    text = server.expected("a", 5)
+    assert generate(stop_words="", top_k=-1).json["text_output"] == text
+    assert generate(stop_words=[text[2]]).json["text_output"] == text[:2]
+    assert "bad_words_ids" in generate(bad_words="no").json["error"]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_clients_stream_helper_counts_each_log_probability_once(server, temperature):
+    body = {"model": "tiny", "messages": HELLO, "n": 2, "logprobs": True, "temperature": temperature}
+    with server.openai.chat.completions.stream(**body) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    for ours, whole in zip(streamed.choices, server.openai.chat.completions.create(**body).choices, strict=True):
+        assert (ours.message.content, ours.logprobs.content) == (whole.message.content, whole.logprobs.content)
