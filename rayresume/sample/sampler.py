@@ -103,10 +103,7 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
 
 
 def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
-    if choices[0].options.do_sample:
-        tokens = draw(scores, warp(scores, choices), choices)
-    else:
-        tokens = _argmax(scores)
+    tokens = draw(scores, warp(scores, choices), choices) if choices[0].options.do_sample else _argmax(scores)
     return [[Candidate(token, 0.0, 0.0, None)] if 0 <= token < scores.shape[1] else [] for token in tokens]
 
 

@@ -128,8 +128,10 @@ class BaseRunner(ABC):
     def _decode(self, rows: Rows) -> Tensor:
         # Some 16-bit models keep their residual stream in 32 bits.
         dtype = torch.float32 if rows.shape[1] == 4 * self.width else self.loaded.dtype
+        if self.device.type == "cpu":
+            return torch.from_numpy(rows.copy()).view(dtype)  # `rows` may be read-only, and a layer may write to them
         host = torch.empty(rows.shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-        host.numpy()[:] = rows  # `rows` may be read-only, and a layer may write to its input
+        host.numpy()[:] = rows
         return host.to(self.device, non_blocking=True).view(dtype)
 
     def _encode(self, hidden: Tensor) -> Rows:

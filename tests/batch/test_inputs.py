@@ -343,7 +343,12 @@ def test_batch_files_need_neither_torch_nor_ray():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("prompt", ["Привет", "一二三"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark_may_start_with_any_letter(read, encoding):
+    assert outcomes(read("in.txt", "Привет\nb\n".encode(encoding))) == [Request("Привет", 0), Request("b", 1)]
+
+
+@pytest.mark.parametrize("prompt", ["Привет" * 9, "二三四" * 9])
 def test_utf_16_that_shows_no_byte_order_needs_its_encoding(read, prompt):
     data = f"{prompt}\nb\n".encode("utf-16-le")
     with pytest.raises(UsageError, match="give its encoding, such as utf-16-le"):

@@ -47,9 +47,9 @@ class OutputFile:
                 self._url.check_writable()
             elif self._path.is_dir() or self._url.text.endswith("/"):
                 raise UsageError(f"The output {self.name} is a folder. Give a file's name, such as results.jsonl.")
-            else:
-                with self._scratch():
-                    pass
+            elif not self._is_stream():
+                (folder := self._path.resolve().parent).mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -18,6 +18,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from rayresume.core.messages import Answer, Failure, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import RunnerInfo, WorkerConfig
 from rayresume.errors import RayResumeError
+from rayresume.executor.ray.wire import pack, unpack
 from rayresume.journal.recorder import ActivationRecorder
 from rayresume.kernels.environment import WORKER_ENV, skip_gpu_imports
 from rayresume.model.loader.source import ModelSource
@@ -111,20 +112,22 @@ class StageActor:
             return replace(runner.info, notes=(*runner.info.notes, note))
         return runner.info
 
-    def step(self, step: Step, inputs: list[Any]) -> Answer:
+    @ray.method(enable_task_events=False)
+    def step(self, packed: bytes, inputs: Sequence[Any] = ()) -> Any:
         """`inputs` holds refs. As plain arguments, Ray would wait for them ahead of every later call."""
+        step: Step = unpack(packed)
 
         def fetch() -> list[Answer]:
             while step.epoch >= self.stage.epoch:
                 try:
-                    return ray.get(inputs, timeout=0.1) if inputs else []
+                    return list(map(unpack, ray.get(inputs, timeout=0.1))) if inputs else []
                 except GetTimeoutError:
                     continue
                 except RayError as error:
                     return [Failure(self.stage.index - 1, "upstream", str(error))]
             return [Failure(self.stage.index, "stale")]
 
-        return self.stage.step(step, fetch)
+        return pack(self.stage.step(step, fetch))
 
     def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
         return self.stage.sync(epoch, sequences, stages_on_host)

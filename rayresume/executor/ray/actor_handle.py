@@ -12,6 +12,7 @@ from rayresume.aio import spawn
 from rayresume.executor.interface import StageLostError
 from rayresume.executor.ray.actor import ActorLocation, StageActor
 from rayresume.executor.ray.cluster import NAMESPACE
+from rayresume.executor.ray.wire import unpack
 
 
 class ActorHandle:
@@ -40,7 +41,7 @@ def result(ref: Any) -> "asyncio.Future[Any]":
         if future.done():
             return
         if (error := done.exception()) is None:
-            future.set_result(done.result())
+            future.set_result(unpack(done.result()))
         elif isinstance(error, RayError):
             (lost := explain(error)).__cause__ = error
             future.set_exception(lost)

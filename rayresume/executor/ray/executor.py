@@ -25,6 +25,7 @@ from rayresume.executor.ray import placement_groups, ray_private
 from rayresume.executor.ray.actor import ActorLocation, StageSpec
 from rayresume.executor.ray.actor_handle import ActorHandle, result
 from rayresume.executor.ray.spares import Spares
+from rayresume.executor.ray.wire import pack
 from rayresume.model.loader.source import ModelSource
 from rayresume.storage.retry import attempt
 
@@ -171,7 +172,8 @@ class RayStageHandle:
         return self._where[0].node in await self._executor.draining()
 
     def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
-        first, *_ = [each.actor.step.remote(step, inputs) for each in self.actors]
+        arguments = (pack(step), inputs) if inputs else (pack(step),)
+        first, *_ = [each.actor.step.remote(*arguments) for each in self.actors]
         return first
 
     def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]":

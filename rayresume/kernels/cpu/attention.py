@@ -33,6 +33,7 @@ from rayresume.kernels.reference import AttentionOptions
 
 assert BLOCK_SIZE == LANES
 PARTITION = 8 * BLOCK_SIZE
+SMALL = 1 << 15  # multiply-adds that are not worth a second thread
 MANY_ROWS = 24  # of queries, for which it pays to copy a partition's blocks together and take them in one product
 
 
@@ -255,5 +256,6 @@ def attend(
         *(float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0)),
         *(0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
     )
-    _attend(fields, k_at, v_at, torch.get_num_threads())
+    small = rows * batch.host_tables.shape[1] * BLOCK_SIZE * heads * key_size < SMALL
+    _attend(fields, k_at, v_at, 1 if small else torch.get_num_threads())
     return out
