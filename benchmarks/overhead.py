@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PROMPT, VOCABULARY = 32, 256
-NEW_TOKENS = {1: 448, 256: 64}  # by the number of requests
+NEW_TOKENS = {1: 256, 256: 64}  # by the number of requests
 
 Timer = Callable[[int], tuple[float, int]]  # from the number of requests to tokens a second and a hash of the tokens
 

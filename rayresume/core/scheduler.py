@@ -4,7 +4,7 @@ Older requests go first. One that needs a block takes it from the youngest, whic
 after a fault: `_plan_catch_up` is the only way that a sequence starts, whatever it lost and why.
 
 The scheduler runs ahead of the stages. While a sequence's token is still being sampled, its next position is scheduled
-with a placeholder. A stop is then seen a step late, and the surplus token is dropped.
+with a placeholder. A stop is then seen late, and the surplus tokens are dropped.
 """
 
 from bisect import insort
@@ -19,7 +19,7 @@ from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Op, Open, O
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState, new_key
 from rayresume.core.runner import CacheKind, RunnerInfo, Sample
 
-MAX_PLACEHOLDERS = 1  # of one sequence, in flight at once
+MAX_PLACEHOLDERS = 2  # of one sequence in flight. With one, a lone sequence would still wait for the engine.
 
 
 class Scheduler:

@@ -92,9 +92,12 @@ class BaseRunner(ABC):
             return part(lambda: self.model(**inputs).logits, hidden, self._wanted(spans) if self.last else None)
 
     def token_ids(self, spans: Sequence[Span]) -> Tensor:
-        return self.upload(torch.tensor([[token for span in spans for token in span.tokens[span.start : span.stop]]]))
+        tokens = [token for span in spans for token in span.tokens[span.start : span.stop]]
+        return self.upload(torch.from_numpy(np.array([tokens], np.int64)))  # NumPy reads a list faster than torch
 
     def upload(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cpu":
+            return tensor
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     @torch.inference_mode()
@@ -118,6 +121,8 @@ class BaseRunner(ABC):
         )
 
     def _wanted(self, spans: Sequence[Span]) -> Tensor | None:
+        if all(span.samples == span.stop - span.start for span in spans):
+            return None
         rows: list[int] = []
         end = 0
         for span in spans:

@@ -2,9 +2,8 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 from rayresume.core.block_manager import BLOCK_SIZE
@@ -31,7 +30,7 @@ from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sam
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.activations import History, SpanLabel
 from rayresume.journal.reader import read_run
-from rayresume.journal.recorder import ActivationRecorder
+from rayresume.journal.recorder import ActivationRecorder, Recorded
 from rayresume.sample.drafts import draft
 from rayresume.storage.store import Store
 from rayresume.worker.replay import PositionError, RecordError, gather_rows, read_records
@@ -118,7 +117,7 @@ class Stage:
         if isinstance(output, list):
             return self._answer(spans, output)
         if self.recorder:
-            self._record(self.recorder, spans, output, step.recorded)
+            self.recorder.add(output, self._to_record(spans, step.recorded), self._label)
         return Boundary(sampled, layout, output)
 
     def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], dict[int, int], Boundary | None] | Failure:
@@ -214,16 +213,19 @@ class Stage:
                 details[span.key] = sample
         return StepOutput(tokens, details)
 
-    def _record(self, recorder: ActivationRecorder, spans: list[Span], rows: Rows, recorded: dict[int, int]) -> None:
-        row = 0
+    def _to_record(self, spans: list[Span], recorded: dict[int, int]) -> Iterator[Recorded]:
+        row, is_encoder = 0, self._cache_kind is CacheKind.NOTHING
         for span in spans:
-            seq, first = self.sequences[span.key], max(span.start, recorded.get(span.key, 0))
-            # An encoder has no output past its input.
-            stop = min(span.stop, span.context.prefix) if self._cache_kind is CacheKind.NOTHING else span.stop
-            if seq.origin and first < stop:
-                tokens, part = seq.tokens[first:stop], rows[row + first - span.start : row + stop - span.start]
-                recorder.add(seq.origin.run, span.key, first, tokens, part, partial(_label, seq, first, tokens))
+            first = max(span.start, recorded[span.key]) if span.key in recorded else span.start
+            stop = min(span.stop, span.context.prefix) if is_encoder else span.stop  # it has no output past its input
+            if first < stop and (origin := self.sequences[span.key].origin):
+                yield origin, span.key, first, span.tokens[first:stop], row + first - span.start
             row += span.stop - span.start
+
+    def _label(self, origin: Origin, key: int, start: int, tokens: list[int]) -> SpanLabel:
+        seq = self.sequences[key]
+        assert seq.history
+        return SpanLabel(origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))
 
     # Outside the step
 
@@ -265,8 +267,3 @@ def _failure(stage: int, error: Exception) -> Failure:
         return Failure(stage, "memory", f"out of memory: {error}")
     trace = "".join(traceback.format_tb(error.__traceback__, limit=-4))
     return Failure(stage, "device" if isinstance(error, DeviceError) else "error", f"{error!r}\n{trace}")
-
-
-def _label(seq: CachedSequence, start: int, tokens: list[int]) -> SpanLabel:
-    assert seq.origin and seq.history
-    return SpanLabel(seq.origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))

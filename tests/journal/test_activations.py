@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rayresume.core.messages import RunRef
+from rayresume.core.messages import Origin, RunRef
 from rayresume.journal import activations
 from rayresume.journal.activations import History, SpanLabel, read_rows
 from rayresume.journal.catalog import ActivationIndex
@@ -20,7 +20,8 @@ def rows(request, start, stop):
 
 def record(recorder, request, start, stop, tokens=TOKENS):
     label = SpanLabel(request, 0, start, tokens[start:stop], History("salt", BOUNDARY).before(tokens, start))
-    recorder.add(RUN, request, start, tokens[start:stop], rows(request, start, stop), lambda: label)
+    piece = (Origin(RUN, request, ""), request, start, tokens[start:stop], 0)
+    recorder.add(rows(request, start, stop), [piece], lambda *_: label)
 
 
 @pytest.fixture
