@@ -97,13 +97,13 @@ def test_finished_requests_are_deleted_and_a_long_one_does_not_pin_them(store, r
         recorder.flush()
     catalog, before = catalog_of(store), sum(store.list().values())
 
-    asyncio.run(catalog.sweep(lambda request: request > 3, replaying=lambda: False))
+    asyncio.run(catalog.sweep(lambda request: request > 3, is_catching_up=lambda: False))
     assert sum(store.list().values()) == before  # half is live
-    asyncio.run(catalog.sweep(lambda request: request > 0, replaying=lambda: True))
+    asyncio.run(catalog.sweep(lambda request: request > 0, is_catching_up=lambda: True))
     assert len(store.objects) == 5  # a replay may be reading the old ones
-    asyncio.run(catalog.sweep(lambda request: request > 0, replaying=lambda: False))
+    asyncio.run(catalog.sweep(lambda request: request > 0, is_catching_up=lambda: False))
     assert len(store.objects) == 1 and sum(store.list().values()) < before / 7
     extents = [read.extent for read in catalog_of(store).find(BOUNDARY, 0, "salt", TOKENS)]
     assert np.array_equal(np.concatenate(read_rows(store, extents)), rows(0, 0, 40))
-    asyncio.run(catalog.sweep(lambda request: True, replaying=lambda: False))
+    asyncio.run(catalog.sweep(lambda request: True, is_catching_up=lambda: False))
     assert not store.objects

@@ -15,7 +15,7 @@ from rayresume.kernels.cpu.simd import F32, FLOATS, INTS, LANES, broadcast
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 ROWS = 5 if WIDE else 6
 # How many panels a tile of 0, 1, .. ROWS rows takes: as many as leave a few registers free of sums.
-PANELS = (0, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
+PANELS = (0, 8, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
 
 
 def _widen(b, address, form):
@@ -66,15 +66,15 @@ def _tile(typing, forms, form, rows, panels, depth, apart, x, w, start, y, fetch
         return None
 
     def emit(context, b, signature, args):
-        key = b.add(b.mul(b.add(b.mul(args[1], I64(8)), args[2]), I64(8)), args[3])
+        key = b.add(b.mul(b.add(b.mul(args[1], I64(8)), args[2]), I64(16)), args[3])
         operands = [cgutils.unpack_tuple(b, arg) for arg in args[6:]]
         done = b.append_basic_block()
         switch = b.switch(key, done)
         for form in range(forms.literal_value):
             for rows in range(1, ROWS + 1):
-                for panels in {1, PANELS[rows]}:
+                for panels in {1, min(4, PANELS[rows]), PANELS[rows]}:
                     block = b.append_basic_block()
-                    switch.add_case(I64((form * 8 + rows) * 8 + panels), block)
+                    switch.add_case(I64((form * 8 + rows) * 16 + panels), block)
                     b.position_at_end(block)
                     _emit_tile(b, form, rows, panels, args[4], args[5], *operands)
                     b.branch(done)
@@ -95,27 +95,28 @@ def _product_for(forms):
         least, extra = divmod(rows, tiles)  # 7 rows go as 4 and 3: a tile of 1 would wait on its own sums
         pace = (w[1] + tiles - 1) // tiles  # each tile prefetches its share
         # A tile's panels lie far apart, since memory delivers several long streams faster than one.
-        wide = PANELS[min(rows, ROWS)]
-        run = panels // wide
-        for index in range(panels - run * (wide - 1)):
-            group, panel = (wide, index) if index < run else (1, index + run * (wide - 1))
-            weights, columns, row = w[0] + panel * w[2], 4 * LANES * panel, 0
-            for tile in range(tiles):
-                count = least + (tile < extra)
-                _tile(
-                    forms,
-                    form,
-                    count,
-                    group,
-                    depth,
-                    4 * LANES * run,
-                    (x[0] + row * x[1], x[1]),
-                    (weights, w[1], w[2] * run),
-                    (start[0] + row * start[1] + columns, start[1]),
-                    (y[0] + row * y[1] + columns, y[1]),
-                    (weights + ahead + tile * pace * depth, pace),
-                )
-                row += count
+        first, wide = 0, PANELS[min(rows, ROWS)]
+        while first < panels:
+            run = (panels - first) // wide
+            for panel in range(first, first + run):
+                weights, columns, row = w[0] + panel * w[2], 4 * LANES * panel, 0
+                for tile in range(tiles):
+                    count = least + (tile < extra)
+                    _tile(
+                        forms,
+                        form,
+                        count,
+                        wide,
+                        depth,
+                        4 * LANES * run,
+                        (x[0] + row * x[1], x[1]),
+                        (weights, w[1], w[2] * run),
+                        (start[0] + row * start[1] + columns, start[1]),
+                        (y[0] + row * y[1] + columns, y[1]),
+                        (weights + ahead + tile * pace * depth, pace),
+                    )
+                    row += count
+            first, wide = first + run * wide, 4 if wide > 4 else 1  # narrower tiles take what is left
 
     product.__qualname__ += str(forms)  # the symbols of cached kernels must differ
     return inner(product)
