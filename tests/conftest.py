@@ -14,6 +14,9 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
+# Tiny models gain nothing from threads, and torch's would wait for each other whenever the cores are busy.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # A shell ignores SIGINT in what it runs in the background, and so would the drivers that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
