@@ -29,11 +29,11 @@ def follow(token):
 
 
 class InstantRunner:
-    info = RunnerInfo(weight_bytes=0, num_blocks=1 << 20, block_bytes=1024, dtype="float32", exact=True)
     progress = 0
 
-    def __init__(self, last):
-        self.last = last
+    def __init__(self, last, kv_cache_bytes=None):
+        self.last, num_blocks = last, (kv_cache_bytes or 1 << 30) // 1024
+        self.info = RunnerInfo(weight_bytes=0, num_blocks=num_blocks, block_bytes=1024, dtype="float32", exact=True)
 
     def run(self, spans, rows):
         if rows is None:
@@ -55,10 +55,8 @@ class InstantRunner:
 
 
 class InstantHandle:
-    host, info = "here", InstantRunner.info
-
     def __init__(self, stage):
-        self.stage, self.workers = stage, [Worker(0, "node", 0, "name", "here")]
+        self.stage, self.info, self.workers = stage, stage.runner.info, [Worker(0, "node", 0, "name", "here")]
 
     def step(self, step, inputs):
         return self.stage.step(step, lambda: inputs)
@@ -85,16 +83,17 @@ class InstantHandle:
 class InstantExecutor:
     spares_ready = 0
 
-    def __init__(self, shape, layers, storage_options):
-        self.shape, self.layers, self.storage_options = shape, layers, storage_options
+    def __init__(self, shape, layers, settings):
+        self.shape, self.layers, self.settings = shape, layers, settings
 
     def launch(self, index):
         last = index == len(self.layers) - 1
         output = None if last else self.shape.boundary(self.layers[index].stop)
-        return InstantHandle(Stage(index, InstantRunner(last), self.store, output, secrets.token_hex(6)))
+        runner = InstantRunner(last, self.settings.kv_cache_bytes)
+        return InstantHandle(Stage(index, runner, self.store, output, secrets.token_hex(6)))
 
     def store(self, run):
-        return open_store(run.url, self.storage_options)
+        return open_store(run.url, self.settings.storage_options)
 
     def refill_spares(self): ...
 
@@ -108,13 +107,13 @@ class InstantDriver(Driver):
             self._executor = self.background.submit(
                 self._bring_up(partition(self.processor.shape, 2 if stages == "auto" else stages))
             )
-            self._undo.callback(self._leave)
+            self._undo.callback(self._shut_down)
             self._executor.result()
         return self.engine
 
     async def _bring_up(self, layers):
         settings = self.settings
-        executor = InstantExecutor(self.processor.shape, layers, settings.storage_options)
+        executor = InstantExecutor(self.processor.shape, layers, settings)
         scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
         self.engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler)
         self._work = spawn(self._run(self.engine, executor))

@@ -6,6 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants
+
 COMMIT = "c0ffee" * 6 + "0000"
 
 
@@ -17,6 +19,7 @@ class Web(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.commits = [COMMIT]  # the last is the head of main; all hold the same files
         self.ranges, self.query = True, ""  # a query that every request must carry
         self.failures, self.failure_status = 0, 503  # how many of the next GETs fail, and how
         self.sent = []  # (file name, bytes)
@@ -28,6 +31,20 @@ class Web(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def pose_as_the_hub(self, monkeypatch, cache):
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        settings = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        return self
 
     def bytes_sent(self, suffix=""):
         return sum(size for name, size in self.sent if name.endswith(suffix))
@@ -47,11 +64,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if url.path.startswith("/forbidden/"):
             return self.reply(403)
-        path = server.root / url.path.replace(f"/resolve/{COMMIT}", "").lstrip("/")
+        commit = next((each for each in server.commits if each in url.path), server.commits[-1])
+        path = server.root / url.path.replace(f"/resolve/{commit}", "").lstrip("/")
         if not path.is_file():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data, status = path.read_bytes(), 200
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": commit}
         if server.ranges and "Range" in self.headers:
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             data, status = data[first : last + 1], 206
@@ -64,10 +82,11 @@ class _Handler(BaseHTTPRequestHandler):
     def describe(self, repo, revision):
         if not (self.server.root / repo).is_dir():
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if revision not in ("", "main", COMMIT):
+        commit = self.server.commits[-1] if revision in ("", "main") else revision
+        if commit not in self.server.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         siblings = [{"rfilename": path.name} for path in (self.server.root / repo).iterdir()]
-        return self.reply(200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+        return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
 
     def reply(self, status, headers=(), data=b""):
         self.send_response(status)

@@ -4,6 +4,7 @@ import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from rayresume.core.options import Options, resolve
@@ -29,7 +30,7 @@ class InputProcessor:
     shape: ModelShape
     max_model_len: int
     defaults: Json = field(default_factory=dict)
-    encode: Callable[[Any], list[int]] | None = None
+    encode: Callable[[Any, datetime | None], list[int]] | None = None
     decode: Decode = lambda _: ""
     adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
     special_tokens: Mapping[int, str] = field(default_factory=dict)  # the text that `decode` leaves out
@@ -50,12 +51,20 @@ class InputProcessor:
             raise UsageError("This encoder-decoder model names no decoder_start_token_id. Pass one.")
         return options
 
-    def admit(self, number: int, request: Request, given: Mapping[str, Any], shared: Options, seed: int) -> Admission:
+    def admit(
+        self,
+        number: int,
+        request: Request,
+        given: Mapping[str, Any],
+        shared: Options,
+        seed: int,
+        now: datetime | None = None,
+    ) -> Admission:
         """`shared` is `options(given)`, and `seed` the run's. Whatever is wrong with the request fails it alone."""
         id, prompt = number if request.id is None else request.id, []
         try:
             options = self.options(given, request.options) if request.options else shared
-            prompt = self.tokens(request.prompt)
+            prompt = self.tokens(request.prompt, now)
             own_seed = options.seed if request.options.get("seed") is not None else _derive(seed, id)
             settled = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
             settled["min_new_tokens"] = min(options.min_new_tokens, settled["max_new_tokens"] or 0)
@@ -63,7 +72,8 @@ class InputProcessor:
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
 
-    def tokens(self, prompt: Prompt) -> list[int]:
+    def tokens(self, prompt: Prompt, now: datetime | None = None) -> list[int]:
+        """`now` is the time that a chat template sees."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -71,7 +81,7 @@ class InputProcessor:
         if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
             if self.encode is None:
                 raise UsageError("This model has no tokenizer, so its prompts must be token ids.")
-            prompt = self.encode(prompt)
+            prompt = self.encode(prompt, now)
         if not prompt:
             raise UsageError("The prompt is empty.")
         try:
@@ -95,6 +105,10 @@ class InputProcessor:
         if options.max_length is not None and options.max_length <= text:
             raise UsageError(f"The prompt is too long: {text} tokens, with max_length={options.max_length}.")
         return room if options.max_length is None else min(room, options.max_length - text)
+
+    def prompt_length(self, prompt: list[int], options: Options) -> int:
+        """Its positions in the engine: with a decoder's start token, or an adapter's virtual tokens."""
+        return len(prompt) + (1 if self.shape.encoder_layers else self.adapters.get(options.adapter or "", 0))
 
     def request(self, prompt: list[int], options: Options, beams: Json | None = None) -> RequestState:
         atomic = prefix = 0

@@ -1,17 +1,20 @@
 """Telling a request that crashes its stage from a stage that dies anyway.
 
-A request that is in flight at two crashes, with no progress between them, runs alone. After three more, a harmless
-canary request runs in its place. If that comes through, the request fails. If not, no request is the cause.
+A request that is in flight at two crashes, with no progress between them, runs alone. It is set aside if it then fails
+three times with evidence, such as an exception, and a harmless canary request comes through in its place. A process
+that just dies is no evidence, as anybody can kill one. Then the request is set aside only where the run would stop.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.scheduler import Scheduler
 from rayresume.errors import StageError
 
-ISOLATE_AFTER, FAIL_AFTER = 2, 5
+ISOLATE_AFTER = 2
+ENOUGH_EVIDENCE = 3  # crashes while it ran alone
 MAX_CRASHES = 10  # in a row, with no progress
 
 
@@ -20,15 +23,22 @@ def backoff(crashes: int) -> float:
     return 0.0 if crashes < 3 else min(0.1 * 2 ** (crashes - 3), 10.0)
 
 
+@dataclass
+class _Suspicion:
+    progress: int  # of the request, at all these crashes
+    crashes: int = 0
+    with_evidence: int = 0
+
+
 class CrashTracker(RequestListener):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._counts: dict[RequestState, tuple[int, int]] = {}  # its crashes, and its progress at those
+        self._suspects: dict[RequestState, _Suspicion] = {}
         self._canary: RequestState | None = None
-        self._suspect: RequestState | None = None
+        self._accused: RequestState | None = None  # whose place the canary has taken
         self._crashes, self._advances, self._cause = 0, 0, ""
 
-    def crashed(self, requests: Iterable[RequestState], cause: str) -> float:
+    def crashed(self, requests: Iterable[RequestState], cause: str, evidence: bool) -> float:
         """Note a crash with `requests` in flight. Returns how long to back off, or raises if that is no use."""
         scheduler = self._scheduler
         if scheduler.num_advances != self._advances or not (scheduler.running or scheduler.waiting):
@@ -36,37 +46,44 @@ class CrashTracker(RequestListener):
         self._crashes, self._cause = self._crashes + 1, cause
         if self._crashes >= MAX_CRASHES:
             raise StageError(f"Stopped after {self._crashes} crashes in a row with no progress. The last: {cause}")
-        self._forget_progressed()
+        self._clear_those_that_progressed()
         for request in dict.fromkeys(requests):
             if request is not self._canary:
-                self._counts[request] = self._counts.get(request, (0, 0))[0] + 1, _progress(request)
+                suspicion = self._suspects.setdefault(request, _Suspicion(_progress(request)))
+                suspicion.crashes += 1
+                suspicion.with_evidence += evidence and request is scheduler.isolated
         return backoff(self._crashes)
 
     def isolate(self) -> None:
         """Tell the scheduler which request runs alone next, if any."""
-        if self._canary or not self._counts:
+        if self._canary or not self._suspects:
             return
-        self._forget_progressed()
-        suspect = next((request for request, (count, _) in self._counts.items() if count >= ISOLATE_AFTER), None)
-        if suspect is not None and self._counts[suspect][0] >= FAIL_AFTER:
-            encoder, self._suspect = min(suspect.atomic, 1), suspect
+        self._clear_those_that_progressed()
+        suspect = next((request for request, each in self._suspects.items() if each.crashes >= ISOLATE_AFTER), None)
+        if suspect is not None and self._is_accused(self._suspects[suspect]):
+            encoder, self._accused = min(suspect.atomic, 1), suspect
             self._canary = RequestState([0, 0], Options(max_new_tokens=1, seed=0), prefix=encoder, atomic=encoder)
             self._scheduler.add(self._canary, self)
         self._scheduler.isolate(self._canary or suspect)
 
+    def _is_accused(self, suspicion: _Suspicion) -> bool:
+        last_chance = self._crashes >= MAX_CRASHES - 1 and self._scheduler.num_advances == self._advances
+        return last_chance or suspicion.with_evidence >= ENOUGH_EVIDENCE
+
     def on_finished(self, request: RequestState) -> None:
         """The canary came through."""
-        suspect, self._canary, self._suspect = self._suspect, None, None
+        accused, self._canary, self._accused = self._accused, None, None
         self._scheduler.isolate(None)
-        if suspect is not None and suspect.status is not RequestStatus.FINISHED:
-            cause = self._cause.partition("\n")[0]
-            self._scheduler.fail(suspect, f"This request crashed a stage three times when run on its own: {cause}")
+        if accused is not None and accused.status is not RequestStatus.FINISHED:
+            count, cause = self._suspects[accused].crashes, self._cause.partition("\n")[0]
+            reason = f"A stage crashed {count} times in a row while it ran this request, and not on another ({cause})."
+            self._scheduler.set_aside(accused, reason)
 
-    def _forget_progressed(self) -> None:
-        self._counts = {
-            request: (count, progress)
-            for request, (count, progress) in self._counts.items()
-            if request.status is not RequestStatus.FINISHED and progress == _progress(request)
+    def _clear_those_that_progressed(self) -> None:
+        self._suspects = {
+            request: suspicion
+            for request, suspicion in self._suspects.items()
+            if request.status is not RequestStatus.FINISHED and suspicion.progress == _progress(request)
         }
 
 

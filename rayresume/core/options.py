@@ -123,7 +123,18 @@ class Options(BaseModel):
     @property
     def continuations(self) -> int:
         """Candidates for each beam: enough that one continues even if every EOS token ranks first."""
-        return max(2, 1 + len(self.eos_token_id))
+        return max(2, 1 + len(set(self.eos_token_id)))
+
+    @property
+    def beam_candidates(self) -> int:
+        """The tokens that each beam proposes. With no sampling, no more of one beam's can be chosen, EOS aside."""
+        weighed = self.num_beams * self.continuations
+        return weighed if self.do_sample else min(weighed, 2 * self.num_beams + self.continuations - 1)
+
+    @property
+    def width(self) -> int:
+        """The sequences that run at once."""
+        return max(self.num_beams, self.num_return_sequences)
 
     def to_json(self) -> dict[str, Any]:
         """The options that differ from the defaults above, which are therefore part of the stored format."""

@@ -36,6 +36,9 @@ class RequestListener:
     def on_finished(self, request: "RequestState") -> None:
         """Not called for an aborted request."""
 
+    def on_set_aside(self, request: "RequestState", reason: str) -> None:
+        """The request has left the engine with no answer."""
+
     def find_records(self, request: "RequestState", layer: int, tokens: list[int]) -> list[Read]:
         """The positions of `tokens` whose input to `layer` is on record."""
         return []
@@ -101,7 +104,7 @@ class RequestState:
         self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
-        self.width = max(options.num_beams, options.num_return_sequences)
+        self.width = options.width
         self.sequences = [SequenceState(self, index, list(prompt)) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored

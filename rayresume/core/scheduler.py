@@ -32,8 +32,8 @@ class Scheduler:
         self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
         self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
         self._cache_kinds: list[CacheKind] = []
-        self._num_sequences = 0  # running
-        self._num_batches = 0
+        self._num_sequences = self._num_slots = 0  # of the running requests
+        self._num_batches = self._block_bytes = 0
         self._priority = 0  # of the latest request to start
         self._out_of_blocks = False  # a running request is waiting for one
         self._ops: list[Op] = []  # for the next batch
@@ -59,6 +59,11 @@ class Scheduler:
         self.abort(request)
         request.listener.on_finished(request)
 
+    def set_aside(self, request: RequestState, reason: str) -> None:
+        """Give up on a request that this deployment can't run. It gets no answer, so that another one may try."""
+        self.abort(request)
+        request.listener.on_set_aside(request, reason)
+
     def isolate(self, request: RequestState | None) -> None:
         self.isolated = request
         if request in self.running:
@@ -69,16 +74,22 @@ class Scheduler:
         if request.status is RequestStatus.RUNNING:
             self.running.remove(request)
             self._num_sequences -= request.width
+            self._num_slots -= self._slots(request)
         elif request.status is not RequestStatus.FINISHED and request in self.waiting:
             self.waiting.remove(request)
         request.status = status
         if status is RequestStatus.RUNNING:
             self.running.insert(0 if request is self.isolated else len(self.running), request)
             self._num_sequences += request.width
+            self._num_slots += self._slots(request)
             self._priority = max(self._priority, request.priority)
         elif status is RequestStatus.PREEMPTED:
             self.waiting.appendleft(request)
             self._free(request.sequences)
+
+    def _slots(self, request: RequestState) -> int:
+        """Its share of `max_sequences`. A wide request needs one free slot to start, and never takes them all."""
+        return min(request.width, max(1, self.max_sequences // 2))
 
     # The step
 
@@ -135,8 +146,7 @@ class Scheduler:
         while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
             request = self.isolated if self.isolated in self.waiting else self.waiting[0]
             assert request is not None
-            is_full = self._num_sequences and self._num_sequences + request.width > self.max_sequences
-            if request is not self.isolated and (is_full or self._out_of_blocks):
+            if request is not self.isolated and (self._num_slots >= self.max_sequences or self._out_of_blocks):
                 break
             request.restart(share_prompt=self._rewinds)
             if self._reserve(request, preempt=request is self.isolated):
@@ -195,15 +205,13 @@ class Scheduler:
     # Blocks
 
     def _reserve(self, request: RequestState, preempt: bool) -> bool:
-        """Give a request's sequences the blocks for their known tokens. One that could never have them fails."""
+        """Give a request's sequences the blocks for their known tokens. One that they don't fit is set aside."""
         live = request.live()
         if all(len(seq.tokens) <= BLOCK_SIZE * len(self.blocks.tables.get(seq.key, ())) for seq in live):
             return True
-        if (least := self._blocks_alone(request, max(len(seq.tokens) for seq in live))) > self.blocks.num_blocks:
-            self.fail(
-                request,
-                f"The request needs {least} pages of KV cache, and kv_cache_bytes allows {self.blocks.num_blocks}.",
-            )
+        longest = max(len(seq.tokens) for seq in live)
+        if self._blocks_alone(len(request.prompt), request.width, longest) > self.blocks.num_blocks:
+            self.set_aside(request, self.shortfall(len(request.prompt), request.width, request.max_length) or "")
             return False
         while self._num_needed(live) > self.blocks.num_free:
             if self._retained:
@@ -232,10 +240,27 @@ class Scheduler:
             total += self.blocks.num_needed(seq.key, len(seq.tokens), length if has_parent else 0)
         return total
 
-    def _blocks_alone(self, request: RequestState, length: int) -> int:
-        """What a request takes at `length`, if its sequences share only their prompt."""
-        first, other = (self.blocks.num_needed(None, length, shared) for shared in (0, len(request.prompt) - 1))
-        return first + (request.width - 1) * other
+    def _blocks_alone(self, prompt_length: int, width: int, length: int) -> int:
+        """What `width` sequences of `length` positions take, if they share only their prompt."""
+        first, other = (self.blocks.num_needed(None, length, shared) for shared in (0, prompt_length - 1))
+        return first + (width - 1) * other
+
+    def shortfall(self, prompt_length: int, width: int, max_length: int) -> str | None:
+        """What a request lacks if it runs to its limit, even with the whole KV cache to itself."""
+        # The last new token is never run.
+        needed, size = (
+            self._blocks_alone(prompt_length, width, max(prompt_length, max_length - 1)),
+            self.blocks.num_blocks,
+        )
+        if needed <= size:
+            return None
+        cure = f"kv_cache_bytes to {needed * self._block_bytes}"
+        cure += f" and max_live_requests to {width}" if width > self.max_sequences else ""
+        return (
+            f"The request needs a KV cache of up to {needed * BLOCK_SIZE:,} tokens ({needed * self._block_bytes:,} "
+            f"bytes on a stage), and there is room for {size * BLOCK_SIZE:,} ({size * self._block_bytes:,} bytes). "
+            f"Raise {cure}, or add stages."
+        )
 
     def _extend_if_free(self, seq: SequenceState, length: int) -> bool:
         """Placeholders and drafts may turn out to be surplus, so they never preempt."""
@@ -272,6 +297,7 @@ class Scheduler:
     def end_recovery(self, runners: Sequence[RunnerInfo], cached: Sequence[Mapping[int, int]]) -> None:
         """Plan from how many positions of each listed sequence each stage says that it holds."""
         self._cache_kinds = [runner.cache_kind for runner in runners]
+        self._block_bytes = max(runner.block_bytes for runner in runners)
         size = min(runner.num_blocks for runner in runners)
         self.blocks.state_blocks = max(-(-runner.state_blocks * size // runner.num_blocks) for runner in runners)
         self.blocks.sharing = self._rewinds and all(runner.shares_blocks for runner in runners)

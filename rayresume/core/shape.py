@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rayresume.errors import UsageError
+
 
 @dataclass(frozen=True)
 class LayerShape:
@@ -25,6 +27,13 @@ class ModelShape:
     parameter_bytes: float  # in the checkpoint
     encoder_layers: int = 0
     cuts: tuple[int, ...] | None = None  # the layers that a stage may start at, if not all
+    scaled_length: int = 0  # what its rotary scaling is made for, which may be more than `max_length`
+
+    def length_limit(self, asked: int | None) -> int:
+        """The setting `max_model_len`, checked."""
+        if asked and asked > (longest := max(self.max_length, self.scaled_length)):
+            raise UsageError(f"max_model_len={asked} is more than the model's {longest}.")
+        return asked or self.max_length
 
     def boundary(self, layer: int) -> str:
         """The name of the boundary that enters `layer`."""

@@ -165,7 +165,7 @@ class Engine:
         if crash:
             blameless = not faults and failure is not None and failure.kind in ("upstream", "stale")
             requests = [] if blameless else [request for batch in batches for request in batch.advancing()]
-            await asyncio.sleep(self._crashes.crashed(requests, crash))
+            await asyncio.sleep(self._crashes.crashed(requests, crash, not faults or any(f.evidence for f in faults)))
 
     def _handle(self, failure: Failure, batches: list[Batch]) -> str | None:
         """Deal with a failed step. Returns its cause, unless it is sure not to fail that way again."""
@@ -178,7 +178,7 @@ class Engine:
         broken = failure.kind in ("error", "memory") and slot.handle and len(slot.handle.workers) > 1
         if slot.handle and (failure.kind == "device" or broken):
             cause = failure.message.partition("\n")[0]
-            self.supervisor.lose(slot, slot.handle, StageLostError(cause, crashed=True))
+            self.supervisor.lose(slot, slot.handle, StageLostError(cause, evidence=True))
         halved = batches[0].num_tokens // 2 if failure.kind == "memory" else 0
         if 0 < halved < self.scheduler.max_batch_tokens:
             log.warning("Stage %d ran out of memory: micro-batches shrink to %d positions.", failure.stage, halved)

@@ -26,6 +26,7 @@ from rayresume.storage.retry import attempt
 log = logging.getLogger("rayresume")
 
 COMMIT_EVERY, SWEEP_EVERY = 1.0, 5.0
+MAX_SET_ASIDE = 1024  # requests, each of which stays in memory and in every snapshot
 GRACE, WAIT = 0.7, 15.0  # seconds for optional work: when told to stop, and otherwise
 
 
@@ -35,6 +36,7 @@ class RunClient:
 
     on_result: Callable[[int, Result], None]
     on_chunk: Callable[[Chunk], None] | None = None  # set if it streams
+    on_set_aside: Callable[[int, str], None] = lambda *_: None  # it stays open, unless the client cancels it
     on_status: Callable[[Json], None] = lambda _: None
     code: Callable[[int], Json] = lambda _: {}  # a live request's custom processors and criteria
     window: int = 1024  # the most requests that it keeps unanswered
@@ -52,6 +54,7 @@ class ActiveRun(RequestListener):
         self._recording = True
         self._priority = 0
         self._input_ended = False
+        self._set_aside: dict[int, str] = {}  # why, by request number
         self._closing: str | None = None
         self._error: BaseException | None = None
         self._due = asyncio.Event()  # somebody is waiting for the next commit
@@ -71,15 +74,16 @@ class ActiveRun(RequestListener):
     def cancel(self, number: int) -> None:
         """Finish a request with what it has so far."""
         if (tracked := self._tracker.live.get(number)) and tracked.state and not self._closing:
+            self._set_aside.pop(number, None)
             self._engine.abort(tracked.state)
             self._finish(tracked)
 
     def stop(self, error: BaseException | None = None) -> None:
         """Commit what there is and leave the run to be resumed. `run` then raises `error`, if there is one."""
         if not self._closing:
+            self._log.retry.seconds = GRACE
             self._closing = "interrupted" if error is None or isinstance(error, ResumableError) else "failed"
             self._error = error
-            self._log.retry.seconds = GRACE
             self._abort_all()
             self._due.set()
 
@@ -123,6 +127,24 @@ class ActiveRun(RequestListener):
     def on_finished(self, request: RequestState) -> None:
         self._finish(self._tracker.by_state[request])
 
+    def on_set_aside(self, request: RequestState, reason: str) -> None:
+        admission = self._tracker.by_state[request].admission
+        if not self._set_aside:
+            log.warning("Request %r is set aside, and the others go on. %s", admission.id, reason)
+        self._set_aside[admission.number] = reason
+        self._client.on_set_aside(admission.number, reason)
+        self._commit_soon()
+
+    def _is_drained(self) -> bool:
+        """Whether there will be no more results."""
+        return self._input_ended and len(self._tracker.live) == len(self._set_aside)
+
+    def _left_open(self) -> ResumableError:
+        number, reason = min(self._set_aside.items())
+        which = f"Request {self._tracker.live[number].admission.id!r}"
+        which += f" and {len(self._set_aside) - 1} more are" if len(self._set_aside) > 1 else " is"
+        return ResumableError(f"{which} still open. {reason} The other results are kept, and the same call goes on.")
+
     def find_records(self, request: RequestState, layer: int, tokens: list[int]) -> list[Read]:
         if (origin := request.origin) is None:
             return []
@@ -135,7 +157,7 @@ class ActiveRun(RequestListener):
     def _commit_soon(self) -> None:
         tracker = self._tracker
         streams, crowded = self._client.on_chunk is not None, len(tracker.finished) >= self._client.window // 4
-        if streams or crowded or (self._input_ended and not tracker.live):
+        if streams or crowded or self._is_drained():
             self._due.set()
 
     def _abort_all(self) -> None:
@@ -151,8 +173,11 @@ class ActiveRun(RequestListener):
             self._due.clear()
             if self._input_ended and not self._tracker.live:
                 self._closing = "done"
+            elif not self._closing and (self._is_drained() or len(self._set_aside) >= MAX_SET_ASIDE):
+                self._closing, self._error = "interrupted", self._left_open()
+                self._abort_all()
             closing = self._closing
-            records, results = self._tracker.collect(self._log.state)
+            records, results = self._tracker.collect(self._log.state, final=bool(closing))
             if records or closing:
                 await self._log.commit(records + ([{"type": "close", "state": closing}] if closing else []))
             for tracked, result in results:

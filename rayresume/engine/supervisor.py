@@ -31,6 +31,7 @@ class Fault(NamedTuple):
     stage: int
     cause: str
     crashed: bool
+    evidence: bool
     noticed: float  # on the loop's clock
     time: float
 
@@ -86,7 +87,7 @@ class Supervisor:
     def lose(self, slot: Slot, handle: StageHandle, error: StageLostError) -> None:
         if slot.handle is handle:
             slot.handle, slot.status, slot.waiting_for = None, StageStatus(), f"stage {slot.index} to be replaced"
-            self._faults.append(Fault(slot.index, error.cause, error.crashed, now(), time.time()))
+            self._faults.append(Fault(slot.index, error.cause, error.crashed, error.evidence, now(), time.time()))
             self._all_up.clear()
             slot.lost.set()
             self.stage_lost.set()
@@ -174,7 +175,7 @@ class Supervisor:
             is_stalled = slot.status.activity != "idle" and slot.status.progress == before and not blocked
             stalled = stalled + TICK if is_stalled else 0
             if stalled >= self.timeouts.stuck:
-                raise StageLostError(f"stuck: no progress for {stalled:.0f} s", crashed=True)
+                raise StageLostError(f"stuck: no progress for {stalled:.0f} s", evidence=True)
             if await best_effort(self.timeouts.frozen, handle.is_draining()) == [True]:
                 await best_effort(self.timeouts.frozen, handle.flush())
                 raise StageLostError("its node is being drained")

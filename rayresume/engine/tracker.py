@@ -7,8 +7,11 @@ from rayresume.core.chunks import StreamChunker
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
 from rayresume.core.request_state import BeamRequest, RequestState
+from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
+
+BEAM_CHECKPOINT_GROWTH = 1.25
 
 
 @dataclass(slots=True)
@@ -42,8 +45,9 @@ class RequestTracker:
         record = live.admit
         options = None
         if record["options"] is not None:
-            known = {name: value for name, value in record["options"].items() if name in Options.model_fields}
-            options = Options(**known, **code)
+            if unknown := sorted(record["options"].keys() - Options.model_fields.keys()):
+                raise JournalError(f"The run uses the option {unknown[0]!r}, from a later release. Please upgrade.")
+            options = Options(**record["options"], **code)
         admission = Admission(record["request"], record["id"], record["prompt"], options, record["error"])
         tracked = self._track(admission, live.beams and live.beams["state"])
         for index, tokens in live.sequences.items():
@@ -63,12 +67,12 @@ class RequestTracker:
         if tracked.state is not None:
             del self.by_state[tracked.state]
 
-    def collect(self, committed: State) -> tuple[list[Json], list[tuple[TrackedRequest, Result]]]:
+    def collect(self, committed: State, final: bool) -> tuple[list[Json], list[tuple[TrackedRequest, Result]]]:
         """The records of all that has happened since `committed`, and the results that they finish."""
         records = [_admit_record(admission) for admission in self._admitted]
         for number, tracked in self.live.items():
             if tracked.state is not None:
-                records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}))
+                records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}), final)
         results = [(tracked, tracked.result()) for tracked in self.finished]
         records += [finish_record(tracked.admission.number, result) for tracked, result in results]
         self._admitted, self.finished = [], []
@@ -81,11 +85,12 @@ def _admit_record(admission: Admission) -> Json:
     return {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
 
 
-def _progress_records(number: int, state: RequestState, committed: Live) -> list[Json]:
+def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:
     if isinstance(state, BeamRequest):
         # No beam's tokens are the answer until the search ends, so this is only a checkpoint.
-        length = len(state.sequences[0].new_tokens)
-        if length == (committed.beams or {}).get("length", 0):
+        # It holds the whole search. Spacing checkpoints out keeps their total size in proportion to the length.
+        length, last = len(state.sequences[0].new_tokens), (committed.beams or {}).get("length", 0)
+        if length <= (last if final else last * BEAM_CHECKPOINT_GROWTH):
             return []
         return [{"type": "beams", "request": number, "length": length, "state": state.search.to_json()}]
     records = []

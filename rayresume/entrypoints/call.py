@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -23,6 +24,7 @@ from rayresume.engine.run import ActiveRun, RunClient
 from rayresume.entrypoints import signals
 from rayresume.entrypoints.driver import LEAVE_WITHIN, Driver
 from rayresume.entrypoints.progress import Progress
+from rayresume.entrypoints.revisions import FIRST_CONTACT
 from rayresume.errors import OwnershipError, ResumableError, StoreError
 from rayresume.journal.format import ACTIVATIONS, result_of
 from rayresume.journal.log import Log
@@ -34,13 +36,22 @@ from rayresume.storage.store import Store, open_store
 
 log = logging.getLogger("rayresume")
 
-FIRST_CONTACT = 5.0  # seconds: a store that is out before the run has begun is more likely a mistake
-HANDFUL = 64  # admissions handed to the loop at once
+ADMIT_AT_ONCE = 64  # admissions handed to the loop at once
 
 
 class Finished(NamedTuple):
     number: int
     result: Result
+
+
+class SetAside(NamedTuple):
+    """A request that this deployment can't run. It stays open."""
+
+    number: int
+    reason: str
+
+
+Event = Chunk | Finished | SetAside
 
 
 @dataclass(frozen=True)
@@ -71,11 +82,11 @@ class Call:
     before: State  # what the log held when this call took it
     journal: Log  # of a run that wasn't done; its state belongs to the driver's thread
 
-    def __init__(self, driver: Driver, spec: CallSpec, hear: Callable[[Chunk | Finished | None], None] | None = None):
-        """`hear` is called on the driver's thread, last with None. Without it, events come from `drive`."""
+    def __init__(self, driver: Driver, spec: CallSpec, on_event: Callable[[Event | None], None] | None = None):
+        """`on_event` is called on the driver's thread, last with None. Without it, events come from `drive`."""
         self._driver, self._spec = driver, spec
-        self._events: queue.SimpleQueue[Chunk | Finished | None] = queue.SimpleQueue()
-        self._hear = hear or self._events.put
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._on_event = on_event or self._events.put
         self._window = 4 * driver.settings.max_live_requests
         self._progress = Progress(driver.settings.progress and not spec.streams)
         self._active_run: ActiveRun | None = None
@@ -86,7 +97,12 @@ class Call:
         driver, spec = self._driver, self._spec
         options = resolve(driver.defaults, spec.options).to_json()
         identity = {**driver.identity, "inputs": spec.inputs, "options": options}
-        about = {"model": driver.source.name, "total": spec.total, **spec.about}
+        about = {
+            "model": driver.source.name,
+            "total": spec.total,
+            "local_time": datetime.now().isoformat(),
+            **spec.about,
+        }
         finder = RunFinder(identity, about, Retrier(min(FIRST_CONTACT, driver.settings.store_timeout), quiet=True))
         named = spec.run_dir is not None
         store = open_store(default_store() if spec.run_dir is None else spec.run_dir, driver.settings.storage_options)
@@ -139,8 +155,9 @@ class Call:
         driver, spec = self._driver, self._spec
         assert driver.engine is not None
         caller = RunClient(
-            on_result=lambda number, result: self._hear(Finished(number, result)),
-            on_chunk=self._hear if spec.streams else None,
+            on_result=lambda number, result: self._on_event(Finished(number, result)),
+            on_chunk=self._on_event if spec.streams else None,
+            on_set_aside=lambda number, reason: self._on_event(SetAside(number, reason)),
             on_status=self._progress.show,
             code=spec.code or (lambda _: {}),
             window=self._window,
@@ -156,7 +173,7 @@ class Call:
                 self.ended.set_exception(error)
             else:
                 self.ended.set_result(None)
-            self._hear(None)
+            self._on_event(None)
 
         driver.active_runs[active_run] = spawn(active_run.run())
         driver.active_runs[active_run].add_done_callback(end)
@@ -169,41 +186,57 @@ class Call:
     def prepare(self, number: int, request: Request) -> Admission:
         """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
         spec = self._spec
-        admission = self._driver.processor.admit(number, request, spec.options, self._shared, self.run.fields["seed"])
+        admission = self._driver.processor.admit(
+            number, request, spec.options, self._shared, self.run.fields["seed"], self._now()
+        )
         if spec.code and admission.options:
             return admission._replace(options=admission.options.model_copy(update=spec.code(number)))
         return admission
 
+    def _now(self) -> datetime:
+        """The time that a chat template sees. It is the run's start, except for a server, whose run never ends."""
+        fields = self.run.fields
+        if fields["total"] is None:
+            return datetime.now()
+        # Release 0.1.0 recorded only `created`.
+        return (
+            datetime.fromisoformat(at)
+            if (at := fields.get("local_time"))
+            else datetime.fromtimestamp(fields["created"])
+        )
+
     def admit(self, admissions: Iterable[Admission]) -> None:
         """Hand over inputs that `before` wants, in order."""
-        self._tell(lambda active_run: active_run.admit(*admissions))
+        self._post(lambda active_run: active_run.admit(*admissions))
 
     def cancel(self, number: int) -> None:
-        self._tell(lambda active_run: active_run.cancel(number))
+        self._post(lambda active_run: active_run.cancel(number))
 
-    def _tell(self, action: Callable[[ActiveRun], Any]) -> None:
+    def _post(self, action: Callable[[ActiveRun], Any]) -> None:
         if self._active_run:
             self._driver.background.post(action, self._active_run)
 
-    def drive(self, admissions: Iterable[Admission]) -> Iterator[Chunk | Finished]:
+    def drive(self, admissions: Iterable[Admission]) -> Iterator[Event]:
         """Run `admissions`, taking them only as fast as they finish, and the requests that were already live."""
         if self._active_run is None:
             return
         remaining, unanswered, more = iter(admissions), len(self.before.live), True
         while True:
-            while more and (room := min(HANDFUL, self._window - unanswered)) >= min(HANDFUL, self._window // 2):
-                self.admit(handful := list(islice(remaining, room)))
-                unanswered, more = unanswered + len(handful), len(handful) == room
+            while more and (room := min(ADMIT_AT_ONCE, self._window - unanswered)) >= min(
+                ADMIT_AT_ONCE, self._window // 2
+            ):
+                self.admit(some := list(islice(remaining, room)))
+                unanswered, more = unanswered + len(some), len(some) == room
                 if not more:
-                    self._tell(ActiveRun.end_input)
+                    self._post(ActiveRun.end_input)
             if (event := self._events.get()) is None:
                 return self.ended.result()
-            unanswered -= isinstance(event, Finished)
+            unanswered -= not isinstance(event, Chunk)
             yield event
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.ended.done():
-            self._tell(ActiveRun.stop)
+            self._post(ActiveRun.stop)
             with contextlib.suppress(Exception):
                 self.ended.result(LEAVE_WITHIN)
         self._progress.close()

@@ -24,10 +24,11 @@ from rayresume.engine.engine import Engine
 from rayresume.engine.run import ActiveRun
 from rayresume.engine.supervisor import Supervisor
 from rayresume.entrypoints import signals
+from rayresume.entrypoints.revisions import recorded_commit, recorded_run
 from rayresume.entrypoints.settings import Settings
 from rayresume.errors import RayResumeError, ResumableError, UsageError
 from rayresume.model.loader.defaults import generation_defaults
-from rayresume.model.loader.source import open_source
+from rayresume.model.loader.source import is_hub_id, open_source
 from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -44,11 +45,18 @@ LEAVE_WITHIN = 2.0  # seconds for open runs to commit
 class Driver:
     """Cheap to make. Torch, transformers and Ray come with `start`, which a finished run never calls."""
 
-    def __init__(self, model: str | PathLike[str], settings: Settings) -> None:
+    def __init__(
+        self, model: str | PathLike[str], settings: Settings, run_dir: str | PathLike[str] | None = None
+    ) -> None:
+        """If `run_dir` holds a run of this Hub model, the model is opened at that run's commit."""
         self.settings = settings
+        on_hub = any(map(is_hub_id, [model, *settings.adapters.values()]))
+        run = recorded_run(run_dir if on_hub else None, settings.storage_options)
+        self._recorded = run.get("identity", {})
+        commit = recorded_commit(model, self._recorded.get("model")) if run.get("model") == model else None
         self.source = open_source(
             model,
-            revision=settings.revision,
+            revision=settings.revision or commit,
             storage_options=settings.storage_options,
             trust_remote_code=settings.trust_remote_code,
         )
@@ -70,8 +78,11 @@ class Driver:
             return {}
         from rayresume.worker.adapters import describe_adapter
 
-        given = self.settings.adapters.items()
-        return {name: describe_adapter(location, self.settings.storage_options) for name, location in given}
+        digests, storage = self._recorded.get("adapters") or {}, self.settings.storage_options
+        return {
+            name: describe_adapter(location, storage, recorded_commit(location, digests.get(name)))
+            for name, location in self.settings.adapters.items()
+        }
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -87,13 +98,13 @@ class Driver:
     def processor(self) -> InputProcessor:
         from rayresume.worker.inspection import describe
 
-        shape, length = describe(self.source, self.settings.tensor_parallel), self.settings.max_model_len
-        if length and length > shape.max_length:
-            raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {self.source.name}.")
+        shape = describe(self.source, self.settings.tensor_parallel)
         names = ("encode", "decode", "special_tokens")
         text = {name: getattr(self.tokenizer, name) for name in names} if self.tokenizer else {}
         virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
-        return InputProcessor(shape, length or shape.max_length, self.defaults, adapters=virtual, **text)
+        return InputProcessor(
+            shape, shape.length_limit(self.settings.max_model_len), self.defaults, adapters=virtual, **text
+        )
 
     @property
     def identity(self) -> Json:
@@ -115,13 +126,13 @@ class Driver:
             connected = connection.acquire()
             # A cluster that doesn't answer must not hold up an exit. One of our own is worth shutting down.
             self._undo.callback(lambda: wait([connection.release()], 0 if given_address() else 30))
-            self._undo.callback(self._leave, connected.done)
-            self._executor = self.background.submit(self._muster(connected))
+            self._undo.callback(self._shut_down, connected.done)
+            self._executor = self.background.submit(self._connect(connected))
             atexit.register(self.close)
             self._undo.callback(atexit.unregister, self.close)
             self._undo.enter_context(signals.handled())
             layers = self._split()
-            self.engine = self.background.wait(self._assemble(self._executor.result(), layers))
+            self.engine = self.background.wait(self._start_engine(self._executor.result(), layers))
         return self.engine
 
     def _split(self) -> list[range]:
@@ -134,7 +145,7 @@ class Driver:
         sizing = replace(sizing, share=self._executor.result().gpus, max_sequences=settings.max_live_requests)
         return fit(sizing, settings.stages, settings.capacity_timeout)
 
-    async def _muster(self, connected: Future[None]) -> "RayExecutor":
+    async def _connect(self, connected: Future[None]) -> "RayExecutor":
         from rayresume.executor.ray.cluster import given_address, gpus_per_worker
 
         joined = spawn(asyncio.wrap_future(connected))
@@ -154,13 +165,13 @@ class Driver:
             executor.launch_early(count)
         return executor
 
-    async def _assemble(self, executor: "RayExecutor", layers: list[range]) -> Engine:
+    async def _start_engine(self, executor: "RayExecutor", layers: list[range]) -> Engine:
         from rayresume.executor.ray.actor import StageSpec
         from rayresume.executor.ray.metrics import RayMetrics
 
         settings, processor = self.settings, self.processor
 
-        def role(stage: int) -> StageSpec:
+        def spec(stage: int) -> StageSpec:
             placement = WorkerConfig(
                 layers[stage],
                 dtype=settings.dtype,
@@ -175,7 +186,7 @@ class Driver:
             output = processor.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
             return StageSpec(stage, self.source, placement, output, None, settings.storage_options)
 
-        executor.spec = role
+        executor.spec = spec
         scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
         engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler, RayMetrics())
         self._work = spawn(self._run(engine, executor))
@@ -185,10 +196,10 @@ class Driver:
         try:
             await race(engine.run(), *([executor.spares.run()] if self.settings.spares else []))
         except Exception as error:
-            self._abandon(_ours(error))
+            self._stop_runs(_as_resumable(error))
             executor.close()
 
-    def _abandon(self, error: RayResumeError) -> None:
+    def _stop_runs(self, error: RayResumeError) -> None:
         self.error = self.error or error
         for active_run in self.active_runs:
             active_run.stop(self.error)
@@ -213,9 +224,9 @@ class Driver:
         with self._closing:
             self._undo.close()
 
-    def _leave(self, connected: Callable[[], bool] = lambda: True) -> None:
-        async def leave() -> None:
-            self._abandon(ResumableError(CLOSED))
+    def _shut_down(self, connected: Callable[[], bool] = lambda: True) -> None:
+        async def shut_down() -> None:
+            self._stop_runs(ResumableError(CLOSED))
             if self.active_runs:
                 await asyncio.wait(self.active_runs.values(), timeout=LEAVE_WITHIN)
             if self._work:
@@ -227,10 +238,10 @@ class Driver:
                     (await asyncio.wrap_future(self._executor)).close()
 
         with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
-            self.background.wait(leave(), timeout=30)
+            self.background.wait(shut_down(), timeout=30)
 
 
-def _ours(error: Exception) -> RayResumeError:
+def _as_resumable(error: Exception) -> RayResumeError:
     """Whatever else stops the engine, such as the loss of the cluster's head, leaves its runs resumable."""
     if isinstance(error, RayResumeError):
         return error

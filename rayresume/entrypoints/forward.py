@@ -20,6 +20,7 @@ class ForwardPasses(RequestListener):
         self._requests: dict[int, ForwardRequest] = {}
         self._handles = count()
         self._finished: dict[RequestState, asyncio.Event] = {}
+        self._set_aside: dict[RequestState, str] = {}
 
     def forward(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
         """For each row, a handle on its caches and the logits of its last positions."""
@@ -41,17 +42,22 @@ class ForwardPasses(RequestListener):
                 self._engine.add(request, self)
             for request in requests.values():
                 await self._driver.unless_failed(self._finished[request])
-                if request.error:
-                    raise StageError(request.error)
+                if error := request.error or self._set_aside.pop(request, None):
+                    raise StageError(error)
         except BaseException:
             self._drop(requests)
             raise
         finally:
             for request in requests.values():
                 del self._finished[request]
+                self._set_aside.pop(request, None)
         return [(handle, request.take_logits()) for handle, request in requests.items()]
 
     def on_finished(self, request: RequestState) -> None:
+        self._finished[request].set()
+
+    def on_set_aside(self, request: RequestState, reason: str) -> None:
+        self._set_aside[request] = reason
         self._finished[request].set()
 
     def release(self, handles: Iterable[int]) -> None:

@@ -39,7 +39,7 @@ def generate(
     options = {name: value for name, value in keywords.items() if name not in Settings.model_fields}
     check_names(options, [*Settings.model_fields, "run_dir", "take_over"])
     settings = settle({name: value for name, value in keywords.items() if name not in options})
-    with contextlib.closing(Driver(model, settings)) as driver:
+    with contextlib.closing(Driver(model, settings, run_dir)) as driver:
         return Prompts(driver, prompts, options, run_dir=run_dir, take_over=take_over).results()
 
 
@@ -52,14 +52,14 @@ class Pipeline:
     def __init__(self, model: Location, **settings: Any) -> None:
         self._driver = driver = Driver(model, settle(settings))
         try:
-            driver.background.wait(self._come_up(driver.start()))
+            driver.background.wait(self._wait_until_up(driver.start()))
         except BaseException:
             driver.close()
             raise
         # Closing blocks, and a collection can happen on any thread, the driver's included.
         weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False
 
-    async def _come_up(self, engine: Engine) -> None:
+    async def _wait_until_up(self, engine: Engine) -> None:
         await self._driver.unless_failed(engine.started)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SPARES_WITHIN):

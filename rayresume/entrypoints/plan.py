@@ -40,9 +40,7 @@ def plan(model: str, settings: Settings, gpus: Gpus | None, tokens_per_second: f
         weights=False,
     )
     shape, ranks = describe(source, settings.tensor_parallel), settings.tensor_parallel
-    length = settings.max_model_len or shape.max_length
-    if length > shape.max_length:
-        raise UsageError(f"max_model_len={length} is more than the {shape.max_length} of {source.name}.")
+    length = shape.length_limit(settings.max_model_len)
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
     sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)
     gpus = gpus if share else None

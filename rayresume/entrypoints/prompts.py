@@ -10,7 +10,7 @@ from rayresume.core.chunks import StreamChunker
 from rayresume.core.code import PickledCallable
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Json, Request, Result
-from rayresume.entrypoints.call import Call, CallSpec, Finished
+from rayresume.entrypoints.call import Call, CallSpec, Event, Finished
 from rayresume.entrypoints.driver import Driver
 from rayresume.errors import UsageError
 
@@ -72,7 +72,7 @@ class Prompts:
                     yield from StreamChunker(number).finished(result)
                 yield from (event for event in self._drive(call) if isinstance(event, Chunk))
 
-    def _drive(self, call: Call) -> Iterator[Chunk | Finished]:
+    def _drive(self, call: Call) -> Iterator[Event]:
         return call.drive(call.prepare(n, request) for n, request in enumerate(self.requests) if call.before.wants(n))
 
 

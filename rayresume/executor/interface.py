@@ -12,11 +12,14 @@ AnswerRef = Any  # names a step's answer, so that another stage can fetch it wit
 
 
 class StageLostError(Exception):
-    """A stage is gone. `crashed` unless it is known that its work had no part in that."""
+    """A stage is gone.
 
-    def __init__(self, cause: str, crashed: bool = False) -> None:
+    It `crashed` unless it is known that its work had no part in that. There is `evidence` if it is known that it had.
+    """
+
+    def __init__(self, cause: str, crashed: bool = False, evidence: bool = False) -> None:
         super().__init__(cause)
-        self.cause, self.crashed = cause, crashed
+        self.cause, self.crashed, self.evidence = cause, crashed or evidence, evidence
 
 
 class StageHandle(Protocol):

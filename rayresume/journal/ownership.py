@@ -137,7 +137,8 @@ class RunFinder:
             if old.get(name) == new.get(name):
                 continue
             if name == "model":
-                changes.append(f"model (it was {fields['model']}, and the content of this one differs)")
+                revision = f" at revision={old[name]!r}" if len(old[name]) == 40 else ""  # a Hub commit
+                changes.append(f"model (it was {fields['model']}{revision}, and the content of this one differs)")
             elif name in ("inputs", "adapters"):
                 changes.append(name)
             else:

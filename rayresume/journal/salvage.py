@@ -20,7 +20,8 @@ class Salvaged(NamedTuple):
 
 def salvage(store: Store) -> Salvaged:
     """Write a snapshot of every sound result and of the live requests up to the damage. Deletes nothing."""
-    run_id = require_run(store)["id"]
+    fields = require_run(store)
+    run_id = fields["id"]
     listed = {folder: numbers(store.list(folder)) for folder in (RESULTS, LOG, SNAPSHOTS)}
     sound, _ = read_sound(store, run_id, latest_snapshot(store))
     number = max(max(found, default=-1) for found in listed.values()) + 1
@@ -54,7 +55,8 @@ def salvage(store: Store) -> Salvaged:
 
     state.live = {index: live for index, live in sound.live.items() if index not in finished}
     state.cursor = max(sound.cursor, max(finished, default=-1) + 1)
-    state.redo = set(range(state.cursor)) - finished - state.live.keys()
+    if fields["total"] is not None:  # a server has no input to read again, and most of its results have expired
+        state.redo = set(range(state.cursor)) - finished - state.live.keys()
     header = {"run": run_id, "number": number}
     store.put(numbered(RESULTS, number), seal(header, state.finished)[0])
     state.results.append([number, 0])

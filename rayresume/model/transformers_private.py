@@ -1,5 +1,7 @@
 """Every use of a private transformers name."""
 
+from contextvars import ContextVar
+from datetime import datetime
 from functools import cache
 from typing import Any
 
@@ -8,6 +10,23 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import TransformersDeviceMesh
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+_template_time: ContextVar[datetime] = ContextVar("template_time")
+
+
+def apply_chat_template_at(now: datetime, tokenizer: Any, messages: list[Any], **keywords: Any) -> str:
+    """With `now` behind the template's `strftime_now`. A function can't be passed in, as keywords become plain data."""
+    _compile_jinja_template(tokenizer.get_chat_template()).globals["strftime_now"] = _strftime_now  # it is cached
+    token = _template_time.set(now)
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
+    finally:
+        _template_time.reset(token)
+
+
+def _strftime_now(format: str) -> str:
+    return _template_time.get(datetime.now()).strftime(format)
 
 
 def attention_of(config: Any) -> str:

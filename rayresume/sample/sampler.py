@@ -14,8 +14,8 @@ from rayresume.core.runner import Candidate, Sample, Span
 from rayresume.sample.draws import draw, gumbel_noise, warp
 from rayresume.sample.rules import LARGEST, Choice, apply_rules, meets_criteria
 
-NO_TOKEN = "No token can be chosen: the logits are not finite, or the options rule out every token."
-NO_SCORE = "No score can be given: the logits are not finite."
+NO_TOKEN = "No token can be chosen: the options rule out every token."
+NOT_FINITE = "The model's logits are not finite."
 CPU_VALUES = 1 << 18  # logits that are worked on together, within a CPU's cache
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def _argmax(scores: Tensor) -> list[int]:
 
 
 def _only(token: int) -> Sample:
-    return Sample([token]) if token >= 0 else Sample(error=NO_TOKEN)
+    return Sample([token]) if token >= 0 else Sample(error=NOT_FINITE)
 
 
 def _is_beam(choices: Sequence[Choice]) -> bool:
@@ -84,7 +84,7 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
 
     def method(choice: Choice) -> tuple[bool, int]:
         options = choice.options
-        return options.do_sample, options.num_beams * options.continuations if options.num_beams > 1 else 0
+        return options.do_sample, options.beam_candidates if options.num_beams > 1 else 0
 
     picks = {}
     for group in _groups(logits, choices, method):
@@ -98,7 +98,7 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
         for choice, pick, fine in zip(group, found, usable.tolist(), strict=True):
             picks[choice.row] = pick
             if not fine or not pick:
-                choice.error = choice.error or NO_TOKEN
+                choice.error = choice.error or (NO_TOKEN if logits[choice.row].max().isfinite() else NOT_FINITE)
     return picks
 
 
@@ -179,7 +179,7 @@ def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Sco
 
 def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]) -> Sample:
     if any(math.isnan(score.logprob) for score in scores + prompt_scores):
-        return Sample(error=NO_SCORE)
+        return Sample(error=NOT_FINITE)
     if not scores and not prompt_scores:
         return answer
     if answer.candidates and scores:

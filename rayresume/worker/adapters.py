@@ -44,9 +44,11 @@ class AdapterInfo(NamedTuple):
     source: ModelSource
 
 
-def describe_adapter(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> AdapterInfo:
+def describe_adapter(
+    location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None, revision: str | None = None
+) -> AdapterInfo:
     """Pin an adapter's content without reading its weights, and refuse one that would not run as it does in peft."""
-    source = open_source(location, storage_options=storage_options)
+    source = open_source(location, revision=revision, storage_options=storage_options)
     if not source.has(CONFIG):
         raise ModelError(f"{source.name} is not a PEFT adapter: it has no {CONFIG}.")
     config, tensors = source.read_json(CONFIG), source.tensors()

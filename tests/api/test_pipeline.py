@@ -73,12 +73,17 @@ def test_every_kind_of_prompt_alone_or_in_a_list(pipe):
 
 
 def test_a_bad_prompt_fails_alone(pipe):
-    results = pipe.generate(
-        ["", [1, 2], [1] * 512, [1, 256], [], Request([1] * 400, max_new_tokens=99)], max_new_tokens=3
-    )
-    words = ["empty", None, "too long", "vocabulary", "empty", "kv_cache_bytes"]
+    results = pipe.generate(["", [1, 2], [1] * 512, [1, 256], []], max_new_tokens=3)
+    words = ["empty", None, "too long", "vocabulary", "empty"]
     for result, word in zip(results, words, strict=True):
         assert (word in result.error and result.finish_reason == "error") if word else len(result.token_ids) == 3
+
+
+def test_a_request_that_outgrows_the_cache_stays_open(pipe, tmp_path):
+    with pytest.raises(RayResumeError, match=r"Request 0 is still open\. .* 512 tokens") as stopped:
+        pipe.generate([Request([1] * 400, max_new_tokens=99), [1, 2]], tmp_path, max_new_tokens=3)
+    assert stopped.value.exit_code == 75
+    assert [(result.id, len(result.token_ids)) for result in rayresume.open_run(tmp_path).results()] == [(1, 3)]
 
 
 def test_any_of_several_eos_ids_ends_an_output_and_stays_in_it(pipe, llama):

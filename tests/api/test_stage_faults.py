@@ -1,8 +1,10 @@
 """Real actors, really killed. Logits are compared bit for bit, on a width that no vector size divides."""
 
+import contextlib
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -127,8 +129,23 @@ def test_missing_truncated_and_flipped_records_are_recomputed(pipe, clean, tmp_p
 
 @pytest.fixture(scope="module")
 def spared(model, pipe):
-    with rayresume.Pipeline(model, stages=1, spares=1, stuck_timeout=3) as pipe:
-        yield pipe
+    """Its first actor was frozen in its imports, before the pipeline was up."""
+    others, settings = set(stage_actors()), {"stages": 1, "spares": 1, "stuck_timeout": 3, "frozen_timeout": 4}
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(rayresume.Pipeline, model, **settings)
+        (name,) = until(lambda: [name for name in set(stage_actors()) - others if "-stage0-" in name])
+        frozen = psutil.Process(ray.get(ray.get_actor(name, namespace="rayresume").location.remote()).pid)
+        until(lambda: any("libtorch" in each.path for each in frozen.memory_maps()))
+        frozen.suspend()
+        with starting.result() as pipe:
+            pipe.frozen_at_first = frozen
+            yield pipe
+
+
+def test_a_stage_that_freezes_in_its_first_warm_up_is_replaced(spared):
+    assert spared.stats().stages[0].workers[0].pid != spared.frozen_at_first.pid
+    with contextlib.suppress(psutil.NoSuchProcess):
+        spared.frozen_at_first.kill()
 
 
 def test_a_slow_stage_is_left_alone_and_a_stuck_one_gives_way_to_a_spare(spared, clean, tmp_path):
@@ -149,14 +166,20 @@ def test_a_slow_stage_is_left_alone_and_a_stuck_one_gives_way_to_a_spare(spared,
 
 
 @pytest.mark.slow  # the simulation has it in CI
-def test_a_request_that_kills_its_stage_fails_alone(spared, clean):
+def test_a_request_that_kills_its_stage_stays_open_until_it_does_not(spared, clean, tmp_path):
     def poison(input_ids, scores):
-        os.kill(os.getpid(), signal.SIGKILL)
+        if not Path(tmp_path, "mended").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return scores
 
-    before = spared.stats()
-    *results, poisoned = spared.generate([*PROMPTS, Request([1], logits_processor=[poison])], **OPTIONS)
-    assert results == clean and "crashed a stage three times" in poisoned.error
-    assert causes(spared, before) == [(0, "its process died")] * 5
+    before, prompts = spared.stats(), [*PROMPTS, Request(PROMPTS[0], logits_processor=[poison])]
+    with pytest.raises(RayResumeError, match=r"Request 4 is still open\. A stage crashed"):
+        spared.generate(prompts, tmp_path / "run", **OPTIONS)
+    assert set(causes(spared, before)) == {(0, "its process died")}
+    assert rayresume.open_run(tmp_path / "run").status()["requests"] == {"total": 5, "done": 4, "failed": 0}
+    (tmp_path / "mended").touch()
+    results = spared.generate(prompts, tmp_path / "run", **OPTIONS)
+    assert [result.token_ids for result in results] == [result.token_ids for result in (*clean, clean[0])]
 
 
 def test_a_closed_pipeline_says_so_and_its_processes_are_gone(spared):

@@ -133,3 +133,23 @@ def test_callers_take_turns():
         large.append(add(scheduler, after=large[-1].priority if large else 0))
     small = [first := add(scheduler), add(scheduler, after=first.priority)]
     assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]
+
+
+def test_a_wide_request_neither_waits_for_all_slots_nor_takes_them():
+    scheduler = scheduler_of(max_sequences=8)
+    requests = [add(scheduler), add(scheduler, num_beams=20), add(scheduler)]
+    scheduler.schedule()
+    assert scheduler.running == requests
+
+
+def test_a_request_that_outgrows_the_cache_is_set_aside_with_what_it_needs_in_the_end():
+    scheduler, reasons = scheduler_of(num_blocks=2), []
+    request = add(scheduler, 32, max_new_tokens=593)
+    request.listener.on_set_aside = lambda _, reason: reasons.append(reason)
+    answer(scheduler, scheduler.schedule())
+    all_batches(scheduler)
+    assert request.error is None and scheduler.blocks.num_free == 2
+    assert reasons == [
+        "The request needs a KV cache of up to 624 tokens (39,936 bytes on a stage), and there is room for 32 "
+        "(2,048 bytes). Raise kv_cache_bytes to 39936, or add stages."
+    ]

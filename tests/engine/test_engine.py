@@ -56,6 +56,60 @@ def test_a_stage_that_crashes_on_everything_backs_off_stops_and_blames_nobody(wo
     assert (status["state"], status["requests"]["done"], status["error"]) == ("failed", 0, str(error))
 
 
+@pytest.mark.parametrize("kills", [5, 8])
+def test_kills_in_a_row_are_no_evidence_against_the_request_that_they_strike(world, monkeypatch, kills):
+    ask(world, [[1, 2, 3]], max_new_tokens=5)
+    step = executor.FakeHandle.step
+
+    def killed(handle, *args):
+        if world.fired["kill"] < kills and handle.death is None:
+            world.fired["kill"] += 1
+            handle.die("its process died", crashed=True)
+        return step(handle, *args)
+
+    monkeypatch.setattr(executor.FakeHandle, "step", killed)
+
+    async def story():
+        driver = FakeDriver(world, stages=1)
+        return await driver.outcome, driver.answered
+
+    assert tell(world, story) == (None, {0}) and world.fired["kill"] == kills
+
+
+@pytest.mark.parametrize(("evidence", "crashes"), [(True, 5), (False, 9)])
+def test_a_request_that_crashes_its_stage_stays_open_and_the_next_call_tries_it_again(world, evidence, crashes):
+    ask(world, [[1, model.POISON], [1, 2], [3]], max_new_tokens=5)
+    world.poison_leaves_evidence = evidence
+
+    async def story():
+        first = FakeDriver(world, stages=1)
+        first.window = 1
+        error = await first.outcome
+        assert (error.exit_code, first.answered, world.fired["poison"]) == (75, {1, 2}, crashes)
+        assert f"Request 0 is still open. A stage crashed {crashes} times" in str(error)
+        world.poisoned_layer = None
+        second = FakeDriver(world)
+        return await second.outcome, second.answered
+
+    assert tell(world, story) == (None, {0})
+
+
+def test_a_beam_search_s_log_grows_in_proportion_to_its_length(world):
+    def logged(tokens):
+        ask(world, [[1, 2]], max_new_tokens=tokens, num_beams=4, ignore_eos=True)
+        world.store.objects.clear()
+        sizes, world.created = [], lambda key, data: sizes.append(len(data) * (b'"beams"' in data))
+
+        async def story():
+            return await FakeDriver(world, stages=1).outcome
+
+        assert tell(world, story) is None
+        return sum(sizes)
+
+    world.check = world.check_result = lambda *_: None
+    assert 0 < logged(900) < 15 * logged(90)
+
+
 def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
     async def load(handle):
         raise executor.StageLostError("killed because its node ran out of memory", crashed=True)

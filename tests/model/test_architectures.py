@@ -18,7 +18,7 @@ from rayresume.worker.assembly import assemble
 from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
 from tests import sweep
-from tests.chain import load_stages, stock_model
+from tests.chain import greedy, load_stages, stock_model
 from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
 TOKENS = [random.Random(seed).choices(range(3, 200), k=30) for seed in range(2)]
@@ -101,6 +101,17 @@ def test_layers_that_share_keys_stay_together(tmp_path):
     assert describe(source).cuts == (0, 1, 2)
     with pytest.raises(UsageError, match="starts and stops"):
         load(source, WorkerConfig(range(4, 6)))
+
+
+def test_max_model_len_may_go_as_far_as_yarn_scales(tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    model = tiny_model(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=64, eos_token_id=None)
+    shape, prompt = describe(open_source(model)), [7 * at % 256 for at in range(240)]
+    assert (shape.length_limit(None), shape.length_limit(256)) == (64, 256)
+    with pytest.raises(UsageError, match="more than the model's 256"):
+        shape.length_limit(257)
+    expected = stock_model(model).generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)
+    assert greedy(load_stages(model, [2], max_model_len=256), prompt, 16) == expected[0, 240:].tolist()
 
 
 def test_a_latent_cache_stays_compressed(tmp_path):

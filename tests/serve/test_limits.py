@@ -51,6 +51,8 @@ def paused(owner, name, when):
         ({"prompt": ["a"] * 2049, "logit_bias": FULL_BIAS}, "logit_bias", "524288"),
         ({"n": 128, "bad_words_ids": [[1, 2]] * 2049}, "bad_words_ids", "524288"),
         ({"prompt": ["a"] * 33, "n": 128, "temperature": 0}, None, "4224 sequences"),
+        ({"num_beams": 256, "eos_token_id": [2] * 200}, "num_beams", "32768"),
+        ({"num_beams": 1000}, "num_beams", "32768"),
         ({"repetition_penalty": 1e-320}, "repetition_penalty", "1e-30 or more"),
         ({"suppress_tokens": list(VOCABULARY), "stream": True}, "suppress_tokens", "every token"),
         ({"begin_suppress_tokens": list(VOCABULARY)}, "begin_suppress_tokens", "every token"),
@@ -69,6 +71,18 @@ def test_large_options_within_the_limits_are_served(server):
     stops = [*(f"no {number}" for number in range(5000)), "x" * 1024, (text := server.expected("a", 9))[2:4]]
     reply = server.ask(URL, {"prompt": ["a"] * 8, "max_tokens": 9, "stop": stops, "logit_bias": FULL_BIAS})
     assert [choice["text"] for choice in reply.json["choices"]] == [text[:2]] * 8
+
+
+def test_a_request_that_the_kv_cache_cannot_hold_is_refused_and_never_journaled(llama, tmp_path):
+    with Local(llama, run_dir=str(tmp_path), settings={"kv_cache_bytes": 4096}) as server:
+        reply = server.ask(URL, {"prompt": "a", "max_tokens": 100})
+        assert reply.status == 400 and "112 tokens (7,168 bytes" in reply.json["error"]["message"]
+        assert not [path for path in (tmp_path / "log").iterdir() if b'"admit"' in path.read_bytes()]
+        assert server.ask(URL, {"prompt": "a", "max_tokens": 60}).status == 200
+
+        unlimited = server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]})
+        assert unlimited.status == 500 and "Raise kv_cache_bytes" in unlimited.json["error"]["message"]
+        until(lambda: not server.manager.num_sequences)
 
 
 def test_a_body_is_parsed_while_others_are_served(server):

@@ -59,8 +59,9 @@ class FakeDriver:
         journal.MAX_ENTRIES = world.rng.choice([2, 5, 64])
         self.remaining = [admission for admission in world.admissions if journal.state.wants(admission.number)]
         self.unanswered = len(journal.state.live)
-        caller = RunClient(self._on_result, self._on_chunk if self.streams else None, window=self.window)
-        self.active_run = ActiveRun(self.engine, world.processor, run, journal, caller)
+        on_chunk = self._on_chunk if self.streams else None
+        client = RunClient(self._on_result, on_chunk, self._on_set_aside, window=self.window)
+        self.active_run = ActiveRun(self.engine, world.processor, run, journal, client)
         work.add_done_callback(lambda done: done.cancelled() or self.active_run.stop(done.exception()))
         self._feed()
         await self.active_run.run()
@@ -90,5 +91,12 @@ class FakeDriver:
             whole = (output.token_ids, output.text, output.finish_reason)
             world.check(self.heard[number, index] == whole, f"stream {number} differs from its result")
         self.answered.add(number)
+        self._make_room()
+
+    def _on_set_aside(self, number, reason):
+        self.world.check_set_aside(number, reason)
+        self._make_room()
+
+    def _make_room(self):
         self.unanswered -= 1
         asyncio.get_running_loop().call_soon(self._feed)

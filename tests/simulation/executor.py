@@ -38,7 +38,7 @@ class FakeHandle:
         output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
         self.stage = Stage(index, runner, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
         self.info, self.workers = runner.info, [Worker(0, "node", 0, "name", "host")]
-        self.poisoned = world.poisoned_layer in layers[index]
+        self.layers = layers[index]
         self.death = None
         self.loaded = self.draining = self.stuck = False
         self.activity, self.placeholders = "idle", 0  # the steps with any that it has yet to run
@@ -48,9 +48,9 @@ class FakeHandle:
 
     # What may happen to it
 
-    def die(self, cause, crashed=False):
+    def die(self, cause, crashed=False, evidence=False):
         if self.death is None:
-            self.death = StageLostError(cause, crashed)
+            self.death = StageLostError(cause, crashed, evidence)
             self.world.fired["death with steps ahead"] += bool(self.placeholders and crashed)
             for future in self._unanswered:
                 self.loop.later(self.world.delay(), settle, future, self.death)
@@ -92,9 +92,9 @@ class FakeHandle:
             self.slow, self.stage.runner.progress = self.slow - 1, self.stage.runner.progress + 1
         await asyncio.sleep(self.world.step_seconds * self.world.rng.uniform(0.5, 1.5))
         runs = step.epoch >= self.stage.epoch and not any(isinstance(each, Failure) for each in given)
-        if runs and self.poisoned and any(POISON in piece[2] for piece in step.pieces):
+        if runs and self.world.poisoned_layer in self.layers and any(POISON in piece[2] for piece in step.pieces):
             self.world.fired["poison"] += 1
-            self.die("its process died", crashed=True)
+            self.die("its process died", crashed=True, evidence=self.world.poison_leaves_evidence)
             await asyncio.sleep(1)
         answer = self.stage.step(step, lambda: given)
         self.activity = "idle"

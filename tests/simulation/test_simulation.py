@@ -27,7 +27,7 @@ def test_the_invariants_hold_and_the_work_finishes():
             pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
 
     faults = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
-    faults |= {"death with steps ahead"}
+    faults |= {"death with steps ahead", "set aside for its size", "set aside for its crashes"}
     faults |= {f"store {condition}" for condition in ("down", "frozen", "full")}
     assert not {name for name in faults if fired[name] < 3}
 

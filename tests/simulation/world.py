@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 from rayresume.core.admission import InputProcessor
+from rayresume.core.crashes import ENOUGH_EVIDENCE, MAX_CRASHES
 from rayresume.core.request import Request
 from rayresume.core.runner import CacheKind
 from rayresume.errors import StageError
@@ -27,6 +28,7 @@ OPTIONS = [
 ]
 EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}]
 DEADLINE = 3000  # seconds after the faults stop
+TOO_SMALL = (3, 8)  # blocks
 CRASHES = ("kill_stage", "stick_stage")
 
 
@@ -42,13 +44,13 @@ class World:
         self.loop, self.store = Loop(self._latency), FakeStore(self)
         self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
         self._cache_kinds = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
-        self._pool_sizes = rng.choice([(21, 26), (30, 60), (1000, 1000)])
+        self._pool_sizes = rng.choice([(21, 26), (30, 60), (1000, 1000)] * 3 + [TOO_SMALL])
         self._paged_share = rng.choice([1, 1, 1, 0.5])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
-        self.processor = InputProcessor(
-            self.shape, 128, {"eos_token_id": model.EOS, "decoder_start_token_id": 0}, str, model.decode
-        )
+        self.poison_leaves_evidence = rng.random() < 0.5
+        defaults = {"eos_token_id": model.EOS, "decoder_start_token_id": 0}
+        self.processor = InputProcessor(self.shape, 128, defaults, decode=model.decode)
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
         self.has_room, self.drivers, self._paused_until, self._stormy = True, [], 0, False
@@ -122,12 +124,21 @@ class World:
 
     def check_result(self, number, result):
         admission = self.admissions[number]
-        if admission.error or model.POISON in admission.prompt:
+        if admission.error:
             self.check(result.error, f"request {number} should have failed")
-        elif not (result.error and "three times" in result.error and self._crashes() >= 3):
+        else:
             outputs = [(out.token_ids, out.logprobs, out.text, out.finish_reason) for out in result.outputs]
             truth = model.expected(self.shape, admission.prompt, admission.options)
             self.check((outputs, result.prompt_logprobs) == truth, f"request {number} gave {result}, not {truth}")
+
+    def check_set_aside(self, number, reason):
+        if "KV cache" in reason:
+            self.fired["set aside for its size"] += 1
+        else:
+            self.fired["set aside for its crashes"] += 1
+            is_guilty = model.POISON in self.admissions[number].prompt
+            is_unlucky = self.fired["stick_stage"] >= ENOUGH_EVIDENCE or self._crashes() >= MAX_CRASHES - 1
+            self.check(is_guilty or is_unlucky, f"request {number} was blamed: {reason}")
 
     def check_cause(self, cause):
         for word, fault in (("stuck", "stick_stage"), ("frozen", "freeze_stage")):
@@ -160,6 +171,7 @@ class World:
                 self.fired[type(error).__name__] += 1
                 self.check(not isinstance(error, StageError) or self._crashes() >= 5, f"gave up: {error}")
                 self.check(not isinstance(error, DamagedError) or self.fired["damage_log"], f"damaged: {error}")
+                self._follow_advice(str(error))
                 if error is None or isinstance(error, DamagedError):
                     storm.cancel()
                     self._stormy = False
@@ -168,6 +180,13 @@ class World:
             if not self.running():
                 self.start_driver()
             await asyncio.sleep(0.5)
+
+    def _follow_advice(self, error):
+        """Mend the deployment. What was set aside must then get the answer that it would have had at once."""
+        if "Raise kv_cache_bytes" in error:
+            self._pool_sizes = (21, 26)
+        if "A stage crashed" in error:
+            self.poisoned_layer = None
 
     async def _is_over(self):
         """Let the stragglers end, and read the results back."""

@@ -59,12 +59,14 @@ def _only_member(stream: IO[bytes], kind: str) -> IO[bytes]:
 
 
 @contextmanager
-def compressing(stream: IO[bytes], compression: str | None, member: str) -> Iterator[Any]:
-    if compression == "zip":
-        info = zipfile.ZipInfo(member)
-        info.compress_type = zipfile.ZIP_DEFLATED
-        with zipfile.ZipFile(stream, "w") as archive, archive.open(info, "w", force_zip64=True) as inner:
-            yield inner
-    else:
-        with OPENERS[compression](stream, "wb") if compression else stream as outer:
-            yield outer
+def compressing(file: IO[bytes], compression: str | None, member: str) -> Iterator[Any]:
+    """Leaves `file` open, although Arrow's streams close what they write to."""
+    with open(file.fileno(), "wb", closefd=False) as stream:
+        if compression == "zip":
+            info = zipfile.ZipInfo(member)
+            info.compress_type = zipfile.ZIP_DEFLATED
+            with zipfile.ZipFile(stream, "w") as archive, archive.open(info, "w", force_zip64=True) as inner:
+                yield inner
+        else:
+            with OPENERS[compression](stream, "wb") if compression else stream as outer:
+                yield outer

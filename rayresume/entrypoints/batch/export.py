@@ -11,6 +11,7 @@ from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.batch.rows import answer, plain_answer
 from rayresume.entrypoints.openai.responses import Vocabulary
+from rayresume.entrypoints.revisions import recorded_commit
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run
@@ -59,7 +60,10 @@ def export(store: Store, output: str, moved: list[str], storage_options: dict[st
         from rayresume.model.loader.source import open_source
         from rayresume.model.loader.tokenizer import load_tokenizer
 
-        return load_tokenizer(open_source(fields["model"], storage_options=storage_options, weights=False))
+        commit = recorded_commit(fields["model"], fields["identity"]["model"])
+        return load_tokenizer(
+            open_source(fields["model"], revision=commit, storage_options=storage_options, weights=False)
+        )
 
     with _input(fields, moved, storage_options) or contextlib.nullcontext() as file:
         state = read_state(store, fields["id"])

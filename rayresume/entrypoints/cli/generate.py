@@ -26,7 +26,7 @@ def generate(
     from rayresume.entrypoints.prompts import Prompts
     from rayresume.entrypoints.settings import settle
 
-    with contextlib.closing(Driver(model, settle(settings))) as driver:
+    with contextlib.closing(Driver(model, settle(settings), run_dir)) as driver:
         chat = driver.has_chat_template if chat is None else chat
         inputs = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
         lone = len(prompts) == 1 and options.get("num_return_sequences", 1) == 1

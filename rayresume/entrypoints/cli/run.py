@@ -38,7 +38,7 @@ def run(
     from rayresume.entrypoints.settings import settle
     from rayresume.storage.names import public_url
 
-    with contextlib.closing(Driver(model, settle(settings))) as driver:
+    with contextlib.closing(Driver(model, settle(settings), run_dir)) as driver:
         totals = run_batch(
             driver,
             input,

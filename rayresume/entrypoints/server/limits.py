@@ -7,6 +7,7 @@ from rayresume.core.request import Json, Prompt
 from rayresume.core.validation import FieldError, invalid
 
 MAX_OPTION_VALUES = 1 << 19  # over all sequences, as each stores its options and applies them at every step
+MAX_BEAM_CANDIDATES = 1 << 15  # that are ranked at each step, over all beams of all prompts
 MAX_STOP_LENGTH = 1024  # characters
 MAX_PROMPT_SCORES = 1 << 21  # over all choices
 MAX_CHARACTERS_PER_TOKEN = 64  # a text with more than this for each position of the model is not tokenized
@@ -22,6 +23,12 @@ def check_options(given: Json, options: Options, sequences: int, vocab_size: int
             f"{name} is too large: the options have {total} values for each of {sequences} sequences, and the limit "
             f"is {MAX_OPTION_VALUES} in all. Send fewer prompts in one request.",
             name,
+        )
+    if options.num_beams > 1 and (candidates := sequences * options.beam_candidates) > MAX_BEAM_CANDIDATES:
+        raise FieldError(
+            f"The beam search is too wide: it would rank {candidates} candidates at each step, and the limit is "
+            f"{MAX_BEAM_CANDIDATES}. Lower num_beams, or send fewer prompts in one request.",
+            "num_beams",
         )
     if given.keys() & {"stop", "stop_strings"} and max(map(len, options.stop), default=0) > MAX_STOP_LENGTH:
         raise FieldError(f"A stop string is longer than the limit of {MAX_STOP_LENGTH} characters.", "stop")

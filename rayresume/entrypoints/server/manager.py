@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from rayresume.core.admission import Admission
 from rayresume.core.options import Options
-from rayresume.core.request import Chunk, Json, Prompt, Request
+from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError
-from rayresume.entrypoints.call import Call, CallSpec, Finished
+from rayresume.entrypoints.call import Call, CallSpec, Event, Finished, SetAside
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.server import limits
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
@@ -53,7 +53,7 @@ class RequestManager:
         self.num_sequences = 0  # running or waiting
         self._call: Call
         self._opened, self._stopped = asyncio.Event(), asyncio.Event()
-        self._events: deque[tuple[Chunk | Finished | None, int]] = deque()
+        self._events: deque[tuple[Event | None, int]] = deque()
         self._draining = True  # until the run is open, events wait
         self._running: dict[int, OutputCollector] = {}  # by request number
         self._running_by_key: dict[str, OutputCollector] = {}
@@ -87,7 +87,8 @@ class RequestManager:
 
     def _open(self, cleanup: contextlib.ExitStack) -> list[IdempotencyRecord]:
         config = self.config
-        self.driver = cleanup.enter_context(contextlib.closing(Driver(config.model, settle(config.settings))))
+        self.driver = Driver(config.model, settle(config.settings), config.run_dir)
+        cleanup.callback(self.driver.close)
         spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
         self._call = Call(self.driver, spec, self._on_event)
         cleanup.enter_context(self._call)
@@ -125,6 +126,7 @@ class RequestManager:
         record = IdempotencyRecord(key, body, int(time.time()), len(request.prompts))
         if (collector := await self._find(record)) is None:
             self._check_capacity(record.num_prompts)
+            await self._engine_started()
             cleanup.callback((left := threading.Event()).set)
             admissions, sequences = await self.in_thread(
                 request.body_bytes, lambda: self._prepare(request, record, left)
@@ -136,6 +138,12 @@ class RequestManager:
             collector.deadline.cancel()
         cleanup.callback(self._on_disconnect, collector)
         return collector
+
+    async def _engine_started(self) -> None:
+        """Until then, the size of the KV cache is unknown."""
+        while not (self.driver.engine and self.driver.engine.started.is_set()):
+            self._check_open()
+            await asyncio.sleep(0.1)
 
     async def _find(self, asked: IdempotencyRecord) -> OutputCollector | None:
         while True:
@@ -160,7 +168,7 @@ class RequestManager:
     ) -> tuple[list[Admission], int]:
         """Check and tokenize the prompts, unless the client has `left`. Also returns the number of sequences."""
         processor, options = self.driver.processor, self._options(request.options)
-        sequences = record.num_prompts * max(options.num_beams, options.num_return_sequences)
+        sequences = record.num_prompts * options.width
         self._check_size(sequences * request.copies)
         limits.check_options(request.options, options, sequences, processor.shape.vocab_size)
         admissions, prompt_tokens = [], 0
@@ -172,10 +180,19 @@ class RequestManager:
             admission = self._call.prepare(part, Request(prompt, f"{record.key}-{part}", **request.options))
             if admission.error:
                 raise FieldError(f"Invalid {request.field}. {admission.error}", request.field)
+            self._check_fits(request.field, admission, limited=options.max_new_tokens is not None)
             prompt_tokens += len(admission.prompt)
             limits.check_prompt_scores(prompt_tokens, options, request.copies)
             admissions.append(admission._replace(id=record.id(part)))
         return admissions, sequences
+
+    def _check_fits(self, field: str, admission: Admission, limited: bool) -> None:
+        """A request with no limit of its own usually ends long before the model's, so only its prompt must fit."""
+        assert admission.options and self.driver.engine
+        length = self.driver.processor.prompt_length(admission.prompt, admission.options)
+        max_length = length + ((admission.options.max_new_tokens or 0) if limited else 0)
+        if reason := self.driver.engine.scheduler.shortfall(length, admission.options.width, max_length):
+            raise FieldError(f"The request is too large for this server. {reason}", field)
 
     def _options(self, given: Json) -> Options:
         try:
@@ -243,7 +260,7 @@ class RequestManager:
 
     # Outputs
 
-    def _on_event(self, event: Chunk | Finished | None) -> None:
+    def _on_event(self, event: Event | None) -> None:
         """On the driver's thread. The server's loop is woken once for a whole step's events."""
         self._events.append((event, self._call.journal.state.number))
         if not self._draining:
@@ -261,8 +278,16 @@ class RequestManager:
                 self.stop()
             elif isinstance(event, Finished):
                 self._finish(event, entry)
+            elif isinstance(event, SetAside):
+                self._give_up(event)
             elif not event.error and (collector := self._running.get(event.index)):
                 collector.add(event)
+
+    def _give_up(self, event: SetAside) -> None:
+        """No later server would have a client for it, so it is cancelled. A retry starts over."""
+        if collector := self._running.get(event.number):
+            collector.end(HttpError(500, f"The request failed: {event.reason}"))
+            self._remove(collector)
 
     def _finish(self, event: Finished, entry: int) -> None:
         number, result = event

@@ -22,7 +22,7 @@ class ActorHandle:
         self.where: ActorLocation | None = None
 
     async def start(self) -> ActorLocation:
-        self.where = await self.call("location")
+        self.where = self.where or await self.call("location")
         return self.where
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -61,9 +61,9 @@ def explain(error: RayError) -> StageLostError:
     if isinstance(error, ActorDiedError) and error.actor_init_failed:
         return StageLostError(text, crashed=True)
     if isinstance(error, RayTaskError):
-        return StageLostError(f"{getattr(error, 'cause', error)!r}\n{text}", crashed=True)
+        return StageLostError(f"{getattr(error, 'cause', error)!r}\n{text}", evidence=True)
     if isinstance(error, OutOfMemoryError) or "running low on memory" in text:
-        return StageLostError("killed because its node ran out of memory", crashed=True)
+        return StageLostError("killed because its node ran out of memory", evidence=True)
     if isinstance(error, ActorDiedError):
         if "ray.kill" in text:
             return StageLostError("killed by ray.kill")

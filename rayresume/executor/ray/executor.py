@@ -47,6 +47,7 @@ class RayExecutor:
         self._reservations: dict[int, Reservation] = {}
         self._handles: dict[int, RayStageHandle] = {}
         self._early: set[int] = set()
+        self._warm_ups: list[asyncio.Future[None]] = []
         self._draining: set[str] = set()
         self._asked_at = float("-inf")
         placement_groups.release_orphans()
@@ -58,9 +59,14 @@ class RayExecutor:
     def launch_early(self, stages: int) -> None:
         """Have the first actors do their imports while the driver does its own."""
         for stage in range(stages):
-            for each in self.launch(stage).actors:
-                each.actor.warm_up.remote(self._source)
+            self._warm_ups.append(spawn(self._warm_up(self.launch(stage))))
             self._early.add(stage)
+
+    async def _warm_up(self, handle: "RayStageHandle") -> None:
+        """Only once the actors have answered, so that the supervisor is already watching if one freezes in it."""
+        await handle.start()
+        for each in handle.actors:
+            each.actor.warm_up.remote(self._source)
 
     def launch(self, stage: int) -> "RayStageHandle":
         if stage in self._early:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayresume.aio import best_effort
+from rayresume.aio import best_effort, spawn, within
 from rayresume.core.crashes import MAX_CRASHES, backoff
 from rayresume.executor.interface import StageLostError
 from rayresume.executor.ray.actor_handle import ActorHandle
@@ -68,4 +68,7 @@ class Spares:
 
     async def _warm(self, spare: ActorHandle) -> None:
         await spare.start()
-        await spare.call("warm_up", self._source)
+        warming = spawn(spare.call("warm_up", self._source))
+        while not await within(PING_EVERY, warming):
+            await asyncio.wait_for(spare.call("ping", 0), PING_TIMEOUT)  # it may freeze in its imports
+        warming.result()

@@ -1,7 +1,9 @@
 """Chat messages to a prompt's text, through the model's template. No message is dropped silently."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rayresume.core.request import Json
@@ -15,8 +17,10 @@ MARK = "7305918264"
 MARKS = re.compile(MARK + r"(\d{8})(?!'}])")  # not if the template printed a list of parts as Python does
 
 
-def render_chat(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Mapping[str, Any]]) -> str:
-    """The messages, followed by the start of the answer."""
+def render_chat(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Mapping[str, Any]], now: datetime) -> str:
+    """The messages, followed by the start of the answer. A template that writes the date is given `now`."""
+    from rayresume.model.transformers_private import apply_chat_template_at  # it imports torch
+
     if not isinstance(messages, Sequence) or not messages:
         raise UsageError("A chat prompt must be a list of at least one message.")
     chat = [_checked(f"messages[{number}]", message) for number, message in enumerate(messages)]
@@ -25,34 +29,36 @@ def render_chat(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Mapping
     if not re.search(r"""['"]developer\\?['"]""", str(tokenizer.chat_template)):  # it knows only the older name
         chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
 
+    render = partial(apply_chat_template_at, now, tokenizer, add_generation_prompt=True)
+
     # Most templates read content as a string. Some read only a list of parts, and skip a string or fail on it.
     try:
-        as_parts, refusal = _dropped(tokenizer, chat, set()), None
+        as_parts, refusal = _dropped(render, chat, set()), None
     except UsageError as error:
         as_parts, refusal = set(range(len(chat))), error
     try:
-        dropped = as_parts and _dropped(tokenizer, chat, as_parts)
+        dropped = as_parts and _dropped(render, chat, as_parts)
     except UsageError:
         dropped = as_parts
     if dropped:
         which = f"messages[{min(dropped)}], whose role is {chat[min(dropped)]['role']!r:.40}"
         raise refusal or UsageError(f"The model's chat template would leave out {which}. Use another role or order.")
-    return _apply(tokenizer, chat, as_parts)
+    return _apply(render, chat, as_parts)
 
 
-def _dropped(tokenizer: "PreTrainedTokenizerBase", chat: list[Json], as_parts: set[int]) -> set[int]:
+def _dropped(render: Callable[..., str], chat: list[Json], as_parts: set[int]) -> set[int]:
     """The messages whose text the template leaves out. It may show a tool call in place of that message's text."""
     wanted = {n for n, message in enumerate(chat) if message["content"].strip() and not message.get("tool_calls")}
     marked = [m | {"content": f"{m['content']} {MARK}{n:08}"} if n in wanted else m for n, m in enumerate(chat)]
-    return wanted - set(map(int, MARKS.findall(_apply(tokenizer, marked, as_parts))))
+    return wanted - set(map(int, MARKS.findall(_apply(render, marked, as_parts))))
 
 
-def _apply(tokenizer: "PreTrainedTokenizerBase", chat: list[Json], as_parts: set[int]) -> str:
+def _apply(render: Callable[..., str], chat: list[Json], as_parts: set[int]) -> str:
     chat = [
         m | {"content": [{"type": "text", "text": m["content"]}]} if n in as_parts else m for n, m in enumerate(chat)
     ]
     try:
-        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return render(chat)
     except Exception as error:  # a template is a program, and may fail in any way
         raise UsageError(f"The model's chat template refused the messages: {error}") from None
 

@@ -176,6 +176,10 @@ def open_source(
     return source if commit else source._sealed(shards)
 
 
+def is_hub_id(model: object) -> bool:
+    return isinstance(model, str) and bool(HUB_ID.fullmatch(model)) and not os.path.exists(model)  # noqa: PTH110
+
+
 def _locate(
     model: str | os.PathLike[str], revision: str | None, storage_options: Mapping[str, Any] | None, weights: bool
 ) -> tuple[Files, set[str], str | None]:
@@ -183,7 +187,7 @@ def _locate(
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ModelError(f"The model must be a Hub id, a folder or a URL, not {model!r:.80}.")
     text = os.fspath(model)
-    if text == model and HUB_ID.fullmatch(text) and not os.path.exists(text):  # noqa: PTH110 (never raises)
+    if is_hub_id(model):
         from rayresume.model.loader.hub import pin
 
         hub, present = pin(text, revision, [CONFIGS, WEIGHTS] if weights else [CONFIGS])

@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rayresume.errors import ModelError, UsageError
@@ -50,9 +51,9 @@ class Tokenizer:
             id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
         }
 
-    def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode(self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None = None) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
-        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt)
+        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now or datetime.now())
         try:
             text.encode()
         except UnicodeEncodeError as error:

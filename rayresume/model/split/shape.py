@@ -44,6 +44,7 @@ def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
         parameter_bytes=_quantized_bits(architecture.quantization) / 8 if architecture.quantization else dtype.itemsize,
         encoder_layers=architecture.encoder_layers,
         cuts=None if len(cuts) == architecture.size else cuts,
+        scaled_length=_scaled_length(text),
     )
 
 
@@ -80,6 +81,18 @@ def _max_length(model: nn.Module, config: Any) -> int:
             length -= module.padding_idx + 1  # RoBERTa counts from there
     rope = getattr(config, "rope_parameters", None) or {}
     return int(length * rope.get("factor", 1)) if rope.get("rope_type") == "dynamic" else length
+
+
+def _scaled_length(config: Any) -> int:
+    """Many configs add a scaling factor, and leave the limit as it was. Some have a factor for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    declared = _first(config, LENGTHS, 0)
+    scaled = [kind for kind in kinds if kind.get("rope_type") in ("yarn", "linear", "llama3", "longrope")]
+    lengths = (
+        (kind.get("original_max_position_embeddings") or declared) * (kind.get("factor") or 1) for kind in scaled
+    )
+    return int(max(lengths, default=0))
 
 
 def _first(config: Any, names: Collection[str], default: int) -> int:
