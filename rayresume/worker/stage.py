@@ -189,10 +189,11 @@ class Stage:
         """Check a piece, and add its tokens to its sequence."""
         if (seq := self.sequences.get(key)) is None:
             raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
-        if start != seq.num_cached and start != self._cut(seq, start) and self._cache_kind is not CacheKind.NOTHING:
+        continues = start == seq.num_cached or self._cache_kind is CacheKind.NOTHING
+        if not continues and start != self._cut(seq, start):
             raise PositionError(f"Stage {self.index} holds {seq.num_cached} positions, and can't go on from {start}.")
         if tokens == PLACEHOLDER:
-            if (token := sampled.get(key, seq.next_token)) is None or start != seq.num_cached:
+            if (token := sampled.get(key, seq.next_token)) is None or not continues:
                 raise PositionError(f"Stage {self.index} has no token for the placeholder at position {start}.")
             tokens = [token]
         stop, seq.next_token = start + len(tokens), None

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from rayresume.core.messages import PLACEHOLDER, Boundary, Failure, Open, RunRef, Step
+from rayresume.core.messages import PLACEHOLDER, Boundary, Failure, Open, RunRef, Step, StepOutput
 from rayresume.core.options import Options
 from rayresume.core.runner import CacheKind, SequenceInfo
 from rayresume.errors import StoreError, StoreRefusedError
@@ -66,3 +66,9 @@ def test_a_report_counts_only_positions_that_match_the_engines_tokens_and_blocks
 def test_a_store_that_refuses_a_stage_is_not_shared_and_one_that_is_down_may_be(error, sees):
     stage = Stage(0, FakeRunner(shape(), range(1)), lambda _: Mock(get=Mock(side_effect=error)), None, "writer")
     assert stage.sees(RunRef("id", "url")) is sees
+
+
+def test_an_encoder_stage_takes_a_placeholder_at_any_position():
+    stage = Stage(0, FakeRunner(shape(encoder_layers=2), range(1)), None, None, "writer")
+    step = Step(0, [OPEN], [(1, 6, PLACEHOLDER, 1, 0)], {}, {}, 1)
+    assert stage.step(step, lambda: [StepOutput({1: 5}, {})]).layout == [(1, 6, 7)]
