@@ -21,7 +21,7 @@ from typing import Any
 from unittest import mock
 
 from rayresume.entrypoints.batch import job as batch_job
-from rayresume.entrypoints.settings import settle
+from rayresume.entrypoints.settings import parse_settings
 from rayresume.storage.local_store import LocalStore
 from tests.instant import InstantDriver
 
@@ -51,7 +51,7 @@ def attempt(model: Path, folder: Path, stop_at: int | None) -> dict[str, Any]:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
     with (
-        closing(InstantDriver(model, settle({"progress": False}))) as driver,
+        closing(InstantDriver(model, parse_settings({"progress": False}))) as driver,
         mock.patch.object(LocalStore, "get", counted_get),
         mock.patch.object(batch_job, "_admissions", interrupted),
         suppress(SystemExit),

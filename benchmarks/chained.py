@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> int:
         placements = [
             WorkerConfig(range(*own), args.device, device_share=1 / args.stages, **room) for own in pairwise(edges)
         ]
-        stages = Chain(load(source, placement) for placement in placements)
+        stages = Chain(load(source, worker_config) for worker_config in placements)
     for note in dict.fromkeys(note for stage in stages for note in stage.info.notes):
         print(note)
 

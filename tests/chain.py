@@ -20,11 +20,11 @@ from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
 
 
-def load_stages(model, cuts=(), **placement):
+def load_stages(model, cuts=(), **worker_config):
     """One stage, and one more that starts at each of `cuts`."""
     source = open_source(model)
     edges = [0, *cuts, len(describe(source).layers)]
-    return Chain(load(source, WorkerConfig(range(*each), **placement)) for each in pairwise(edges))
+    return Chain(load(source, WorkerConfig(range(*each), **worker_config)) for each in pairwise(edges))
 
 
 def greedy(stages, prompt, count, prefix=0, key=0):

@@ -64,7 +64,7 @@ def sweep_rank(rank, rendezvous, working):
         source = open_source(folder)
         architecture = trace_architecture(source.config())
         cuts = sorted({0, architecture.cuts[len(architecture.cuts) // 2] if support.splits else 0})
-        method = Method.PACKED if support.packed else support.general
+        method = Method.PAGED if support.paged else support.general
         try:
             require_divisible(architecture, RANKS)
             with quiet():
@@ -83,7 +83,7 @@ def sweep(keys):
             if result := sweep_one(folders[key], key):
                 results[key] = result
             print(*key, result, flush=True)
-        working = {folders[key]: each for key, each in results.items() if each.packed or each.general}
+        working = {folders[key]: each for key, each in results.items() if each.paged or each.general}
         torch.multiprocessing.spawn(sweep_rank, (free_rendezvous(), working), RANKS)
         passed = {key: len(list(folders[key].glob("rank-*"))) == RANKS for key in results}
     return {key: each._replace(parallel=passed[key]) for key, each in results.items()}
@@ -93,35 +93,35 @@ def render_table(results):
     def word(flag):
         return "yes" if flag else "no"
 
-    yield "model_type", "encoder_decoder", "packed", "general", "exact", "splits", "parallel", "reason"
+    yield "model_type", "encoder_decoder", "paged", "general", "exact", "splits", "parallel", "reason"
     for (name, both), each in sorted(results.items()):
         general = each.general.value if each.general else "no"
         flags = map(word, (each.exact, each.splits, each.parallel))
-        yield name, word(both), word(each.packed), general, *flags, each.reason or "-"
+        yield name, word(both), word(each.paged), general, *flags, each.reason or "-"
 
 
 def render_page(results):
-    working = {key: each for key, each in sorted(results.items()) if each.packed or each.general}
+    working = {key: each for key, each in sorted(results.items()) if each.paged or each.general}
     causal = [working[key] for key in CAUSAL if key in working]
     lines = [
         "# Supported architectures",
         "",
         f"`python -m tests.sweep` wrote this page with transformers {transformers.__version__}.",
-        "[Models](models.md) says what it compares, and what the executors are.",
+        "[Models](models.md) says what it compares, and what the runners are.",
         "",
         f"Of {len(CAUSAL)} causal language model types, {sum(each.splits for each in causal)} can be split, "
         f"and {sum(not each.splits for each in causal)} more run as one stage.",
-        f"{sum(each.packed and each.splits for each in causal)} of those that split run on the packed executor, "
+        f"{sum(each.paged and each.splits for each in causal)} of those that split run on the paged runner, "
         f"{sum(each.exact and each.splits for each in causal)} of them with bit-identical logits on a CPU.",
     ]
     for title, keys in (("Decoder-only", CAUSAL), ("Encoder-decoder", SEQ2SEQ), ("Multimodal, as text", MULTIMODAL)):
-        lines += ["", f"## {title}", "", "| `model_type` | Executor | Bit-identical | Splits | Tensor-parallel |"]
+        lines += ["", f"## {title}", "", "| `model_type` | Runner | Bit-identical | Splits | Tensor-parallel |"]
         lines.append("|---" * 5 + "|")
         for key, each in working.items():
             if key in keys:
-                executor = "packed" if each.packed else f"general, {each.general.value}"
+                runner = "paged" if each.paged else f"general, {each.general.value}"
                 flags = ("yes" if flag else "no" for flag in (each.exact, each.splits, each.parallel))
-                lines.append(f"| {key[0]} | {executor} | {' | '.join(flags)} |")
+                lines.append(f"| {key[0]} | {runner} | {' | '.join(flags)} |")
 
     def names(keys):
         return ", ".join(f"`{name}`" + " (encoder-decoder)" * both for name, both in sorted(keys))

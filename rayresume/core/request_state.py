@@ -76,7 +76,7 @@ class SequenceState:
 
 
 class Changes(NamedTuple):
-    """What the stages must hear of after a sample."""
+    """What the stages must be told after a sample."""
 
     ended: Sequence[SequenceState] = ()
     renumbered: Sequence[SequenceState] = ()

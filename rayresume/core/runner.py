@@ -119,7 +119,7 @@ class RunnerInfo:
     cache_kind: CacheKind = CacheKind.POSITIONS
     state_blocks: int = 0
     shares_blocks: bool = True  # its cache lies in the blocks, so that forks can share them
-    notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
+    notes: tuple[str, ...] = ()  # warnings for the user
 
 
 class DeviceError(Exception):

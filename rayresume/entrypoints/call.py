@@ -1,4 +1,4 @@
-"""One call's run, from the caller's thread: find it, claim it, feed it, and hear back."""
+"""One call's run, from the caller's thread: find it, claim it, feed it, and collect its results."""
 
 import asyncio
 import contextlib

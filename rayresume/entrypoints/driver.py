@@ -172,7 +172,7 @@ class Driver:
         settings, processor = self.settings, self.processor
 
         def spec(stage: int) -> StageSpec:
-            placement = WorkerConfig(
+            worker_config = WorkerConfig(
                 layers[stage],
                 dtype=settings.dtype,
                 max_model_len=processor.max_model_len,
@@ -184,7 +184,7 @@ class Driver:
                 world_size=executor.ranks,
             )
             output = processor.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
-            return StageSpec(stage, self.source, placement, output, None, settings.storage_options)
+            return StageSpec(stage, self.source, worker_config, output, None, settings.storage_options)
 
         executor.spec = spec
         scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)

@@ -31,8 +31,8 @@ class ForwardClient(Protocol):
 class _Lease:
     """One forward pass's handles, released when the last cache that has them lets go."""
 
-    def __init__(self, session: ForwardClient, handles: list[int]) -> None:
-        weakref.finalize(self, session.release, handles).atexit = False
+    def __init__(self, client: ForwardClient, handles: list[int]) -> None:
+        weakref.finalize(self, client.release, handles).atexit = False
 
     def __deepcopy__(self, memo: Any) -> "_Lease":
         return self
@@ -76,13 +76,13 @@ class RemoteCache(Cache):
 class RemoteModel(PreTrainedModel, GenerationMixin):
     """What `Pipeline.as_transformers()` returns. It survives the loss of a stage, but not of its own process."""
 
-    def __init__(self, config: PreTrainedConfig, generation_config: Mapping[str, Any], session: ForwardClient) -> None:
+    def __init__(self, config: PreTrainedConfig, generation_config: Mapping[str, Any], client: ForwardClient) -> None:
         if config.is_encoder_decoder:
             raise UsageError("as_transformers() needs a decoder-only model. Use generate() or stream() for this one.")
         super().__init__(PreTrainedConfig())  # given the model's, it would look here for the model's kernels
         self.config = copy.deepcopy(config)
         self.generation_config = GenerationConfig.from_dict({**generation_config, "cache_implementation": None})
-        self.session = session
+        self.client = client
         self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device and a dtype
         self.eval()
         if config.architectures:  # transformers.pipeline() judges a model by its class's name
@@ -140,14 +140,14 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
             (tuple(row[real].tolist()), max(count, 1))
             for row, real, count in zip(tokens, mask, wanted.sum(1).tolist(), strict=True)
         ]
-        # Beams start as copies of one row, which then runs once and shares its pages.
+        # Beams start as copies of one row, which then runs once and shares its blocks.
         parents = dict(zip(rows, cache.handles if cache.get_seq_length() else [None] * len(rows), strict=True))
         asked = [row for row in parents if row[0]]
         if not asked:
             raise UsageError("attention_mask hides every token.")
-        replies = self.session.forward([(list(row[0]), parents[row], row[1]) for row in asked])
+        replies = self.client.forward([(list(row[0]), parents[row], row[1]) for row in asked])
         answers = dict(zip(asked, replies, strict=True))
-        cache.lease = _Lease(self.session, [handle for handle, _ in replies])
+        cache.lease = _Lease(self.client, [handle for handle, _ in replies])
         cache.tokens, cache.handles = tokens, [answers[row][0] if row[0] else None for row in rows]
 
         logits = np.zeros((len(rows), keep, replies[0][1].shape[1]), np.float32)

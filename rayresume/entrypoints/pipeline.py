@@ -15,7 +15,7 @@ from rayresume.engine.engine import Engine
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.forward import ForwardPasses
 from rayresume.entrypoints.prompts import Prompts
-from rayresume.entrypoints.settings import Settings, settle
+from rayresume.entrypoints.settings import Settings, parse_settings
 from rayresume.errors import UsageError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def generate(
     """
     options = {name: value for name, value in keywords.items() if name not in Settings.model_fields}
     check_names(options, [*Settings.model_fields, "run_dir", "take_over"])
-    settings = settle({name: value for name, value in keywords.items() if name not in options})
+    settings = parse_settings({name: value for name, value in keywords.items() if name not in options})
     with contextlib.closing(Driver(model, settings, run_dir)) as driver:
         return Prompts(driver, prompts, options, run_dir=run_dir, take_over=take_over).results()
 
@@ -50,7 +50,7 @@ class Pipeline:
     """
 
     def __init__(self, model: Location, **settings: Any) -> None:
-        self._driver = driver = Driver(model, settle(settings))
+        self._driver = driver = Driver(model, parse_settings(settings))
         try:
             driver.background.wait(self._wait_until_up(driver.start()))
         except BaseException:

@@ -56,7 +56,7 @@ class Settings(BaseModel):
         )
 
 
-def settle(given: dict[str, Any]) -> Settings:
+def parse_settings(given: dict[str, Any]) -> Settings:
     """Check the settings that a caller gave. None leaves one at its default."""
     for name in given.keys() - Settings.model_fields.keys():
         check_names([name], Settings.model_fields)

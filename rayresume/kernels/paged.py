@@ -16,7 +16,7 @@ class KVPool:
         device = torch.device(device)
         self.keys, self.values = reference.allocate(blocks, kv_heads, key_size, value_size, dtype, device)
         self.exact = False  # a row's bits depend on neither its neighbours, the chunking nor the threads
-        self.notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
+        self.notes: tuple[str, ...] = ()  # warnings for the user
         self._sizes = blocks, kv_heads, key_size, value_size
         self._attend: checks.Attend = reference.attend
         if device.type == "cpu" and dtype == torch.float32 and not checks.cpu_obstacle():

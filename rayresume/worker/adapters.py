@@ -86,23 +86,23 @@ class _Lora(nn.Module):
 
 
 class Adapters:
-    """The part of every adapter that belongs to one stage. Make it before `module` is tuned."""
+    """The part of every adapter that belongs to one stage. Make it before `module` is optimized."""
 
-    def __init__(self, module: nn.Module, placement: WorkerConfig) -> None:
-        self._module, self._device = module, placement.device
+    def __init__(self, module: nn.Module, worker_config: WorkerConfig) -> None:
+        self._module, self._device = module, worker_config.device
         self._loras: dict[str, dict[str, _Lora]] = defaultdict(dict)  # by module, then by adapter
         self._tables: dict[str, Tensor] = {}
         self._embedding = self._head = ""
         self.weight_bytes = 0
-        if not placement.adapters:
+        if not worker_config.adapters:
             return
         paths = {id(part): path for path, part in module.named_modules() if _is_loaded(part)}
         self._embedding = paths.get(id(_part(module, "get_input_embeddings")), "")
         self._head = paths.get(id(_part(module, "get_output_embeddings")), "")
-        for name, info in placement.adapters.items():
+        for name, info in worker_config.adapters.items():
             if info.virtual_tokens:
                 self._load_table(name, info.source)
-            elif placement.world_size > 1:
+            elif worker_config.world_size > 1:
                 raise ModelError(f"The LoRA adapter {info.source.name} can't be combined with tensor parallelism.")
             else:
                 self._load_lora(name, info.source)
@@ -112,7 +112,7 @@ class Adapters:
 
     @property
     def names(self) -> set[str]:
-        """The modules that get hooks, and so must still be called after tuning."""
+        """The modules that get hooks, and so must still be called after fusion."""
         return {*self._loras, *([self._embedding] if self._tables else [])}
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Puts a stage together: weights, adapters, tuning, and the runner that its architecture is known to be right on."""
+"""Puts a stage together: weights, adapters, fusion, and the runner that its architecture is known to be right on."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from rayresume.model.loader.layers import load_layers
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.transformers_private import overflows_float16
-from rayresume.model.verify.support import Support, UnpackableError
+from rayresume.model.verify.support import NotPageableError, Support
 from rayresume.worker import tensor_parallel
 from rayresume.worker.adapters import Adapters
 from rayresume.worker.cache_runner import CacheRunner
@@ -24,47 +24,49 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def assemble(
-    architecture: Architecture, tensors: Mapping[str, Any], placement: WorkerConfig, support: Support
+    architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig, support: Support
 ) -> BaseRunner:
-    loaded = _load(architecture, tensors, placement)
+    loaded = _load(architecture, tensors, worker_config)
     notes = []
     with quiet():
-        if support.packed:
+        if support.paged:
             try:
                 return PagedRunner(loaded, support.exact)
-            except UnpackableError as error:
+            except NotPageableError as error:
                 if support.general is None:
-                    raise ModelError(f"The model can't be packed, because {error}.") from error
+                    raise ModelError(f"The model can't use paged attention, because {error}.") from error
                 notes.append(f"This model runs one sequence at a time, because {error}.")
         assert support.general
         return CacheRunner(loaded, support.general, notes)
 
 
-def _arithmetic(architecture: Architecture, placement: WorkerConfig) -> torch.dtype:
-    if placement.dtype not in ("auto", *DTYPES):
-        raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {placement.dtype!r}.")
-    on_cpu = torch.device(placement.device).type == "cpu"
-    dtype = DTYPES.get(placement.dtype) or (None if on_cpu else architecture.dtype) or torch.float32
+def _arithmetic(architecture: Architecture, worker_config: WorkerConfig) -> torch.dtype:
+    if worker_config.dtype not in ("auto", *DTYPES):
+        raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {worker_config.dtype!r}.")
+    on_cpu = torch.device(worker_config.device).type == "cpu"
+    dtype = DTYPES.get(worker_config.dtype) or (None if on_cpu else architecture.dtype) or torch.float32
     if dtype == torch.float16 and architecture.encoder and overflows_float16(architecture.model):
         raise UsageError(f"The hidden states of {architecture.model_type!r} overflow float16. Use bfloat16 or float32.")
     return dtype
 
 
-def _load(architecture: Architecture, tensors: Mapping[str, Any], placement: WorkerConfig) -> LoadedStage:
-    device, dtype = torch.device(placement.device), _arithmetic(architecture, placement)
+def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig) -> LoadedStage:
+    device, dtype = torch.device(worker_config.device), _arithmetic(architecture, worker_config)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)  # Triton and NCCL use the current one
-    if placement.world_size > 1:
-        tensor_parallel.join(placement)
+    if worker_config.world_size > 1:
+        tensor_parallel.join(worker_config)
     options = {}
     if getattr(architecture.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
-    optimizable = placement.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
+    optimizable = worker_config.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
     narrow = optimizable and device.type == "cpu" and not architecture.quantization
-    model = load_layers(architecture, placement.layers, tensors, dtype, device, narrow, placement.world_size, **options)
+    model = load_layers(
+        architecture, worker_config.layers, tensors, dtype, device, narrow, worker_config.world_size, **options
+    )
     optimizable &= not getattr(model, "is_quantized", False)  # it isn't, if it was dequantized for this device
-    tensor_parallel.least(0, placement)  # no collective starts before every rank has its weights
-    adapters = Adapters(model, placement) if placement.adapters else None
+    tensor_parallel.least(0, worker_config)  # no collective starts before every rank has its weights
+    adapters = Adapters(model, worker_config) if worker_config.adapters else None
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
@@ -80,10 +82,10 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], placement: Wor
         stack.path: LayerSlice(
             model, stack, own, model.get_output_embeddings() if stack is architecture.decoder else None
         )
-        for stack, own in architecture.divide(placement.layers)
+        for stack, own in architecture.divide(worker_config.layers)
         if own
     }
     encoder = parts.get(architecture.encoder.path) if architecture.encoder else None
     return LoadedStage(
-        model, placement, dtype, encoder, parts.get(architecture.decoder.path), Rope(model), optimize_once, adapters
+        model, worker_config, dtype, encoder, parts.get(architecture.decoder.path), Rope(model), optimize_once, adapters
     )

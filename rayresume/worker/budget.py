@@ -12,16 +12,17 @@ HOST_SHARE = 0.2  # of the available memory: a machine often holds several stage
 SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: attention's scratch, sampling, fragmentation
 
 
-def block_budget(placement: WorkerConfig, block_bytes: int, state_blocks: int = 0, stacks: int = 1) -> int:
+def block_budget(worker_config: WorkerConfig, block_bytes: int, state_blocks: int = 0, stacks: int = 1) -> int:
     """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations."""
-    budget = placement.kv_cache_bytes
+    budget = worker_config.kv_cache_bytes
     if budget is None:
-        budget = _free_bytes(torch.device(placement.device), placement.device_share)
-    most = placement.max_sequences * (blocks_for(stacks * placement.max_model_len) + state_blocks)
-    num_blocks = least(min(budget // block_bytes, most) if block_bytes else most, placement)
+        budget = _free_bytes(torch.device(worker_config.device), worker_config.device_share)
+    most = worker_config.max_sequences * (blocks_for(stacks * worker_config.max_model_len) + state_blocks)
+    num_blocks = least(min(budget // block_bytes, most) if block_bytes else most, worker_config)
     if num_blocks <= state_blocks:
+        layers = worker_config.layers
         raise UsageError(
-            f"Layers {placement.layers.start}..{placement.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
+            f"Layers {layers.start}..{layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
             f"the shortest sequence takes {block_bytes * (1 + state_blocks):,}. Raise kv_cache_bytes or add stages."
         )
     return num_blocks

@@ -54,10 +54,10 @@ class CacheRunner(BaseRunner):
             layer.register_forward_hook(self._count)
         position, state = self._measure()
         # A state alone would make a block empty; a sequence of the greatest length then counts twice.
-        block_bytes = max(position * BLOCK_SIZE, -(-state // blocks_for(loaded.placement.max_model_len)))
+        block_bytes = max(position * BLOCK_SIZE, -(-state // blocks_for(loaded.worker_config.max_model_len)))
         state_blocks = -(-state // block_bytes) if block_bytes else 0
         self.info = self.describe(
-            num_blocks=block_budget(loaded.placement, block_bytes, state_blocks, stacks=1 + self._seq2seq),
+            num_blocks=block_budget(loaded.worker_config, block_bytes, state_blocks, stacks=1 + self._seq2seq),
             block_bytes=block_bytes,
             exact=False,
             cache_kind=CacheKind.NOTHING

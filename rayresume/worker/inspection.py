@@ -38,7 +38,7 @@ def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
     remote = source.trust_remote_code and getattr(config, "auto_map", None)
     support = None if remote else table().get((config.model_type, config.is_encoder_decoder))
     support = support or check_tiny_copy(config, assemble, source.trust_remote_code)
-    if not (support.packed or support.general):
+    if not (support.paged or support.general):
         raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
     architecture = trace_architecture(config, source.trust_remote_code)
     with quiet():  # transformers would only warn, and read the quantized values as weights

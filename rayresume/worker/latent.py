@@ -20,7 +20,7 @@ class _PerHead(nn.Module):
         if not matrices.is_cpu:
             self.matrices = nn.Buffer(matrices.mT.contiguous())
             return
-        for matrix in matrices:  # as plain layers, which tuning makes bit-exact
+        for matrix in matrices:  # as plain layers, which the kernels make bit-exact
             self.heads.append(nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta"))
             self.heads[-1].weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format), False)
 

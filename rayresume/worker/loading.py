@@ -18,10 +18,10 @@ def warm_up(source: ModelSource) -> None:
     threads.warm_up()
 
 
-def load(source: ModelSource, placement: WorkerConfig) -> ModelRunner:
-    architecture, support = inspect_model(source, placement.world_size)
-    layers, edges = placement.layers, {*(architecture.cuts if support.splits else [0]), architecture.size}
+def load(source: ModelSource, worker_config: WorkerConfig) -> ModelRunner:
+    architecture, support = inspect_model(source, worker_config.world_size)
+    layers, edges = worker_config.layers, {*(architecture.cuts if support.splits else [0]), architecture.size}
     if not layers or not {layers.start, layers.stop} <= edges:
         raise UsageError(f"A stage of {source.name} starts and stops at layers among {sorted(edges)}, not {layers}.")
-    with device_errors(placement):
-        return assemble(architecture, source.tensors(), placement, support)
+    with device_errors(worker_config):
+        return assemble(architecture, source.tensors(), worker_config, support)

@@ -14,7 +14,7 @@ from rayresume.core.runner import Span
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from rayresume.model.transformers_private import attention_of, set_attention
-from rayresume.model.verify.support import UnpackableError
+from rayresume.model.verify.support import NotPageableError
 from rayresume.worker.budget import block_budget
 from rayresume.worker.latent import Latent, compress, expand
 from rayresume.worker.runner import BaseRunner, LoadedStage
@@ -37,7 +37,7 @@ class _Mask:
 
     def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
         if not all(each in (slice(None), slice(0, None)) for each in index):
-            raise UnpackableError("it slices its mask")
+            raise NotPageableError("it slices its mask")
         return self
 
 
@@ -63,7 +63,7 @@ class PagedRunner(BaseRunner):
 
         values = sum(site.heads * (site.key_size + site.value_size) for site in self._sites)
         block_bytes = values * BLOCK_SIZE * loaded.dtype.itemsize
-        count = block_budget(loaded.placement, block_bytes)
+        count = block_budget(loaded.worker_config, block_bytes)
         self._pools = [KVPool(count, s.heads, s.key_size, s.value_size, loaded.dtype, self.device) for s in self._sites]
         self._probing = False
         self.info = self.describe(
@@ -100,9 +100,9 @@ class PagedRunner(BaseRunner):
         """Find the attention calls, or leave the model as it was and raise UnpackableError."""
         config, layers = self.model.config.get_text_config(decoder=True), self.parts[0].modules
         if other := set(getattr(config, "layer_types", None) or ()) - KINDS:
-            raise UnpackableError(f"it has layers of the kind {min(other)}")
+            raise NotPageableError(f"it has layers of the kind {min(other)}")
         if any(isinstance(module, nn.Conv1d) for layer in layers for module in layer.modules()):
-            raise UnpackableError("it convolves over positions")
+            raise NotPageableError("it convolves over positions")
         stock = attention_of(config)
         set_attention(self.model, ATTENTION)
         compress(self.model, self.loaded.adapters.names if self.loaded.adapters else (), self.loaded.dtype, self.device)
@@ -111,9 +111,9 @@ class PagedRunner(BaseRunner):
         def probe() -> None:
             try:
                 self.probe(0, self.probe_size, scored=self.probe_size)
-                outcomes.append(list(self._sites) or UnpackableError("its attention is its own"))
-            except (UnpackableError, TypeError, AttributeError, LookupError, ValueError) as error:
-                outcomes.append(error)  # the tuning still has to finish
+                outcomes.append(list(self._sites) or NotPageableError("its attention is its own"))
+            except (NotPageableError, TypeError, AttributeError, LookupError, ValueError) as error:
+                outcomes.append(error)  # the fusion still has to finish
 
         self.loaded.optimize(probe)
         if not outcomes:
@@ -121,7 +121,7 @@ class PagedRunner(BaseRunner):
         if isinstance(outcomes[0], Exception):
             set_attention(self.model, stock)
             expand(self.model)
-            raise UnpackableError(str(outcomes[0])) from outcomes[0]
+            raise NotPageableError(str(outcomes[0])) from outcomes[0]
         self._sites = outcomes[0]
         for module in self.model.modules():
             if vars(module).get("attn_temperature_tuning"):
@@ -129,9 +129,9 @@ class PagedRunner(BaseRunner):
 
     def _record(self, module: nn.Module, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> _Site:
         if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
-            raise UnpackableError(f"its attention takes {unknown[0]}")
+            raise NotPageableError(f"its attention takes {unknown[0]}")
         if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self._batch.size:
-            raise UnpackableError("its attention has a mask or keys of its own")
+            raise NotPageableError("its attention has a mask or keys of its own")
         self._sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3], getattr(module, "latent", None)))
         return self._sites[-1]
 
@@ -169,7 +169,7 @@ def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None
     if not _running.get()._probing:
         return None
     if mask_function(*torch.tensor([0, 0, 0, 1])):  # batch, head, query, key
-        raise UnpackableError("its attention is not causal")
+        raise NotPageableError("its attention is not causal")
     chunked = local_size == getattr(config, "attention_chunk_size", None)
     return _Mask(chunk=local_size) if chunked else _Mask(window=local_size)
 

@@ -29,7 +29,7 @@ class LoadedStage:
     """A stage's share of a model, ready to run."""
 
     model: Any
-    placement: WorkerConfig
+    worker_config: WorkerConfig
     dtype: torch.dtype  # of the arithmetic
     encoder: LayerSlice | None
     decoder: LayerSlice | None
@@ -46,17 +46,17 @@ class BaseRunner(ABC):
 
     def __init__(self, loaded: LoadedStage) -> None:
         self.loaded, self.model = loaded, loaded.model
-        self.device = torch.device(loaded.placement.device)
+        self.device = torch.device(loaded.worker_config.device)
         self.parts = [part for part in (loaded.encoder, loaded.decoder) if part]
-        self.first = loaded.placement.layers.start == 0
+        self.first = loaded.worker_config.layers.start == 0
         self.last = bool(loaded.decoder and loaded.decoder.last)
         self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
         # A GPU's KV budget is what the largest micro-batch leaves free.
-        largest = loaded.placement.max_batch_tokens if self.device.type == "cuda" else 3
-        self.probe_size = min(largest, loaded.placement.max_model_len)
+        largest = loaded.worker_config.max_batch_tokens if self.device.type == "cuda" else 3
+        self.probe_size = min(largest, loaded.worker_config.max_model_len)
 
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
-        with device_errors(self.loaded.placement):
+        with device_errors(self.loaded.worker_config):
             result = self.forward(spans, rows)
             return sample(spans, result) if isinstance(result, Tensor) else result
 
@@ -77,7 +77,7 @@ class BaseRunner(ABC):
     def free(self, key: int) -> None: ...
 
     def agree(self, ready: bool) -> bool:
-        with device_errors(self.loaded.placement):
+        with device_errors(self.loaded.worker_config):
             return tensor_parallel.all_of(ready)
 
     def use_threads(self, count: int) -> None:
@@ -148,7 +148,7 @@ class BaseRunner(ABC):
 
 
 @contextmanager
-def device_errors(placement: WorkerConfig) -> Iterator[None]:
+def device_errors(worker_config: WorkerConfig) -> Iterator[None]:
     """Tell a batch that was too large from a device that can't be trusted again."""
     try:
         yield
@@ -156,7 +156,7 @@ def device_errors(placement: WorkerConfig) -> Iterator[None]:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text or "ALLOC_FAILED" in text:
             # One rank can't retry alone: the others are still inside this step's collectives.
-            raise (MemoryError if placement.world_size == 1 else DeviceError)(text) from error
+            raise (MemoryError if worker_config.world_size == 1 else DeviceError)(text) from error
         broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)
         if broken or any(word in text for word in ("CUDA", "CUBLAS", "cuDNN", "NCCL", "gloo")):
             raise DeviceError(text) from error

@@ -18,26 +18,26 @@ _store: Any = None
 _meetings = 0
 
 
-def join(placement: WorkerConfig) -> None:
+def join(worker_config: WorkerConfig) -> None:
     global _store
     if distributed.is_initialized():
         return
-    if not placement.rendezvous:
+    if not worker_config.rendezvous:
         raise UsageError("The ranks of a tensor-parallel stage need a rendezvous.")
-    host, _, port = placement.rendezvous.rpartition(":")
+    host, _, port = worker_config.rendezvous.rpartition(":")
     # A stage's ranks share a node. Left alone, the store and both backends would listen on every interface.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, loopback)
-    leads = placement.rank == 0
+    leads = worker_config.rank == 0
     listener = socket.create_server((host, int(port))).detach() if leads else None
-    _store = distributed.TCPStore(host, int(port), placement.world_size, leads, LOADING, master_listen_fd=listener)
-    on_gpu = torch.device(placement.device).type == "cuda"
+    _store = distributed.TCPStore(host, int(port), worker_config.world_size, leads, LOADING, master_listen_fd=listener)
+    on_gpu = torch.device(worker_config.device).type == "cuda"
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
         store=_store,
-        rank=placement.rank,
-        world_size=placement.world_size,
+        rank=worker_config.rank,
+        world_size=worker_config.world_size,
         timeout=COLLECTIVE,
     )
 
@@ -49,11 +49,11 @@ def all_of(flag: bool) -> bool:
     return bool(flags)
 
 
-def least(value: int, placement: WorkerConfig) -> int:
+def least(value: int, worker_config: WorkerConfig) -> int:
     """The smallest of the ranks' values. It waits for slow ranks longer than a collective would."""
     global _meetings
-    if placement.world_size == 1:
+    if worker_config.world_size == 1:
         return value
     _meetings += 1
-    _store.set(f"least/{_meetings}/{placement.rank}", str(value))
-    return min(int(_store.get(f"least/{_meetings}/{rank}")) for rank in range(placement.world_size))
+    _store.set(f"least/{_meetings}/{worker_config.rank}", str(value))
+    return min(int(_store.get(f"least/{_meetings}/{rank}")) for rank in range(worker_config.world_size))

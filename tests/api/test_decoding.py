@@ -15,7 +15,7 @@ from tests.decoding import save_adapter, search, stock_tokens
 from tests.gate import Gate, until
 from tests.pipelines import kill, killed
 
-PROMPT = [11, 72, 35, 200, 9, 64, 18, 150, 3, 77, 120, 41, 11, 72, 35, 8, 250, 99, 11, 72]  # longer than a page
+PROMPT = [11, 72, 35, 200, 9, 64, 18, 150, 3, 77, 120, 41, 11, 72, 35, 8, 250, 99, 11, 72]  # longer than a block
 NEW, MIDWAY = 24, len(PROMPT) + 12
 EOS = list(range(1, 256, 16))
 ADAPTERS = {

@@ -1,4 +1,4 @@
-"""The Python interface, on three real actors with a KV cache of a few pages."""
+"""The Python interface, on three real actors with a KV cache of a few blocks."""
 
 import json
 import os
@@ -107,7 +107,7 @@ def test_a_stop_token_sequence_ends_an_output_and_stays_in_it(pipe):
 
 
 @pytest.mark.parametrize("several", [{"temperature": 1.0}, {"num_beams": 4}])
-def test_a_requests_sequences_share_its_prompts_pages_and_work(pipe, several):
+def test_a_requests_sequences_share_its_prompts_blocks_and_work(pipe, several):
     before = pipe.stats()
     prompt = [5] * (before.kv_pages // 2 * 16)  # two copies would not fit
     (result,) = pipe.generate(prompt, max_new_tokens=5, num_return_sequences=4, **several)
@@ -151,7 +151,7 @@ def test_calls_from_several_threads_share_batches(pipe, tmp_path):
     assert [call.result()[0].outputs for call in calls] == [result.outputs for result in expected]
 
 
-def test_closing_a_stream_frees_its_pages_and_its_unnamed_run(pipe, default_store, tmp_path):
+def test_closing_a_stream_frees_its_blocks_and_its_unnamed_run(pipe, default_store, tmp_path):
     gate = Gate(tmp_path, 30)
     stream = pipe.stream([[1], [2]], max_new_tokens=100, logits_processor=[gate])
     next(stream)

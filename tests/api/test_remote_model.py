@@ -1,4 +1,4 @@
-"""RemoteModel on a session in this process. test_decoding.py runs it on real stages."""
+"""RemoteModel on a client in this process. test_decoding.py runs it on real stages."""
 
 import copy
 import itertools
@@ -56,7 +56,7 @@ def stock():
 def remote(stock):
     model = RemoteModel(stock.config, stock.generation_config.to_diff_dict(), LocalSession(stock))
     yield model
-    assert not model.session.live
+    assert not model.client.live
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_generate_matches_the_stock_model(stock, remote, inputs, options):
 
 def test_each_position_runs_once_and_beams_share_their_prompt(remote):
     remote.generate(**BATCH, num_beams=3)
-    assert remote.session.computed == 4 + 6 + 7 * 6
+    assert remote.client.computed == 4 + 6 + 7 * 6
 
 
 def test_it_can_have_an_assistant_or_be_one(stock, remote):
@@ -106,16 +106,16 @@ def test_a_cache_can_be_copied_and_continued(stock, remote):
     copied = copy.deepcopy(cache)
     del cache
     assert remote.generate(**ONE, cache=copied).equal(stock.generate(**ONE))
-    assert remote.session.computed == 6 + 7
-    assert len(remote.session.live) == 1
+    assert remote.client.computed == 6 + 7
+    assert len(remote.client.live) == 1
     del copied
 
 
 def test_an_error_frees_the_caches_while_its_traceback_lives(remote):
-    remote.session.calls_left = 3
+    remote.client.calls_left = 3
     with pytest.raises(StageError) as caught:
         remote.generate(**BATCH, num_beams=2)
-    assert caught.tb and remote.session.computed and not remote.session.live
+    assert caught.tb and remote.client.computed and not remote.client.live
 
 
 def test_pipelines_and_streamers(stock, remote, monkeypatch):

@@ -42,7 +42,7 @@ def test_the_table_is_true(tmp_path, model_type):
     source = open_source(tiny_model(tmp_path, model_type, **(REPRESENTATIVE | UNUSUAL)[model_type]))
     listed, architecture = table()[model_type, False], trace_architecture(source.config())
     assert listed.splits
-    method = Method.PACKED if listed.packed else listed.general
+    method = Method.PAGED if listed.paged else listed.general
     same_bits = Comparison(stock_model(tmp_path), architecture, source.tensors(), assemble).run(
         architecture.cuts, method
     )
@@ -51,8 +51,8 @@ def test_the_table_is_true(tmp_path, model_type):
 
 def test_the_table_is_wide_and_its_page_is_current():
     splitting = [each for key in sweep.CAUSAL if (each := table().get(key)) and each.splits]
-    assert sum(bool(each.packed or each.general) for each in splitting) >= 170
-    assert sum(each.packed for each in splitting) >= 110
+    assert sum(bool(each.paged or each.general) for each in splitting) >= 170
+    assert sum(each.paged for each in splitting) >= 110
     assert sweep.BLOCK_SIZE.read_text() == sweep.render_page(table())
 
 
@@ -61,7 +61,7 @@ def test_the_comparison_notices_a_wrong_stage(tmp_path):
     config = source.config()
     config.sliding_window += 1
     support = compare(stock_model(tmp_path), trace_architecture(config), source.tensors(), assemble)
-    assert not support.packed and not support.general
+    assert not support.paged and not support.general
     assert "differ at position 5" in support.reason
 
 
@@ -76,7 +76,7 @@ def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
 
 
 def test_a_feature_that_paged_attention_lacks_falls_back_and_says_so(tmp_path):
-    assert table()["falcon", False].packed
+    assert table()["falcon", False].paged
     stages = load_stages(tiny_model(tmp_path, "falcon", alibi=True), [2])
     assert all("one sequence at a time" in " ".join(stage.info.notes) for stage in stages)
     assert_matches_stock(tmp_path, stages)
@@ -182,7 +182,7 @@ def test_an_architecture_outside_the_table_is_checked_on_a_small_copy(tmp_path, 
     monkeypatch.setattr(inspection, "table", dict)
     transformers.Qwen2Config(num_hidden_layers=3, vocab_size=150_001).save_pretrained(tmp_path)  # 2 billion weights
     architecture, support = inspection.inspect_model(open_source(tmp_path, weights=False))
-    assert support.packed and support.splits
+    assert support.paged and support.splits
     assert architecture.config.hidden_size == 4096
 
 

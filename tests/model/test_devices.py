@@ -78,8 +78,8 @@ def test_a_gpu_budget_is_what_weights_and_activations_leave(monkeypatch, share, 
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 16 * GIB)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 19 * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
-    placement = WorkerConfig(range(1), "cuda:0", device_share=share)
-    assert budget.block_budget(placement, GIB // 64) == pytest.approx(expected * 64, abs=1)
+    worker_config = WorkerConfig(range(1), "cuda:0", device_share=share)
+    assert budget.block_budget(worker_config, GIB // 64) == pytest.approx(expected * 64, abs=1)
 
 
 @pytest.mark.gpu

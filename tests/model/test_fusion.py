@@ -46,13 +46,13 @@ def attention(module, q, k, v, mask, scaling=None, **_):
     return out.transpose(1, 2), None
 
 
-AttentionInterface.register("test_tuning", attention)
+AttentionInterface.register("test_fusion", attention)
 
 
 def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), **overrides):
     """A tuned model, what `optimize` said, and the stock model in float32."""
     config = tiny_config(model_type, num_hidden_layers=2, **overrides)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="test_tuning").eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="test_fusion").eval().requires_grad_(False)
     randomize(model, 0)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -159,7 +159,7 @@ def test_a_fused_layer_hands_over_calls_that_it_was_not_checked_for(runs):
     runs.clear()
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert not runs
-    model.set_attn_implementation("test_tuning")
+    model.set_attn_implementation("test_fusion")
     two = torch.cat([IDS, IDS + 9])
     torch.testing.assert_close(logits(model, two), logits(stock, two), rtol=1e-4, atol=1e-4)
 

@@ -138,9 +138,9 @@ def test_a_missing_or_misshapen_weight_is_named_by_the_stage_that_needs_it(tmp_p
         (WorkerConfig(range(4), kv_cache_bytes=100), "Raise kv_cache_bytes"),
     ],
 )
-def test_an_impossible_placement_is_refused(plain, placement, message):
+def test_an_impossible_placement_is_refused(plain, worker_config, message):
     with pytest.raises(UsageError, match=message):
-        load(open_source(plain), placement)
+        load(open_source(plain), worker_config)
 
 
 def test_the_cache_keeps_to_its_budget_and_forks_share_blocks(plain):

@@ -22,7 +22,7 @@ from tests.serve.local import Client
 
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = 300  # tokens: far more than go by between a stream's first and a signal
-PATIENCE = 400
+TIMEOUT = 400
 
 
 class Server(Client):
@@ -44,7 +44,7 @@ class Server(Client):
         return rayresume.open_run(self.run_dir).status()
 
     def stage(self, index):
-        return until(lambda: self.status()["stages"][index]["workers"], PATIENCE)[0]["pid"]
+        return until(lambda: self.status()["stages"][index]["workers"], TIMEOUT)[0]["pid"]
 
     def chat(self, count, **how):
         body = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": count, "stream": True}
@@ -60,7 +60,7 @@ def server(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"))
     try:
         server.long = server.stock(HELLO, LONG)
-        until(lambda: "Serving tiny" in server.log.read_text() or server.process.poll() is not None, PATIENCE)
+        until(lambda: "Serving tiny" in server.log.read_text() or server.process.poll() is not None, TIMEOUT)
         assert server.is_ready(), server.log.read_text()
         yield server
     finally:
@@ -128,7 +128,7 @@ def test_a_killed_replica_is_replaced_and_a_retry_continues(server):
     with pytest.raises(Exception, match=r"(?i)connection|closed"):
         list(stream)
 
-    until(lambda: server.status()["owner"] != before["owner"], PATIENCE)
+    until(lambda: server.status()["owner"] != before["owner"], TIMEOUT)
     assert "".join(server.chat(LONG, **key)) == server.long
     assert server.long.startswith(heard)
     assert server.status()["requests"]["total"] == before["requests"]["total"] + 1
@@ -150,7 +150,7 @@ def test_sigterm_tells_clients_commits_and_leaves_nothing(server):
     server.process.terminate()
     with pytest.raises(openai.APIError, match="stopping"):
         list(stream)
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(TIMEOUT) == 0
     status = server.status()
     assert (status["state"], status["requests"]["total"] - status["requests"]["done"]) == ("interrupted", 1)
     until(lambda: not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in family))

@@ -24,9 +24,9 @@ def generate(
     """Print the model's answer to each prompt. A lone answer is printed as it grows."""
     from rayresume.entrypoints.driver import Driver
     from rayresume.entrypoints.prompts import Prompts
-    from rayresume.entrypoints.settings import settle
+    from rayresume.entrypoints.settings import parse_settings
 
-    with contextlib.closing(Driver(model, settle(settings), run_dir)) as driver:
+    with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:
         chat = driver.has_chat_template if chat is None else chat
         inputs = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
         lone = len(prompts) == 1 and options.get("num_return_sequences", 1) == 1

@@ -24,7 +24,7 @@ def plan(
 
     from rayresume.entrypoints.plan import gpus_of, plan
     from rayresume.entrypoints.report.plan import plan_text
-    from rayresume.entrypoints.settings import settle
+    from rayresume.entrypoints.settings import parse_settings
 
-    made = plan(model, settle(settings), gpus_of(gpu, gpus) if gpu else None, tokens_per_second)
+    made = plan(model, parse_settings(settings), gpus_of(gpu, gpus) if gpu else None, tokens_per_second)
     print(json.dumps(made, indent=2) if as_json else plan_text(made))

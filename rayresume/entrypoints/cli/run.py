@@ -35,10 +35,10 @@ def run(
 
     from rayresume.entrypoints.batch.job import run_batch
     from rayresume.entrypoints.driver import Driver
-    from rayresume.entrypoints.settings import settle
+    from rayresume.entrypoints.settings import parse_settings
     from rayresume.storage.names import public_url
 
-    with contextlib.closing(Driver(model, settle(settings), run_dir)) as driver:
+    with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:
         totals = run_batch(
             driver,
             input,

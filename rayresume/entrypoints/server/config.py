@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rayresume.core.options import Positive, check_names
 from rayresume.core.validation import validated
-from rayresume.entrypoints.settings import settle
+from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
 
 log = logging.getLogger("rayresume")
@@ -56,6 +56,6 @@ def configure(**given: Any) -> ServerConfig:
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
     config = validated(ServerConfig, defaults | {name: value for name, value in given.items() if value is not None})
     check_names(config.options)
-    if config.name in settle(config.settings).adapters:
+    if config.name in parse_settings(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")
     return config

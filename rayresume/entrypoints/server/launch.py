@@ -18,7 +18,7 @@ from rayresume.core.options import resolve
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.server.config import API_KEY, ServerConfig
 from rayresume.entrypoints.server.deployment import ReplicaStatus, bind
-from rayresume.entrypoints.settings import settle
+from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import RayResumeError, UsageError
 from rayresume.executor.ray.cluster import connection, given_address
 
@@ -66,7 +66,7 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
 
 def _checked(config: ServerConfig) -> ServerConfig:
     """Do the quick checks, and make paths absolute, as the replica has another working directory."""
-    with contextlib.closing(Driver(config.model, settle(config.settings))) as driver:
+    with contextlib.closing(Driver(config.model, parse_settings(config.settings))) as driver:
         resolve(driver.defaults, config.options)
     adapters = config.settings.get("adapters") or {}
     settings = config.settings | {"adapters": {name: _absolute(where) for name, where in adapters.items()}}

@@ -20,7 +20,7 @@ from rayresume.entrypoints.server import limits
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
 from rayresume.entrypoints.server.config import ServerConfig
 from rayresume.entrypoints.server.idempotency import ANSWERED, IdempotencyRecord, find_records, load_results
-from rayresume.entrypoints.settings import settle
+from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
 from rayresume.journal.format import digest
 
@@ -87,7 +87,7 @@ class RequestManager:
 
     def _open(self, cleanup: contextlib.ExitStack) -> list[IdempotencyRecord]:
         config = self.config
-        self.driver = Driver(config.model, settle(config.settings), config.run_dir)
+        self.driver = Driver(config.model, parse_settings(config.settings), config.run_dir)
         cleanup.callback(self.driver.close)
         spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
         self._call = Call(self.driver, spec, self._on_event)

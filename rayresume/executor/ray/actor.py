@@ -43,7 +43,7 @@ class StageSpec(NamedTuple):
 
     stage: int
     source: ModelSource
-    placement: WorkerConfig
+    worker_config: WorkerConfig
     output: str | None  # the boundary that it records
     gpus: str | None  # None: run on the CPU
     storage_options: dict[str, Any] | None
@@ -90,11 +90,11 @@ class StageActor:
 
             from rayresume.worker.loading import load
 
-        placement = spec.placement
+        worker_config = spec.worker_config
         if spec.gpus is not None and torch.cuda.is_available():
-            placement = replace(placement, device="cuda")
+            worker_config = replace(worker_config, device="cuda")
         try:
-            runner = load(spec.source, placement)
+            runner = load(spec.source, worker_config)
         except RayResumeError as error:
             return RayResumeError(str(error)) if len(error.args) != 1 else error
 
@@ -104,10 +104,10 @@ class StageActor:
 
         gc.freeze()  # or each full collection walks the whole model, in the middle of a step
         writer = f"{spec.stage}-{secrets.token_hex(6)}"
-        self._stage = Stage(spec.stage, runner, stores, spec.output, writer, self._cores, placement.world_size)
+        self._stage = Stage(spec.stage, runner, stores, spec.output, writer, self._cores, worker_config.world_size)
         if self._stage.recorder:
             threading.Thread(target=_keep_writing, args=[self._stage.recorder], daemon=True).start()
-        if spec.gpus is not None and placement.device == "cpu":
+        if spec.gpus is not None and worker_config.device == "cpu":
             note = "Ray assigned GPUs, but torch finds no CUDA device there, so the stages run on CPUs."
             return replace(runner.info, notes=(*runner.info.notes, note))
         return runner.info

@@ -149,9 +149,11 @@ class RayStageHandle:
         spec, host, port = self._executor.spec(self._stage), self._where[0].ip, self._where[0].port
         loads = []
         for rank, each in enumerate(self.actors):
-            placement = replace(spec.placement, rank=rank, rendezvous=f"{host}:{port}" if self.actors[1:] else None)
+            worker_config = replace(
+                spec.worker_config, rank=rank, rendezvous=f"{host}:{port}" if self.actors[1:] else None
+            )
             gpus = self._reservation.where[rank].gpus if self._executor.gpus else None
-            own = spec._replace(placement=placement, gpus=gpus, output=None if rank else spec.output)
+            own = spec._replace(worker_config=worker_config, gpus=gpus, output=None if rank else spec.output)
             loads.append(spawn(self._load(each, own)))
         info = await asyncio.gather(*loads)
         self.info = replace(info[0], num_blocks=min(rank.num_blocks for rank in info))

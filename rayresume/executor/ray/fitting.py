@@ -23,7 +23,7 @@ ANY_GPU = 6 * GIB  # what is roomy in this much is not worth asking the nodes ab
 ANSWER_WITHIN = 30.0
 
 
-def fit(sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], patience: float) -> list[range]:
+def fit(sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], timeout: float) -> list[range]:
     """Each stage's layers. Call it with the first stage's placement pending, which has an autoscaler start a node."""
     split = sizing.split(stages, None)
     if not sizing.share:
@@ -34,7 +34,7 @@ def fit(sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], patience:
         return split
     gpus = _gpus()
     if gpus is None and stages == "auto" and not _gpu_nodes():
-        _wait_for_gpu(patience)
+        _wait_for_gpu(timeout)
         gpus = _gpus()
     if gpus is None and stages == "auto":
         log.warning("The size of this cluster's GPUs is unknown, so there is one stage. If that is wrong, set stages.")
@@ -83,13 +83,13 @@ def _gpu_bytes() -> list[int]:
     return [int(mebibytes) << 20 for mebibytes in said.split()]
 
 
-def _wait_for_gpu(patience: float) -> None:
-    log.warning("Waiting up to %.0f s for a node with a GPU, whose size decides the number of stages.", patience)
-    deadline = time.monotonic() + patience
+def _wait_for_gpu(timeout: float) -> None:
+    log.warning("Waiting up to %.0f s for a node with a GPU, whose size decides the number of stages.", timeout)
+    deadline = time.monotonic() + timeout
     while not _gpu_nodes():
         if time.monotonic() > deadline:
             raise ResumableError(
-                f"Stopped after waiting {patience:.0f} s for a node with a GPU. "
+                f"Stopped after waiting {timeout:.0f} s for a node with a GPU. "
                 "The same call continues once the cluster has one."
             )
         time.sleep(0.5)

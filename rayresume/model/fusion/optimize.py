@@ -11,13 +11,13 @@ from rayresume.kernels.checks import cpu_obstacle
 
 class Optimized(NamedTuple):
     exact: bool  # outside attention, a row's bits depend on neither its neighbours nor the threads
-    notes: tuple[str, ...] = ()  # fallbacks that the user should hear of
+    notes: tuple[str, ...] = ()  # warnings for the user
 
 
 def optimize(
     module: nn.Module, device: torch.device | str, keep: Collection[str] = (), probe: Callable[[], object] | None = None
 ) -> Optimized:
-    """Tune `module` in place, for float32 arithmetic on the CPU. This uses up the tensors that it was loaded with.
+    """Optimize `module` in place, for float32 arithmetic on the CPU. This uses up the tensors that it was loaded with.
 
     `probe` runs it once on a few rows. Without one, no layer is fused and nothing is known to be exact. The
     submodules named in `keep` are still called, so that hooks can be put on them later.

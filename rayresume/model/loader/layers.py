@@ -92,7 +92,7 @@ def load_layers(
 
 
 def _unshare(model: nn.Module, other: nn.Module) -> None:
-    """Some models hold one of transformers' global activation modules, which tuning must not change for all."""
+    """Some models hold one of transformers' global activation modules, which fusion must not change for all."""
     shared = set(other.modules())
     for module in list(model.modules()):
         for name, child in children(module):

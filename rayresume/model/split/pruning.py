@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-SMALL = 1 << 12  # a hollow tensor of fewer values has real memory, as some buffers are written to
+SMALL = 1 << 12  # a placeholder of fewer values has real memory, as some buffers are written to
 
 
 class MissingModule(nn.Module):

@@ -63,7 +63,7 @@ class _Flow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is nn.functional.linear:  # which would give a hollow weight its full size
+        if func is nn.functional.linear:  # which would give a placeholder weight its full size
             result = args[0].new_zeros(*args[0].shape[:-1], args[1].shape[0])
         else:
             result = func(*args, **kwargs)
@@ -83,7 +83,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def trace(model: nn.Module, path: str, forward: Callable[[], Tensor]) -> LayerStack:
-    """Trace the layers at `path` through `forward`. The model's other tensors must be hollow; it is used up."""
+    """Trace the layers at `path` through `forward`. The model's other tensors must be placeholders; it is used up."""
     layers = list(model.get_submodule(path).children())
     argument = next(iter(inspect.signature(layers[0].forward).parameters))
     errors = []

@@ -11,7 +11,7 @@ from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.split.architecture import Architecture, build, quiet, trace_architecture
 from rayresume.model.verify.chain import Chain, span_of
-from rayresume.model.verify.support import Method, Support, UnpackableError
+from rayresume.model.verify.support import Method, NotPageableError, Support
 from rayresume.model.verify.tiny import randomize, shrink
 
 LENGTH, PREFIX = 21, 4  # past a tiny copy's windows, and past one block
@@ -46,7 +46,7 @@ def compare(model: Any, architecture: Architecture, tensors: Mapping[str, Any], 
     """Find the fastest right methods with a cut wherever one is allowed, or failing that with no cut."""
     comparison = Comparison(model, architecture, tensors, assemble)
     split = comparison.best(architecture.cuts)
-    if split.packed or split.general or not split.splits:
+    if split.paged or split.general or not split.splits:
         return split
     return comparison.best([0])._replace(reason=split.reason)
 
@@ -65,21 +65,21 @@ class Comparison:
             try:
                 exact = self.run(cuts, method)
             except Exception as error:  # from the model's own code, so of any kind
-                reason = error.__cause__ if isinstance(error.__cause__, UnpackableError) else error
+                reason = error.__cause__ if isinstance(error.__cause__, NotPageableError) else error
                 reasons.append(f"{method.value}: {' '.join(str(reason).split()):.120}")
                 continue
-            if method is not Method.PACKED:
+            if method is not Method.PAGED:
                 support = support._replace(general=method)
                 break
-            support = support._replace(packed=True, exact=exact)
+            support = support._replace(paged=True, exact=exact)
         return support._replace(reason="; ".join(reasons))
 
-    def run(self, cuts: Sequence[int], method: Method, **placement: Any) -> bool:
+    def run(self, cuts: Sequence[int], method: Method, **worker_config: Any) -> bool:
         """Raise unless every way to the logits gives the stock ones. Returns whether all gave the same bits."""
-        support = Support(packed=True) if method is Method.PACKED else Support(general=method)
+        support = Support(paged=True) if method is Method.PAGED else Support(general=method)
         stages = Chain(
             self._assemble(
-                self._architecture, self._tensors, WorkerConfig(range(*each), max_sequences=8, **placement), support
+                self._architecture, self._tensors, WorkerConfig(range(*each), max_sequences=8, **worker_config), support
             )
             for each in pairwise([*cuts, self._architecture.size])
         )

@@ -7,14 +7,14 @@ from importlib.resources import files
 from typing import NamedTuple
 
 
-class UnpackableError(Exception):
+class NotPageableError(Exception):
     """The model does something that paged attention doesn't."""
 
 
 class Method(Enum):
     """From the fastest to the slowest. All but the first are the cache runner's."""
 
-    PACKED = "packed"
+    PAGED = "paged"
     CHUNKED = "chunked"  # a cache for each sequence, continued by any number of positions
     STEPWISE = "stepwise"  # the same, continued by one at a time
     RECOMPUTE = "recompute"  # no cache
@@ -23,9 +23,9 @@ class Method(Enum):
 class Support(NamedTuple):
     """What a comparison with the unsplit stock model showed."""
 
-    packed: bool = False
+    paged: bool = False
     general: Method | None = None
-    exact: bool = False  # packed, the logits were bit-identical however they were computed
+    exact: bool = False  # paged, the logits were bit-identical however they were computed
     splits: bool = True  # if not, it is right only as one stage
     parallel: bool = False  # transformers' tensor-parallel plan gave the same logits on 2 ranks
     reason: str = ""  # why the faster methods, or all, failed
@@ -37,7 +37,7 @@ def table() -> dict[tuple[str, bool], Support]:
     text = files(__package__).joinpath("architectures.tsv").read_text()
     return {
         (row["model_type"], row["encoder_decoder"] == "yes"): Support(
-            packed=row["packed"] == "yes",
+            paged=row["paged"] == "yes",
             general=None if row["general"] == "no" else Method(row["general"]),
             exact=row["exact"] == "yes",
             splits=row["splits"] == "yes",
