@@ -18,7 +18,7 @@ from rayresume.model.split.architecture import build, quiet, trace_architecture
 from rayresume.model.verify.comparison import Comparison, compare, stock_logits
 from rayresume.model.verify.support import Method, Support, table
 from rayresume.worker.assembly import assemble
-from rayresume.worker.tensor_parallel import require_divisible
+from rayresume.model.split.parallel_plan import require_divisible
 from tests.chain import free_rendezvous, stock_model
 from tests.tiny import tiny_config, tiny_model
 

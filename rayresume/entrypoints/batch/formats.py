@@ -20,7 +20,7 @@ FORMATS = {
 HEAD = 2**18
 PARQUET = b"PAR1"
 # A NUL in or right after the first line, or the line break of UTF-16 read in the wrong byte order.
-NOT_TEXT = re.compile(r"[^\n]{0,63}(\0|\n\0[^\0])|[^\n]*\u0a00")
+NOT_TEXT = re.compile(r"[^\n]{0,63}\0|[^\n]*(\n\0[^\0]|\u0a00)")
 
 
 @dataclass(frozen=True)

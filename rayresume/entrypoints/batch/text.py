@@ -28,7 +28,8 @@ class RawRow(NamedTuple):
 def open_text(stream: IO[bytes], head: bytes, encoding: str | None, newline: str | None) -> IO[str]:
     """`head` is the stream's first bytes. LF, CRLF and CR end a line; U+2028 and similar characters do not."""
     detected = json.detect_encoding(head)
-    if detected == "utf-8" and head.count(0) > len(head) // 8:  # UTF-16, which shows only at an ASCII character
+    if detected == "utf-8" and head.count(0) > len(head) // 8 and bytes(3) not in head:
+        # UTF-16 with no BOM shows only at an ASCII character.
         detected = json.detect_encoding(head[head.index(0) // 2 * 2 :])
     if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # a BOM overrules the given encoding
         encoding = detected
