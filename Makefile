@@ -1,12 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint setup simulate pins
+# Many short-lived actors import the same libraries, so they must be able to keep the bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint .tools/bin/minio
-	$(BIN)/python -m compileall -q rayresume  # for the many actors to come, as are the kernels
+.PHONY: test tests interpreted-tests kernels demo lint setup simulate pins
+
+test:
+	$(MAKE) -j3 lint kernels .tools/bin/minio
+	$(MAKE) -j2 tests interpreted-tests
+
+tests: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The GPU's path with no card. Triton chooses its interpreter when it is imported, so this needs a process of its own.
+interpreted-tests: setup
+	TRITON_INTERPRET=1 $(BIN)/pytest -q -p no:cacheprovider tests/gpu $(ARGS)
+
+kernels: setup
 	$(BIN)/python -c "from rayresume.kernels.threads import warm_up; warm_up()"
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -24,7 +36,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[serve]"
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e ".[serve]"
 	touch $@
 
 # A real S3 server for the tests. Without one they are skipped, or in CI they fail.

@@ -1,61 +1,116 @@
 """A random Llama's stages, chained in one process, with no Ray and no download: `python -m benchmarks.chained`.
 
-It shows in a few minutes whether a device works and how fast: the logits are compared with stock transformers', then
-prefill and decoding are timed. Rows cross each boundary through host memory, as they do between actors.
+It shows in a few minutes whether a device works and how fast. The logits are compared with stock transformers', then
+prefill and decoding are timed, with exact kernels and on a GPU also without. Rows cross each boundary through host
+memory, as they do between actors. A lone stage has two steps in flight, as it has in an actor.
 """
 
 import argparse
-import statistics
+import copy
+import gc
 import sys
-import tempfile
 import time
 from itertools import pairwise
+from typing import Any
 
 import torch
 import transformers
 
+from rayresume.core.messages import PLACEHOLDER, Failure, Free, Op, Open, Piece, Step
 from rayresume.core.options import Options
-from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
-from rayresume.model.loader.source import open_source
-from rayresume.model.verify.chain import Chain
-from rayresume.worker.loading import load
+from rayresume.core.runner import SequenceInfo, WorkerConfig
+from rayresume.model.split.architecture import trace_architecture
+from rayresume.model.verify.chain import Chain, span_of
+from rayresume.model.verify.support import table
+from rayresume.worker.assembly import assemble
+from rayresume.worker.stage import Stage
 
 FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SIZES = {"tiny": (4, 64, 128, 4, 2), "135m": (30, 576, 1536, 9, 3), "1b": (16, 2048, 8192, 32, 8)}
 SIZES["8b"] = (32, 4096, 14336, 32, 8)
-VOCABULARY, CHUNK = 32_000, 512
+VOCABULARY, WARM_UP_STEPS = 32_000, 3
 
 
-def save_random(folder: str, size: str, dtype: str, device: str, prompt: list[int]) -> torch.Tensor:
-    """Returns the stock model's logits after `prompt`."""
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY, max_position_embeddings=1 << 15, **dict(zip(FIELDS, SIZES[size], strict=True))
-    )
-    with torch.device(device), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-        model.save_pretrained(folder)
-        return (model.float() if device == "cpu" else model)(torch.tensor([prompt])).logits[0, -1].float().cpu()
+def load(model: Any, args: argparse.Namespace, exact: bool) -> Chain:
+    architecture, layers = trace_architecture(model.config), SIZES[args.size][0]
+    room = {"max_model_len": args.context + args.steps + WARM_UP_STEPS + 1, "max_sequences": max(args.requests)}
+    room |= {"max_batch_tokens": args.chunk, "device_share": 1 / args.stages}
+    edges = pairwise(layers * i // args.stages for i in range(args.stages + 1))
+    configs = (WorkerConfig(range(*own), args.device, exact=exact, **room) for own in edges)
+    return Chain(assemble(architecture, model.state_dict(), config, table()["llama", False]) for config in configs)
 
 
-def decode(stages: Chain, count: int, length: int, steps: int) -> tuple[float, float]:
-    """Prompt tokens a second, and the median seconds of a decoding step."""
-    context, times = SequenceInfo(Options(seed=0, max_new_tokens=steps + 1), length), []
-    sequences = torch.randint(VOCABULARY, (count, length)).tolist()
-    began = time.perf_counter()
-    for key, tokens in enumerate(sequences):
-        for start in range(0, length, CHUNK):
-            stop = min(start + CHUNK, length)
-            tokens += stages.run([Span(key, context, tokens, start, stop, samples=int(stop == length))])[0].tokens
-    prefill = count * length / (time.perf_counter() - began)
-    for at in range(length, length + steps):
+def measure(chain: Chain, prompts: list[list[int]], args: argparse.Namespace) -> tuple[float, float]:
+    """The seconds of the prefill, and of a decoding step."""
+    stages, length = [Stage(i, runner, None, None, "") for i, runner in enumerate(chain)], args.context
+    context, keys, latest = SequenceInfo(Options(seed=0, max_new_tokens=1 << 20), length), range(len(prompts)), []
+
+    def run(ops: list[Op], pieces: list[Piece], wait: bool = True) -> None:
+        for stage in stages:
+            started = stage.start(Step(0, ops, pieces, {}, {}, 1), lambda: latest[:] if stages[1:] else [])
+            latest[:] = [stage.finish(started) if wait or stages[1:] else started]
+            if isinstance(latest[0], Failure):
+                raise RuntimeError(latest[0].message)
+
+    for key in keys:
+        chain.blocks.allocate(key, length + args.steps + WARM_UP_STEPS)
+    run([Open(key, context, prompts[key], list(chain.blocks.tables[key]), None) for key in keys], [])
+    began, together = time.perf_counter(), max(1, args.chunk // length)
+    for first in keys[::together]:
+        latest.clear()
+        run([], [(key, 0, prompts[key], 1, 0) for key in keys[first : first + together]])
+    prefill = time.perf_counter() - began
+
+    latest.clear()
+    for step in range(WARM_UP_STEPS + args.steps):
+        began = time.perf_counter() if step == WARM_UP_STEPS else began
+        pieces = [(key, length + step, PLACEHOLDER if step else [3], 1, 0) for key in keys]
+        run([], pieces, wait=step + 1 in (WARM_UP_STEPS, WARM_UP_STEPS + args.steps))
+    seconds = (time.perf_counter() - began) / args.steps
+    latest.clear()
+    run([Free(key) for key in keys], [])
+    for key in keys:
+        chain.blocks.free(key)
+    return prefill, seconds
+
+
+def continuous_batching(model: Any, prompts: list[list[int]], steps: int) -> float:
+    """transformers' new tokens a second, prefill included."""
+    config = transformers.GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    for _ in range(2):  # the first warms up
         began = time.perf_counter()
-        spans = [Span(key, context, tokens, at, at + 1, samples=1) for key, tokens in enumerate(sequences)]
-        for tokens, answer in zip(sequences, stages.run(spans), strict=True):
-            tokens += answer.tokens
-        times.append(time.perf_counter() - began)
-    for key in range(count):
-        stages.free(key)
-    return prefill, statistics.median(times)
+        outputs = model.generate_batch(prompts, generation_config=config, progress_bar=False)
+    return sum(len(each.generated_tokens) for each in outputs.values()) / (time.perf_counter() - began)
+
+
+def report(model: Any, prompts: list[list[int]], expected: torch.Tensor, args: argparse.Namespace, exact: bool) -> bool:
+    chain, prompt = load(model, args, exact), prompts[0][: len(expected)]
+    logits = torch.cat(
+        [chain.logits([span_of(0, prompt, *piece)]) for piece in pairwise([0, len(prompt) - 1, len(prompt)])]
+    )
+    error, info = float(((logits.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()), chain[0].info
+    chain.free(0)
+    print(
+        f"{args.size} in {info.dtype} on {info.device}, {args.stages} stages, exact={all(s.info.exact for s in chain)}."
+    )
+    print(f"Every row of logits is within {error:.1e} of transformers'.")
+    if not error < (1e-4 if info.dtype == "float32" else 0.1):
+        print("That is too far.", file=sys.stderr)
+        return False
+
+    embedding = model.get_input_embeddings().weight.nbytes  # of which a step reads next to nothing
+    weights = sum(stage.info.weight_bytes for stage in chain) - embedding
+    print("\n| requests | prefill tokens/s | ms a step | decoded tokens/s | with prefill | weights read, GB/s |")
+    print("|---" * 6 + "|")
+    measure(chain, prompts[:1], args)  # compiles
+    for count in args.requests:
+        prefill, step = measure(chain, prompts[:count], args)
+        speeds = count / step, count * args.steps / (prefill + args.steps * step), weights / step / 1e9
+        print(f"| {count} | {count * args.context / prefill:.0f} | {step * 1e3:.2f} |", *(f"{x:.0f} |" for x in speeds))
+    for note in dict.fromkeys(note for stage in chain for note in stage.info.notes):
+        print("Note:", note)
+    print(flush=True)
+    return True
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -63,48 +118,37 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda:0" if gpu else "cpu")
     parser.add_argument("--size", choices=SIZES, default="1b" if gpu else "135m")
-    parser.add_argument(
-        "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of the weights"
-    )
-    parser.add_argument("--stages", type=int, default=2)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="the weights'")
+    parser.add_argument("--stages", type=int, default=1)
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 32, 256] if gpu else [1, 16])
-    parser.add_argument("--context", type=int, default=512 if gpu else 64)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--context", type=int, default=256 if gpu else 64)
+    parser.add_argument("--steps", type=int, default=128 if gpu else 16)
+    parser.add_argument("--chunk", type=int, default=4096 if gpu else 512, help="positions in a prefill step")
+    parser.add_argument("--peer", action="store_true", help="also time transformers' continuous batching")
     args = parser.parse_args(argv)
-    layers = SIZES[args.size][0]
-    if not 1 <= args.stages <= layers:
-        parser.error(f"--stages must be from 1 to {layers}")
+    if not 1 <= args.stages <= SIZES[args.size][0]:
+        parser.error(f"--stages must be from 1 to {SIZES[args.size][0]}")
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
 
-    prompt = torch.randint(VOCABULARY, (40,)).tolist()
-    with tempfile.TemporaryDirectory() as folder:
-        expected, source = save_random(folder, args.size, args.dtype, args.device, prompt), open_source(folder)
-        edges = [layers * i // args.stages for i in range(args.stages + 1)]
-        room = {"max_model_len": args.context + args.steps + len(prompt), "max_sequences": max(args.requests) + 1}
-        placements = [
-            WorkerConfig(range(*own), args.device, device_share=1 / args.stages, **room) for own in pairwise(edges)
-        ]
-        stages = Chain(load(source, worker_config) for worker_config in placements)
-    for note in dict.fromkeys(note for stage in stages for note in stage.info.notes):
-        print(note)
-
-    context = SequenceInfo(Options(), len(prompt))
-    for start, stop in pairwise([0, len(prompt) - 1, len(prompt)]):
-        logits = stages.logits([Span(0, context, prompt, start, stop, samples=1)])[0].float().cpu()
-    error, dtype = float((logits - expected).norm() / expected.norm()), stages[0].info.dtype
-    name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
-    print(f"{args.size} in {dtype} on {name}, {args.stages} stages. Logits are within {error:.1e} of transformers'.")
-    if not error < (1e-4 if dtype == "float32" else 0.1):
-        print("That is too far.", file=sys.stderr)
-        return 1
-
-    weights = sum(stage.info.weight_bytes for stage in stages)
-    print("\n| requests | prefill tokens/s | ms a step | decoded tokens/s | weights read, GB/s |\n" + "|---" * 5 + "|")
-    decode(stages, 1, args.context, 1)  # warms up
-    for count in args.requests:
-        prefill, step = decode(stages, count, args.context, args.steps)
-        print(f"| {count} | {prefill:.0f} | {step * 1e3:.1f} | {count / step:.0f} | {weights / step / 1e9:.1f} |")
+    prompts = torch.randint(VOCABULARY, (max(args.requests), args.context)).tolist()
+    sizes = dict(zip(FIELDS, SIZES[args.size], strict=True))
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=1 << 15, **sizes)
+    with torch.device(args.device), torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, args.dtype)).eval()
+        reference = copy.deepcopy(model).float() if args.device == "cpu" else model
+        expected = reference(torch.tensor([prompts[0][:40]])).logits[0].float().cpu()
+    for exact in (True, False) if args.device != "cpu" else (True,):
+        if not report(model, prompts, expected, args, exact):
+            return 1
+        gc.collect()
+    if args.device != "cpu":
+        torch.cuda.empty_cache()
+        card = torch.cuda.get_device_properties(args.device)
+        print(f"The card's memory bandwidth is {card.memory_clock_rate * card.memory_bus_width / 4e6:.0f} GB/s.")
+    if args.peer:
+        speed = continuous_batching(model, prompts, args.steps)
+        print(f"transformers' continuous batching: {speed:.0f} tokens/s with prefill, for {len(prompts)} requests.")
     return 0
 
 

@@ -24,6 +24,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """With `-m gpu`, don't even import the other tests: a bare GPU machine has no Ray."""
+    is_test = collection_path.name.startswith("test_") and collection_path.parent.name != "gpu"
+    return (config.option.markexpr == "gpu" and is_test and "mark.gpu" not in collection_path.read_text()) or None
+
+
 @pytest.fixture(scope="session")
 def minio():
     """One S3 server for all tests. Whoever stops or freezes it brings it back."""

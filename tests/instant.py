@@ -35,6 +35,10 @@ class InstantRunner:
         self.last, num_blocks = last, (kv_cache_bytes or 1 << 30) // 1024
         self.info = RunnerInfo(weight_bytes=0, num_blocks=num_blocks, block_bytes=1024, dtype="float32", exact=True)
 
+    def start(self, spans, rows):
+        output = self.run(spans, rows)
+        return lambda: output
+
     def run(self, spans, rows):
         if rows is None:
             rows = np.array([t for span in spans for t in span.tokens[span.start : span.stop]], "<i4")[:, None]
@@ -76,6 +80,8 @@ class InstantHandle:
             return getattr(self.stage, name, lambda: None)(*args)
 
         return call
+
+    async def start(self): ...
 
     def stop(self): ...
 

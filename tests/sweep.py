@@ -15,15 +15,15 @@ from transformers.models.auto import modeling_auto
 from rayresume.errors import ModelError
 from rayresume.model.loader.source import open_source
 from rayresume.model.split.architecture import build, quiet, trace_architecture
-from rayresume.model.verify.comparison import Comparison, compare, stock_logits
-from rayresume.model.verify.support import Method, Support, table
-from rayresume.worker.assembly import assemble
 from rayresume.model.split.parallel_plan import require_divisible
+from rayresume.model.verify.comparison import Comparison, compare, stock_logits
+from rayresume.model.verify.support import Support, table
+from rayresume.worker.assembly import assemble
 from tests.chain import free_rendezvous, stock_model
 from tests.tiny import tiny_config, tiny_model
 
 ROOT = Path(__file__).parents[1]
-TABLE, BLOCK_SIZE = ROOT / "rayresume/model/verify/architectures.tsv", ROOT / "docs/architectures.md"
+TABLE, PAGE = ROOT / "rayresume/model/verify/architectures.tsv", ROOT / "docs/architectures.md"
 CAUSAL = [(name, False) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SEQ2SEQ = [(name, True) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
 MULTIMODAL = sorted({(name, False) for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES} - {*CAUSAL})
@@ -64,12 +64,11 @@ def sweep_rank(rank, rendezvous, working):
         source = open_source(folder)
         architecture = trace_architecture(source.config())
         cuts = sorted({0, architecture.cuts[len(architecture.cuts) // 2] if support.splits else 0})
-        method = Method.PAGED if support.paged else support.general
         try:
             require_divisible(architecture, RANKS)
             with quiet():
                 trial = Comparison(stock_model(folder), architecture, source.tensors(), assemble)
-            trial.run(cuts, method, rank=rank, world_size=RANKS, rendezvous=rendezvous)
+            trial.run(cuts, support, rank=rank, world_size=RANKS, rendezvous=rendezvous)
             (folder / f"rank-{rank}").touch()
         except Exception as error:
             print(f"{architecture.model_type} on rank {rank}: {error!r:.200}", flush=True)
@@ -144,7 +143,7 @@ def main(model_types):
     results |= sweep(keys)
     with TABLE.open("w", newline="") as file:
         csv.writer(file, delimiter="\t", lineterminator="\n").writerows(render_table(results))
-    BLOCK_SIZE.write_text(render_page(results))
+    PAGE.write_text(render_page(results))
 
 
 if __name__ == "__main__":

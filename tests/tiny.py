@@ -31,6 +31,7 @@ REPRESENTATIVE = {
     "bloom": {},
     "mamba": {},
     "jamba": {},
+    "qwen3_5_text": {},
 }
 ENCODER_DECODERS = {"t5": {}, "bart": {}, "mbart": {}, "pegasus": {}}
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from rayresume.core.runner import Rows, Sample, SequenceInfo
+from rayresume.core.runner import Copies, Rows, Sample, SequenceInfo
 
 
 class RunRef(NamedTuple):
@@ -27,6 +27,7 @@ class Open(NamedTuple):
     tokens: list[int]
     blocks: list[int]
     origin: Origin | None  # None: not recorded
+    slot: int = 0
 
 
 class Extend(NamedTuple):
@@ -42,7 +43,7 @@ class Fork(NamedTuple):
     child: int
     parent: int
     length: int
-    copies: list[tuple[int, int]]  # (source, target) of each block that they don't share
+    copies: Copies
 
 
 class Free(NamedTuple):
@@ -123,3 +124,4 @@ class StageStatus(NamedTuple):
     tokens_computed: int = 0
     tokens_replayed: int = 0
     record_error: str | None = None
+    notes: tuple[str, ...] = ()  # the runner's, which may grow

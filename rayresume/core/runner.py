@@ -1,6 +1,6 @@
 """The contract between a stage and the model runner that holds its layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from operator import attrgetter
@@ -17,12 +17,12 @@ from rayresume.core.request import Score
 Rows = NDArray[np.uint8]
 
 
-# The options that have no say in a greedy choice. Any other must be at its default for a sequence to count as greedy.
+# The options that neither change the logits nor ask for scores. A plain sequence has all others at their defaults.
 _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "stop", "stop_token_sequences", "seed"}
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
-_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size"}
+_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
-_GREEDY = _choosing(Options())
+_PLAIN = _choosing(Options())
 
 
 class CacheKind(Enum):
@@ -46,10 +46,10 @@ class SequenceInfo:
     prefix: int = 0
     index: int = 0  # which of its request's sequences this is
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
-    greedy: bool = field(init=False)  # the next token is the largest logit's, and nothing else is wanted
+    plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "greedy", not self.raw and _choosing(self.options) == _GREEDY)
+        object.__setattr__(self, "plain", not self.raw and _choosing(self.options) == _PLAIN)
 
 
 @dataclass(slots=True)
@@ -64,6 +64,14 @@ class Span:
     samples: int = 0  # trailing positions to choose a next token at; all but the first of them hold drafts
     scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
     blocks: Sequence[int] = ()  # its block table, which holds at least `stop` positions
+    slot: int = 0  # of its recurrent state
+
+
+class Copies(NamedTuple):
+    """What a fork copies, each as (source, target)."""
+
+    blocks: list[tuple[int, int]]  # those that parent and child don't share
+    slots: tuple[int, int] = (0, 0)
 
 
 class Candidate(NamedTuple):
@@ -96,6 +104,7 @@ class WorkerConfig:
     layers: range  # an encoder's layers count before its decoder's
     device: str = "cpu"
     dtype: str = "auto"
+    exact: bool = True  # False allows kernels whose bits depend on the batch
     max_model_len: int = 2048
     max_sequences: int = 256
     max_batch_tokens: int = 512
@@ -112,13 +121,16 @@ class RunnerInfo:
     """What a worker found out by loading."""
 
     weight_bytes: int
-    num_blocks: int  # of KV cache; a sequence of n positions takes `blocks_for(n) + state_blocks`
+    num_blocks: int  # of KV cache
     block_bytes: int
     dtype: str  # of the arithmetic
     exact: bool  # logits are bit-identical whatever the batch, chunking, threads and split
     cache_kind: CacheKind = CacheKind.POSITIONS
-    state_blocks: int = 0
+    num_slots: int | None = None  # of recurrent state, if it keeps any. A sequence takes one.
+    slot_bytes: int = 0
     shares_blocks: bool = True  # its cache lies in the blocks, so that forks can share them
+    device: str = "CPU"  # or the kind of GPU. Exact bits hold on one kind.
+    is_async: bool = False  # `start` may return while the device is still at work
     notes: tuple[str, ...] = ()  # warnings for the user
 
 
@@ -132,18 +144,21 @@ class ModelRunner(Protocol):
     info: RunnerInfo
     progress: int  # grows with every layer run
 
-    def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
-        """Run one unpadded micro-batch: from tokens on the first stage, to one Sample a span on the last.
+    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+        """Start one unpadded micro-batch: from tokens on the first stage, to one Sample a span on the last.
 
-        `rows` may be read-only. Raises MemoryError where a smaller batch may succeed, or DeviceError.
-        After any error the stage frees the sequences that took part.
+        The result waits for the output, on any thread. `rows` may be read-only. Both calls raise MemoryError where a
+        smaller batch may succeed, or DeviceError. After any error the stage frees the sequences that took part.
         """
 
-    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None:
-        """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks."""
+    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
+        """Whether these spans may have -1 for a token that the step before is still choosing."""
+
+    def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
+        """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks and slots."""
 
     def free(self, key: int) -> None:
-        """Drop whatever is kept for a sequence outside the blocks."""
+        """Drop whatever is kept for a sequence outside the blocks and slots."""
 
     def agree(self, ready: bool) -> bool:
         """Whether every tensor-parallel rank is ready for this step. One that went on alone would hang."""

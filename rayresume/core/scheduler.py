@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from rayresume.core import recovery
 from rayresume.core.batch import Batch
-from rayresume.core.block_manager import BLOCK_SIZE, BlockManager
+from rayresume.core.block_manager import BLOCK_SIZE, NO_LIMIT, BlockManager
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Op, Open, Origin, StepOutput
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState, new_key
 from rayresume.core.runner import CacheKind, RunnerInfo, Sample
@@ -32,8 +32,8 @@ class Scheduler:
         self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
         self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
         self._cache_kinds: list[CacheKind] = []
-        self._num_sequences = self._num_slots = 0  # of the running requests
-        self._num_batches = self._block_bytes = 0
+        self._num_sequences = self._load = 0  # of the running requests
+        self._num_batches = self._block_bytes = self._slot_bytes = 0
         self._priority = 0  # of the latest request to start
         self._out_of_blocks = False  # a running request is waiting for one
         self._ops: list[Op] = []  # for the next batch
@@ -74,21 +74,21 @@ class Scheduler:
         if request.status is RequestStatus.RUNNING:
             self.running.remove(request)
             self._num_sequences -= request.width
-            self._num_slots -= self._slots(request)
+            self._load -= self._load_of(request)
         elif request.status is not RequestStatus.FINISHED and request in self.waiting:
             self.waiting.remove(request)
         request.status = status
         if status is RequestStatus.RUNNING:
             self.running.insert(0 if request is self.isolated else len(self.running), request)
             self._num_sequences += request.width
-            self._num_slots += self._slots(request)
+            self._load += self._load_of(request)
             self._priority = max(self._priority, request.priority)
         elif status is RequestStatus.PREEMPTED:
             self.waiting.appendleft(request)
             self._free(request.sequences)
 
-    def _slots(self, request: RequestState) -> int:
-        """Its share of `max_sequences`. A wide request needs one free slot to start, and never takes them all."""
+    def _load_of(self, request: RequestState) -> int:
+        """Its share of `max_sequences`. A wide request starts if there is any room, and never takes it all."""
         return min(request.width, max(1, self.max_sequences // 2))
 
     # The step
@@ -146,7 +146,7 @@ class Scheduler:
         while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
             request = self.isolated if self.isolated in self.waiting else self.waiting[0]
             assert request is not None
-            if request is not self.isolated and (self._num_slots >= self.max_sequences or self._out_of_blocks):
+            if request is not self.isolated and (self._load >= self.max_sequences or self._out_of_blocks):
                 break
             request.restart(share_prompt=self._rewinds)
             if self._reserve(request, preempt=request is self.isolated):
@@ -210,10 +210,11 @@ class Scheduler:
         if all(len(seq.tokens) <= BLOCK_SIZE * len(self.blocks.tables.get(seq.key, ())) for seq in live):
             return True
         longest = max(len(seq.tokens) for seq in live)
-        if self._blocks_alone(len(request.prompt), request.width, longest) > self.blocks.num_blocks:
+        if self.shortfall(len(request.prompt), request.width, longest + 1):
             self.set_aside(request, self.shortfall(len(request.prompt), request.width, request.max_length) or "")
             return False
-        while self._num_needed(live) > self.blocks.num_free:
+        num_new = sum(seq.key not in self.blocks.tables for seq in live)
+        while self._num_needed(live) > self.blocks.num_free or num_new > self.blocks.num_free_slots:
             if self._retained:
                 self.abort(self._retained[0])
             elif preempt and self.running and self.running[-1] is not request:
@@ -240,27 +241,22 @@ class Scheduler:
             total += self.blocks.num_needed(seq.key, len(seq.tokens), length if has_parent else 0)
         return total
 
-    def _blocks_alone(self, prompt_length: int, width: int, length: int) -> int:
-        """What `width` sequences of `length` positions take, if they share only their prompt."""
-        first, other = (self.blocks.num_needed(None, length, shared) for shared in (0, prompt_length - 1))
-        return first + (width - 1) * other
-
     def shortfall(self, prompt_length: int, width: int, max_length: int) -> str | None:
         """What a request lacks if it runs to its limit, even with the whole KV cache to itself."""
-        # The last new token is never run.
-        needed, size = (
-            self._blocks_alone(prompt_length, width, max(prompt_length, max_length - 1)),
-            self.blocks.num_blocks,
-        )
-        if needed <= size:
+        blocks, length = self.blocks, max(prompt_length, max_length - 1)  # the last new token is never run
+        needed = blocks.num_needed(None, length) + (width - 1) * blocks.num_needed(None, length, prompt_length - 1)
+        if needed <= blocks.num_blocks and width <= blocks.num_slots:
             return None
-        cure = f"kv_cache_bytes to {needed * self._block_bytes}"
-        cure += f" and max_live_requests to {width}" if width > self.max_sequences else ""
-        return (
-            f"The request needs a KV cache of up to {needed * BLOCK_SIZE:,} tokens ({needed * self._block_bytes:,} "
-            f"bytes on a stage), and there is room for {size * BLOCK_SIZE:,} ({size * self._block_bytes:,} bytes). "
-            f"Raise {cure}, or add stages."
+        kv_bytes, state_bytes = needed * self._block_bytes, width * self._slot_bytes
+        lack = (
+            f"a KV cache of up to {needed * BLOCK_SIZE:,} tokens ({kv_bytes:,} bytes on a stage), and there is room "
+            f"for {blocks.num_blocks * BLOCK_SIZE:,} ({blocks.num_blocks * self._block_bytes:,} bytes)"
         )
+        if needed <= blocks.num_blocks:
+            lack = f"recurrent state for {width} sequences, and the KV cache has room for {blocks.num_slots}"
+        cure = f"kv_cache_bytes to {2 * max(kv_bytes, state_bytes) if state_bytes else kv_bytes}"  # state takes half
+        cure += f" and max_live_requests to {width}" if width > self.max_sequences else ""
+        return f"The request needs {lack}. Raise {cure}, or add stages."
 
     def _extend_if_free(self, seq: SequenceState, length: int) -> bool:
         """Placeholders and drafts may turn out to be surplus, so they never preempt."""
@@ -271,7 +267,8 @@ class Scheduler:
         return True
 
     def _open(self, seq: SequenceState) -> Open:
-        return Open(seq.key, seq.context, list(seq.tokens), list(self.blocks.tables[seq.key]), seq.request.origin)
+        table, slot = self.blocks.tables[seq.key], self.blocks.slots[seq.key]
+        return Open(seq.key, seq.context, list(seq.tokens), list(table), seq.request.origin, slot)
 
     def _free(self, sequences: Sequence[SequenceState]) -> None:
         for seq in sequences:
@@ -298,10 +295,10 @@ class Scheduler:
         """Plan from how many positions of each listed sequence each stage says that it holds."""
         self._cache_kinds = [runner.cache_kind for runner in runners]
         self._block_bytes = max(runner.block_bytes for runner in runners)
-        size = min(runner.num_blocks for runner in runners)
-        self.blocks.state_blocks = max(-(-runner.state_blocks * size // runner.num_blocks) for runner in runners)
+        self._slot_bytes = max(runner.slot_bytes for runner in runners)
         self.blocks.sharing = self._rewinds and all(runner.shares_blocks for runner in runners)
-        outside = self.blocks.resize(size)  # a replacement may have less memory
+        sizes = min(runner.num_blocks for runner in runners), min(runner.num_slots or NO_LIMIT for runner in runners)
+        outside = self.blocks.resize(*sizes)  # a replacement may have less memory
         for request in self.running[::-1]:
             if self.blocks.num_free < 0 or any(seq.key in outside for seq in request.sequences):
                 self._set_status(request, RequestStatus.PREEMPTED)

@@ -15,6 +15,7 @@ from rayresume.core.runner import RunnerInfo
 from rayresume.core.scheduler import Scheduler
 from rayresume.core.stats import Metrics, Recovery, StageStats, Stats
 from rayresume.engine.supervisor import Fault, Supervisor
+from rayresume.errors import ResumableError
 from rayresume.executor.interface import AnswerRef, StageHandle, StageLostError
 from rayresume.journal.catalog import ActivationIndex
 
@@ -45,6 +46,7 @@ class Engine:
         self._faults: list[Fault] = []  # not yet recovered from
         self._backlog: tuple[int, int] | None = None  # of the recovery under way
         self._waiting_for: str | None = None
+        self._exact = True  # once lost, it stays lost
         self._largest_batch, self._good_steps = scheduler.max_batch_tokens, 0
 
     def add(
@@ -129,13 +131,24 @@ class Engine:
             self._waiting_for = "the journal's activation records"
             await best_effort(STORE_WITHIN, *(stage.flush() for stage in stages))
             await asyncio.gather(*(index.prepare(STORE_WITHIN) for index in list(self.activations.values())))
-        if not self.runners:
-            for note in dict.fromkeys(note for stage in stages for note in stage.info.notes):
-                log.warning("%s", note)
-        self.runners = [stage.info for stage in stages]
+        self._take_runners([stage.info for stage in stages])
         self.scheduler.end_recovery(self.runners, cached)
         self._backlog, self._waiting_for = self.scheduler.backlog(), None
         self.started.set()
+
+    def _take_runners(self, runners: Sequence[RunnerInfo]) -> None:
+        self.supervisor.warn_once(note for runner in runners for note in runner.notes)
+        if len(dtypes := {runner.dtype for runner in (*self.runners, *runners)}) > 1:  # a boundary would be misread
+            raise ResumableError(
+                f"The stages' GPUs default to {' and '.join(sorted(dtypes))}. Use one kind of GPU, or set dtype."
+            )
+        for index, (old, new) in enumerate(zip(self.runners, runners, strict=False)):
+            if self._exact and new.device != old.device:
+                log.warning(
+                    "Stage %d moved from %s to %s, so this run is no longer bit-exact.", index, old.device, new.device
+                )
+                self._exact = False
+        self.runners, self._exact = runners, self._exact and all(runner.exact for runner in runners)
 
     def is_catching_up(self) -> bool:
         return any(each.batch.catch_ups for each in self._in_flight.values()) or self.scheduler.is_catching_up()
@@ -197,7 +210,7 @@ class Engine:
             for layers, slot in zip(self.scheduler.layers, self.supervisor.slots, strict=True)
         ]
         return Stats(
-            exact=bool(self.runners) and all(runner.exact for runner in self.runners),
+            exact=bool(self.runners) and self._exact,
             spares_ready=self.supervisor.executor.spares_ready,
             recoveries=list(self.recoveries),
             stages=stages,

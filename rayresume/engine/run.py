@@ -217,7 +217,8 @@ class ActiveRun(RequestListener):
         if self._log.state.live:
             await self._activations.prepare(self._log.retry.seconds)
         identity: Mapping[str, object] = self._run.fields["identity"]
-        numerics = [[info.dtype, info.exact] for info in self._engine.runners[:1]]
+        runners = self._engine.runners
+        numerics = [[runners[0].dtype, runners[0].exact], *sorted({runner.device for runner in runners} - {"CPU"})]
         self._salt = digest([identity["model"], identity.get("adapters"), numerics])
         for request, tracked in self._tracker.by_state.items() if not self._closing else ():
             self._submit(tracked.admission.number, request)

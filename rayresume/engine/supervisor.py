@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
@@ -55,6 +56,7 @@ class Supervisor:
         self.stage_lost = asyncio.Event()  # a stage has been lost since the last `next_epoch`
         self._all_up = asyncio.Event()
         self._faults: list[Fault] = []
+        self._warned: set[str] = set()
 
     async def run(self) -> NoReturn:
         await race(*(self._keep(slot) for slot in self.slots))
@@ -104,6 +106,13 @@ class Supervisor:
                     "Stage %d can't record its output, so a fault would cost more. %s", slot.index, status.record_error
                 )
             slot.status = status
+            self.warn_once(status.notes)
+
+    def warn_once(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._warned:
+                self._warned.add(note)
+                log.warning("%s", note)
 
     async def _keep(self, slot: Slot) -> NoReturn:
         crashes = 0

@@ -175,6 +175,7 @@ class Driver:
             worker_config = WorkerConfig(
                 layers[stage],
                 dtype=settings.dtype,
+                exact=settings.exact,
                 max_model_len=processor.max_model_len,
                 max_sequences=settings.max_live_requests,
                 max_batch_tokens=settings.max_batch_tokens,

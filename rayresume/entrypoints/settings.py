@@ -24,6 +24,7 @@ class Settings(BaseModel):
     gpus_per_stage: Annotated[Real, Field(ge=0)] | None = None
     tensor_parallel: Positive = 1
     dtype: Dtype = "auto"
+    exact: bool = True
 
     max_model_len: Positive | None = None
     max_live_requests: Positive = 256
@@ -46,6 +47,9 @@ class Settings(BaseModel):
     def _check_gpus(self) -> "Settings":
         if (self.gpus_per_stage or 0) > self.tensor_parallel:
             reason = "a stage uses more than one GPU only through tensor_parallel"
+            raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
+        if self.tensor_parallel > 1 and 0 < (self.gpus_per_stage or 0) < self.tensor_parallel:
+            reason = f"tensor_parallel={self.tensor_parallel} needs a whole GPU for each rank"
             raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
         return self
 

@@ -1,6 +1,6 @@
 """Before a kernel is trusted, it is compared with plain torch on this very machine.
 
-Numba and Triton are imported on demand: a GPU stage has no use for the one, nor a CPU stage for the other.
+Numba is imported on demand, as a GPU stage has no use for it. `cuda/checks.py` has the GPU's checks.
 """
 
 import logging
@@ -12,6 +12,7 @@ import torch
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.rows import SILU
 
 logger = logging.getLogger("rayresume")
 
@@ -19,6 +20,7 @@ Attend = Callable[
     [torch.Tensor, torch.Tensor, AttentionMetadata, torch.Tensor, torch.Tensor, torch.Tensor, AttentionOptions],
     torch.Tensor,
 ]
+Allocate = Callable[[int, int, int, int, torch.dtype, torch.device], tuple[torch.Tensor, torch.Tensor]]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
@@ -37,46 +39,44 @@ def cpu_obstacle() -> str | None:
         if native.OBSTACLE:
             return native.OBSTACLE
         thread_pool.start_helpers()
-        cpu = torch.device("cpu")
-        if _linear_agrees() and _rows_agree() and attention_agrees(cpu_attention.attend, 2, 9, 20, torch.float32, cpu):
+        sizes = (2, 9, 20, torch.float32, torch.device("cpu"))
+        if _linear_agrees() and _rows_agree() and attention_agrees(cpu_attention.attend, reference.allocate, *sizes):
             return None
         return "they disagree with torch"
     except Exception as error:  # a compiler fails in many ways, and torch can serve instead
-        return _failure(error)
+        return describe_failure(error)
 
 
-@cache
-def cuda_obstacle(key_size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why the Triton kernel can't be used for heads of these sizes, or None once it has passed."""
-    try:
-        from rayresume.kernels.cuda import attention as cuda_attention
-
-        if attention_agrees(cuda_attention.attend, 2, key_size, value_size, dtype, device):
-            return None
-        return "it disagrees with torch"
-    except (torch.AcceleratorError, torch.OutOfMemoryError):
-        raise  # the device's fault, which torch could not serve around
-    except Exception as error:
-        return _failure(error)
-
-
-def _failure(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     logger.debug("A kernel failed to load", exc_info=error)
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def attention_agrees(
-    attend: Attend, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+    attend: Attend,
+    allocate: Allocate,
+    kv_heads: int,
+    key_size: int,
+    value_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> bool:
-    """On a prefill, a decode beside another prefill, and decodes alone; plainly and with every option."""
-    heads, tables = 3 * kv_heads, [[4, 0, 2], [1]]
+    """On a prefill, a decode beside another prefill, and decodes alone; plainly and with every option.
+
+    The last decodes are far enough on to be split over keys.
+    """
+    heads, tables = 3 * kv_heads, [[4, 0, 2, *range(5, 20)], [1]]
     sinks = noise(heads).to(device)
     for rule in (
         AttentionOptions(key_size**-0.5),
         AttentionOptions(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks),
     ):
-        ours, theirs = (reference.allocate(5, kv_heads, key_size, value_size, dtype, device) for _ in range(2))
-        for starts, stops in (([0], [40]), ([40, 0], [41, 3]), ([41, 3], [42, 4])):
+        ours, theirs = (
+            each(20, kv_heads, key_size, value_size, dtype, device) for each in (allocate, reference.allocate)
+        )
+        for seed, tensor in [*enumerate(ours), *enumerate(theirs)]:
+            tensor.copy_(noise(*tensor.shape, seed=seed))
+        for starts, stops in (([0], [40]), ([40, 0], [41, 3]), ([259, 3], [260, 4])):
             batch = AttentionMetadata(starts, stops, tables[: len(stops)], device)
             shapes = ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))
             q, k, v = (noise(batch.size, *shape, seed=i).to(device, dtype) for i, shape in enumerate(shapes))
@@ -109,7 +109,7 @@ def _rows_agree() -> bool:
     source, target = (x.data_ptr(), 4 * 38), (y.data_ptr(), 4 * 38)
     cpu_rows.normalize(source, target, 3, 1, 38, weight.data_ptr(), 0, 1e-5, False, 1)
     cpu_rows.rotate(target, 3, 1, 38, cos.data_ptr(), sin.data_ptr(), 38)
-    cpu_rows.activate(cpu_rows.SILU, target, source, target, 3, 38, 1)
+    cpu_rows.activate(SILU, target, source, target, 3, 38, 1)
     cpu_rows.add(target, source, target, 3, 38)
     normed = torch.rms_norm(x, (38,), weight, 1e-5)
     turned = normed * cos + torch.cat([-normed[:, 19:], normed[:, :19]], 1) * sin

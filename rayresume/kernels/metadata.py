@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.kernels.memory import to_device
 
 TILE = 32  # most queries that attend together
 
@@ -86,9 +87,15 @@ class AttentionMetadata:
         return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1]
 
     def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cpu":
-            return tensor
-        if self.device.type == "cuda" and torch.cuda.is_available():
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return to_device(torch.from_numpy(array), self.device)
+
+
+class DecodeMetadata(AttentionMetadata):
+    """For one position of each sequence, in buffers that stay where they are. Nothing is read on the host.
+
+    `tiles` is `[4, rows]`, and its first field names a row of `tables`.
+    """
+
+    def __init__(self, tiles: torch.Tensor, slots: torch.Tensor, tables: torch.Tensor) -> None:
+        self.device, self.size, self.longest_tile, self.blocks_needed = tiles.device, len(slots), 1, 0
+        vars(self).update(tiles=tiles, positions=tiles[2], slots=slots, tables=tables)

@@ -3,6 +3,7 @@
 import torch
 
 from rayresume.kernels import checks, reference
+from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
@@ -14,22 +15,25 @@ class KVPool:
         self, blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device | str
     ) -> None:
         device = torch.device(device)
-        self.keys, self.values = reference.allocate(blocks, kv_heads, key_size, value_size, dtype, device)
         self.exact = False  # a row's bits depend on neither its neighbours, the chunking nor the threads
         self.notes: tuple[str, ...] = ()  # warnings for the user
         self._sizes = blocks, kv_heads, key_size, value_size
         self._attend: checks.Attend = reference.attend
-        if device.type == "cpu" and dtype == torch.float32 and not checks.cpu_obstacle():
-            from rayresume.kernels.cpu import attention as cpu_attention
+        allocate = reference.allocate
+        if uses_triton(device.type):
+            from rayresume.kernels.cuda.checks import attention_obstacle
 
-            self._attend, self.exact = cpu_attention.attend, True
-        elif device.type == "cuda":
-            if obstacle := checks.cuda_obstacle(key_size, value_size, dtype, device):
-                self.notes = (f"Attention runs in plain torch, which is slower than the Triton kernel: {obstacle}.",)
+            if obstacle := attention_obstacle(key_size, value_size, dtype, device):
+                self.notes = (f"Attention runs in plain torch, which is slower and not bit-exact: {obstacle}.",)
             else:
                 from rayresume.kernels.cuda import attention as cuda_attention
 
-                self._attend = cuda_attention.attend
+                self._attend, allocate, self.exact = cuda_attention.attend, cuda_attention.allocate, True
+        elif device.type == "cpu" and dtype == torch.float32 and not checks.cpu_obstacle():
+            from rayresume.kernels.cpu import attention as cpu_attention
+
+            self._attend, self.exact = cpu_attention.attend, True
+        self.keys, self.values = allocate(blocks, kv_heads, key_size, value_size, dtype, device)
 
     def copy_block(self, source: int, target: int) -> None:
         self.keys[target] = self.keys[source]

@@ -1,7 +1,5 @@
 """Paged attention in plain torch, for any device. The other implementations are checked against it."""
 
-import math
-import mmap
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,6 +7,7 @@ import numpy as np
 import torch
 
 from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.kernels.memory import lazy_zeros
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
 
 GATHERED = 1 << 14  # positions copied out of the cache at a time, which bounds the scratch memory
@@ -38,15 +37,8 @@ def allocate(
     blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Keys and values. Keys lie with their positions side by side, so that a vector holds the scores for a block."""
-
-    def empty(*shape: int) -> torch.Tensor:
-        if device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device=device)
-        # Untouched blocks take no memory. The slack is for a kernel that reads a whole vector of a last row.
-        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize + 64, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(memory, dtype=dtype)[: math.prod(shape)].view(shape)
-
-    return empty(blocks, kv_heads, key_size, BLOCK_SIZE), empty(blocks, kv_heads, BLOCK_SIZE, value_size)
+    shapes = (blocks, kv_heads, key_size, BLOCK_SIZE), (blocks, kv_heads, BLOCK_SIZE, value_size)
+    return lazy_zeros(shapes[0], dtype, device), lazy_zeros(shapes[1], dtype, device)
 
 
 def attend(

@@ -3,6 +3,7 @@
 import torch
 
 from rayresume.kernels.checks import cpu_obstacle
+from rayresume.kernels.environment import uses_triton
 
 
 def set_threads(count: int) -> None:
@@ -13,5 +14,5 @@ def set_threads(count: int) -> None:
 
 def warm_up() -> None:
     """Load the kernels, or compile them if this machine never has."""
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() and not uses_triton("cpu"):
         cpu_obstacle()

@@ -39,6 +39,16 @@ def set_attention(model: nn.Module, name: str) -> None:
         config._attn_implementation = name
 
 
+def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    """What a fused experts module does between its two products."""
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def normalize_experts(experts: Any, outputs: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+    """And after them."""
+    return experts._apply_post_expert_norm(outputs, choices.flatten()) if experts.has_post_expert_norm else outputs
+
+
 def overflows_float16(model: Any) -> bool:
     """Whether transformers would keep some of its layers in float32 for that reason."""
     return bool(model._keep_in_fp32_modules)

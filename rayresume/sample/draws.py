@@ -11,9 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rayresume.core.options import Options
+from rayresume.kernels.cuda.checks import sampling_obstacle
+from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.memory import to_device
 from rayresume.sample.rules import Choice
 
 SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then the rest need no sorting
+UNIT = 2.0**40
 
 
 def splitmix64(seeds: NDArray[np.integer], numbers: NDArray[np.integer]) -> NDArray[np.integer]:
@@ -32,10 +37,40 @@ def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
     return ((bits >> 12) + 0.5) / 2**52
 
 
+def has_kernel(scores: Tensor) -> bool:
+    """Whether `choose` can be used, in place of `warp` and `draw`."""
+    return uses_triton(scores.device.type) and not sampling_obstacle(scores.device)
+
+
+def kernel_settings(choices: Sequence[Choice]) -> NDArray[np.float64]:
+    """For the GPU's sampling kernel: its `SETTINGS` by choice."""
+    options = [choice.options for choice in choices]
+    filters = [(_temperature(row) * row.do_sample, row.top_k, row.top_p, row.min_p) for row in options]
+    return np.ascontiguousarray(np.hstack([np.array(filters, np.float64), uniforms(choices, 1)]).T)
+
+
+def choose(scores: Tensor, choices: Sequence[Choice]) -> list[int]:
+    """A token for each row, or -1 where the best score is not finite."""
+    from rayresume.kernels.cuda.sampling import sample
+
+    return sample(scores, to_device(torch.from_numpy(kernel_settings(choices)), scores.device)).tolist()
+
+
+def log_softmax(scores: Tensor) -> Tensor:
+    if not uses_triton(scores.device.type):
+        return scores.log_softmax(1)
+    shifted = scores - scores.amax(1, keepdim=True)
+    return shifted - _total(shifted).log().float()
+
+
+def _temperature(options: Options) -> float:
+    return min(max(options.temperature, 1e-20), 1e20)
+
+
 def warp(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
     """Apply each row's temperature in place, and return the least score that its filters keep: `[rows, 1]`."""
     options, vocabulary = [choice.options for choice in choices], scores.shape[1]
-    scores /= scores.new_tensor([min(max(row.temperature, 1e-20), 1e20) for row in options])[:, None]
+    scores /= scores.new_tensor([_temperature(row) for row in options])[:, None]
     fewest = [min(row.continuations, vocabulary) if row.num_beams > 1 else 1 for row in options]
     most = [row.top_k if row.top_k < vocabulary else 0 for row in options]
     settings = [(least, k, row.top_p, row.min_p) for least, k, row in zip(fewest, most, options, strict=True)]
@@ -49,7 +84,7 @@ def warp(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
         mass = _mass(best)
         wanted = top_p * mass.gather(1, kth)
         if unbounded:
-            wanted = torch.where(k > 0, wanted, top_p / scores.softmax(1).amax(1, keepdim=True))
+            wanted = torch.where(k > 0, wanted, top_p / _likeliest(scores))
             if ((mass[:, -1:] < wanted) & (top_p < 1)).any():
                 best = _largest(scores, vocabulary)
                 mass = _mass(best)
@@ -98,4 +133,25 @@ def _largest(scores: Tensor, count: int) -> Tensor:
 
 def _mass(best: Tensor) -> Tensor:
     """Cumulative probabilities, in units of the likeliest token's."""
-    return (best - best[:, :1]).double().exp_().cumsum_(1)
+    shifted = best - best[:, :1]
+    return (
+        _units(shifted).cumsum(1).double() / UNIT
+        if uses_triton(best.device.type)
+        else shifted.double().exp_().cumsum_(1)
+    )
+
+
+def _likeliest(scores: Tensor) -> Tensor:
+    """The probability of each row's likeliest token."""
+    if uses_triton(scores.device.type):
+        return 1 / _total(scores - scores.amax(1, keepdim=True))
+    return scores.softmax(1).amax(1, keepdim=True)
+
+
+def _total(shifted: Tensor) -> Tensor:
+    return _units(shifted).sum(1, keepdim=True).double() / UNIT
+
+
+def _units(shifted: Tensor) -> Tensor:
+    """A GPU orders a sum by the batch's shape. Integers give the same sum in any order."""
+    return (shifted.exp() * UNIT).long()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rayresume.core.request import Score
 from rayresume.core.runner import Candidate, Sample, Span
-from rayresume.sample.draws import draw, gumbel_noise, warp
+from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
 from rayresume.sample.rules import LARGEST, Choice, apply_rules, meets_criteria
 
 NO_TOKEN = "No token can be chosen: the options rule out every token."
@@ -33,9 +33,11 @@ class _Query(NamedTuple):
 @torch.inference_mode()
 def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     """Answer each span. `logits` has the rows of each one's last `max(samples, scored)` positions, in order."""
-    if all(span.context.greedy and span.samples <= 1 and not span.scored for span in spans):
-        tokens = iter(_argmax(logits) if len(logits) else ())
-        return [_only(next(tokens)) if span.samples else Sample() for span in spans]
+    if all(span.context.plain and span.samples <= 1 and not span.scored for span in spans):
+        sampling = [span for span in spans if span.samples]
+        if has_kernel(logits) or not any(span.context.options.do_sample for span in sampling):
+            chosen = iter(plain_samples(_plain_tokens(logits, sampling)))
+            return [next(chosen) if span.samples else Sample() for span in spans]
     choices: list[list[Choice]] = []
     prompts: list[list[_Query]] = []
     raw: dict[int, Sample] = {}
@@ -71,8 +73,14 @@ def _argmax(scores: Tensor) -> list[int]:
     return torch.where(best.values.isfinite(), best.indices, -1).tolist()
 
 
-def _only(token: int) -> Sample:
-    return Sample([token]) if token >= 0 else Sample(error=NOT_FINITE)
+def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
+    if not spans:
+        return []
+    return choose(logits, [Choice(span, span.stop, 0) for span in spans]) if has_kernel(logits) else _argmax(logits)
+
+
+def plain_samples(tokens: Sequence[int]) -> list[Sample]:
+    return [Sample([token]) if token >= 0 else Sample(error=NOT_FINITE) for token in tokens]
 
 
 def _is_beam(choices: Sequence[Choice]) -> bool:
@@ -91,7 +99,7 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
         _, candidates = method(group[0])
         scores = _copy_rows(logits, [choice.row for choice in group])
         if candidates:
-            scores = scores.log_softmax(1)
+            scores = log_softmax(scores)
         apply_rules(scores, group)
         usable = scores.amax(1).isfinite()
         found = _candidates(scores, group, candidates) if candidates else _tokens(scores, group)
@@ -103,7 +111,10 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
 
 
 def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
-    tokens = draw(scores, warp(scores, choices), choices) if choices[0].options.do_sample else _argmax(scores)
+    if has_kernel(scores):
+        tokens = choose(scores, choices)
+    else:
+        tokens = draw(scores, warp(scores, choices), choices) if choices[0].options.do_sample else _argmax(scores)
     return [[Candidate(token, 0.0, 0.0, None)] if 0 <= token < scores.shape[1] else [] for token in tokens]
 
 
@@ -167,7 +178,7 @@ def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Sco
         logits, [query for each in queries for query in each], lambda q: (len(q.tokens), q.top, q.raw)
     ):
         rows = _copy_rows(logits, [query.row for query in group])
-        logprobs = rows.log_softmax(1).clamp_(min=-LARGEST)  # JSON has no infinity
+        logprobs = log_softmax(rows).clamp_(min=-LARGEST)  # JSON has no infinity
         values = logprobs.gather(1, torch.tensor([query.tokens for query in group], device=rows.device)).tolist()
         top_values, top_tokens = (part.tolist() for part in logprobs.topk(min(group[0].top, rows.shape[1])))
         raw = rows.cpu().numpy().astype("<f4", copy=False) if group[0].raw else None

@@ -7,8 +7,10 @@ import torch
 
 from rayresume.core.runner import WorkerConfig
 from rayresume.errors import ModelError, UsageError
+from rayresume.kernels.environment import uses_triton
 from rayresume.model.fusion.optimize import Optimized, optimize
 from rayresume.model.loader.layers import load_layers
+from rayresume.model.loader.quantized import widening_notes
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.transformers_private import overflows_float16
@@ -27,44 +29,56 @@ def assemble(
     architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig, support: Support
 ) -> BaseRunner:
     loaded = _load(architecture, tensors, worker_config)
-    notes = []
     with quiet():
+        why_not = None
         if support.paged:
             try:
-                return PagedRunner(loaded, support.exact)
+                return PagedRunner(loaded, support)
             except NotPageableError as error:
                 if support.general is None:
                     raise ModelError(f"The model can't use paged attention, because {error}.") from error
-                notes.append(f"This model runs one sequence at a time, because {error}.")
+                why_not = str(error)
         assert support.general
-        return CacheRunner(loaded, support.general, notes)
+        return CacheRunner(loaded, support.general, why_not)
 
 
 def _arithmetic(architecture: Architecture, worker_config: WorkerConfig) -> torch.dtype:
     if worker_config.dtype not in ("auto", *DTYPES):
         raise UsageError(f"dtype must be 'auto' or one of {', '.join(DTYPES)}, not {worker_config.dtype!r}.")
-    on_cpu = torch.device(worker_config.device).type == "cpu"
-    dtype = DTYPES.get(worker_config.dtype) or (None if on_cpu else architecture.dtype) or torch.float32
-    if dtype == torch.float16 and architecture.encoder and overflows_float16(architecture.model):
+    device, overflows = (
+        torch.device(worker_config.device),
+        architecture.encoder and overflows_float16(architecture.model),
+    )
+    dtype = DTYPES.get(worker_config.dtype) or (torch.float32 if device.type == "cpu" else architecture.gpu_dtype)
+    if worker_config.dtype == "auto" and dtype == torch.bfloat16 and _lacks_bfloat16(device):
+        dtype = torch.float32 if overflows else torch.float16
+    if dtype == torch.float16 and overflows:
         raise UsageError(f"The hidden states of {architecture.model_type!r} overflow float16. Use bfloat16 or float32.")
     return dtype
 
 
+def _lacks_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig) -> LoadedStage:
     device, dtype = torch.device(worker_config.device), _arithmetic(architecture, worker_config)
+    others_bytes = 0
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)  # Triton and NCCL use the current one
+        others_bytes = torch.cuda.memory_allocated(device)
     if worker_config.world_size > 1:
         tensor_parallel.join(worker_config)
     options = {}
     if getattr(architecture.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
-    optimizable = worker_config.world_size == 1 and (device.type != "cpu" or dtype == torch.float32)
-    narrow = optimizable and device.type == "cpu" and not architecture.quantization
+    packs = device.type == "cpu" and not uses_triton("cpu")
+    optimizable = worker_config.world_size == 1 and (not packs or dtype == torch.float32)
+    narrow = optimizable and packs and not architecture.quantization
     model = load_layers(
         architecture, worker_config.layers, tensors, dtype, device, narrow, worker_config.world_size, **options
     )
-    optimizable &= not getattr(model, "is_quantized", False)  # it isn't, if it was dequantized for this device
+    optimizable &= not getattr(model, "is_quantized", False)  # it isn't, if it was widened
     tensor_parallel.least(0, worker_config)  # no collective starts before every rank has its weights
     adapters = Adapters(model, worker_config) if worker_config.adapters else None
     if device.type == "cuda":
@@ -74,8 +88,8 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
 
     def optimize_once(probe: Callable[[], None] | None) -> Optimized:
         if not optimized:
-            keep = adapters.names if adapters else ()
-            optimized.append(optimize(model, device, keep=keep, probe=probe) if optimizable else Optimized(exact=False))
+            arguments = (model, device, adapters.names if adapters else (), probe, dtype, worker_config.exact)
+            optimized.append(optimize(*arguments) if optimizable else Optimized(exact=False))
         return optimized[0]
 
     parts = {
@@ -86,6 +100,7 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
         if own
     }
     encoder = parts.get(architecture.encoder.path) if architecture.encoder else None
+    decoder, notes = parts.get(architecture.decoder.path), widening_notes(architecture, dtype)
     return LoadedStage(
-        model, worker_config, dtype, encoder, parts.get(architecture.decoder.path), Rope(model), optimize_once, adapters
+        model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, adapters, others_bytes, notes
     )

@@ -1,4 +1,6 @@
-"""How many blocks of KV cache a stage may have."""
+"""How many blocks of KV cache, and how many slots of recurrent state, a stage may have."""
+
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -9,26 +11,40 @@ from rayresume.errors import UsageError
 from rayresume.worker.tensor_parallel import least
 
 HOST_SHARE = 0.2  # of the available memory: a machine often holds several stages, and other programs
-SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: attention's scratch, sampling, fragmentation
+SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: graphs, attention's scratch, sampling, fragmentation
+FEWEST_SLOTS = 256  # where memory allows, since one request may have more sequences than `max_sequences`
 
 
-def block_budget(worker_config: WorkerConfig, block_bytes: int, state_blocks: int = 0, stacks: int = 1) -> int:
-    """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations."""
-    budget = worker_config.kv_cache_bytes
+class Budget(NamedTuple):
+    num_blocks: int
+    num_slots: int | None  # None with no recurrent state
+
+
+def cache_budget(
+    config: WorkerConfig, block_bytes: int, slot_bytes: int = 0, stacks: int = 1, others: int = 0
+) -> Budget:
+    """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations.
+
+    Recurrent state takes at most half. `others` is the GPU memory that earlier stages of this process hold.
+    """
+    budget = config.kv_cache_bytes
     if budget is None:
-        budget = _free_bytes(torch.device(worker_config.device), worker_config.device_share)
-    most = worker_config.max_sequences * (blocks_for(stacks * worker_config.max_model_len) + state_blocks)
-    num_blocks = least(min(budget // block_bytes, most) if block_bytes else most, worker_config)
-    if num_blocks <= state_blocks:
-        layers = worker_config.layers
+        budget = _free_bytes(torch.device(config.device), config.device_share, others)
+    num_slots = 0
+    if slot_bytes:
+        room = max(1, budget // (2 if block_bytes else 1) // slot_bytes)
+        num_slots = least(min(room, max(config.max_sequences, FEWEST_SLOTS)), config)
+    left, most = budget - num_slots * slot_bytes, config.max_sequences * blocks_for(stacks * config.max_model_len)
+    num_blocks = least(min(left // block_bytes, most) if block_bytes else most * (left >= 0), config)
+    if num_blocks < 1:
         raise UsageError(
-            f"Layers {layers.start}..{layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
-            f"the shortest sequence takes {block_bytes * (1 + state_blocks):,}. Raise kv_cache_bytes or add stages."
+            f"Layers {config.layers.start}..{config.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
+            f"the shortest sequence takes {block_bytes + slot_bytes:,}. Raise kv_cache_bytes or add stages."
         )
-    return num_blocks
+    return Budget(num_blocks, num_slots or None)
 
 
-def _free_bytes(device: torch.device, share: float) -> int:
+def _free_bytes(device: torch.device, share: float, others: int) -> int:
     if device.type != "cuda":
         return int(psutil.virtual_memory().available * HOST_SHARE * share)
     held = torch.cuda.memory_allocated(device)
@@ -36,4 +52,4 @@ def _free_bytes(device: torch.device, share: float) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # Workers that share a GPU start in any order, so each keeps to its share of the whole.
-    return int(min(free, total * share * 0.95 - held) - 2 * activations - SCRATCH * share)
+    return int(min(free, total * share * 0.95 - (held - others)) - 2 * activations - SCRATCH * share)

@@ -1,10 +1,9 @@
 """The cache runner: one sequence at a time, each with the transformers cache that its model makes for it.
 
-It counts its memory in blocks like any runner, but keeps nothing in them.
+It counts its memory in blocks and slots like any runner, but keeps nothing in them.
 """
 
 import copy
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,15 +14,14 @@ from torch import Tensor
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
-from rayresume.core.runner import CacheKind, Span
+from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.runner import CacheKind, Copies, Span
 from rayresume.errors import ModelError
 from rayresume.model.verify.support import Method
 from rayresume.worker import hf_cache
-from rayresume.worker.budget import block_budget
+from rayresume.worker.budget import cache_budget
 from rayresume.worker.runner import PROBE, BaseRunner, LoadedStage
 
-CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 NOTES = {
     Method.STEPWISE: "This architecture continues a prompt one token at a time, so prompts beyond one chunk are slow.",
     Method.RECOMPUTE: "This architecture has no cache that a stage can keep, so each token runs the whole sequence.",
@@ -39,13 +37,12 @@ class _Cached:
 
 
 class CacheRunner(BaseRunner):
-    def __init__(self, loaded: LoadedStage, method: Method, notes: Sequence[str] = ()) -> None:
+    def __init__(self, loaded: LoadedStage, method: Method, why_not_paged: str | None = None) -> None:
         super().__init__(loaded)
-        self._method = method
+        self._method, self.why_not_paged = method, why_not_paged
+        notes = [f"This model runs one sequence at a time, because {why_not_paged}."] if why_not_paged else []
         self._cached: dict[int, _Cached] = {}
         self._seq2seq = self.model.config.is_encoder_decoder
-        arguments = inspect.signature(self.model.forward).parameters
-        self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
         self._rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._croppable = True
 
@@ -53,11 +50,10 @@ class CacheRunner(BaseRunner):
         for layer in (layer for part in self.parts for layer in part.modules):
             layer.register_forward_hook(self._count)
         position, state = self._measure()
-        # A state alone would make a block empty; a sequence of the greatest length then counts twice.
-        block_bytes = max(position * BLOCK_SIZE, -(-state // blocks_for(loaded.worker_config.max_model_len)))
-        state_blocks = -(-state // block_bytes) if block_bytes else 0
+        block_bytes, stacks = position * BLOCK_SIZE, 1 + self._seq2seq
+        num_blocks, num_slots = cache_budget(loaded.worker_config, block_bytes, state, stacks, loaded.others_bytes)
         self.info = self.describe(
-            num_blocks=block_budget(loaded.worker_config, block_bytes, state_blocks, stacks=1 + self._seq2seq),
+            num_blocks=num_blocks,
             block_bytes=block_bytes,
             exact=False,
             cache_kind=CacheKind.NOTHING
@@ -65,7 +61,8 @@ class CacheRunner(BaseRunner):
             else CacheKind.POSITIONS
             if self._croppable
             else CacheKind.STATE,
-            state_blocks=state_blocks,
+            num_slots=num_slots,
+            slot_bytes=state,
             shares_blocks=False,
             notes=[*notes, *filter(None, [NOTES.get(method)])],
         )
@@ -76,7 +73,7 @@ class CacheRunner(BaseRunner):
         run = self._translate if self._seq2seq else self._continue
         return self._join([run(span, rows) for span, rows in zip(spans, inputs, strict=True)])
 
-    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]] = ()) -> None:
+    def fork(self, child: int, parent: int, length: int, copies: Copies | None = None) -> None:
         if self.loaded.decoder and length:
             with torch.inference_mode():
                 cached = self._cached[parent]
@@ -119,7 +116,7 @@ class CacheRunner(BaseRunner):
     def _decode_span(self, cached: _Cached, span: Span, hidden: Tensor | None) -> Tensor:
         part = self.parts[-1]
         ids = self.token_ids([span])
-        inputs: dict[str, Any] = {self._cache_argument: cached.cache, "use_cache": True}
+        inputs: dict[str, Any] = {self.cache_argument: cached.cache, "use_cache": True}
         if cached.encoded is None:
             past = span.start
             inputs["input_ids"] = ids

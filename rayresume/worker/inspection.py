@@ -1,11 +1,10 @@
 """Whether a model can be run, on which runner, and how large it is. All from its config alone."""
 
-from transformers.quantizers import AutoHfQuantizer
-
 from rayresume.core.shape import ModelShape
 from rayresume.errors import ModelError
+from rayresume.model.loader.quantized import require_loadable
 from rayresume.model.loader.source import ModelSource
-from rayresume.model.split.architecture import Architecture, quiet, trace_architecture
+from rayresume.model.split.architecture import Architecture, trace_architecture
 from rayresume.model.split.parallel_plan import require_divisible
 from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.comparison import check_tiny_copy
@@ -41,10 +40,7 @@ def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
     if not (support.paged or support.general):
         raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
     architecture = trace_architecture(config, source.trust_remote_code)
-    with quiet():  # transformers would only warn, and read the quantized values as weights
-        if architecture.quantization and not AutoHfQuantizer.supports_quant_method(architecture.quantization):
-            method = architecture.quantization.get("quant_method")
-            raise ModelError(f"{source.name} is quantized with {method!r}, which transformers can't load.")
+    require_loadable(architecture, source.name)
     return architecture, support
 
 

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rayresume.kernels.cuda.checks import layer_obstacle
+from rayresume.kernels.environment import uses_triton
+
 
 class _PerHead(nn.Module):
     """A matrix for each head, from `[heads, outputs, inputs]`."""
@@ -17,16 +20,21 @@ class _PerHead(nn.Module):
     def __init__(self, matrices: Tensor) -> None:
         super().__init__()
         self.heads = nn.ModuleList()
-        if not matrices.is_cpu:
-            self.matrices = nn.Buffer(matrices.mT.contiguous())
+        self._is_grouped = uses_triton(matrices.device.type) and not layer_obstacle(matrices.dtype, matrices.device)
+        if self._is_grouped or not matrices.is_cpu:
+            self.matrices = nn.Buffer(matrices.contiguous())
             return
         for matrix in matrices:  # as plain layers, which the kernels make bit-exact
             self.heads.append(nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta"))
             self.heads[-1].weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format), False)
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self._is_grouped:
+            from rayresume.kernels.cuda.linear import linear_per_head
+
+            return linear_per_head(rows, self.matrices)
         if not self.heads:
-            return (rows.transpose(0, 1) @ self.matrices).transpose(0, 1)
+            return (rows.transpose(0, 1) @ self.matrices.mT).transpose(0, 1)
         return torch.stack([head(each) for head, each in zip(self.heads, rows.unbind(1), strict=True)], 1)
 
 

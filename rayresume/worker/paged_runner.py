@@ -1,192 +1,206 @@
-"""The paged runner: all of a micro-batch in one forward, with a paged KV cache behind the attention function."""
+"""The paged runner: all of a micro-batch in one forward, over pools of KV blocks and of recurrent state."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, LinearAttentionLayer
 
 from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.runner import Span
+from rayresume.core.runner import CacheKind, Copies, Rows, Sample, Span
+from rayresume.kernels.checks import noise
+from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.memory import to_host
 from rayresume.kernels.metadata import AttentionMetadata
-from rayresume.kernels.paged import KVPool
-from rayresume.model.transformers_private import attention_of, set_attention
-from rayresume.model.verify.support import NotPageableError
-from rayresume.worker.budget import block_budget
-from rayresume.worker.latent import Latent, compress, expand
-from rayresume.worker.runner import BaseRunner, LoadedStage
+from rayresume.model.verify.support import Method, NotPageableError, Support
+from rayresume.sample.sampler import plain_samples, sample
+from rayresume.worker import invariance
+from rayresume.worker.budget import cache_budget
+from rayresume.worker.paged_attention import PagedAttention
+from rayresume.worker.recurrent import RecurrentStates, SpanGroup
+from rayresume.worker.runner import BaseRunner, LoadedStage, device_errors
 
-ATTENTION = "rayresume"
-KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
-# Arguments of an attention function that change nothing, or that the mask has already told us.
-IDLE = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
-IDLE |= {"return_dict", "sliding_window", "is_causal", "logits_to_keep", "deterministic", "position_embeddings"}
+if TYPE_CHECKING:
+    from rayresume.worker.decode import Decoded, DecodeGraphs
 
-_running: ContextVar["PagedRunner"] = ContextVar("running")
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """What the model asked for when it made a mask. It is no tensor, so a model that computes with it fails."""
-
-    window: int | None = None
-    chunk: int | None = None
-
-    def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
-        if not all(each in (slice(None), slice(0, None)) for each in index):
-            raise NotPageableError("it slices its mask")
-        return self
-
-
-@dataclass(frozen=True)
-class _Site:
-    """One call of the attention function in a forward. Most layers make one."""
-
-    mask: _Mask
-    heads: int
-    key_size: int
-    value_size: int
-    latent: Latent | None
+ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
+RECURRENT = {name for name, kind in DYNAMIC_LAYER_TYPE_MAPPING.items() if issubclass(kind, LinearAttentionLayer)}
+STATELESS = {"dummy", "mlp", "moe"}
+TRACED_ROWS = 3
 
 
 class PagedRunner(BaseRunner):
-    def __init__(self, loaded: LoadedStage, exact: bool) -> None:
+    def __init__(self, loaded: LoadedStage, support: Support) -> None:
+        """Raises NotPageableError, and then leaves the model as it was."""
         super().__init__(loaded)
-        self._sites: list[_Site] = []
-        self._pools: list[KVPool] = []
-        self._probing = True
-        self._calls = 0
-        self._discover()
+        config, text = loaded.worker_config, self.model.config.get_text_config(decoder=True)
+        kinds = set(getattr(text, "layer_types", None) or ())
+        if other := kinds - ATTENDING - RECURRENT - STATELESS:
+            raise NotPageableError(f"it has layers of the kind {min(other)}")
+        keep = loaded.adapters.names if loaded.adapters else ()
+        self._attention = PagedAttention(self.model, keep, loaded.dtype, self.device, self._count_progress)
+        self._states = RecurrentStates(text, self.device, stepwise=support.general is Method.STEPWISE)
+        self._graphs: DecodeGraphs | None = None
+        self._tokens_on_device = False  # a graph chose those of the last step
+        self._model_cache: Any = None
+        self._discover(is_hybrid=bool(kinds & RECURRENT))
 
-        values = sum(site.heads * (site.key_size + site.value_size) for site in self._sites)
-        block_bytes = values * BLOCK_SIZE * loaded.dtype.itemsize
-        count = block_budget(loaded.worker_config, block_bytes)
-        self._pools = [KVPool(count, s.heads, s.key_size, s.value_size, loaded.dtype, self.device) for s in self._sites]
-        self._probing = False
+        if self.device.type == "cuda":
+            self.probe(0, self.probe_size, scored=self.probe_size)
+        block_bytes, slot_bytes = self._attention.block_bytes, self._states.slot_bytes
+        num_blocks, num_slots = cache_budget(config, block_bytes, slot_bytes, others=loaded.others_bytes)
+        self._attention.allocate(num_blocks + 1)  # the last is for a graph's padding
+        self._states.allocate((num_slots or 0) + 1)
+        exact = support.exact and loaded.optimize(None).exact and all(pool.exact for pool in self._attention.pools)
         self.info = self.describe(
-            num_blocks=count,
+            num_blocks=num_blocks,
             block_bytes=block_bytes,
-            exact=exact and loaded.optimize(None).exact and all(pool.exact for pool in self._pools),
-            notes=[note for pool in self._pools for note in pool.notes],
+            num_slots=num_slots,
+            slot_bytes=slot_bytes,
+            cache_kind=CacheKind.STATE if slot_bytes else CacheKind.POSITIONS,
+            exact=exact,
+            notes=[note for pool in self._attention.pools for note in pool.notes],
         )
+        if uses_triton(self.device.type):
+            self._check_invariance()
+            self._enable_graphs()
+
+    # The step
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
-        tables = [span.blocks for span in spans]
-        self._batch = AttentionMetadata(
-            [span.start for span in spans], [span.stop for span in spans], tables, self.device
-        )
-        self._calls = 0
-        ids = self.token_ids(spans)
-        # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
-        inputs = {"position_ids": self._batch.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
-        previous = _running.set(self)
-        try:
-            return self.through(self.parts[0], spans, hidden, input_ids=ids, use_cache=False, **inputs)
-        finally:
-            _running.reset(previous)
+        starts, stops = [span.start for span in spans], [span.stop for span in spans]
+        batch = AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device)
+        self._states.groups = self._states.group(spans)
+        return self._through(spans, self.token_ids(spans), hidden, batch)
 
-    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None:
-        for pool in self._pools:
-            for source, target in copies:
-                pool.copy_block(source, target)
+    def decode(self, ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata, state_slots: Tensor) -> Tensor:
+        """`step` for a graph, which must read nothing from the host."""
+        self._states.groups = [SpanGroup(state_slots, 1, fresh=False)]
+        return self._through([], ids, hidden, batch)
+
+    def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata) -> Tensor:
+        # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
+        inputs = {"position_ids": batch.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        if self._model_cache is not None:
+            inputs[self.cache_argument] = self._model_cache
+        self.progress += bool(self._states.groups)
+        with self._attention.over(batch):
+            return self.through(self.parts[0], spans, hidden, input_ids=ids, use_cache=False, **inputs)
+
+    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+        self._tokens_on_device = False
+        if not (self._graphs and self._graphs.takes(spans)):
+            return super().start(spans, rows)
+        with device_errors(self.loaded.worker_config), torch.inference_mode():
+            if (decoded := self._replay(self._graphs, spans, rows)) is None:
+                return super().start(spans, rows)
+            if decoded.tokens is None:
+                return self.fetch_rows(decoded.output)
+            if all(span.context.plain for span in spans):
+                self._tokens_on_device = True
+                return self.later(to_host(decoded.tokens), lambda tokens: plain_samples(tokens.tolist()))
+            samples = sample(spans, decoded.output)
+            return lambda: samples
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
+    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
+        graphs = self._graphs if self._tokens_on_device else None
+        return bool(graphs and graphs.takes(spans) and graphs.has(len(spans))) and all(s.context.plain for s in spans)
+
+    def _replay(self, graphs: "DecodeGraphs", spans: Sequence[Span], rows: Rows | None) -> "Decoded | None":
+        from rayresume.worker.decode import GraphError
+
+        self.progress += 1
+        try:
+            return graphs.run(spans, self.hidden_of(rows))
+        except GraphError as error:
+            self._without_graphs(str(error))
+            return None
+
+    def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
+        with torch.inference_mode():
+            for pool in self._attention.pools:
+                for source, target in copies.blocks:
+                    pool.copy_block(source, target)
+            self._states.copy(*copies.slots)
 
     def free(self, key: int) -> None:
-        """It keeps nothing outside the blocks."""
+        if self._graphs:
+            self._graphs.tables.free(key)
 
-    def _discover(self) -> None:
-        """Find the attention calls, or leave the model as it was and raise UnpackableError."""
-        config, layers = self.model.config.get_text_config(decoder=True), self.parts[0].modules
-        if other := set(getattr(config, "layer_types", None) or ()) - KINDS:
-            raise NotPageableError(f"it has layers of the kind {min(other)}")
-        if any(isinstance(module, nn.Conv1d) for layer in layers for module in layer.modules()):
-            raise NotPageableError("it convolves over positions")
-        stock = attention_of(config)
-        set_attention(self.model, ATTENTION)
-        compress(self.model, self.loaded.adapters.names if self.loaded.adapters else (), self.loaded.dtype, self.device)
-        outcomes: list[list[_Site] | Exception] = []
+    def preserved(self, state_slots: Tensor) -> Any:
+        return self._states.preserved(state_slots)
 
-        def probe() -> None:
+    def _count_progress(self) -> None:
+        self.progress += 1
+
+    # Starting up
+
+    def _discover(self, is_hybrid: bool) -> None:
+        """Find the attention calls and the recurrent modules, and fuse what can be."""
+        failures: list[Exception] = []
+
+        def probe(cache: Any = None) -> None:
+            self._model_cache = cache
             try:
-                self.probe(0, self.probe_size, scored=self.probe_size)
-                outcomes.append(list(self._sites) or NotPageableError("its attention is its own"))
+                self.probe(0, min(TRACED_ROWS, self.probe_size), scored=min(TRACED_ROWS, self.probe_size))
             except (NotPageableError, TypeError, AttributeError, LookupError, ValueError) as error:
-                outcomes.append(error)  # the fusion still has to finish
+                failures.append(error)  # the fusion still has to finish
+            finally:
+                self._model_cache = None
 
-        self.loaded.optimize(probe)
-        if not outcomes:
+        if is_hybrid:
+            try:
+                self._states.discover(self.parts[0].modules, probe)
+            except NotPageableError as error:
+                failures.append(error)
+        elif any(isinstance(module, torch.nn.Conv1d) for layer in self.parts[0].modules for module in layer.modules()):
+            failures.append(NotPageableError("it convolves over positions"))
+        if not failures:
+            self.loaded.optimize(probe)
             probe()
-        if isinstance(outcomes[0], Exception):
-            set_attention(self.model, stock)
-            expand(self.model)
-            raise NotPageableError(str(outcomes[0])) from outcomes[0]
-        self._sites = outcomes[0]
-        for module in self.model.modules():
-            if vars(module).get("attn_temperature_tuning"):
-                module.register_forward_pre_hook(_QueryPositions().as_cache, with_kwargs=True)
+        if not (failures or is_hybrid or self._attention.sites):
+            failures.append(NotPageableError("its attention is its own"))
+        if failures:
+            self._states.undo()
+            self._attention.undo()
+            raise NotPageableError(str(failures[0])) from failures[0]
 
-    def _record(self, module: nn.Module, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> _Site:
-        if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
-            raise NotPageableError(f"its attention takes {unknown[0]}")
-        if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self._batch.size:
-            raise NotPageableError("its attention has a mask or keys of its own")
-        self._sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3], getattr(module, "latent", None)))
-        return self._sites[-1]
+    @torch.inference_mode()
+    def _check_invariance(self) -> None:
+        if not self.info.exact:
+            return
+        length = min(invariance.LENGTH, self.loaded.worker_config.max_model_len, self.info.num_blocks * BLOCK_SIZE)
+        hidden = noise(length, self.width).to(self.device, self.loaded.dtype)
 
+        def step(spans: Sequence[Span], rows: slice) -> Tensor:
+            return self.step(spans, None if self.first else hidden[rows].clone())
 
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any = None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """From `[1, heads, rows, size]` to `[1, rows, heads, size]`."""
-    self = _running.get()
-    q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    site = self._record(module, key, value, attention_mask, others) if self._probing else self._sites[self._calls]
-    if site.latent:
-        q = site.latent.queries(q)
-    if self._probing:
-        out = q.new_zeros(*q.shape[:2], site.value_size)
-    else:
-        pool, window, chunk = self._pools[self._calls], site.mask.window, site.mask.chunk
-        out = pool.attend(self._batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
-    self._calls += 1
-    self.progress += 1
-    return (site.latent.outputs(out) if site.latent else out)[None], None
+        if not invariance.is_invariant(step, length, self.model.config.get_text_config(decoder=True).vocab_size):
+            note = f"This run is not bit-exact: on this {self.info.device}, a row's bits depend on its batch."
+            self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
 
+    def _enable_graphs(self) -> None:
+        from rayresume.kernels.cuda.checks import sampling_obstacle
 
-def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> _Mask | None:
-    """The masks are the truth about windows: not every model tells its attention function."""
-    if not _running.get()._probing:
-        return None
-    if mask_function(*torch.tensor([0, 0, 0, 1])):  # batch, head, query, key
-        raise NotPageableError("its attention is not causal")
-    chunked = local_size == getattr(config, "attention_chunk_size", None)
-    return _Mask(chunk=local_size) if chunked else _Mask(window=local_size)
+        if self.loaded.worker_config.world_size > 1:
+            return  # its ranks would have to capture and replay in step
+        self.info = replace(self.info, is_async=True)
+        if obstacle := sampling_obstacle(self.device) if self.last else None:
+            note = f"Sampling runs in plain torch, which is slower and not bit-exact: {obstacle}."
+            self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
+        elif self.loaded.rope.varies:
+            self._without_graphs("the model's rotary frequencies depend on each sequence's length")
+        elif all(pool.exact for pool in self._attention.pools):  # else the attention has already warned
+            from rayresume.worker.decode import DecodeGraphs
 
+            self._graphs = DecodeGraphs(self, self.loaded.worker_config)
 
-class _QueryPositions:
-    """Llama 4 scales its queries by `arange(rows)` plus its cache's length. This makes the sum their positions."""
-
-    def get_seq_length(self, layer: int) -> Tensor:
-        batch = _running.get()._batch
-        return batch.positions - torch.arange(batch.size, device=batch.device)
-
-    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return key, value
-
-    def as_cache(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {"cache": self}
-
-
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, _mask)
+    def _without_graphs(self, reason: str) -> None:
+        note = f"Decoding runs without CUDA graphs, which is slower: {reason}."
+        self._graphs, self.info = None, replace(self.info, notes=(*self.info.notes, note))

@@ -18,10 +18,11 @@ from rayresume.core.runner import Span
 class Rope:
     def __init__(self, model: nn.Module) -> None:
         self.spans: Sequence[Span] = ()  # whose rows the next forward has
+        self.varies = False
         for module in model.modules():
             kinds = vars(module).get("rope_type") or ()
             if any(_varies(kind) for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])):
-                module.forward = partial(self._forward, module, module.forward)
+                module.forward, self.varies = partial(self._forward, module, module.forward), True
 
     def _forward(
         self, module: Any, stock: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any

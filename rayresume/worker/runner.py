@@ -1,10 +1,12 @@
 """What the model runners have in common: rows in and out, adapters, sampling, and the meaning of errors."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +14,8 @@ from torch import Tensor
 
 from rayresume.core.block_manager import blocks_for
 from rayresume.core.options import Options
-from rayresume.core.runner import DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
+from rayresume.core.runner import Copies, DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
+from rayresume.kernels.memory import to_device, to_host
 from rayresume.kernels.threads import set_threads
 from rayresume.model.fusion.optimize import Optimized
 from rayresume.model.split.layer_slice import LayerSlice
@@ -22,6 +25,9 @@ from rayresume.worker import tensor_parallel
 from rayresume.worker.rope import Rope
 
 PROBE = -1  # the key of the sequence that a runner tries itself on
+CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class LoadedStage:
     rope: Rope
     optimize: Callable[[Callable[[], None] | None], Optimized]  # takes a probe to watch; only the first call acts
     adapters: Any = None
+    others_bytes: int = 0  # of the GPU, that this process held before
+    notes: tuple[str, ...] = ()  # warnings for the user
 
 
 class BaseRunner(ABC):
@@ -43,6 +51,7 @@ class BaseRunner(ABC):
 
     info: RunnerInfo
     progress = 0
+    why_not_paged: str | None = None  # if the paged runner was tried first
 
     def __init__(self, loaded: LoadedStage) -> None:
         self.loaded, self.model = loaded, loaded.model
@@ -51,27 +60,38 @@ class BaseRunner(ABC):
         self.first = loaded.worker_config.layers.start == 0
         self.last = bool(loaded.decoder and loaded.decoder.last)
         self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
+        arguments = inspect.signature(self.model.forward).parameters
+        self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
         # A GPU's KV budget is what the largest micro-batch leaves free.
         largest = loaded.worker_config.max_batch_tokens if self.device.type == "cuda" else 3
         self.probe_size = min(largest, loaded.worker_config.max_model_len)
 
+    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+        with device_errors(self.loaded.worker_config), torch.inference_mode():
+            result = self.step(spans, self.hidden_of(rows))
+            if not self.last:
+                return self.fetch_rows(result)
+            samples = sample(spans, result)
+            return lambda: samples
+
+    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
+        return False
+
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
-        with device_errors(self.loaded.worker_config):
-            result = self.forward(spans, rows)
-            return sample(spans, result) if isinstance(result, Tensor) else result
+        return self.start(spans, rows)()
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span], rows: Rows | None) -> Rows | Tensor:
         """`run`, but stopping at the logits."""
-        result = self.step(spans, None if self.first or rows is None else self._decode(rows))
-        return result if self.last else self._encode(result)
+        result = self.step(spans, self.hidden_of(rows))
+        return result if self.last else self.fetch_rows(result)()
 
     @abstractmethod
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
         """From `[positions, values]` (or the tokens) to the same, or to the logits that the spans want."""
 
     @abstractmethod
-    def fork(self, child: int, parent: int, length: int, copies: Sequence[tuple[int, int]]) -> None: ...
+    def fork(self, child: int, parent: int, length: int, copies: Copies) -> None: ...
 
     @abstractmethod
     def free(self, key: int) -> None: ...
@@ -93,12 +113,7 @@ class BaseRunner(ABC):
 
     def token_ids(self, spans: Sequence[Span]) -> Tensor:
         tokens = [token for span in spans for token in span.tokens[span.start : span.stop]]
-        return self.upload(torch.from_numpy(np.array([tokens], np.int64)))  # NumPy reads a list faster than torch
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cpu":
-            return tensor
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return to_device(torch.from_numpy(np.array([tokens], np.int64)), self.device)  # NumPy reads a list faster
 
     @torch.inference_mode()
     def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1) -> None:
@@ -116,7 +131,8 @@ class BaseRunner(ABC):
         return RunnerInfo(
             weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()) + adapters,
             dtype=str(self.loaded.dtype).removeprefix("torch."),
-            notes=tuple(dict.fromkeys((*self.loaded.optimize(None).notes, *info.pop("notes", ())))),
+            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
+            notes=tuple(dict.fromkeys((*self.loaded.notes, *self.loaded.optimize(None).notes, *info.pop("notes", ())))),
             **info,
         )
 
@@ -128,23 +144,31 @@ class BaseRunner(ABC):
         for span in spans:
             end += span.stop - span.start
             rows += range(end - max(span.samples, span.scored), end)
-        return None if len(rows) == end else self.upload(torch.tensor(rows, dtype=torch.long))
+        return None if len(rows) == end else to_device(torch.tensor(rows, dtype=torch.long), self.device)
 
-    def _decode(self, rows: Rows) -> Tensor:
+    def hidden_of(self, rows: Rows | None) -> Tensor | None:
+        if self.first or rows is None:
+            return None
         # Some 16-bit models keep their residual stream in 32 bits.
         dtype = torch.float32 if rows.shape[1] == 4 * self.width else self.loaded.dtype
-        if self.device.type == "cpu":
-            return torch.from_numpy(rows.copy()).view(dtype)  # `rows` may be read-only, and a layer may write to them
         host = torch.empty(rows.shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-        host.numpy()[:] = rows
+        host.numpy()[:] = rows  # which may be read-only, while a layer may write to its input
         return host.to(self.device, non_blocking=True).view(dtype)
 
-    def _encode(self, hidden: Tensor) -> Rows:
+    def fetch_rows(self, hidden: Tensor) -> Callable[[], Rows]:
         raw = hidden.contiguous().view(torch.uint8)
-        if raw.is_cuda:
-            raw = torch.empty(raw.shape, dtype=torch.uint8, pin_memory=True).copy_(raw, non_blocking=True)
-            torch.cuda.current_stream(self.device).synchronize()
-        return raw.numpy()
+        if not self.info.is_async and raw.is_cpu:
+            return raw.numpy
+        # A copy, as the journal keeps rows for a while, and pinned memory is never given back.
+        return self.later(to_host(raw), lambda host: host.numpy().copy())
+
+    def later(self, wait: Callable[[], Tensor], convert: Callable[[Tensor], T]) -> Callable[[], T]:
+        @cache
+        def result() -> T:
+            with device_errors(self.loaded.worker_config):
+                return convert(wait())
+
+        return result
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """One stage in a plain process: it checks positions, runs its layers and records their output."""
 
+import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from rayresume.core.block_manager import BLOCK_SIZE
@@ -39,6 +41,7 @@ from rayresume.worker.replay import PositionError, RecordError, gather_rows, rea
 # to the steps that its placeholders follow.
 Fetch = Callable[[], Sequence[Answer]]
 
+(UNKNOWN,) = PLACEHOLDER
 _NO_DETAILS = Sample()[1:]
 
 
@@ -49,12 +52,25 @@ class CachedSequence:
     blocks: list[int]
     origin: Origin | None
     history: History | None
+    slot: int
     num_cached: int = 0
     next_token: int | None = None  # if this stage has sampled it
 
 
+@dataclass(eq=False, slots=True)
+class StartedStep:
+    """A step that the runner may still be working on."""
+
+    step: Step
+    spans: list[Span]
+    sequences: dict[int, CachedSequence]  # by key, as a later step may free them
+    sampled: dict[int, int]
+    output: Callable[[], Rows | list[Sample]]
+    answer: Answer | None = None
+
+
 class Stage:
-    """`step` and `sync` run one at a time. The other methods may be called meanwhile, from any thread."""
+    """`step`, `start` and `sync` run one at a time. The other methods may be called meanwhile, from any thread."""
 
     def __init__(
         self,
@@ -75,24 +91,45 @@ class Stage:
         self._cache_kind = runner.info.cache_kind
         self._activity: Literal["idle", "waiting", "working"] = "idle"
         self._progress = self._computed = self._replayed = 0
+        self._latest: StartedStep | None = None
+        self._changing = threading.RLock()  # the sequences, which both ends of a step do
 
     def step(self, step: Step, fetch: Fetch) -> Answer:
         """Run a micro-batch. A failure ends the epoch."""
-        self._activity = "working"
+        return self.finish(self.start(step, fetch))
+
+    def start(self, step: Step, fetch: Fetch) -> StartedStep | Answer:
+        """Give the runner a step while it may still have the one before. That one is finished on return."""
+        self._activity, previous = "working", self._latest
         try:
-            answer = self._step(step, fetch)
+            started = self._start(step, fetch)
         except Exception as error:
             for key, *_ in step.pieces:
                 self._clear(key)
-            answer = _failure(self.index, error)
-        finally:
-            self._activity = "idle"
-            self._progress += 1
-        if isinstance(answer, Failure):
+            started = _failure(self.index, error)
+        if isinstance(started, Failure):
             self.epoch = max(self.epoch, step.epoch + 1)
-        return answer
+        if previous:
+            self.finish(previous)
+        self._latest, self._activity = started if isinstance(started, StartedStep) else None, "idle"
+        self._progress += 1
+        return started
 
-    def _step(self, step: Step, fetch: Fetch) -> Answer:
+    def finish(self, started: StartedStep | Answer) -> Answer:
+        """Wait for a step's output, and record it."""
+        if not isinstance(started, StartedStep):
+            return started
+        try:
+            output = started.output() if started.answer is None else []
+            with self._changing:
+                started.answer = started.answer or self._answer(started, output)
+        except Exception as error:
+            for seq in started.sequences.values():
+                seq.num_cached = 0
+            started.answer, self.epoch = _failure(self.index, error), max(self.epoch, started.step.epoch + 1)
+        return started.answer
+
+    def _start(self, step: Step, fetch: Fetch) -> StartedStep | Answer:
         inputs = self._inputs(step, fetch)
         agreed = self._ranks == 1 or self.runner.agree(not isinstance(inputs, Failure))
         if isinstance(inputs, Failure):
@@ -100,25 +137,27 @@ class Stage:
         if not agreed:
             return Failure(self.index, "stale")
         records, sampled, upstream = inputs
-        for op in step.ops:
-            self._apply(op)
-        spans = [self._span(*piece, sampled) for piece in step.pieces]
-        layout = [(span.key, span.start, span.stop) for span in spans]
+        with self._changing:
+            for op in step.ops:
+                self._apply(op)
+            unfinished = self._latest if self._latest and self._latest.answer is None else None
+            spans = [self._span(*piece, sampled, unfinished.sequences if unfinished else ()) for piece in step.pieces]
         if not spans:
             return Boundary({}, [], None)
+        if unfinished and any(span.tokens[span.start] == UNKNOWN for span in spans):
+            answer = None if self.runner.takes_placeholders(spans) else self.finish(unfinished)
+            if isinstance(answer, Failure):
+                return answer
 
         self.runner.use_threads(max(1, self._cores // min(step.concurrency, self._stages_on_host)))
-        output = self.runner.run(spans, upstream and gather_rows(layout, step.reads, records, upstream))
-
-        for key, start, stop in layout:
-            self.sequences[key].num_cached = stop
-            self._computed += stop - start
+        rows = upstream and gather_rows(_layout(spans), step.reads, records, upstream)
+        output, sequences = self.runner.start(spans, rows), {}
+        for span in spans:
+            seq = sequences[span.key] = self.sequences[span.key]
+            seq.num_cached = span.stop
+            self._computed += span.stop - span.start
         self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
-        if isinstance(output, list):
-            return self._answer(spans, output)
-        if self.recorder:
-            self.recorder.add(output, self._to_record(spans, step.recorded), self._label)
-        return Boundary(sampled, layout, output)
+        return StartedStep(step, spans, sequences, sampled, output)
 
     def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], dict[int, int], Boundary | None] | Failure:
         """The records to replay, the tokens for the placeholders, and the rows from the stage before."""
@@ -159,14 +198,16 @@ class Stage:
             case Free(key):
                 self.runner.free(key)
                 self.sequences.pop(key, None)
-            case Open(key, context, tokens, blocks, origin):
+            case Open(key, context, tokens, blocks, origin, slot):
                 num_cached = 0
                 if old := self.sequences.get(key):
                     same = min(common_prefix(old.tokens, tokens), BLOCK_SIZE * common_prefix(old.blocks, blocks))
-                    if not (num_cached := self._cut(old, same)):
+                    if not (num_cached := self._cut(old, same if slot == old.slot else 0)):
                         self._clear(key)
                 history = History(origin.salt, self._output) if origin and self.recorder else None
-                self.sequences[key] = CachedSequence(context, list(tokens), list(blocks), origin, history, num_cached)
+                self.sequences[key] = CachedSequence(
+                    context, list(tokens), list(blocks), origin, history, slot, num_cached
+                )
                 if self.recorder:
                     self.recorder.interrupt(key)
             case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
@@ -184,54 +225,67 @@ class Stage:
             self.sequences[key].num_cached = 0
 
     def _span(
-        self, key: int, start: int, tokens: list[int], samples: int, scored: int, sampled: dict[int, int]
+        self,
+        key: int,
+        start: int,
+        tokens: list[int],
+        samples: int,
+        scored: int,
+        sampled: dict[int, int],
+        coming: Container[int],
     ) -> Span:
-        """Check a piece, and add its tokens to its sequence."""
+        """Check a piece, and add its tokens to its sequence. The runner is still sampling for those in `coming`."""
         if (seq := self.sequences.get(key)) is None:
             raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
         continues = start == seq.num_cached or self._cache_kind is CacheKind.NOTHING
         if not continues and start != self._cut(seq, start):
             raise PositionError(f"Stage {self.index} holds {seq.num_cached} positions, and can't go on from {start}.")
         if tokens == PLACEHOLDER:
-            if (token := sampled.get(key, seq.next_token)) is None or not continues:
+            token = sampled.get(key, UNKNOWN if key in coming else seq.next_token)
+            if token is None or not continues:
                 raise PositionError(f"Stage {self.index} has no token for the placeholder at position {start}.")
             tokens = [token]
         stop, seq.next_token = start + len(tokens), None
         seq.tokens[start:stop] = tokens
-        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks)
+        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks, seq.slot)
 
-    def _answer(self, spans: list[Span], samples: list[Sample]) -> StepOutput:
+    def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
+        if not isinstance(output, list):
+            if self.recorder:
+                self.recorder.add(output, self._to_record(started), partial(_label, started.sequences))
+            return Boundary(started.sampled, _layout(started.spans), output)
         tokens, details = {}, {}
-        for span, sample in zip(spans, samples, strict=True):
+        for span, sample in zip(started.spans, output, strict=True):
             context = span.context
             if context.options.prompt_lookup_num_tokens and sample.tokens:
                 known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens]
                 sample = sample._replace(drafts=draft(known, context.options) or ())
             if span.samples:
                 # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
-                tokens[span.key] = self.sequences[span.key].next_token = sample.tokens[0] if sample.tokens else 0
+                token = tokens[span.key] = sample.tokens[0] if sample.tokens else 0
+                if span.tokens[span.stop : span.stop + 1] == PLACEHOLDER:  # the next step has started
+                    span.tokens[span.stop] = token
+                else:
+                    started.sequences[span.key].next_token = token
             if len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
                 details[span.key] = sample
         return StepOutput(tokens, details)
 
-    def _to_record(self, spans: list[Span], recorded: dict[int, int]) -> Iterator[Recorded]:
-        row, is_encoder = 0, self._cache_kind is CacheKind.NOTHING
-        for span in spans:
+    def _to_record(self, started: StartedStep) -> Iterator[Recorded]:
+        row, recorded, is_encoder = 0, started.step.recorded, self._cache_kind is CacheKind.NOTHING
+        for span in started.spans:
             first = max(span.start, recorded[span.key]) if span.key in recorded else span.start
             stop = min(span.stop, span.context.prefix) if is_encoder else span.stop  # it has no output past its input
-            if first < stop and (origin := self.sequences[span.key].origin):
+            if first < stop and (origin := started.sequences[span.key].origin):
                 yield origin, span.key, first, span.tokens[first:stop], row + first - span.start
             row += span.stop - span.start
-
-    def _label(self, origin: Origin, key: int, start: int, tokens: list[int]) -> SpanLabel:
-        seq = self.sequences[key]
-        assert seq.history
-        return SpanLabel(origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))
 
     # Outside the step
 
     def sync(self, epoch: int, sequences: list[Open], stages_on_host: int = 1) -> dict[int, int]:
         """Begin an epoch: keep only the listed sequences, and say how many positions of each are cached."""
+        if self._latest:
+            self.finish(self._latest)
         self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host
         for key in self.sequences.keys() - {entry.key for entry in sequences}:
             self._apply(Free(key))
@@ -242,7 +296,8 @@ class Stage:
     def ping(self, epoch: int = 0) -> StageStatus:
         self.epoch = max(self.epoch, epoch)
         progress, error = self._progress + self.runner.progress, self.recorder.error if self.recorder else None
-        return StageStatus(self._activity, progress, self._computed, self._replayed, error)
+        activity = "working" if (latest := self._latest) and latest.answer is None else self._activity
+        return StageStatus(activity, progress, self._computed, self._replayed, error, self.runner.info.notes)
 
     def sees(self, run: RunRef) -> bool:
         """Whether the driver's run directory is there from here too. True if the store is down."""
@@ -261,6 +316,16 @@ class Stage:
                 seq.origin = None
         if self.recorder:
             self.recorder.forget(run)
+
+
+def _layout(spans: list[Span]) -> list[tuple[int, int, int]]:
+    return [(span.key, span.start, span.stop) for span in spans]
+
+
+def _label(sequences: dict[int, CachedSequence], origin: Origin, key: int, start: int, tokens: list[int]) -> SpanLabel:
+    seq = sequences[key]
+    assert seq.history
+    return SpanLabel(origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))
 
 
 def _failure(stage: int, error: Exception) -> Failure:

@@ -8,8 +8,8 @@ from tests.pipelines import killed, stock_tokens
 from tests.tiny import REPRESENTATIVE, tiny_model
 
 PROMPTS = [[(7 * n + at) % 200 + 5 for at in range(5 + 9 * n)] for n in range(3)]
-# Compressed KV with experts, ALiBi, recurrent state, and a hybrid. Plain KV is killed in the other tests.
-KINDS = ("deepseek_v3", "bloom", "mamba", "jamba")
+# Compressed KV with experts, a cache for each sequence, and recurrent state in slots beside plain KV.
+KINDS = ("deepseek_v3", "bloom", "qwen3_5_text")
 OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in REPRESENTATIVE if name not in KINDS]
 
 

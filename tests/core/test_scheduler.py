@@ -5,7 +5,7 @@ import pytest
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
-from rayresume.core.runner import RunnerInfo, Sample
+from rayresume.core.runner import CacheKind, RunnerInfo, Sample
 from rayresume.core.scheduler import MAX_PLACEHOLDERS, Scheduler
 
 EOS = 9
@@ -116,7 +116,7 @@ def test_samples_share_their_prompt_once_it_has_been_sent():
     prompt, forks, *_ = all_batches(scheduler)
     first, *others = (seq.key for seq in request.sequences)
     assert contents(prompt) == [(0, [1] * 40)] and scheduler.blocks.num_free == 100 - 3 - 2
-    assert forks.ops == [Fork(key, first, 39, [(2, block)]) for key, block in zip(others, (3, 4), strict=True)]
+    assert forks.ops == [Fork(key, first, 39, ([(2, 2 + n)], (0, n))) for n, key in enumerate(others, 1)]
     assert contents(forks) == [(40, PLACEHOLDER), (39, [1]), (39, [1])]
 
 
@@ -153,3 +153,12 @@ def test_a_request_that_outgrows_the_cache_is_set_aside_with_what_it_needs_in_th
         "The request needs a KV cache of up to 624 tokens (39,936 bytes on a stage), and there is room for 32 "
         "(2,048 bytes). Raise kv_cache_bytes to 39936, or add stages."
     ]
+
+
+def test_requests_wait_for_slots_and_one_that_needs_more_than_all_is_set_aside():
+    scheduler, reasons = scheduler_of(), []
+    scheduler.end_recovery([RunnerInfo(0, 100, 1024, "float32", True, CacheKind.STATE, 2, 5000)], [{}])
+    wide, *others = add(scheduler, num_return_sequences=3, do_sample=True), *(add(scheduler) for _ in range(3))
+    wide.listener.on_set_aside = lambda _, reason: reasons.append(reason)
+    assert [op.slot for op in scheduler.schedule().ops] == [0, 1] and scheduler.running == others[:2]
+    assert "recurrent state for 3 sequences" in reasons[0] and "kv_cache_bytes to 30000" in reasons[0]

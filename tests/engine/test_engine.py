@@ -1,6 +1,7 @@
 """Single stories in the simulation, for what a random one can't assert."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -110,6 +111,30 @@ def test_a_beam_search_s_log_grows_in_proportion_to_its_length(world):
     assert 0 < logged(900) < 15 * logged(90)
 
 
+@pytest.mark.parametrize("change", [{}, {"device": "A100"}, {"exact": False, "notes": ("Its kernels are off.",)}])
+def test_a_replacement_of_another_kind_ends_exactness_with_a_warning(world, monkeypatch, caplog, change):
+    ask(world, [[1, 2, 3]], max_new_tokens=40, ignore_eos=True)
+    world.check_result, launch = lambda *_: None, executor.FakeExecutor.launch
+
+    def another_kind(*args):
+        handle = launch(*args)
+        handle.info = replace(handle.info, **change)
+        return handle
+
+    async def story():
+        driver = FakeDriver(world, stages=2)
+        await until(lambda: driver.scheduler.num_advances > 5)
+        assert driver.engine.stats().exact
+        monkeypatch.setattr(executor.FakeExecutor, "launch", another_kind)
+        driver.executor.handles[1].stop()
+        assert await driver.outcome is None and len(driver.engine.recoveries) == 1
+        return driver.engine.stats().exact
+
+    assert tell(world, story) == (not change)
+    assert ("Stage 1 moved from CPU to A100" in caplog.text) == ("device" in change)
+    assert caplog.text.count("Its kernels are off.") == ("notes" in change)
+
+
 def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
     async def load(handle):
         raise executor.StageLostError("killed because its node ran out of memory", crashed=True)
@@ -125,14 +150,14 @@ def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
 
 def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(world, monkeypatch):
     ask(world, [[1, 2, 3] * 20] * 3, max_new_tokens=5)
-    world.max_rows, run, errors = 10, model.FakeRunner.run, [DeviceError("an illegal memory access")]
+    world.max_rows, run, errors = 10, model.FakeRunner.start, [DeviceError("an illegal memory access")]
 
     def faulty(runner, spans, rows):
         if spans[0].start > 30 and errors:
             raise errors.pop()
         return run(runner, spans, rows)
 
-    monkeypatch.setattr(model.FakeRunner, "run", faulty)
+    monkeypatch.setattr(model.FakeRunner, "start", faulty)
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=64)

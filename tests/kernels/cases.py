@@ -54,12 +54,17 @@ def expected(case, dtype=torch.float32):
     return torch.stack(answers)
 
 
-def computed(attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1, 2, 7, 45, 200)):
-    """The sequences in random chunks and company, over shuffled blocks whose last owner left NaNs."""
+def computed(
+    attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1, 2, 7, 45, 200), allocate=reference.allocate
+):
+    """The sequences in random chunks and company, over shuffled blocks whose last owner left NaNs.
+
+    With no `steps`, each runs as one chunk and then two single positions.
+    """
     rng, device = random.Random(seed), torch.device(device)
     rows, split = sequences(case, dtype)
     free = list(range(sum(map(blocks_for, case.lengths)) + 1))
-    cache = reference.allocate(len(free), case.kv_heads, case.key_size, case.value_size, dtype, device)
+    cache = allocate(len(free), case.kv_heads, case.key_size, case.value_size, dtype, device)
     for tensor in cache:
         tensor.fill_(torch.nan)
     rng.shuffle(free)
@@ -68,7 +73,8 @@ def computed(attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1,
     done, answers = [0] * len(rows), [[] for _ in rows]
     while live := [i for i, length in enumerate(case.lengths) if done[i] < length]:
         live = rng.sample(live, rng.randint(1, len(live)))
-        spans = [(done[i], min(done[i] + rng.choice(steps), case.lengths[i])) for i in live]
+        sizes = [rng.choice(steps) if steps else max(1, case.lengths[i] - 2 - done[i]) for i in live]
+        spans = [(done[i], min(done[i] + size, case.lengths[i])) for i, size in zip(live, sizes, strict=True)]
         batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device)
         x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
         out = attend(*cache, batch, *split(x), AttentionOptions(case.key_size**-0.5, **options)).cpu()

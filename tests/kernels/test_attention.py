@@ -5,6 +5,7 @@ from torch._subclasses import FakeTensorMode
 
 from rayresume.kernels import checks, reference
 from rayresume.kernels.cpu import attention as cpu_attention
+from rayresume.kernels.cuda import checks as cuda_checks
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from tests.kernels.cases import CASES, computed, expected
@@ -83,42 +84,17 @@ def test_torch_attention_stays_on_its_device_and_never_reads_it_back():
     ("attend", "reason"),
     [
         (reference.attend, None),
-        (lambda *args: reference.attend(*args) * 1.01, "it disagrees with torch"),
-        (lambda *args: reference.attend(*args[:-1], args[-1]._replace(window=None)), "it disagrees with torch"),
+        (lambda *args: reference.attend(*args) * 1.01, "kernel disagrees with torch"),
+        (lambda *args: reference.attend(*args[:-1], args[-1]._replace(window=None)), "kernel disagrees with torch"),
         (lambda *args: 1 / 0, "ZeroDivisionError: division by zero"),
     ],
 )
 def test_a_gpu_pool_falls_back_and_says_why(monkeypatch, attend, reason):
     cuda_attention = pytest.importorskip("rayresume.kernels.cuda.attention")
-    allocate, check, cpu = reference.allocate, checks.cuda_obstacle.__wrapped__, torch.device("cpu")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(cuda_attention, "attend", attend)
-    monkeypatch.setattr(reference, "allocate", lambda *args: allocate(*args[:-1], cpu))
-    monkeypatch.setattr(checks, "cuda_obstacle", lambda *args: check(*args[:-1], cpu))
-    pool = KVPool(1, 2, 8, 8, torch.float32, "cuda")
+    monkeypatch.setattr(cuda_checks, "attention_obstacle", cuda_checks.attention_obstacle.__wrapped__)
+    pool = KVPool(1, 2, 8, 8, torch.float32, "cpu")
     assert [reason in note for note in pool.notes] == ([True] if reason else [])
     got = pool.attend(AttentionMetadata([0], [1], [[0]]), *one_span(1), scale=1)
     assert torch.equal(got, one_span(1)[2].repeat_interleave(2, 1))  # a lone position takes its own value
-
-
-@pytest.mark.gpu
-@every_case
-@pytest.mark.parametrize("dtype", checks.TOLERANCE)
-def test_on_a_gpu(case, dtype):
-    from rayresume.kernels.cuda import attention as cuda_attention
-
-    assert checks.cuda_obstacle(case.key_size, case.value_size, dtype, torch.device("cuda")) is None
-    for attend in (cuda_attention.attend, reference.attend):
-        got = computed(attend, case, 0, dtype, "cuda")
-        torch.testing.assert_close(got.double(), expected(case, dtype), rtol=0, atol=checks.TOLERANCE[dtype])
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_attention_never_waits_for_the_device():
-    pool, operands = KVPool(4, 2, 8, 8, torch.bfloat16, "cuda"), one_span(20, torch.bfloat16, "cuda")
-    pool.attend(AttentionMetadata([0], [20], [[0, 1]], "cuda"), *operands, scale=1)  # compiles
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        out = pool.attend(AttentionMetadata([0], [20], [[3, 2]], "cuda"), *operands, scale=1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert out.isfinite().all()

@@ -13,6 +13,7 @@ SMALL = ["--size", "tiny", "--requests", "1", "3", "--context", "20", "--steps",
         pytest.param("cuda:0", "float16", marks=pytest.mark.gpu),
     ],
 )
-def test_chained_stages_match_transformers_on_the_fast_kernels(device, dtype, capsys):
-    assert chained.main([*SMALL, "--device", device, "--dtype", dtype]) == 0
-    assert capsys.readouterr().out.startswith("tiny in")  # a fallback's note would come first
+@pytest.mark.parametrize("stages", ["1", "2"])
+def test_chained_stages_match_transformers_on_the_fast_kernels(device, dtype, stages, capsys):
+    assert chained.main([*SMALL, "--device", device, "--dtype", dtype, "--stages", stages]) == 0
+    assert "exact=True" in (out := capsys.readouterr().out) and "Note:" not in out

@@ -4,16 +4,17 @@ import pytest
 import torch
 from torch.nn import functional
 
+from rayresume.kernels import rows as reference
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rows as cpu_rows
 
 ACTIVATIONS = {
-    cpu_rows.SILU: functional.silu,
-    cpu_rows.GELU_TANH: partial(functional.gelu, approximate="tanh"),
-    cpu_rows.GELU: functional.gelu,
-    cpu_rows.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
-    cpu_rows.SIGMOID: torch.sigmoid,
-    cpu_rows.RELU: torch.relu,
+    reference.SILU: functional.silu,
+    reference.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    reference.GELU: functional.gelu,
+    reference.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    reference.SIGMOID: torch.sigmoid,
+    reference.RELU: torch.relu,
 }
 
 
@@ -27,7 +28,7 @@ def activate(kind, x, times=None, threads=1):
     return y
 
 
-@pytest.mark.parametrize("kind", cpu_rows.ACTIVATIONS)
+@pytest.mark.parametrize("kind", reference.ACTIVATIONS)
 def test_activations_match_float64(kind):
     x = torch.cat([torch.linspace(-100, 100, 20001), noise(1000), torch.tensor([-1e10, 1e10, 1e-30, torch.nan])])[None]
     wanted = ACTIVATIONS[kind](x.double())
@@ -35,7 +36,7 @@ def test_activations_match_float64(kind):
     torch.testing.assert_close(activate(kind, x, x), activate(kind, x) * x, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("kind", cpu_rows.ACTIVATIONS)
+@pytest.mark.parametrize("kind", reference.ACTIVATIONS)
 def test_an_activation_has_the_same_bits_in_a_tail(kind):
     x = noise(1, 37 * 1024) * 3
     assert torch.equal(activate(kind, x.view(-1, 37), threads=3).view(1, -1), activate(kind, x))

@@ -1,65 +1,123 @@
-"""The Triton kernel without a GPU: run by Triton's interpreter, and compiled for real devices."""
+"""The Triton kernels compile for real cards, with the arguments that their launchers give. tests/gpu runs them."""
 
-import os
+import re
 import subprocess
-import sys
-from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.rows import GELU, SILU, NormWeights
 
 triton = pytest.importorskip("triton")
 
-INTERPRETED = """
-import torch
-from rayresume.kernels.cuda import attention as cuda_attention
-from rayresume.kernels import checks
-from tests.kernels.cases import CASES, computed, expected
+from rayresume.kernels.cuda import attention, experts, linear, rows, sampling  # noqa: E402
 
-for name, dtype in [*((name, torch.float32) for name in CASES), ("cap and sinks", torch.float16)]:
-    got = computed(cuda_attention.attend, CASES[name]._replace(lengths=(70, 3)), 0, dtype, steps=(1, 33, 36))
-    wanted = expected(CASES[name]._replace(lengths=(70, 3)), dtype)
-    torch.testing.assert_close(got.double(), wanted, rtol=0, atol=checks.TOLERANCE[dtype], msg=name)
-print("agreed")
-"""
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int64: "i64",
+}
 
 
-def test_it_is_right_in_the_interpreter():
-    # Triton chooses between the interpreter and the compiler when it is first imported.
-    environment, root = os.environ | {"TRITON_INTERPRET": "1"}, Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-c", INTERPRETED], env=environment, cwd=root, capture_output=True, text=True
-    )
-    assert done.stdout.strip() == "agreed", done.stderr[-3000:]
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def compiled(kernel, architecture, types, constants):
-    """Arguments that are not named are 32-bit integers. Pointers are aligned, as torch's are."""
-    signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
-    return triton.compile(source, target=target, options={"num_stages": 2, "enable_fp_fusion": True})
+def attend(heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, **options):
+    """A prefill, a lone long decode, and many decodes."""
+    pool = attention.allocate(1, kv_heads, key_size, value_size, dtype, "meta")
+    for starts, stops in (([0], [64]), ([4000], [4001]), ([9] * 600, [10] * 600)):
+        batch = AttentionMetadata(starts, stops, [[0] * 256] * len(stops), "meta")
+        shapes = (heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
+        q, k, v = (empty(batch.size, *shape, dtype=dtype) for shape in shapes)
+        attention.attend(*pool, batch, q, k, v, AttentionOptions(1.0, **options))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "dtype", "sizes", "pairs", "options"),
-    [
-        (80, "bf16", (128, 128), 4, False),
-        (90, "fp16", (64, 64), 96, True),
-        pytest.param(80, "bf16", (256, 256), 96, True, marks=pytest.mark.slow),
-        pytest.param(90, "bf16", (192, 128), 96, False, marks=pytest.mark.slow),
-        pytest.param(80, "fp32", (128, 128), 96, False, marks=pytest.mark.slow),
-    ],
-)
-def test_it_compiles(architecture, dtype, sizes, pairs, options):
-    from rayresume.kernels.cuda.attention import attend_kernel, block_sizes, store_kernel
+def products(dtype=torch.bfloat16):
+    for tile in linear.TILES:
+        linear.linear(empty(tile.rows, 4096, dtype=dtype), empty(6144, 4096, dtype=dtype))
 
-    types = dict.fromkeys(("keys", "values", "q", "k", "v", "out", "sinks"), f"*{dtype}")
-    types |= dict.fromkeys(("tiles", "tables", "slots"), "*i64") | {"scale": "fp32", "softcap": "fp32"}
-    constants = block_sizes(*sizes, int(dtype[2:]) // 8, pairs) | ({} if options else {"softcap": None, "sinks": None})
-    attention = compiled(attend_kernel, architecture, types, constants)
-    assert attention.asm["cubin"]
-    assert f"sm_{architecture}" in attention.asm["ptx"]
-    assert ("mma" in attention.asm["ptx"]) == (dtype != "fp32")
-    assert attention.metadata.shared <= 99 * 1024  # what the smallest of these devices has
-    assert compiled(store_kernel, architecture, types, {"KEY": sizes[0], "VALUE": sizes[1]}).asm["cubin"]
+
+def grouped(transposed=False):
+    weights = empty(128, 2048, 1536).mT if transposed else empty(128, 1536, 2048)
+    for tile in linear.TILES:
+        groups = linear.Groups(empty(128 * tile.rows, dtype=torch.int64), empty(129, dtype=torch.int64))
+        linear.grouped_linear(empty(16 * tile.rows, 2048), weights, empty(128, 1536) if transposed else None, groups)
+
+
+def row_kernels():
+    x, weight = empty(2, 8192), empty(8192, dtype=torch.float32)
+    rows.add_and_normalize(x, x, NormWeights(weight, weight, 1e-5, True))
+    rows.row_sums(x)
+    for kind in (SILU, GELU):
+        rows.activate(kind, x, x)
+    rows.normalize_and_rotate(empty(2, 40, 128), 32, weight, 1e-5, (empty(2, 128),) * 2)
+    experts.combine(empty(16, 2048), empty(2, 8))
+    sampling.sample(empty(2, 128256), empty(5, 2, dtype=torch.float64))
+
+
+QUICK = {
+    "products": products,
+    "experts": grouped,
+    "rows and sampling": row_kernels,
+    "attention": lambda: attend(32, 8, 128, 128),
+    "latent attention": lambda: attend(128, 1, 576, 512),
+}
+SLOW = {
+    "float32 products": lambda: products(torch.float32),
+    "transposed experts": lambda: grouped(True),
+    "attention with sinks": lambda: attend(64, 8, 64, 64, torch.float16, sinks=empty(64, dtype=torch.float16)),
+    "wide attention with a cap": lambda: attend(16, 8, 256, 256, softcap=50.0),
+    "float32 attention": lambda: attend(12, 12, 64, 64, torch.float32),
+}
+
+
+def launches(work):
+    """Each kernel that `work` would launch, specialized as Triton would, and its options."""
+    found = {}
+
+    def note(kernel, *args, grid, warmup, **keywords):
+        given = dict(zip(kernel.arg_names, args, strict=False)) | keywords
+        signature, constants, aligned = {}, {}, {}
+        for index, parameter in enumerate(kernel.params):
+            value, special = given.pop(parameter.name), not parameter.do_not_specialize
+            if parameter.is_constexpr or value is None or (special and type(value) is int and value == 1):
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+                continue
+            is_tensor = torch.is_tensor(value)
+            signature[parameter.name] = (
+                f"*{TYPES[value.dtype]}" if is_tensor else {int: "i32", float: "fp32"}[type(value)]
+            )
+            if is_tensor or (special and type(value) is int and value % 16 == 0):
+                aligned[index,] = [["tt.divisibility", 16]]
+        found[str((kernel, signature, constants))] = (
+            triton.compiler.ASTSource(kernel, signature, constants, aligned),
+            given,
+        )
+
+    with mock.patch.object(triton.JITFunction, "run", note):
+        work()
+    return list(found.values())
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_it_fits_the_shared_memory_and_the_registers(name, architecture, tmp_path):
+    found = launches((QUICK | SLOW)[name])
+    assert found
+    for source, options in found:
+        kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", architecture, 32), options)
+        (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True
+        )
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        print(kernel.name, registers, stack, kernel.metadata.shared)
+        assert stack == 0, f"{kernel.name} spills {stack} bytes beside {registers} registers"
+        assert kernel.metadata.shared <= SHARED_BYTES[architecture], kernel.name

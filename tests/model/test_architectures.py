@@ -1,18 +1,24 @@
 import json
 import random
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.quantizers import quantizer_finegrained_fp8, quantizer_mxfp4
 
-from rayresume.core.runner import CacheKind, WorkerConfig
+from rayresume.core.options import Options
+from rayresume.core.runner import CacheKind, SequenceInfo, Span, WorkerConfig
+from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
 from rayresume.model.split.architecture import trace_architecture
 from rayresume.model.verify.chain import Chain, span_of
 from rayresume.model.verify.comparison import Comparison, compare, stock_logits
-from rayresume.model.verify.support import Method, table
+from rayresume.model.verify.support import table
 from rayresume.worker import inspection
 from rayresume.worker.assembly import assemble
 from rayresume.worker.inspection import describe
@@ -42,9 +48,8 @@ def test_the_table_is_true(tmp_path, model_type):
     source = open_source(tiny_model(tmp_path, model_type, **(REPRESENTATIVE | UNUSUAL)[model_type]))
     listed, architecture = table()[model_type, False], trace_architecture(source.config())
     assert listed.splits
-    method = Method.PAGED if listed.paged else listed.general
     same_bits = Comparison(stock_model(tmp_path), architecture, source.tensors(), assemble).run(
-        architecture.cuts, method
+        architecture.cuts, listed
     )
     assert same_bits or not listed.exact
 
@@ -53,7 +58,7 @@ def test_the_table_is_wide_and_its_page_is_current():
     splitting = [each for key in sweep.CAUSAL if (each := table().get(key)) and each.splits]
     assert sum(bool(each.paged or each.general) for each in splitting) >= 170
     assert sum(each.paged for each in splitting) >= 110
-    assert sweep.BLOCK_SIZE.read_text() == sweep.render_page(table())
+    assert sweep.PAGE.read_text() == sweep.render_page(table())
 
 
 def test_the_comparison_notices_a_wrong_stage(tmp_path):
@@ -68,11 +73,28 @@ def test_the_comparison_notices_a_wrong_stage(tmp_path):
 def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
     recurrent, attending, _ = stages = load_stages(tiny_model(tmp_path, "jamba"), [1, 2])
     assert (recurrent.info.cache_kind, attending.info.cache_kind) == (CacheKind.STATE, CacheKind.POSITIONS)
-    assert recurrent.info.state_blocks > 0 == attending.info.state_blocks
+    assert recurrent.info.slot_bytes > 0 == attending.info.slot_bytes
     assert not any(stage.info.exact for stage in stages)
     assert_matches_stock(tmp_path, stages)
-    with pytest.raises(ValueError, match="can't continue from 20"):
-        recurrent.run([span_of(0, TOKENS[0], 20, 21)], None)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"])
+def test_a_hybrid_decodes_as_one_batch_with_stock_tokens(tmp_path, model_type):
+    stages, prompts = (
+        load_stages(tiny_model(tmp_path, model_type), [2]),
+        [TOKENS[0][:9], TOKENS[1][:9], TOKENS[1][9:14]],
+    )
+    sequences, context, calls = [list(prompt) for prompt in prompts], SequenceInfo(Options(), 1), Counter()
+    for step in range(6):
+        spans = [Span(key, context, x, len(x) - 1 if step else 0, len(x), samples=1) for key, x in enumerate(sequences)]
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.update([module])):
+            calls.clear()
+            for tokens, answer in zip(sequences, stages.run(spans), strict=True):
+                tokens += answer.tokens
+    assert {count for module, count in calls.items() if isinstance(module, torch.nn.Linear)} == {1}
+    stock = stock_model(tmp_path)
+    for prompt, tokens in zip(prompts, sequences, strict=True):
+        assert [tokens] == stock.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None).tolist()
 
 
 def test_a_feature_that_paged_attention_lacks_falls_back_and_says_so(tmp_path):
@@ -120,7 +142,7 @@ def test_a_latent_cache_stays_compressed(tmp_path):
     )
     latent, rotary = 16, 8
     assert stage.info.num_blocks == 2**20 // (4 * (2 * latent + rotary) * 16 * 4)
-    assert_matches_stock(tmp_path, [stage])
+    assert_matches_stock(tmp_path, Chain([stage]))
 
 
 @pytest.mark.parametrize(
@@ -223,8 +245,16 @@ def test_remote_code_is_checked_too(tmp_path, monkeypatch, change, right):
     torch.testing.assert_close(got, stock_logits(stock, TOKENS[0]), atol=1e-4, rtol=0)
 
 
-def test_an_fp8_checkpoint_gives_what_its_dequantized_weights_give(tmp_path):
-    quantized, plain = (tiny_model(tmp_path / name, "qwen3") for name in ("quantized", "plain"))
+def pretend_to_have_an_h100(monkeypatch, quantizer):
+    """On which transformers would keep the weights quantized, and download a kernel for them."""
+    cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: (9, 0), empty_cache=lambda: None)
+    monkeypatch.setattr(quantizer, "torch", mock.Mock(wraps=torch, cuda=cuda, xpu=torch.xpu))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "olmo"])  # OLMo's layers end in a Linear
+def test_an_fp8_checkpoint_gives_what_its_dequantized_weights_give_and_says_so(tmp_path, monkeypatch, model_type):
+    pretend_to_have_an_h100(monkeypatch, quantizer_finegrained_fp8)
+    quantized, plain = (tiny_model(tmp_path / name, model_type) for name in ("quantized", "plain"))
     stored, widened = load_file(plain / "model.safetensors"), {}
     for key in [key for key in stored if key.endswith("proj.weight")]:
         rows, columns = (size // 32 for size in stored[key].shape)
@@ -236,13 +266,39 @@ def test_an_fp8_checkpoint_gives_what_its_dequantized_weights_give(tmp_path):
     (plain / "widened.safetensors").replace(plain / "model.safetensors")
     save_file(stored, quantized / "model.safetensors")
     edit_config(quantized, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
-    assert describe(open_source(quantized)).parameter_bytes == 1
+    stages = load_stages(quantized, [1, 3])
+    assert_matches_stock(plain, stages)
+    assert all("fp8 weights are widened to float32" in stage.info.notes[0] for stage in stages)
+    planned = Sizing(describe(open_source(quantized)), 512, share=0).weight_bytes(range(1, 3))
+    assert planned == pytest.approx(stages[1].info.weight_bytes, rel=0.05)
+
+
+def test_an_mxfp4_checkpoint_is_widened_with_no_kernel_downloaded(tmp_path, monkeypatch):
+    pretend_to_have_an_h100(monkeypatch, quantizer_mxfp4)
+    monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda: 1 / 0)
+    quantized, plain = (tiny_model(tmp_path / name, "gpt_oss", intermediate_size=64) for name in ("quantized", "plain"))
+    stored, widened = (load_file(plain / "model.safetensors") for _ in range(2))
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for key in [key for key in stored if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, depth, width = stored.pop(key).shape
+        codes = torch.randint(16, (experts, width, depth), generator=torch.Generator().manual_seed(0))
+        stored[f"{key}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().view(experts, width, -1, 16)
+        stored[f"{key}_scales"] = torch.full((experts, width, depth // 32), 127 - 5, dtype=torch.uint8)
+        widened[key] = (torch.cat([values, -values])[codes] / 32).mT.contiguous()
+    for folder, tensors in ((quantized, stored), (plain, widened)):
+        save_file(tensors, folder / "new")
+        (folder / "new").replace(folder / "model.safetensors")
+    edit_config(quantized, quantization_config={"quant_method": "mxfp4"})
     assert_matches_stock(plain, load_stages(quantized, [1, 3]))
 
 
 @pytest.mark.parametrize(
     ("quantization", "reason"),
-    [({"quant_method": "novel"}, "quantized with 'novel'"), ({"quant_method": "gptq", "bits": 4}, "GPTQ.*requires")],
+    [
+        ({"quant_method": "novel"}, "quantized with 'novel'"),
+        ({"quant_method": "gptq", "bits": 4}, "GPTQ.*requires"),
+        ({"quant_method": "awq", "bits": 4}, "quantized with AWQ"),
+    ],
 )
 def test_other_quantizations_are_refused_with_the_reason(tmp_path, quantization, reason):
     edit_config(tiny_model(tmp_path, "llama"), quantization_config=quantization)

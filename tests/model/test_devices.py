@@ -1,13 +1,20 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from rayresume.core.runner import DeviceError, WorkerConfig
+from rayresume.entrypoints.settings import parse_settings
+from rayresume.errors import UsageError
+from rayresume.kernels.environment import device_index
+from rayresume.model.split.architecture import trace_architecture
 from rayresume.model.split.pruning import named_tensors
+from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
-from rayresume.worker import budget
+from rayresume.worker import assembly, budget
 from tests.chain import greedy, load_stages, stock_model
-from tests.tiny import ENCODER_DECODERS, REPRESENTATIVE, tiny_model
+from tests.tiny import ENCODER_DECODERS, REPRESENTATIVE, tiny_config, tiny_model
 
 TOKENS = list(range(30, 50))
 GIB = 1 << 30
@@ -16,13 +23,13 @@ GIB = 1 << 30
 def assert_close_in_16_bits(folder, device, dtype):
     """No further from the float32 logits than transformers' own 16-bit ones are, give or take."""
     stages = load_stages(folder, [1, 3], device=device, dtype=dtype, max_sequences=4, max_model_len=64)
-    assert {(stage.info.dtype, stage.info.exact) for stage in stages} == {(dtype, False)}
+    assert all(stage.info.dtype == dtype and not (stage.info.exact and device == "cpu") for stage in stages)
     prefix = 5 * stock_model(folder).config.is_encoder_decoder
     pieces = [(0, 9), (9, 10), (10, 20)]
     got = torch.cat([stages.logits([span_of(0, TOKENS, *each, 9, prefix)]) for each in pieces]).float().cpu()
     expected = stock_logits(stock_model(folder), TOKENS, prefix)
     stock = stock_logits(stock_model(folder, getattr(torch, dtype)), TOKENS, prefix)
-    assert (got - expected).abs().median() <= 3 * (stock - expected).abs().median() + 1e-3
+    assert (got - expected).abs().max() <= 3 * (stock - expected).abs().max()
     return stages
 
 
@@ -79,7 +86,58 @@ def test_a_gpu_budget_is_what_weights_and_activations_leave(monkeypatch, share, 
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 19 * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
     worker_config = WorkerConfig(range(1), "cuda:0", device_share=share)
-    assert budget.block_budget(worker_config, GIB // 64) == pytest.approx(expected * 64, abs=1)
+    assert budget.cache_budget(worker_config, GIB // 64).num_blocks == pytest.approx(expected * 64, abs=1)
+
+
+def test_the_last_of_four_stages_in_one_process_has_its_own_share(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 58 * GIB)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 58 * GIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (22 * GIB, 80 * GIB))
+    worker_config = WorkerConfig(range(1), "cuda:0", device_share=0.25)
+    assert budget.cache_budget(worker_config, GIB // 4, others=54 * GIB).num_blocks == 4 * (19 - 4) - 1
+
+
+def test_recurrent_state_takes_at_most_half_of_the_budget():
+    config = WorkerConfig(range(1), kv_cache_bytes=10_000)
+    assert [budget.cache_budget(config, *sizes) for sizes in [(100, 0), (100, 900), (100, 10)]] == [
+        (100, None),
+        (55, 5),
+        (74, 256),
+    ]
+    assert budget.cache_budget(config, 0, 900).num_slots == 11
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stated", "capability", "expected"),
+    [
+        ("gpt_oss", None, (9, 0), torch.bfloat16),
+        ("llama", torch.float32, (9, 0), torch.float32),
+        ("llama", torch.bfloat16, (7, 5), torch.float16),
+        ("llama", None, (7, 5), torch.float16),
+        ("t5", torch.bfloat16, (7, 5), torch.float32),
+    ],
+)
+def test_the_default_dtype_on_a_gpu(monkeypatch, model_type, stated, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    architecture = replace(trace_architecture(tiny_config(model_type)), dtype=stated)
+    assert assembly._arithmetic(architecture, WorkerConfig(range(1), "cuda:0")) == expected
+    assert stated or shape_of(architecture, True).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpu", "index"), [(None, "3", 3), ("2,3", "3", 1), ("3", "3", 0), ("GPU-a,GPU-b", "GPU-b", 1)]
+)
+def test_a_gpu_is_chosen_among_those_that_the_process_has_always_seen(monkeypatch, visible, gpu, index):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
+        "CUDA_VISIBLE_DEVICES", False
+    )
+    assert device_index(gpu) == index
+
+
+@pytest.mark.parametrize("gpus", [0.5, 1])
+def test_two_ranks_are_never_put_on_one_gpu(gpus):
+    with pytest.raises(UsageError, match="a whole GPU for each rank"):
+        parse_settings({"tensor_parallel": 2, "gpus_per_stage": gpus})
 
 
 @pytest.mark.gpu

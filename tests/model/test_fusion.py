@@ -12,8 +12,8 @@ from transformers.activations import ACT2FN
 from rayresume.kernels import checks
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rows as cpu_rows
-from rayresume.kernels.cpu.layer import FusedLayer
-from rayresume.model.fusion import optimize as tuning
+from rayresume.kernels.cpu.layer import CpuLayer
+from rayresume.model.fusion import optimize as optimizing
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.fusion.optimize import optimize
 from rayresume.model.fusion.rows import Activation, Norm
@@ -50,7 +50,7 @@ AttentionInterface.register("test_fusion", attention)
 
 
 def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), **overrides):
-    """A tuned model, what `optimize` said, and the stock model in float32."""
+    """An optimized model, what `optimize` said, and the stock model in float32."""
     config = tiny_config(model_type, num_hidden_layers=2, **overrides)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="test_fusion").eval().requires_grad_(False)
     randomize(model, 0)
@@ -70,15 +70,15 @@ def blocks(model):
     return [module for module in model.modules() if isinstance(module.forward, FusedForward)]
 
 
-def tuned_alone(module, width=37):
+def optimized_alone(module, width=37):
     return optimize(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """An item for each run of a fused layer."""
-    seen, run = [], FusedLayer.after_attention
-    monkeypatch.setattr(FusedLayer, "after_attention", lambda *args: seen.append(1) or run(*args))
+    seen, run = [], CpuLayer.after_attention
+    monkeypatch.setattr(CpuLayer, "after_attention", lambda *args: seen.append(1) or run(*args))
     return seen
 
 
@@ -134,7 +134,7 @@ def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
 
 def test_a_fused_layer_that_is_wrong_is_not_used(monkeypatch):
     monkeypatch.setattr(cpu_rows, "rotate", lambda *args: None)
-    monkeypatch.setattr(tuning, "cpu_obstacle", lambda: None)
+    monkeypatch.setattr(optimizing, "cpu_obstacle", lambda: None)
     model, _, stock = pair("llama")
     assert not blocks(model)
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
@@ -190,7 +190,7 @@ def test_a_packed_weight_acts_as_a_float32_tensor():
 )
 def test_activations_are_known_by_their_values(name):
     module, x = ACT2FN[name], noise(5, 37) * 8
-    tuned_alone(module)
+    optimized_alone(module)
     assert isinstance(module.forward, Activation) == (name != "gelu_10")  # which is clipped
     torch.testing.assert_close(module(x), ACT2FN[name](x), rtol=1e-5, atol=2e-6)
 
@@ -201,14 +201,14 @@ def test_a_norm_of_another_kind_is_left_alone():
             return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
 
     known, other = nn.LayerNorm(37), OutsideTheRoot(37)
-    assert tuned_alone(known).exact and tuned_alone(other).exact
+    assert optimized_alone(known).exact and optimized_alone(other).exact
     assert isinstance(known.forward, Norm) and not isinstance(other.forward, Norm)
 
 
 @pytest.mark.parametrize("function", [torch.sigmoid, functional.silu, functional.gelu, torch.tanh, torch.cos])
 def test_exact_means_the_same_bits_in_any_batch(function):
     module, x = nn.Sequential(nn.Linear(37, 37), Applies(function)), noise(1000, 37) * 3
-    assert tuned_alone(module).exact
+    assert optimized_alone(module).exact
     with torch.inference_mode(), threads(2):
         assert torch.equal(module(x), torch.cat([module(row) for row in x.split(1)]))
 
@@ -218,7 +218,7 @@ def test_exact_means_the_same_bits_in_any_batch(function):
     [("softplus", functional.softplus), ("matmul", lambda x: x @ torch.ones(37, 2)), ("sum", lambda x: x - x.sum(0))],
 )
 def test_an_operation_that_may_depend_on_the_batch_is_named(name, function):
-    exact, (note,) = tuned_alone(Applies(function))
+    exact, (note,) = optimized_alone(Applies(function))
     assert not exact and name in note
 
 
@@ -228,7 +228,7 @@ def test_nothing_is_called_exact_without_a_probe():
 
 def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
     monkeypatch.setattr("rayresume.kernels.cpu.native.OBSTACLE", "this CPU is too old")
-    monkeypatch.setattr(tuning, "cpu_obstacle", checks.cpu_obstacle.__wrapped__)
+    monkeypatch.setattr(optimizing, "cpu_obstacle", checks.cpu_obstacle.__wrapped__)
     model, (exact, (note,)), stock = pair("llama")
     assert not exact and "this CPU is too old" in note
     assert torch.equal(logits(model), logits(stock))
@@ -236,17 +236,16 @@ def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
 
 PEAK = """
 import pathlib, torch
-from rayresume.model.fusion import optimize as tuning
-from rayresume.model.fusion import layers as tuning_block
+from rayresume.model.fusion.optimize import optimize
 
 def peak():
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
-tuning.tune(torch.nn.Linear(1, 1), "cpu")
+optimize(torch.nn.Linear(1, 1), "cpu")
 model, idle = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in range(3)), peak()
 for layer, rows in zip(model, (20_000, 20_000, 80_000)):
     layer.weight.data = torch.ones(rows, 1024, dtype=torch.bfloat16)
-tuning.tune(model, "cpu")
+optimize(model, "cpu")
 assert model[2](torch.ones(1024)).eq(1024).all()
 print((peak() - idle) / (120_000 * 2048))
 """

@@ -130,7 +130,7 @@ def test_a_missing_or_misshapen_weight_is_named_by_the_stage_that_needs_it(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("placement", "message"),
+    ("worker_config", "message"),
     [
         (WorkerConfig(range(2, 9)), "starts and stops"),
         (WorkerConfig(range(2, 2)), "starts and stops"),
@@ -138,7 +138,7 @@ def test_a_missing_or_misshapen_weight_is_named_by_the_stage_that_needs_it(tmp_p
         (WorkerConfig(range(4), kv_cache_bytes=100), "Raise kv_cache_bytes"),
     ],
 )
-def test_an_impossible_placement_is_refused(plain, worker_config, message):
+def test_an_impossible_config_is_refused(plain, worker_config, message):
     with pytest.raises(UsageError, match=message):
         load(open_source(plain), worker_config)
 

@@ -6,7 +6,7 @@ from rayresume.aio import spawn
 from rayresume.core.messages import PLACEHOLDER, Failure, StageStatus
 from rayresume.core.stats import Worker
 from rayresume.executor.interface import StageLostError
-from rayresume.worker.stage import Stage
+from rayresume.worker.stage import Stage, StartedStep
 from tests.simulation.clock import Process, settle
 from tests.simulation.model import POISON, FakeRunner
 
@@ -32,9 +32,8 @@ class FakeExecutor:
 class FakeHandle:
     def __init__(self, world, index, layers):
         self.world, self.index, self.loop = world, index, world.loop
-        runner = FakeRunner(
-            world.shape, layers[index], world.num_blocks(), world.cache_kind(), world.max_rows, world.is_paged()
-        )
+        kind = (world.num_blocks(), world.cache_kind(), world.max_rows, world.is_paged(), world.stages_are_async)
+        runner = FakeRunner(world.shape, layers[index], *kind)
         output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
         self.stage = Stage(index, runner, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
         self.info, self.workers = runner.info, [Worker(0, "node", 0, "name", "host")]
@@ -72,7 +71,19 @@ class FakeHandle:
     async def _work(self):
         while True:
             future, work = await self._calls.get()
-            self._answer(future, await work())
+            if not isinstance(result := await work(), StartedStep):
+                self._answer(future, result)
+            elif self.info.is_async:  # the next step may start before this one is finished
+                self._tasks.append(self.process.start(self._finish(future, result, self.world.step_seconds)))
+            else:
+                await self._finish(future, result, 0)
+
+    async def _finish(self, future, started, seconds):
+        await asyncio.sleep(seconds * self.world.rng.uniform(0, 2))
+        self.world.fired["two steps in flight"] += started is not self.stage._latest and bool(seconds)
+        answer = self.stage.finish(started)
+        self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")
+        self._answer(future, answer)
 
     async def _record(self):
         while True:
@@ -96,7 +107,7 @@ class FakeHandle:
             self.world.fired["poison"] += 1
             self.die("its process died", crashed=True, evidence=self.world.poison_leaves_evidence)
             await asyncio.sleep(1)
-        answer = self.stage.step(step, lambda: given)
+        answer = self.stage.start(step, lambda: given)
         self.activity = "idle"
         self.placeholders -= _has_placeholder(step)
         self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")

@@ -1,5 +1,6 @@
 """A model made of hashes. Like a real one, it turns any wrong cache or input into other tokens and no error."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -61,32 +62,43 @@ def candidates(hidden):
 
 
 class FakeRunner:
-    """Some layers. Like the real runners, it keeps its cache in the blocks or, if not `paged`, for each sequence."""
+    """Some layers. Its cache is in blocks and slots or, if not `paged`, for each sequence."""
 
-    def __init__(self, shape, layers, num_blocks=10**6, cache_kind=CacheKind.POSITIONS, max_rows=None, paged=True):
+    def __init__(
+        self, shape, layers, num_blocks=10**6, cache_kind=CacheKind.POSITIONS, max_rows=None, paged=True, is_async=False
+    ):
         self.shape, self.layers, self.max_rows = shape, layers, max_rows
         self.encoder = [layer for layer in layers if layer < shape.encoder_layers]
         self.decoder = [layer for layer in layers if layer >= shape.encoder_layers]
         cache_kind, recurrent = cache_kind if self.decoder else CacheKind.NOTHING, cache_kind is CacheKind.STATE
-        self.paged = paged and not recurrent
-        self.info = RunnerInfo(0, num_blocks, 1024, "float32", True, cache_kind, int(recurrent), self.paged)
+        self.paged, self.in_slots = paged and not recurrent, paged and recurrent
+        slots = {"num_slots": max(1, num_blocks // 5), "slot_bytes": 1024} if recurrent else {}
+        self.info = RunnerInfo(
+            0, num_blocks, 1024, "float32", True, cache_kind, shares_blocks=paged, is_async=is_async, **slots
+        )
         self.progress = 0
-        self.caches = {}  # by key
+        self.caches, self.last_tokens = {}, {}  # by key
         self.pool = defaultdict(lambda: [(0,) * len(self.decoder)] * BLOCK_SIZE)  # by block
+        self.states = defaultdict(list)  # by slot
 
-    def run(self, spans, rows):
+    def takes_placeholders(self, spans):
+        return all(span.stop - span.start == span.samples == 1 for span in spans)
+
+    def start(self, spans, rows):
         if self.max_rows and sum(span.stop - span.start for span in spans) > self.max_rows:
             raise MemoryError("simulated")
         given, outputs = iter(() if rows is None else np.ascontiguousarray(rows).view("<i8")[:, 0].tolist()), []
         for span in spans:
-            tokens = span.tokens[span.start : span.stop]
-            outputs.append(self._forward(span, tokens if rows is None else [next(given) for _ in tokens]))
+            tokens = [self.last_tokens[span.key] if t == -1 else t for t in span.tokens[span.start : span.stop]]
+            outputs.append(self._forward(span, tokens, tokens if rows is None else [next(given) for _ in tokens]))
         self.progress += 1
-        if self.layers.stop == len(self.shape.layers):
-            return [self._sample(span, hidden) for span, hidden in zip(spans, outputs, strict=True)]
-        return np.array([[value] for hidden in outputs for value in hidden], "<i8").view(np.uint8)
+        if self.layers.stop < len(self.shape.layers):
+            return lambda: np.array([[value] for hidden in outputs for value in hidden], "<i8").view(np.uint8)
+        samples = [self._sample(span, hidden) for span, hidden in zip(spans, outputs, strict=True)]
+        self.last_tokens |= {span.key: each.tokens[0] for span, each in zip(spans, samples, strict=True) if each.tokens}
+        return lambda: samples
 
-    def _forward(self, span, hidden):
+    def _forward(self, span, tokens, hidden):
         prefix = span.context.prefix if self.shape.encoder_layers else 0
         assert span.start >= prefix or (span.start == 0 and span.stop >= prefix), "split an encoder's input"
         inputs = max(0, prefix - span.start)
@@ -95,7 +107,7 @@ class FakeRunner:
         if not self.decoder:
             return hidden
         if prefix and self.decoder[0] == self.shape.encoder_layers:
-            hidden = hidden[:inputs] + span.tokens[span.start + inputs : span.stop]
+            hidden = hidden[:inputs] + tokens[inputs:]
 
         past, output = self._read(span), []
         for position, value in enumerate(hidden, span.start):
@@ -110,7 +122,8 @@ class FakeRunner:
         assert len(span.blocks) * BLOCK_SIZE >= span.stop and max(span.blocks) < self.info.num_blocks, "over budget"
         if self.paged:
             return [slot for block in span.blocks for slot in self.pool[block]][: span.start]
-        past = self.caches.setdefault(span.key, [])
+        assert span.slot < (self.info.num_slots or math.inf), "over budget"
+        past = self.states[span.slot] if self.in_slots else self.caches.setdefault(span.key, [])
         assert self.info.cache_kind is CacheKind.POSITIONS or span.start in (0, len(past)), "rewound recurrent state"
         del past[span.start :]
         return past
@@ -132,7 +145,9 @@ class FakeRunner:
 
     def fork(self, child, parent, length, copies):
         if self.paged:
-            self.pool.update({target: list(self.pool[source]) for source, target in copies})
+            self.pool.update({target: list(self.pool[source]) for source, target in copies.blocks})
+        elif self.in_slots:
+            self.states[copies.slots[1]] = list(self.states[copies.slots[0]])
         else:
             self.caches[child] = self.caches[parent][:length]
 

@@ -27,7 +27,7 @@ def test_the_invariants_hold_and_the_work_finishes():
             pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
 
     faults = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
-    faults |= {"death with steps ahead", "set aside for its size", "set aside for its crashes"}
+    faults |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
     faults |= {f"store {condition}" for condition in ("down", "frozen", "full")}
     assert not {name for name in faults if fired[name] < 3}
 
@@ -65,7 +65,7 @@ def recurrent_state_cut_back(patch):
 
 def blocks_kept_beyond_a_smaller_pool(patch):
     resize = BlockManager.resize
-    patch.setattr(BlockManager, "resize", lambda self, size: resize(self, size) and set())
+    patch.setattr(BlockManager, "resize", lambda self, *sizes: resize(self, *sizes) and set())
 
 
 def a_partly_filled_block_shared(patch):
@@ -75,13 +75,18 @@ def a_partly_filled_block_shared(patch):
 def placeholders_given_the_wrong_token(patch):
     answer = Stage._answer
 
-    def wrong(self, spans, samples):
-        output = answer(self, spans, samples)
-        for span in spans:
-            self.sequences[span.key].next_token = span.tokens[-1]
-        return output
+    def wrong(self, started, output):
+        result = answer(self, started, output)
+        for span in started.spans:
+            started.sequences[span.key].next_token = span.tokens[-1]
+        return result
 
     patch.setattr(Stage, "_answer", wrong)
+
+
+def slots_kept_beyond_a_smaller_pool(patch):
+    resize = BlockManager.resize
+    patch.setattr(BlockManager, "resize", lambda self, blocks, slots: resize(self, blocks))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,7 @@ def placeholders_given_the_wrong_token(patch):
         blocks_kept_beyond_a_smaller_pool,
         a_partly_filled_block_shared,
         placeholders_given_the_wrong_token,
+        slots_kept_beyond_a_smaller_pool,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):

@@ -48,7 +48,7 @@ class World:
         self._paged_share = rng.choice([1, 1, 1, 0.5])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
-        self.poison_leaves_evidence = rng.random() < 0.5
+        self.poison_leaves_evidence, self.stages_are_async = rng.random() < 0.5, rng.random() < 0.4
         defaults = {"eos_token_id": model.EOS, "decoder_start_token_id": 0}
         self.processor = InputProcessor(self.shape, 128, defaults, decode=model.decode)
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from rayresume.entrypoints.cli import chaos, clean, export, generate, plan, report, run, salvage, serve, status
+from rayresume.entrypoints.cli import chaos, clean, doctor, export, generate, plan, report, run, salvage, serve, status
 from rayresume.errors import RayResumeError, ResumableError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(report.report)
 app.command()(clean.clean)
 app.command()(salvage.salvage)
 app.command()(chaos.chaos)
+app.command()(doctor.doctor)
 
 
 class _Stderr(logging.Handler):

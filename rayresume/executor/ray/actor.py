@@ -7,9 +7,10 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import ray
@@ -20,10 +21,10 @@ from rayresume.core.runner import RunnerInfo, WorkerConfig
 from rayresume.errors import RayResumeError
 from rayresume.executor.ray.wire import pack, unpack
 from rayresume.journal.recorder import ActivationRecorder
-from rayresume.kernels.environment import WORKER_ENV, skip_gpu_imports
+from rayresume.kernels.environment import WORKER_ENV, device_index, skip_gpu_imports
 from rayresume.model.loader.source import ModelSource
 from rayresume.storage.store import Store, open_store
-from rayresume.worker.stage import Stage
+from rayresume.worker.stage import Stage, StartedStep
 
 RECORD_EVERY = 1.0  # seconds
 QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -50,16 +51,17 @@ class StageSpec(NamedTuple):
 
 
 # No method is async, and steps share one thread, or Ray would reorder them. Pings must never wait behind anything.
-@ray.remote(max_restarts=0, max_task_retries=0, num_cpus=0, concurrency_groups={"pings": 1, "store": 2})
+@ray.remote(max_restarts=0, max_task_retries=0, num_cpus=0, concurrency_groups={"pings": 1, "store": 2, "answers": 1})
 class StageActor:
     def __init__(self) -> None:
         self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # Ray gives an actor without CPUs one thread. A spare must not wake CUDA before it knows which GPU is its own.
+        # Ray gives an actor without CPUs one thread. A spare must not make a CUDA context on the first GPU.
         os.environ |= {"OMP_NUM_THREADS": str(self._cores), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         for name, value in (QUIET | WORKER_ENV).items():
             os.environ.setdefault(name, value)
         skip_gpu_imports()
         self._stage: Stage | None = None
+        self._started: dict[int, Future[StartedStep | Answer]] = {}  # by the caller's number
 
     @property
     def stage(self) -> Stage:
@@ -83,8 +85,6 @@ class StageActor:
 
     def load(self, spec: StageSpec) -> RunnerInfo | RayResumeError:
         """Returns, and doesn't raise, an error that is meant for the user."""
-        if spec.gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpus
         with _importing():
             import torch
 
@@ -92,7 +92,7 @@ class StageActor:
 
         worker_config = spec.worker_config
         if spec.gpus is not None and torch.cuda.is_available():
-            worker_config = replace(worker_config, device="cuda")
+            worker_config = replace(worker_config, device=f"cuda:{device_index(spec.gpus)}")
         try:
             runner = load(spec.source, worker_config)
         except RayResumeError as error:
@@ -109,25 +109,40 @@ class StageActor:
             threading.Thread(target=_keep_writing, args=[self._stage.recorder], daemon=True).start()
         if spec.gpus is not None and worker_config.device == "cpu":
             note = "Ray assigned GPUs, but torch finds no CUDA device there, so the stages run on CPUs."
-            return replace(runner.info, notes=(*runner.info.notes, note))
+            runner.info = replace(runner.info, notes=(*runner.info.notes, note))
         return runner.info
 
     @ray.method(enable_task_events=False)
     def step(self, packed: bytes, inputs: Sequence[Any] = ()) -> Any:
         """`inputs` holds refs. As plain arguments, Ray would wait for them ahead of every later call."""
         step: Step = unpack(packed)
+        return pack(self.stage.step(step, partial(self._fetch, step, inputs)))
 
-        def fetch() -> list[Answer]:
-            while step.epoch >= self.stage.epoch:
-                try:
-                    return list(map(unpack, ray.get(inputs, timeout=0.1))) if inputs else []
-                except GetTimeoutError:
-                    continue
-                except RayError as error:
-                    return [Failure(self.stage.index - 1, "upstream", str(error))]
-            return [Failure(self.stage.index, "stale")]
+    @ray.method(enable_task_events=False)
+    def start(self, number: int, packed: bytes, inputs: Sequence[Any] = ()) -> None:
+        """`step` in two calls, so that the next one can start while a GPU is still at work."""
+        started = self._started.setdefault(number, Future())
+        try:
+            step: Step = unpack(packed)
+            started.set_result(self.stage.start(step, partial(self._fetch, step, inputs)))
+        except Exception as error:
+            started.set_exception(error)
 
-        return pack(self.stage.step(step, fetch))
+    @ray.method(enable_task_events=False, concurrency_group="answers")
+    def finish(self, number: int) -> Any:
+        started = self._started.setdefault(number, Future()).result()
+        del self._started[number]
+        return pack(self.stage.finish(started))
+
+    def _fetch(self, step: Step, inputs: Sequence[Any]) -> list[Answer]:
+        while step.epoch >= self.stage.epoch:
+            try:
+                return list(map(unpack, ray.get(inputs, timeout=0.1))) if inputs else []
+            except GetTimeoutError:
+                continue
+            except RayError as error:
+                return [Failure(self.stage.index - 1, "upstream", str(error))]
+        return [Failure(self.stage.index, "stale")]
 
     def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
         return self.stage.sync(epoch, sequences, stages_on_host)

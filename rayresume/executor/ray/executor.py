@@ -130,7 +130,7 @@ class RayStageHandle:
         self._executor, self._stage, self._reservation, self.actors = executor, stage, reservation, actors
         self._is_placed = actors[0].where is None  # not spares
         self._where: list[ActorLocation] = []
-        self._stopped = False
+        self._stopped, self._step_numbers = False, count()
         self.workers: list[Worker] = []
 
     async def start(self) -> None:
@@ -181,6 +181,9 @@ class RayStageHandle:
 
     def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
         arguments = (pack(step), inputs) if inputs else (pack(step),)
+        if self.info.is_async:
+            self.actors[0].actor.start.remote(number := next(self._step_numbers), *arguments)
+            return self.actors[0].actor.finish.remote(number)
         first, *_ = [each.actor.step.remote(*arguments) for each in self.actors]
         return first
 

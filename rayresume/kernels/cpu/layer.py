@@ -14,7 +14,7 @@ import torch
 from rayresume.kernels.cpu import rows as cpu_rows
 from rayresume.kernels.cpu.linear import Panels
 
-NormRule = tuple[int, int, int, float, bool]  # as `cpu_rows.normalize` takes it: width, weight, bias, eps, centered
+NormArguments = tuple[int, int, int, float, bool]  # of `cpu_rows.normalize`: width, weight, bias, eps, centered
 Operand = tuple[int, int]  # address, bytes a row
 
 
@@ -29,7 +29,7 @@ class Heads(NamedTuple):
     number: int
     size: int
     column: int
-    norm: NormRule | None
+    norm: NormArguments | None
 
 
 class Scratch:
@@ -56,39 +56,42 @@ class _Plan(NamedTuple):
 
 
 @dataclass(slots=True)
-class FusedLayer:
-    first_norm: NormRule
+class CpuLayer:
+    first_norm: NormArguments
     qkv: Linear
     heads: list[Heads]
     output: Linear
-    attention_norm: NormRule | None  # of what attention adds
-    second_norm: NormRule
+    attention_norm: NormArguments | None  # of what attention adds
+    second_norm: NormArguments
     up: Linear
     halves: list[int]  # the columns of `up` at which the gate, and what it multiplies if anything, begin
     activation: int
     down: Linear
-    mlp_norm: NormRule | None  # of what the MLP adds
+    mlp_norm: NormArguments | None  # of what the MLP adds
     scratch: Scratch
     plan: _Plan | None = None
 
-    def before_attention(self, x: torch.Tensor, rows: int, angles: tuple[int, int, int] | None) -> list[torch.Tensor]:
-        """From contiguous rows to q, k and v as `[1, heads, rows, size]`. `angles` is as `cpu_rows.rotate` takes it."""
-        plan, threads = self.plan, torch.get_num_threads()
+    def before_attention(self, x: torch.Tensor, angles: tuple[torch.Tensor, torch.Tensor] | None) -> list[torch.Tensor]:
+        """From contiguous `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`."""
+        plan, rows, threads = self.plan, x.shape[1], torch.get_num_threads()
         if plan is None or plan.key != (rows, threads):
             plan = self.plan = self._lay_out(rows, threads)
         cpu_rows.normalize((x.data_ptr(), plan.read[1]), plan.read, rows, 1, *self.first_norm, threads)
         for call in plan.project:
             call()
         if angles:
+            arguments = angles[0].data_ptr(), angles[1].data_ptr(), angles[0].shape[-1]
             for rotate in plan.rotations:
-                rotate(*angles)
+                rotate(*arguments)
         return plan.views
 
     def after_attention(self, x: torch.Tensor, mixed: torch.Tensor) -> torch.Tensor:
-        """The layer's output, from the same `x` and what attention made of it, both contiguous."""
+        """The layer's output, from the same `x` and what attention made of it."""
         assert self.plan
         (rows, threads), _, (_, stride), written, hidden, _, _, mlp = self.plan
-        y, width = torch.empty_like(x), stride // 4
+        y, width, depth = torch.empty_like(x), stride // 4, self.output.panels.depth
+        if mixed.dtype is not torch.float32 or not mixed.is_contiguous() or mixed.numel() != rows * depth:
+            mixed = mixed.reshape(rows, depth).float().contiguous()
         self.output.panels.bind(mixed.data_ptr(), rows, self.output.bias.data_ptr(), written[0], threads)()
         if self.attention_norm:
             cpu_rows.normalize(written, written, rows, 1, *self.attention_norm, threads)
@@ -109,7 +112,7 @@ class FusedLayer:
         def linear(layer: Linear, target: int) -> Callable[[], None]:
             return layer.panels.bind(read_at, rows, layer.bias.data_ptr(), target, threads)
 
-        def norm(rule: NormRule, source: Operand, target: Operand, runs: int = 1) -> Callable[[], None]:
+        def norm(rule: NormArguments, source: Operand, target: Operand, runs: int = 1) -> Callable[[], None]:
             return partial(cpu_rows.normalize, source, target, rows, runs, *rule, threads)
 
         project, rotations, views = [linear(self.qkv, wide)], [], []

@@ -10,8 +10,8 @@ import numpy as np
 from rayresume.kernels.cpu.native import inner, kernel
 from rayresume.kernels.cpu.simd import LANES, exp, first, fma, if_below, larger, load, splat, store, total
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
+from rayresume.kernels.rows import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
 
-SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = ACTIVATIONS = range(6)
 SMALL = 1 << 14  # floats that are not worth a second thread
 
 

@@ -1,4 +1,4 @@
-"""Puts a model's own code on the CPU kernels, which are faster and give a row the same bits in any batch."""
+"""Puts a model's own code on our kernels, which are faster and give a row the same bits in any batch."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -7,6 +7,12 @@ import torch
 from torch import nn
 
 from rayresume.kernels.checks import cpu_obstacle
+from rayresume.kernels.environment import uses_triton
+from rayresume.model.fusion.backend import Backend
+from rayresume.model.fusion.exactness import make_exact
+from rayresume.model.fusion.layers import fuse_layers
+from rayresume.model.fusion.rows import replace_rows
+from rayresume.model.fusion.trace import trace
 
 
 class Optimized(NamedTuple):
@@ -15,45 +21,51 @@ class Optimized(NamedTuple):
 
 
 def optimize(
-    module: nn.Module, device: torch.device | str, keep: Collection[str] = (), probe: Callable[[], object] | None = None
+    module: nn.Module,
+    device: torch.device | str,
+    keep: Collection[str] = (),
+    probe: Callable[[], object] | None = None,
+    dtype: torch.dtype = torch.float32,
+    exact: bool = True,
 ) -> Optimized:
-    """Optimize `module` in place, for float32 arithmetic on the CPU. This uses up the tensors that it was loaded with.
+    """Optimize `module` in place. This uses up the tensors that it was loaded with.
 
     `probe` runs it once on a few rows. Without one, no layer is fused and nothing is known to be exact. The
     submodules named in `keep` are still called, so that hooks can be put on them later.
     """
-    if torch.device(device).type != "cpu":
+    device = torch.device(device)
+    backend: Backend
+    # Each backend imports its own compiler.
+    if uses_triton(device.type):
+        from rayresume.kernels.cuda.checks import layer_obstacle
+
+        if obstacle := layer_obstacle(dtype, device):
+            return _without_kernels("Triton", obstacle)
+        from rayresume.model.fusion.cuda import CudaBackend
+
+        backend = CudaBackend(device, dtype, exact)
+    elif device.type == "cpu":
+        if obstacle := cpu_obstacle():
+            module.float()
+            return _without_kernels("CPU", obstacle)
+        from rayresume.model.fusion.cpu import CpuBackend
+
+        backend, exact = CpuBackend(), True  # the exact kernels are also the fastest
+    else:
         return Optimized(exact=False)
-    if obstacle := cpu_obstacle():
-        _widen(module)
-        return Optimized(False, (f"The CPU kernels are off, so this run is slower and not bit-exact: {obstacle}.",))
 
-    # These import Numba.
-    from rayresume.model.fusion.exactness import make_exact
-    from rayresume.model.fusion.layers import fuse_blocks
-    from rayresume.model.fusion.rows import replace_rows
-    from rayresume.model.fusion.trace import trace
-    from rayresume.model.fusion.weights import pack_weights
-
-    if any(hasattr(part, "is_transposed") for part in module.modules()):
-        module.set_experts_implementation("eager")  # type: ignore[operator]  # which takes one expert at a time
-    pack_weights(module)
-    _widen(module)
+    backend.attach(module)
     with torch.inference_mode():
-        replace_rows(module)
+        replace_rows(module, backend)
         if probe is None:
             return Optimized(exact=False)
         calls = trace(module, probe)
-        fuse_blocks(calls, {part for name, part in module.named_modules() if name in keep})
-        inexact = make_exact(calls)
+        fuse_layers(calls, {part for name, part in module.named_modules() if name in keep}, backend)
+        inexact = make_exact(calls, backend) if exact else []
     if inexact:
         return Optimized(False, (f"This run is not bit-exact, because the model calls torch's {', '.join(inexact)}.",))
-    return Optimized(exact=True)
+    return Optimized(exact)
 
 
-def _widen(model: nn.Module) -> None:
-    model.float()
-    # transformers reads a model's dtype off its first floating-point parameter, and packing may have left none.
-    for part in model.modules():
-        if hasattr(type(part), "dtype") and not any(p.is_floating_point() for p in part.parameters()):
-            part.register_parameter("dtype_witness", nn.Parameter(torch.empty(0), requires_grad=False))
+def _without_kernels(which: str, obstacle: str) -> Optimized:
+    return Optimized(False, (f"The {which} kernels are off, so this run is slower and not bit-exact: {obstacle}.",))

@@ -26,6 +26,11 @@ class Operation(NamedTuple):
             return name[3:-2]
         return name.strip("_")
 
+    @property
+    def is_over_last_dimension(self) -> bool:
+        """For a sum, a mean or a softmax."""
+        return (self.args[1] if len(self.args) > 1 else self.kwargs.get("dim")) in (-1, self.args[0].ndim - 1)
+
 
 class Attention(NamedTuple):
     """A call of a registered attention function."""
@@ -81,12 +86,12 @@ class _Recorder(TorchFunctionMode):
 
 
 def _ours(frame: FrameType | None) -> bool:
-    """Whether this package made the call itself, rather than a module or a model's code."""
+    """Whether this package or its Triton kernels made the call, rather than a module or a model's code."""
     while frame and (name := frame.f_globals.get("__name__", "")).startswith("torch."):
         if name.startswith("torch.nn.modules."):
             return False
         frame = frame.f_back
-    return frame is not None and name.startswith("rayresume.")
+    return frame is not None and name.startswith(("rayresume.", "triton."))
 
 
 def trace(model: nn.Module, probe: Callable[[], object]) -> ModuleCall:

@@ -116,6 +116,15 @@ def pack_weights(model: nn.Module) -> None:
             module.register_parameter(f"packed_{name}", data)
 
 
+def widen(model: nn.Module) -> None:
+    """Make float32 of what was not packed."""
+    model.float()
+    # transformers reads a model's dtype off its first floating-point parameter, and packing may have left none.
+    for part in model.modules():
+        if hasattr(type(part), "dtype") and not any(p.is_floating_point() for p in part.parameters()):
+            part.register_parameter("dtype_witness", nn.Parameter(torch.empty(0), requires_grad=False))
+
+
 def _packable(module: nn.Module, name: str, weight: torch.Tensor) -> bool:
     if type(weight) is not nn.Parameter or weight.dtype not in FORMS or not weight.is_cpu or not weight.numel():
         return False

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rayresume.errors import ModelError, RayResumeError
+from rayresume.model.loader.quantized import config_to_load
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.parallel_plan import splits_experts
 from rayresume.model.split.pruning import MissingModule, children, fill_with_dummies, named_tensors, prune
@@ -65,7 +66,7 @@ def load_layers(
         with quiet():
             model, report = pruned.from_pretrained(
                 None,
-                config=architecture.config,
+                config=config_to_load(architecture),
                 state_dict=dict(tensors),
                 dtype=dtype,
                 use_kernels=False,

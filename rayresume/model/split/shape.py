@@ -30,7 +30,6 @@ def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
         for index in own
     ]
     cuts = architecture.cuts if splits else (0,)
-    dtype = architecture.dtype or torch.float32
     return ModelShape(
         model_type=architecture.model_type,
         layers=tuple(layers),
@@ -40,8 +39,8 @@ def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
         boundary_values=-math.prod(architecture.decoder.shape),
         vocab_size=model.get_input_embeddings().weight.shape[0],
         max_length=_max_length(model, text),
-        dtype=str(dtype).removeprefix("torch."),
-        parameter_bytes=_quantized_bits(architecture.quantization) / 8 if architecture.quantization else dtype.itemsize,
+        dtype=str(architecture.gpu_dtype).removeprefix("torch."),
+        parameter_bytes=_parameter_bytes(architecture),
         encoder_layers=architecture.encoder_layers,
         cuts=None if len(cuts) == architecture.size else cuts,
         scaled_length=_scaled_length(text),
@@ -68,9 +67,11 @@ def _layer(layer: nn.Module, parameters: int, config: Any, caches: bool) -> Laye
     return LayerShape(parameters, parameters - round(idle), kv, convolved * (state + 4))
 
 
-def _quantized_bits(quantization: dict[str, Any]) -> int:
+def _parameter_bytes(architecture: Architecture) -> float:
+    if not (quantization := architecture.quantization) or architecture.is_widened:
+        return 4 if quantization else (architecture.dtype or torch.float32).itemsize
     four = quantization.get("load_in_4bit") or "fp4" in str(quantization.get("quant_method"))
-    return quantization.get("bits") or (4 if four else 8)
+    return (quantization.get("bits") or (4 if four else 8)) / 8
 
 
 def _max_length(model: nn.Module, config: Any) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rayresume.core.block_manager import BlockManager
+from rayresume.core.block_manager import NO_LIMIT, BlockManager
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 
@@ -19,13 +19,15 @@ def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_lengt
 class Chain(list[Any]):
     def __init__(self, runners: Iterable[Any]) -> None:
         super().__init__(runners)
-        self.blocks = BlockManager(min(runner.info.num_blocks for runner in self))
+        self.blocks = BlockManager(
+            min(runner.info.num_blocks for runner in self), min(runner.info.num_slots or NO_LIMIT for runner in self)
+        )
 
     def allocate(self, spans: Sequence[Span]) -> Sequence[Span]:
-        """Give the spans their block tables."""
+        """Give the spans their block tables and slots."""
         for span in spans:
             self.blocks.allocate(span.key, span.stop)
-            span.blocks = self.blocks.tables[span.key]
+            span.blocks, span.slot = self.blocks.tables[span.key], self.blocks.slots[span.key]
         return spans
 
     def run(self, spans: Sequence[Span], method: str = "run") -> Any:

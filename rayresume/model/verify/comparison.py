@@ -60,33 +60,37 @@ class Comparison:
             self._expected = [stock_logits(model, each, self._prefix) for each in self._tokens]
 
     def best(self, cuts: Sequence[int]) -> Support:
-        support, reasons = Support(splits=len(cuts) > 1), []
-        for method in [Method.CHUNKED] if self._architecture.encoder else Method:
+        reasons = []
+
+        def attempt(support: Support) -> bool | None:
             try:
-                exact = self.run(cuts, method)
+                return self.run(cuts, support)
             except Exception as error:  # from the model's own code, so of any kind
                 reason = error.__cause__ if isinstance(error.__cause__, NotPageableError) else error
-                reasons.append(f"{method.value}: {' '.join(str(reason).split()):.120}")
-                continue
-            if method is not Method.PAGED:
-                support = support._replace(general=method)
-                break
-            support = support._replace(paged=True, exact=exact)
-        return support._replace(reason="; ".join(reasons))
+                name = support.general.value if support.general and not support.paged else "paged"
+                reasons.append(f"{name}: {' '.join(str(reason).split()):.120}")
+                return None
 
-    def run(self, cuts: Sequence[int], method: Method, **worker_config: Any) -> bool:
+        methods = [Method.CHUNKED] if self._architecture.encoder else Method
+        general = next((method for method in methods if attempt(Support(general=method)) is not None), None)
+        exact = None if self._architecture.encoder else attempt(Support(paged=True, general=general))
+        return Support(exact is not None, general, bool(exact), len(cuts) > 1, reason="; ".join(reasons))
+
+    def run(self, cuts: Sequence[int], support: Support, **worker_config: Any) -> bool:
         """Raise unless every way to the logits gives the stock ones. Returns whether all gave the same bits."""
-        support = Support(paged=True) if method is Method.PAGED else Support(general=method)
         stages = Chain(
             self._assemble(
                 self._architecture, self._tensors, WorkerConfig(range(*each), max_sequences=8, **worker_config), support
             )
             for each in pairwise([*cuts, self._architecture.size])
         )
+        if support.paged and (refusal := next(filter(None, (stage.why_not_paged for stage in stages)), None)):
+            raise NotPageableError(refusal)
         seen: dict[tuple[int, int], Tensor] = {}
         with quiet():
             same = [self._step(stages, seen, *pieces) for pieces in self._script(stages)]
-        return all(same)
+        # Recurrent code sums a prompt in another order than single positions, even where a tiny copy hides it.
+        return all(same) and all(stage.info.cache_kind is not CacheKind.STATE for stage in stages)
 
     def _script(self, stages: Chain) -> Iterator[list[tuple[int, int, int]]]:
         """Micro-batches, as each span's sequence, start and stop."""

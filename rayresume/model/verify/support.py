@@ -12,9 +12,8 @@ class NotPageableError(Exception):
 
 
 class Method(Enum):
-    """From the fastest to the slowest. All but the first are the cache runner's."""
+    """How the model's own code continues a cache, from the fastest to the slowest."""
 
-    PAGED = "paged"
     CHUNKED = "chunked"  # a cache for each sequence, continued by any number of positions
     STEPWISE = "stepwise"  # the same, continued by one at a time
     RECOMPUTE = "recompute"  # no cache

@@ -1,0 +1,191 @@
+"""A decode step as one CUDA graph: from tokens or the boundary, through the layers, to the boundary or new tokens.
+
+All that a step reads lies in buffers that never move. The host fills them with one copy, and waits only for the result.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.runner import RunnerInfo, Span, WorkerConfig
+from rayresume.kernels.checks import describe_failure
+from rayresume.kernels.cuda import sampling
+from rayresume.kernels.cuda.graphs import GraphPool
+from rayresume.kernels.memory import staged, to_device
+from rayresume.kernels.metadata import AttentionMetadata, DecodeMetadata
+from rayresume.sample.draws import kernel_settings
+from rayresume.sample.rules import Choice
+from rayresume.worker.invariance import same_bits
+
+# The rows of a batch's integer buffer. The first four are the attention kernel's tiles.
+TABLE, ROW, POSITION, LENGTH, KV_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(8)
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
+
+
+class DecodeModel(Protocol):
+    """The runner's part. Its pools have one block and one slot more than `info` says, for the padding."""
+
+    info: RunnerInfo
+    device: torch.device
+    last: bool
+
+    def decode(self, ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata, state_slots: Tensor) -> Tensor: ...
+
+    def preserved(self, state_slots: Tensor) -> Any:
+        """A context manager that puts recurrent state back as it was."""
+
+
+class Decoded(NamedTuple):
+    """Good until the next step."""
+
+    output: Tensor  # the boundary, or the logits
+    tokens: Tensor | None  # chosen with no penalties or constraints
+
+
+class GraphError(Exception):
+    """The model's step can't be captured, or a replay gave another result."""
+
+
+@dataclass
+class _Bucket:
+    integers: Tensor
+    hidden: Tensor | None
+    replay: Callable[[], Decoded] | None = None
+
+
+@dataclass(slots=True)
+class _Table:
+    row: int
+    blocks: Sequence[int] = ()
+    num_uploaded: int = 0
+
+
+class BlockTables:
+    """Each decoding sequence's block table on the device, where only new blocks are written."""
+
+    def __init__(self, rows: int, width: int, padding_block: int, device: torch.device) -> None:
+        self.tensor = torch.full((rows + 1, width), padding_block, dtype=torch.int64, device=device)
+        self.padding_row, self._free = rows, list(range(rows))
+        self._tables: dict[int, _Table] = {}  # by key, least recently used first
+
+    def update(self, spans: Sequence[Span]) -> list[int]:
+        """Returns each span's row."""
+        known = {span.key: self._tables.pop(span.key, None) for span in spans}
+        cells: list[int] = []
+        blocks: list[int] = []
+        for span in spans:
+            if not (known[span.key] or self._free):
+                self.free(next(iter(self._tables)))
+            table = self._tables[span.key] = known[span.key] or _Table(self._free.pop())
+            if table.blocks is not span.blocks:  # a table only grows, unless a recovery has brought a new one
+                table.blocks, table.num_uploaded = span.blocks, 0
+            if table.num_uploaded < (needed := blocks_for(span.stop)):
+                first = table.row * self.tensor.shape[1]
+                cells += range(first + table.num_uploaded, first + needed)
+                blocks += span.blocks[table.num_uploaded : needed]
+                table.num_uploaded = needed
+        if cells:
+            self.tensor.view(-1).index_copy_(0, *to_device(torch.tensor([cells, blocks]), self.tensor.device))
+        return [self._tables[span.key].row for span in spans]
+
+    def free(self, key: int) -> None:
+        if table := self._tables.pop(key, None):
+            self._free.append(table.row)
+
+
+class DecodeGraphs:
+    """A graph is captured when its size is first needed, so that a replacement can start at once."""
+
+    def __init__(self, model: DecodeModel, config: WorkerConfig) -> None:
+        self._model, self._pool = model, GraphPool(model.device)
+        self._sizes = BUCKETS[: bisect_left(BUCKETS, config.max_sequences) + 1]
+        self._buckets: dict[int, _Bucket] = {}
+        self._max_length = config.max_model_len
+        rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
+        self.tables = BlockTables(rows, blocks_for(self._max_length), model.info.num_blocks, model.device)
+        self._last_tokens = torch.zeros(rows + 1, dtype=torch.int64, device=model.device)
+
+    def takes(self, spans: Sequence[Span]) -> bool:
+        return len(spans) <= self._sizes[-1] and all(
+            0 < span.start == span.stop - 1 < self._max_length
+            and span.samples == 1
+            and not (span.scored or span.context.options.adapter)
+            for span in spans
+        )
+
+    def has(self, rows: int) -> bool:
+        """Whether the graph for a step of this size has been captured."""
+        bucket = self._buckets.get(self._sizes[bisect_left(self._sizes, rows)])
+        return bool(bucket and bucket.replay)
+
+    def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded:
+        """A token of -1 stands for the one that this stage chose for the sequence in its last step."""
+        size = self._sizes[bisect_left(self._sizes, len(spans))]
+        if size not in self._buckets:
+            integers = self._last_tokens.new_empty(SETTINGS + len(sampling.SETTINGS), size)
+            self._buckets[size] = _Bucket(integers, None if hidden is None else hidden.new_zeros(size, hidden.shape[1]))
+        bucket = self._buckets[size]
+        if bucket.replay is None:
+            bucket.replay = self._capture(bucket, spans, hidden)
+        self._load(bucket, spans, hidden)
+        output, tokens = bucket.replay()
+        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)])
+
+    def _load(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
+        info, integers = self._model.info, np.zeros(bucket.integers.shape, np.int64)
+        integers[TABLE], integers[ROW], integers[LENGTH] = self.tables.padding_row, range(integers.shape[1]), 1
+        integers[KV_SLOT], integers[STATE_SLOT] = info.num_blocks * BLOCK_SIZE, info.num_slots or 0
+        if spans:
+            own = integers[:, : len(spans)]
+            own[TABLE], own[POSITION] = self.tables.update(spans), [span.start for span in spans]
+            own[KV_SLOT] = [
+                span.blocks[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE for span in spans
+            ]
+            own[STATE_SLOT], own[TOKEN] = [span.slot for span in spans], [span.tokens[span.start] for span in spans]
+            if self._model.last and any(span.context.options.do_sample for span in spans):
+                own[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)
+        bucket.integers.copy_(staged(torch.from_numpy(integers), self._model.device), non_blocking=True)
+        if bucket.hidden is not None and hidden is not None:
+            bucket.hidden[: len(spans)] = hidden
+
+    def _step(self, bucket: _Bucket) -> Decoded:
+        integers = bucket.integers
+        ids = torch.where(integers[TOKEN] < 0, self._last_tokens[integers[TABLE]], integers[TOKEN])
+        hidden = None if bucket.hidden is None else bucket.hidden.clone()  # a layer may write to its input
+        batch = DecodeMetadata(integers[:KV_SLOT], integers[KV_SLOT], self.tables.tensor)
+        output = self._model.decode(ids[None], hidden, batch, integers[STATE_SLOT])
+        if not self._model.last:
+            return Decoded(output, None)
+        tokens = sampling.sample(output, integers[SETTINGS:].view(torch.float64))
+        self._last_tokens.index_copy_(0, integers[TABLE], tokens.clamp(min=0))
+        return Decoded(output, tokens)
+
+    def _capture(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> Callable[[], Decoded]:
+        """Capture on padding alone, and check on the real step. A value that was baked in shows as a difference."""
+        try:
+            self._load(bucket, [], None)
+            replay = self._pool.capture(partial(self._step, bucket))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the model's own code may wait for the device in any way
+            raise GraphError(describe_failure(error)) from error
+        self._load(bucket, spans, hidden)
+        expected, got = (self._trial(step, bucket, len(spans)) for step in (partial(self._step, bucket), replay))
+        if not all(map(same_bits, got, expected)):
+            raise GraphError("a replay differs from the step that it was captured from")
+        return replay
+
+    def _trial(self, step: Callable[[], Decoded], bucket: _Bucket, rows: int) -> list[Tensor]:
+        """A step's results, with nothing advanced. Keys and values are only written again."""
+        last_tokens = self._last_tokens.clone()
+        with self._model.preserved(bucket.integers[STATE_SLOT]):
+            results = [each[:rows] for each in step() if each is not None]
+        self._last_tokens.copy_(last_tokens)
+        return results

@@ -1,0 +1,21 @@
+"""These tests run on a card with `pytest -m gpu`, and with none as `TRITON_INTERPRET=1 pytest tests/gpu`."""
+
+import pytest
+import torch
+
+from rayresume.kernels.environment import uses_triton
+
+
+@pytest.fixture(
+    scope="session",
+    autouse=True,
+    params=["cpu" if uses_triton("cpu") else pytest.param("cuda:0", marks=pytest.mark.gpu)],
+)
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def dtype(device):
+    """The interpreter has no bfloat16."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float16

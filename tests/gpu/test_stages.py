@@ -1,0 +1,190 @@
+"""Whole stages on the GPU's path: fused layers, exact bits, graphs, and two steps in flight."""
+
+import numpy as np
+import pytest
+import torch
+
+from rayresume.core.messages import PLACEHOLDER, Open, Step
+from rayresume.core.options import Options
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.kernels.cuda import attention, checks
+from rayresume.kernels.cuda.graphs import GraphPool
+from rayresume.model.fusion import cuda
+from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.verify.chain import span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker import invariance
+from rayresume.worker.doctor import examine
+from rayresume.worker.stage import Stage
+from tests.chain import load_stages, stock_model
+from tests.gpu.recording import capture, recorded
+from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
+
+TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
+FUSED = ("llama", "qwen3", "gemma2", "gpt2")
+EXACT = (*FUSED, "mixtral", "deepseek_v3", "gpt_oss")
+
+
+@pytest.fixture(autouse=True)
+def with_no_card(device, monkeypatch):
+    """The interpreter is slow, and has no graphs of its own."""
+    if device.type == "cpu":
+        monkeypatch.setattr(GraphPool, "capture", capture)
+        monkeypatch.setattr(invariance, "LENGTH", 2)
+        monkeypatch.setattr(checks, "attention_obstacle", lambda *_: None)
+
+
+@pytest.fixture
+def load(tmp_path, device, dtype):
+    def load(model_type, cuts=(), exact=True, **overrides):
+        tiny_model(tmp_path, model_type, **{"num_hidden_layers": 2} | REPRESENTATIVE.get(model_type, {}) | overrides)
+        name = str(dtype).removeprefix("torch.")
+        return load_stages(
+            tmp_path, cuts, device=str(device), dtype=name, exact=exact, max_sequences=4, max_model_len=512
+        )
+
+    return load
+
+
+def decoding(key, at, **options):
+    return Span(key, SequenceInfo(Options(seed=0, **options), 1), TOKENS[key], at, at + 1, samples=1)
+
+
+def logits_of(samples):
+    return torch.tensor(np.stack([np.frombuffer(sample.scores[0].logits, "<f4") for sample in samples]))
+
+
+def assert_as_good_as_stock(got, folder, dtype):
+    """No row is much further from the float32 logits than the worst of transformers' own 16-bit ones."""
+    expected, narrow = (stock_logits(stock_model(folder, each), TOKENS[0]) for each in (torch.float32, dtype))
+    assert (got.cpu() - expected[-len(got) :]).abs().max() <= 3 * (narrow - expected).abs().max()
+
+
+@pytest.mark.parametrize("model_type", EXACT)
+def test_a_replayed_graph_gives_the_bits_of_a_prefill_and_stock_logits(load, model_type, tmp_path, dtype):
+    stages = load(model_type, [1])
+    assert all(isinstance(stage.parts[0].modules[0].forward, FusedForward) == (model_type in FUSED) for stage in stages)
+    whole = stages.logits([span_of(0, TOKENS[0], 0, 19), span_of(1, TOKENS[1], 0, 5)]).float().cpu()
+    assert_as_good_as_stock(whole[:19], tmp_path, dtype)
+
+    # One graph, replayed on other sequences and positions, of which one begins a block.
+    for pieces, rows in (([(0, 15), (1, 2)], [15, 21]), ([(1, 4), (0, 16)], [23, 16])):
+        got = stages.run([decoding(*piece, output_logits=True) for piece in pieces])
+        assert torch.equal(logits_of(got), whole[rows])
+    assert [(stage.info.exact, stage.info.notes, stage.has_graphs) for stage in stages] == [(True, (), True)] * 2
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
+def test_a_hybrid_decodes_in_a_graph(load, model_type, tmp_path, dtype):
+    (stage,) = stages = load(model_type, num_hidden_layers=4)
+    stages.logits([span_of(key, TOKENS[key], 0, 17 - key) for key in range(3)])
+    got = [stages.run([decoding(key, at - key, output_logits=True) for key in range(3)])[0] for at in (17, 18)]
+    assert_as_good_as_stock(logits_of(got), tmp_path, dtype)
+    assert stage.has_graphs and not stage.info.exact
+
+
+def test_inexact_kernels_say_so_and_are_right(load, tmp_path, dtype):
+    (stage,) = stages = load("llama", exact=False)
+    stages.logits([span_of(0, TOKENS[0], 0, 18)])
+    with recorded() as recording:
+        stages.logits([span_of(1, TOKENS[1], 0, 2)])
+    assert_as_good_as_stock(logits_of(stages.run([decoding(0, 18, output_logits=True)])), tmp_path, dtype)
+    assert (stage.info.exact, stage.info.notes) == (False, ()) and "linear_kernel" not in dict(recording.launches)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_layer_takes_at_most_12_launches(load, model_type, monkeypatch):
+    monkeypatch.setattr(attention, "PARTITION", 32)
+
+    def launches(layers):
+        stages = load(model_type, num_hidden_layers=layers)
+        with recorded() as recording:
+            stages.logits([span_of(0, TOKENS[0] * 2, 37, 38)])
+        assert "merge_kernel" in dict(recording.launches)
+        return len(recording.launches)
+
+    assert launches(2) - launches(1) <= 12
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "top_p": 0.9}])
+def test_a_decode_step_waits_once_and_chooses_what_an_eager_step_does(load, options):
+    stages = load("llama", num_hidden_layers=1)
+    prefills = [decoding(key, 8, **options) for key in range(3)]
+    for span in prefills:
+        span.start = 0
+    expected = stages.run(prefills)
+    stages.run([decoding(key, 7, **options) for key in range(3)])  # captures
+    with recorded() as recording:
+        assert stages.run([decoding(key, 8, **options) for key in range(3)]) == expected
+    assert recording.waits == ["tolist"]
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"repetition_penalty": 5.0}])
+def test_a_step_starts_before_the_token_that_it_follows_has_reached_the_host(load, options):
+    (runner,) = load("llama", num_hidden_layers=1)
+    opened = Open(0, SequenceInfo(Options(seed=0, max_new_tokens=9, **options), 3), TOKENS[0][:3], [0], None)
+    steps = [Step(0, [opened], [(0, 0, opened.tokens, 1, 0)], {}, {}, 1)]
+    steps += [Step(0, [], [(0, at, PLACEHOLDER, 1, 0)], {}, {}, 1) for at in range(3, 8)]
+    stage, start, early = Stage(0, runner, None, None, "writer"), runner.start, []
+    expected = [stage.step(step, list) for step in steps]
+
+    runner.start = lambda spans, rows: early.append(spans[0].tokens[spans[0].start] == -1) or start(spans, rows)
+    started = [stage.start(step, list) for step in steps]
+    assert [stage.finish(each) for each in started] == expected
+    assert stage.sequences[0].tokens[3:] == [answer.tokens[0] for answer in expected[:-1]]
+    assert any(early) == ("temperature" in options)  # a penalty needs the token on the host
+
+
+def baked(module, args, output, calls=iter(range(1000))):  # noqa: B008
+    return output + next(calls)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "hook", "reason"),
+    [
+        ({}, baked, "a replay differs"),
+        ({}, lambda module, args, output: output if output.isfinite().all() else None, "without CUDA graphs"),
+        (
+            {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 8}},
+            lambda *_: None,
+            "rotary frequencies",
+        ),
+    ],
+    ids=["a value baked in", "a wait", "longrope"],
+)
+def test_a_step_that_a_graph_cannot_repeat_runs_eagerly_with_a_warning(load, overrides, hook, reason):
+    (stage,) = stages = load("llama", num_hidden_layers=1, **overrides)
+    stages.logits([span_of(0, TOKENS[0], 0, 3)])
+    stage.model.model.embed_tokens.register_forward_hook(hook)
+    assert len(stages.run([decoding(0, 3)])[0].tokens) == 1
+    assert not stage.has_graphs and reason in stage.info.notes[-1]
+
+
+def test_a_device_whose_bits_follow_the_batch_is_not_called_exact(load, monkeypatch):
+    right = cuda.linear
+    monkeypatch.setattr(cuda, "linear", lambda x, *args: right(x, *args) * (1 + (x.shape[-2] == 1) / 100))
+    (stage,) = load("llama", num_hidden_layers=1)
+    assert not stage.info.exact and "depend on its batch" in stage.info.notes[-1]
+
+
+def test_without_its_kernels_a_stage_warns_and_is_right(load, monkeypatch, tmp_path, dtype):
+    for check in ("layer_obstacle", "attention_obstacle"):
+        monkeypatch.setattr(checks, check, lambda *_: "no compiler")
+    (stage,) = stages = load("llama")
+    assert (
+        not (stage.info.exact or stage.has_graphs)
+        and ["no compiler" in note for note in stage.info.notes] == [True] * 2
+    )
+    assert_as_good_as_stock(stages.logits([span_of(0, TOKENS[0], 0, 19)]), tmp_path, dtype)
+
+
+def test_a_factor_too_close_to_1_for_16_bits_to_show_prevents_fusing(load):
+    for factor, fused in ((1.0, True), (1.001, False)):
+        (stage,) = load("granite", num_hidden_layers=1, residual_multiplier=factor)
+        assert isinstance(stage.parts[0].modules[0].forward, FusedForward) == fused
+
+
+def test_the_doctor_finds_nothing_wrong(device):
+    report = examine()[-1]
+    assert {check.name for check in report.checks if check.ok} >= {"attention kernel", "batch invariance", "graphs"}
+    assert all(check.ok for check in report.checks), report
