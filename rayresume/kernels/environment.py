@@ -8,6 +8,8 @@ WORKER_ENV: dict[str, str] = {
     # Torch's idle threads would spin for milliseconds, on cores that our kernels or another stage can use.
     "GOMP_SPINCOUNT": "1000",
     "KMP_BLOCKTIME": "0",
+    # Joining Q, K and V frees parts of the segment that all weights were loaded into. Only this gives them back.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
 }
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 

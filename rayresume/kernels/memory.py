@@ -29,10 +29,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def to_host(tensor: Tensor) -> Callable[[], Tensor]:
     """Start a copy. The result waits for it and gives it, on any thread and any number of times."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
-    done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+    device = tensor.device
+    done = torch.cuda.current_stream(device).record_event() if tensor.is_cuda else None
 
     def wait() -> Tensor:
         if done is not None:
+            torch.cuda.set_device(device)  # or this thread would make a context on the first GPU
             done.synchronize()
         return host
 

@@ -21,15 +21,17 @@ class Budget(NamedTuple):
 
 
 def cache_budget(
-    config: WorkerConfig, block_bytes: int, slot_bytes: int = 0, stacks: int = 1, others: int = 0
+    config: WorkerConfig, block_bytes: int, slot_bytes: int = 0, stacks: int = 1, others: int = 0, working: int = 0
 ) -> Budget:
     """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations.
 
-    Recurrent state takes at most half. `others` is the GPU memory that earlier stages of this process hold.
+    Recurrent state takes at most half. `others` is the GPU memory that earlier stages of this process hold, and
+    `working` what a full batch needs beyond the probe.
     """
     budget = config.kv_cache_bytes
     if budget is None:
         budget = _free_bytes(torch.device(config.device), config.device_share, others)
+        budget -= min(working, budget // 2)
     num_slots = 0
     if slot_bytes:
         room = max(1, budget // (2 if block_bytes else 1) // slot_bytes)

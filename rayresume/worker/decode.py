@@ -26,6 +26,7 @@ from rayresume.worker.invariance import same_bits
 
 # The rows of a batch's integer buffer. The first four are the attention kernel's tiles.
 TABLE, ROW, POSITION, LENGTH, KV_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(8)
+CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
 
 
@@ -109,7 +110,8 @@ class DecodeGraphs:
         self._buckets: dict[int, _Bucket] = {}
         self._max_length = config.max_model_len
         rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
-        self.tables = BlockTables(rows, blocks_for(self._max_length), model.info.num_blocks, model.device)
+        width = min(blocks_for(self._max_length), model.info.num_blocks)
+        self.tables = BlockTables(rows, width, model.info.num_blocks, model.device)
         self._last_tokens = torch.zeros(rows + 1, dtype=torch.int64, device=model.device)
 
     def takes(self, spans: Sequence[Span]) -> bool:
@@ -172,10 +174,9 @@ class DecodeGraphs:
         try:
             self._load(bucket, [], None)
             replay = self._pool.capture(partial(self._step, bucket))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the model's own code may wait for the device in any way
+        except Exception as error:  # the model's own code may wait for the device, or need too much memory
             raise GraphError(describe_failure(error)) from error
+        spans, hidden = spans[:CHECKED_ROWS], None if hidden is None else hidden[:CHECKED_ROWS]
         self._load(bucket, spans, hidden)
         expected, got = (self._trial(step, bucket, len(spans)) for step in (partial(self._step, bucket), replay))
         if not all(map(same_bits, got, expected)):
@@ -185,7 +186,7 @@ class DecodeGraphs:
     def _trial(self, step: Callable[[], Decoded], bucket: _Bucket, rows: int) -> list[Tensor]:
         """A step's results, with nothing advanced. Keys and values are only written again."""
         last_tokens = self._last_tokens.clone()
-        with self._model.preserved(bucket.integers[STATE_SLOT]):
+        with self._model.preserved(bucket.integers[STATE_SLOT, :rows]):
             results = [each[:rows] for each in step() if each is not None]
         self._last_tokens.copy_(last_tokens)
         return results

@@ -50,7 +50,8 @@ class PagedRunner(BaseRunner):
         if self.device.type == "cuda":
             self.probe(0, self.probe_size, scored=self.probe_size)
         block_bytes, slot_bytes = self._attention.block_bytes, self._states.slot_bytes
-        num_blocks, num_slots = cache_budget(config, block_bytes, slot_bytes, others=loaded.others_bytes)
+        working = config.max_sequences * self._states.working_bytes
+        num_blocks, num_slots = cache_budget(config, block_bytes, slot_bytes, 1, loaded.others_bytes, working)
         self._attention.allocate(num_blocks + 1)  # the last is for a graph's padding
         self._states.allocate((num_slots or 0) + 1)
         exact = support.exact and loaded.optimize(None).exact and all(pool.exact for pool in self._attention.pools)

@@ -19,6 +19,8 @@ from rayresume.core.runner import Span
 from rayresume.kernels.memory import lazy_zeros, to_device
 from rayresume.model.verify.support import NotPageableError
 
+WORKING_COPIES = 8  # of one state: a few in an eager step, and as many in the graphs
+
 
 class _State(NamedTuple):
     """Names `cache.layers[layer].{kind}_states[index]`."""
@@ -55,6 +57,11 @@ class RecurrentStates:
     @property
     def slot_bytes(self) -> int:
         return sum(pool[0].nbytes for pool in self._pools.values())
+
+    @property
+    def working_bytes(self) -> int:
+        """An estimate of what a mixer allocates for each decoding sequence."""
+        return WORKING_COPIES * max((pool[0].nbytes for pool in self._pools.values()), default=0)
 
     def discover(self, layers: Sequence[nn.Module], forward: Callable[[Cache], object]) -> None:
         """Find the mixers by watching a forward fill a cache, and take over their state."""

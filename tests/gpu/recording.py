@@ -85,7 +85,7 @@ def recorded():
 
 def capture(_, function):
     """Stands in for `GraphPool.capture`. Like a real graph, its replay runs none of the function's Python."""
-    with recorded() as recording:
+    with recorded() as recording, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
         result = function()
     if recording.waits:
         raise RuntimeError(f"{recording.waits[0]} waits for the device during a capture")

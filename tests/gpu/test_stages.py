@@ -94,12 +94,12 @@ def test_inexact_kernels_say_so_and_are_right(load, tmp_path, dtype):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
 def test_a_layer_takes_at_most_12_launches(load, model_type, monkeypatch):
-    monkeypatch.setattr(attention, "PARTITION", 32)
+    monkeypatch.setattr(attention, "PARTITION", 64)
 
     def launches(layers):
         stages = load(model_type, num_hidden_layers=layers)
         with recorded() as recording:
-            stages.logits([span_of(0, TOKENS[0] * 2, 37, 38)])
+            stages.logits([span_of(0, TOKENS[0] * 4, 70, 71)])
         assert "merge_kernel" in dict(recording.launches)
         return len(recording.launches)
 

@@ -7,6 +7,7 @@ from rayresume.core import recovery
 from rayresume.core.block_manager import BlockManager, blocks_for
 from rayresume.engine.run import ActiveRun
 from rayresume.journal import activations, catalog
+from rayresume.worker import stage
 from rayresume.worker.stage import Stage
 from tests.simulation.faults import FAULTS
 from tests.simulation.store import FakeStore
@@ -60,7 +61,8 @@ def records_trusted_whatever_their_tokens(patch):
 
 
 def recurrent_state_cut_back(patch):
-    patch.setattr(recovery, "cut", lambda kind, filled, length, atomic=0: 0 if length < atomic else length)
+    for module in (recovery, stage):
+        patch.setattr(module, "cut", lambda kind, filled, length, atomic=0: 0 if length < atomic else length)
 
 
 def blocks_kept_beyond_a_smaller_pool(patch):

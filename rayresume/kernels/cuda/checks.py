@@ -93,10 +93,12 @@ def _rows_agree(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _sampling_agrees(device: torch.device) -> bool:
-    from rayresume.kernels.cuda.sampling import sample
+    from rayresume.kernels.cuda.sampling import COLUMNS, sample
 
-    logits = torch.tensor([0.1, 0.0, 0.4, 0.2, 0.3], device=device).log().repeat(6, 1)
+    first = COLUMNS - 3  # so that the five tokens lie in two of the kernel's passes
+    logits = functional.pad(torch.tensor([0.1, 0.0, 0.4, 0.2, 0.3], device=device), (first, 14)).log().repeat(6, 1)
     logits[5, 1] = torch.nan
     cases = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.05), (1, 3, 1, 0, 0.05), (1, 0, 0.6, 0, 0.6), (1, 0, 1, 0.45, 0.5)]
     settings = torch.tensor([*cases, cases[1]], dtype=torch.float64, device=device).T.contiguous()
-    return sample(logits, settings).tolist() == [2, 0, 2, 4, 3, -1]
+    expected = [*(first + token for token in (2, 0, 2, 4, 3)), -1]
+    return sample(logits, settings).tolist() == sample(logits.half(), settings).tolist() == expected

@@ -15,6 +15,7 @@ class GraphPool:
         self._device = device
         self._pool: Any = None
         self._stream: Any = None
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # dropping one would free a workspace that the others use
 
     def capture(self, function: Callable[[], T]) -> Callable[[], T]:
         """Also runs `function` for real. A CPU has no graphs, so there a replay just runs it again."""
@@ -23,11 +24,13 @@ class GraphPool:
         if self._pool is None:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
         current, graph = torch.cuda.current_stream(self._device), torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         self._stream.wait_stream(current)
         try:
             with torch.cuda.stream(self._stream):
                 function()  # compiles the kernels and makes this stream's workspaces, which a capture can't
                 self._stream.synchronize()
+                torch.cuda.empty_cache()  # which the allocator can't do during a capture
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     result = function()
