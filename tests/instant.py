@@ -20,6 +20,7 @@ from rayresume.engine.supervisor import Supervisor
 from rayresume.entrypoints import cli
 from rayresume.entrypoints.driver import Driver
 from rayresume.storage.store import open_store
+from rayresume.worker.budget import IDLE_BLOCKS
 from rayresume.worker.stage import Stage
 
 
@@ -33,7 +34,7 @@ class InstantRunner:
 
     def __init__(self, last, kv_cache_bytes=None):
         self.last, num_blocks = last, (kv_cache_bytes or 1 << 30) // 1024
-        self.info = RunnerInfo(weight_bytes=0, num_blocks=num_blocks, block_bytes=1024, dtype="float32", exact=True)
+        self.info = RunnerInfo(0, num_blocks, 1024, "float32", exact=True, max_idle_blocks=IDLE_BLOCKS)
 
     def start(self, spans, rows):
         output = self.run(spans, rows)
@@ -89,13 +90,13 @@ class InstantHandle:
 class InstantExecutor:
     spares_ready = 0
 
-    def __init__(self, shape, layers, settings):
-        self.shape, self.layers, self.settings = shape, layers, settings
+    def __init__(self, driver, layers):
+        self.driver, self.layers, self.settings = driver, layers, driver.settings
 
     def launch(self, index):
         last = index == len(self.layers) - 1
-        output = None if last else self.shape.boundary(self.layers[index].stop)
-        runner = InstantRunner(last, self.settings.kv_cache_bytes)
+        output = None if last else self.driver.processor.shape.boundary(self.layers[index].stop)
+        runner = self.driver.runner(self.layers[index], last)
         return InstantHandle(Stage(index, runner, self.store, output, secrets.token_hex(6)))
 
     def store(self, run):
@@ -107,6 +108,9 @@ class InstantExecutor:
 
 
 class InstantDriver(Driver):
+    def runner(self, layers, last):
+        return InstantRunner(last, self.settings.kv_cache_bytes)
+
     def start(self):
         if self.engine is None:
             stages = self.settings.stages
@@ -119,8 +123,8 @@ class InstantDriver(Driver):
 
     async def _bring_up(self, layers):
         settings = self.settings
-        executor = InstantExecutor(self.processor.shape, layers, settings)
-        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
+        executor = InstantExecutor(self, layers)
+        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
         self.engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler)
         self._work = spawn(self._run(self.engine, executor))
         return executor

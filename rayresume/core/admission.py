@@ -120,9 +120,10 @@ class InputProcessor:
         elif options.adapter:
             prefix = self.adapters[options.adapter]
             prompt = [0] * prefix + prompt
+        layout = {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
         if options.num_beams > 1 and options.max_new_tokens:
-            return BeamRequest(prompt, options, text, prefix=prefix, atomic=atomic).begin(beams)
-        return RequestState(prompt, options, text, prefix=prefix, atomic=atomic)
+            return BeamRequest(prompt, options, text, **layout).begin(beams)
+        return RequestState(prompt, options, text, **layout)
 
 
 def _derive(seed: int, id: str | int) -> int:

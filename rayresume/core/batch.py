@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from rayresume.core.messages import Op, Piece, Read, Step
-from rayresume.core.recovery import CatchUp, clip
+from rayresume.core.recovery import CatchUp, clip_reads, gaps
 from rayresume.core.request_state import RequestState, SequenceState
 
 
@@ -30,21 +30,19 @@ class Batch:
             return [Step(epoch, self.ops, self.pieces, {}, {}, concurrency)] * stages
         return [Step(epoch, self.ops, *self._share(stage), concurrency) for stage in range(stages)]
 
-    def _share(self, stage: int) -> tuple[list[Piece], dict[int, list[Read]], dict[int, int]]:
+    def _share(self, stage: int) -> tuple[list[Piece], dict[int, list[Read]], dict[int, list[range]]]:
         """What one stage runs: of a sequence that is catching up, only the positions that the stage lacks."""
-        pieces, reads, recorded = [], {}, {}
+        pieces, reads, unrecorded = [], {}, {}
         for key, start, tokens, samples, scored in self.pieces:
-            stop = start + len(tokens)
             if catch_up := self.catch_ups.get(key):
-                first = max(start, catch_up.plan.starts[stage])
-                if first >= stop:
+                if not (share := catch_up.share(stage, start, start + len(tokens))):
                     continue
-                start, tokens, scored = first, tokens[first - start :], min(scored, stop - first)
-                recorded[key] = catch_up.recorded[stage]
-                if replayed := clip(catch_up.reads[stage], start, min(stop, catch_up.plan.needs[stage])):
+                start, tokens = share.start, tokens[share.start - start : share.stop - start]
+                scored, unrecorded[key] = min(scored, len(share)), gaps(catch_up.reads[stage + 1], start, share.stop)
+                if replayed := clip_reads(catch_up.reads[stage], start, share.stop):
                     reads[key] = replayed
             pieces.append((key, start, tokens, samples, scored))
-        return pieces, reads, recorded
+        return pieces, reads, unrecorded
 
     def advancing(self) -> list[RequestState]:
         """The requests that run positions which have never come through."""

@@ -12,11 +12,12 @@ class RunRef(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where a sequence's activations are filed, and a digest of all that determines them but its tokens."""
+    """Where a sequence's activations are filed, and all that determines them but its tokens."""
 
     run: RunRef
     request: int
-    salt: str
+    scope: str  # a digest of the model and its arithmetic
+    root: bytes  # of its block names
 
 
 class Open(NamedTuple):
@@ -28,6 +29,7 @@ class Open(NamedTuple):
     blocks: list[int]
     origin: Origin | None  # None: not recorded
     slot: int = 0
+    window_blocks: dict[int, int] | None = None  # as in `MapWindow`
 
 
 class Extend(NamedTuple):
@@ -35,6 +37,20 @@ class Extend(NamedTuple):
 
     key: int
     blocks: list[int]
+
+
+class MapWindow(NamedTuple):
+    """Put blocks into a sequence's table for windowed layers. Those that have left the window are never read again."""
+
+    key: int
+    blocks: dict[int, int]  # by their index in the sequence
+
+
+class Reuse(NamedTuple):
+    """Other sequences have filled, or in this step will fill, the blocks of a sequence's first `length` positions."""
+
+    key: int
+    length: int
 
 
 class Fork(NamedTuple):
@@ -50,7 +66,7 @@ class Free(NamedTuple):
     key: int
 
 
-Op = Open | Extend | Fork | Free
+Op = Open | Extend | MapWindow | Reuse | Fork | Free
 
 # (key, first position, tokens, samples, scored): a `Span` in transit. A bare tuple pickles five times faster.
 Piece = tuple[int, int, list[int], int, int]
@@ -83,8 +99,8 @@ class Step(NamedTuple):
     epoch: int
     ops: list[Op]  # applied first, in order
     pieces: list[Piece]
-    reads: dict[int, list[Read]]  # by key: a piece's first rows. The rest come from the stage before.
-    recorded: dict[int, int]  # by key: the output is on record up to here already
+    reads: dict[int, list[Read]]  # by key: the rows of a piece to replay. The rest come from the stage before.
+    unrecorded: dict[int, list[range]]  # by key: the output to record, if not all
     concurrency: int  # stages that will be working at once
 
 
@@ -123,5 +139,6 @@ class StageStatus(NamedTuple):
     progress: int = 0
     tokens_computed: int = 0
     tokens_replayed: int = 0
+    records_dropped: int = 0  # positions
     record_error: str | None = None
     notes: tuple[str, ...] = ()  # the runner's, which may grow

@@ -93,6 +93,7 @@ class Options(BaseModel):
     prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
     max_matching_ngram_size: Positive = 3
     adapter: str | None = None
+    cache_salt: str | None = None  # requests share cached prefixes only under the same one
 
     # Functions, which are never stored.
     logits_processor: Functions = Field(default=(), exclude=True)

@@ -1,76 +1,54 @@
 """Recovery is one function: from what each stage holds and what is on record, to what each must run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rayresume.core.messages import Read
 from rayresume.core.runner import CacheKind
 
 
-class Plan(NamedTuple):
-    """Stage `s` runs positions `starts[s]..target`: up to `needs[s]` from the record, then from stage `s - 1`."""
+class Held(NamedTuple):
+    """What one stage holds of a sequence."""
 
-    starts: list[int]
-    needs: list[int]
+    length: int
+    cut: Callable[[int], int]  # the greatest position, up to the one given, from which it can run again
+    in_place: bool  # running some positions again leaves the later ones as they are
 
 
 class CatchUp(NamedTuple):
-    """A plan, and the records that it counts on."""
+    """What each stage runs of a sequence. It takes from the records what they have, and the rest from upstream."""
 
-    plan: Plan
-    reads: list[list[Read]]  # by stage: what is on record at its input
-    recorded: list[int]  # by stage: its output is on record up to here
+    runs: list[list[range]]  # by stage, in order
+    reads: list[list[Read]]  # by boundary: what is on record at each stage's input, and lastly nothing
 
+    def next_position(self, position: int) -> int:
+        """The first one from `position` on that any stage runs."""
+        return min(max(position, run.start) for runs in self.runs for run in runs if run.stop > position)
 
-def catch_up(
-    target: int,
-    cached: Sequence[int],
-    kinds: Sequence[CacheKind],
-    find_records: Callable[[int], list[Read]],
-    *,
-    atomic: int = 0,
-    first_unscored: int | None = None,
-    final: bool = False,
-) -> tuple[int, CatchUp | None]:
-    """The first position that any stage must run, and how. With None, every stage simply runs all from there."""
-    if first_unscored is None and set(cached) == {target - 1}:  # as for a new beam, which is worth no lookup
-        return target - 1, None
-    filled = [target if kind is CacheKind.NOTHING else own for kind, own in zip(kinds, cached, strict=True)]
-    usable = filled if first_unscored is None else [*filled[:-1], min(filled[-1], first_unscored)]
-    reads = [[], *map(find_records, range(1, len(kinds))), []]
-    starts, needs = found = plan(
-        target,
-        usable,
-        cut=lambda stage, length: cut(kinds[stage], filled[stage], length, atomic),
-        gap=lambda stage, position: gap(reads[stage], position),
-        final=final,
-    )
-    if max(*starts, *needs) == min(starts):
-        return starts[0], None
-    return min(starts), CatchUp(found, reads, [gap(reads[stage + 1], start) for stage, start in enumerate(starts)])
+    def piece_stop(self, start: int, stop: int) -> int:
+        """Where a piece must end, so that no stage's share of it has a gap."""
+        for runs in self.runs:
+            if len(inside := clip(runs, start, stop)) > 1:
+                stop = inside[1].start
+        return max(run.stop for runs in self.runs for run in clip(runs, start, stop))
+
+    def share(self, stage: int, start: int, stop: int) -> range:
+        return next(iter(clip(self.runs[stage], start, stop)), range(0))
 
 
-def plan(
-    target: int,
-    filled: Sequence[int],
-    cut: Callable[[int, int], int],
-    gap: Callable[[int, int], int],
-    final: bool = False,
-) -> Plan:
-    """The least work that gets the last stage to position `target - 1` of a sequence of `target` tokens.
+def plan(wanted: range, stages: Sequence[Held], reads: Sequence[Sequence[Read]], final: bool) -> list[list[range]]:
+    """The least work that has the last stage run `wanted`, and every stage hold all positions up to its end.
 
-    `filled[s]` is how many positions stage `s` holds, and `cut(s, n)` the greatest length up to `n` that it can
-    continue from. `gap(s, n)` is the first position from `n` on that is not on record at its input. After a
-    `final` pass no cache is needed, so a stage whose output is all on record runs nothing.
+    After a `final` pass no cache is needed, so a stage runs only as far as the next one needs.
     """
-    starts, needs = [target] * len(filled), [target] * len(filled)
-    need = target - 1
-    for stage in reversed(range(len(filled))):
-        if final and need == target:
-            break
-        starts[stage] = cut(stage, min(filled[stage], need))
-        need = needs[stage] = min(gap(stage, starts[stage]), target)
-    return Plan(starts, needs)
+    runs, needed, target = list[list[range]](), [wanted], wanted.stop
+    for stage, recorded in reversed(list(zip(stages, reads, strict=False))):
+        stop = max((each.stop for each in needed), default=0) if final else target
+        own = union([*needed, range(stage.length, stop)])
+        own = union(range(stage.cut(each.start), each.stop if stage.in_place else target) for each in own)
+        runs.insert(0, own)
+        needed = [gap for each in own for gap in gaps(recorded, each.start, each.stop)]
+    return runs
 
 
 def cut(kind: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
@@ -83,16 +61,27 @@ def cut(kind: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
     return length
 
 
-def gap(reads: Sequence[Read], position: int) -> int:
-    """The first position from `position` on that `reads`, which are in order, don't cover."""
-    for read in reads:
-        if read.start <= position < read.stop:
-            position = read.stop
-    return position
+def union(ranges: Iterable[range]) -> list[range]:
+    merged: list[range] = []
+    for each in sorted(filter(None, ranges), key=lambda each: each.start):
+        if merged and each.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, each.stop))
+        else:
+            merged.append(each)
+    return merged
 
 
-def clip(reads: Sequence[Read], start: int, stop: int) -> list[Read]:
-    """The parts of `reads` that lie within `start..stop`."""
+def gaps(reads: Sequence[Read], start: int, stop: int) -> list[range]:
+    """The parts of `start..stop` that `reads`, which are in order, don't cover."""
+    edges = [start, *(edge for read in clip_reads(reads, start, stop) for edge in (read.start, read.stop)), stop]
+    return list(filter(None, map(range, edges[::2], edges[1::2])))
+
+
+def clip(ranges: Iterable[range], start: int, stop: int) -> list[range]:
+    return list(filter(None, (range(max(each.start, start), min(each.stop, stop)) for each in ranges)))
+
+
+def clip_reads(reads: Sequence[Read], start: int, stop: int) -> list[Read]:
     clipped = (Read(read.extent, max(read.start, start), min(read.stop, stop)) for read in reads)
     return [read for read in clipped if read.start < read.stop]
 

@@ -95,6 +95,7 @@ class Result:
     outputs: list[Output]
     error: str | None = None
     _prompt_scores: list[Score] | None = field(default=None, repr=False)
+    cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt. Advisory, and never stored.
 
     @property
     def text(self) -> str:

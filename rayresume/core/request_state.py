@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayresume.core.beams import BeamSearch
+from rayresume.core.block_names import BlockNames, root_name
 from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
 from rayresume.core.recovery import CatchUp, common_prefix
@@ -39,8 +40,8 @@ class RequestListener:
     def on_set_aside(self, request: "RequestState", reason: str) -> None:
         """The request has left the engine with no answer."""
 
-    def find_records(self, request: "RequestState", layer: int, tokens: list[int]) -> list[Read]:
-        """The positions of `tokens` whose input to `layer` is on record."""
+    def find_records(self, seq: "SequenceState", layer: int) -> list[Read]:
+        """The positions of a sequence whose input to `layer` is on record."""
         return []
 
 
@@ -51,6 +52,7 @@ class SequenceState:
     request: "RequestState"
     index: int
     tokens: list[int]
+    names: BlockNames
     scores: list[Score] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     detokenizer: Detokenizer | None = None  # only for stop strings and streams
@@ -61,9 +63,14 @@ class SequenceState:
     key: int = field(default_factory=new_key)  # names its caches, and changes when they are freed
     num_scheduled: int = 0  # positions sent to the stages. Those beyond the tokens are placeholders or drafts.
     num_computed: int = 0  # the furthest position ever seen to come out of the last stage
-    last_batch: int = 0  # the number of the batch that has its latest piece
+    num_marked: int = 0  # positions whose blocks are known to be held
+    last_batch: int = -1  # the number of the batch that has its latest piece
     num_cached: list[int] | None = None  # by stage. Set only until its catch-up is planned.
     catch_up: CatchUp | None = None  # while its stages hold different lengths of it
+
+    def start_over(self, num_cached: list[int]) -> None:
+        self.num_cached, self.catch_up = num_cached, None
+        self.num_scheduled = self.num_marked = 0
 
     @property
     def new_tokens(self) -> list[int]:
@@ -86,6 +93,7 @@ class RequestState:
     """Sequences that continue one prompt, each on its own.
 
     The prompt's first `prefix` positions are hidden from the decoding rules, and its first `atomic` run in one piece.
+    `rope_length` is the prompt's length, as far as the model's rotary frequencies depend on it.
     """
 
     raw = False  # it wants logits, not tokens
@@ -99,13 +107,15 @@ class RequestState:
         *,
         prefix: int = 0,
         atomic: int = 0,
+        rope_length: int = 0,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
         self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
         self.width = options.width
-        self.sequences = [SequenceState(self, index, list(prompt)) for index in range(options.num_return_sequences)]
+        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length)
+        self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
         self._eos = frozenset(() if options.ignore_eos else options.eos_token_id)
@@ -118,6 +128,11 @@ class RequestState:
         self.priority = 0  # lower goes first
         self.listener = RequestListener()
         self.origin: Origin | None = None
+        self.has_run = False  # here or in another engine, so it may have records
+        self.cached_tokens = 0  # of the prompt, when it first ran
+
+    def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
+        return SequenceState(self, index, [*self.prompt, *new_tokens], BlockNames(self.root))
 
     def detokenize(self) -> None:
         """Keep each sequence's text up to date from now on."""
@@ -193,7 +208,7 @@ class BeamRequest(RequestState):
 
     def begin(self, checkpoint: Json | None = None) -> "BeamRequest":
         self.search = BeamSearch(self.options, checkpoint)
-        self.sequences = [SequenceState(self, i, self.prompt + beam) for i, beam in enumerate(self.search.beams)]
+        self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
         self._candidates: dict[int, Sequence[Candidate]] = {}
         return self
 
@@ -215,7 +230,9 @@ class BeamRequest(RequestState):
                 renumbered += [child] * (child.index != index)
             else:
                 length = len(parent.tokens) - 1
-                child = SequenceState(self, index, [], fork_from=(parent, length), num_computed=length)
+                child = SequenceState(
+                    self, index, [], parent.names.copy(), fork_from=(parent, length), num_computed=length
+                )
             child.index, child.tokens = index, self.prompt + beam
             self.sequences.append(child)
         return Changes(list(childless), renumbered)
@@ -237,11 +254,11 @@ class ForwardRequest(RequestState):
 
     raw = True
 
-    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None" = None) -> None:
-        super().__init__(tokens, Options(max_new_tokens=0))
+    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None", rope_length: int) -> None:
+        super().__init__(tokens, Options(max_new_tokens=0), rope_length=rope_length)
         self.first_unscored = len(tokens) - keep
         self._logits: list[NDArray[np.float32]] = []
-        if parent is not None:
+        if parent is not None and parent.root == self.root:
             length = min(common_prefix(tokens, parent.prompt), len(tokens) - keep)
             self.sequences[0].fork_from = (parent.sequences[0], length)
 

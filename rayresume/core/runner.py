@@ -20,7 +20,7 @@ Rows = NDArray[np.uint8]
 # The options that neither change the logits nor ask for scores. A plain sequence has all others at their defaults.
 _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "stop", "stop_token_sequences", "seed"}
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
-_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample"}
+_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
 
@@ -54,7 +54,7 @@ class SequenceInfo:
 
 @dataclass(slots=True)
 class Span:
-    """Positions `start..stop` of one sequence. A cache that is longer than `start` is cut back first."""
+    """Positions `start..stop` of one sequence. They replace whatever its cache holds there."""
 
     key: int  # names the sequence's cache
     context: SequenceInfo
@@ -65,6 +65,7 @@ class Span:
     scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
     blocks: Sequence[int] = ()  # its block table, which holds at least `stop` positions
     slot: int = 0  # of its recurrent state
+    window_blocks: Sequence[int] = ()  # its table for windowed layers, which is right only within the window
 
 
 class Copies(NamedTuple):
@@ -72,6 +73,7 @@ class Copies(NamedTuple):
 
     blocks: list[tuple[int, int]]  # those that parent and child don't share
     slots: tuple[int, int] = (0, 0)
+    window_blocks: Sequence[tuple[int, int]] = ()
 
 
 class Candidate(NamedTuple):
@@ -128,10 +130,19 @@ class RunnerInfo:
     cache_kind: CacheKind = CacheKind.POSITIONS
     num_slots: int | None = None  # of recurrent state, if it keeps any. A sequence takes one.
     slot_bytes: int = 0
-    shares_blocks: bool = True  # its cache lies in the blocks, so that forks can share them
+    window: int = 0  # the longest of its windowed layers', whose blocks are in a pool of their own
+    num_window_blocks: int | None = None
+    window_block_bytes: int = 0
+    max_idle_blocks: int | None = None  # kept in a pool for their prefix, if those take memory that is otherwise free
+    shares_blocks: bool = True  # its cache lies in the blocks, so that sequences can share them
     device: str = "CPU"  # or the kind of GPU. Exact bits hold on one kind.
     is_async: bool = False  # `start` may return while the device is still at work
     notes: tuple[str, ...] = ()  # warnings for the user
+
+    @property
+    def reruns_in_place(self) -> bool:
+        """Whether running some positions again leaves the cache of the later ones as it is."""
+        return self.shares_blocks and self.cache_kind is CacheKind.POSITIONS
 
 
 class DeviceError(Exception):

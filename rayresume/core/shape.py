@@ -28,6 +28,16 @@ class ModelShape:
     encoder_layers: int = 0
     cuts: tuple[int, ...] | None = None  # the layers that a stage may start at, if not all
     scaled_length: int = 0  # what its rotary scaling is made for, which may be more than `max_length`
+    rope_lengths: tuple[int, int] = (0, 0)  # between these, its rotary frequencies follow the prompt's length
+    paged: bool = True  # or each sequence has a cache of transformers' own
+
+    @property
+    def recurrent(self) -> bool:
+        return any(layer.state_values for layer in self.layers)
+
+    def rope_length(self, prompt_length: int) -> int:
+        """Equal for prompts whose positions get the same rotary frequencies."""
+        return min(max(prompt_length, self.rope_lengths[0]), self.rope_lengths[1])
 
     def length_limit(self, asked: int | None) -> int:
         """The setting `max_model_len`, checked."""

@@ -44,12 +44,16 @@ class Stats:
     waiting_for: str | None  # None when every stage is up
     kv_pages: int  # of 16 positions, on each stage
     kv_pages_free: int
+    tokens_cached: int = 0  # of prompts, that the prefix cache supplied
+    records_dropped: int = 0  # positions that a stage did not record, as the store was too slow or down
 
 
 class Metrics:
     """Metrics callbacks. By default they do nothing."""
 
     def stepped(self, positions: int, seconds: float) -> None: ...
+
+    def cached(self, tokens: int) -> None: ...
 
     def recovered(self, recovery: Recovery) -> None: ...
 

@@ -44,7 +44,7 @@ class Engine:
         self._in_flight: dict[int, InFlight] = {}  # by batch number, oldest first
         self._wake = asyncio.Event()
         self._faults: list[Fault] = []  # not yet recovered from
-        self._backlog: tuple[int, int] | None = None  # of the recovery under way
+        self._is_recovering = False  # until every sequence has caught up
         self._waiting_for: str | None = None
         self._exact = True  # once lost, it stays lost
         self._largest_batch, self._good_steps = scheduler.max_batch_tokens, 0
@@ -87,7 +87,7 @@ class Engine:
                 if isinstance(output := oldest.answer.result(), Failure):
                     return output
                 self._update(oldest, output)
-            if self._backlog is not None and not self.is_catching_up():
+            if self._is_recovering and not self.is_catching_up():
                 self._report_recovery()
             self._execute(stages)
             await self._wake.wait()
@@ -96,9 +96,11 @@ class Engine:
         """Schedule batches while there is room in the pipeline, and submit each to every stage."""
         self._crashes.isolate()
         room = len(stages) + QUEUED_BATCHES - len(self._in_flight)
-        batches: list[Batch] = []
+        batches, cached = list[Batch](), self.scheduler.tokens_cached
         while len(batches) < room and (batch := self.scheduler.schedule()):
             batches.append(batch)
+        if self.scheduler.tokens_cached > cached:
+            self.metrics.cached(self.scheduler.tokens_cached - cached)
         unanswered = [*(each.batch for each in self._in_flight.values()), *batches]
         concurrency = sum(all(number < unanswered[0].number for number in batch.depends_on) for batch in unanswered)
         for batch in batches:
@@ -133,7 +135,7 @@ class Engine:
             await asyncio.gather(*(index.prepare(STORE_WITHIN) for index in list(self.activations.values())))
         self._take_runners([stage.info for stage in stages])
         self.scheduler.end_recovery(self.runners, cached)
-        self._backlog, self._waiting_for = self.scheduler.backlog(), None
+        self._is_recovering, self._waiting_for = True, None
         self.started.set()
 
     def _take_runners(self, runners: Sequence[RunnerInfo]) -> None:
@@ -154,7 +156,7 @@ class Engine:
         return any(each.batch.catch_ups for each in self._in_flight.values()) or self.scheduler.is_catching_up()
 
     def _report_recovery(self) -> None:
-        (replayed, recomputed), self._backlog = self._backlog or (0, 0), None
+        replayed, recomputed, self._is_recovering = self.scheduler.num_replayed, self.scheduler.num_recomputed, False
         for fault in self._faults:
             recovery = Recovery(fault.stage, fault.cause, now() - fault.noticed, replayed, recomputed, fault.time)
             self.recoveries.append(recovery)
@@ -215,6 +217,8 @@ class Engine:
             recoveries=list(self.recoveries),
             stages=stages,
             waiting_for=self.supervisor.waiting_for or self._waiting_for,
-            kv_pages=self.scheduler.blocks.num_blocks,
-            kv_pages_free=self.scheduler.blocks.num_free,
+            kv_pages=self.scheduler.caches.capacity.num_blocks,
+            kv_pages_free=self.scheduler.caches.blocks.num_free,
+            tokens_cached=self.scheduler.tokens_cached,
+            records_dropped=self.supervisor.records_dropped,
         )

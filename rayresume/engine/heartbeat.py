@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from rayresume.core.request import Json
 from rayresume.core.stats import Stats
+from rayresume.journal.format import COUNTERS
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import Run
 
@@ -21,6 +22,8 @@ class Heartbeat:
         self._recoveries: list[Json] = run.status.get("recoveries", [])
         self._drivers: list[Json] = run.status.get("drivers", [])[-MAX_EVENTS:]
         self._samples: list[list[float]] = run.status.get("samples", [])  # [time, tokens committed]
+        # The pipeline's counters include other runs, and leave out this run's earlier drivers.
+        self._offsets = {name: run.status.get(name, 0) - getattr(stats, name) for name in COUNTERS}
         self._began = time.time()
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=RATE_WINDOW)
 
@@ -54,6 +57,7 @@ class Heartbeat:
             "tokens_committed": tokens,
             "tokens_per_second": round(speed, 1),
             "eta_seconds": eta,
+            **{name: offset + getattr(stats, name) for name, offset in self._offsets.items()},
             "exact": stats.exact,
             "stages": stages,
             "recoveries": recoveries[-MAX_EVENTS:],

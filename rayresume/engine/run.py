@@ -50,7 +50,7 @@ class ActiveRun(RequestListener):
         self._tracker = RequestTracker(processor)
         self._activations = ActivationIndex(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, client.owner, engine.stats())
-        self._salt: str | None = None  # known once the stages are up; until then requests wait
+        self._scope: str | None = None  # known once the stages are up; until then requests wait
         self._recording = True
         self._priority = 0
         self._input_ended = False
@@ -111,12 +111,12 @@ class ActiveRun(RequestListener):
                 tracked.state.detokenize()
         if tracked.state is None:
             self._finish(tracked)
-        elif self._salt is not None:
+        elif self._scope is not None:
             self._submit(tracked.admission.number, tracked.state)
 
     def _submit(self, number: int, request: RequestState) -> None:
-        # The whole prompt counts: an encoder reads ahead, and some rotary embeddings go by its length.
-        origin = Origin(self._ref, number, digest([self._salt, request.options.adapter, request.prompt])[:32])
+        assert self._scope is not None
+        origin = Origin(self._ref, number, self._scope, request.root)
         self._engine.add(request, self, origin if self._recording else None, after=self._priority)
         self._priority = request.priority
 
@@ -145,10 +145,10 @@ class ActiveRun(RequestListener):
         which += f" and {len(self._set_aside) - 1} more are" if len(self._set_aside) > 1 else " is"
         return ResumableError(f"{which} still open. {reason} The other results are kept, and the same call goes on.")
 
-    def find_records(self, request: RequestState, layer: int, tokens: list[int]) -> list[Read]:
-        if (origin := request.origin) is None:
+    def find_records(self, seq: SequenceState, layer: int) -> list[Read]:
+        if (origin := seq.request.origin) is None:
             return []
-        return self._activations.find(self._processor.shape.boundary(layer), origin.request, origin.salt, tokens)
+        return self._activations.find(self._processor.shape.boundary(layer), origin.scope, seq)
 
     def _finish(self, tracked: TrackedRequest) -> None:
         self._tracker.finish(tracked)
@@ -219,7 +219,7 @@ class ActiveRun(RequestListener):
         identity: Mapping[str, object] = self._run.fields["identity"]
         runners = self._engine.runners
         numerics = [[runners[0].dtype, runners[0].exact], *sorted({runner.device for runner in runners} - {"CPU"})]
-        self._salt = digest([identity["model"], identity.get("adapters"), numerics])
+        self._scope = digest([identity["model"], identity.get("adapters"), numerics])[:16]
         for request, tracked in self._tracker.by_state.items() if not self._closing else ():
             self._submit(tracked.admission.number, request)
         took = 0.0
@@ -231,7 +231,8 @@ class ActiveRun(RequestListener):
 
     async def _sweep(self) -> None:
         await self._activations.refresh()
-        await self._activations.sweep(self._log.state.is_finished, self._engine.is_catching_up)
+        sequences = [seq for request in self._tracker.by_state for seq in request.live()[:1]]
+        await self._activations.sweep(self._log.state.is_finished, sequences, self._engine.is_catching_up)
 
     async def _probe(self) -> None:
         stages = await self._engine.supervisor.ready()

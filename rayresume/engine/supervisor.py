@@ -17,6 +17,10 @@ log = logging.getLogger("rayresume")
 
 # Waits are counted in ticks, not read off the clock: a driver that was itself frozen must not blame its stages.
 TICK = 1.0
+DROPPED_RECORDS = (
+    "The store can't keep up with the activation records, so some are dropped. "
+    "No result changes, but a fault would recompute those positions."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Supervisor:
         self.executor, self.timeouts = executor, timeouts
         self.slots = [Slot(index, waiting_for=f"stage {index} to start") for index in range(stages)]
         self.epoch = 0
+        self.records_dropped = 0  # by all stages, past and present
         self.stage_lost = asyncio.Event()  # a stage has been lost since the last `next_epoch`
         self._all_up = asyncio.Event()
         self._faults: list[Fault] = []
@@ -105,6 +110,9 @@ class Supervisor:
                 log.warning(
                     "Stage %d can't record its output, so a fault would cost more. %s", slot.index, status.record_error
                 )
+            if (dropped := status.records_dropped - slot.status.records_dropped) > 0:
+                self.records_dropped += dropped
+                self.warn_once([DROPPED_RECORDS])
             slot.status = status
             self.warn_once(status.notes)
 

@@ -25,7 +25,7 @@ class TrackedRequest:
         if state is None or state.error:
             return failure(admission.id, (state.error if state else admission.error) or "", admission.prompt)
         scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
-        return Result(admission.id, admission.prompt, state.outputs(), None, scores)
+        return Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
 
 
 class RequestTracker:
@@ -50,6 +50,8 @@ class RequestTracker:
             options = Options(**record["options"], **code)
         admission = Admission(record["request"], record["id"], record["prompt"], options, record["error"])
         tracked = self._track(admission, live.beams and live.beams["state"])
+        if tracked.state is not None:
+            tracked.state.has_run = True
         for index, tokens in live.sequences.items():
             assert tracked.state is not None
             tracked.state.restore(index, tokens["ids"], list(map(Score.from_json, tokens["scores"])), tokens["finish"])

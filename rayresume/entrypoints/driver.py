@@ -165,6 +165,21 @@ class Driver:
             executor.launch_early(count)
         return executor
 
+    def worker_config(self, layers: range, device_share: float) -> WorkerConfig:
+        settings = self.settings
+        return WorkerConfig(
+            layers,
+            dtype=settings.dtype,
+            exact=settings.exact,
+            max_model_len=self.processor.max_model_len,
+            max_sequences=settings.max_live_requests,
+            max_batch_tokens=settings.max_batch_tokens,
+            kv_cache_bytes=settings.kv_cache_bytes,
+            device_share=device_share,
+            adapters=self.adapters,
+            world_size=settings.tensor_parallel,
+        )
+
     async def _start_engine(self, executor: "RayExecutor", layers: list[range]) -> Engine:
         from rayresume.executor.ray.actor import StageSpec
         from rayresume.executor.ray.metrics import RayMetrics
@@ -172,23 +187,12 @@ class Driver:
         settings, processor = self.settings, self.processor
 
         def spec(stage: int) -> StageSpec:
-            worker_config = WorkerConfig(
-                layers[stage],
-                dtype=settings.dtype,
-                exact=settings.exact,
-                max_model_len=processor.max_model_len,
-                max_sequences=settings.max_live_requests,
-                max_batch_tokens=settings.max_batch_tokens,
-                kv_cache_bytes=settings.kv_cache_bytes,
-                device_share=executor.gpus or 1 / (len(layers) * executor.ranks),
-                adapters=self.adapters,
-                world_size=executor.ranks,
-            )
+            worker_config = self.worker_config(layers[stage], executor.gpus or 1 / (len(layers) * executor.ranks))
             output = processor.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
             return StageSpec(stage, self.source, worker_config, output, None, settings.storage_options)
 
         executor.spec = spec
-        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens)
+        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
         engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler, RayMetrics())
         self._work = spawn(self._run(engine, executor))
         return engine

@@ -31,8 +31,11 @@ class ForwardPasses(RequestListener):
         return self._driver.background.wait(self._run([(processor.tokens(tokens), *rest) for tokens, *rest in rows]))  # type: ignore[misc]
 
     async def _run(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
+        rope_length = self._driver.processor.shape.rope_length
         requests = {
-            next(self._handles): ForwardRequest(tokens, keep, None if parent is None else self._requests.get(parent))
+            next(self._handles): ForwardRequest(
+                tokens, keep, None if parent is None else self._requests.get(parent), rope_length(len(tokens))
+            )
             for tokens, parent, keep in rows
         }
         self._requests |= requests

@@ -3,14 +3,14 @@
 import math
 
 from rayresume.core.request import Json
+from rayresume.core.shape import ModelShape
 from rayresume.core.sizing import GIB, GPU_GIB, Gpus, Sizing
 from rayresume.engine.run import COMMIT_EVERY, SWEEP_EVERY
 from rayresume.entrypoints.settings import Settings
 from rayresume.errors import UsageError
-from rayresume.executor.ray.actor import RECORD_EVERY
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import HEARTBEAT
-from rayresume.journal.recorder import ActivationRecorder
+from rayresume.journal.recorder import RECORD_EVERY, ActivationRecorder
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe
 
@@ -55,8 +55,19 @@ def plan(model: str, settings: Settings, gpus: Gpus | None, tokens_per_second: f
         "gpus": needed,
         "gpu_bytes": gpus and round(gpus.smallest),
         "stages": [_stage(sizing, layers, gpus) for layers in split],
+        "prefix_cache": _prefix_cache(shape, settings),
         "journal": _journal(sizing.boundary_bytes, len(split) - 1, tokens_per_second),
     }
+
+
+def _prefix_cache(shape: ModelShape, settings: Settings) -> Json:
+    obstacles = {
+        "prefix_cache=False": not settings.prefix_cache,
+        "the model's recurrent state holds only the end of a sequence": shape.recurrent,
+        "the model keeps a cache of its own for each sequence": not shape.paged,
+    }
+    reason = next((reason for reason, applies in obstacles.items() if applies), None)
+    return {"enabled": reason is None, "reason": reason}
 
 
 def _stage(sizing: Sizing, layers: range, gpus: Gpus | None) -> Json:

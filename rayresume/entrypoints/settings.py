@@ -25,6 +25,7 @@ class Settings(BaseModel):
     tensor_parallel: Positive = 1
     dtype: Dtype = "auto"
     exact: bool = True
+    prefix_cache: bool = True
 
     max_model_len: Positive | None = None
     max_live_requests: Positive = 256

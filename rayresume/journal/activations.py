@@ -1,56 +1,57 @@
 """Activation records: what crossed a boundary, in objects that prove themselves.
 
-A recorded span names its tokens and a hash of all else that determines it, and counts only as far as those match
-the sequence that asks. So stale writers, rejected drafts and a new split need no special case.
+A recorded span names its tokens and the block before them, and serves any sequence as far as those match. So shared
+prefixes, stale writers, rejected drafts and a new split need no special case.
 """
 
 import json
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 import xxhash
 
-from rayresume.core.messages import Extent
+from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.block_names import BlockNames
+from rayresume.core.messages import Extent, Origin
 from rayresume.core.runner import Rows
 from rayresume.storage.store import Store
 
-VERSION = "1"  # apart from the run directory's: any other is a cache miss
+VERSION = "2"  # apart from the run directory's: any other is a cache miss
 FIRST_READ = 32 << 10  # most headers fit
 
 
 class SpanLabel(NamedTuple):
-    """Whose rows a span holds."""
+    """All that determines a span's rows, given the boundary."""
 
-    request: int
-    sequence: int
+    request: int  # that it was computed for
+    scope: str
+    parent: bytes  # the name of the block before the one that it starts in
     start: int
-    tokens: list[int]
-    history: str  # `History.before(start)`
+    tokens: list[int]  # from the beginning of the block that it starts in
 
+    @classmethod
+    def of(cls, origin: Origin, names: BlockNames, tokens: list[int], start: int, stop: int) -> "SpanLabel":
+        parent = names.before(tokens, start)
+        return cls(origin.request, origin.scope, parent, start, tokens[start - start % BLOCK_SIZE : stop])
 
-class History:
-    """A running hash of a salt, a boundary and a sequence's tokens."""
-
-    def __init__(self, salt: str, boundary: str) -> None:
-        self._seed = f"{salt}/{boundary}/".encode()
-        self._hash, self._length = xxhash.xxh3_128(self._seed), 0
-
-    def before(self, tokens: list[int], position: int) -> str:
-        """Cheap while `position` grows. The tokens before the last position asked for must not have changed."""
-        if position < self._length:
-            self._hash, self._length = xxhash.xxh3_128(self._seed), 0
-        self._hash.update(array("i", tokens[self._length : position]).tobytes())
-        self._length = position
-        return self._hash.hexdigest()
+    @property
+    def stop(self) -> int:
+        return self.start - self.start % BLOCK_SIZE + len(self.tokens)
 
 
 def encode(spans: Sequence[tuple[SpanLabel, Rows]]) -> bytes:
-    index = [{**label._asdict(), "checksum": xxhash.xxh3_64_hexdigest(rows.data)} for label, rows in spans]
-    metadata = {"version": VERSION, "spans": json.dumps(index, separators=(",", ":"))}
-    return safetensors.numpy.save({"rows": np.concatenate([rows for _, rows in spans])}, metadata)
+    """A safetensors file with one tensor. That library would copy the rows three times, and hold the GIL."""
+    labels = [
+        (request, scope, parent.hex(), start, tokens, xxhash.xxh3_64_hexdigest(rows.data))
+        for (request, scope, parent, start, tokens), rows in spans
+    ]
+    index = json.dumps(labels, separators=(",", ":"))
+    shape = sum(len(rows) for _, rows in spans), spans[0][1].shape[1]
+    metadata = {"version": VERSION, "spans": index, "checksum": xxhash.xxh3_64_hexdigest(index.encode())}
+    tensor = {"dtype": "U8", "shape": shape, "data_offsets": [0, shape[0] * shape[1]]}
+    header = json.dumps({"__metadata__": metadata, "rows": tensor}, separators=(",", ":")).encode()
+    return b"".join([len(header).to_bytes(8, "little"), header, *(rows.data for _, rows in spans)])
 
 
 def read_index(store: Store, name: str, size: int) -> list[tuple[SpanLabel, Extent]]:
@@ -63,14 +64,17 @@ def read_index(store: Store, name: str, size: int) -> list[tuple[SpanLabel, Exte
         head += store.get(name, len(head), offset)
     try:
         header = json.loads(head[8:offset])
-        if header["__metadata__"]["version"] != VERSION:
+        metadata, width, spans = header["__metadata__"], int(header["rows"]["shape"][1]), []
+        if metadata["version"] != VERSION:
             return []
-        spans, width = [], int(header["rows"]["shape"][1])
-        for span in json.loads(header["__metadata__"]["spans"]):
-            tokens = [int(token) for token in span["tokens"]]
-            label = SpanLabel(int(span["request"]), int(span["sequence"]), int(span["start"]), tokens, span["history"])
-            spans.append((label, Extent(name, offset, width * len(tokens), span["checksum"], label.start, len(tokens))))
-            offset += width * len(tokens)
+        if xxhash.xxh3_64_hexdigest(metadata["spans"].encode()) != metadata["checksum"]:
+            raise ValueError("its header's checksum is wrong")
+        for request, scope, parent, start, tokens, checksum in json.loads(metadata["spans"]):
+            label = SpanLabel(request, scope, bytes.fromhex(parent), start, tokens)
+            spans.append(
+                (label, Extent(name, offset, width * (label.stop - start), checksum, start, label.stop - start))
+            )
+            offset += spans[-1][1].size
     except (KeyError, IndexError, TypeError, OverflowError) as error:
         raise ValueError("its header makes no sense") from error
     if offset != size:

@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import count
 
 from rayresume.core.messages import Extent, Failure, Read
-from rayresume.core.recovery import common_prefix
+from rayresume.core.request_state import SequenceState
 from rayresume.core.runner import Rows
 from rayresume.errors import MissingObjectError, StoreError
-from rayresume.journal.activations import History, SpanLabel, encode, read_index, read_rows
+from rayresume.journal.activations import SpanLabel, encode, read_index, read_rows
 from rayresume.journal.format import ACTIVATIONS
+from rayresume.journal.span_index import RecordedSpan, SpanIndex
 from rayresume.storage.retry import attempt
 from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
 
-Spans = list[tuple[SpanLabel, Extent]]
+Spans = list[RecordedSpan]
+
+LOOKUPS_AT_ONCE = 16  # in a sweep, between which the engine gets its turn
 
 
 class ActivationIndex:
@@ -27,22 +31,13 @@ class ActivationIndex:
     def __init__(self, store: Store, writer: str) -> None:
         self._store, self._writer, self._numbers = store, writer, count()
         self._objects: dict[str, Spans] = {}
-        self._by_request: dict[tuple[str, int], dict[str, Spans]] = {}  # (boundary, request) -> name -> spans
+        self._spans: dict[tuple[str, str], SpanIndex] = defaultdict(SpanIndex)  # by boundary and scope
         self._garbage: set[str] = set()  # off the record, and yet to be deleted
         self._unreachable = False
 
-    def find(self, boundary: str, request: int, salt: str, tokens: list[int]) -> list[Read]:
-        """The positions of `tokens` that are on record, in order and without overlaps."""
-        objects = self._by_request.get((boundary, request))
-        if not objects:
-            return []
-        history, reads, covered = History(salt, boundary), [], 0
-        for label, extent in sorted((span for spans in objects.values() for span in spans), key=lambda s: s[1].start):
-            stop = label.start + common_prefix(label.tokens, tokens[label.start : label.start + extent.length])
-            if stop > max(covered, label.start) and label.history == history.before(tokens, label.start):
-                reads.append(Read(extent, max(covered, label.start), stop))
-                covered = stop
-        return reads
+    def find(self, boundary: str, scope: str, seq: SequenceState) -> list[Read]:
+        """The positions of a sequence that are on record, in order and without overlaps."""
+        return self._spans[boundary, scope].find(seq.names, seq.tokens)
 
     async def refresh(self) -> None:
         """Learn of the objects written since the last time."""
@@ -62,7 +57,7 @@ class ActivationIndex:
         if name not in self._objects and name not in self._garbage:
             self._objects[name] = spans
             for span in spans:
-                self._by_request.setdefault((_boundary(name), span[0].request), {}).setdefault(name, []).append(span)
+                self._spans[_boundary(name), span[0].scope].add(span)
 
     def discard_damaged(self, name: str, reason: str) -> None:
         if name not in self._garbage:
@@ -71,11 +66,8 @@ class ActivationIndex:
 
     def _discard(self, name: str) -> None:
         self._garbage.add(name)
-        for request in {label.request for label, _ in self._objects.pop(name, [])}:
-            objects = self._by_request[_boundary(name), request]
-            del objects[name]
-            if not objects:
-                del self._by_request[_boundary(name), request]
+        for span in self._objects.pop(name, []):
+            self._spans[_boundary(name), span[0].scope].remove(span)
 
     def report(self, failure: Failure) -> None:
         """Take a stage's word that it could not read."""
@@ -93,25 +85,45 @@ class ActivationIndex:
                 return
         except (StoreError, TimeoutError) as error:
             log.warning("Can't list the activation records (%s): recomputing.", str(error) or "too slow")
-        self._objects, self._by_request, self._unreachable = {}, {}, False
+        self._objects, self._unreachable = {}, False
+        self._spans.clear()
 
-    async def sweep(self, is_finished: Callable[[int], bool], is_catching_up: Callable[[], bool]) -> None:
-        """Delete the objects of finished requests, and repack those that are mostly so."""
+    async def sweep(
+        self,
+        is_finished: Callable[[int], bool],
+        sequences: Iterable[SequenceState],
+        is_catching_up: Callable[[], bool],
+    ) -> None:
+        """Delete the objects that nothing needs, and repack those that are mostly so.
+
+        A span is needed until its own request finishes, and then while a replay of one of `sequences` would read it.
+        """
+        objects = list(self._objects.items())
+        spent = {extent for _, spans in objects for label, extent in spans if is_finished(label.request)}
+        spent -= await self._read_by(sequences) if spent else set()
         sparse: dict[str, list[tuple[str, Spans]]] = {}
-        for name, spans in list(self._objects.items()):
-            live = [span for span in spans if not is_finished(span[0].request)]
+        for name, spans in objects:
+            live = [span for span in spans if span[1] not in spent]
             if not live:
                 self._discard(name)
             elif _size(live) < self.REPACK_BELOW * _size(spans):
                 sparse.setdefault(_boundary(name), []).append((name, live))
-        for boundary, objects in sparse.items():
-            while objects:
-                await self._repack(boundary, objects)
+        for boundary, remaining in sparse.items():
+            while remaining:
+                await self._repack(boundary, remaining)
         # A plan made before a repack still names the old objects.
         if self._garbage and not is_catching_up():
             names = sorted(self._garbage)
             await attempt(self._store.delete, names)
             self._garbage.difference_update(names)
+
+    async def _read_by(self, sequences: Iterable[SequenceState]) -> set[Extent]:
+        extents: set[Extent] = set()
+        for number, seq in enumerate(sequences, 1):
+            extents.update(read.extent for each in self._spans.values() for read in each.find(seq.names, seq.tokens))
+            if number % LOOKUPS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return extents
 
     async def _repack(self, boundary: str, objects: list[tuple[str, Spans]]) -> None:
         """Move the live spans of some of `objects`, which it consumes, into a new one."""

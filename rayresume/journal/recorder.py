@@ -1,13 +1,17 @@
-"""A stage's side of the activation records: rows are kept at once, and written behind."""
+"""A stage's side of the activation records: rows are kept at once, and written behind by several threads."""
 
+import logging
 import threading
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
+from typing import NoReturn
 
 import numpy as np
 
+from rayresume.core.block_names import BlockNames
 from rayresume.core.messages import Origin, RunRef
 from rayresume.core.runner import Rows
 from rayresume.errors import StoreError
@@ -15,94 +19,148 @@ from rayresume.journal.activations import SpanLabel, encode
 from rayresume.journal.format import ACTIVATIONS
 from rayresume.storage.store import Store
 
-Recorded = tuple[Origin, int, int, list[int], int]  # with the sequence key, first position, tokens and first row
+log = logging.getLogger("rayresume")
+
+RECORD_EVERY = 1.0  # seconds
+WRITERS = 8  # S3 takes under 100 MB/s on one connection
+
+# (key, origin, block names, all its tokens, first position, stop, first row) of a sequence's part of a step's output
+Recorded = tuple[int, Origin, BlockNames, list[int], int, int, int]
 
 
-@dataclass(slots=True)
-class _OpenSpan:
-    label: SpanLabel
-    rows: list[int]  # among all the rows kept since the last flush
+@dataclass(eq=False, slots=True)
+class _Object:
+    """The rows of some steps, and which of them each span has."""
+
+    run: RunRef
+    name: str
+    steps: list[Rows] = field(default_factory=list)
+    spans: list[tuple[SpanLabel, list[int]]] = field(default_factory=list)
+    latest: dict[int, tuple[SpanLabel, list[int]]] = field(default_factory=dict)  # by sequence key
+    num_rows: int = 0
+    size: int = 0
+
+    def encode(self) -> bytes:
+        rows = np.concatenate(self.steps)
+        return encode([(label, rows[indices]) for label, indices in self.spans])
 
 
 class ActivationRecorder:
     """Bounded: when the store can't keep up, rows are dropped, which costs only their recomputation."""
 
-    OBJECT_BYTES, MAX_BYTES = 8 << 20, 96 << 20
+    OBJECT_BYTES, MAX_BYTES = 8 << 20, 192 << 20
 
     def __init__(self, boundary: str, writer: str, stores: Callable[[RunRef], Store]) -> None:
         self._stores = stores
         self._names = (f"{ACTIVATIONS}/{boundary}/{writer}-{number:08d}.safetensors" for number in count())
-        self._spans: dict[RunRef, list[_OpenSpan]] = {}
-        self._last: dict[int, _OpenSpan] = {}  # by sequence key
-        self._unwritten: deque[tuple[RunRef, str, bytes]] = deque()
-        self._rows: list[Rows] = []
-        self._num_rows = self._fresh_bytes = self._queued_bytes = 0
-        self._adding, self._writing = threading.Lock(), threading.Lock()
+        self._open: dict[RunRef, _Object] = {}
+        self._queue: deque[_Object] = deque()
+        self._writing: Counter[RunRef] = Counter()
+        self._errors: dict[RunRef, str] = {}  # these runs' objects wait for the next flush
+        self._kept_bytes = 0
+        self._changed = threading.Condition()
         self.error: str | None = None  # why the last flush left something unwritten
-        self.due = threading.Event()  # there is enough for an object
+        self.num_dropped = 0  # positions
 
-    def add(self, rows: Rows, pieces: Iterable[Recorded], label: Callable[..., SpanLabel]) -> None:
-        """Keep a step's `rows`, which must not change.
-
-        `label(origin, key, start, tokens)` is called for a piece that doesn't continue its sequence's last.
-        """
-        with self._adding:
-            if self._fresh_bytes + self._queued_bytes + rows.nbytes > self.MAX_BYTES:
+    def add(self, rows: Rows, pieces: Iterable[Recorded]) -> None:
+        """Keep a step's `rows`, which must not change."""
+        with self._changed:
+            if self._kept_bytes and self._kept_bytes + rows.nbytes > self.MAX_BYTES:
+                self.num_dropped += sum(stop - start for *_, start, stop, _ in pieces)
                 return
-            for origin, key, start, tokens, row in pieces:
-                span = self._last.get(key)
-                if span is not None and span.label.start + len(span.rows) == start:
-                    span.label.tokens.extend(tokens)
+            first_rows: dict[RunRef, int] = {}
+            for key, origin, names, tokens, start, stop, row in pieces:
+                if (run := origin.run) not in first_rows:
+                    first_rows[run] = self._keep(run, rows)
+                kept, row = self._open[run], first_rows[run] + row
+                span = kept.latest.get(key)
+                if span and span[0].start + len(span[1]) == start:
+                    span[0].tokens.extend(tokens[start:stop])
                 else:
-                    self._last[key] = span = _OpenSpan(label(origin, key, start, tokens), [])
-                    self._spans.setdefault(origin.run, []).append(span)
-                span.rows += range(self._num_rows + row, self._num_rows + row + len(tokens))
-            if self._spans:
-                self._rows.append(rows)
-                self._num_rows, self._fresh_bytes = self._num_rows + len(rows), self._fresh_bytes + rows.nbytes
-        if self._fresh_bytes >= self.OBJECT_BYTES:
-            self.due.set()
+                    span = kept.latest[key] = SpanLabel.of(origin, names, tokens, start, stop), []
+                    kept.spans.append(span)
+                span[1].extend(range(row, row + stop - start))
+            self._close([run for run in first_rows if self._open[run].size >= self.OBJECT_BYTES])
+
+    def _keep(self, run: RunRef, rows: Rows) -> int:
+        kept = self._open[run] = self._open.get(run) or _Object(run, next(self._names))
+        kept.steps.append(rows)
+        kept.num_rows, kept.size = kept.num_rows + len(rows), kept.size + rows.nbytes
+        self._kept_bytes += rows.nbytes
+        return kept.num_rows - len(rows)
+
+    def _close(self, runs: list[RunRef]) -> None:
+        if runs:
+            self._queue += map(self._open.pop, runs)
+            self._changed.notify_all()
 
     def interrupt(self, key: int) -> None:
         """The sequence's next rows may have another history."""
-        self._last.pop(key, None)
+        with self._changed:
+            for kept in self._open.values():
+                kept.latest.pop(key, None)
 
-    def flush(self, timeout: float = -1) -> None:
-        """Write all that is kept, one object a run. What the store refuses waits for the next flush."""
-        if not self._writing.acquire(timeout=timeout):
-            return
+    def flush(self, timeout: float | None = None) -> None:
+        """Write all that is kept, beside the writers if there are any. What the store refuses waits for the next."""
+        with self._changed:
+            self._errors = {}
+            self._close(list(self._open))
+            remaining = len(self._queue)
+        while remaining and self._write_next():
+            remaining -= 1
+        with self._changed:
+            self._changed.wait_for(lambda: not self._writing.total(), timeout)
+            self.error = next(iter(self._errors.values()), None)
+
+    def start_writers(self, count: int = WRITERS) -> None:
+        for work in (self._keep_flushing, *[self._keep_writing] * (count - 1)):
+            threading.Thread(target=work, name="rayresume-recorder", daemon=True).start()
+
+    def _keep_flushing(self) -> NoReturn:
+        while True:
+            time.sleep(RECORD_EVERY)
+            self.flush(timeout=RECORD_EVERY)
+
+    def _keep_writing(self) -> NoReturn:
+        while True:
+            with self._changed:
+                self._changed.wait_for(self._next)
+            self._write_next()
+
+    def _next(self) -> _Object | None:
+        return next((kept for kept in self._queue if kept.run not in self._errors), None)
+
+    def _write_next(self) -> bool:
+        with self._changed:
+            if (kept := self._next()) is None:
+                return False
+            self._queue.remove(kept)
+            self._writing[kept.run] += 1
+        refusal, num_lost = None, 0
         try:
-            self.due.clear()
-            with self._adding:
-                spans, kept = self._spans, self._rows
-                self._spans, self._last, self._rows, self._num_rows, self._fresh_bytes = {}, {}, [], 0, 0
-            rows = np.concatenate(kept) if kept else np.empty((0, 0), np.uint8)
-            for run, each in spans.items():
-                data = encode([(span.label, rows[span.rows]) for span in each])
-                self._unwritten.append((run, next(self._names), data))
-                self._queued_bytes += len(data)
-            self._write()
-        finally:
-            self._writing.release()
-
-    def _write(self) -> None:
-        failed: dict[RunRef, str] = {}
-        for _ in range(len(self._unwritten)):
-            item = run, name, data = self._unwritten.popleft()
-            if run not in failed:
-                try:
-                    self._stores(run).put(name, data, durable=False)
-                    self._queued_bytes -= len(data)
-                    continue
-                except StoreError as error:
-                    failed[run] = str(error)
-            self._unwritten.append(item)
-        self.error = next(iter(failed.values()), None)
+            self._stores(kept.run).put(kept.name, kept.encode(), durable=False)
+        except StoreError as error:
+            refusal = str(error)
+        except Exception:  # records are a cache: losing some must not end the writing of the rest
+            log.exception("Could not record activations.")
+            num_lost = sum(len(indices) for _, indices in kept.spans)
+        with self._changed:
+            if refusal is None:
+                self._kept_bytes, self.num_dropped = self._kept_bytes - kept.size, self.num_dropped + num_lost
+            else:
+                self._errors[kept.run] = refusal
+                self._queue.appendleft(kept)
+            self._writing -= Counter([kept.run])
+            self._changed.notify_all()
+        return True
 
     def forget(self, run: RunRef) -> None:
-        """Write no more for a run. Returns once a write under way has ended."""
-        with self._writing, self._adding:
-            self._spans.pop(run, None)
-            self._last = {}
-            self._unwritten = deque(item for item in self._unwritten if item[0] != run)
-            self._queued_bytes = sum(len(data) for *_, data in self._unwritten)
+        """Write no more for a run. Returns once the writes under way have ended."""
+        with self._changed:
+            while True:
+                self._close([run] * (run in self._open))
+                self._kept_bytes -= sum(kept.size for kept in self._queue if kept.run == run)
+                self._queue = deque(kept for kept in self._queue if kept.run != run)
+                if not self._writing[run]:
+                    return
+                self._changed.wait()

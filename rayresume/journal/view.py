@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from rayresume.core.request import Json, Result
-from rayresume.journal.format import result_of
+from rayresume.journal.format import COUNTERS, result_of
 from rayresume.journal.reader import read_finished, read_state, read_status, require_run
 from rayresume.storage.store import Store, open_store
 
@@ -32,6 +32,7 @@ class RunView:
                 for name in ("tokens_per_second", "eta_seconds", "waiting_for")
             },
             **{name: said.get(name) for name in ("owner", "updated", "error", "exact")},
+            **{name: said.get(name, 0) for name in COUNTERS},
             **{name: said.get(name, []) for name in ("stages", "recoveries")},
         }
 

@@ -7,12 +7,14 @@ import torch
 
 from rayresume.core.block_manager import blocks_for
 from rayresume.core.runner import WorkerConfig
+from rayresume.core.window_manager import most_window_blocks
 from rayresume.errors import UsageError
 from rayresume.worker.tensor_parallel import least
 
 HOST_SHARE = 0.2  # of the available memory: a machine often holds several stages, and other programs
 SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: graphs, attention's scratch, sampling, fragmentation
 FEWEST_SLOTS = 256  # where memory allows, since one request may have more sequences than `max_sequences`
+IDLE_BYTES, IDLE_BLOCKS = 1 << 29, 2048  # the most that a CPU keeps of prefixes that no request is using
 
 
 class Budget(NamedTuple):
@@ -44,6 +46,26 @@ def cache_budget(
             f"the shortest sequence takes {block_bytes + slot_bytes:,}. Raise kv_cache_bytes or add stages."
         )
     return Budget(num_blocks, num_slots or None)
+
+
+def divide(config: WorkerConfig, num_blocks: int, full_bytes: int, window_bytes: int, window: int) -> tuple[int, int]:
+    """From `num_blocks` for every layer, to the blocks of the layers that see all positions and of the windowed ones.
+
+    The first get what the windows can't use. If the longest sequence needs it, they get up to half of the rest.
+    """
+    budget, longest = num_blocks * (full_bytes + window_bytes), blocks_for(config.max_model_len)
+    usable = max(config.max_sequences, FEWEST_SLOTS) * most_window_blocks(window) + blocks_for(config.max_batch_tokens)
+    affordable = max(num_blocks // 2, (budget - longest * full_bytes) // window_bytes)
+    windowed = max(1, min(num_blocks, usable, affordable))
+    most = config.max_sequences * longest
+    return min(most, (budget - windowed * window_bytes) // full_bytes) if full_bytes else most, windowed
+
+
+def max_idle_blocks(config: WorkerConfig, block_bytes: int) -> int | None:
+    """A CPU's pool takes memory only as it is used, so idle blocks are not free there."""
+    if config.device != "cpu" or config.kv_cache_bytes:
+        return None
+    return min(IDLE_BLOCKS, IDLE_BYTES // max(1, block_bytes))
 
 
 def _free_bytes(device: torch.device, share: float, others: int) -> int:

@@ -19,13 +19,14 @@ from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.cuda import sampling
 from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.kernels.memory import staged, to_device
-from rayresume.kernels.metadata import AttentionMetadata, DecodeMetadata
+from rayresume.kernels.metadata import DecodeMetadata
 from rayresume.sample.draws import kernel_settings
 from rayresume.sample.rules import Choice
 from rayresume.worker.invariance import same_bits
+from rayresume.worker.paged_attention import Metadata
 
 # The rows of a batch's integer buffer. The first four are the attention kernel's tiles.
-TABLE, ROW, POSITION, LENGTH, KV_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(8)
+TABLE, ROW, POSITION, LENGTH, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(9)
 CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
 
@@ -37,7 +38,7 @@ class DecodeModel(Protocol):
     device: torch.device
     last: bool
 
-    def decode(self, ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata, state_slots: Tensor) -> Tensor: ...
+    def decode(self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor) -> Tensor: ...
 
     def preserved(self, state_slots: Tensor) -> Any:
         """A context manager that puts recurrent state back as it was."""
@@ -76,21 +77,21 @@ class BlockTables:
         self.padding_row, self._free = rows, list(range(rows))
         self._tables: dict[int, _Table] = {}  # by key, least recently used first
 
-    def update(self, spans: Sequence[Span]) -> list[int]:
-        """Returns each span's row."""
+    def update(self, spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
+        """Returns each span's row, which depends only on the keys so far."""
         known = {span.key: self._tables.pop(span.key, None) for span in spans}
         cells: list[int] = []
         blocks: list[int] = []
-        for span in spans:
+        for span, own in zip(spans, tables, strict=True):
             if not (known[span.key] or self._free):
                 self.free(next(iter(self._tables)))
             table = self._tables[span.key] = known[span.key] or _Table(self._free.pop())
-            if table.blocks is not span.blocks:  # a table only grows, unless a recovery has brought a new one
-                table.blocks, table.num_uploaded = span.blocks, 0
+            if table.blocks is not own:  # a table only grows, unless a recovery has brought a new one
+                table.blocks, table.num_uploaded = own, 0
             if table.num_uploaded < (needed := blocks_for(span.stop)):
                 first = table.row * self.tensor.shape[1]
                 cells += range(first + table.num_uploaded, first + needed)
-                blocks += span.blocks[table.num_uploaded : needed]
+                blocks += own[table.num_uploaded : needed]
                 table.num_uploaded = needed
         if cells:
             self.tensor.view(-1).index_copy_(0, *to_device(torch.tensor([cells, blocks]), self.tensor.device))
@@ -112,7 +113,14 @@ class DecodeGraphs:
         rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
         width = min(blocks_for(self._max_length), model.info.num_blocks)
         self.tables = BlockTables(rows, width, model.info.num_blocks, model.device)
+        self._window_tables = None
+        if model.info.num_window_blocks:
+            self._window_tables = BlockTables(rows, width, model.info.num_window_blocks, model.device)
         self._last_tokens = torch.zeros(rows + 1, dtype=torch.int64, device=model.device)
+
+    def free(self, key: int) -> None:
+        for tables in filter(None, (self.tables, self._window_tables)):
+            tables.free(key)
 
     def takes(self, spans: Sequence[Span]) -> bool:
         return len(spans) <= self._sizes[-1] and all(
@@ -144,12 +152,14 @@ class DecodeGraphs:
         info, integers = self._model.info, np.zeros(bucket.integers.shape, np.int64)
         integers[TABLE], integers[ROW], integers[LENGTH] = self.tables.padding_row, range(integers.shape[1]), 1
         integers[KV_SLOT], integers[STATE_SLOT] = info.num_blocks * BLOCK_SIZE, info.num_slots or 0
+        integers[WINDOW_SLOT] = (info.num_window_blocks or 0) * BLOCK_SIZE
         if spans:
             own = integers[:, : len(spans)]
-            own[TABLE], own[POSITION] = self.tables.update(spans), [span.start for span in spans]
-            own[KV_SLOT] = [
-                span.blocks[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE for span in spans
-            ]
+            own[POSITION], tables = [span.start for span in spans], [span.blocks for span in spans]
+            own[TABLE], own[KV_SLOT] = self.tables.update(spans, tables), _slots(spans, tables)
+            if self._window_tables:
+                self._window_tables.update(spans, tables := [span.window_blocks for span in spans])
+                own[WINDOW_SLOT] = _slots(spans, tables)
             own[STATE_SLOT], own[TOKEN] = [span.slot for span in spans], [span.tokens[span.start] for span in spans]
             if self._model.last and any(span.context.options.do_sample for span in spans):
                 own[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)
@@ -161,7 +171,9 @@ class DecodeGraphs:
         integers = bucket.integers
         ids = torch.where(integers[TOKEN] < 0, self._last_tokens[integers[TABLE]], integers[TOKEN])
         hidden = None if bucket.hidden is None else bucket.hidden.clone()  # a layer may write to its input
-        batch = DecodeMetadata(integers[:KV_SLOT], integers[KV_SLOT], self.tables.tensor)
+        batch = Metadata(DecodeMetadata(integers[:KV_SLOT], integers[KV_SLOT], self.tables.tensor))
+        if windows := self._window_tables:
+            batch = Metadata(batch.full, DecodeMetadata(integers[:KV_SLOT], integers[WINDOW_SLOT], windows.tensor))
         output = self._model.decode(ids[None], hidden, batch, integers[STATE_SLOT])
         if not self._model.last:
             return Decoded(output, None)
@@ -190,3 +202,10 @@ class DecodeGraphs:
             results = [each[:rows] for each in step() if each is not None]
         self._last_tokens.copy_(last_tokens)
         return results
+
+
+def _slots(spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
+    return [
+        table[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE
+        for span, table in zip(spans, tables, strict=True)
+    ]

@@ -46,4 +46,4 @@ def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
 
 def describe(source: ModelSource, tensor_parallel: int = 1) -> ModelShape:
     architecture, support = inspect_model(source, tensor_parallel)
-    return shape_of(architecture, support.splits)
+    return shape_of(architecture, support.splits, support.paged)

@@ -22,7 +22,7 @@ def is_invariant(step: Callable[[Sequence[Span], slice], Tensor], length: int, v
     context, blocks = SequenceInfo(Options(), length), range(blocks_for(length))
 
     def tail(count: int) -> Tensor:
-        span = Span(-1, context, tokens, length - count, length, 0, count, blocks)
+        span = Span(-1, context, tokens, length - count, length, 0, count, blocks, 0, blocks)
         return step([span], slice(span.start, span.stop))
 
     whole = tail(length)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.runner import Copies
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from rayresume.model.transformers_private import attention_of, set_attention
@@ -32,6 +33,11 @@ class _Mask:
     window: int | None = None
     chunk: int | None = None
 
+    @property
+    def reach(self) -> int:
+        """The most positions that a query sees, or 0 for all."""
+        return self.window or self.chunk or 0
+
     def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
         if not all(each in (slice(None), slice(0, None)) for each in index):
             raise NotPageableError("it slices its mask")
@@ -49,6 +55,13 @@ class _Site:
     latent: Latent | None
 
 
+class Metadata(NamedTuple):
+    """A step's, for each kind of layer."""
+
+    full: AttentionMetadata
+    windowed: AttentionMetadata | None = None
+
+
 class PagedAttention:
     """Until `allocate`, a forward only notes the attention calls that it makes."""
 
@@ -59,34 +72,45 @@ class PagedAttention:
         self._stock = attention_of(model.config.get_text_config(decoder=True))
         self.sites: list[_Site] = []
         self.pools: list[KVPool] = []
+        self.window = 0  # the layers that see no further back than this have their own blocks
         self._probing = True
         self._calls = 0
         set_attention(model, ATTENTION)
         compress(model, keep, dtype, device)
 
-    @property
-    def block_bytes(self) -> int:
-        return (
-            sum(site.heads * (site.key_size + site.value_size) for site in self.sites)
-            * BLOCK_SIZE
-            * self._dtype.itemsize
-        )
+    def free_outside_windows(self, max_model_len: int) -> None:
+        self.window = max((site.mask.reach for site in self.sites if site.mask.reach < max_model_len), default=0)
+
+    def is_windowed(self, site: _Site) -> bool:
+        return 0 < site.mask.reach <= self.window
+
+    def block_bytes(self, windowed: bool) -> int:
+        sites = (site for site in self.sites if self.is_windowed(site) == windowed)
+        return sum(site.heads * (site.key_size + site.value_size) for site in sites) * BLOCK_SIZE * self._dtype.itemsize
 
     def undo(self) -> None:
         set_attention(self._model, self._stock)
         expand(self._model)
 
-    def allocate(self, blocks: int) -> None:
-        self.pools = [KVPool(blocks, s.heads, s.key_size, s.value_size, self._dtype, self._device) for s in self.sites]
+    def allocate(self, num_blocks: int, num_window_blocks: int) -> None:
+        for site in self.sites:
+            blocks = num_window_blocks if self.is_windowed(site) else num_blocks
+            self.pools.append(KVPool(blocks, site.heads, site.key_size, site.value_size, self._dtype, self._device))
         self._probing = False
         for module in self._model.modules():
             if vars(module).get("attn_temperature_tuning"):
                 module.register_forward_pre_hook(_QueryPositions().as_cache, with_kwargs=True)
 
+    def copy(self, copies: Copies) -> None:
+        for site, pool in zip(self.sites, self.pools, strict=True):
+            for source, target in copies.window_blocks if self.is_windowed(site) else copies.blocks:
+                pool.copy_block(source, target)
+
     @contextmanager
-    def over(self, batch: AttentionMetadata) -> Iterator[None]:
+    def over(self, metadata: Metadata) -> Iterator[None]:
         """Around one forward."""
-        self._batch, self._calls = batch, 0
+        self._batch, self._windowed_batch = metadata
+        self._calls = 0
         if self._probing:
             self.sites = []
         previous = _running.set(self)
@@ -126,7 +150,8 @@ def _attention(
         out = q.new_zeros(*q.shape[:2], site.value_size)
     else:
         pool, window, chunk = self.pools[self._calls], site.mask.window, site.mask.chunk
-        out = pool.attend(self._batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
+        batch = self._windowed_batch if self._windowed_batch and self.is_windowed(site) else self._batch
+        out = pool.attend(batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
     self._calls += 1
     self._on_call()
     return (site.latent.outputs(out) if site.latent else out)[None], None

@@ -17,8 +17,8 @@ from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.model.verify.support import Method, NotPageableError, Support
 from rayresume.sample.sampler import plain_samples, sample
 from rayresume.worker import invariance
-from rayresume.worker.budget import cache_budget
-from rayresume.worker.paged_attention import PagedAttention
+from rayresume.worker.budget import cache_budget, divide, max_idle_blocks
+from rayresume.worker.paged_attention import Metadata, PagedAttention
 from rayresume.worker.recurrent import RecurrentStates, SpanGroup
 from rayresume.worker.runner import BaseRunner, LoadedStage, device_errors
 
@@ -49,18 +49,13 @@ class PagedRunner(BaseRunner):
 
         if self.device.type == "cuda":
             self.probe(0, self.probe_size, scored=self.probe_size)
-        block_bytes, slot_bytes = self._attention.block_bytes, self._states.slot_bytes
-        working = config.max_sequences * self._states.working_bytes
-        num_blocks, num_slots = cache_budget(config, block_bytes, slot_bytes, 1, loaded.others_bytes, working)
-        self._attention.allocate(num_blocks + 1)  # the last is for a graph's padding
-        self._states.allocate((num_slots or 0) + 1)
+        if not kinds & RECURRENT:  # its beams fork by copying, which would take twice the window
+            self._attention.free_outside_windows(config.max_model_len)
+        sizes = self._allocate()
         exact = support.exact and loaded.optimize(None).exact and all(pool.exact for pool in self._attention.pools)
         self.info = self.describe(
-            num_blocks=num_blocks,
-            block_bytes=block_bytes,
-            num_slots=num_slots,
-            slot_bytes=slot_bytes,
-            cache_kind=CacheKind.STATE if slot_bytes else CacheKind.POSITIONS,
+            **sizes,
+            cache_kind=CacheKind.STATE if self._states.slot_bytes else CacheKind.POSITIONS,
             exact=exact,
             notes=[note for pool in self._attention.pools for note in pool.notes],
         )
@@ -72,18 +67,21 @@ class PagedRunner(BaseRunner):
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
         starts, stops = [span.start for span in spans], [span.stop for span in spans]
-        batch = AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device)
+        batch = Metadata(AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device))
+        if self._attention.window:
+            tables = [span.window_blocks for span in spans]
+            batch = Metadata(batch.full, AttentionMetadata(starts, stops, tables, self.device))
         self._states.groups = self._states.group(spans)
         return self._through(spans, self.token_ids(spans), hidden, batch)
 
-    def decode(self, ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata, state_slots: Tensor) -> Tensor:
+    def decode(self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor) -> Tensor:
         """`step` for a graph, which must read nothing from the host."""
         self._states.groups = [SpanGroup(state_slots, 1, fresh=False)]
         return self._through([], ids, hidden, batch)
 
-    def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: AttentionMetadata) -> Tensor:
+    def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: Metadata) -> Tensor:
         # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
-        inputs = {"position_ids": batch.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        inputs = {"position_ids": batch.full.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         if self._model_cache is not None:
             inputs[self.cache_argument] = self._model_cache
         self.progress += bool(self._states.groups)
@@ -125,14 +123,12 @@ class PagedRunner(BaseRunner):
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         with torch.inference_mode():
-            for pool in self._attention.pools:
-                for source, target in copies.blocks:
-                    pool.copy_block(source, target)
+            self._attention.copy(copies)
             self._states.copy(*copies.slots)
 
     def free(self, key: int) -> None:
         if self._graphs:
-            self._graphs.tables.free(key)
+            self._graphs.free(key)
 
     def preserved(self, state_slots: Tensor) -> Any:
         return self._states.preserved(state_slots)
@@ -172,11 +168,34 @@ class PagedRunner(BaseRunner):
             self._attention.undo()
             raise NotPageableError(str(failures[0])) from failures[0]
 
+    def _allocate(self) -> dict[str, Any]:
+        """Make the pools, and return their sizes. Each has one block or slot more, for a graph's padding."""
+        config, window, slot_bytes = self.loaded.worker_config, self._attention.window, self._states.slot_bytes
+        block_bytes, window_bytes = (self._attention.block_bytes(windowed) for windowed in (False, True))
+        others, working = self.loaded.others_bytes, config.max_sequences * self._states.working_bytes
+        num_blocks, num_slots = cache_budget(config, block_bytes + window_bytes, slot_bytes, 1, others, working)
+        num_windowed = None
+        if window:
+            num_blocks, num_windowed = divide(config, num_blocks, block_bytes, window_bytes, window)
+        self._attention.allocate(num_blocks + 1, (num_windowed or 0) + 1)
+        self._states.allocate((num_slots or 0) + 1)
+        return {
+            "num_blocks": num_blocks,
+            "block_bytes": block_bytes,
+            "num_slots": num_slots,
+            "slot_bytes": slot_bytes,
+            "window": window,
+            "num_window_blocks": num_windowed,
+            "window_block_bytes": window_bytes,
+            "max_idle_blocks": max_idle_blocks(config, block_bytes + window_bytes),
+        }
+
     @torch.inference_mode()
     def _check_invariance(self) -> None:
         if not self.info.exact:
             return
-        length = min(invariance.LENGTH, self.loaded.worker_config.max_model_len, self.info.num_blocks * BLOCK_SIZE)
+        room = BLOCK_SIZE * min(self.info.num_blocks, self.info.num_window_blocks or self.info.num_blocks)
+        length = min(invariance.LENGTH, self.loaded.worker_config.max_model_len, room)
         hidden = noise(length, self.width).to(self.device, self.loaded.dtype)
 
         def step(spans: Sequence[Span], rows: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""A step's input rows: those on record in the journal, then those from the stage before."""
+"""A step's input rows: those on record in the journal, and the rest from the stage before."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from rayresume.core.messages import Boundary, Extent, Read, RunRef
+from rayresume.core.recovery import gaps
 from rayresume.core.runner import Rows
 from rayresume.errors import MissingObjectError, StoreError
 from rayresume.journal.activations import read_rows
@@ -64,15 +65,16 @@ def gather_rows(
         assert upstream.rows is not None
         given[key] = (start, stop, upstream.rows[row : row + stop - start])
         row += stop - start
-    parts = []
-    for key, position, stop in layout:
-        for extent, first, last in reads.get(key, ()):
-            if first == position:
-                parts.append(records[extent][first - extent.start : last - extent.start])
-                position = last
-        if position < stop:
-            first, last, rows = given.get(key, (stop, stop, None))
-            if rows is None or first > position or last != stop:
-                raise PositionError(f"Nothing supplied positions {position}..{stop} of a sequence.")
-            parts.append(rows[position - first :])
+    parts: list[Rows] = []
+    for key, start, stop in layout:
+        first, last, rows = given.get(key, (stop, stop, None))
+        own = {
+            read.start: records[read.extent][read.start - read.extent.start :][: read.stop - read.start]
+            for read in reads.get(key, ())
+        }
+        for gap in gaps(reads.get(key, ()), start, stop):
+            if rows is None or gap.start < first or gap.stop > last:
+                raise PositionError(f"Nothing supplied positions {gap.start}..{gap.stop} of a sequence.")
+            own[gap.start] = rows[gap.start - first : gap.stop - first]
+        parts += (own[position] for position in sorted(own))
     return np.concatenate(parts)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rayresume.core.runner import Span
+from rayresume.model.split.rotary import length_bounds, rope_of, varying_ropes
 
 
 class Rope:
@@ -20,24 +21,18 @@ class Rope:
         self.spans: Sequence[Span] = ()  # whose rows the next forward has
         self.varies = False
         for module in model.modules():
-            kinds = vars(module).get("rope_type") or ()
-            if any(_varies(kind) for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])):
+            if varying_ropes(module):
                 module.forward, self.varies = partial(self._forward, module, module.forward), True
 
     def _forward(
         self, module: Any, stock: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        layer_type = args[0] if args else kwargs.get("layer_type")
-        rope = module.config.rope_parameters[layer_type] if layer_type else module.config.rope_parameters
+        rope = rope_of(module, args[0] if args else kwargs.get("layer_type"))
         lengths = np.concatenate(
             [np.maximum(np.arange(span.start, span.stop) + 1, span.context.prompt_length) for span in self.spans]
         )
-        # Lengths that give the same frequencies become one.
-        if rope["rope_type"] == "longrope":
-            limit = rope["original_max_position_embeddings"]
-            lengths = np.where(lengths > limit, limit + 1, 1)
-        else:
-            lengths = np.where(lengths > module.config.max_position_embeddings, lengths, 1)
+        low, high = length_bounds(module.config, rope)
+        lengths = np.where(lengths > low, np.minimum(lengths, high), 1)  # those with the same frequencies become one
 
         groups, results = [], []
         for length in np.unique(lengths):
@@ -51,7 +46,3 @@ class Rope:
         order = torch.from_numpy(np.concatenate(groups).argsort())
         merged = tuple(torch.cat(each, -2)[..., order, :] for each in zip(*results, strict=True))
         return merged if isinstance(result, tuple) else merged[0]
-
-
-def _varies(kind: Any) -> bool:
-    return isinstance(kind, str) and ("dynamic" in kind or kind == "longrope")

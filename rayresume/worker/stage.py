@@ -3,12 +3,12 @@
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.block_names import BlockNames
 from rayresume.core.messages import (
     PLACEHOLDER,
     Answer,
@@ -18,10 +18,12 @@ from rayresume.core.messages import (
     Failure,
     Fork,
     Free,
+    MapWindow,
     Op,
     Open,
     Origin,
     Read,
+    Reuse,
     RunRef,
     StageStatus,
     Step,
@@ -30,7 +32,6 @@ from rayresume.core.messages import (
 from rayresume.core.recovery import common_prefix, cut
 from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sample, SequenceInfo, Span
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
-from rayresume.journal.activations import History, SpanLabel
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
 from rayresume.sample.drafts import draft
@@ -51,10 +52,22 @@ class CachedSequence:
     tokens: list[int]
     blocks: list[int]
     origin: Origin | None
-    history: History | None
     slot: int
     num_cached: int = 0
     next_token: int | None = None  # if this stage has sampled it
+    window_blocks: list[int] = field(default_factory=list)
+    names: BlockNames = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.names = BlockNames(self.origin.root if self.origin else b"")
+
+    def map_window(self, blocks: Mapping[int, int]) -> None:
+        # A runner may assume that a list only grows.
+        table = self.window_blocks if min(blocks) >= len(self.window_blocks) else list(self.window_blocks)
+        table += [0] * (max(blocks) + 1 - len(table))
+        for index, block in blocks.items():
+            table[index] = block
+        self.window_blocks = table
 
 
 @dataclass(eq=False, slots=True)
@@ -83,12 +96,13 @@ class Stage:
         ranks: int = 1,
     ) -> None:
         """`output` names the boundary to record, if any."""
-        self.index, self.runner, self._stores, self._output = index, runner, stores, output or ""
+        self.index, self.runner, self._stores = index, runner, stores
         self._cores, self._ranks, self._stages_on_host = cores // ranks, ranks, 1
         self.recorder = ActivationRecorder(output, writer, stores) if output else None
         self.epoch = 0  # steps of an earlier one are dropped
         self.sequences: dict[int, CachedSequence] = {}
-        self._cache_kind = runner.info.cache_kind
+        self._cache_kind, self._reruns_in_place = runner.info.cache_kind, runner.info.reruns_in_place
+        self._has_failed = False  # in the middle of a step, on whose blocks any sequence may have counted
         self._activity: Literal["idle", "waiting", "working"] = "idle"
         self._progress = self._computed = self._replayed = 0
         self._latest: StartedStep | None = None
@@ -104,9 +118,7 @@ class Stage:
         try:
             started = self._start(step, fetch)
         except Exception as error:
-            for key, *_ in step.pieces:
-                self._clear(key)
-            started = _failure(self.index, error)
+            started, self._has_failed = _failure(self.index, error), True
         if isinstance(started, Failure):
             self.epoch = max(self.epoch, step.epoch + 1)
         if previous:
@@ -124,8 +136,7 @@ class Stage:
             with self._changing:
                 started.answer = started.answer or self._answer(started, output)
         except Exception as error:
-            for seq in started.sequences.values():
-                seq.num_cached = 0
+            self._has_failed = True
             started.answer, self.epoch = _failure(self.index, error), max(self.epoch, started.step.epoch + 1)
         return started.answer
 
@@ -154,7 +165,7 @@ class Stage:
         output, sequences = self.runner.start(spans, rows), {}
         for span in spans:
             seq = sequences[span.key] = self.sequences[span.key]
-            seq.num_cached = span.stop
+            seq.num_cached = max(seq.num_cached, span.stop)
             self._computed += span.stop - span.start
         self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
         return StartedStep(step, spans, sequences, sampled, output)
@@ -198,16 +209,19 @@ class Stage:
             case Free(key):
                 self.runner.free(key)
                 self.sequences.pop(key, None)
-            case Open(key, context, tokens, blocks, origin, slot):
+            case MapWindow(key, window_blocks):
+                self.sequences[key].map_window(window_blocks)
+            case Reuse(key, length):
+                self.sequences[key].num_cached = max(length, self.sequences[key].num_cached)
+            case Open(key, context, tokens, blocks, origin, slot, window):
                 num_cached = 0
                 if old := self.sequences.get(key):
                     same = min(common_prefix(old.tokens, tokens), BLOCK_SIZE * common_prefix(old.blocks, blocks))
                     if not (num_cached := self._cut(old, same if slot == old.slot else 0)):
-                        self._clear(key)
-                history = History(origin.salt, self._output) if origin and self.recorder else None
-                self.sequences[key] = CachedSequence(
-                    context, list(tokens), list(blocks), origin, history, slot, num_cached
-                )
+                        self.runner.free(key)
+                self.sequences[key] = CachedSequence(context, list(tokens), list(blocks), origin, slot, num_cached)
+                if window:
+                    self.sequences[key].map_window(window)
                 if self.recorder:
                     self.recorder.interrupt(key)
             case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
@@ -218,11 +232,6 @@ class Stage:
     def _cut(self, seq: CachedSequence, length: int) -> int:
         """The most positions, up to `length`, that a sequence can go on from."""
         return cut(self._cache_kind, seq.num_cached, min(seq.num_cached, length))
-
-    def _clear(self, key: int) -> None:
-        self.runner.free(key)
-        if key in self.sequences:
-            self.sequences[key].num_cached = 0
 
     def _span(
         self,
@@ -246,13 +255,15 @@ class Stage:
                 raise PositionError(f"Stage {self.index} has no token for the placeholder at position {start}.")
             tokens = [token]
         stop, seq.next_token = start + len(tokens), None
+        if not (continues or (self._reruns_in_place and seq.tokens[start:stop] == tokens)):
+            seq.num_cached = start
         seq.tokens[start:stop] = tokens
-        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks, seq.slot)
+        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks, seq.slot, seq.window_blocks)
 
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
         if not isinstance(output, list):
             if self.recorder:
-                self.recorder.add(output, self._to_record(started), partial(_label, started.sequences))
+                self.recorder.add(output, self._to_record(started))
             return Boundary(started.sampled, _layout(started.spans), output)
         tokens, details = {}, {}
         for span, sample in zip(started.spans, output, strict=True):
@@ -272,12 +283,13 @@ class Stage:
         return StepOutput(tokens, details)
 
     def _to_record(self, started: StartedStep) -> Iterator[Recorded]:
-        row, recorded, is_encoder = 0, started.step.recorded, self._cache_kind is CacheKind.NOTHING
+        row, unrecorded, is_encoder = 0, started.step.unrecorded, self._cache_kind is CacheKind.NOTHING
         for span in started.spans:
-            first = max(span.start, recorded[span.key]) if span.key in recorded else span.start
-            stop = min(span.stop, span.context.prefix) if is_encoder else span.stop  # it has no output past its input
-            if first < stop and (origin := started.sequences[span.key].origin):
-                yield origin, span.key, first, span.tokens[first:stop], row + first - span.start
+            seq, parts = started.sequences[span.key], unrecorded.get(span.key, (span,))
+            for part in parts:
+                stop = min(part.stop, span.context.prefix) if is_encoder else part.stop  # it has no output past that
+                if part.start < stop and (origin := seq.origin):
+                    yield span.key, origin, seq.names, span.tokens, part.start, stop, row + part.start - span.start
             row += span.stop - span.start
 
     # Outside the step
@@ -287,7 +299,8 @@ class Stage:
         if self._latest:
             self.finish(self._latest)
         self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host
-        for key in self.sequences.keys() - {entry.key for entry in sequences}:
+        kept, self._has_failed = set() if self._has_failed else {entry.key for entry in sequences}, False
+        for key in self.sequences.keys() - kept:
             self._apply(Free(key))
         for entry in sequences:
             self._apply(entry)
@@ -295,9 +308,10 @@ class Stage:
 
     def ping(self, epoch: int = 0) -> StageStatus:
         self.epoch = max(self.epoch, epoch)
-        progress, error = self._progress + self.runner.progress, self.recorder.error if self.recorder else None
+        progress = self._progress + self.runner.progress
+        dropped, error = (self.recorder.num_dropped, self.recorder.error) if self.recorder else (0, None)
         activity = "working" if (latest := self._latest) and latest.answer is None else self._activity
-        return StageStatus(activity, progress, self._computed, self._replayed, error, self.runner.info.notes)
+        return StageStatus(activity, progress, self._computed, self._replayed, dropped, error, self.runner.info.notes)
 
     def sees(self, run: RunRef) -> bool:
         """Whether the driver's run directory is there from here too. True if the store is down."""
@@ -320,12 +334,6 @@ class Stage:
 
 def _layout(spans: list[Span]) -> list[tuple[int, int, int]]:
     return [(span.key, span.start, span.stop) for span in spans]
-
-
-def _label(sequences: dict[int, CachedSequence], origin: Origin, key: int, start: int, tokens: list[int]) -> SpanLabel:
-    seq = sequences[key]
-    assert seq.history
-    return SpanLabel(origin.request, seq.context.index, start, tokens, seq.history.before(seq.tokens, start))
 
 
 def _failure(stage: int, error: Exception) -> Failure:

@@ -52,7 +52,7 @@ def is_gone(pid):
 @pytest.mark.parametrize(("stage", "how"), [(0, signal.SIGKILL), (1, None), (2, signal.SIGKILL)])
 def test_the_replacement_replays_and_the_survivors_repeat_only_what_was_in_flight(pipe, clean, stage, how, caplog):
     before = pipe.stats()
-    assert killed(pipe, stage, PROMPTS, at=70, how=how, **OPTIONS) == clean
+    assert killed(pipe, stage, PROMPTS, at=70, how=how, cache_salt=f"{stage}", **OPTIONS) == clean
 
     positions = sum(len(prompt) + 59 for prompt in PROMPTS)
     for index, (old, new) in enumerate(zip(before.stages, pipe.stats().stages, strict=True)):
@@ -66,6 +66,15 @@ def test_the_replacement_replays_and_the_survivors_repeat_only_what_was_in_fligh
     assert f"Stage {stage} was lost ({'its process died' if how else 'killed by ray.kill'})" in line
 
 
+def test_a_replacement_replays_a_shared_prefix_once(pipe, model):
+    prompts, before = [PROMPTS[0] * 8 + [n] * 5 for n in range(4)], pipe.stats()
+    results = killed(pipe, 1, prompts, at=180, max_new_tokens=30)
+    assert [result.token_ids for result in results] == stock_tokens(model, prompts, max_new_tokens=30)
+    replaced = pipe.stats().stages[1]
+    assert replaced.tokens_computed == 160 + 4 * (5 + 29) and replaced.tokens_replayed >= 160 + 4 * 5
+    assert pipe.stats().tokens_cached - before.tokens_cached == sum(result.cached_tokens for result in results) >= 480
+
+
 def test_a_kill_during_prefill_and_another_while_the_replacement_loads(pipe, clean, caplog):
     def fault():
         old = kill(pipe, 1)
@@ -74,7 +83,7 @@ def test_a_kill_during_prefill_and_another_while_the_replacement_loads(pipe, cle
         ray.kill(ray.get_actor(name, namespace="rayresume"))
 
     # The first prompt reaches the gate at its first token, while the others are still being read.
-    assert disturbed(pipe, fault, PROMPTS, at=0, **OPTIONS) == clean
+    assert disturbed(pipe, fault, PROMPTS, at=0, cache_salt="prefill", **OPTIONS) == clean
     assert 0 < pipe.stats().stages[1].tokens_replayed < sum(map(len, PROMPTS))
     assert "Stage 1 was lost while loading" in caplog.text
 
@@ -122,7 +131,12 @@ def test_missing_truncated_and_flipped_records_are_recomputed(pipe, clean, tmp_p
         return scores
 
     before = pipe.stats()
-    assert disturbed(pipe, fault, PROMPTS, at=70, run_dir=tmp_path, logits_processor=[dawdle], **OPTIONS) == clean
+    assert (
+        disturbed(
+            pipe, fault, PROMPTS, at=70, run_dir=tmp_path, logits_processor=[dawdle], cache_salt="damaged", **OPTIONS
+        )
+        == clean
+    )
     assert "recomputing" in caplog.text and pipe.stats().recoveries[-1].recomputed > 0
     assert pipe.stats().stages[1].workers == before.stages[1].workers
 

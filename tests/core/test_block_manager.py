@@ -29,7 +29,7 @@ def test_no_sequence_sees_another_ones_writes_and_no_block_leaks(sharing, steps)
             needed = blocks.num_needed(key, length, forked_at=length)
             blocks.fork(key, other, length)
             blocks.allocate(key, length)
-            given, (copies, _) = blocks.plan_copies(key, other, length)
+            given, (copies, _, _) = blocks.plan_copies(key, other, length)
             assert given == length and len(copies) == needed == free - blocks.num_free
             assert len(copies) <= 1 or not sharing
             memory |= {(new, at): memory.get((old, at)) for old, new in copies for at in range(BLOCK_SIZE)}
@@ -41,7 +41,7 @@ def test_no_sequence_sees_another_ones_writes_and_no_block_leaks(sharing, steps)
         assert 1000 - blocks.num_free == len({block for table in blocks.tables.values() for block in table})
     for key in written:
         blocks.free(key)
-    blocks.check_no_leaks()
+    blocks.pool.check_no_leaks()
 
 
 def test_a_full_pool_refuses_and_changes_nothing():
@@ -67,9 +67,9 @@ def test_a_copy_never_lands_in_a_shared_block():
     for child, parent, length in ((1, 0, 20), (2, 1, 35)):
         blocks.fork(child, parent, length)
         blocks.allocate(child, 40)
-    assert blocks.plan_copies(2, 0, 20) == (BLOCK_SIZE, ([], (0, 2)))  # its second block is also sequence 1's
+    assert blocks.plan_copies(2, 0, 20) == (BLOCK_SIZE, ([], (0, 2), ()))  # its second block is also sequence 1's
     blocks.free(1)
-    assert blocks.plan_copies(2, 0, 20) == (20, ([(1, 3)], (0, 2)))
+    assert blocks.plan_copies(2, 0, 20) == (20, ([(1, 3)], (0, 2), ()))
 
 
 def test_a_smaller_pool_names_the_sequences_outside_it_and_never_hands_their_blocks_out():
@@ -77,10 +77,10 @@ def test_a_smaller_pool_names_the_sequences_outside_it_and_never_hands_their_blo
     for key in range(4):
         blocks.allocate(key, 2 * BLOCK_SIZE)
     blocks.free(3)
-    assert blocks.resize(5) == {2}
+    assert blocks.reset(5) == {2}
     blocks.free(2)
     assert blocks.allocate(4, 1) == [4] and blocks.num_free == 0
-    assert blocks.resize(7) == set() and blocks.allocate(4, 3 * BLOCK_SIZE) == [5, 6]
+    assert blocks.reset(7) == set() and blocks.allocate(4, 3 * BLOCK_SIZE) == [5, 6]
 
 
 def test_a_sequence_gets_the_lowest_free_slot_while_there_is_one():
@@ -92,11 +92,11 @@ def test_a_sequence_gets_the_lowest_free_slot_while_there_is_one():
     for key in (2, 0):
         blocks.free(key)
     blocks.fork(3, 1, 1)
-    assert blocks.slots == {1: 1, 3: 0} and blocks.resize(100, num_slots=1) == {1}
+    assert blocks.slots == {1: 1, 3: 0} and blocks.reset(100, num_slots=1) == {1}
 
 
 def test_a_leak_is_found():
     blocks = BlockManager(10)
     blocks.allocate(0, 20)
     with pytest.raises(AssertionError, match="2 are not free"):
-        blocks.check_no_leaks()
+        blocks.pool.check_no_leaks()

@@ -61,7 +61,7 @@ def test_the_token_after_a_stop_is_dropped_and_none_is_scheduled_past_the_limit(
         answer(scheduler, batch)
     assert [request.outputs()[0].token_ids for request in (stopping, limited)] == [[EOS], [EOS]]
     (last,) = all_batches(scheduler)
-    assert [type(op) for op in last.ops] == [Free, Free] and scheduler.blocks.num_free == 100
+    assert [type(op) for op in last.ops] == [Free, Free] and scheduler.caches.blocks.num_free == 100
 
 
 @pytest.mark.parametrize("stages", [2, 4])
@@ -115,14 +115,14 @@ def test_samples_share_their_prompt_once_it_has_been_sent():
     request = add(scheduler, 40, num_return_sequences=3, do_sample=True)
     prompt, forks, *_ = all_batches(scheduler)
     first, *others = (seq.key for seq in request.sequences)
-    assert contents(prompt) == [(0, [1] * 40)] and scheduler.blocks.num_free == 100 - 3 - 2
-    assert forks.ops == [Fork(key, first, 39, ([(2, 2 + n)], (0, n))) for n, key in enumerate(others, 1)]
+    assert contents(prompt) == [(0, [1] * 40)] and scheduler.caches.blocks.num_free == 100 - 3 - 2
+    assert forks.ops == [Fork(key, first, 39, ([(2, 2 + n)], (0, n), ())) for n, key in enumerate(others, 1)]
     assert contents(forks) == [(40, PLACEHOLDER), (39, [1]), (39, [1])]
 
 
 def test_an_idle_scheduler_checks_for_leaks():
     scheduler = scheduler_of()
-    scheduler.blocks.allocate(-1, 5)
+    scheduler.caches.blocks.allocate(-1, 5)
     with pytest.raises(AssertionError, match="leaked"):
         scheduler.schedule()
 
@@ -148,7 +148,7 @@ def test_a_request_that_outgrows_the_cache_is_set_aside_with_what_it_needs_in_th
     request.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     answer(scheduler, scheduler.schedule())
     all_batches(scheduler)
-    assert request.error is None and scheduler.blocks.num_free == 2
+    assert request.error is None and scheduler.caches.blocks.num_free == 2
     assert reasons == [
         "The request needs a KV cache of up to 624 tokens (39,936 bytes on a stage), and there is room for 32 "
         "(2,048 bytes). Raise kv_cache_bytes to 39936, or add stages."

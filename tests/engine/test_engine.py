@@ -9,6 +9,7 @@ from rayresume.core.admission import InputProcessor
 from rayresume.core.request import Request
 from rayresume.core.runner import CacheKind, DeviceError
 from rayresume.errors import StageError, StoreError
+from rayresume.journal.activations import read_index
 from rayresume.journal.view import RunView
 from tests.simulation import executor, model
 from tests.simulation.driver import FakeDriver
@@ -19,6 +20,7 @@ from tests.simulation.world import World
 def world():
     world = World(0)
     world.shape, world.max_rows, world.step_seconds = model.shape(), None, 0.1
+    world.window, world.recorder_bytes, world.prefix_cache, world.is_paged = 0, 1 << 20, lambda: True, lambda: True
     world.processor = InputProcessor(world.shape, 1000, {"eos_token_id": model.EOS}, decode=model.decode)
     world.num_blocks, world.cache_kind = lambda: 1000, lambda: CacheKind.POSITIONS
     yield world
@@ -248,3 +250,72 @@ def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
         return driver.scheduler.max_batch_tokens
 
     assert tell(world, story) == 14
+
+
+def recorded(world, boundary="decoder-002"):
+    """The extents of a boundary's records."""
+    objects = world.store.list(f"activations/{boundary}")
+    return [extent for name, size in objects.items() for _, extent in read_index(world.store, name, size)]
+
+
+def computed(driver):
+    return [handle.stage.ping().tokens_computed for handle in driver.executor.handles.values()]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_shared_prefix_is_computed_recorded_and_replayed_once(world, lost):
+    ask(world, [[1, 2, 3, 4] * 80 + [n] * 4 for n in range(6)], max_new_tokens=40, ignore_eos=True)
+    world.check_result, positions = lambda *_: None, 320 + 6 * (4 + 39)
+
+    async def story():
+        driver = FakeDriver(world, stages=2, max_batch_tokens=64)
+        driver.window = driver.scheduler.max_sequences = 6
+        await until(lambda: driver.scheduler.num_advances > 100)
+        assert sum(extent.length for extent in recorded(world)) in range(320, positions)
+        driver.executor.handles[lost].stop()
+        assert await driver.outcome is None and len(driver.engine.recoveries) == 1
+        return driver
+
+    driver = tell(world, story)
+    assert computed(driver)[lost] == positions and computed(driver)[1 - lost] <= positions + 6 * 3
+    assert driver.executor.handles[1].stage.ping().tokens_replayed in (range(320, positions) if lost else range(19))
+    assert driver.engine.stats().tokens_cached == RunView(world.store).status()["tokens_cached"] == 5 * 320
+
+
+def test_a_hole_in_a_record_costs_only_the_hole(world):
+    ask(world, [[1, 2, 3, 4] * 200], max_new_tokens=30, ignore_eos=True)
+    world.check_result = lambda *_: None
+
+    async def story():
+        driver = FakeDriver(world, stages=4, max_batch_tokens=16)
+        await until(lambda: len(driver.executor.handles) == 4)
+        for handle in driver.executor.handles.values():
+            if recorder := handle.stage.recorder:
+                recorder.OBJECT_BYTES = 1
+        await until(lambda: driver.scheduler.num_advances > 55)
+        for boundary in ("decoder-002", "decoder-003"):
+            world.store.delete(extent.name for extent in recorded(world, boundary) if extent.start == 32)
+        driver.executor.handles[3].stop()
+        assert await driver.outcome is None
+        return [count - 829 for count in computed(driver)]
+
+    first, *above_holes, replacement = tell(world, story)
+    in_flight = range(4)
+    assert first in in_flight and all(count - 16 in in_flight for count in above_holes) and replacement == 0
+
+
+def test_dropped_records_are_counted_across_a_replacement_and_warned_of_once(world, caplog):
+    ask(world, [[1, 2, 3, 4] * 50], max_new_tokens=60, ignore_eos=True)
+    world.check_result, world.recorder_bytes = lambda *_: None, 200
+
+    async def story():
+        driver = FakeDriver(world, stages=2, max_batch_tokens=16)
+        await until(lambda: driver.engine and driver.engine.supervisor.records_dropped)
+        before = driver.engine.stats().records_dropped
+        driver.executor.handles[0].stop()
+        assert await driver.outcome is None
+        return before + driver.executor.handles[0].stage.recorder.num_dropped
+
+    dropped = tell(world, story)
+    assert RunView(world.store).status()["records_dropped"] == dropped > 100
+    assert caplog.text.count("some are dropped") == 1

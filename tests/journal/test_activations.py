@@ -1,27 +1,35 @@
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from rayresume.core.messages import Origin, RunRef
+from rayresume.core.options import Options
+from rayresume.core.request_state import RequestState
 from rayresume.journal import activations
-from rayresume.journal.activations import History, SpanLabel, read_rows
+from rayresume.journal.activations import read_rows
 from rayresume.journal.catalog import ActivationIndex
 from rayresume.journal.recorder import ActivationRecorder
+from tests.gate import until
 from tests.simulation.store import FakeStore
 
-RUN, BOUNDARY, TOKENS = RunRef("id", "url"), "decoder-002", list(range(100, 140))
+RUN, BOUNDARY, TOKENS = RunRef("id", "url"), "decoder-002", list(range(100, 180))
 
 
-def rows(request, start, stop):
-    return np.repeat(np.arange(start, stop, dtype=np.uint8)[:, None] + request, 64, axis=1)
+def rows(start, stop):
+    return np.repeat(np.arange(start, stop, dtype=np.uint8)[:, None], 64, axis=1)
+
+
+def sequence(tokens=TOKENS, **options):
+    return RequestState(tokens, Options(max_new_tokens=1, **options)).sequences[0]
 
 
 def record(recorder, request, start, stop, tokens=TOKENS):
-    label = SpanLabel(request, 0, start, tokens[start:stop], History("salt", BOUNDARY).before(tokens, start))
-    piece = (Origin(RUN, request, ""), request, start, tokens[start:stop], 0)
-    recorder.add(rows(request, start, stop), [piece], lambda *_: label)
+    seq = sequence(tokens)
+    origin = Origin(RUN, request, "scope", seq.request.root)
+    recorder.add(rows(start, stop), [(request, origin, seq.names, tokens, start, stop, 0)])
 
 
 @pytest.fixture
@@ -39,21 +47,25 @@ def catalog_of(store):
     return catalog
 
 
-def found(catalog, tokens=TOKENS, salt="salt", request=0):
-    return [(read.start, read.stop) for read in catalog.find(BOUNDARY, request, salt, tokens)]
+def found(catalog, tokens=TOKENS, scope="scope", **options):
+    return [(read.start, read.stop) for read in catalog.find(BOUNDARY, scope, sequence(tokens, **options))]
+
+
+def sweep(store, is_finished, sequences=(), is_catching_up=False, catalog=None):
+    asyncio.run((catalog or catalog_of(store)).sweep(is_finished, sequences, lambda: is_catching_up))
 
 
 def test_a_span_counts_only_as_far_as_its_history_and_tokens_match(store, recorder):
-    for start, stop in ((0, 10), (10, 11), (11, 20), (25, 30)):
+    for start, stop in ((0, 10), (10, 11), (11, 20), (25, 40)):
         record(recorder, 0, start, stop)
     recorder.flush()
     catalog = catalog_of(store)
 
-    assert found(catalog) == [(0, 20), (25, 30)]
-    assert found(catalog, [*TOKENS[:15], 0, *TOKENS[16:]]) == [(0, 15)]
-    assert found(catalog, salt="other weights") == found(catalog, request=1) == []
+    assert found(catalog) == [(0, 20), (25, 40)]
+    assert found(catalog, [*TOKENS[:18], 0, *TOKENS[19:]]) == [(0, 18)]
+    assert found(catalog, scope="other weights") == found(catalog, cache_salt="x") == found(catalog, adapter="x") == []
     (data,) = store.objects.values()
-    assert np.array_equal(safetensors.numpy.load(data)["rows"][:20], rows(0, 0, 20))
+    assert np.array_equal(safetensors.numpy.load(data)["rows"][:20], rows(0, 20))
 
 
 def test_another_version_is_a_miss(store, recorder, monkeypatch):
@@ -70,40 +82,64 @@ def test_no_flipped_bit_gives_other_rows(store, recorder):
     ((name, data),) = store.objects.items()
     for at in range(len(data)):
         store.objects[name] = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
-        for extent, start, stop in catalog_of(store).find(BOUNDARY, 0, "salt", TOKENS):
+        for extent, start, stop in catalog_of(store).find(BOUNDARY, "scope", sequence()):
             try:
                 (part,) = read_rows(store, [extent])
             except ValueError:
                 continue
-            assert np.array_equal(part[start - extent.start : stop - extent.start], rows(0, start, stop))
+            assert np.array_equal(part[start - extent.start : stop - extent.start], rows(start, stop))
 
 
 def test_while_the_store_is_down_rows_wait_up_to_a_bound_and_then_drop(store, recorder):
-    recorder.MAX_BYTES, store.condition = 3000, "down"
+    recorder.MAX_BYTES, store.condition = 30 * 64, "down"
     for position in range(40):
         record(recorder, 0, position, position + 1)
         recorder.flush()
     store.condition = None
     recorder.flush()
 
-    assert sum(store.list().values()) <= 3000 + 400
-    assert 0 < len(reads := found(catalog_of(store))) < 40 and reads[0] == (0, 1)
+    assert found(catalog_of(store)) == [(at, at + 1) for at in range(30)] and recorder.num_dropped == 10
 
 
 def test_finished_requests_are_deleted_and_a_long_one_does_not_pin_them(store, recorder):
     for start in range(0, 40, 10):
         for request in range(8):
-            record(recorder, request, start, start + 10)
+            record(recorder, request, start, start + 10, [token + request for token in TOKENS])
         recorder.flush()
     catalog, before = catalog_of(store), sum(store.list().values())
 
-    asyncio.run(catalog.sweep(lambda request: request > 3, is_catching_up=lambda: False))
+    sweep(store, lambda request: request > 3, catalog=catalog)
     assert sum(store.list().values()) == before  # half is live
-    asyncio.run(catalog.sweep(lambda request: request > 0, is_catching_up=lambda: True))
+    sweep(store, lambda request: request > 0, is_catching_up=True, catalog=catalog)
     assert len(store.objects) == 5  # a replay may be reading the old ones
-    asyncio.run(catalog.sweep(lambda request: request > 0, is_catching_up=lambda: False))
+    sweep(store, lambda request: request > 0, catalog=catalog)
     assert len(store.objects) == 1 and sum(store.list().values()) < before / 7
-    extents = [read.extent for read in catalog_of(store).find(BOUNDARY, 0, "salt", TOKENS)]
-    assert np.array_equal(np.concatenate(read_rows(store, extents)), rows(0, 0, 40))
-    asyncio.run(catalog.sweep(lambda request: True, is_catching_up=lambda: False))
+    extents = [read.extent for read in catalog_of(store).find(BOUNDARY, "scope", sequence())]
+    assert np.array_equal(np.concatenate(read_rows(store, extents)), rows(0, 40))
+    sweep(store, lambda request: True, catalog=catalog)
     assert not store.objects
+
+
+def test_one_copy_of_a_prefix_outlives_its_request_for_as_long_as_another_needs_it(store, recorder):
+    for request in range(5):
+        for start, stop in ((0, 20), (20, 50), (50, 80)):
+            record(recorder, request, start, stop, TOKENS[:50] + [request] * 30)
+            recorder.flush()
+    waiting = TOKENS[:50] + [9] * 30
+    sweep(store, lambda _: True, [sequence(waiting), sequence(waiting[:50] + [7] * 9)])
+    assert len(store.objects) == 2 and found(catalog_of(store), waiting) == [(0, 20), (20, 50)]
+    sweep(store, lambda _: True, [sequence(TOKENS[:5] + [9] * 30), sequence(waiting, cache_salt="x")])
+    assert not store.objects
+
+
+def test_objects_are_written_side_by_side_and_forgetting_waits_for_them(store, recorder):
+    together, put = threading.Barrier(5), store.put
+    store.put = lambda *args, **how: (together.wait(60), put(*args, **how))
+    recorder.OBJECT_BYTES = 10 * 64
+    recorder.start_writers()
+    for start in range(0, 40, 10):
+        record(recorder, 0, start, start + 10)
+    until(lambda: together.n_waiting == 4)
+    threading.Timer(0.1, together.wait).start()
+    recorder.forget(RUN)
+    assert found(catalog_of(store))[-1] == (30, 40) and len(store.objects) == 4

@@ -24,12 +24,24 @@ class FakeDriver:
         self.world, self.take_over, rng = world, take_over, world.rng
         layers = partition(world.shape, stages or rng.randint(1, 4))
         self.executor = FakeExecutor(world, layers)
-        self.scheduler = Scheduler(layers, rng.randint(1, 10), max_batch_tokens or rng.choice([5, 16, 64]))
+        max_batch_tokens = max_batch_tokens or rng.choice([5, 16, 64])
+        self.scheduler = Scheduler(layers, rng.randint(1, 10), max_batch_tokens, world.prefix_cache())
+        self._count_evictions()
         self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
         self.active_run = self.engine = None
         self.heard, self.answered, self.unanswered = {}, set(), 0
         self.process = Process()
         self.outcome = self.process.start(self._live())
+
+    def _count_evictions(self):
+        pool, take = self.scheduler.caches.blocks.pool, self.scheduler.caches.blocks.pool._take
+
+        def counted():
+            idle, block = len(pool._idle), take()
+            self.world.fired["eviction"] += len(pool._idle) < idle
+            return block
+
+        pool._take = counted
 
     def kill(self):
         self.process.halted = True
@@ -45,6 +57,8 @@ class FakeDriver:
             return error
         finally:
             work.cancel()
+            self.world.fired["prefix hit"] += bool(self.scheduler.tokens_cached)
+            self.world.fired["records dropped"] += bool(self.engine.supervisor.records_dropped)
             for recovery in self.engine.recoveries:
                 self.world.check_cause(recovery.cause)
 
@@ -67,7 +81,7 @@ class FakeDriver:
         await self.active_run.run()
         if journal.state.closed != "done":
             raise ResumableError("interrupted")
-        self.scheduler.blocks.check_no_leaks()
+        self.scheduler.caches.check_no_leaks()
 
     def _feed(self):
         while self.remaining and self.unanswered < self.window:

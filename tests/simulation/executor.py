@@ -3,6 +3,7 @@
 import asyncio
 
 from rayresume.aio import spawn
+from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.core.messages import PLACEHOLDER, Failure, StageStatus
 from rayresume.core.stats import Worker
 from rayresume.executor.interface import StageLostError
@@ -33,9 +34,11 @@ class FakeHandle:
     def __init__(self, world, index, layers):
         self.world, self.index, self.loop = world, index, world.loop
         kind = (world.num_blocks(), world.cache_kind(), world.max_rows, world.is_paged(), world.stages_are_async)
-        runner = FakeRunner(world.shape, layers[index], *kind)
+        runner = FakeRunner(world.shape, layers[index], *kind, world.window, world.num_blocks())
         output = world.shape.boundary(layers[index].stop) if layers[index + 1 :] else None
         self.stage = Stage(index, runner, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
+        if self.stage.recorder:
+            self.stage.recorder.MAX_BYTES = world.recorder_bytes
         self.info, self.workers = runner.info, [Worker(0, "node", 0, "name", "host")]
         self.layers = layers[index]
         self.death = None
@@ -82,8 +85,12 @@ class FakeHandle:
         await asyncio.sleep(seconds * self.world.rng.uniform(0, 2))
         self.world.fired["two steps in flight"] += started is not self.stage._latest and bool(seconds)
         answer = self.stage.finish(started)
-        self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")
+        self._check(answer)
         self._answer(future, answer)
+
+    def _check(self, answer):
+        if isinstance(answer, Failure):
+            self.world.check(answer.kind != "error", f"a step failed: {answer}")
 
     async def _record(self):
         while True:
@@ -108,9 +115,12 @@ class FakeHandle:
             self.die("its process died", crashed=True, evidence=self.world.poison_leaves_evidence)
             await asyncio.sleep(1)
         answer = self.stage.start(step, lambda: given)
+        for span in answer.spans if isinstance(answer, StartedStep) else ():
+            self.world.fired["hole"] += span.stop < answer.sequences[span.key].num_cached - BLOCK_SIZE
+            self.world.fired["window released"] += len(set(span.window_blocks)) < len(span.window_blocks)
         self.activity = "idle"
         self.placeholders -= _has_placeholder(step)
-        self.world.check(getattr(answer, "kind", None) != "error", f"a step failed: {answer}")
+        self._check(answer)
         return answer
 
     # The wire

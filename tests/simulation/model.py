@@ -20,6 +20,10 @@ def decode(tokens):
     return b"".join(LETTERS[token] for token in tokens).decode(errors="replace")
 
 
+def is_windowed(layer):
+    return layer != 1
+
+
 def shape(layers=4, encoder_layers=0, max_length=4096):
     return ModelShape(
         "fake", (LayerShape(1, 1, 1),) * layers, 0, 0, False, 2, POISON + 1, max_length, "float32", 4, encoder_layers
@@ -30,19 +34,25 @@ def mix(*values):
     return hash(values) & (2**63 - 1)  # of integers, so the same in every process
 
 
+def embed(value, options):
+    """A salt changes the values here, as an adapter would, so that a hit across salts shows."""
+    return mix(value, len(options.cache_salt)) if options.cache_salt else value
+
+
 def encode_layer(layer, hidden):
     whole = mix(layer, *hidden)
     return [mix(value, whole) for value in hidden]
 
 
-def decode_position(layers, past, hidden, passes):
+def decode_position(layers, past, hidden, passes, window=0):
     """One position through some layers, given what each earlier one left in them: what it leaves, and its output.
 
     An encoder's output `passes` unchanged.
     """
     left, columns = [], list(zip(*past, strict=True)) or [()] * len(layers)
     for layer, column in zip(layers, columns, strict=True):
-        left.append(mix(layer, hidden, *column))
+        seen = column[max(0, len(column) - window + 1) :] if window and is_windowed(layer) else column
+        left.append(mix(layer, hidden, *seen))
         hidden = hidden if passes else mix(hidden, left[-1])
     return tuple(left), hidden
 
@@ -65,7 +75,16 @@ class FakeRunner:
     """Some layers. Its cache is in blocks and slots or, if not `paged`, for each sequence."""
 
     def __init__(
-        self, shape, layers, num_blocks=10**6, cache_kind=CacheKind.POSITIONS, max_rows=None, paged=True, is_async=False
+        self,
+        shape,
+        layers,
+        num_blocks=10**6,
+        cache_kind=CacheKind.POSITIONS,
+        max_rows=None,
+        paged=True,
+        is_async=False,
+        window=0,
+        num_window_blocks=10**6,
     ):
         self.shape, self.layers, self.max_rows = shape, layers, max_rows
         self.encoder = [layer for layer in layers if layer < shape.encoder_layers]
@@ -73,12 +92,16 @@ class FakeRunner:
         cache_kind, recurrent = cache_kind if self.decoder else CacheKind.NOTHING, cache_kind is CacheKind.STATE
         self.paged, self.in_slots = paged and not recurrent, paged and recurrent
         slots = {"num_slots": max(1, num_blocks // 5), "slot_bytes": 1024} if recurrent else {}
+        self.window, self.windowed = window, [bool(window and self.paged and is_windowed(at)) for at in self.decoder]
+        windows = {"window": window, "num_window_blocks": num_window_blocks, "window_block_bytes": 1024}
+        sizes = slots | (windows if any(self.windowed) else {}) | {"max_idle_blocks": 12 if num_blocks % 2 else None}
         self.info = RunnerInfo(
-            0, num_blocks, 1024, "float32", True, cache_kind, shares_blocks=paged, is_async=is_async, **slots
+            0, num_blocks, 1024, "float32", True, cache_kind, shares_blocks=paged, is_async=is_async, **sizes
         )
         self.progress = 0
         self.caches, self.last_tokens = {}, {}  # by key
         self.pool = defaultdict(lambda: [(0,) * len(self.decoder)] * BLOCK_SIZE)  # by block
+        self.window_pool = defaultdict(self.pool.default_factory)
         self.states = defaultdict(list)  # by slot
 
     def takes_placeholders(self, spans):
@@ -87,6 +110,7 @@ class FakeRunner:
     def start(self, spans, rows):
         if self.max_rows and sum(span.stop - span.start for span in spans) > self.max_rows:
             raise MemoryError("simulated")
+        self._check_uses(spans)
         given, outputs = iter(() if rows is None else np.ascontiguousarray(rows).view("<i8")[:, 0].tolist()), []
         for span in spans:
             tokens = [self.last_tokens[span.key] if t == -1 else t for t in span.tokens[span.start : span.stop]]
@@ -97,6 +121,15 @@ class FakeRunner:
         samples = [self._sample(span, hidden) for span, hidden in zip(spans, outputs, strict=True)]
         self.last_tokens |= {span.key: each.tokens[0] for span, each in zip(spans, samples, strict=True) if each.tokens}
         return lambda: samples
+
+    def _check_uses(self, spans):
+        """Real kernels store all of a step's keys first. So a block must not be read for one span, and be another's."""
+        for span in spans if any(self.windowed) else ():
+            written = range(span.start // BLOCK_SIZE, (span.stop - 1) // BLOCK_SIZE + 1)
+            for other in spans:
+                read = range(max(0, other.start - self.window + 1) // BLOCK_SIZE, (other.stop - 1) // BLOCK_SIZE + 1)
+                clashes = (i != j and span.window_blocks[i] == other.window_blocks[j] for i in written for j in read)
+                assert not any(clashes), "a block has two uses in one step"
 
     def _forward(self, span, tokens, hidden):
         prefix = span.context.prefix if self.shape.encoder_layers else 0
@@ -109,19 +142,32 @@ class FakeRunner:
         if prefix and self.decoder[0] == self.shape.encoder_layers:
             hidden = hidden[:inputs] + tokens[inputs:]
 
+        if self.decoder[0] == self.shape.encoder_layers:
+            hidden = [embed(value, span.context.options) for value in hidden]
+
         past, output = self._read(span), []
         for position, value in enumerate(hidden, span.start):
-            left, value = decode_position(self.decoder, past, value, position < prefix)
+            left, value = decode_position(self.decoder, past, value, position < prefix, self.window)
             past.append(left)
             output.append(value)
             if self.paged:
                 self.pool[span.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = left
+            if any(self.windowed):
+                block = span.window_blocks[position // BLOCK_SIZE]
+                assert block < self.info.num_window_blocks, "over budget"
+                self.window_pool[block][position % BLOCK_SIZE] = left
         return output
 
     def _read(self, span):
         assert len(span.blocks) * BLOCK_SIZE >= span.stop and max(span.blocks) < self.info.num_blocks, "over budget"
         if self.paged:
-            return [slot for block in span.blocks for slot in self.pool[block]][: span.start]
+            past = [slot for block in span.blocks for slot in self.pool[block]][: span.start]
+            for at in range(max(0, span.start - self.window + 1), span.start) if any(self.windowed) else ():
+                recent = self.window_pool[span.window_blocks[at // BLOCK_SIZE]][at % BLOCK_SIZE]
+                past[at] = tuple(
+                    pair[windowed] for *pair, windowed in zip(past[at], recent, self.windowed, strict=True)
+                )
+            return past
         assert span.slot < (self.info.num_slots or math.inf), "over budget"
         past = self.states[span.slot] if self.in_slots else self.caches.setdefault(span.key, [])
         assert self.info.cache_kind is CacheKind.POSITIONS or span.start in (0, len(past)), "rewound recurrent state"
@@ -146,6 +192,7 @@ class FakeRunner:
     def fork(self, child, parent, length, copies):
         if self.paged:
             self.pool.update({target: list(self.pool[source]) for source, target in copies.blocks})
+            self.window_pool.update({target: list(self.window_pool[source]) for source, target in copies.window_blocks})
         elif self.in_slots:
             self.states[copies.slots[1]] = list(self.states[copies.slots[0]])
         else:
@@ -161,14 +208,15 @@ class FakeRunner:
         pass
 
 
-def expected(shape, prompt, options):
+def expected(shape, prompt, options, window=0):
     """The tokens, log-probabilities and text of each output, and the prompt's: with no stages, batches or faults."""
     layers, encoded = range(shape.encoder_layers, len(shape.layers)), list(prompt)
     for layer in range(shape.encoder_layers):
         encoded = encode_layer(layer, encoded)
     past, hiddens = [], []
     for position, value in enumerate([*encoded, options.decoder_start_token_id] if shape.encoder_layers else prompt):
-        left, hidden = decode_position(layers, past, value, bool(shape.encoder_layers) and position < len(prompt))
+        passes = bool(shape.encoder_layers) and position < len(prompt)
+        left, hidden = decode_position(layers, past, embed(value, options), passes, window)
         past.append(left)
         hiddens.append(hidden)
     after = {(): (past, hiddens[-1])}
@@ -176,7 +224,7 @@ def expected(shape, prompt, options):
     def hidden_after(tokens):
         if tokens not in after:
             past = after[tokens[:-1]][0]
-            left, hidden = decode_position(layers, past, tokens[-1], False)
+            left, hidden = decode_position(layers, past, embed(tokens[-1], options), False, window)
             after[tokens] = [*past, left], hidden
         return after[tokens][1]
 

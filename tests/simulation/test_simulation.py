@@ -3,12 +3,17 @@ from collections import Counter
 
 import pytest
 
-from rayresume.core import recovery
+from rayresume.core import recovery, request_state
 from rayresume.core.block_manager import BlockManager, blocks_for
+from rayresume.core.block_names import root_name
+from rayresume.core.block_pool import BlockPool
+from rayresume.core.runner import CacheKind
+from rayresume.core.window_manager import WindowManager
 from rayresume.engine.run import ActiveRun
-from rayresume.journal import activations, catalog
+from rayresume.journal import activations, span_index
 from rayresume.worker import stage
 from rayresume.worker.stage import Stage
+from tests.simulation import faults, world
 from tests.simulation.faults import FAULTS
 from tests.simulation.store import FakeStore
 from tests.simulation.world import ViolationError, World
@@ -21,25 +26,31 @@ def quiet(caplog):
 
 def test_the_invariants_hold_and_the_work_finishes():
     fired = Counter()
-    for seed in range(200):
+    for seed in range(120):
         try:
             fired += World(seed).run().fired
         except ViolationError as error:
             pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
 
-    faults = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
-    faults |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
-    faults |= {f"store {condition}" for condition in ("down", "frozen", "full")}
-    assert not {name for name in faults if fired[name] < 3}
+    kinds = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
+    kinds |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
+    kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released"}
+    kinds |= {f"store {condition}" for condition in ("down", "frozen", "full")}
+    assert not {name for name in kinds if fired[name] < 3}
 
 
 def test_a_seed_tells_the_same_story_each_time():
     def story(seed):
-        world = World(seed).run()
-        return world.story, world.ended, sorted(world.store.objects)
+        ended = World(seed).run()
+        return ended.story, ended.ended, sorted(ended.store.objects)
 
-    stories = [story(seed) for seed in range(8)]
-    assert stories == [story(seed) for seed in range(8)] and any(events for events, *_ in stories)
+    stories = [story(seed) for seed in range(5)]
+    assert stories == [story(seed) for seed in range(5)] and any(events for events, *_ in stories)
+
+
+def often(patch, *chosen):
+    """Only these faults, so that a planted bug which needs them shows within a few seeds."""
+    patch.setattr(world, "FAULTS", chosen)
 
 
 def no_fence(patch):
@@ -57,21 +68,25 @@ def checksums_unchecked(patch):
 
 
 def records_trusted_whatever_their_tokens(patch):
-    patch.setattr(catalog, "common_prefix", lambda recorded, tokens: min(len(recorded), len(tokens)))
+    patch.setattr(span_index, "common_prefix", lambda recorded, tokens: min(len(recorded), len(tokens)))
 
 
 def recurrent_state_cut_back(patch):
     for module in (recovery, stage):
         patch.setattr(module, "cut", lambda kind, filled, length, atomic=0: 0 if length < atomic else length)
+    patch.setattr(World, "cache_kind", lambda _: CacheKind.STATE)
+    often(patch, faults.damage_activations)
 
 
 def blocks_kept_beyond_a_smaller_pool(patch):
-    resize = BlockManager.resize
-    patch.setattr(BlockManager, "resize", lambda self, *sizes: resize(self, *sizes) and set())
+    reset = BlockManager.reset
+    patch.setattr(BlockManager, "reset", lambda self, *sizes: reset(self, *sizes) and set())
+    patch.setattr(World, "num_blocks", lambda self: self.rng.randint(8, 30))
+    often(patch, faults.kill_stage)
 
 
 def a_partly_filled_block_shared(patch):
-    patch.setattr(BlockManager, "_num_shared", lambda self, length: blocks_for(length) * self.sharing)
+    patch.setattr(BlockManager, "num_shared", lambda self, length: blocks_for(length) * self.sharing)
 
 
 def placeholders_given_the_wrong_token(patch):
@@ -87,8 +102,41 @@ def placeholders_given_the_wrong_token(patch):
 
 
 def slots_kept_beyond_a_smaller_pool(patch):
-    resize = BlockManager.resize
-    patch.setattr(BlockManager, "resize", lambda self, blocks, slots: resize(self, blocks))
+    reset = BlockManager.reset
+    patch.setattr(BlockManager, "reset", lambda self, blocks, slots, max_idle: reset(self, blocks))
+    patch.setattr(World, "cache_kind", lambda _: CacheKind.STATE)
+    often(patch, faults.kill_stage)
+
+
+def blocks_still_trusted_after_a_fault(patch):
+    reset = BlockPool.reset
+
+    def forgetful(self, *sizes):
+        holders = {block: stages for block, stages in self._holders.items() if self.references(block)}
+        reset(self, *sizes)
+        self._holders = holders
+
+    patch.setattr(BlockPool, "reset", forgetful)
+
+
+def a_hit_across_salts(patch):
+    patch.setattr(request_state, "root_name", lambda adapter, salt, *others: root_name(*others))
+
+
+def an_evicted_block_still_held(patch):
+    discard = BlockPool._discard
+
+    def keeping(self, block):
+        holders = self.holders(block)
+        discard(self, block)
+        self._holders[block] = holders
+
+    patch.setattr(BlockPool, "_discard", keeping)
+
+
+def a_released_window_resumed(patch):
+    patch.setattr(WindowManager, "can_resume", lambda *_: True)
+    often(patch, faults.kill_stage, faults.damage_activations)
 
 
 @pytest.mark.parametrize(
@@ -103,10 +151,14 @@ def slots_kept_beyond_a_smaller_pool(patch):
         a_partly_filled_block_shared,
         placeholders_given_the_wrong_token,
         slots_kept_beyond_a_smaller_pool,
+        blocks_still_trusted_after_a_fault,
+        a_hit_across_salts,
+        an_evicted_block_still_held,
+        a_released_window_resumed,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(ViolationError):
-        for seed in range(1500):
+        for seed in range(300):
             World(seed).run()

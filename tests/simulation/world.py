@@ -26,7 +26,7 @@ OPTIONS = [
     {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 1},
     {"max_new_tokens": 0},
 ]
-EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}]
+EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}, {"cache_salt": "a"}]
 DEADLINE = 3000  # seconds after the faults stop
 TOO_SMALL = (3, 8)  # blocks
 CRASHES = ("kill_stage", "stick_stage")
@@ -44,13 +44,16 @@ class World:
         self.loop, self.store = Loop(self._latency), FakeStore(self)
         self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
         self._cache_kinds = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
-        self._pool_sizes = rng.choice([(21, 26), (30, 60), (1000, 1000)] * 3 + [TOO_SMALL])
+        self._pool_sizes = rng.choice([(21, 26), (9, 14), (30, 60), (1000, 1000)] * 3 + [TOO_SMALL])
         self._paged_share = rng.choice([1, 1, 1, 0.5])
+        self.window = 0 if self.shape.encoder_layers else rng.choice([0, 0, 5, 16, 24])
+        self.recorder_bytes = rng.choice([1 << 20, 1 << 20, 300])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
         self.poison_leaves_evidence, self.stages_are_async = rng.random() < 0.5, rng.random() < 0.4
         defaults = {"eos_token_id": model.EOS, "decoder_start_token_id": 0}
         self.processor = InputProcessor(self.shape, 128, defaults, decode=model.decode)
+        self._prefixes = [[], *([rng.randrange(model.EOS) for _ in range(rng.randint(16, 50))] for _ in range(2))]
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
         self.has_room, self.drivers, self._paused_until, self._stormy = True, [], 0, False
@@ -58,7 +61,9 @@ class World:
 
     def _admission(self, number):
         rng = self.rng
-        prompt = [rng.randrange(model.EOS) for _ in range(rng.randint(0, 40))]
+        prompt = rng.choice(self._prefixes)[: rng.choice([32, 50, 50])]
+        prompt += [rng.randrange(model.EOS) for _ in range(rng.choice([0, 1, rng.randint(0, 40 - len(prompt) // 2)]))]
+        prompt = prompt[:40] if self.shape.encoder_layers else prompt  # which can't be split to fit `max_rows`
         if prompt and rng.random() < 0.02:
             prompt[rng.randrange(len(prompt))] = model.POISON
         options = {"max_new_tokens": rng.randint(1, 40), **rng.choice(OPTIONS), **rng.choice(EXTRAS)}
@@ -74,6 +79,9 @@ class World:
 
     def is_paged(self):
         return self.rng.random() < self._paged_share
+
+    def prefix_cache(self):
+        return self.rng.random() < 0.85
 
     def delay(self):
         return self.rng.uniform(0.0005, 0.004)
@@ -128,7 +136,7 @@ class World:
             self.check(result.error, f"request {number} should have failed")
         else:
             outputs = [(out.token_ids, out.logprobs, out.text, out.finish_reason) for out in result.outputs]
-            truth = model.expected(self.shape, admission.prompt, admission.options)
+            truth = model.expected(self.shape, admission.prompt, admission.options, self.window)
             self.check((outputs, result.prompt_logprobs) == truth, f"request {number} gave {result}, not {truth}")
 
     def check_set_aside(self, number, reason):
@@ -184,7 +192,7 @@ class World:
     def _follow_advice(self, error):
         """Mend the deployment. What was set aside must then get the answer that it would have had at once."""
         if "Raise kv_cache_bytes" in error:
-            self._pool_sizes = (21, 26)
+            self._pool_sizes = (24, 28)
         if "A stage crashed" in error:
             self.poisoned_layer = None
 

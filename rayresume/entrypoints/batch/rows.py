@@ -98,7 +98,7 @@ def answer(row: Row, result: Result, model: str, vocabulary: responses.Vocabular
     if error:
         return head | {"response": None, "error": {"code": "invalid_request", "message": error, "line": row.line}}
     assert row.call
-    body = responses.ResponseBuilder(row.call, tag, model, vocabulary).body([result])
+    body = responses.ResponseBuilder(row.call, tag, model, vocabulary, reports_cache=False).body([result])
     return head | {"response": {"status_code": 200, "request_id": f"req_{tag}", "body": body}, "error": None}
 
 

@@ -32,6 +32,7 @@ class ResponseBuilder:
     model: str
     vocabulary: Vocabulary | None = None
     created: int = 0
+    reports_cache: bool = True  # not in a file, whose bytes must not depend on the run's luck
     _offsets: dict[int, "_CharacterCounter"] = field(default_factory=dict)  # of each output that a stream has begun
 
     @property
@@ -80,7 +81,10 @@ class ResponseBuilder:
     def _usage(self, results: Sequence[Result]) -> Json:
         prompt = sum(len(result.prompt_token_ids) for result in results)
         new = self.request.copies * sum(len(output.token_ids) for result in results for output in result.outputs)
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        if self.reports_cache:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(result.cached_tokens for result in results)}
+        return usage
 
     def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
         prefix, kind = ("chatcmpl", chat_kind) if self.request.chat else ("cmpl", "text_completion")

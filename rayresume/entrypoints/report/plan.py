@@ -5,7 +5,7 @@ from rayresume.entrypoints.report.words import size, span, table
 
 
 def plan_text(plan: Json) -> str:
-    stages, journal, gpus = plan["stages"], plan["journal"], plan["gpus"]
+    stages, journal, gpus, cache = plan["stages"], plan["journal"], plan["gpus"], plan["prefix_cache"]
     where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "CPUs"
     where += f" of {size(plan['gpu_bytes'])}" if plan["gpu_bytes"] else ""
     rows: list[tuple[object, ...]] = [("stage", "layers", "weights", "KV a token", "room for KV", "in tokens")]
@@ -19,6 +19,8 @@ def plan_text(plan: Json) -> str:
         f"{plan['model']}: {len(stages)} stage{'s' * (len(stages) > 1)} on {where}, in {plan['dtype']}",
         "",
         *table([row if plan["gpu_bytes"] else row[:4] for row in rows]),
+        "",
+        "The prefix cache is on." if cache["enabled"] else f"The prefix cache is off: {cache['reason']}.",
         "",
         f"The journal, at {journal['tokens_per_second']:,.0f} tokens/s of prompts and answers together:",
         f"  {size(journal['activation_bytes_per_token'])} of activations a token, deleted as requests finish",

@@ -24,6 +24,8 @@ def _summary(status: Json) -> list[str]:
         "model": status["model"],
         "requests": f"{done:,} of {total:,} ({100 * done // max(1, total)}%), {requests['failed']:,} failed",
         "tokens": f"{status['tokens_committed']:,}" + (f", at {speed:,.0f} tokens/s" if speed else ""),
+        "cached": status["tokens_cached"] and f"{status['tokens_cached']:,} prompt tokens",
+        "not recorded": status["records_dropped"] and f"{status['records_dropped']:,} positions",
         "ETA": None if eta is None else duration(eta),
         "owner": owner and f"process {owner['pid']} on {owner['host']}, last heard {_ago(status['updated'])}",
         "recoveries": str(len(status["recoveries"])),

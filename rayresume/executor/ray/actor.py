@@ -1,11 +1,9 @@
 """The Ray actor around a `Stage`. It starts as nothing in particular, so that a spare is the same thing."""
 
 import gc
-import logging
 import os
 import secrets
 import socket
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -20,13 +18,11 @@ from rayresume.core.messages import Answer, Failure, Open, RunRef, StageStatus, 
 from rayresume.core.runner import RunnerInfo, WorkerConfig
 from rayresume.errors import RayResumeError
 from rayresume.executor.ray.wire import pack, unpack
-from rayresume.journal.recorder import ActivationRecorder
 from rayresume.kernels.environment import WORKER_ENV, device_index, skip_gpu_imports
 from rayresume.model.loader.source import ModelSource
 from rayresume.storage.store import Store, open_store
 from rayresume.worker.stage import Stage, StartedStep
 
-RECORD_EVERY = 1.0  # seconds
 QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -106,7 +102,7 @@ class StageActor:
         writer = f"{spec.stage}-{secrets.token_hex(6)}"
         self._stage = Stage(spec.stage, runner, stores, spec.output, writer, self._cores, worker_config.world_size)
         if self._stage.recorder:
-            threading.Thread(target=_keep_writing, args=[self._stage.recorder], daemon=True).start()
+            self._stage.recorder.start_writers()
         if spec.gpus is not None and worker_config.device == "cpu":
             note = "Ray assigned GPUs, but torch finds no CUDA device there, so the stages run on CPUs."
             runner.info = replace(runner.info, notes=(*runner.info.notes, note))
@@ -174,12 +170,3 @@ def _importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _keep_writing(recorder: ActivationRecorder) -> None:
-    while True:
-        recorder.due.wait(RECORD_EVERY)
-        try:
-            recorder.flush()
-        except Exception:  # activations are a cache: losing some must not end the writing of the rest
-            logging.getLogger("rayresume").exception("Could not record activations.")

@@ -9,6 +9,7 @@ class RayMetrics(Metrics):
     def __init__(self) -> None:
         self._positions = Counter("rayresume_positions", "Positions sent through the stages.")
         self._tokens = Counter("rayresume_tokens", "Tokens of committed results.")
+        self._cached = Counter("rayresume_tokens_cached", "Prompt tokens that the prefix cache supplied.")
         self._requests = Counter("rayresume_requests", "Committed results.", tag_keys=("finish_reason",))
         self._recoveries = Counter("rayresume_recoveries", "Stages replaced.", tag_keys=("stage",))
         self._steps = Histogram(
@@ -26,6 +27,9 @@ class RayMetrics(Metrics):
         if positions:
             self._positions.inc(positions)
             self._steps.observe(seconds)
+
+    def cached(self, tokens: int) -> None:
+        self._cached.inc(tokens)
 
     def recovered(self, recovery: Recovery) -> None:
         self._recoveries.inc(tags={"stage": str(recovery.stage)})

@@ -105,7 +105,8 @@ def attend_kernel(
     offset, head = tl.minimum(pair // group, count - 1), kv_head * group + pair % group
     row, position = tl.load(tiles + tile_count + tile) + offset, start + offset
     earliest = _earliest(position, window, chunk)
-    low = _earliest(start + first // group, window, chunk) // KEYS * KEYS
+    oldest = _earliest(start + first // group, window, chunk)
+    low = oldest // KEYS * KEYS
     stop = start + tl.minimum((first + QUERIES - 1) // group, count - 1) + 1
 
     # Queries are columns, so that every batch uses the same tensor-core instruction.
@@ -120,7 +121,7 @@ def attend_kernel(
         own_mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
         for begin in range(tl.maximum(low, partition * PARTITION), tl.minimum(stop, (partition + 1) * PARTITION), KEYS):
             at = begin + tl.arange(0, KEYS)
-            written = at < stop  # past it, a block holds what its last owner left
+            written = (at >= oldest) & (at < stop)  # elsewhere a block may hold what another sequence left
             block = tl.load(table + at // BLOCK_SIZE, written, other=0)
             place = (block * kv_heads + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
             k_at = keys + place[:, None] * KEY + d[None, :]

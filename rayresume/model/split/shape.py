@@ -9,13 +9,14 @@ from torch import nn
 
 from rayresume.core.shape import LayerShape, ModelShape
 from rayresume.model.split.architecture import Architecture
+from rayresume.model.split.rotary import length_bounds, varying_ropes
 
 UNBOUNDED = 1 << 15  # the length limit of a model that states none
 LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
 CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
 
-def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
+def shape_of(architecture: Architecture, splits: bool, paged: bool) -> ModelShape:
     model, text = architecture.model, architecture.config.get_text_config(decoder=True)
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters(remove_duplicate=False)}
 
@@ -44,6 +45,8 @@ def shape_of(architecture: Architecture, splits: bool) -> ModelShape:
         encoder_layers=architecture.encoder_layers,
         cuts=None if len(cuts) == architecture.size else cuts,
         scaled_length=_scaled_length(text),
+        rope_lengths=_rope_lengths(model),
+        paged=paged,
     )
 
 
@@ -94,6 +97,11 @@ def _scaled_length(config: Any) -> int:
         (kind.get("original_max_position_embeddings") or declared) * (kind.get("factor") or 1) for kind in scaled
     )
     return int(max(lengths, default=0))
+
+
+def _rope_lengths(model: nn.Module) -> tuple[int, int]:
+    bounds = [length_bounds(module.config, rope) for module in model.modules() for rope in varying_ropes(module)]
+    return min((low for low, _ in bounds), default=0), max((high for _, high in bounds), default=0)
 
 
 def _first(config: Any, names: Collection[str], default: int) -> int:

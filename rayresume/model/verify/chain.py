@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from rayresume.core.block_manager import NO_LIMIT, BlockManager
+from rayresume.core.block_manager import BlockManager, blocks_for
+from rayresume.core.capacity import Capacity
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.window_manager import WindowManager
 
 
 def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_length: int = 1, prefix: int = 0) -> Span:
@@ -19,15 +21,18 @@ def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_lengt
 class Chain(list[Any]):
     def __init__(self, runners: Iterable[Any]) -> None:
         super().__init__(runners)
-        self.blocks = BlockManager(
-            min(runner.info.num_blocks for runner in self), min(runner.info.num_slots or NO_LIMIT for runner in self)
-        )
+        capacity = Capacity.of([runner.info for runner in self])
+        self.blocks = BlockManager(capacity.num_blocks, capacity.num_slots)
+        self.windows = WindowManager(capacity.window, capacity.num_window_blocks) if capacity.window else None
 
     def allocate(self, spans: Sequence[Span]) -> Sequence[Span]:
-        """Give the spans their block tables and slots."""
+        """Give the spans their block tables and slots. They keep all, so that any position can be run again."""
         for span in spans:
             self.blocks.allocate(span.key, span.stop)
             span.blocks, span.slot = self.blocks.tables[span.key], self.blocks.slots[span.key]
+            if self.windows:
+                self.windows.allocate(span.key, span.start, span.stop)
+                span.window_blocks = [self.windows.tables[span.key].get(at, 0) for at in range(blocks_for(span.stop))]
         return spans
 
     def run(self, spans: Sequence[Span], method: str = "run") -> Any:
@@ -43,10 +48,16 @@ class Chain(list[Any]):
     def fork(self, child: int, parent: int, length: int) -> None:
         self.blocks.fork(child, parent, length)
         self.blocks.allocate(child, length)
+        length, copies = self.blocks.plan_copies(child, parent, length)
+        if self.windows:
+            window_blocks = self.windows.fork(child, parent, length, self.blocks.num_shared(length))
+            copies = copies._replace(window_blocks=window_blocks or ())
         for runner in self:
-            runner.fork(child, parent, *self.blocks.plan_copies(child, parent, length))
+            runner.fork(child, parent, length, copies)
 
     def free(self, key: int) -> None:
         self.blocks.free(key)
+        if self.windows:
+            self.windows.free(key)
         for runner in self:
             runner.free(key)

@@ -1,0 +1,111 @@
+"""Which blocks the scheduler shares, keeps and frees. tests/engine/test_prefixes.py has real models."""
+
+from dataclasses import replace
+
+import pytest
+
+from rayresume.core.messages import Reuse, StepOutput
+from rayresume.core.options import Options
+from rayresume.core.request_state import RequestListener, RequestState
+from rayresume.core.runner import CacheKind, RunnerInfo
+from rayresume.core.scheduler import LOOK_AHEAD, Scheduler
+
+RUNNER = RunnerInfo(0, 100, 1024, "float32", True)
+
+
+def scheduler_of(max_sequences=8, prefix_cache=True, **runner):
+    scheduler = Scheduler([range(1)], max_sequences, 64, prefix_cache)
+    scheduler.end_recovery([replace(RUNNER, **runner)], [{}])
+    return scheduler
+
+
+def add(scheduler, prompt, max_new_tokens=1, **options):
+    scheduler.add(request := RequestState(prompt, Options(max_new_tokens=max_new_tokens, **options)), RequestListener())
+    return request
+
+
+def steps(scheduler):
+    while batch := scheduler.schedule():
+        yield batch
+        scheduler.update(batch, StepOutput({key: 5 for key, *_ in batch.pieces}, {}))
+
+
+def run(scheduler, *prompts, **options):
+    requests = [add(scheduler, prompt, **options) for prompt in prompts]
+    list(steps(scheduler))
+    return [request.cached_tokens for request in requests]
+
+
+def test_requests_that_arrive_together_take_one_copy_and_even_share_a_batch():
+    scheduler = scheduler_of()
+    _, *others = (add(scheduler, [1] * 32 + [n] * 3) for n in range(4))
+    batch = scheduler.schedule()
+    assert [(start, len(tokens)) for _, start, tokens, _, _ in batch.pieces] == [(0, 35), (32, 3), (32, 3), (32, 3)]
+    assert batch.ops[-3:] == [Reuse(request.sequences[0].key, 32) for request in others]
+    assert scheduler.caches.blocks.num_free == 100 - 2 - 4 and scheduler.tokens_cached == 96
+
+
+def test_a_hit_is_whole_blocks_from_the_start_and_leaves_the_last_token_to_run():
+    prompts = [1] * 48, [1] * 48, [1] * 49, [1] * 31 + [2] * 30, [2] + [1] * 60
+    assert run(scheduler_of(), *prompts) == [0, 32, 48, 16, 0]
+
+
+def test_the_next_turn_of_a_conversation_reuses_the_answer():
+    scheduler = scheduler_of()
+    run(scheduler, [1] * 10, max_new_tokens=38)
+    assert run(scheduler, [1] * 10 + [5] * 38 + [2] * 9) == [32]  # the answer's last token was never run
+
+
+@pytest.mark.parametrize("option", ["adapter", "cache_salt"])
+def test_a_hit_stays_within_its_adapter_and_salt(option):
+    scheduler = scheduler_of()
+    hits = [run(scheduler, [1] * 20, **{option: value})[0] for value in (None, "a", "", "b", "a", None)]
+    assert hits == [0, 0, 0, 0, 16, 16]
+
+
+@pytest.mark.parametrize("how", [{"prefix_cache": False}, {"cache_kind": CacheKind.STATE}, {"shares_blocks": False}])
+def test_nothing_is_reused_when_the_cache_is_off_or_the_model_cannot_share(how):
+    assert run(scheduler_of(**how), [1] * 40, [1] * 40) == [0, 0]
+
+
+@pytest.mark.parametrize("room", [{"num_blocks": 7}, {"max_idle_blocks": 6}])
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end(room):
+    scheduler = scheduler_of(**room)
+    for token in (1, 2, 1):
+        run(scheduler, [token] * 49)
+    run(scheduler, [3] * 17)
+    assert [run(scheduler, [token] * 49) for token in (1, 2)] == [[48], [32]]
+
+
+def test_waiting_requests_are_grouped_by_prefix():
+    scheduler = scheduler_of(max_sequences=1, num_blocks=4)
+    assert run(scheduler, *([n % 3] * 48 + [n] for n in range(30))) == [0] * 3 + [48] * 27
+
+
+def test_a_request_with_no_hit_is_passed_over_only_so_often():
+    scheduler = scheduler_of(max_sequences=1)
+    run(scheduler, [1] * 17)
+    odd = add(scheduler, [2] * 17)
+    for _ in range(3 * LOOK_AHEAD):
+        add(scheduler, [1] * 17)
+    assert [seq.request for batch in steps(scheduler) for seq in batch.sequences].index(odd) == LOOK_AHEAD
+
+
+def test_a_sequence_keeps_only_its_window_and_may_be_far_longer_than_that_pool():
+    scheduler = scheduler_of(window=32, num_window_blocks=10)
+    request, pool = add(scheduler, list(range(500)), max_new_tokens=500), scheduler.caches.windows.pool
+    in_use = [10 - pool.num_free for _ in steps(scheduler)]
+    assert len(request.outputs()[0].token_ids) == 500 and max(in_use[10:]) == 3 and pool.num_free == 10
+
+
+def test_a_hit_needs_the_window_at_its_end_and_no_more():
+    scheduler = scheduler_of(window=32, num_window_blocks=6)
+    prompt = list(range(321))
+    assert [run(scheduler, each) for each in (prompt, prompt, prompt[:161])] == [[0], [320], [0]]
+
+
+def test_a_request_whose_window_does_not_fit_is_set_aside():
+    scheduler, reasons = scheduler_of(window=64, num_window_blocks=3, window_block_bytes=100), []
+    add(scheduler, [1] * 20, max_new_tokens=99).listener.on_set_aside = lambda _, reason: reasons.append(reason)
+    list(steps(scheduler))
+    assert len(reasons) == 1 and "a windowed KV cache of up to 80 tokens (500 bytes" in reasons[0]
