@@ -1,4 +1,4 @@
-"""What the journal and the driver cost when nothing fails: `python -m benchmarks.journal [cost] [driver]`."""
+"""What the journal and the driver cost when nothing fails: `python -m benchmarks.journal [cost] [driver] [writers]`."""
 
 import argparse
 import contextlib
@@ -11,10 +11,15 @@ import time
 from collections.abc import Iterator
 from unittest import mock
 
+import numpy as np
 import psutil
 
 import rayresume
 from benchmarks.workloads import WORKLOADS, requests
+from rayresume.core.block_names import BlockNames
+from rayresume.core.messages import Origin, RunRef
+from rayresume.journal.recorder import WRITERS, ActivationRecorder
+from rayresume.storage.store import open_store
 from tests.minio import Minio
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -109,13 +114,44 @@ def driver(model: str, rounds: int) -> None:
     report(steps=steps[0], scheduler_ms_a_step=1e3 * spent[0] / steps[0], process_ms_a_step=1e3 * whole / steps[0])
 
 
+def writers(model: str, rounds: int) -> None:
+    """The MB/s that one stage's recorder gets into MinIO, when it is offered more."""
+    with Minio() as minio:
+        for latency in (0.0, 0.1):
+            speeds = {1: [], WRITERS: []}
+            for count in [*speeds] * rounds:
+                speeds[count].append(sustained(minio, count, latency))
+            for count, each in speeds.items():
+                report(
+                    added_seconds=latency, writers=count, mb_s=statistics.median(each), least=min(each), most=max(each)
+                )
+
+
+def sustained(minio: Minio, count: int, latency: float, seconds: float = 4) -> float:
+    """With prefill steps of an 8B model. Each request takes `latency` longer, as it would on a network."""
+    bucket = open_store(minio.url("records"), minio.storage_options)
+    distant = mock.NonCallableMock(put=lambda *args, **how: (time.sleep(latency), bucket.put(*args, **how)))
+    recorder, origin = ActivationRecorder("boundary", "writer", lambda _: distant), Origin(RunRef("", ""), 0, "", b"")
+    rows, tokens = np.random.default_rng(0).integers(256, size=(512, 8192), dtype=np.uint8), list(range(512))
+    recorder.start_writers(count)
+    began = time.perf_counter()
+    while time.perf_counter() < began + seconds:
+        recorder.add(rows, [(0, origin, BlockNames(b""), tokens, 0, 512, 0)])
+        time.sleep(0.003)
+    recorder.forget(origin.run)
+    took, objects = time.perf_counter() - began, bucket.list("activations")
+    bucket.delete(objects)
+    assert recorder.num_dropped, "it kept up with all that it was offered"
+    return sum(objects.values()) / took / 1e6
+
+
 def report(**figures: object) -> None:
     rounded = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}
     print(json.dumps(rounded), flush=True)
 
 
 if __name__ == "__main__":
-    parts = {"cost": cost, "driver": driver}
+    parts = {"cost": cost, "driver": driver, "writers": writers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--model", default=MODEL)

@@ -5,6 +5,7 @@ import json
 import pytest
 from transformers import LlamaConfig
 
+from rayresume.core.capacity import Capacity
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.core.shape import LayerShape, ModelShape
@@ -111,3 +112,11 @@ def test_only_what_surely_does_not_fit_is_refused():
     for memories, message in (([15 * GIB], "its weights are 16.0"), ([7 * GIB] * 3, "one stage's weights are 8.0")):
         with pytest.raises(UsageError, match=message):
             on_cpus.check_hosts(halves, memories)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mamba", "qwen3_5_text", "lfm2", "bloom", "t5"])
+def test_it_says_whether_the_stages_will_share_prefixes(tmp_path, model_type):
+    shares = Capacity.of([stage.info for stage in load_stages(tiny_model(tmp_path, model_type))]).sharing
+    assert plan(tmp_path)["prefix_cache"]["enabled"] == shares == (model_type == "llama")
+    assert f"The prefix cache is {'on.' if shares else 'off: the model'}" in rayresume("plan", "-m", tmp_path).out
+    assert not plan(tmp_path, "--setting", "prefix_cache=false")["prefix_cache"]["enabled"]

@@ -20,7 +20,7 @@ from tests.instant import InstantDriver, follow
 
 
 def openai_row(number, **body):
-    body = {"messages": [{"role": "user", "content": f"Hi {number}"}], "max_tokens": 3, **body}
+    body = {"messages": [{"role": "user", "content": f"Hello again, {number}"}], "max_tokens": 3, **body}
     return {"custom_id": f"c{number}", "method": "POST", "url": "/v1/chat/completions", "body": body}
 
 
@@ -53,6 +53,9 @@ def test_an_interrupted_job_resumes_to_the_bytes_of_a_clean_one(job, llama, tmp_
     assert 0 < done[1] < done[2] < 100 and not output.exists()
 
     assert rayresume("run", *job, "-o", output).code == 3
+    cached = json.loads(rayresume("status", tmp_path / "run", "--json").out)["tokens_cached"]
+    assert cached > 40 * 16 and f"{cached:,} prompt tokens" in rayresume("status", tmp_path / "run").out
+    assert f"Prompt tokens cached</dt><dd>{cached:,}" in rayresume("report", tmp_path / "run", "-o", "-").out
     clean = rayresume("run", "-m", llama, "-i", tmp_path / "in.jsonl", "--max-new-tokens", 2, "-o", "-")
     assert output.read_text() == clean.out and len(clean.rows) == 100
     body = clean.rows[0]["response"]["body"]

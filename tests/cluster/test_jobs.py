@@ -21,7 +21,7 @@ from tests.cluster.metadata import spot_notice
 from tests.cluster.nodes import Cluster
 from tests.pipelines import stock_tokens
 
-PROMPTS, NEW_TOKENS = [f"Question {number}:" for number in range(48)], 300
+PROMPTS, NEW_TOKENS = [f"Here is question {number}:" for number in range(48)], 300
 SCRIPT = """
 import json, sys, rayresume
 model, too_big, prompts, new_tokens, target = json.loads(sys.argv[1])
@@ -85,7 +85,7 @@ def test_a_job_survives_a_killed_stage_and_being_stopped(llama, minio, tmp_path)
         assert recovery["stage"] == 1
         for name in ('recoveries_total{.*stage="1"', "recovery_seconds_count", "step_seconds_bucket"):
             wait(cluster, "first", lambda name=name: metric(name))
-        for name in ('requests_total{.*finish_reason="length"', "tokens_total", "positions_total"):
+        for name in ('requests_total{.*finish_reason="length"', "tokens_total", "positions_total", "tokens_cached"):
             wait(cluster, "first", lambda name=name: metric(name))
 
         assert cluster.addresses() <= {"127.0.0.1", "::1"}

@@ -10,6 +10,8 @@ from rayresume.kernels.checks import TOLERANCE, noise
 from rayresume.kernels.cuda import attention, checks, sampling
 from rayresume.kernels.cuda.experts import group_by_expert
 from rayresume.kernels.cuda.linear import grouped_linear, linear, linear_per_head
+from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.reference import AttentionOptions
 from tests.gpu.recording import recorded
 from tests.kernels.cases import CASES, Case, computed, expected
 
@@ -102,3 +104,13 @@ def test_ties_extremes_and_logits_that_are_not_finite(device, dtype):
     for value in (math.nan, math.inf):
         assert drawn(tied.index_fill(1, torch.tensor([3], device=device), value), [0.5]) == [-1]
     assert drawn(tied - math.inf, [0.5]) == [-1]
+
+
+def test_attention_reads_no_block_that_has_left_the_window(device, dtype):
+    q, k, v = (noise(50, 1, 16).to(device, dtype) * scale for scale in (1, 0.5, 2))
+    pool, rule = attention.allocate(5, 1, 16, 16, dtype, device), AttentionOptions(0.25, window=10)
+    whole = attention.attend(*pool, AttentionMetadata([0], [50], [[0, 1, 2, 3]], device), q, k, v, rule)
+    for each in pool:
+        each[4] = torch.nan
+    last = attention.attend(*pool, AttentionMetadata([49], [50], [[4, 4, 2, 3]], device), q[49:], k[49:], v[49:], rule)
+    assert torch.equal(last, whole[49:])

@@ -53,7 +53,17 @@ def test_a_chat_stream_adds_up_to_the_whole_answer(server, temperature):
         assert [entry for part in parts for entry in part.logprobs.content] == choice.logprobs.content
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
         assert parts[0].delta.role == "assistant"
-    assert last.usage == whole.usage
+    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (whole.usage.prompt_tokens, whole.usage.total_tokens)
+
+
+def test_usage_counts_the_cached_tokens_under_each_salt(server):
+    def cached(salt, **how):
+        body = {"model": "tiny", "prompt": "z" * 40, "extra_body": {"cache_salt": salt}}
+        reply = server.openai.completions.create(**body, **how)
+        return ([*reply][-1] if how else reply).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("a"), cached("b"), cached("a")] == [0, 0, 32]
+    assert cached("b", stream=True, stream_options={"include_usage": True}) == 32
 
 
 def test_a_stream_ends_with_done_and_takes_the_operators_options(server):
