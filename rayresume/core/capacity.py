@@ -41,11 +41,17 @@ class Capacity:
             sharing=rewinds and all(runner.shares_blocks for runner in runners),
         )
 
-    def shortfall(self, prompt_length: int, width: int, max_length: int, max_sequences: int) -> str | None:
+    def shortfall(
+        self, prompt_length: int, width: int, max_length: int, max_sequences: int, shares_window: bool = True
+    ) -> str | None:
         """What a request lacks if it runs to its limit, even with the whole KV cache to itself."""
         each = blocks_for(max(prompt_length, max_length - 1))  # the last new token is never run
-        needed = width * each - (width - 1) * ((prompt_length - 1) // BLOCK_SIZE) * self.sharing
-        windowed = width * min(each, most_window_blocks(self.window)) if self.window else 0
+        own = each - (prompt_length - 1) // BLOCK_SIZE * self.sharing
+        window = min(each, most_window_blocks(self.window)) if self.window else 0
+        needed, windowed = (
+            each + (width - 1) * own,
+            window + (width - 1) * (min(own, window) if shares_window else window),
+        )
         if needed > self.num_blocks:
             lack = _room("a KV cache", needed, self.num_blocks, self.block_bytes)
         elif windowed > self.num_window_blocks:
@@ -55,7 +61,7 @@ class Capacity:
         else:
             return None
         # Recurrent state is sure of half the bytes, and so are the blocks. Windowed layers get at least half as many.
-        enough = max(needed, 2 * windowed) * (self.block_bytes + self.window_block_bytes)
+        enough = max(needed, 2 * width * window) * (self.block_bytes + self.window_block_bytes)
         enough = 2 * max(enough, width * self.slot_bytes) if self.slot_bytes else enough
         cure = f"kv_cache_bytes to {enough}" + (f" and max_live_requests to {width}" if width > max_sequences else "")
         return f"The request needs {lack}. Raise {cure}, or add stages."

@@ -129,6 +129,8 @@ class RequestState:
         self.listener = RequestListener()
         self.origin: Origin | None = None
         self.has_run = False  # here or in another engine, so it may have records
+        self.num_passes = 0  # by later requests, while it waited
+        self.ran_out_alone = False  # of the windowed layers' blocks
         self.cached_tokens = 0  # of the prompt, when it first ran
 
     def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
@@ -254,11 +256,12 @@ class ForwardRequest(RequestState):
 
     raw = True
 
-    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None", rope_length: int) -> None:
-        super().__init__(tokens, Options(max_new_tokens=0), rope_length=rope_length)
+    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None", salt: str | None) -> None:
+        """A child takes its parent's `salt`."""
+        super().__init__(tokens, Options(max_new_tokens=0, cache_salt=parent.options.cache_salt if parent else salt))
         self.first_unscored = len(tokens) - keep
         self._logits: list[NDArray[np.float32]] = []
-        if parent is not None and parent.root == self.root:
+        if parent is not None:
             length = min(common_prefix(tokens, parent.prompt), len(tokens) - keep)
             self.sequences[0].fork_from = (parent.sequences[0], length)
 

@@ -24,7 +24,8 @@ from rayresume.core.request_state import RequestListener, RequestState, RequestS
 from rayresume.core.runner import RunnerInfo, Sample
 
 MAX_PLACEHOLDERS = 2  # of one sequence in flight. With one, a lone sequence would still wait for the engine.
-LOOK_AHEAD = 128  # waiting requests that are grouped by prefix. The first is passed over this many times at most.
+LOOK_AHEAD = 128  # waiting requests that are grouped by prefix
+MAX_PASSES = 512  # over one of them
 
 
 class Scheduler:
@@ -43,7 +44,7 @@ class Scheduler:
         self._num_sequences = self._load = 0  # of the running requests
         self._num_batches = self._num_answered = 0
         self._priority = 0  # of the latest request to start
-        self._num_passes = 0  # over the first waiting request
+        self._is_full = False  # the next request did not fit, and nothing has ended or arrived since
         self._out_of_blocks = False  # a running request is waiting for one
 
     # Requests
@@ -54,6 +55,7 @@ class Scheduler:
         """Queue a request. Callers that pass their last request's priority as `after` take turns with each other."""
         request.listener, request.origin, request.priority = listener, origin, max(self._priority, after) + 1
         insort(self.waiting, request, key=attrgetter("priority"))
+        self._is_full = False
 
     def abort(self, request: RequestState) -> None:
         """End a request, wherever it is, and free its blocks."""
@@ -85,7 +87,7 @@ class Scheduler:
             self._load -= self._load_of(request)
         elif request.status is not RequestStatus.FINISHED and request in self.waiting:
             self.waiting.remove(request)
-        request.status = status
+        request.status, self._is_full = status, False
         if status is RequestStatus.RUNNING:
             self.running.insert(0 if request is self.isolated else len(self.running), request)
             self._num_sequences += request.width
@@ -139,6 +141,7 @@ class Scheduler:
                 continue
             if changes := request.add_sample(seq, sample):
                 self.caches.free(changes.ended)
+                self._is_full = False
                 self.caches.ops += map(self.caches.open, changes.renumbered)
                 if not request.live():
                     self._set_status(request, RequestStatus.FINISHED)
@@ -158,20 +161,22 @@ class Scheduler:
         """Start waiting requests while they fit."""
         while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
             request = self.isolated if self.isolated and self.isolated in self.waiting else None
-            if not request and (self._load >= self.max_sequences or self._out_of_blocks):
+            if not request and (self._load >= self.max_sequences or self._out_of_blocks or self._is_full):
                 break
-            request, first = request or self._next_waiting(), self.waiting[0]
+            request = request or self._next_waiting()
             request.restart(share_prompt=self.caches.capacity.rewinds)
             if self._reserve(request, preempt=request is self.isolated):
+                for passed in islice(self.waiting, self.waiting.index(request)):
+                    passed.num_passes += 1
                 self._set_status(request, RequestStatus.RUNNING)
-                self._num_passes = 0 if request is first else self._num_passes + 1
             elif request.status is not RequestStatus.FINISHED:
+                self._is_full = True
                 break
 
     def _next_waiting(self) -> RequestState:
         """The earliest of those with the longest prefix in the cache, so that it is used before it is evicted."""
         best, num_blocks = self.waiting[0], 0
-        if self.caches.shares_prefixes and best.status is RequestStatus.WAITING and self._num_passes < LOOK_AHEAD:
+        if self.caches.shares_prefixes and best.status is RequestStatus.WAITING and best.num_passes < MAX_PASSES:
             for request in islice(self.waiting, LOOK_AHEAD):
                 while self.caches.is_cached(request.sequences[0], num_blocks):
                     best, num_blocks = request, num_blocks + 1
@@ -264,10 +269,19 @@ class Scheduler:
             if any(other.last_batch >= self._num_answered for other in request.sequences) or not self._fits(request):
                 break
             if not self._make_room(request, preempt=True):
-                if self.running == [request]:  # it can't replay while the other stages keep their window
-                    self._set_status(request, RequestStatus.PREEMPTED)
+                if self.running == [request]:
+                    self._start_over(request)
                 break
         return reach
+
+    def _start_over(self, request: RequestState) -> None:
+        """A lone request may lack room only as it holds two windows for a replay, or as its forks came too late."""
+        sizes = len(request.prompt), request.width, request.max_length, self.max_sequences
+        if request.ran_out_alone and (lacks := self.caches.capacity.shortfall(*sizes, shares_window=False)):
+            self.set_aside(request, lacks)
+        else:
+            request.ran_out_alone = True
+            self._set_status(request, RequestStatus.PREEMPTED)
 
     def _fits(self, request: RequestState) -> bool:
         """Whether its next position would, with the whole cache. If not, it is set aside."""
@@ -299,7 +313,7 @@ class Scheduler:
 
     def end_recovery(self, runners: Sequence[RunnerInfo], cached: Sequence[Mapping[int, int]]) -> None:
         """Go on from how many positions of each listed sequence each stage says that it holds."""
-        self.num_replayed = self.num_recomputed = 0
+        self.num_replayed, self.num_recomputed, self._is_full = 0, 0, False
         outside = self.caches.reset(runners, self._running_sequences(), cached)
         for request in self.running[::-1]:
             if any(seq.key in outside for seq in request.sequences):

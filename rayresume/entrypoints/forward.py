@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import count
+from secrets import token_hex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +32,14 @@ class ForwardPasses(RequestListener):
         return self._driver.background.wait(self._run([(processor.tokens(tokens), *rest) for tokens, *rest in rows]))  # type: ignore[misc]
 
     async def _run(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
-        rope_length = self._driver.processor.shape.rope_length
+        # Where the rotation follows the length, a cache depends on the passes that built it, so no others may share it.
+        is_private = any(self._driver.processor.shape.rope_lengths)
         requests = {
             next(self._handles): ForwardRequest(
-                tokens, keep, None if parent is None else self._requests.get(parent), rope_length(len(tokens))
+                tokens,
+                keep,
+                None if parent is None else self._requests.get(parent),
+                token_hex() if is_private else None,
             )
             for tokens, parent, keep in rows
         }

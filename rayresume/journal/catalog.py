@@ -20,8 +20,6 @@ log = logging.getLogger("rayresume")
 
 Spans = list[RecordedSpan]
 
-LOOKUPS_AT_ONCE = 16  # in a sweep, between which the engine gets its turn
-
 
 class ActivationIndex:
     """Built from the store's own objects, so it is right whoever wrote them."""
@@ -96,7 +94,7 @@ class ActivationIndex:
     ) -> None:
         """Delete the objects that nothing needs, and repack those that are mostly so.
 
-        A span is needed until its own request finishes, and then while a replay of one of `sequences` would read it.
+        A span is needed until its own request finishes, and then while one of `sequences` has it in its prompt.
         """
         objects = list(self._objects.items())
         spent = {extent for _, spans in objects for label, extent in spans if is_finished(label.request)}
@@ -119,10 +117,10 @@ class ActivationIndex:
 
     async def _read_by(self, sequences: Iterable[SequenceState]) -> set[Extent]:
         extents: set[Extent] = set()
-        for number, seq in enumerate(sequences, 1):
-            extents.update(read.extent for each in self._spans.values() for read in each.find(seq.names, seq.tokens))
-            if number % LOOKUPS_AT_ONCE == 0:
-                await asyncio.sleep(0)
+        for seq in sequences:
+            for index in list(self._spans.values()):
+                extents.update(read.extent for read in index.find(seq.names, seq.request.prompt))
+            await asyncio.sleep(0)  # the engine shares this loop
         return extents
 
     async def _repack(self, boundary: str, objects: list[tuple[str, Spans]]) -> None:

@@ -66,7 +66,9 @@ class ActivationRecorder:
         """Keep a step's `rows`, which must not change."""
         with self._changed:
             if self._kept_bytes and self._kept_bytes + rows.nbytes > self.MAX_BYTES:
-                self.num_dropped += sum(stop - start for *_, start, stop, _ in pieces)
+                for key, *_, start, stop, _ in pieces:
+                    self.num_dropped += stop - start
+                    self.interrupt(key)  # these rows may have replaced rejected drafts
                 return
             first_rows: dict[RunRef, int] = {}
             for key, origin, names, tokens, start, stop, row in pieces:

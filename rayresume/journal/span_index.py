@@ -37,15 +37,20 @@ class SpanIndex:
         """The positions of `tokens` that are on record, in order and without overlaps."""
         reads, covered = [], 0
         for first in range(0, len(tokens), BLOCK_SIZE):
-            if not (by_start := self._spans.get(names.before(tokens, first))):
-                continue
-            rest = tokens[first:]
-            for start, spans in sorted(by_start.items()):
-                at = bisect_left(spans, rest, key=lambda span: span[0].tokens)
-                neighbours = spans[max(0, at - 1) : at + 1]
-                length, extent = max((common_prefix(label.tokens, rest), extent) for label, extent in neighbours)
+            for start, spans in sorted(self._spans.get(names.before(tokens, first), {}).items()):
+                length, extent = _best_match(spans, tokens, first)
                 # A few tokens that match by chance aren't worth a request to the store.
                 is_worthwhile = length >= BLOCK_SIZE or first + length in (start + extent.length, len(tokens))
                 if is_worthwhile and first + length > max(covered, start):
                     reads.append(Read(extent, max(covered, start), covered := first + length))
         return reads
+
+
+def _best_match(spans: list[RecordedSpan], tokens: list[int], first: int) -> tuple[int, Extent]:
+    """The span that has the most of the tokens from `first` on, and how many."""
+
+    def beside(label: SpanLabel) -> list[int]:
+        return tokens[first : first + len(label.tokens) + 1]
+
+    at = bisect_left(spans, True, key=lambda span: span[0].tokens >= beside(span[0]))
+    return max((common_prefix(label.tokens, beside(label)), extent) for label, extent in spans[max(0, at - 1) : at + 1])

@@ -55,7 +55,7 @@ def divide(config: WorkerConfig, num_blocks: int, full_bytes: int, window_bytes:
     """
     budget, longest = num_blocks * (full_bytes + window_bytes), blocks_for(config.max_model_len)
     usable = max(config.max_sequences, FEWEST_SLOTS) * most_window_blocks(window) + blocks_for(config.max_batch_tokens)
-    affordable = max(num_blocks // 2, (budget - longest * full_bytes) // window_bytes)
+    affordable = max(num_blocks // 2, most_window_blocks(window), (budget - longest * full_bytes) // window_bytes)
     windowed = max(1, min(num_blocks, usable, affordable))
     most = config.max_sequences * longest
     return min(most, (budget - windowed * window_bytes) // full_bytes) if full_bytes else most, windowed

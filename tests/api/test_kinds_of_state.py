@@ -1,16 +1,16 @@
-"""A real kill for each kind of state that a stage can hold. tests/model covers the architectures in one process."""
+"""A lost stage for each kind of state. CI has most in one process, and `-m slow` really kills all."""
 
 import pytest
 
 import rayresume
 from rayresume.executor.ray.cluster import connection
+from tests.in_process import losing, pipeline
 from tests.pipelines import killed, stock_tokens
 from tests.tiny import REPRESENTATIVE, tiny_model
 
 PROMPTS = [[(7 * n + at) % 200 + 5 for at in range(5 + 9 * n)] for n in range(3)]
-# Compressed KV with experts, a cache for each sequence, and recurrent state in slots beside plain KV.
-KINDS = ("deepseek_v3", "bloom", "qwen3_5_text")
-OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in REPRESENTATIVE if name not in KINDS]
+HYBRID = "qwen3_5_text"  # recurrent state in slots, beside plain KV
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in REPRESENTATIVE if name != HYBRID]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,11 +31,23 @@ def check(model, stage, rank=0, **settings):
         return before[1].workers, replaced.workers
 
 
-@pytest.mark.parametrize("model_type", [*KINDS, *OTHERS])
+@pytest.mark.parametrize("model_type", [HYBRID, *OTHERS])
 def test_a_killed_stage_is_replayed(model_type, tmp_path):
     check(tiny_model(tmp_path, model_type, eos_token_id=None, **REPRESENTATIVE[model_type]), stage=1)
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "bloom", "mamba", "mbart"])
+def test_a_lost_stage_is_replayed(model_type, tmp_path):
+    model, options = tiny_model(tmp_path, model_type), {"min_new_tokens": 20, "max_new_tokens": 20}
+    options |= {"forced_bos_token_id": 200} if model_type == "mbart" else {}
+    with pipeline(model, max_batch_tokens=16) as pipe:
+        losing(pipe, 1, at=30)
+        results = pipe.generate(PROMPTS, **options)
+        assert len(pipe.stats().recoveries) == 1 and pipe.stats().stages[1].tokens_replayed >= sum(map(len, PROMPTS))
+    assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, **options)
+
+
+@pytest.mark.slow
 def test_mbart_is_given_its_language_token_and_survives_a_kill(tmp_path):
     model, options = (
         tiny_model(tmp_path, "mbart"),

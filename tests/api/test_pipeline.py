@@ -7,6 +7,7 @@ import stat
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,10 +145,13 @@ def test_a_stream_adds_up_to_the_result_across_split_characters_and_stop_strings
 
 def test_calls_from_several_threads_share_batches(pipe, tmp_path):
     expected, gate = pipe.generate(PROMPTS[:3], max_new_tokens=20), Gate(tmp_path, 0)
-    with ThreadPoolExecutor(3) as threads:
+    scheduler, at_once = pipe._driver.engine.scheduler, set()
+    update = lambda *args, update=scheduler.update: (at_once.add(len(scheduler.running)), update(*args))  # noqa: E731
+    with mock.patch.object(scheduler, "update", update), ThreadPoolExecutor(3) as threads:
         calls = [threads.submit(pipe.generate, p, max_new_tokens=20, logits_processor=[gate]) for p in PROMPTS[:3]]
-        until(lambda: len(pipe._driver.engine.scheduler.running) == 3)
+        until(lambda: len(scheduler.running) + len(scheduler.waiting) == 3)
         gate.open()
+    assert 3 in at_once
     assert [call.result()[0].outputs for call in calls] == [result.outputs for result in expected]
 
 

@@ -1,14 +1,15 @@
 """Which blocks the scheduler shares, keeps and frees. tests/engine/test_prefixes.py has real models."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from rayresume.core.messages import Reuse, StepOutput
 from rayresume.core.options import Options
-from rayresume.core.request_state import RequestListener, RequestState
+from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.runner import CacheKind, RunnerInfo
-from rayresume.core.scheduler import LOOK_AHEAD, Scheduler
+from rayresume.core.scheduler import MAX_PASSES, Scheduler
 
 RUNNER = RunnerInfo(0, 100, 1024, "float32", True)
 
@@ -82,13 +83,32 @@ def test_waiting_requests_are_grouped_by_prefix():
     assert run(scheduler, *([n % 3] * 48 + [n] for n in range(30))) == [0] * 3 + [48] * 27
 
 
-def test_a_request_with_no_hit_is_passed_over_only_so_often():
-    scheduler = scheduler_of(max_sequences=1)
+@pytest.mark.parametrize("max_sequences", [1, 8], ids=["one at a time", "with preemption"])
+def test_requests_with_no_hit_are_passed_over_only_so_often(max_sequences):
+    scheduler = scheduler_of(max_sequences, num_blocks=10)
     run(scheduler, [1] * 17)
-    odd = add(scheduler, [2] * 17)
-    for _ in range(3 * LOOK_AHEAD):
-        add(scheduler, [1] * 17)
-    assert [seq.request for batch in steps(scheduler) for seq in batch.sequences].index(odd) == LOOK_AHEAD
+    odd = [add(scheduler, [n] * 17) for n in (2, 3, 4)]
+    for _ in range(2 * MAX_PASSES):
+        add(scheduler, [1] * 30, max_new_tokens=5)
+    started = list(dict.fromkeys(seq.request for batch in steps(scheduler) for seq in batch.sequences))
+    assert [started.index(request) for request in odd] == [MAX_PASSES, MAX_PASSES + 1, MAX_PASSES + 2]
+
+
+def test_a_request_that_does_not_fit_is_not_looked_up_again_on_every_step():
+    scheduler = scheduler_of(num_blocks=10)
+    first, second = add(scheduler, [1] * 16, max_new_tokens=15), add(scheduler, [2] * 150)
+    with mock.patch.object(scheduler.caches, "has_room", wraps=scheduler.caches.has_room) as has_room:
+        assert len(list(steps(scheduler))) > 15
+    assert has_room.call_count <= 4 and first.status == second.status == RequestStatus.FINISHED
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("window", [128, 256])
+def test_samples_share_the_window_of_their_prompt(prefix_cache, window):
+    scheduler = scheduler_of(prefix_cache=prefix_cache, window=window, num_window_blocks=16)
+    request = add(scheduler, list(range(200)), max_new_tokens=4, num_return_sequences=4, do_sample=True)
+    list(steps(scheduler))
+    assert [output.token_ids for output in request.outputs()] == [[5] * 4] * 4
 
 
 def test_a_sequence_keeps_only_its_window_and_may_be_far_longer_than_that_pool():

@@ -1,17 +1,14 @@
 """The prefix cache and freed windows on real models, against transformers. The stages are in this process."""
 
 import re
-from unittest import mock
 
 import peft
 import pytest
+import torch
 
-import rayresume
 from rayresume import RayResumeError, Request
-from rayresume.executor.interface import StageLostError
-from rayresume.worker.loading import load
 from tests.decoding import save_adapter
-from tests.instant import InstantDriver
+from tests.in_process import losing, pipeline
 from tests.pipelines import stock_tokens
 from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
@@ -21,32 +18,8 @@ PREFIX = [(7 * at + 3) % 250 for at in range(70)]
 PROMPTS = [PREFIX + [n + 5] * 3 * n for n in range(4)]
 
 
-class LocalDriver(InstantDriver):
-    def runner(self, layers, last):
-        return load(self.source, self.worker_config(layers, 0.5))
-
-
-def pipeline(model, **settings):
-    with mock.patch("rayresume.entrypoints.pipeline.Driver", LocalDriver):
-        return rayresume.Pipeline(model, stages=2, progress=False, **{"max_batch_tokens": 48} | settings)
-
-
 def tokens(results):
     return [result.token_ids for result in results]
-
-
-def losing(pipe, stage, at):
-    """Have a stage lost, once, when the last stage is sent position `at`."""
-    supervisor = pipe._driver.engine.supervisor
-    slot, last = supervisor.slots[stage], supervisor.slots[-1].handle
-    handle, step = slot.handle, last.step
-
-    def watched(sent, inputs):
-        if any(start == at for _, start, *_ in sent.pieces):
-            supervisor.lose(slot, handle, StageLostError("lost"))
-        return step(sent, inputs)
-
-    last.step = watched
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "mistral", "deepseek_v3"])
@@ -116,7 +89,26 @@ def test_windowed_layers_free_their_blocks_so_a_longer_sequence_fits(tmp_path, m
 def test_the_advice_for_a_window_that_does_not_fit_is_enough(tmp_path):
     model = tiny_model(tmp_path, "gemma2", eos_token_id=None, sliding_window=100)
     request = Request(PREFIX * 2, num_beams=3, max_new_tokens=10)
-    with pipeline(model, kv_cache_bytes=150_000) as pipe, pytest.raises(RayResumeError, match="windowed") as refusal:
+    with pipeline(model, kv_cache_bytes=110_000) as pipe, pytest.raises(RayResumeError, match="windowed") as refusal:
         pipe.generate(request)
     with pipeline(model, kv_cache_bytes=int(re.findall(r"kv_cache_bytes to (\d+)", str(refusal.value))[0])) as pipe:
         assert tokens(pipe.generate(request)) == stock_tokens(model, [request.prompt], **request.options)
+
+
+def test_a_tight_budget_keeps_a_whole_window(tmp_path):
+    model = tiny_model(tmp_path, "gemma2", eos_token_id=None, sliding_window=256, max_position_embeddings=2048)
+    with pipeline(model, kv_cache_bytes=16 * 8192) as pipe:
+        assert pipe.stats().kv_pages == 16
+        assert tokens(pipe.generate([PREFIX * 3], max_new_tokens=4)) == stock_tokens(
+            model, [PREFIX * 3], max_new_tokens=4
+        )
+
+
+def test_forward_passes_keep_their_rotation_and_share_it_with_nobody(tmp_path):
+    config = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 74}
+    model = tiny_model(tmp_path, "llama", eos_token_id=None, **config)
+    with pipeline(model, max_model_len=99) as pipe:
+        (whole,) = pipe.as_transformers().generate(torch.tensor([PREFIX]), max_new_tokens=25).tolist()
+        assert [whole[70:]] == stock_tokens(model, [PREFIX], max_new_tokens=25)
+        assert pipe.stats().stages[0].tokens_computed == 94
+        assert [result.cached_tokens for result in pipe.generate([PREFIX, whole], max_new_tokens=1)] == [0, 0]

@@ -143,3 +143,13 @@ def test_objects_are_written_side_by_side_and_forgetting_waits_for_them(store, r
     threading.Timer(0.1, together.wait).start()
     recorder.forget(RUN)
     assert found(catalog_of(store))[-1] == (30, 40) and len(store.objects) == 4
+
+
+def test_rows_after_a_dropped_step_do_not_continue_a_span_of_rejected_drafts(store, recorder):
+    drafted = [*TOKENS[:18], 0, 0, *TOKENS[20:]]
+    recorder.MAX_BYTES = 21 * 64
+    record(recorder, 0, 0, 20, drafted)
+    record(recorder, 0, 18, 20)
+    record(recorder, 0, 20, 21)
+    recorder.flush()
+    assert recorder.num_dropped == 2 and found(catalog_of(store), drafted) == [(0, 20)]

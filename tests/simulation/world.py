@@ -177,7 +177,9 @@ class World:
                 error = driver.outcome.result()
                 self.story.append(f"{self.loop.time():.2f} a driver ended: {error!r}")
                 self.fired[type(error).__name__] += 1
-                self.check(not isinstance(error, StageError) or self._crashes() >= 5, f"gave up: {error}")
+                # One kill is enough, if it takes the place of the request that would have shown a poisoned one's guilt.
+                is_unlucky = self._crashes() >= (1 if self.fired["poison"] >= MAX_CRASHES // 2 else 5)
+                self.check(is_unlucky or not isinstance(error, StageError), f"gave up: {error}")
                 self.check(not isinstance(error, DamagedError) or self.fired["damage_log"], f"damaged: {error}")
                 self._follow_advice(str(error))
                 if error is None or isinstance(error, DamagedError):

@@ -1,0 +1,32 @@
+"""A pipeline with a real model whose stages are in this process, for tests that need no actors."""
+
+from unittest import mock
+
+import rayresume
+from rayresume.executor.interface import StageLostError
+from rayresume.worker.loading import load
+from tests.instant import InstantDriver
+
+
+class LocalDriver(InstantDriver):
+    def runner(self, layers, last):
+        return load(self.source, self.worker_config(layers, 0.5))
+
+
+def pipeline(model, **settings):
+    with mock.patch("rayresume.entrypoints.pipeline.Driver", LocalDriver):
+        return rayresume.Pipeline(model, stages=2, progress=False, **{"max_batch_tokens": 48} | settings)
+
+
+def losing(pipe, stage, at):
+    """Have a stage lost, once, when the last stage is sent position `at`."""
+    supervisor = pipe._driver.engine.supervisor
+    slot, last = supervisor.slots[stage], supervisor.slots[-1].handle
+    handle, step = slot.handle, last.step
+
+    def watched(sent, inputs):
+        if any(start == at for _, start, *_ in sent.pieces):
+            supervisor.lose(slot, handle, StageLostError("lost"))
+        return step(sent, inputs)
+
+    last.step = watched
