@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 # Many short-lived actors import the same libraries, so they must be able to keep the bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,7 +37,10 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e ".[serve]"
+	@# Unpacking takes one core, so torch gets its own. The last line adds what its build needs, and reports any failure.
+	grep '^torch==' requirements-dev.txt | $(INSTALL) --no-deps -r /dev/stdin & \
+		grep -v '^torch==' requirements-dev.txt | $(INSTALL) --no-deps -r /dev/stdin; wait
+	$(INSTALL) -r requirements-dev.txt -e ".[serve]"
 	touch $@
 
 # A real S3 server for the tests. Without one they are skipped, or in CI they fail.

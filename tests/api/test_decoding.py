@@ -149,7 +149,7 @@ def test_a_processor_that_raises_fails_alone(pipe, calm):
 
 @pytest.mark.parametrize("stage", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_stage_kill_changes_nothing(pipe, calm, stage):
-    assert by_id(killed(pipe, stage, REQUESTS, MIDWAY, max_new_tokens=NEW)) == calm
+    assert by_id(killed(pipe, stage, REQUESTS, MIDWAY, max_new_tokens=NEW, cache_salt=str(stage))) == calm
 
 
 def assert_resumes(pipe, calm, run_dir, gate):
@@ -216,9 +216,9 @@ def test_as_transformers_keeps_its_cache_on_the_stages_until_an_error(pipe):
         assert stats.kv_pages_free < stats.kv_pages
         return scores if ids.shape[1] < len(PROMPT) + 5 else 1 / 0
 
-    before = pipe.stats().stages[0].tokens_computed
+    before, uncached = pipe.stats().stages[0].tokens_computed, PROMPT[::-1]
     with pytest.raises(ZeroDivisionError) as caught:
-        pipe.as_transformers().generate(torch.tensor([PROMPT]), max_new_tokens=12, logits_processor=[fail_midway])
+        pipe.as_transformers().generate(torch.tensor([uncached]), max_new_tokens=12, logits_processor=[fail_midway])
     wait_for_free_pages(pipe)
     assert caught.tb
     assert pipe.stats().stages[0].tokens_computed - before == len(PROMPT) + 5

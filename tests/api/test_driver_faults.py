@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def pipe(llama, minio):
     """Its cluster has the bucket's credentials in its environment, for the drivers that join it."""
-    settings = {"storage_options": minio.storage_options, "store_timeout": 8}
+    settings = {"storage_options": minio.storage_options, "store_timeout": 8, "prefix_cache": False}
     with mock.patch.dict(os.environ, minio.env), rayresume.Pipeline(llama, stages=2, **settings) as pipe:
         yield pipe
 

@@ -21,7 +21,7 @@ def test_greedy_tokens_are_transformers_and_logits_the_same_bits_after_a_kill_or
         clean = pipe.generate(prompts, **options)
         ids = [result.prompt_token_ids for result in clean]
         assert [result.token_ids for result in clean] == stock_tokens(model, ids, max_new_tokens=20)
-        assert killed(pipe, 1, prompts, at=len(ids[1]) + 10, **options) == clean
+        assert killed(pipe, 1, prompts, at=len(ids[1]) + 10, cache_salt="again", **options) == clean
         assert pipe.stats().exact and pipe.stats().stages[1].tokens_replayed > len(ids[1])
         for count in other_counts:
             assert rayresume.generate(model, prompts[:count], stages=count, **options) == clean[:count]

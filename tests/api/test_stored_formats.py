@@ -12,6 +12,7 @@ import pytest
 import rayresume
 from rayresume import Request
 from rayresume.journal.format import VERSION, encode_run
+from tests.in_process import pipeline
 from tests.pipelines import stock_tokens
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -34,7 +35,7 @@ def test_an_interrupted_run_is_resumed(version, tmp_path):
     assert [(result.id, len(result.token_ids)) for result in stored] == [("finished", 2), ("failed", 0)]
     assert (len(stored[0].prompt_logprobs), len(stored[0].outputs[0].top_logprobs)) == (3, 2)
 
-    with rayresume.Pipeline(folder / "model") as pipe:
+    with pipeline(folder / "model") as pipe:
         results = pipe.generate(PROMPTS, folder / "run", **OPTIONS)
         fresh = pipe.generate(PROMPTS, seed=json.loads((folder / "run/run.json").read_text())["seed"], **OPTIONS)
 

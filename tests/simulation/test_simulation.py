@@ -136,7 +136,9 @@ def an_evicted_block_still_held(patch):
 
 def a_released_window_resumed(patch):
     patch.setattr(WindowManager, "can_resume", lambda *_: True)
-    often(patch, faults.kill_stage, faults.damage_activations)
+    patch.setattr(World, "cache_kind", lambda _: CacheKind.POSITIONS)
+    patch.setattr(world, "WINDOWS", [5])
+    often(patch, faults.damage_activations)
 
 
 @pytest.mark.parametrize(

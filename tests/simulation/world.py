@@ -28,6 +28,7 @@ OPTIONS = [
 ]
 EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}, {"cache_salt": "a"}]
 DEADLINE = 3000  # seconds after the faults stop
+WINDOWS = [0, 0, 5, 16, 24]
 TOO_SMALL = (3, 8)  # blocks
 CRASHES = ("kill_stage", "stick_stage")
 
@@ -46,7 +47,7 @@ class World:
         self._cache_kinds = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
         self._pool_sizes = rng.choice([(21, 26), (9, 14), (30, 60), (1000, 1000)] * 3 + [TOO_SMALL])
         self._paged_share = rng.choice([1, 1, 1, 0.5])
-        self.window = 0 if self.shape.encoder_layers else rng.choice([0, 0, 5, 16, 24])
+        self.window = 0 if self.shape.encoder_layers else rng.choice(WINDOWS)
         self.recorder_bytes = rng.choice([1 << 20, 1 << 20, 300])
         self.max_rows = rng.choice([None, None, None, 45])
         self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
