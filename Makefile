@@ -37,9 +37,8 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@# Unpacking takes one core, so torch gets its own. The last line adds what its build needs, and reports any failure.
-	grep '^torch==' requirements-dev.txt | $(INSTALL) --no-deps -r /dev/stdin & \
-		grep -v '^torch==' requirements-dev.txt | $(INSTALL) --no-deps -r /dev/stdin; wait
+	@# pip uses one core, so two take half the pins each. The third adds what torch's build needs, and reports any failure.
+	for half in 0 1; do awk "NR % 2 == $$half" requirements-dev.txt | $(INSTALL) --no-deps -r /dev/stdin & done; wait
 	$(INSTALL) -r requirements-dev.txt -e ".[serve]"
 	touch $@
 
