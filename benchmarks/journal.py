@@ -122,27 +122,28 @@ def writers(model: str, rounds: int) -> None:
             for count in [*speeds] * rounds:
                 speeds[count].append(sustained(minio, count, latency))
             for count, each in speeds.items():
-                report(
-                    added_seconds=latency, writers=count, mb_s=statistics.median(each), least=min(each), most=max(each)
-                )
+                mb_s, cores = zip(*each, strict=True)
+                spread = {"mb_s": statistics.median(mb_s), "least": min(mb_s), "most": max(mb_s)}
+                report(added_seconds=latency, writers=count, **spread, own_cores=statistics.median(cores))
 
 
-def sustained(minio: Minio, count: int, latency: float, seconds: float = 4) -> float:
-    """With prefill steps of an 8B model. Each request takes `latency` longer, as it would on a network."""
+def sustained(minio: Minio, count: int, latency: float, seconds: float = 4) -> tuple[float, float]:
+    """MB/s and cores used, with an 8B model's prefill steps. Each request takes `latency` longer, as on a network."""
     bucket = open_store(minio.url("records"), minio.storage_options)
     distant = mock.NonCallableMock(put=lambda *args, **how: (time.sleep(latency), bucket.put(*args, **how)))
     recorder, origin = ActivationRecorder("boundary", "writer", lambda _: distant), Origin(RunRef("", ""), 0, "", b"")
     rows, tokens = np.random.default_rng(0).integers(256, size=(512, 8192), dtype=np.uint8), list(range(512))
     recorder.start_writers(count)
-    began = time.perf_counter()
+    began, cpu_began = time.perf_counter(), time.process_time()
     while time.perf_counter() < began + seconds:
         recorder.add(rows, [(0, origin, BlockNames(b""), tokens, 0, 512, 0)])
         time.sleep(0.003)
     recorder.forget(origin.run)
-    took, objects = time.perf_counter() - began, bucket.list("activations")
+    took, cpu = time.perf_counter() - began, time.process_time() - cpu_began
+    objects = bucket.list("activations")
     bucket.delete(objects)
     assert recorder.num_dropped, "it kept up with all that it was offered"
-    return sum(objects.values()) / took / 1e6
+    return sum(objects.values()) / took / 1e6, cpu / took
 
 
 def report(**figures: object) -> None:

@@ -56,11 +56,15 @@ class ActivationRecorder:
         self._open: dict[RunRef, _Object] = {}
         self._queue: deque[_Object] = deque()
         self._writing: Counter[RunRef] = Counter()
-        self._errors: dict[RunRef, str] = {}  # these runs' objects wait for the next flush
+        self._errors: dict[RunRef, str] = {}  # why each run's latest write failed
+        self._paused: set[RunRef] = set()  # after a failure, until the next round
         self._kept_bytes = 0
         self._changed = threading.Condition()
-        self.error: str | None = None  # why the last flush left something unwritten
         self.num_dropped = 0  # positions
+
+    @property
+    def error(self) -> str | None:
+        return min(self._errors.copy().values(), default=None)
 
     def add(self, rows: Rows, pieces: Iterable[Recorded]) -> None:
         """Keep a step's `rows`, which must not change."""
@@ -92,8 +96,8 @@ class ActivationRecorder:
         return kept.num_rows - len(rows)
 
     def _close(self, runs: list[RunRef]) -> None:
-        if runs:
-            self._queue += map(self._open.pop, runs)
+        self._queue += map(self._open.pop, runs)
+        if self._next():
             self._changed.notify_all()
 
     def interrupt(self, key: int) -> None:
@@ -104,24 +108,26 @@ class ActivationRecorder:
 
     def flush(self, timeout: float | None = None) -> None:
         """Write all that is kept, beside the writers if there are any. What the store refuses waits for the next."""
-        with self._changed:
-            self._errors = {}
-            self._close(list(self._open))
-            remaining = len(self._queue)
-        while remaining and self._write_next():
-            remaining -= 1
+        for _ in range(self._begin_round()):
+            self._write_next()
         with self._changed:
             self._changed.wait_for(lambda: not self._writing.total(), timeout)
-            self.error = next(iter(self._errors.values()), None)
+
+    def _begin_round(self) -> int:
+        """Queue all that is kept, and return how many objects wait."""
+        with self._changed:
+            self._paused.clear()
+            self._close(list(self._open))
+            return len(self._queue)
 
     def start_writers(self, count: int = WRITERS) -> None:
-        for work in (self._keep_flushing, *[self._keep_writing] * (count - 1)):
+        for work in (self._keep_time, *[self._keep_writing] * count):
             threading.Thread(target=work, name="rayresume-recorder", daemon=True).start()
 
-    def _keep_flushing(self) -> NoReturn:
+    def _keep_time(self) -> NoReturn:
         while True:
             time.sleep(RECORD_EVERY)
-            self.flush(timeout=RECORD_EVERY)
+            self._begin_round()
 
     def _keep_writing(self) -> NoReturn:
         while True:
@@ -130,12 +136,12 @@ class ActivationRecorder:
             self._write_next()
 
     def _next(self) -> _Object | None:
-        return next((kept for kept in self._queue if kept.run not in self._errors), None)
+        return next((kept for kept in self._queue if kept.run not in self._paused), None)
 
-    def _write_next(self) -> bool:
+    def _write_next(self) -> None:
         with self._changed:
             if (kept := self._next()) is None:
-                return False
+                return
             self._queue.remove(kept)
             self._writing[kept.run] += 1
         refusal, num_lost = None, 0
@@ -149,12 +155,13 @@ class ActivationRecorder:
         with self._changed:
             if refusal is None:
                 self._kept_bytes, self.num_dropped = self._kept_bytes - kept.size, self.num_dropped + num_lost
+                self._errors.pop(kept.run, None)
             else:
                 self._errors[kept.run] = refusal
+                self._paused.add(kept.run)
                 self._queue.appendleft(kept)
             self._writing -= Counter([kept.run])
             self._changed.notify_all()
-        return True
 
     def forget(self, run: RunRef) -> None:
         """Write no more for a run. Returns once the writes under way have ended."""
@@ -164,5 +171,6 @@ class ActivationRecorder:
                 self._kept_bytes -= sum(kept.size for kept in self._queue if kept.run == run)
                 self._queue = deque(kept for kept in self._queue if kept.run != run)
                 if not self._writing[run]:
+                    self._errors.pop(run, None)
                     return
                 self._changed.wait()
