@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="for every case, instead of its own")
     arguments = parser.parse_args()
-    with rayresume.Pipeline(arguments.model, stages=arguments.stages) as pipe:
+    with rayresume.Pipeline(arguments.model, prefix_cache=False, stages=arguments.stages) as pipe:
         pipe.generate([COPY, FRESH], max_new_tokens=8, **SAMPLING, **LOOKUP)  # warm up
         for name, case in CASES.items():
             print(json.dumps({"case": name} | compare(pipe, case, arguments.rounds or case.rounds)), flush=True)

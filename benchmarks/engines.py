@@ -44,7 +44,7 @@ def run_on(pipeline: rayresume.Pipeline, workload: Workload) -> list[list[int]]:
 
 @contextmanager
 def ours(model: str, stages: int) -> Iterator[Run]:
-    with rayresume.Pipeline(model, stages=stages, gpus_per_stage=0, progress=False) as pipeline:
+    with rayresume.Pipeline(model, prefix_cache=False, stages=stages, gpus_per_stage=0, progress=False) as pipeline:
         yield lambda workload: run_on(pipeline, workload)
 
 

@@ -61,7 +61,7 @@ def failure(model: str) -> None:
         again = (lost * last + (recovery.replayed + recovery.recomputed - lost) * first) / (first + last)
         report(how=how, pause_s=run.pause, latency_ratio=run.seconds / clean.seconds, positions_again=round(again))
 
-    with rayresume.Pipeline(model, stages=2, spares=1) as pipe:
+    with rayresume.Pipeline(model, prefix_cache=False, stages=2, spares=1) as pipe:
         pipe.generate(work[:2], max_new_tokens=4)
         clean = stream(pipe, work, lambda _: None)
         report(how="no fault", pause_s=clean.pause, seconds=clean.seconds)
@@ -71,13 +71,13 @@ def failure(model: str) -> None:
         until(lambda: pipe.stats().spares_ready)
         one = as_requests(WORKLOADS["single"])
         report(how="one stream, spare", pause_s=stream(pipe, one, lambda n: kill(pipe, 1) if n == 32 else None).pause)
-    with rayresume.Pipeline(model, stages=2) as pipe:
+    with rayresume.Pipeline(model, prefix_cache=False, stages=2) as pipe:
         report(how="one stream, none", pause_s=stream(pipe, one, lambda n: kill(pipe, 1) if n == 32 else None).pause)
         measure(pipe, "replay, no spare")
         measure(pipe, "replay, no spare, SIGSTOP", signal.SIGSTOP)
 
         wasted, began = stream(pipe, work, lambda count: count >= half).seconds, time.perf_counter()
-        with rayresume.Pipeline(model, stages=2) as restarted:
+        with rayresume.Pipeline(model, prefix_cache=False, stages=2) as restarted:
             marks: list[float] = []
             stream(restarted, work, lambda count: marks.append(time.perf_counter()) if count == half else None)
             total = wasted + time.perf_counter() - began
@@ -88,7 +88,7 @@ def failure(model: str) -> None:
 def rates(model: str) -> None:
     """Throughput on three times "mixed", with a spare, while stages are killed in turn."""
     work, clean = as_requests(WORKLOADS["mixed"] * 3), None
-    with rayresume.Pipeline(model, stages=2, spares=1, max_live_requests=32) as pipe:
+    with rayresume.Pipeline(model, prefix_cache=False, stages=2, spares=1, max_live_requests=32) as pipe:
         for every in (float("inf"), 20, 10):
             until(lambda: pipe.stats().spares_ready)
             due, kills = [time.perf_counter() + every / 2], []
@@ -131,7 +131,7 @@ def signals(model: str) -> None:
 def soak(model: str, kills: int = 100) -> None:
     """Rounds of requests with a kill every few tokens, each of a stage chosen at random."""
     work, rng = as_requests(requests([(16, 40)] * 2)), random.Random(0)
-    with rayresume.Pipeline(model, stages=2) as pipe:
+    with rayresume.Pipeline(model, prefix_cache=False, stages=2) as pipe:
         clean, memory = stream(pipe, work, lambda _: None), []
 
         def meddle(count: int) -> None:

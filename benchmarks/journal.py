@@ -52,7 +52,9 @@ def cost(model: str, rounds: int) -> None:
     with (
         Minio() as minio,
         tempfile.TemporaryDirectory() as disk,
-        rayresume.Pipeline(model, stages=2, storage_options=minio.storage_options, progress=False) as pipe,
+        rayresume.Pipeline(
+            model, prefix_cache=False, stages=2, storage_options=minio.storage_options, progress=False
+        ) as pipe,
     ):
         stores = {"none": NOWHERE, "disk": disk, "minio": minio.url("runs")}
         pids = [os.getpid(), minio.pid, *(stage.workers[0].pid for stage in pipe.stats().stages)]
@@ -105,7 +107,7 @@ def driver(model: str, rounds: int) -> None:
 
     work = as_requests(requests([(1, 40)] * 256))
     with (
-        rayresume.Pipeline(model, stages=2, progress=False) as pipe,
+        rayresume.Pipeline(model, prefix_cache=False, stages=2, progress=False) as pipe,
         mock.patch.multiple(Scheduler, schedule=timed(Scheduler.schedule), update=timed(Scheduler.update)),
     ):
         began = time.process_time()

@@ -30,8 +30,9 @@ def serve(model: str, stages: int) -> None:
     import rayresume
 
     with rayresume.Pipeline(model, stages=stages, gpus_per_stage=0, progress=False) as pipe:
+        rng = random.Random(0)  # new prompts each time, so that none is in the prefix cache
         for count in map(int, sys.stdin):
-            rng, new = random.Random(0), NEW_TOKENS[count]
+            new = NEW_TOKENS[count]
             prompts = [rng.choices(range(VOCABULARY), k=PROMPT + (n - 16) * (count == 32)) for n in range(count)]
             with tempfile.TemporaryDirectory() as folder:
                 began = time.perf_counter()

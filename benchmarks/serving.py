@@ -42,6 +42,7 @@ class Server:
         self.url, self.run_dir, self._log = f"http://127.0.0.1:{port}", f"{folder}/run", Path(folder, "log")
         flags = ["--model", args.model, "--stages", str(args.stages), "--port", str(port), "--run-dir", self.run_dir]
         flags += ["--keep-seconds", "60"]  # so that the soak sees the journal level off
+        flags += ["--setting", "prefix_cache=false"]
         with self._log.open("w") as log:
             self.process = psutil.Popen([sys.executable, "-m", "rayresume", "serve", *flags], stderr=log)
 
@@ -87,7 +88,7 @@ def throughput(server: Server, prompts: list[list[int]], args: argparse.Namespac
         async with session() as http:
             return await asyncio.gather(*(server.stream(http, prompt, new) for prompt in prompts))
 
-    with rayresume.Pipeline(args.model, stages=args.stages, progress=False) as pipe:
+    with rayresume.Pipeline(args.model, prefix_cache=False, stages=args.stages, progress=False) as pipe:
         sides = {
             "api": lambda new: [r.text for r in pipe.generate(prompts, max_new_tokens=new, **GREEDY)],
             "server": lambda new: asyncio.run(served(new)),

@@ -102,7 +102,9 @@ def measure(model: str, chosen: dict[str, Engine], parts: list[str], machine: li
     print()
     if {"prefill", "scaling"} & set(parts):
         length = min(shape.max_length, 4096)
-        with rayresume.Pipeline(model, stages=1, gpus_per_stage=0, max_model_len=length, progress=False) as pipeline:
+        with rayresume.Pipeline(
+            model, prefix_cache=False, stages=1, gpus_per_stage=0, max_model_len=length, progress=False
+        ) as pipeline:
             engines.run_on(pipeline, requests([(64, 2)]))
             if "prefill" in parts:
                 growth.prefill(model, pipeline, shape, rounds)

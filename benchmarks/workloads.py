@@ -1,4 +1,7 @@
-"""The requests that the benchmarks run: (prompt token ids, new tokens), decoded greedily with EOS ignored."""
+"""The requests that the benchmarks run: (prompt token ids, new tokens), decoded greedily with EOS ignored.
+
+Every round repeats them, so a benchmark must turn the prefix cache off, or give each call a salt of its own.
+"""
 
 import random
 
