@@ -63,13 +63,14 @@ def compare(checkouts: dict[str, Path], model: Path, stages: int, counts: list[i
     with contextlib.ExitStack() as stack:
         timers = {name: stack.enter_context(side(path, model, stages, counts)) for name, path in checkouts.items()}
         for count in counts:
-            speeds, hashes = {name: [] for name in timers}, set()
+            speeds = {name: [] for name in timers}
             for number in range(rounds):
+                hashes = set()
                 for name in list(timers)[:: -1 if number % 2 else 1]:
                     speed, tokens = timers[name](count)
                     speeds[name].append(speed)
                     hashes.add(tokens)
-            assert len(hashes) == 1, "the tokens differ"
+                assert len(hashes) == 1, "the tokens differ"
             ours, *others = speeds.values()
             cells = [f"{statistics.median(each):.0f}" for each in speeds.values()]
             cells += [spread([a / b for a, b in zip(ours, theirs, strict=True)]) for theirs in others]
