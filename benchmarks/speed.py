@@ -87,7 +87,7 @@ def race(
 
 def measure(model: str, chosen: dict[str, Engine], parts: list[str], machine: limits.Limits, rounds: int) -> bool:
     shape, agreed = describe(open_source(model)), True
-    print(f"\n## {model} ({shape.dtype} checkpoint)")
+    print(f"\n## {model} ({8 * shape.parameter_bytes:.0f}-bit checkpoint)")
     if workloads := [part for part in parts if part in WORKLOADS]:
         with ExitStack() as stack:
             runs = {}
