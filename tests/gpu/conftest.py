@@ -1,13 +1,13 @@
 """These tests run on a card with `pytest -m gpu`, and with none as `TRITON_INTERPRET=1 pytest tests/gpu`."""
 
-from dataclasses import replace
-from functools import cache
+import os
+from pathlib import Path
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from rayresume.kernels.environment import uses_triton
+from tests.gpu import interpreter
 
 
 @pytest.fixture(
@@ -26,15 +26,10 @@ def dtype(device):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
-    """It spends half its time patching the language again at each inner call, and on checks that it then ignores."""
-    builder, patch_language = interpreter.interpreter_builder, cache(interpreter._patch_lang)
-
-    def call(function, *args, **kwargs):
-        patch_language(function.fn)
-        return function.rewrite()(*args, **kwargs)
-
+def patched_interpreter(device, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call)
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        if device.type == "cpu":
+            interpreter.patch()
+            for folder in (pytestconfig.rootpath, Path(__file__).with_name("site")):
+                patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield
