@@ -30,7 +30,7 @@ def all_records_kept() -> Iterator[None]:
     close = ActiveRun._close
 
     async def flush_and_close(run: ActiveRun) -> None:
-        for stage in run._engine.supervisor.up():
+        for stage in run._fleet.up():
             await stage.flush()
         await close(run)
 

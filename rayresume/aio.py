@@ -18,15 +18,29 @@ def spawn(work: Awaitable[T]) -> "asyncio.Future[T]":
     return future
 
 
+class _First(asyncio.Future[Any]):
+    """Cancels its contestants at once, so that none of them, however deeply nested, takes another step."""
+
+    def __init__(self, futures: "list[asyncio.Future[Any]]") -> None:
+        super().__init__()
+        self._futures = futures
+        for future in futures:
+            future.add_done_callback(self._settle)
+
+    def _settle(self, _: object) -> None:
+        if not self.done():
+            self.set_result(next(future for future in self._futures if future.done()))
+            self.cancel()
+
+    def cancel(self, msg: Any = None) -> bool:
+        for future in self._futures:
+            future.cancel()
+        return super().cancel(msg)
+
+
 async def race(*works: Awaitable[Any]) -> Any:
     """The result or error of whichever ends first. The others are cancelled."""
-    futures = [spawn(work) for work in works]
-    try:
-        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-        return next(future for future in futures if future.done()).result()
-    finally:
-        for future in futures:
-            future.cancel()
+    return (await _First([spawn(work) for work in works])).result()
 
 
 async def within(seconds: float, future: "asyncio.Future[Any]") -> bool:

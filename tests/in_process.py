@@ -20,13 +20,13 @@ def pipeline(model, **settings):
 
 def losing(pipe, stage, at):
     """Have a stage lost, once, when the last stage is sent position `at`."""
-    supervisor = pipe._driver.engine.supervisor
-    slot, last = supervisor.slots[stage], supervisor.slots[-1].handle
-    handle, step = slot.handle, last.step
+    stages = pipe._driver.fleet.replicas[0].stages
+    supervisor, last = stages[stage], stages[-1].handle
+    handle, step = supervisor.handle, last.step
 
     def watched(sent, inputs):
         if any(start == at for _, start, *_ in sent.pieces):
-            supervisor.lose(slot, handle, StageLostError("lost"))
+            supervisor.lose(handle, StageLostError("lost"))
         return step(sent, inputs)
 
     last.step = watched

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import copy
 import secrets
 from unittest import mock
 
@@ -13,10 +14,10 @@ from rayresume.aio import spawn
 from rayresume.core.partition import partition
 from rayresume.core.request import Score
 from rayresume.core.runner import RunnerInfo, Sample
-from rayresume.core.scheduler import Scheduler
-from rayresume.core.stats import Worker
-from rayresume.engine.engine import Engine
-from rayresume.engine.supervisor import Supervisor
+from rayresume.core.stats import Metrics, Worker
+from rayresume.engine.fleet import Fleet
+from rayresume.engine.protocol import Invoke
+from rayresume.engine.server import EngineServer
 from rayresume.entrypoints import cli
 from rayresume.entrypoints.driver import Driver
 from rayresume.storage.store import open_store
@@ -62,6 +63,7 @@ class InstantRunner:
 class InstantHandle:
     def __init__(self, stage):
         self.stage, self.info, self.workers = stage, stage.runner.info, [Worker(0, "node", 0, "name", "here")]
+        self.client = self
 
     def step(self, step, inputs):
         return self.stage.step(step, lambda: inputs)
@@ -87,20 +89,61 @@ class InstantHandle:
     def stop(self): ...
 
 
-class InstantExecutor:
-    spares_ready = 0
+class InstantEngine:
+    """An engine that is reached through messages, as if it were in another process."""
 
-    def __init__(self, driver, layers):
-        self.driver, self.layers, self.settings = driver, layers, driver.settings
+    def __init__(self, server):
+        self.server = server
 
-    def launch(self, index):
-        last = index == len(self.layers) - 1
-        output = None if last else self.driver.processor.shape.boundary(self.layers[index].stop)
-        runner = self.driver.runner(self.layers[index], last)
-        return InstantHandle(Stage(index, runner, self.store, output, secrets.token_hex(6)))
+    async def start(self):
+        return Worker(0, "node", 0, "engine", "here")
+
+    async def send(self, commands):
+        await self.server.send([each if isinstance(each, Invoke) else copy.deepcopy(each) for each in commands])
+
+    async def poll(self):
+        return await self.server.poll()
+
+    def stop(self):
+        if self.server._invoked:
+            self.server._invoked.cancel()
+
+
+class InstantReservation:
+    node = "node"
+
+    def __init__(self, driver):
+        self.driver, self.loss = driver, asyncio.get_running_loop().create_future()
+
+    def launch(self, part):
+        last = part.stage + 1 == part.num_stages
+        output = None if last else self.driver.processor.shape.boundary(part.layers.stop)
+        runner = self.driver.runner(part.layers, last)
+        return InstantHandle(Stage(part.stage, runner, self.store, output, secrets.token_hex(6)))
 
     def store(self, run):
-        return open_store(run.url, self.settings.storage_options)
+        return open_store(run.url, self.driver.settings.storage_options)
+
+    async def lost(self):
+        return await self.loss
+
+    def release(self): ...
+
+
+class InstantExecutor:
+    spares_ready, room_for_a_stage = 0, "room"
+
+    def __init__(self, driver, config):
+        self.driver, self.config = driver, config
+
+    async def run(self):
+        await asyncio.Event().wait()
+
+    async def reserve(self, count):
+        return [InstantReservation(self.driver) for _ in range(count)]
+
+    def launch_engine(self, replica, split, node):
+        return InstantEngine(EngineServer(self.config.engine, self.driver.processor, split, Metrics()))
 
     def refill_spares(self): ...
 
@@ -108,25 +151,25 @@ class InstantExecutor:
 
 
 class InstantDriver(Driver):
+    executor_class = InstantExecutor
+
     def runner(self, layers, last):
         return InstantRunner(last, self.settings.kv_cache_bytes)
 
     def start(self):
-        if self.engine is None:
+        if self.fleet is None:
             stages = self.settings.stages
             self._executor = self.background.submit(
                 self._bring_up(partition(self.processor.shape, 2 if stages == "auto" else stages))
             )
             self._undo.callback(self._shut_down)
             self._executor.result()
-        return self.engine
+        return self.fleet
 
     async def _bring_up(self, layers):
-        settings = self.settings
-        executor = InstantExecutor(self, layers)
-        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
-        self.engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler)
-        self._work = spawn(self._run(self.engine, executor))
+        config = self.fleet_config([layers])
+        self.fleet = Fleet(executor := self.executor_class(self, config), config)
+        self._work = spawn(self._run(self.fleet, executor))
         return executor
 
 

@@ -4,6 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from rayresume.core.options import Options
+
+CODE = ("logits_processor", "stopping_criteria")
+
 
 class PickledCallable:
     """A pickled callable, which unpickles as that callable."""
@@ -16,6 +20,17 @@ class PickledCallable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (self._pickled,)
+
+
+class _InTransit(PickledCallable):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PickledCallable, (self._pickled,)
+
+
+def sealed(options: Options) -> Options:
+    """Options whose code stays pickled for one more hop, through an engine that has no use for it."""
+    code = {name: tuple(_InTransit(each._pickled) for each in getattr(options, name)) for name in CODE}
+    return options.model_copy(update=code) if any(code.values()) else options
 
 
 def _load(pickled: bytes) -> Callable[..., Any]:

@@ -66,6 +66,10 @@ class CrashTracker(RequestListener):
             self._scheduler.add(self._canary, self)
         self._scheduler.isolate(self._canary or suspect)
 
+    @property
+    def has_suspect(self) -> bool:
+        return any(suspicion.crashes >= ISOLATE_AFTER for suspicion in self._suspects.values())
+
     def _is_accused(self, suspicion: _Suspicion) -> bool:
         last_chance = self._crashes >= MAX_CRASHES - 1 and self._scheduler.num_advances == self._advances
         return last_chance or suspicion.with_evidence >= ENOUGH_EVIDENCE

@@ -20,6 +20,8 @@ from rayresume.core.text import Detokenizer
 
 new_key = count().__next__
 
+BEAM_CHECKPOINT_GROWTH = 1.25
+
 
 class RequestStatus(Enum):
     WAITING = "waiting"
@@ -118,6 +120,7 @@ class RequestState:
         self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
+        self.streams = False  # its listener wants each token as it comes
         self._eos = frozenset(() if options.ignore_eos else options.eos_token_id)
         if options.stop:
             self.detokenize()
@@ -136,17 +139,32 @@ class RequestState:
     def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
         return SequenceState(self, index, [*self.prompt, *new_tokens], BlockNames(self.root))
 
+    @property
+    def given_prompt(self) -> list[int]:
+        """As it was admitted: with no decoder's start token, and no adapter's virtual tokens."""
+        return self.prompt[: self.atomic] if self.atomic else self.prompt[self.prefix :]
+
     def detokenize(self) -> None:
         """Keep each sequence's text up to date from now on."""
         for seq in self.sequences:
             seq.detokenizer = self._detokenizer.after(seq.new_tokens)
 
     def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
-        """Give a sequence the output that an earlier driver committed."""
+        """Give a sequence the output that an earlier driver committed, or another engine produced."""
         seq = self.sequences[index]
         seq.tokens, seq.scores, seq.finish_reason = self.prompt + tokens, scores, finish_reason
         if seq.detokenizer:
             seq.detokenizer = self._detokenizer.after(tokens)
+
+    def extend(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
+        """Keep up with the copy of this request that an engine in another process runs."""
+        seq = self.sequences[index]
+        seq.tokens += tokens
+        seq.scores += scores
+        seq.finish_reason = finish_reason
+        if self.streams and seq.detokenizer and not finish_reason:
+            seq.detokenizer = seq.detokenizer.after(tokens)
+            self.listener.on_tokens(seq)
 
     def live(self) -> list[SequenceState]:
         return [seq for seq in self.sequences if seq.finish_reason is None]
@@ -213,6 +231,15 @@ class BeamRequest(RequestState):
         self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
         self._candidates: dict[int, Sequence[Candidate]] = {}
         return self
+
+    @property
+    def length(self) -> int:
+        """The new tokens of each live beam."""
+        return len(self.sequences[0].tokens) - len(self.prompt) if self.sequences else 0
+
+    def checkpoint_is_due(self, last_length: int) -> bool:
+        """A checkpoint holds the whole search. Spacing them out keeps their total size in proportion to the length."""
+        return self.length > last_length * BEAM_CHECKPOINT_GROWTH
 
     def restart(self, share_prompt: bool) -> None:
         super().restart(share_prompt)

@@ -38,6 +38,7 @@ class Scheduler:
         self.running: list[RequestState] = []
         self.isolated: RequestState | None = None  # while set, nothing else runs
         self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
+        self.num_finished = 0
         self.tokens_cached = 0  # of prompts, that no stage had to run
         self.num_replayed = self.num_recomputed = 0  # positions planned to run again in this epoch, over all stages
         self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
@@ -50,10 +51,14 @@ class Scheduler:
     # Requests
 
     def add(
-        self, request: RequestState, listener: RequestListener, origin: Origin | None = None, after: int = 0
+        self, request: RequestState, listener: RequestListener, origin: Origin | None = None, after: int | None = 0
     ) -> None:
-        """Queue a request. Callers that pass their last request's priority as `after` take turns with each other."""
-        request.listener, request.origin, request.priority = listener, origin, max(self._priority, after) + 1
+        """Queue a request. Callers that pass their last request's priority as `after` take turns with each other.
+
+        With None it goes ahead of them all, as befits one that was under way elsewhere.
+        """
+        request.listener, request.origin = listener, origin
+        request.priority = 0 if after is None else max(self._priority, after) + 1
         insort(self.waiting, request, key=attrgetter("priority"))
         self._is_full = False
 
@@ -64,9 +69,24 @@ class Scheduler:
             self._retained.remove(request)
         self.caches.free(request.sequences)
 
+    def withdraw_all(self) -> list[RequestState]:
+        """Take out the unfinished requests, in a state that another scheduler can add."""
+        requests = [*self.running, *self.waiting]
+        for request in requests:
+            self.abort(request)
+            self._set_status(request, RequestStatus.WAITING)
+            request.ran_out_alone = False
+            for seq in request.sequences:
+                seq.last_batch = -1
+        return requests
+
     def fail(self, request: RequestState, error: str) -> None:
         request.error = error
         self.abort(request)
+        self._finished(request)
+
+    def _finished(self, request: RequestState) -> None:
+        self.num_finished += 1
         request.listener.on_finished(request)
 
     def set_aside(self, request: RequestState, reason: str) -> None:
@@ -146,7 +166,7 @@ class Scheduler:
                 if not request.live():
                     self._set_status(request, RequestStatus.FINISHED)
                     self._retained += [request] * request.raw
-                    request.listener.on_finished(request)
+                    self._finished(request)
             elif sample.tokens:
                 if samples > 1:  # past here, the caches hold rejected drafts
                     seq.num_scheduled = len(seq.tokens) - 1
@@ -157,11 +177,16 @@ class Scheduler:
                 if seq.key == key:
                     windows.release(key, min(start + len(tokens), len(seq.tokens) - 1))
 
+    @property
+    def num_blocked(self) -> int:
+        """The waiting requests, if there is no room to start the next."""
+        return len(self.waiting) if self._load >= self.max_sequences or self._out_of_blocks or self._is_full else 0
+
     def _admit(self) -> None:
         """Start waiting requests while they fit."""
         while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
             request = self.isolated if self.isolated and self.isolated in self.waiting else None
-            if not request and (self._load >= self.max_sequences or self._out_of_blocks or self._is_full):
+            if not request and self.num_blocked:
                 break
             request = request or self._next_waiting()
             request.restart(share_prompt=self.caches.capacity.rewinds)

@@ -91,6 +91,20 @@ class Sizing:
             raise UsageError(self._refusal(split, gpus))
         return split
 
+    def splits(
+        self, stages: int | Sequence[int] | Literal["auto"], min_stages: int | None, gpus: Gpus | None
+    ) -> list[list[range]]:
+        """The shorter splits that a pipeline may make do with, and last its own."""
+        own = self.split(stages, gpus)
+        if min_stages is not None:
+            shortest = self.split(min_stages, gpus)
+            own = max(own, shortest, key=len)
+        elif stages == "auto" and gpus and self.share:
+            shortest = self._fewest(lambda split: self._fits(split, gpus.smallest), len(own))
+        else:
+            shortest = own
+        return [*(partition(self.shape, count) for count in range(len(shortest), len(own))), own]
+
     def _fits(self, split: Sequence[range], gpu_bytes: float) -> bool:
         return all(self.spare_bytes(part, gpu_bytes) > 0 for part in split)
 

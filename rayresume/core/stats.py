@@ -1,8 +1,12 @@
 """What `Pipeline.stats()` returns, and the callbacks for metrics."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Literal
 
 from rayresume.core.request import Json
+
+ReplicaState = Literal["starting", "running", "recovering", "waiting"]  # the last is for room
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,26 @@ class StageStats:
 
 
 @dataclass(frozen=True)
+class ReplicaStats:
+    state: ReplicaState
+    stages: list[StageStats]
+    requests_done: int
+    engine: Worker | None  # None unless it has a process of its own, and that is up
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"stages": [stage.to_json() for stage in self.stages]}
+
+
+@dataclass(frozen=True)
 class Recovery:
-    stage: int
+    stage: int | None  # None: the replica's engine
     cause: str
-    seconds: float  # from noticing the fault until every sequence has caught up
+    seconds: float  # from noticing the fault until every sequence has caught up, or has left the replica
     replayed: int  # positions run again from the journal, over all stages
     recomputed: int  # positions run again from tokens or from the stage before
     time: float  # when the fault was noticed, since the Unix epoch
+    replica: int = 0
+    moved: int = 0  # requests that went to other replicas
 
 
 @dataclass(frozen=True)
@@ -40,16 +57,19 @@ class Stats:
     exact: bool
     spares_ready: int
     recoveries: list[Recovery]
-    stages: list[StageStats]
-    waiting_for: str | None  # None when every stage is up
-    kv_pages: int  # of 16 positions, on each stage
+    stages: list[StageStats]  # the first replica's
+    waiting_for: str | None  # None when every stage of some replica is up
+    kv_pages: int  # of 16 positions, on each of those stages
     kv_pages_free: int
     tokens_cached: int = 0  # of prompts, that the prefix cache supplied
     records_dropped: int = 0  # positions that a stage did not record, as the store was too slow or down
+    replicas: list[ReplicaStats] = field(default_factory=list)
 
 
 class Metrics:
     """Metrics callbacks. By default they do nothing."""
+
+    def replicas(self, counts: Mapping[ReplicaState, int]) -> None: ...
 
     def stepped(self, positions: int, seconds: float) -> None: ...
 

@@ -1,1 +1,1 @@
-"""The step loop, the supervisor and the run that they work for. It knows nothing of Ray."""
+"""The step loop, the fleet of replicas and the run that they work for. It knows nothing of Ray."""

@@ -1,29 +1,32 @@
-"""The loop: schedule, execute, update. Any fault ends the epoch, and the next begins with a recovery."""
+"""One replica's step loop: schedule, execute, update. It holds nothing durable, and starts no process.
+
+An epoch is `sync`, `catch_up` and `run`. Any fault ends it, and `diagnose` comes before the next.
+"""
 
 import asyncio
-import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from rayresume.aio import best_effort, now, race, spawn
+from rayresume.aio import now, spawn
 from rayresume.core.batch import Batch
 from rayresume.core.crashes import CrashTracker
-from rayresume.core.messages import Answer, Failure, Origin, RunRef, StepOutput
+from rayresume.core.messages import Answer, Failure, Origin, StepOutput
 from rayresume.core.request_state import RequestListener, RequestState
-from rayresume.core.runner import RunnerInfo
 from rayresume.core.scheduler import Scheduler
-from rayresume.core.stats import Metrics, Recovery, StageStats, Stats
-from rayresume.engine.supervisor import Fault, Supervisor
-from rayresume.errors import ResumableError
-from rayresume.executor.interface import AnswerRef, StageHandle, StageLostError
-from rayresume.journal.catalog import ActivationIndex
+from rayresume.core.stats import Metrics, Worker
+from rayresume.engine.protocol import CaughtUp, EngineStatus, Fault
+from rayresume.executor.interface import AnswerRef, StageClient, StageLostError
 
-log = logging.getLogger("rayresume")
-
-STORE_WITHIN = 10.0  # seconds, after which a recovery recomputes what the store has not delivered
 REGROW_AFTER = 500  # steps without running out of memory, after which micro-batches double again
 QUEUED_BATCHES = 1  # in flight beyond one for each stage, so that no stage waits for the engine
+STALLED_AFTER = 5.0  # seconds, after which a step that has not ended counts towards the engine's speed
+
+
+class EngineConfig(NamedTuple):
+    max_sequences: int
+    max_batch_tokens: int
+    prefix_cache: bool = True
 
 
 class InFlight(NamedTuple):
@@ -34,24 +37,20 @@ class InFlight(NamedTuple):
 
 
 class Engine:
-    def __init__(self, supervisor: Supervisor, scheduler: Scheduler, metrics: Metrics | None = None) -> None:
-        self.supervisor, self.scheduler, self.metrics = supervisor, scheduler, metrics or Metrics()
-        self.activations: dict[RunRef, ActivationIndex] = {}  # of the open runs
-        self.recoveries: list[Recovery] = []
-        self.runners: Sequence[RunnerInfo] = ()
-        self.started = asyncio.Event()
-        self._crashes = CrashTracker(scheduler)
+    worker: Worker | None = None  # it has no process of its own
+
+    def __init__(self, config: EngineConfig, split: Sequence[range], metrics: Metrics) -> None:
+        self.scheduler, self.metrics = Scheduler(split, *config), metrics
+        self._crashes = CrashTracker(self.scheduler)
+        self._stages: Sequence[StageClient] = ()
+        self._epoch = 0
+        self._cached: list[dict[int, int]] = []  # what the stages answered to `sync`
         self._in_flight: dict[int, InFlight] = {}  # by batch number, oldest first
         self._wake = asyncio.Event()
-        self._faults: list[Fault] = []  # not yet recovered from
-        self._is_recovering = False  # until every sequence has caught up
-        self._waiting_for: str | None = None
-        self._exact = True  # once lost, it stays lost
-        self._largest_batch, self._good_steps = scheduler.max_batch_tokens, 0
+        self._largest_batch, self._good_steps = config.max_batch_tokens, 0
+        self._decode_seconds: deque[float] = deque(maxlen=16)
 
-    def add(
-        self, request: RequestState, listener: RequestListener, origin: Origin | None = None, after: int = 0
-    ) -> None:
+    def add(self, request: RequestState, listener: RequestListener, origin: Origin | None, after: int | None) -> None:
         self.scheduler.add(request, listener, origin, after)
         self._wake.set()
 
@@ -59,44 +58,53 @@ class Engine:
         self.scheduler.abort(request)
         self._wake.set()
 
-    async def run(self) -> NoReturn:
-        """Work until cancelled, or until there is no way to go on."""
-        await race(self.supervisor.run(), self._run_epochs())
-        raise AssertionError("neither returns")
+    async def keep_alive(self) -> NoReturn:
+        await asyncio.Event().wait()
+        raise AssertionError("it lives as long as its process")
 
-    async def _run_epochs(self) -> NoReturn:
-        while True:
-            try:
-                failure = await race(self._run_epoch(), self.supervisor.stage_lost.wait())
-            except StageLostError as error:
-                failure = Failure(-1, "upstream", error.cause)
-            finally:
-                dropped, self._in_flight = self._in_flight.values(), {}
-                for each in dropped:
-                    each.answer.cancel()
-            await self._diagnose(failure if isinstance(failure, Failure) else None, [each.batch for each in dropped])
+    def close(self) -> list[RequestState]:
+        """Give back the unfinished requests, for another engine to go on with."""
+        self._drop_batches()
+        return [request for request in self.scheduler.withdraw_all() if request.listener is not self._crashes]
 
-    # The step
+    # An epoch
 
-    async def _run_epoch(self) -> Failure:
-        stages = await self.supervisor.ready()
-        await self._recover(stages)
-        while True:
-            self._wake.clear()
-            while (oldest := next(iter(self._in_flight.values()), None)) and oldest.answer.done():
-                if isinstance(output := oldest.answer.result(), Failure):
-                    return output
-                self._update(oldest, output)
-            if self._is_recovering and not self.is_catching_up():
-                self._report_recovery()
-            self._execute(stages)
+    async def sync(self, stages: Sequence[StageClient], epoch: int) -> bool | Failure:
+        """Ask the stages what they hold. Returns whether any sequence is under way, and so may need records."""
+        self._stages, self._epoch = stages, epoch
+        sequences, hosts = self.scheduler.begin_recovery(), Counter(stage.workers[0].host for stage in stages)
+        syncs = [spawn(stage.sync(epoch, sequences, hosts[stage.workers[0].host])) for stage in stages]
+        try:
+            self._cached = await asyncio.gather(*syncs)
+        except StageLostError as error:
+            return Failure(-1, "upstream", error.cause)
+        return bool(sequences)
+
+    async def catch_up(self) -> CaughtUp | Failure:
+        """Step until every sequence is where it was."""
+        self.scheduler.end_recovery([stage.info for stage in self._stages], self._cached)
+        self._wake.clear()
+        self._execute()
+        while self._in_flight:
             await self._wake.wait()
+            if failure := self._update():
+                return failure
+            if not self._is_catching_up():
+                break
+            self._execute()
+        return CaughtUp(self.scheduler.num_replayed, self.scheduler.num_recomputed)
 
-    def _execute(self, stages: list[StageHandle]) -> None:
+    async def run(self) -> Failure:
+        while not (failure := self._update()):
+            self._execute()
+            await self._wake.wait()
+        return failure
+
+    def _execute(self) -> None:
         """Schedule batches while there is room in the pipeline, and submit each to every stage."""
         self._crashes.isolate()
+        stages, batches, cached = self._stages, list[Batch](), self.scheduler.tokens_cached
         room = len(stages) + QUEUED_BATCHES - len(self._in_flight)
-        batches, cached = list[Batch](), self.scheduler.tokens_cached
         while len(batches) < room and (batch := self.scheduler.schedule()):
             batches.append(batch)
         if self.scheduler.tokens_cached > cached:
@@ -106,119 +114,77 @@ class Engine:
         for batch in batches:
             # A lone stage has the tokens that it sampled. Any other first stage fetches them from the last.
             inputs = [self._in_flight[number].ref for number in sorted(batch.depends_on) if len(stages) > 1]
-            for stage, step in zip(stages, batch.steps(len(stages), self.supervisor.epoch, concurrency), strict=True):
+            for stage, step in zip(stages, batch.steps(len(stages), self._epoch, concurrency), strict=True):
                 inputs = [stage.step(step, inputs)]
             answer = stages[-1].answer(inputs[0])
             answer.add_done_callback(lambda _: self._wake.set())
             self._in_flight[batch.number] = InFlight(batch, inputs[0], answer, now())
 
-    def _update(self, done: InFlight, output: Answer) -> None:
-        del self._in_flight[done.batch.number]
-        self.scheduler.update(done.batch, output if isinstance(output, StepOutput) else StepOutput({}, {}))
-        self.metrics.stepped(done.batch.num_tokens, now() - done.sent_at)
-        self._good_steps += 1
-        if self._good_steps % REGROW_AFTER == 0:
-            self.scheduler.max_batch_tokens = min(self._largest_batch, 2 * self.scheduler.max_batch_tokens)
+    def _update(self) -> Failure | None:
+        """Take the answers that have come, in order."""
+        self._wake.clear()
+        while (done := next(iter(self._in_flight.values()), None)) and done.answer.done():
+            try:
+                output = done.answer.result()
+            except StageLostError as error:
+                return Failure(-1, "upstream", error.cause)
+            if isinstance(output, Failure):
+                return output
+            batch, seconds = done.batch, now() - done.sent_at
+            del self._in_flight[batch.number]
+            self.scheduler.update(batch, output if isinstance(output, StepOutput) else StepOutput({}, {}))
+            self.metrics.stepped(batch.num_tokens, seconds)
+            if 0 < batch.num_tokens == len(batch.pieces):
+                self._decode_seconds.append(seconds)
+            self._good_steps += 1
+            if self._good_steps % REGROW_AFTER == 0:
+                self.scheduler.max_batch_tokens = min(self._largest_batch, 2 * self.scheduler.max_batch_tokens)
+        return None
 
     # Faults
 
-    async def _recover(self, stages: list[StageHandle]) -> None:
-        """Have the stages flush and report, see what is on record, and plan."""
-        self._waiting_for = "the stages to report"
-        sequences, epoch = self.scheduler.begin_recovery(), self.supervisor.epoch
-        hosts = Counter(stage.workers[0].host for stage in stages)
-        syncs = [spawn(stage.sync(epoch, sequences, hosts[stage.workers[0].host])) for stage in stages]
-        cached = await asyncio.gather(*syncs)
-        if sequences:
-            self._waiting_for = "the journal's activation records"
-            await best_effort(STORE_WITHIN, *(stage.flush() for stage in stages))
-            await asyncio.gather(*(index.prepare(STORE_WITHIN) for index in list(self.activations.values())))
-        self._take_runners([stage.info for stage in stages])
-        self.scheduler.end_recovery(self.runners, cached)
-        self._is_recovering, self._waiting_for = True, None
-        self.started.set()
-
-    def _take_runners(self, runners: Sequence[RunnerInfo]) -> None:
-        self.supervisor.warn_once(note for runner in runners for note in runner.notes)
-        if len(dtypes := {runner.dtype for runner in (*self.runners, *runners)}) > 1:  # a boundary would be misread
-            raise ResumableError(
-                f"The stages' GPUs default to {' and '.join(sorted(dtypes))}. Use one kind of GPU, or set dtype."
-            )
-        for index, (old, new) in enumerate(zip(self.runners, runners, strict=False)):
-            if self._exact and new.device != old.device:
-                log.warning(
-                    "Stage %d moved from %s to %s, so this run is no longer bit-exact.", index, old.device, new.device
-                )
-                self._exact = False
-        self.runners, self._exact = runners, self._exact and all(runner.exact for runner in runners)
-
-    def is_catching_up(self) -> bool:
-        return any(each.batch.catch_ups for each in self._in_flight.values()) or self.scheduler.is_catching_up()
-
-    def _report_recovery(self) -> None:
-        replayed, recomputed, self._is_recovering = self.scheduler.num_replayed, self.scheduler.num_recomputed, False
-        for fault in self._faults:
-            recovery = Recovery(fault.stage, fault.cause, now() - fault.noticed, replayed, recomputed, fault.time)
-            self.recoveries.append(recovery)
-            self.metrics.recovered(recovery)
-            log.warning(
-                "Stage %d was lost (%s) and replaced in %.1f s: %d positions replayed from the journal, %d recomputed.",
-                *(fault.stage, fault.cause, recovery.seconds, replayed, recomputed),
-            )
-        self._faults = []
-        self.supervisor.executor.refill_spares()
-
-    async def _diagnose(self, failure: Failure | None, batches: list[Batch]) -> None:
-        """Find out why the epoch ended, and see that the same thing doesn't end every one."""
-        crash = self._handle(failure, batches) if failure else None
-        faults = await self.supervisor.next_epoch()
-        self._faults += faults
+    async def diagnose(self, failure: Failure | None, faults: list[Fault]) -> str | None:
+        """See that what ended this epoch doesn't end every one. Returns a warning for the user, if there is any."""
+        batches, warning, crash = self._drop_batches(), None, None
+        halved = batches[0].num_tokens // 2 if failure and failure.kind == "memory" else 0
+        if failure and 0 < halved < self.scheduler.max_batch_tokens:
+            warning = f"Stage {failure.stage} ran out of memory: micro-batches shrink to {halved} positions."
+            self.scheduler.max_batch_tokens, self._good_steps = halved, 0
+        elif failure and failure.kind != "record":
+            crash = f"stage {failure.stage}: {failure.message}" if failure.stage >= 0 else failure.message
         if faults:  # they explain whatever else went wrong
             crash = next((f"stage {fault.stage}: {fault.cause}" for fault in faults if fault.crashed), None)
         elif failure and failure.kind in ("error", "memory") and crash:
-            log.warning("A step failed, and will be tried again: %s", crash.partition("\n")[0])
+            warning = "A step failed, and will be tried again: " + crash.partition("\n")[0]
         if crash:
             blameless = not faults and failure is not None and failure.kind in ("upstream", "stale")
             requests = [] if blameless else [request for batch in batches for request in batch.advancing()]
             await asyncio.sleep(self._crashes.crashed(requests, crash, not faults or any(f.evidence for f in faults)))
+        return warning
 
-    def _handle(self, failure: Failure, batches: list[Batch]) -> str | None:
-        """Deal with a failed step. Returns its cause, unless it is sure not to fail that way again."""
-        if failure.kind == "record":
-            if failure.run and (index := self.activations.get(failure.run)):
-                index.report(failure)
-            return None
-        slot = self.supervisor.slots[failure.stage]
-        # Ranks that failed in mid-layer may be out of step with each other.
-        broken = failure.kind in ("error", "memory") and slot.handle and len(slot.handle.workers) > 1
-        if slot.handle and (failure.kind == "device" or broken):
-            cause = failure.message.partition("\n")[0]
-            self.supervisor.lose(slot, slot.handle, StageLostError(cause, evidence=True))
-        halved = batches[0].num_tokens // 2 if failure.kind == "memory" else 0
-        if 0 < halved < self.scheduler.max_batch_tokens:
-            log.warning("Stage %d ran out of memory: micro-batches shrink to %d positions.", failure.stage, halved)
-            self.scheduler.max_batch_tokens, self._good_steps = halved, 0
-            return None
-        return f"stage {failure.stage}: {failure.message}" if failure.stage >= 0 else failure.message
+    def _drop_batches(self) -> list[Batch]:
+        dropped, self._in_flight = self._in_flight.values(), {}
+        for each in dropped:
+            each.answer.cancel()
+        return [each.batch for each in dropped]
 
-    def stats(self) -> Stats:
-        stages = [
-            StageStats(
-                layers,
-                slot.handle.workers if slot.handle else [],
-                slot.status.tokens_computed,
-                slot.status.tokens_replayed,
-            )
-            for layers, slot in zip(self.scheduler.layers, self.supervisor.slots, strict=True)
-        ]
-        return Stats(
-            exact=bool(self.runners) and self._exact,
-            spares_ready=self.supervisor.executor.spares_ready,
-            recoveries=list(self.recoveries),
-            stages=stages,
-            waiting_for=self.supervisor.waiting_for or self._waiting_for,
-            kv_pages=self.scheduler.caches.capacity.num_blocks,
-            kv_pages_free=self.scheduler.caches.blocks.num_free,
-            tokens_cached=self.scheduler.tokens_cached,
-            records_dropped=self.supervisor.records_dropped,
+    def _is_catching_up(self) -> bool:
+        return any(each.batch.catch_ups for each in self._in_flight.values()) or self.scheduler.is_catching_up()
+
+    @property
+    def status(self) -> EngineStatus:
+        scheduler, oldest = self.scheduler, next(iter(self._in_flight.values()), None)
+        waited = now() - oldest.sent_at if oldest else 0
+        return EngineStatus(
+            num_running=len(scheduler.running),
+            num_blocked=scheduler.num_blocked,
+            num_finished=scheduler.num_finished,
+            num_advances=scheduler.num_advances,
+            tokens_cached=scheduler.tokens_cached,
+            kv_pages=scheduler.caches.capacity.num_blocks,
+            kv_pages_free=scheduler.caches.blocks.num_free,
+            is_catching_up=self._is_catching_up(),
+            has_suspect=self._crashes.has_suspect,
+            # The least, since any one step may have queued behind a prefill.
+            token_seconds=waited if waited > STALLED_AFTER else min(self._decode_seconds, default=0),
         )

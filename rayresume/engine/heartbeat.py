@@ -17,7 +17,7 @@ MAX_SAMPLES, MAX_EVENTS, RATE_WINDOW = 400, 200, 30
 class Heartbeat:
     def __init__(self, run: Run, log: Log, owner: Json, stats: Stats) -> None:
         self._run, self._log, self._owner = run, log, owner
-        self._beats = 0
+        self._beats = self._most_replicas = 0
         self._recoveries_before = len(stats.recoveries)  # the pipeline's, in other runs
         self._recoveries: list[Json] = run.status.get("recoveries", [])
         self._drivers: list[Json] = run.status.get("drivers", [])[-MAX_EVENTS:]
@@ -43,6 +43,7 @@ class Heartbeat:
         self._beats += 1
         stages = [stage.to_json() for stage in stats.stages]
         driver = {**self._owner, "began": self._began, "ended": now, "layers": [stage["layers"] for stage in stages]}
+        driver["replicas"] = self._most_replicas = max(self._most_replicas, len(stats.replicas))
         recoveries = self._recoveries + [
             asdict(one) for one in stats.recoveries[self._recoveries_before :][-MAX_EVENTS:]
         ]
@@ -60,6 +61,7 @@ class Heartbeat:
             **{name: offset + getattr(stats, name) for name, offset in self._offsets.items()},
             "exact": stats.exact,
             "stages": stages,
+            "replicas": [replica.to_json() for replica in stats.replicas],
             "recoveries": recoveries[-MAX_EVENTS:],
             "drivers": [*self._drivers, driver],
             "samples": self._samples,

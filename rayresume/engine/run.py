@@ -1,4 +1,4 @@
-"""One run while a driver owns it: requests go to the engine, and results are committed, then delivered."""
+"""One run while a driver owns it: requests go to the fleet, and results are committed, then delivered."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from rayresume.core.chunks import StreamChunker
 from rayresume.core.messages import Origin, Read, RunRef
 from rayresume.core.request import Chunk, Json, Result
 from rayresume.core.request_state import RequestListener, RequestState, SequenceState
-from rayresume.engine.engine import Engine
+from rayresume.engine.fleet import Fleet
 from rayresume.engine.heartbeat import Heartbeat, encode
 from rayresume.engine.tracker import RequestTracker, TrackedRequest
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
@@ -44,12 +44,12 @@ class RunClient:
 
 
 class ActiveRun(RequestListener):
-    def __init__(self, engine: Engine, processor: InputProcessor, run: Run, journal: Log, client: RunClient) -> None:
-        self._engine, self._processor, self._run, self._log, self._client = engine, processor, run, journal, client
+    def __init__(self, fleet: Fleet, processor: InputProcessor, run: Run, journal: Log, client: RunClient) -> None:
+        self._fleet, self._processor, self._run, self._log, self._client = fleet, processor, run, journal, client
         self._ref = RunRef(run.id, run.store.url, journal.writer)
         self._tracker = RequestTracker(processor)
         self._activations = ActivationIndex(run.store, journal.writer)
-        self._heartbeat = Heartbeat(run, journal, client.owner, engine.stats())
+        self._heartbeat = Heartbeat(run, journal, client.owner, fleet.stats())
         self._scope: str | None = None  # known once the stages are up; until then requests wait
         self._recording = True
         self._priority = 0
@@ -75,7 +75,7 @@ class ActiveRun(RequestListener):
         """Finish a request with what it has so far."""
         if (tracked := self._tracker.live.get(number)) and tracked.state and not self._closing:
             self._set_aside.pop(number, None)
-            self._engine.abort(tracked.state)
+            self._fleet.router.abort(tracked.state)
             self._finish(tracked)
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -89,7 +89,8 @@ class ActiveRun(RequestListener):
 
     async def run(self) -> None:
         """Until every input has its result committed, or `stop`."""
-        self._engine.activations[self._ref] = self._activations
+        self._fleet.activations[self._ref] = self._activations
+        self._fleet.unfinished[self._ref] = self._num_unfinished
         try:
             await race(self._commit_all(), self._write_heartbeats(), self._start_and_sweep())
         except (StoreError, OwnershipError) as error:
@@ -97,7 +98,7 @@ class ActiveRun(RequestListener):
         finally:
             self._closing = self._closing or "lost"
             self._abort_all()
-            del self._engine.activations[self._ref]
+            del self._fleet.activations[self._ref], self._fleet.unfinished[self._ref]
         await self._close()
         if self._error and self._closing != "done":
             raise self._error
@@ -108,6 +109,7 @@ class ActiveRun(RequestListener):
         if self._client.on_chunk:
             tracked.chunker = StreamChunker(tracked.admission.number)
             if tracked.state is not None:
+                tracked.state.streams = True
                 tracked.state.detokenize()
         if tracked.state is None:
             self._finish(tracked)
@@ -117,7 +119,7 @@ class ActiveRun(RequestListener):
     def _submit(self, number: int, request: RequestState) -> None:
         assert self._scope is not None
         origin = Origin(self._ref, number, self._scope, request.root)
-        self._engine.add(request, self, origin if self._recording else None, after=self._priority)
+        self._fleet.router.add(request, self, origin if self._recording else None, after=self._priority)
         self._priority = request.priority
 
     def on_tokens(self, seq: SequenceState) -> None:
@@ -134,6 +136,11 @@ class ActiveRun(RequestListener):
         self._set_aside[admission.number] = reason
         self._client.on_set_aside(admission.number, reason)
         self._commit_soon()
+
+    def _num_unfinished(self) -> int:
+        state = self._log.state
+        unread = 0 if self._input_ended else (self._run.fields["total"] or 0) - state.done
+        return max(unread, len(self._tracker.live)) - len(self._set_aside)
 
     def _is_drained(self) -> bool:
         """Whether there will be no more results."""
@@ -162,7 +169,7 @@ class ActiveRun(RequestListener):
 
     def _abort_all(self) -> None:
         for request in self._tracker.by_state:
-            self._engine.abort(request)
+            self._fleet.router.abort(request)
 
     # Three things that go on at once
 
@@ -192,14 +199,15 @@ class ActiveRun(RequestListener):
             for chunk in tracked.chunker.finished(result):
                 self._client.on_chunk(chunk)
         self._client.on_result(tracked.admission.number, result)
-        self._engine.metrics.finished(result.finish_reason, sum(len(output.token_ids) for output in result.outputs))
+        tokens = sum(len(output.token_ids) for output in result.outputs)
+        self._fleet.monitor.metrics.finished(result.finish_reason, tokens)
 
     async def _write_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.gather(self._write_status("running"), asyncio.sleep(HEARTBEAT))
 
     async def _write_status(self, state: str) -> None:
-        stats = self._engine.stats()
+        stats = self._fleet.stats()
         waiting_for = self._log.retry.trouble or stats.waiting_for
         status = self._heartbeat.beat(stats, state, waiting_for, str(self._error) if self._error else None)
         self._client.on_status(status)
@@ -212,12 +220,12 @@ class ActiveRun(RequestListener):
             await asyncio.shield(self._optional_work[-1])
 
     async def _start_and_sweep(self) -> NoReturn:
-        await self._engine.started.wait()
+        await self._fleet.started.wait()
         await self._probe()
         if self._log.state.live:
             await self._activations.prepare(self._log.retry.seconds)
         identity: Mapping[str, object] = self._run.fields["identity"]
-        runners = self._engine.runners
+        runners = self._fleet.monitor.runners
         numerics = [[runners[0].dtype, runners[0].exact], *sorted({runner.device for runner in runners} - {"CPU"})]
         self._scope = digest([identity["model"], identity.get("adapters"), numerics])[:16]
         for request, tracked in self._tracker.by_state.items() if not self._closing else ():
@@ -232,11 +240,11 @@ class ActiveRun(RequestListener):
     async def _sweep(self) -> None:
         await self._activations.refresh()
         sequences = [seq for request in self._tracker.by_state for seq in request.live()[:1]]
-        await self._activations.sweep(self._log.state.is_finished, sequences, self._engine.is_catching_up)
+        await self._activations.sweep(self._log.state.is_finished, sequences, self._fleet.is_catching_up)
 
     async def _probe(self) -> None:
-        stages = await self._engine.supervisor.ready()
-        if len(stages) > 1 and False in await best_effort(WAIT, *(stage.sees(self._ref) for stage in stages)):
+        stages = self._fleet.up() if self._fleet.has_boundaries else []
+        if False in await best_effort(WAIT, *(stage.sees(self._ref) for stage in stages)):
             problem = f"Not every stage can see {self._ref.url}"
             cure = "Use storage that all nodes share and have credentials for, such as s3://"
             if self._run.named:
@@ -246,17 +254,17 @@ class ActiveRun(RequestListener):
                 self._recording = False
 
     async def _close(self) -> None:
-        supervisor, store, state = self._engine.supervisor, self._run.store, self._closing or ""
-        flushes = [stage.flush() for stage in supervisor.up()] if state == "interrupted" else []
+        fleet, store, state = self._fleet, self._run.store, self._closing or ""
+        flushes = [stage.flush() for stage in fleet.up()] if state == "interrupted" else []
         await best_effort({"done": WAIT, "lost": 0}.get(state, GRACE), *self._optional_work, *flushes)
-        forgetting = spawn(best_effort(WAIT, *(stage.forget(self._ref) for stage in supervisor.up())))
+        forgetting = spawn(best_effort(WAIT, *(stage.forget(self._ref) for stage in fleet.up())))
         if state == "lost":  # another driver owns the run now, or the store is down
             return
         if state == "done":
             await forgetting
             if not self._run.named:
                 return  # its caller removes it
-            await supervisor.refresh()
+            await fleet.refresh()
             with contextlib.suppress(StoreError):  # the next call, or `clean`, finishes this
                 await self._log.compact()
                 await attempt(lambda: store.delete(store.list(ACTIVATIONS)))

@@ -1,199 +1,141 @@
-"""Keeps every stage alive: starts it, watches it, and starts it again."""
+"""Keeps one stage alive in its reservation: starts it, watches it, and starts it again."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from rayresume.aio import best_effort, now, race, spawn, within
+from rayresume.aio import best_effort, race, spawn
 from rayresume.core.crashes import MAX_CRASHES, backoff
 from rayresume.core.messages import StageStatus
-from rayresume.errors import ResumableError, StageError
-from rayresume.executor.interface import Executor, StageHandle, StageLostError
+from rayresume.core.topology import Part
+from rayresume.engine.monitor import Monitor
+from rayresume.engine.timeouts import TICK, Timeouts, answer_of, start_of
+from rayresume.errors import StageError
+from rayresume.executor.interface import Reservation, StageHandle, StageLostError
 
 log = logging.getLogger("rayresume")
 
-# Waits are counted in ticks, not read off the clock: a driver that was itself frozen must not blame its stages.
-TICK = 1.0
 DROPPED_RECORDS = (
     "The store can't keep up with the activation records, so some are dropped. "
     "No result changes, but a fault would recompute those positions."
 )
 
 
-@dataclass(frozen=True)
-class Timeouts:
-    frozen: float = 15.0  # without an answer to a ping
-    stuck: float = 300.0  # in one layer
-    capacity: float = 1800.0  # without room in the cluster
-    load: float = 3600.0
-    store: float = 120.0
+class StageListener:
+    """A supervisor's callbacks to the replica that its stage is in."""
 
+    def name_of(self, stage: int) -> str:
+        return f"stage {stage}"
 
-class Fault(NamedTuple):
-    stage: int
-    cause: str
-    crashed: bool
-    evidence: bool
-    noticed: float  # on the loop's clock
-    time: float
+    def is_working(self) -> bool:
+        """Whether any of its stages is."""
+        return False
 
+    def on_up(self) -> None: ...
 
-@dataclass
-class Slot:
-    """A stage's place in the pipeline, which outlives its processes."""
-
-    index: int
-    handle: StageHandle | None = None  # while it is up
-    status: StageStatus = field(default_factory=StageStatus)
-    waiting_for: str | None = None
-    lost: asyncio.Event = field(default_factory=asyncio.Event)
+    def on_lost(self, stage: int, error: StageLostError) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, executor: Executor, stages: int, timeouts: Timeouts) -> None:
-        self.executor, self.timeouts = executor, timeouts
-        self.slots = [Slot(index, waiting_for=f"stage {index} to start") for index in range(stages)]
-        self.epoch = 0
-        self.records_dropped = 0  # by all stages, past and present
-        self.stage_lost = asyncio.Event()  # a stage has been lost since the last `next_epoch`
-        self._all_up = asyncio.Event()
-        self._faults: list[Fault] = []
-        self._warned: set[str] = set()
+    def __init__(self, reservation: Reservation, timeouts: Timeouts, monitor: Monitor) -> None:
+        self.reservation, self._timeouts, self._monitor = reservation, timeouts, monitor
+        self.part: Part | None = None
+        self.listener = StageListener()
+        self.handle: StageHandle | None = None  # while it is up
+        self.status = StageStatus()
+        self.epoch = 0  # sent with each ping, so that the stage drops the steps of earlier ones
+        self.needs_to = "start"  # while it is not up
+        self._assigned, self._lost = asyncio.Event(), asyncio.Event()
 
-    async def run(self) -> NoReturn:
-        await race(*(self._keep(slot) for slot in self.slots))
-        raise AssertionError("stages are kept until this is cancelled")
+    def assign(self, part: Part, listener: StageListener) -> None:
+        """Have it be this part of a pipeline. If it is that already, it keeps its weights."""
+        self.listener = listener
+        if part != self.part:
+            self.part, self.handle, self.status, self.needs_to = part, None, StageStatus(), "start"
+            self._assigned.set()
 
-    def up(self) -> list[StageHandle]:
-        return [slot.handle for slot in self.slots if slot.handle]
+    async def run(self) -> None:
+        """Until the reservation is lost."""
+        await race(self._follow_assignments(), self._until_evicted())
 
-    async def ready(self) -> list[StageHandle]:
-        while len(self.up()) < len(self.slots):
-            await self._all_up.wait()
-        return self.up()
+    async def _follow_assignments(self) -> NoReturn:
+        await self._assigned.wait()
+        while True:
+            assert self.part is not None
+            self._assigned.clear()
+            await race(self._keep(self.part), self._assigned.wait())
 
-    @property
-    def waiting_for(self) -> str | None:
-        return "; ".join(slot.waiting_for for slot in self.slots if slot.waiting_for) or None
+    async def _until_evicted(self) -> None:
+        cause = await self.reservation.lost()
+        if self.handle:
+            await best_effort(self._timeouts.frozen, self.handle.flush())  # a draining node still can
+        self.lose(self.handle, StageLostError(cause))
 
-    async def next_epoch(self) -> list[Fault]:
-        """Stop the flow with a new epoch, find the dead by pinging, and return the faults since the last check."""
-        self.epoch += 1
-        await self.refresh()
-        self.stage_lost.clear()
-        faults, self._faults = self._faults, []
-        return faults
+    def lose(self, handle: StageHandle | None, error: StageLostError) -> None:
+        if self.part and handle and self.handle is handle:
+            self.handle, self.status, self.needs_to = None, StageStatus(), "be replaced"
+            self._lost.set()
+            self.listener.on_lost(self.part.stage, error)
 
-    async def refresh(self) -> None:
-        """Ping every stage now. One that is slow to answer is left to `_watch`."""
-        await best_effort(TICK, *(self._ping(slot, slot.handle) for slot in self.slots if slot.handle))
-
-    def lose(self, slot: Slot, handle: StageHandle, error: StageLostError) -> None:
-        if slot.handle is handle:
-            slot.handle, slot.status, slot.waiting_for = None, StageStatus(), f"stage {slot.index} to be replaced"
-            self._faults.append(Fault(slot.index, error.cause, error.crashed, error.evidence, now(), time.time()))
-            self._all_up.clear()
-            slot.lost.set()
-            self.stage_lost.set()
-
-    async def _ping(self, slot: Slot, handle: StageHandle) -> None:
+    async def ping(self, handle: StageHandle) -> None:
         try:
             status = await handle.ping(self.epoch)
         except StageLostError as error:
-            self.lose(slot, handle, error)
+            self.lose(handle, error)
             raise
-        if slot.handle is handle:
-            if status.record_error and not slot.status.record_error:
-                log.warning(
-                    "Stage %d can't record its output, so a fault would cost more. %s", slot.index, status.record_error
-                )
-            if (dropped := status.records_dropped - slot.status.records_dropped) > 0:
-                self.records_dropped += dropped
-                self.warn_once([DROPPED_RECORDS])
-            slot.status = status
-            self.warn_once(status.notes)
+        if self.handle is handle:
+            if status.record_error and not self.status.record_error:
+                name = self._name().capitalize()
+                log.warning("%s can't record its output, so a fault would cost more. %s", name, status.record_error)
+            if (dropped := status.records_dropped - self.status.records_dropped) > 0:
+                self._monitor.records_dropped += dropped
+                self._monitor.warn_once([DROPPED_RECORDS])
+            self.status = status
+            self._monitor.warn_once(status.notes)
 
-    def warn_once(self, notes: Iterable[str]) -> None:
-        for note in notes:
-            if note not in self._warned:
-                self._warned.add(note)
-                log.warning("%s", note)
+    def _name(self) -> str:
+        return self.listener.name_of(self.part.stage if self.part else 0)
 
-    async def _keep(self, slot: Slot) -> NoReturn:
+    async def _keep(self, part: Part) -> NoReturn:
         crashes = 0
         while True:
-            handle = self.executor.launch(slot.index)
-            slot.lost.clear()
+            handle, self.needs_to = self.reservation.launch(part), "start"
+            self._lost.clear()
             try:
-                await self._start(slot, handle)
-                await race(self._serve(slot, handle), self._watch(slot, handle))
+                await start_of(handle.start(), self._name(), self._timeouts)
+                await race(self._serve(handle), self._watch(handle))
             except StageLostError as error:
-                self.lose(slot, handle, error)
-                if not slot.lost.is_set():
-                    crashes += error.crashed
+                self.lose(handle, error)
+                if not self._lost.is_set():
+                    crashes, name = crashes + error.crashed, self._name().capitalize()
                     if crashes >= MAX_CRASHES:
-                        raise StageError(f"Stage {slot.index} crashed {crashes} times while loading: {error}") from None
-                    log.warning("Stage %d was lost while loading (%s): starting it again.", slot.index, error)
+                        raise StageError(f"{name} crashed {crashes} times while loading: {error}") from None
+                    log.warning("%s was lost while loading (%s): starting it again.", name, error)
             finally:
                 handle.stop()
-            crashes = 0 if slot.lost.is_set() else crashes
+            crashes = 0 if self._lost.is_set() else crashes
             await asyncio.sleep(backoff(crashes))
 
-    async def _start(self, slot: Slot, handle: StageHandle) -> None:
-        started = spawn(handle.start())
+    async def _serve(self, handle: StageHandle) -> None:
+        self.needs_to = "load"
         try:
-            without_room = starting = 0.0
-            while not await within(TICK, started):
-                (lacking,) = await best_effort(self.timeouts.frozen, handle.lacks())
-                slot.waiting_for = f"{lacking} for stage {slot.index}" if lacking else f"stage {slot.index} to start"
-                without_room, starting = (without_room + TICK, 0) if lacking else (0, starting + TICK)
-                if without_room == 2 * TICK:
-                    log.warning("Waiting up to %.0f s for %s.", self.timeouts.capacity, slot.waiting_for)
-                if without_room >= self.timeouts.capacity:
-                    raise ResumableError(
-                        f"Stopped after waiting {without_room:.0f} s for {slot.waiting_for}. "
-                        "The run can be resumed once the cluster has room."
-                    )
-                if starting >= self.timeouts.load:
-                    raise StageError(f"The process of stage {slot.index} did not start in {starting:.0f} s.")
-            started.result()
-        finally:
-            started.cancel()
-
-    async def _serve(self, slot: Slot, handle: StageHandle) -> None:
-        slot.waiting_for = f"stage {slot.index} to load"
-        try:
-            await asyncio.wait_for(handle.load(), self.timeouts.load)
+            await asyncio.wait_for(handle.load(), self._timeouts.load)
         except TimeoutError:
-            raise StageError(f"Stage {slot.index} did not load in {self.timeouts.load:.0f} s.") from None
-        slot.handle, slot.waiting_for = handle, None
-        if len(self.up()) == len(self.slots):
-            self._all_up.set()
-        await slot.lost.wait()
+            raise StageError(f"{self._name().capitalize()} did not load in {self._timeouts.load:.0f} s.") from None
+        if not self._assigned.is_set():  # or these are no longer its layers
+            self.handle = handle
+            self.listener.on_up()
+        await self._lost.wait()
 
-    async def _watch(self, slot: Slot, handle: StageHandle) -> NoReturn:
+    async def _watch(self, handle: StageHandle) -> NoReturn:
         stalled = 0.0
         while True:
-            before, silent, ping = slot.status.progress, 0.0, spawn(self._ping(slot, handle))
-            try:
-                while not await within(TICK, ping):
-                    silent += TICK
-                    if silent >= self.timeouts.frozen:
-                        raise StageLostError(f"frozen: no answer for {silent:.0f} s")
-                ping.result()
-            finally:
-                ping.cancel()
-
+            before = self.status.progress
+            await answer_of(spawn(self.ping(handle)), self._timeouts)
             # A stage that waits for another one's answer is not stuck while any stage is working.
-            blocked = slot.status.activity == "waiting" and any(s.status.activity == "working" for s in self.slots)
-            is_stalled = slot.status.activity != "idle" and slot.status.progress == before and not blocked
+            blocked = self.status.activity == "waiting" and self.listener.is_working()
+            is_stalled = self.status.activity != "idle" and self.status.progress == before and not blocked
             stalled = stalled + TICK if is_stalled else 0
-            if stalled >= self.timeouts.stuck:
+            if stalled >= self._timeouts.stuck:
                 raise StageLostError(f"stuck: no progress for {stalled:.0f} s", evidence=True)
-            if await best_effort(self.timeouts.frozen, handle.is_draining()) == [True]:
-                await best_effort(self.timeouts.frozen, handle.flush())
-                raise StageLostError("its node is being drained")
             await asyncio.sleep(TICK)

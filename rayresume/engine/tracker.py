@@ -11,8 +11,6 @@ from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
 
-BEAM_CHECKPOINT_GROWTH = 1.25
-
 
 @dataclass(slots=True)
 class TrackedRequest:
@@ -90,9 +88,8 @@ def _admit_record(admission: Admission) -> Json:
 def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:
     if isinstance(state, BeamRequest):
         # No beam's tokens are the answer until the search ends, so this is only a checkpoint.
-        # It holds the whole search. Spacing checkpoints out keeps their total size in proportion to the length.
-        length, last = len(state.sequences[0].new_tokens), (committed.beams or {}).get("length", 0)
-        if length <= (last if final else last * BEAM_CHECKPOINT_GROWTH):
+        length, last = state.length, (committed.beams or {}).get("length", 0)
+        if not (length > last if final else state.checkpoint_is_due(last)):
             return []
         return [{"type": "beams", "request": number, "length": length, "state": state.search.to_json()}]
     records = []

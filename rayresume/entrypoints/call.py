@@ -87,7 +87,6 @@ class Call:
         self._driver, self._spec = driver, spec
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._on_event = on_event or self._events.put
-        self._window = 4 * driver.settings.max_live_requests
         self._progress = Progress(driver.settings.progress and not spec.streams)
         self._active_run: ActiveRun | None = None
         self._signals = signals.received
@@ -117,7 +116,7 @@ class Call:
                 store.delete(store.list(ACTIVATIONS))
             self.ended.set_result(None)
             return self
-        if driver.engine is None:
+        if driver.fleet is None:
             driver.background.wait(finder.check_writable(store))
         driver.start()
         self._shared = driver.processor.options(spec.options)
@@ -153,17 +152,17 @@ class Call:
 
     def _begin(self, journal: Log, owner: Json) -> None:
         driver, spec = self._driver, self._spec
-        assert driver.engine is not None
-        caller = RunClient(
+        assert driver.fleet is not None
+        self._client = RunClient(
             on_result=lambda number, result: self._on_event(Finished(number, result)),
             on_chunk=self._on_event if spec.streams else None,
             on_set_aside=lambda number, reason: self._on_event(SetAside(number, reason)),
             on_status=self._progress.show,
             code=spec.code or (lambda _: {}),
-            window=self._window,
+            window=driver.window,
             owner=owner,
         )
-        self._active_run = active_run = ActiveRun(driver.engine, driver.processor, self.run, journal, caller)
+        self._active_run = active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
         if driver.error:
             active_run.stop(driver.error)
 
@@ -222,14 +221,17 @@ class Call:
             return
         remaining, unanswered, more = iter(admissions), len(self.before.live), True
         while True:
-            while more and (room := min(ADMIT_AT_ONCE, self._window - unanswered)) >= min(
-                ADMIT_AT_ONCE, self._window // 2
-            ):
+            window = self._client.window = self._driver.window
+            while more and (room := min(ADMIT_AT_ONCE, window - unanswered)) >= min(ADMIT_AT_ONCE, window // 2):
                 self.admit(some := list(islice(remaining, room)))
                 unanswered, more = unanswered + len(some), len(some) == room
                 if not more:
                     self._post(ActiveRun.end_input)
-            if (event := self._events.get()) is None:
+            try:
+                event = self._events.get(timeout=1)
+            except queue.Empty:  # there may be more replicas by now
+                continue
+            if event is None:
                 return self.ended.result()
             unanswered -= not isinstance(event, Chunk)
             yield event

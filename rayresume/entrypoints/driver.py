@@ -1,4 +1,4 @@
-"""The process that owns a pipeline: it brings up the stages and the engine, and takes them down again."""
+"""The process that owns a pipeline: it brings up the fleet, and takes it down again."""
 
 import asyncio
 import atexit
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,14 @@ from rayresume.aio import race, spawn, within
 from rayresume.core.admission import InputProcessor
 from rayresume.core.request import Json
 from rayresume.core.runner import WorkerConfig
-from rayresume.core.scheduler import Scheduler
 from rayresume.core.sizing import Sizing
 from rayresume.core.stats import Stats
+from rayresume.core.topology import Part
 from rayresume.engine.background import CLOSED, Background
-from rayresume.engine.engine import Engine
+from rayresume.engine.engine import EngineConfig
+from rayresume.engine.fleet import Fleet, FleetConfig
 from rayresume.engine.run import ActiveRun
-from rayresume.engine.supervisor import Supervisor
+from rayresume.engine.server import EngineServer
 from rayresume.entrypoints import signals
 from rayresume.entrypoints.revisions import recorded_commit, recorded_run
 from rayresume.entrypoints.settings import Settings
@@ -65,7 +66,7 @@ class Driver:
         self.active_runs: dict[ActiveRun, asyncio.Future[None]] = {}
         self.urls: set[str] = set()  # of the open runs
         self.error: RayResumeError | None = None  # why there will be no more work
-        self.engine: Engine | None = None
+        self.fleet: Fleet | None = None
         self._executor: Future[RayExecutor] | None = None
         self._work: asyncio.Future[Any] | None = None
         self._undo = contextlib.ExitStack()
@@ -116,11 +117,11 @@ class Driver:
             "max_model_len": self.settings.max_model_len,
         }
 
-    def start(self) -> Engine:
-        """Start the engine, without waiting for its stages."""
-        if self.error and self.engine:
+    def start(self) -> Fleet:
+        """Start the fleet, without waiting for its stages."""
+        if self.error and self.fleet:
             raise type(self.error)(f"This pipeline has stopped, so make a new one. {self.error}") from self.error
-        if self.engine is None:
+        if self.fleet is None:
             from rayresume.executor.ray.cluster import connection, given_address
 
             connected = connection.acquire()
@@ -131,19 +132,19 @@ class Driver:
             atexit.register(self.close)
             self._undo.callback(atexit.unregister, self.close)
             self._undo.enter_context(signals.handled())
-            layers = self._split()
-            self.engine = self.background.wait(self._start_engine(self._executor.result(), layers))
-        return self.engine
+            config = self.fleet_config(self._splits())
+            self.fleet = self.background.wait(self._start_fleet(self._executor.result(), config))
+        return self.fleet
 
-    def _split(self) -> list[range]:
+    def _splits(self) -> list[list[range]]:
         settings, processor = self.settings, self.processor
         sizing = Sizing(processor.shape, processor.max_model_len, settings.dtype, 0, settings.tensor_parallel)
-        sizing.split(settings.stages, None)  # a bad split is refused without waiting for Ray
+        sizing.splits(settings.stages, settings.min_stages, None)  # a bad split is refused without waiting for Ray
         from rayresume.executor.ray.fitting import fit
 
         assert self._executor is not None
         sizing = replace(sizing, share=self._executor.result().gpus, max_sequences=settings.max_live_requests)
-        return fit(sizing, settings.stages, settings.capacity_timeout)
+        return fit(sizing, settings.stages, settings.capacity_timeout, settings.min_stages)
 
     async def _connect(self, connected: Future[None]) -> "RayExecutor":
         from rayresume.executor.ray.cluster import given_address, gpus_per_worker
@@ -157,9 +158,10 @@ class Driver:
         from rayresume.executor.ray.executor import RayExecutor
 
         settings = self.settings
-        count = 1 if settings.stages == "auto" else settings.stages
-        count = count if isinstance(count, int) else len(count)
-        gpus = gpus_per_worker(settings.gpus_per_stage, count, settings.tensor_parallel)
+        count, is_patient = settings.num_stages, "capacity_timeout" in settings.model_fields_set
+        gpus = gpus_per_worker(
+            settings.gpus_per_stage, settings.min_stages or count, settings.tensor_parallel, is_patient
+        )
         executor = RayExecutor(self.source, gpus, settings.tensor_parallel, settings.spares)
         if count * settings.tensor_parallel <= EARLY_STAGES:
             executor.launch_early(count)
@@ -180,26 +182,37 @@ class Driver:
             world_size=settings.tensor_parallel,
         )
 
-    async def _start_engine(self, executor: "RayExecutor", layers: list[range]) -> Engine:
+    def fleet_config(self, splits: list[list[range]]) -> FleetConfig:
+        settings = self.settings
+        engine = EngineConfig(settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
+        return FleetConfig(splits, engine, settings.replicas, settings.timeouts)
+
+    async def _start_fleet(self, executor: "RayExecutor", config: FleetConfig) -> Fleet:
         from rayresume.executor.ray.actor import StageSpec
         from rayresume.executor.ray.metrics import RayMetrics
 
         settings, processor = self.settings, self.processor
+        if not executor.gpus and config.replicas == "auto":
+            log.warning('replicas="auto" counts GPUs, and the stages run on CPUs, so there is one replica.')
+            config = replace(config, replicas=1)
+        workers_per_stage = executor.ranks * (1 if config.replicas == "auto" else config.replicas)
 
-        def spec(stage: int) -> StageSpec:
-            worker_config = self.worker_config(layers[stage], executor.gpus or 1 / (len(layers) * executor.ranks))
-            output = processor.shape.boundary(layers[stage].stop) if layers[stage + 1 :] else None
-            return StageSpec(stage, self.source, worker_config, output, None, settings.storage_options)
+        def spec(part: Part) -> StageSpec:
+            worker_config = self.worker_config(part.layers, executor.gpus or 1 / (part.num_stages * workers_per_stage))
+            output = processor.shape.boundary(part.layers.stop) if part.stage + 1 < part.num_stages else None
+            return StageSpec(part.stage, self.source, worker_config, output, None, settings.storage_options)
 
         executor.spec = spec
-        scheduler = Scheduler(layers, settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
-        engine = Engine(Supervisor(executor, len(layers), settings.timeouts), scheduler, RayMetrics())
-        self._work = spawn(self._run(engine, executor))
-        return engine
+        if config.replicas != 1:
+            decode = self.tokenizer.portable_decode(self.source) if self.tokenizer else processor.decode
+            executor.serve_with(partial(EngineServer, config.engine, replace(processor, encode=None, decode=decode)))
+        fleet = Fleet(executor, config, RayMetrics())
+        self._work = spawn(self._run(fleet, executor))
+        return fleet
 
-    async def _run(self, engine: Engine, executor: "RayExecutor") -> None:
+    async def _run(self, fleet: Fleet, executor: "RayExecutor") -> None:
         try:
-            await race(engine.run(), *([executor.spares.run()] if self.settings.spares else []))
+            await race(fleet.run(), executor.run())
         except Exception as error:
             self._stop_runs(_as_resumable(error))
             executor.close()
@@ -210,19 +223,24 @@ class Driver:
             active_run.stop(self.error)
 
     async def unless_failed(self, event: asyncio.Event) -> None:
-        """Wait for something that the engine brings about."""
+        """Wait for something that the fleet brings about."""
         assert self._work is not None
         await race(event.wait(), asyncio.wait([self._work]))
         if self.error:
             raise self.error
 
-    def stats(self) -> Stats:
-        async def ask(engine: Engine) -> Stats:
-            await engine.supervisor.refresh()
-            return engine.stats()
+    @property
+    def window(self) -> int:
+        """The most requests that a call keeps unanswered: enough for every replica, and for the next commit."""
+        return 2 * (1 + (len(self.fleet.replicas) if self.fleet else 1)) * self.settings.max_live_requests
 
-        assert self.engine is not None
-        return self.engine.stats() if self.error else self.background.wait(ask(self.engine))
+    def stats(self) -> Stats:
+        async def ask(fleet: Fleet) -> Stats:
+            await fleet.refresh()
+            return fleet.stats()
+
+        assert self.fleet is not None
+        return self.fleet.stats() if self.error else self.background.wait(ask(self.fleet))
 
     def close(self) -> None:
         """Commit the open runs, and release the actors, their placement groups and an embedded cluster."""

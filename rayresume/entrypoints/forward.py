@@ -17,7 +17,9 @@ Row = tuple[list[int], int | None, int]  # all tokens; the handle of a row to sh
 
 class ForwardPasses(RequestListener):
     def __init__(self, driver: Driver, owner: object) -> None:
-        self._driver, self._engine, self._owner = driver, driver.start(), owner  # which must not be collected
+        if driver.settings.replicas != 1:  # each pass starts from the caches of the one before
+            raise UsageError("as_transformers() needs replicas=1. To use several replicas, call generate().")
+        self._driver, self._router, self._owner = driver, driver.start().router, owner  # which must not be collected
         self._requests: dict[int, ForwardRequest] = {}
         self._handles = count()
         self._finished: dict[RequestState, asyncio.Event] = {}
@@ -47,7 +49,7 @@ class ForwardPasses(RequestListener):
         try:
             for request in requests.values():
                 self._finished[request] = asyncio.Event()
-                self._engine.add(request, self)
+                self._router.add(request, self, None, 0)
             for request in requests.values():
                 await self._driver.unless_failed(self._finished[request])
                 if error := request.error or self._set_aside.pop(request, None):
@@ -75,4 +77,4 @@ class ForwardPasses(RequestListener):
     def _drop(self, handles: Iterable[int]) -> None:
         for handle in handles:
             if request := self._requests.pop(handle, None):
-                self._engine.abort(request)
+                self._router.abort(request)

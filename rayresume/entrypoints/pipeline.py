@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rayresume.core.options import check_names
 from rayresume.core.request import Chunk, Result
 from rayresume.core.stats import Stats
-from rayresume.engine.engine import Engine
+from rayresume.engine.fleet import Fleet
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.forward import ForwardPasses
 from rayresume.entrypoints.prompts import Prompts
@@ -59,11 +59,11 @@ class Pipeline:
         # Closing blocks, and a collection can happen on any thread, the driver's included.
         weakref.finalize(self, lambda: threading.Thread(target=driver.close).start()).atexit = False
 
-    async def _wait_until_up(self, engine: Engine) -> None:
-        await self._driver.unless_failed(engine.started)
+    async def _wait_until_up(self, fleet: Fleet) -> None:
+        await self._driver.unless_failed(fleet.started)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SPARES_WITHIN):
-                while engine.supervisor.executor.spares_ready < self._driver.settings.spares and not self._driver.error:
+                while fleet.executor.spares_ready < self._driver.settings.spares and not self._driver.error:
                     await asyncio.sleep(0.05)
 
     def generate(
@@ -112,7 +112,7 @@ class Pipeline:
         """That of the arithmetic."""
         import torch
 
-        return getattr(torch, self._driver.start().runners[0].dtype)
+        return getattr(torch, self._driver.start().monitor.runners[0].dtype)
 
     @property
     def max_model_len(self) -> int:

@@ -7,14 +7,12 @@ from numbers import Integral
 from typing import Any
 
 from rayresume.core.chunks import StreamChunker
-from rayresume.core.code import PickledCallable
+from rayresume.core.code import CODE, PickledCallable
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Json, Request, Result
 from rayresume.entrypoints.call import Call, CallSpec, Event, Finished
 from rayresume.entrypoints.driver import Driver
 from rayresume.errors import UsageError
-
-CODE = ("logits_processor", "stopping_criteria")
 
 
 def as_requests(prompts: Any) -> list[Request]:

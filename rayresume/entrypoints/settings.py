@@ -1,14 +1,17 @@
 """A pipeline's settings: what it loads, how it is laid out, and its timeouts."""
 
 import os
+from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rayresume.core.options import Count, Positive, Real, check_names
 from rayresume.core.validation import invalid, validated
-from rayresume.engine.supervisor import Timeouts
+from rayresume.engine.timeouts import Timeouts
 from rayresume.errors import UsageError
+
+MAX_REPLICAS = 1024
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=True)]
 Dtype = Annotated[
@@ -20,6 +23,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     stages: Positive | Annotated[list[Positive], Field(min_length=1)] | Literal["auto"] = "auto"
+    replicas: Annotated[Positive, Field(le=MAX_REPLICAS)] | Literal["auto"] = 1
+    min_stages: Positive | None = None
     spares: Annotated[Count, Field(le=64)] = 0
     gpus_per_stage: Annotated[Real, Field(ge=0)] | None = None
     tensor_parallel: Positive = 1
@@ -40,6 +45,7 @@ class Settings(BaseModel):
     frozen_timeout: Seconds = Timeouts.frozen
     stuck_timeout: Seconds = Timeouts.stuck
     capacity_timeout: Seconds = Timeouts.capacity
+    resplit_timeout: Annotated[float, Field(ge=0, allow_inf_nan=True)] = Timeouts.resplit
     load_timeout: Seconds = Timeouts.load
     store_timeout: Seconds = Timeouts.store
     progress: bool = True
@@ -54,11 +60,22 @@ class Settings(BaseModel):
             raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
         return self
 
+    @model_validator(mode="after")
+    def _check_min_stages(self) -> "Settings":
+        if self.stages != "auto" and (self.min_stages or 0) > self.num_stages:
+            raise invalid("min_stages", self.min_stages, f"there are only {self.num_stages} stages")
+        return self
+
+    @property
+    def num_stages(self) -> int:
+        """With "auto", the fewest that there may be."""
+        if self.stages == "auto":
+            return self.min_stages or 1
+        return self.stages if isinstance(self.stages, int) else len(self.stages)
+
     @property
     def timeouts(self) -> Timeouts:
-        return Timeouts(
-            self.frozen_timeout, self.stuck_timeout, self.capacity_timeout, self.load_timeout, self.store_timeout
-        )
+        return Timeouts(**{each.name: getattr(self, f"{each.name}_timeout") for each in fields(Timeouts)})
 
 
 def parse_settings(given: dict[str, Any]) -> Settings:

@@ -1,4 +1,4 @@
-"""How the engine reaches stages. Ray actors implement this, and so does the simulation."""
+"""How a driver gets room, stages and engines. Ray implements this, and so does the simulation."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from typing import Any, Protocol
 from rayresume.core.messages import Answer, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import RunnerInfo
 from rayresume.core.stats import Worker
+from rayresume.core.topology import Part
 
 AnswerRef = Any  # names a step's answer, so that another stage can fetch it without waiting for the engine
 
 
 class StageLostError(Exception):
-    """A stage is gone.
+    """A stage or an engine is gone.
 
     It `crashed` unless it is known that its work had no part in that. There is `evidence` if it is known that it had.
     """
@@ -22,34 +23,35 @@ class StageLostError(Exception):
         self.cause, self.crashed, self.evidence = cause, crashed or evidence, evidence
 
 
-class StageHandle(Protocol):
-    """One instance of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
+class StageClient(Protocol):
+    """What an engine needs of a loaded stage. It can be sent to another process."""
 
-    workers: list[Worker]  # once loaded
-    info: RunnerInfo  # once loaded
-
-    async def start(self) -> None:
-        """Wait until the processes answer."""
-
-    async def lacks(self) -> str | None:
-        """What the cluster has no room for, if that is what keeps them from starting."""
-
-    async def load(self) -> None: ...
-
-    async def is_draining(self) -> bool: ...
+    workers: list[Worker]
+    info: RunnerInfo
 
     def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
         """Submit a step. Steps run in order, each once the stage has fetched its `inputs`."""
 
     def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]": ...
 
+    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]: ...
+
+
+class StageHandle(Protocol):
+    """One instance of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
+
+    client: StageClient  # once loaded
+
+    async def start(self) -> None:
+        """Wait until the processes answer."""
+
+    async def load(self) -> None: ...
+
     def stop(self) -> None: ...
 
     # As on `Stage`
 
     async def ping(self, epoch: int) -> StageStatus: ...
-
-    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]: ...
 
     async def flush(self) -> None: ...
 
@@ -58,12 +60,45 @@ class StageHandle(Protocol):
     async def forget(self, run: RunRef) -> None: ...
 
 
+class EngineHandle(Protocol):
+    """An engine in a process of its own. Any awaited call may raise `StageLostError`, or hang."""
+
+    async def start(self) -> Worker: ...
+
+    def stop(self) -> None: ...
+
+    # As on `EngineServer`
+
+    async def send(self, commands: list[Any]) -> None: ...
+
+    async def poll(self) -> Any: ...
+
+
+class Reservation(Protocol):
+    """Room for one stage on one node. It outlives the stage's processes."""
+
+    node: str
+
+    def launch(self, part: Part) -> StageHandle: ...
+
+    async def lost(self) -> str:
+        """Wait until its node has died or is being drained, and say which."""
+
+    def release(self) -> None: ...
+
+
 class Executor(Protocol):
     @property
     def spares_ready(self) -> int: ...
 
-    def launch(self, stage: int) -> StageHandle:
-        """Start a new instance of a stage."""
+    @property
+    def room_for_a_stage(self) -> str:
+        """In words, for whoever waits for it."""
+
+    async def reserve(self, count: int) -> Sequence[Reservation]:
+        """Wait for room for `count` stages, on few nodes. Until all of it is there, none is held."""
+
+    def launch_engine(self, replica: int, split: Sequence[range], node: str) -> EngineHandle: ...
 
     def refill_spares(self) -> None:
-        """Called when every stage is up and has caught up, so that a spare's imports slow no recovery."""
+        """Called when a replica is up and has caught up, so that a spare's imports slow no recovery."""

@@ -25,12 +25,14 @@ class ActivationIndex:
     """Built from the store's own objects, so it is right whoever wrote them."""
 
     REPACK_BELOW, REPACK_BYTES = 0.25, 32 << 20
+    GARBAGE_SWEEPS = 12  # for which a recovery can keep garbage. In a large fleet, some replica is always in one.
 
     def __init__(self, store: Store, writer: str) -> None:
         self._store, self._writer, self._numbers = store, writer, count()
         self._objects: dict[str, Spans] = {}
         self._spans: dict[tuple[str, str], SpanIndex] = defaultdict(SpanIndex)  # by boundary and scope
-        self._garbage: set[str] = set()  # off the record, and yet to be deleted
+        self._garbage: dict[str, int] = {}  # off the record and yet to be deleted, with the sweep that found it
+        self._sweeps = 0
         self._unreachable = False
 
     def find(self, boundary: str, scope: str, seq: SequenceState) -> list[Read]:
@@ -63,7 +65,7 @@ class ActivationIndex:
             self._discard(name)
 
     def _discard(self, name: str) -> None:
-        self._garbage.add(name)
+        self._garbage.setdefault(name, self._sweeps)
         for span in self._objects.pop(name, []):
             self._spans[_boundary(name), span[0].scope].remove(span)
 
@@ -110,10 +112,12 @@ class ActivationIndex:
             while remaining:
                 await self._repack(boundary, remaining)
         # A plan made before a repack still names the old objects.
-        if self._garbage and not is_catching_up():
-            names = sorted(self._garbage)
+        self._sweeps += 1
+        found_by = self._sweeps - self.GARBAGE_SWEEPS * is_catching_up()
+        if names := sorted(name for name, sweep in self._garbage.items() if sweep <= found_by):
             await attempt(self._store.delete, names)
-            self._garbage.difference_update(names)
+            for name in names:
+                self._garbage.pop(name, None)
 
     async def _read_by(self, sequences: Iterable[SequenceState]) -> set[Extent]:
         extents: set[Extent] = set()

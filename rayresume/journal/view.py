@@ -33,7 +33,7 @@ class RunView:
             },
             **{name: said.get(name) for name in ("owner", "updated", "error", "exact")},
             **{name: said.get(name, 0) for name in COUNTERS},
-            **{name: said.get(name, []) for name in ("stages", "recoveries")},
+            **{name: said.get(name, []) for name in ("stages", "replicas", "recoveries")},
         }
 
     def results(self) -> list[Result]:

@@ -296,6 +296,8 @@ class Stage:
 
     def sync(self, epoch: int, sequences: list[Open], stages_on_host: int = 1) -> dict[int, int]:
         """Begin an epoch: keep only the listed sequences, and say how many positions of each are cached."""
+        if epoch < self.epoch:  # from an engine that has been replaced
+            return {}
         if self._latest:
             self.finish(self._latest)
         self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host

@@ -145,7 +145,7 @@ def test_a_stream_adds_up_to_the_result_across_split_characters_and_stop_strings
 
 def test_calls_from_several_threads_share_batches(pipe, tmp_path):
     expected, gate = pipe.generate(PROMPTS[:3], max_new_tokens=20), Gate(tmp_path, 0)
-    scheduler, at_once = pipe._driver.engine.scheduler, set()
+    scheduler, at_once = pipe._driver.fleet.replicas[0].engine.scheduler, set()
     update = lambda *args, update=scheduler.update: (at_once.add(len(scheduler.running)), update(*args))  # noqa: E731
     with mock.patch.object(scheduler, "update", update), ThreadPoolExecutor(3) as threads:
         calls = [threads.submit(pipe.generate, p, max_new_tokens=20, logits_processor=[gate]) for p in PROMPTS[:3]]
@@ -218,7 +218,8 @@ def test_an_open_stream_keeps_its_run_from_an_identical_call_and_loses_it_to_a_t
     next(stream := pipe.stream([3], **options))
     with ThreadPoolExecutor(1) as thread:
         taken = thread.submit(pipe.generate, [3], take_over=True, **options)
-        until(lambda: len(pipe._driver.active_runs) == 2 or len(pipe._driver.engine.scheduler.running) != 1)
+        scheduler = pipe._driver.fleet.replicas[0].engine.scheduler
+        until(lambda: len(pipe._driver.active_runs) == 2 or len(scheduler.running) != 1)
         gate.open()
     assert taken.result() == pipe.generate([3], max_new_tokens=30)
     with pytest.raises(RayResumeError, match="taken over"):

@@ -63,18 +63,18 @@ def test_a_standing_cluster_may_get_its_workers_by_hand(world, monkeypatch, capl
 
 def test_auto_goes_by_the_declared_gpus(world):
     world.limits = Limits(HEAD, [NodeType(8, 1, "L4"), NodeType(2, 0)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)) == 4
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)[-1]) == 4
     with pytest.raises(UsageError, match="does not fit"):
         fitting.fit(Sizing(SIXTY_GIB, 4096), 2, 0)
 
 
 def test_auto_waits_to_see_a_gpu_of_unknown_size(world, monkeypatch):
     world.limits = Limits(HEAD, [NodeType(8, 1)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), 3, 0)) == 3
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), 3, 0)[-1]) == 3
     with pytest.raises(ResumableError, match="for a node with a GPU"):
         fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)
     monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: world.add(GPU=1)))
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 60)) == 2
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 60)[-1]) == 2
 
 
 def test_cpus_with_too_little_memory_are_refused_unless_more_may_come(world):
@@ -82,7 +82,7 @@ def test_cpus_with_too_little_memory_are_refused_unless_more_may_come(world):
     with pytest.raises(UsageError, match=r"60\.0 GiB, for 40\.0 GiB"):
         fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)
     world.limits = Limits(HEAD, [NodeType(8, 0)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)) == 2
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)[-1]) == 2
 
 
 def test_kuberay_s_groups_come_from_the_api_server(tmp_path, monkeypatch):

@@ -37,8 +37,9 @@ def tell(world, story):
 
 
 async def until(condition):
-    while not condition():
+    while not (found := condition()):
         await asyncio.sleep(0.01)
+    return found
 
 
 def test_a_stage_that_crashes_on_everything_backs_off_stops_and_blames_nobody(world, monkeypatch):
@@ -125,12 +126,12 @@ def test_a_replacement_of_another_kind_ends_exactness_with_a_warning(world, monk
 
     async def story():
         driver = FakeDriver(world, stages=2)
-        await until(lambda: driver.scheduler.num_advances > 5)
-        assert driver.engine.stats().exact
+        await until(lambda: driver.num_advances > 5)
+        assert driver.fleet.stats().exact
         monkeypatch.setattr(executor.FakeExecutor, "launch", another_kind)
         driver.executor.handles[1].stop()
-        assert await driver.outcome is None and len(driver.engine.recoveries) == 1
-        return driver.engine.stats().exact
+        assert await driver.outcome is None and len(driver.fleet.monitor.recoveries) == 1
+        return driver.fleet.stats().exact
 
     assert tell(world, story) == (not change)
     assert ("Stage 1 moved from CPU to A100" in caplog.text) == ("device" in change)
@@ -163,12 +164,13 @@ def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(w
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=64)
+        scheduler = await until(lambda: driver.scheduler)
         assert await driver.outcome is None and len(driver.answered) == 3
+        assert scheduler.max_batch_tokens <= 10
         return driver
 
     driver = tell(world, story)
-    assert driver.scheduler.max_batch_tokens <= 10
-    assert ["an illegal memory access" in recovery.cause for recovery in driver.engine.recoveries] == [True]
+    assert ["an illegal memory access" in recovery.cause for recovery in driver.fleet.monitor.recoveries] == [True]
 
 
 @pytest.mark.parametrize("condition", ["down", "frozen", "full"])
@@ -213,15 +215,16 @@ def test_a_draining_stage_flushes_its_record_before_it_moves(world):
 
     async def story():
         driver = FakeDriver(world, stages=2)
-        await until(lambda: driver.scheduler.num_advances > 20)
+        await until(lambda: driver.num_advances > 20)
         old = driver.executor.handles[0]
         old._tasks[1].cancel()  # no flushes but the drain's
-        await until(lambda: driver.scheduler.num_advances > 60)
-        old.draining, written = True, len(world.store.list("activations"))
+        await until(lambda: driver.num_advances > 60)
+        written = len(world.store.list("activations"))
+        next(node for node in driver.executor.reservations if node.handle is old).drain()
         await until(lambda: old.death)
         assert len(world.store.list("activations")) == written + 1
         assert await driver.outcome is None
-        return [recovery.cause for recovery in driver.engine.recoveries]
+        return [recovery.cause for recovery in driver.fleet.monitor.recoveries]
 
     assert tell(world, story) == ["its node is being drained"]
 
@@ -245,9 +248,10 @@ def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
 
     async def story():
         driver = FakeDriver(world, stages=1, max_batch_tokens=64)
-        await until(lambda: driver.scheduler.max_batch_tokens == 7)
+        scheduler = await until(lambda: driver.scheduler)
+        await until(lambda: scheduler.max_batch_tokens == 7)
         await driver.outcome
-        return driver.scheduler.max_batch_tokens
+        return scheduler.max_batch_tokens
 
     assert tell(world, story) == 14
 
@@ -268,18 +272,18 @@ def test_a_shared_prefix_is_computed_recorded_and_replayed_once(world, lost):
     world.check_result, positions = lambda *_: None, 320 + 6 * (4 + 39)
 
     async def story():
-        driver = FakeDriver(world, stages=2, max_batch_tokens=64)
-        driver.window = driver.scheduler.max_sequences = 6
-        await until(lambda: driver.scheduler.num_advances > 100)
+        driver = FakeDriver(world, stages=2, max_batch_tokens=64, max_sequences=6)
+        driver.window = 6
+        await until(lambda: driver.num_advances > 100)
         assert sum(extent.length for extent in recorded(world)) in range(320, positions)
         driver.executor.handles[lost].stop()
-        assert await driver.outcome is None and len(driver.engine.recoveries) == 1
+        assert await driver.outcome is None and len(driver.fleet.monitor.recoveries) == 1
         return driver
 
     driver = tell(world, story)
     assert computed(driver)[lost] == positions and computed(driver)[1 - lost] <= positions + 6 * 3
     assert driver.executor.handles[1].stage.ping().tokens_replayed in (range(320, positions) if lost else range(19))
-    assert driver.engine.stats().tokens_cached == RunView(world.store).status()["tokens_cached"] == 5 * 320
+    assert driver.fleet.stats().tokens_cached == RunView(world.store).status()["tokens_cached"] == 5 * 320
 
 
 def test_a_hole_in_a_record_costs_only_the_hole(world):
@@ -292,7 +296,7 @@ def test_a_hole_in_a_record_costs_only_the_hole(world):
         for handle in driver.executor.handles.values():
             if recorder := handle.stage.recorder:
                 recorder.OBJECT_BYTES = 1
-        await until(lambda: driver.scheduler.num_advances > 55)
+        await until(lambda: driver.num_advances > 55)
         for boundary in ("decoder-002", "decoder-003"):
             world.store.delete(extent.name for extent in recorded(world, boundary) if extent.start == 32)
         driver.executor.handles[3].stop()
@@ -310,8 +314,8 @@ def test_dropped_records_are_counted_across_a_replacement_and_warned_of_once(wor
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=16)
-        await until(lambda: driver.engine and driver.engine.supervisor.records_dropped)
-        before = driver.engine.stats().records_dropped
+        await until(lambda: driver.fleet and driver.fleet.monitor.records_dropped)
+        before = driver.fleet.stats().records_dropped
         driver.executor.handles[0].stop()
         assert await driver.outcome is None
         return before + driver.executor.handles[0].stage.recorder.num_dropped

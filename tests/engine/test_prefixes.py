@@ -78,7 +78,7 @@ def test_windowed_layers_free_their_blocks_so_a_longer_sequence_fits(tmp_path, m
     """The sequence takes 15 blocks, and the cache is the size of 12."""
     model = tiny_model(tmp_path, model_type, eos_token_id=None, max_position_embeddings=240)
     with pipeline(model) as roomy:
-        block_bytes = max(info.block_bytes + info.window_block_bytes for info in roomy._driver.engine.runners)
+        block_bytes = max(info.block_bytes + info.window_block_bytes for info in roomy._driver.fleet.monitor.runners)
     with pipeline(model, kv_cache_bytes=12 * block_bytes) as pipe:
         losing(pipe, 1, at=225)
         results = pipe.generate([PREFIX * 3], max_new_tokens=30)

@@ -80,7 +80,7 @@ class Local(Client):
     def _driver(self, *args):
         driver = InstantDriver(*args)
         until(driver.start().started.is_set)
-        last = driver.engine.supervisor.slots[-1].handle
+        last = driver.fleet.replicas[0].stages[-1].handle
         last.answer = lambda ref: asyncio.ensure_future(self._metered(InstantHandle.answer(last, ref)))
         return driver
 

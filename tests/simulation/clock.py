@@ -11,12 +11,14 @@ class Process:
     """While it is halted, none of its tasks or timers run. A process that never thaws has been killed."""
 
     def __init__(self):
-        self.halted, self._due = False, []
+        self.halted, self._due, self._tasks = False, [], set()
 
     def start(self, coroutine):
         context = contextvars.Context()
         context.run(PROCESS.set, self)
-        return asyncio.get_running_loop().create_task(coroutine, context=context)
+        self._tasks.add(task := asyncio.get_running_loop().create_task(coroutine, context=context))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def thaw(self):
         self.halted, due, self._due = False, self._due, []

@@ -1,14 +1,14 @@
-"""One life of a driver: the production engine and run, and a caller that checks all that it is told."""
+"""One life of a driver: the production fleet and run, and a caller that checks all that it is told."""
 
 import asyncio
 import random
 
 from rayresume.aio import spawn
 from rayresume.core.partition import partition
-from rayresume.core.scheduler import Scheduler
-from rayresume.engine.engine import Engine
+from rayresume.engine.engine import EngineConfig
+from rayresume.engine.fleet import Fleet, FleetConfig
 from rayresume.engine.run import ActiveRun, RunClient
-from rayresume.engine.supervisor import Supervisor, Timeouts
+from rayresume.engine.timeouts import Timeouts
 from rayresume.errors import OwnershipError, ResumableError, StageError
 from rayresume.journal.format import DamagedError
 from rayresume.journal.ownership import RunFinder
@@ -16,51 +16,53 @@ from rayresume.storage.retry import Retrier
 from tests.simulation.clock import Process
 from tests.simulation.executor import FakeExecutor
 
-TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, store=15)
+TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, resplit=3, store=15)
 
 
 class FakeDriver:
-    def __init__(self, world, take_over=False, stages=None, max_batch_tokens=None):
+    def __init__(self, world, take_over=False, stages=None, replicas=1, min_stages=None, **engine):
         self.world, self.take_over, rng = world, take_over, world.rng
-        layers = partition(world.shape, stages or rng.randint(1, 4))
-        self.executor = FakeExecutor(world, layers)
-        max_batch_tokens = max_batch_tokens or rng.choice([5, 16, 64])
-        self.scheduler = Scheduler(layers, rng.randint(1, 10), max_batch_tokens, world.prefix_cache())
-        self._count_evictions()
+        stages = stages or rng.randint(1, 4)
+        splits = [partition(world.shape, count) for count in range(min_stages or stages, stages + 1)]
+        engine = {"max_sequences": rng.randint(1, 10), "max_batch_tokens": rng.choice([5, 16, 64])} | engine
+        self.config = FleetConfig(splits, EngineConfig(**engine, prefix_cache=world.prefix_cache()), replicas, TIMEOUTS)
+        self.executor = FakeExecutor(world, self.config.engine)
         self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
-        self.active_run = self.engine = None
+        self.active_run = self.fleet = None
         self.heard, self.answered, self.unanswered = {}, set(), 0
         self.process = Process()
         self.outcome = self.process.start(self._live())
 
-    def _count_evictions(self):
-        pool, take = self.scheduler.caches.blocks.pool, self.scheduler.caches.blocks.pool._take
+    @property
+    def scheduler(self):
+        """A lone replica's, once it has one."""
+        return self.fleet and (engine := self.fleet.replicas[0].engine) and engine.scheduler
 
-        def counted():
-            idle, block = len(pool._idle), take()
-            self.world.fired["eviction"] += len(pool._idle) < idle
-            return block
-
-        pool._take = counted
+    @property
+    def num_advances(self):
+        return sum(replica.status.num_advances for replica in self.fleet.replicas) if self.fleet else 0
 
     def kill(self):
         self.process.halted = True
-        for handle in self.executor.handles.values():
-            self.world.loop.later(3, handle.stop)  # actors notice in their own time
+        for actor in self.executor.actors():
+            self.world.loop.later(3, actor.stop)  # actors notice in their own time
+        self.world.room += len(self.executor.reservations)
 
     async def _live(self):
-        self.engine = Engine(Supervisor(self.executor, len(self.scheduler.layers), TIMEOUTS), self.scheduler)
-        work = spawn(self.engine.run())
+        self.fleet = Fleet(self.executor, self.config)
+        work = spawn(self.fleet.run())
         try:
             await self._call(work)
         except (OwnershipError, ResumableError, DamagedError, StageError) as error:
             return error
         finally:
             work.cancel()
-            self.world.fired["prefix hit"] += bool(self.scheduler.tokens_cached)
-            self.world.fired["records dropped"] += bool(self.engine.supervisor.records_dropped)
-            for recovery in self.engine.recoveries:
+            self.world.room += len(self.executor.reservations)
+            self.world.fired["prefix hit"] += any(each.status.tokens_cached for each in self.fleet.replicas)
+            self.world.fired["records dropped"] += bool(self.fleet.monitor.records_dropped)
+            for recovery in self.fleet.monitor.recoveries:
                 self.world.check_cause(recovery.cause)
+                self.world.fired["moved after a loss"] += bool(recovery.moved)
 
     async def _call(self, work):
         world = self.world
@@ -75,13 +77,14 @@ class FakeDriver:
         self.unanswered = len(journal.state.live)
         on_chunk = self._on_chunk if self.streams else None
         client = RunClient(self._on_result, on_chunk, self._on_set_aside, window=self.window)
-        self.active_run = ActiveRun(self.engine, world.processor, run, journal, client)
+        self.active_run = ActiveRun(self.fleet, world.processor, run, journal, client)
         work.add_done_callback(lambda done: done.cancelled() or self.active_run.stop(done.exception()))
         self._feed()
         await self.active_run.run()
         if journal.state.closed != "done":
             raise ResumableError("interrupted")
-        self.scheduler.caches.check_no_leaks()
+        if self.config.replicas == 1 and self.scheduler:
+            self.scheduler.caches.check_no_leaks()
 
     def _feed(self):
         while self.remaining and self.unanswered < self.window:

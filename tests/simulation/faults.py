@@ -1,6 +1,9 @@
 """All that can go wrong. Each fault returns whether it found something to happen to."""
 
+import math
+
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, SNAPSHOTS
+from tests.simulation.executor import FakeEngine, FakeHandle
 
 FAULTS = []
 
@@ -10,7 +13,15 @@ def fault(weight):
 
 
 def _stage(world):
-    return world.pick([h for d in world.running() for h in d.executor.handles.values() if h.death is None])
+    return world.pick([a for d in world.running() for a in d.executor.actors() if isinstance(a, FakeHandle)])
+
+
+def _engine(world):
+    return world.pick([a for d in world.running() for a in d.executor.actors() if isinstance(a, FakeEngine)])
+
+
+def _node(world):
+    return world.pick([node for d in world.running() for node in d.executor.reservations if not node.is_dead])
 
 
 def _for_a_while(world, target, name, value, longest):
@@ -26,33 +37,52 @@ def kill_stage(world):
     return handle
 
 
+@fault(3)
+def kill_engine(world):
+    if engine := _engine(world):
+        engine.die("its process died", crashed=True)
+    return engine
+
+
 @fault(2)
 def kill_node(world):
-    for handle in (handles := [_stage(world), _stage(world)]):
-        if handle:
-            handle.die("its node died")
-    return any(handles)
+    for node in (nodes := [_node(world), _node(world)]):
+        if node:
+            node.die()
+    return any(nodes)
 
 
-@fault(1)
+@fault(3)
 def lose_capacity(world):
-    return world.has_room and kill_node(world) and _for_a_while(world, world, "has_room", False, 30)
+    """Nodes die, and for a while little more can be had than what is given back."""
+    if world.room < math.inf or not kill_node(world):
+        return False
+    return _for_a_while(world, world, "room", world.rng.choice([0, 0, 1]), 30)
 
 
 @fault(1)
 def drain_node(world):
-    if handle := _stage(world):
-        handle.draining = True
-    return handle
+    if node := _node(world):
+        node.drain()
+    return node
+
+
+def _freeze(world, actor):
+    if actor and not actor.process.halted:
+        actor.process.halted = True
+        world.loop.later(world.rng.uniform(0, 12), lambda: actor.death or actor.process.thaw())
+        return True
+    return False
 
 
 @fault(2)
 def freeze_stage(world):
-    if (handle := _stage(world)) and not handle.process.halted:
-        handle.process.halted = True
-        world.loop.later(world.rng.uniform(0, 12), lambda: handle.death or handle.process.thaw())
-        return True
-    return False
+    return _freeze(world, _stage(world))
+
+
+@fault(3)
+def freeze_engine(world):
+    return _freeze(world, _engine(world))
 
 
 @fault(1)

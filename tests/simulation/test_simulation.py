@@ -35,7 +35,8 @@ def test_the_invariants_hold_and_the_work_finishes():
     kinds = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
     kinds |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
     kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released"}
-    kinds |= {f"store {condition}" for condition in ("down", "frozen", "full")}
+    kinds |= {"moved after a loss", "moved with records", "rebalanced", "regroup", "re-split", "spread out"}
+    kinds |= {"zombie engine"} | {f"store {condition}" for condition in ("down", "frozen", "full")}
     assert not {name for name in kinds if fired[name] < 3}
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 from collections import Counter
 
@@ -15,6 +16,7 @@ from rayresume.journal.salvage import salvage
 from rayresume.journal.view import RunView
 from tests.simulation import model
 from tests.simulation.clock import Loop
+from tests.simulation.coverage import counting
 from tests.simulation.driver import FakeDriver
 from tests.simulation.faults import FAULTS
 from tests.simulation.store import FakeStore
@@ -29,6 +31,7 @@ OPTIONS = [
 EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}, {"cache_salt": "a"}]
 DEADLINE = 3000  # seconds after the faults stop
 WINDOWS = [0, 0, 5, 16, 24]
+REPLICAS = [1, 1, 1, 2, 2, 3, "auto"]
 TOO_SMALL = (3, 8)  # blocks
 CRASHES = ("kill_stage", "stick_stage")
 
@@ -57,7 +60,8 @@ class World:
         self._prefixes = [[], *([rng.randrange(model.EOS) for _ in range(rng.randint(16, 50))] for _ in range(2))]
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
-        self.has_room, self.drivers, self._paused_until, self._stormy = True, [], 0, False
+        self.room, self.drivers, self._paused_until, self._stormy = math.inf, [], 0, False
+        self.actors = []
         self.fired, self.story, self.finishes, self.violations = Counter(), [], {}, []
 
     def _admission(self, number):
@@ -102,7 +106,9 @@ class World:
     def start_driver(self, take_over=False):
         if self.loop.time() < self._paused_until:
             return False
-        self.drivers.append(FakeDriver(self, take_over))
+        rng, stages = self.rng, self.rng.randint(1, 4)
+        replicas, min_stages = rng.choice(REPLICAS), rng.choice([stages, rng.randint(1, stages)])
+        self.drivers.append(FakeDriver(self, take_over, stages, replicas, min_stages))
         return True
 
     def stop_everything(self):
@@ -150,8 +156,8 @@ class World:
             self.check(is_guilty or is_unlucky, f"request {number} was blamed: {reason}")
 
     def check_cause(self, cause):
-        for word, fault in (("stuck", "stick_stage"), ("frozen", "freeze_stage")):
-            self.check(word not in cause or self.fired[fault], f"a healthy stage was replaced as {word}")
+        for word, faults in (("stuck", ["stick_stage"]), ("frozen", ["freeze_stage", "freeze_engine"])):
+            self.check(word not in cause or any(map(self.fired.get, faults)), f"a healthy process was taken as {word}")
 
     def _crashes(self):
         return sum(self.fired[name] for name in (*CRASHES, "damage_activations"))
@@ -225,7 +231,8 @@ class World:
     def run(self):
         self.loop.set_exception_handler(lambda _, context: self.check(False, f"unhandled: {context}"))
         try:
-            self.loop.run_until_complete(self._use())
+            with counting(self.fired):
+                self.loop.run_until_complete(self._use())
             self.ended = self.loop.time()
         finally:
             violations = list(self.violations)

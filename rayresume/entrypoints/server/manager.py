@@ -63,9 +63,9 @@ class RequestManager:
 
     @property
     def ready(self) -> bool:
-        if self.url is None or self._stopped.is_set() or (engine := self.driver.engine) is None:
+        if self.url is None or self._stopped.is_set() or (fleet := self.driver.fleet) is None:
             return False
-        return engine.started.is_set() and not engine.supervisor.waiting_for and not self._call.journal.retry.trouble
+        return fleet.is_up and not self._call.journal.retry.trouble
 
     async def run(self) -> None:
         """Serve until `stop`, or until there is an `error`. Either way the run is left for the next server."""
@@ -126,7 +126,7 @@ class RequestManager:
         record = IdempotencyRecord(key, body, int(time.time()), len(request.prompts))
         if (collector := await self._find(record)) is None:
             self._check_capacity(record.num_prompts)
-            await self._engine_started()
+            await self._fleet_started()
             cleanup.callback((left := threading.Event()).set)
             admissions, sequences = await self.in_thread(
                 request.body_bytes, lambda: self._prepare(request, record, left)
@@ -139,9 +139,9 @@ class RequestManager:
         cleanup.callback(self._on_disconnect, collector)
         return collector
 
-    async def _engine_started(self) -> None:
+    async def _fleet_started(self) -> None:
         """Until then, the size of the KV cache is unknown."""
-        while not (self.driver.engine and self.driver.engine.started.is_set()):
+        while not (self.driver.fleet and self.driver.fleet.started.is_set()):
             self._check_open()
             await asyncio.sleep(0.1)
 
@@ -188,10 +188,10 @@ class RequestManager:
 
     def _check_fits(self, field: str, admission: Admission, limited: bool) -> None:
         """A request with no limit of its own usually ends long before the model's, so only its prompt must fit."""
-        assert admission.options and self.driver.engine
+        assert admission.options and self.driver.fleet
         length = self.driver.processor.prompt_length(admission.prompt, admission.options)
         max_length = length + ((admission.options.max_new_tokens or 0) if limited else 0)
-        if reason := self.driver.engine.scheduler.shortfall(length, admission.options.width, max_length):
+        if reason := self.driver.fleet.shortfall(length, admission.options.width, max_length):
             raise FieldError(f"The request is too large for this server. {reason}", field)
 
     def _options(self, given: Json) -> Options:

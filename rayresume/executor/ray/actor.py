@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -57,7 +57,7 @@ class StageActor:
             os.environ.setdefault(name, value)
         skip_gpu_imports()
         self._stage: Stage | None = None
-        self._started: dict[int, Future[StartedStep | Answer]] = {}  # by the caller's number
+        self._started: dict[tuple[int, int], Future[StartedStep | Answer]] = {}  # by epoch and the caller's number
 
     @property
     def stage(self) -> Stage:
@@ -115,7 +115,7 @@ class StageActor:
         return pack(self.stage.step(step, partial(self._fetch, step, inputs)))
 
     @ray.method(enable_task_events=False)
-    def start(self, number: int, packed: bytes, inputs: Sequence[Any] = ()) -> None:
+    def start(self, number: tuple[int, int], packed: bytes, inputs: Sequence[Any] = ()) -> None:
         """`step` in two calls, so that the next one can start while a GPU is still at work."""
         started = self._started.setdefault(number, Future())
         try:
@@ -125,10 +125,13 @@ class StageActor:
             started.set_exception(error)
 
     @ray.method(enable_task_events=False, concurrency_group="answers")
-    def finish(self, number: int) -> Any:
-        started = self._started.setdefault(number, Future()).result()
+    def finish(self, number: tuple[int, int]) -> Any:
+        started = self._started.setdefault(number, Future())
+        while not wait([started], 0.1).done:
+            if number[0] < self.stage.epoch:  # its engine may have died between the two calls
+                break
         del self._started[number]
-        return pack(self.stage.finish(started))
+        return pack(self.stage.finish(started.result()) if started.done() else Failure(self.stage.index, "stale"))
 
     def _fetch(self, step: Step, inputs: Sequence[Any]) -> list[Answer]:
         while step.epoch >= self.stage.epoch:

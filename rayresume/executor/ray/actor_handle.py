@@ -37,7 +37,7 @@ def result(ref: Any) -> "asyncio.Future[Any]":
     loop = asyncio.get_running_loop()
     future = spawn(loop.create_future())
 
-    def parse_settings(done: "Future[Any]") -> None:
+    def settle(done: "Future[Any]") -> None:
         if future.done():
             return
         if (error := done.exception()) is None:
@@ -50,7 +50,7 @@ def result(ref: Any) -> "asyncio.Future[Any]":
 
     def wake(done: "Future[Any]") -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(parse_settings, done)
+            loop.call_soon_threadsafe(settle, done)
 
     ref.future().add_done_callback(wake)
     return future

@@ -111,14 +111,22 @@ def run_on_node(node: str, function: Callable[..., Any], *args: Any) -> Any:
         connection.release().result()
 
 
-def gpus_per_worker(asked: float | None, stages: int, ranks: int) -> float:
-    """Each worker's share of a GPU. Refuses what the cluster could never place."""
+def gpus_per_worker(asked: float | None, stages: int, ranks: int, is_patient: bool = False) -> float:
+    """Each worker's share of a GPU. Refuses what the cluster could never place.
+
+    A user who `is_patient` has set a time to wait for room, and so may be about to add workers by hand.
+    """
     present, possible = int(ray.cluster_resources().get("GPU", 0)), possible_gpus()
     if asked is None:
         asked = ranks if present or possible else 0
         if not asked and possible is None and not ray.cluster_resources().get("CPU"):
             log.warning("No worker has joined yet, so the stages will run on CPUs. For GPUs, set gpus_per_stage.")
     share = asked / ranks
+    if share and not present and not is_patient and (why := _why_no_gpus(possible)):
+        raise UsageError(
+            f"This cluster has no GPUs and can't get any: {why}. Pass gpus_per_stage=0 for CPUs. To wait for GPU "
+            "workers that you start by hand, set capacity_timeout."
+        )
     if share and possible is not None:
         most = max(present, possible)
         if most * math.floor(1 / share + 1e-9) < stages * ranks:
@@ -129,6 +137,21 @@ def gpus_per_worker(asked: float | None, stages: int, ranks: int) -> float:
     return share
 
 
+def _why_no_gpus(possible: int | None) -> str | None:
+    if ray_private.declared_gpus() is not None or autoscaler_limits():
+        return "its autoscaler has no node type with GPUs" if possible == 0 else None
+    # A head that offers nothing is waiting for its workers, and a cluster that has lost its GPUs for their return.
+    has_workers = ray.cluster_resources().get("CPU") and not any(node["Resources"].get("GPU") for node in ray.nodes())
+    return "none of its nodes has one, and it has no autoscaler" if has_workers and _sees_head() else None
+
+
+def _sees_head() -> bool:
+    """A driver away from the head sees none of its processes, such as an autoscaler."""
+    here = ray.get_runtime_context().get_node_id()
+    on_head = any(n["NodeID"] == here and "node:__internal_head__" in n["Resources"] for n in ray.nodes())
+    return on_head or len({node["NodeManagerAddress"] for node in ray.nodes()}) == 1
+
+
 def possible_gpus() -> int | None:
     """The most GPUs that the cluster may grow to: 0 if it can't grow, None if that can't be known."""
     if (declared := ray_private.declared_gpus()) is not None:
@@ -137,11 +160,7 @@ def possible_gpus() -> int | None:
         return limits.gpus
     if os.environ.get("RAY_ADDRESS", "") not in ("", "local") and not ray.cluster_resources().get("GPU"):
         return None  # a standing cluster with no GPU at all is taken to be waiting for its workers
-    # A driver away from the head sees none of its processes.
-    here = ray.get_runtime_context().get_node_id()
-    on_head = any(n["NodeID"] == here and "node:__internal_head__" in n["Resources"] for n in ray.nodes())
-    one_machine = len({node["NodeManagerAddress"] for node in ray.nodes()}) == 1
-    return 0 if on_head or one_machine else None
+    return 0 if _sees_head() else None
 
 
 def autoscaler_limits() -> autoscaler.Limits | None:

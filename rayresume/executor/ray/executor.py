@@ -1,215 +1,177 @@
-"""Stages as Ray actors.
-
-Each stage has a placement group of its own, which outlives its actors: it keeps the GPU for the replacement, moves
-when its node dies, and can be given up alone when its node is drained.
-"""
+"""Room, stages and engines on a Ray cluster. The driver owns every actor, so a stage outlives its engine."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rayresume.aio import now, spawn
-from rayresume.core.messages import Answer, Open, RunRef, StageStatus, Step
-from rayresume.core.runner import DeviceError, RunnerInfo
-from rayresume.core.stats import Worker
-from rayresume.errors import RayResumeError, ResumableError, StageError
-from rayresume.executor.interface import AnswerRef, StageLostError
+from rayresume.aio import spawn
+from rayresume.core.topology import Part
 from rayresume.executor.ray import placement_groups, ray_private
-from rayresume.executor.ray.actor import ActorLocation, StageSpec
-from rayresume.executor.ray.actor_handle import ActorHandle, result
+from rayresume.executor.ray.actor import StageSpec
+from rayresume.executor.ray.actor_handle import ActorHandle
+from rayresume.executor.ray.engine_actor import MakeServer, RayEngineHandle
 from rayresume.executor.ray.spares import Spares
-from rayresume.executor.ray.wire import pack
+from rayresume.executor.ray.stage_handle import RayStageHandle
 from rayresume.model.loader.source import ModelSource
 from rayresume.storage.retry import attempt
 
-
-@dataclass
-class Reservation:
-    """A stage's placement group, which outlives its actors."""
-
-    group: Any
-    where: list[ActorLocation] = field(default_factory=list)  # of the last actors that Ray placed in it
+NODES_EVERY = 1.0  # seconds between looks at the cluster's nodes, unless a stage has just been lost
 
 
 class RayExecutor:
     def __init__(self, source: ModelSource, gpus: float, ranks: int, spares: int) -> None:
         self.gpus, self.ranks = gpus, ranks  # a worker's share of a GPU; workers to a stage
-        self.spec: Callable[[int], StageSpec]  # set before the first load
-        self.spares = Spares(spares, source, self._name, self._nodes)
+        self.spec: Callable[[Part], StageSpec]  # set before the first load
+        self.spares = Spares(spares, source, self.name, self._nodes)
+        self.reservations: list[RayReservation] = []
+        self.lost_nodes: dict[str, str] = {}  # with the cause
+        self.nodes_changed, self.nodes_in_doubt = asyncio.Condition(), asyncio.Event()
         self._source, self._id, self._lives = source, secrets.token_hex(3), count()
-        self._reservations: dict[int, Reservation] = {}
-        self._handles: dict[int, RayStageHandle] = {}
-        self._early: set[int] = set()
+        self._early: tuple[int, asyncio.Future[list[RayReservation]]] | None = None
         self._warm_ups: list[asyncio.Future[None]] = []
-        self._draining: set[str] = set()
-        self._asked_at = float("-inf")
         placement_groups.release_orphans()
 
     @property
     def spares_ready(self) -> int:
         return len(self.spares.ready)
 
+    @property
+    def room_for_a_stage(self) -> str:
+        gpus = self.gpus * self.ranks
+        return f"a node with {gpus:g} free GPU{'s' * (gpus > 1)}" if gpus else "a node with a free CPU"
+
+    def name(self, what: str) -> str:
+        return f"rayresume-{self._id}-{what}-{next(self._lives)}"
+
+    def _nodes(self) -> list[str]:
+        return [reservation.node for reservation in self.reservations for _ in range(self.ranks)]
+
+    async def run(self) -> NoReturn:
+        await asyncio.gather(self._watch_nodes(), self.spares.run())
+        raise AssertionError("the nodes are watched until this is cancelled")
+
+    async def _watch_nodes(self) -> NoReturn:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.nodes_in_doubt.wait(), NODES_EVERY)
+            self.nodes_in_doubt.clear()
+            lost = dict.fromkeys(await attempt(ray_private.draining_nodes), "its node is being drained")
+            lost |= {node["NodeID"]: "its node died" for node in await attempt(ray.nodes) if not node["Alive"]}
+            async with self.nodes_changed:
+                self.lost_nodes |= lost
+                self.nodes_changed.notify_all()
+
+    # Room
+
     def launch_early(self, stages: int) -> None:
         """Have the first actors do their imports while the driver does its own."""
-        for stage in range(stages):
-            self._warm_ups.append(spawn(self._warm_up(self.launch(stage))))
-            self._early.add(stage)
 
-    async def _warm_up(self, handle: "RayStageHandle") -> None:
+        async def launch() -> list[RayReservation]:
+            reservations = await self._reserve(stages)
+            for stage, reservation in enumerate(reservations):
+                self._warm_ups.append(spawn(self._warm_up(reservation.start_actors(stage))))
+            return reservations
+
+        self._early = stages, spawn(launch())
+
+    async def _warm_up(self, handle: RayStageHandle) -> None:
         """Only once the actors have answered, so that the supervisor is already watching if one freezes in it."""
         await handle.start()
         for each in handle.actors:
             each.actor.warm_up.remote(self._source)
 
-    def launch(self, stage: int) -> "RayStageHandle":
-        if stage in self._early:
-            self._early.remove(stage)
-            return self._handles[stage]
-        self.spares.no_recovery.clear()
-        reservation = self._reservations.get(stage)
-        if reservation is None or (reservation.where and reservation.where[0].node in self._draining):
-            if reservation is not None:
-                ray.util.remove_placement_group(reservation.group)
-            bundle = {"CPU": placement_groups.MIN_CPU, **({"GPU": self.gpus} if self.gpus else {})}
-            reservation = self._reservations[stage] = Reservation(placement_groups.reserve([bundle] * self.ranks))
-        actors = self.spares.take(self.ranks, lambda node: self._suits(reservation, node)) or [
-            ActorHandle(
-                self._name(f"stage{stage}"),
-                num_gpus=self.gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, rank),
-            )
-            for rank in range(self.ranks)
-        ]
-        self._handles[stage] = RayStageHandle(self, stage, reservation, actors)
-        return self._handles[stage]
+    async def reserve(self, count: int) -> "list[RayReservation]":
+        if self._early:
+            (stages, early), self._early = self._early, None
+            if stages == count:
+                return await early
+            for reservation in () if early.cancel() else early.result():
+                reservation.release()
+        return await self._reserve(count)
+
+    async def _reserve(self, count: int) -> "list[RayReservation]":
+        bundle = {"CPU": placement_groups.MIN_CPU, **({"GPU": self.gpus} if self.gpus else {})}
+        new = [RayReservation(self, *each) for each in await placement_groups.reserve(bundle, self.ranks, count)]
+        self.reservations += new
+        return new
+
+    # Engines
+
+    def serve_with(self, make: MakeServer) -> None:
+        """Set before the first engine. It holds a tokenizer, so it is sent to each node once."""
+        self._make_server = ray.put(make)
+
+    def launch_engine(self, replica: int, split: Sequence[range], node: str) -> RayEngineHandle:
+        return RayEngineHandle(self.name(f"engine{replica}"), node, self._make_server, split, replica)
 
     def refill_spares(self) -> None:
         self.spares.no_recovery.set()
 
     def close(self) -> None:
-        for handle in self._handles.values():
-            handle.stop()
-        for reservation in self._reservations.values():
-            ray.util.remove_placement_group(reservation.group)
-
-    async def draining(self) -> set[str]:
-        if now() - self._asked_at > 0.9:
-            self._asked_at = now()
-            self._draining |= await attempt(ray_private.draining_nodes)
-        return self._draining
-
-    def _suits(self, reservation: Reservation, node: str) -> bool:
-        if node in self._draining:
-            return False
-        if not self.gpus:
-            return True
-        table = ray.util.placement_group_table(reservation.group)
-        held = table["state"] == "CREATED" and table["bundles_to_node_id"][0] == node
-        return held and bool(reservation.where) and reservation.where[0].node == node
-
-    def _name(self, what: str) -> str:
-        return f"rayresume-{self._id}-{what}-{next(self._lives)}"
-
-    def _nodes(self) -> list[str]:
-        return [handle.workers[0].node for handle in self._handles.values() for _ in handle.workers]
+        if self._early:
+            self._early[1].cancel()
+        for reservation in list(self.reservations):
+            reservation.release()
 
 
-class RayStageHandle:
-    """One instance of one stage: an actor for each tensor-parallel rank. Only the first one's answers are used."""
+class RayReservation:
+    """A stage's placement group. It keeps the GPU for a replacement."""
 
-    info: RunnerInfo
+    def __init__(self, executor: RayExecutor, group: Any, node: str) -> None:
+        self._executor, self._group, self._home = executor, group, node
+        self.node = node  # on CPUs, a spare may have taken the stage elsewhere
+        self._placed: list[ActorHandle] = []  # the last actors that Ray placed in the group, and gave its GPUs to
+        self._handle: RayStageHandle | None = None
+        self._part: Part | None = None
 
-    def __init__(self, executor: RayExecutor, stage: int, reservation: Reservation, actors: list[ActorHandle]) -> None:
-        self._executor, self._stage, self._reservation, self.actors = executor, stage, reservation, actors
-        self._is_placed = actors[0].where is None  # not spares
-        self._where: list[ActorLocation] = []
-        self._stopped, self._step_numbers = False, count()
-        self.workers: list[Worker] = []
+    def launch(self, part: Part) -> RayStageHandle:
+        is_first, self._part = self._part is None, part
+        if is_first and self._handle:  # it was launched early
+            return self._handle
+        if not is_first:
+            self._executor.nodes_in_doubt.set()
+        return self.start_actors(part.stage)
 
-    async def start(self) -> None:
-        self._where = await asyncio.gather(*(spawn(each.start()) for each in self.actors))
-        if self._is_placed:
-            self._reservation.where = self._where
+    def start_actors(self, stage: int) -> RayStageHandle:
+        executor = self._executor
+        executor.spares.no_recovery.clear()
+        if actors := executor.spares.take(executor.ranks, self._suits):
+            self.node = actors[0].where.node if actors[0].where else self._home
+        else:
+            strategies = (PlacementGroupSchedulingStrategy(self._group, rank) for rank in range(executor.ranks))
+            name, self.node = f"stage{stage}", self._home
+            actors = self._placed = [
+                ActorHandle(executor.name(name), num_gpus=executor.gpus, scheduling_strategy=strategy)
+                for strategy in strategies
+            ]
+        self._handle = RayStageHandle(actors, self._specs)
+        return self._handle
 
-    async def lacks(self) -> str | None:
-        table = await attempt(ray.util.placement_group_table, self._reservation.group)
-        if table["state"] == "CREATED" or not self._is_placed:
-            return None
-        gpus = self._executor.gpus * self._executor.ranks
-        return f"a node with {gpus:g} free GPU{'s' * (gpus > 1)}" if gpus else "a node with a free CPU"
+    def _suits(self, node: str) -> bool:
+        """Whether a spare on this node can take the stage. It has to be told which GPU is ours."""
+        knows_gpus = node == self._home and bool(self._placed) and all(each.where for each in self._placed)
+        return node not in self._executor.lost_nodes and (knows_gpus or not self._executor.gpus)
 
-    async def load(self) -> None:
-        spec, host, port = self._executor.spec(self._stage), self._where[0].ip, self._where[0].port
-        loads = []
-        for rank, each in enumerate(self.actors):
-            worker_config = replace(
-                spec.worker_config, rank=rank, rendezvous=f"{host}:{port}" if self.actors[1:] else None
-            )
-            gpus = self._reservation.where[rank].gpus if self._executor.gpus else None
-            own = spec._replace(worker_config=worker_config, gpus=gpus, output=None if rank else spec.output)
-            loads.append(spawn(self._load(each, own)))
-        info = await asyncio.gather(*loads)
-        self.info = replace(info[0], num_blocks=min(rank.num_blocks for rank in info))
-        ranks = zip(self.actors, self._where, info, strict=True)
-        self.workers = [Worker(at.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
+    def _specs(self) -> list[StageSpec]:
+        assert self._part is not None
+        spec, executor = self._executor.spec(self._part), self._executor
+        if not executor.gpus:
+            return [spec] * executor.ranks
+        return [spec._replace(gpus=each.where.gpus) for each in self._placed if each.where]
 
-    async def _load(self, each: ActorHandle, spec: StageSpec) -> RunnerInfo:
-        try:
-            loaded = await each.call("load", spec)
-        except StageLostError as lost:
-            error = lost.__cause__
-            # Another try is no use against a plain exception, unless it may come from a rank that died.
-            plain = isinstance(error, RayTaskError) and not isinstance(error.cause, DeviceError | MemoryError)
-            if plain and len(self.actors) == 1:
-                raise StageError(f"Stage {self._stage} can't load: {lost.cause}") from None
-            raise
-        if isinstance(loaded, ResumableError) and loaded.exit_code == ResumableError.exit_code:
-            raise StageLostError(str(loaded), crashed=True)
-        if isinstance(loaded, RayResumeError):
-            raise loaded
-        return loaded
+    async def lost(self) -> str:
+        async with self._executor.nodes_changed:
+            return await self._executor.nodes_changed.wait_for(lambda: self._executor.lost_nodes.get(self.node, ""))
 
-    async def is_draining(self) -> bool:
-        return self._where[0].node in await self._executor.draining()
-
-    def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
-        arguments = (pack(step), inputs) if inputs else (pack(step),)
-        if self.info.is_async:
-            self.actors[0].actor.start.remote(number := next(self._step_numbers), *arguments)
-            return self.actors[0].actor.finish.remote(number)
-        first, *_ = [each.actor.step.remote(*arguments) for each in self.actors]
-        return first
-
-    def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]":
-        return result(ref)
-
-    def stop(self) -> None:
-        if not self._stopped:
-            self._stopped = True
-            for each in self.actors:
-                each.kill()
-
-    async def _all(self, method: str, *args: Any) -> list[Any]:
-        return await asyncio.gather(*(spawn(each.call(method, *args)) for each in self.actors))
-
-    async def ping(self, epoch: int) -> StageStatus:
-        return (await self._all("ping", epoch))[0]
-
-    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
-        return (await self._all("sync", epoch, sequences, stages_on_host))[0]
-
-    async def flush(self) -> None:
-        await self._all("flush")
-
-    async def sees(self, run: RunRef) -> bool:
-        return all(await self._all("sees", run))
-
-    async def forget(self, run: RunRef) -> None:
-        await self._all("forget", run)
+    def release(self) -> None:
+        if self in self._executor.reservations:
+            self._executor.reservations.remove(self)
+            if self._handle:
+                self._handle.stop()
+            ray.util.remove_placement_group(self._group)

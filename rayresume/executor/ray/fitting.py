@@ -23,22 +23,26 @@ ANY_GPU = 6 * GIB  # what is roomy in this much is not worth asking the nodes ab
 ANSWER_WITHIN = 30.0
 
 
-def fit(sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], timeout: float) -> list[range]:
-    """Each stage's layers. Call it with the first stage's placement pending, which has an autoscaler start a node."""
-    split = sizing.split(stages, None)
+def fit(
+    sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], timeout: float, min_stages: int | None = None
+) -> list[list[range]]:
+    """As `Sizing.splits`. Call it with the first stage's placement pending, which has an autoscaler start a node."""
+    splits = sizing.splits(stages, min_stages, None)
     if not sizing.share:
         if autoscaler_limits() is None and (memories := _host_memories()):
-            sizing.check_hosts(split, memories)
-        return split
-    if sizing.is_roomy(split, ANY_GPU):
-        return split
+            for split in splits:
+                sizing.check_hosts(split, memories)
+        return splits
+    if sizing.is_roomy(splits[0], ANY_GPU):
+        return splits
     gpus = _gpus()
     if gpus is None and stages == "auto" and not _gpu_nodes():
         _wait_for_gpu(timeout)
         gpus = _gpus()
     if gpus is None and stages == "auto":
-        log.warning("The size of this cluster's GPUs is unknown, so there is one stage. If that is wrong, set stages.")
-    return sizing.split(stages, gpus)
+        count = len(splits[0])
+        log.warning("The size of this cluster's GPUs is unknown, so stages=%d. If that is wrong, set stages.", count)
+    return sizing.splits(stages, min_stages, gpus)
 
 
 def _gpus() -> Gpus | None:

@@ -5,8 +5,10 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rayresume.core.text import Decode
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.chat import render_chat
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
@@ -79,6 +81,10 @@ class Tokenizer:
         """The text without special tokens. Models may have more logits than the tokenizer has tokens."""
         return self._decode(ids, skip_special_tokens=True)
 
+    def portable_decode(self, source: ModelSource) -> Decode:
+        """`decode` for another process. With a Rust backend, that process needs neither transformers nor torch."""
+        return partial(self._backend.decode, skip_special_tokens=True) if self._backend else _ReloadedDecode(source)
+
     def piece(self, id: int) -> str:
         """One token as it reads within a text, special or not. Part of a character reads like `\\xf0\\x9f`."""
         return self.piece_bytes(id).decode(errors="backslashreplace")
@@ -104,6 +110,20 @@ class Tokenizer:
         return self.transformers.decode(
             known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
+
+
+class _ReloadedDecode:
+    """Loads the tokenizer where it is unpickled."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._tokenizer = load_tokenizer(state["_source"])
+
+    def __call__(self, ids: Sequence[int]) -> str:
+        assert self._tokenizer is not None
+        return self._tokenizer.decode(ids)
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer | None:

@@ -1,0 +1,90 @@
+"""What passes between a driver and an engine in another process.
+
+Each time that a request is given to an engine it gets a new assignment number, and all news of it bears that number. So
+the driver takes a request back by forgetting the number, and needs no answer from an engine that may be frozen.
+"""
+
+from typing import Any, NamedTuple
+
+from rayresume.core.messages import Origin, Read
+from rayresume.core.options import Options
+from rayresume.core.request import FinishReason, Json, Score
+
+Records = dict[tuple[int, int], list[Read]]  # by sequence index and layer
+Growth = tuple[int, int, list[int], list[Score], FinishReason | None]  # (assignment, sequence index, new tokens, ...)
+
+
+class Fault(NamedTuple):
+    stage: int | None  # None: the engine
+    cause: str
+    crashed: bool
+    evidence: bool
+    noticed: float  # on the driver's loop's clock
+    time: float
+
+
+class EngineStatus(NamedTuple):
+    num_running: int = 0
+    num_blocked: int = 0  # waiting, for lack of room
+    num_finished: int = 0
+    num_advances: int = 0
+    tokens_cached: int = 0
+    kv_pages: int = 0
+    kv_pages_free: int = 0
+    is_catching_up: bool = False
+    has_suspect: bool = False  # a request was in flight at several crashes
+    token_seconds: float = 0  # that a sequence has lately waited for each token. 0 if unknown.
+
+
+class CaughtUp(NamedTuple):
+    """The positions that a recovery ran again, over all stages."""
+
+    replayed: int
+    recomputed: int
+
+
+class Assign(NamedTuple):
+    """Take a request, with its tokens so far."""
+
+    assignment: int
+    prompt: list[int]
+    options: Options
+    origin: Origin | None
+    streams: bool
+    has_run: bool
+    sequences: list[Growth]
+    beams: Json | None
+    records: Records
+
+
+class Revoke(NamedTuple):
+    assignment: int
+
+
+class Invoke(NamedTuple):
+    """Stop the method that the engine is in, and start another. Its result comes in a report."""
+
+    number: int
+    method: str
+    arguments: tuple[Any, ...]
+
+
+Command = Assign | Revoke | Invoke
+
+
+class Ending(NamedTuple):
+    assignment: int
+    error: str | None
+    prompt_scores: list[Score]
+    set_aside: str | None  # the reason, if it has no answer
+
+
+class Report(NamedTuple):
+    """All that has happened in an engine since its last report. It applies in the order of its fields."""
+
+    started: list[tuple[int, int]]  # (assignment, cached tokens)
+    grown: list[Growth]
+    beams: list[tuple[int, Json]]  # (assignment, checkpoint)
+    ended: list[Ending]
+    results: list[tuple[int, Any]]  # (an `Invoke`'s number, what it returned or raised)
+    status: EngineStatus
