@@ -2,7 +2,7 @@
 # Replace each CHANGE_ME, then from the checkout's root:  ray up cluster/aws.yaml
 cluster_name: rayresume
 auth_mode: token
-max_workers: 8
+max_workers: 8  # here and below: the most that `--replicas auto` can take
 idle_timeout_minutes: 10
 
 provider:

@@ -9,6 +9,7 @@ spec:
   entrypoint: >-
     bash /opt/rayresume/cluster/retry.sh rayresume run
     --model meta-llama/Llama-3.3-70B-Instruct --max-model-len 8192 --max-new-tokens 512 --gpus-per-stage 1
+    --replicas auto
     -i s3://CHANGE_ME/prompts.jsonl -o s3://CHANGE_ME/results.jsonl --run-dir s3://CHANGE_ME/runs/first
   backoffLimit: 5
   shutdownAfterJobFinishes: true

@@ -13,5 +13,5 @@ applications:
       run_dir: s3://CHANGE_ME/runs/server
       require_api_key: true  # without RAYRESUME_API_KEY on the head, the deployment fails
       keep_seconds: 3600
-      settings: {gpus_per_stage: 1, max_model_len: 8192, spares: 1}
+      settings: {replicas: 2, gpus_per_stage: 1, max_model_len: 8192, spares: 1}
       options: {max_new_tokens: 512}

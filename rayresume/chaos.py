@@ -28,26 +28,37 @@ ACTIONS = ("kill", "freeze")
 _POLL = 0.2
 
 
-class Strike(NamedTuple):
+class _Fields(NamedTuple):
     action: str
     stage: int
     pid: int
     host: str
 
 
-def kill(run_dir: str | PathLike[str], stage: int | None = None, **how: Any) -> Strike:
+class Strike(_Fields):
+    replica = 0  # not a field, so that a strike still unpacks into four
+
+
+def kill(run_dir: str | PathLike[str], stage: int | None = None, *, replica: int | None = None, **how: Any) -> Strike:
     """kill -9 one stage, a random one by default, as soon as it is up. `how` is as for `run`."""
-    return _once(run_dir, "kill", stage, how)
+    return _once(run_dir, "kill", stage, replica, how)
 
 
-def freeze(run_dir: str | PathLike[str], stage: int | None = None, seconds: float = 30, **how: Any) -> Strike:
+def freeze(
+    run_dir: str | PathLike[str],
+    stage: int | None = None,
+    seconds: float = 30,
+    *,
+    replica: int | None = None,
+    **how: Any,
+) -> Strike:
     """SIGSTOP one stage, and return once it has been continued after `seconds`, or has gone."""
-    return _once(run_dir, "freeze", stage, how | {"freeze_seconds": seconds})
+    return _once(run_dir, "freeze", stage, replica, how | {"freeze_seconds": seconds})
 
 
-def _once(run_dir: str | PathLike[str], action: str, stage: int | None, how: Json) -> Strike:
-    strikes = list(run(run_dir, every=0, count=1, actions=[action], stages=None if stage is None else [stage], **how))
-    if not strikes:
+def _once(run_dir: str | PathLike[str], action: str, stage: int | None, replica: int | None, how: Json) -> Strike:
+    how = how | {name: [one] for name, one in (("stages", stage), ("replicas", replica)) if one is not None}
+    if not (strikes := list(run(run_dir, every=0, count=1, actions=[action], **how))):
         raise RayResumeError(f"The run ended before there was a stage to {action}.")
     return strikes[0]
 
@@ -59,6 +70,7 @@ def run(
     count: int | None = None,
     actions: Sequence[str] = ("kill",),
     stages: Sequence[int] | None = None,
+    replicas: Sequence[int] | None = None,
     seed: int | None = None,
     freeze_seconds: float = 30,
     patience: float = 600,
@@ -66,7 +78,7 @@ def run(
 ) -> Iterator[Strike]:
     """Strike about `every` seconds apart, until the run is over or there have been `count`, and yield each strike.
 
-    The seed decides each pause, action and stage. It waits `patience` seconds for a run or a stage to come up.
+    The seed decides each pause, action, stage and replica. It waits `patience` seconds for a run or a stage to come up.
     """
     if not actions or not set(actions) <= set(ACTIONS):
         raise UsageError(f"actions must be among {ACTIONS}, not {actions!r}.")
@@ -76,21 +88,24 @@ def run(
     if (status := job.wait(lambda status: status["stages"], "the run to start")) is None:
         return
     stages = stages or range(len(status["stages"]))
-    if not set(stages) <= set(range(len(status["stages"]))):
-        raise UsageError(f"The run has stages 0 to {len(status['stages']) - 1}, not {list(stages)}.")
+    for name, asked, present in (("stages", stages, status["stages"]), ("replicas", replicas, _replicas(status))):
+        if not set(asked or ()) <= set(range(len(present))):
+            raise UsageError(f"The run has {name} 0 to {len(present) - 1}, not {list(asked or ())}.")
 
     for _ in itertools.count() if count is None else range(count):
-        pause, action, stage, rank = (
+        pause, action, stage, luck = (
             every * rng.uniform(0.5, 1.5),
             rng.choice(actions),
             rng.choice(stages),
             rng.random(),
         )
-        hit = job.strike(stage, rank, signal.SIGKILL if action == "kill" else signal.SIGSTOP, pause)
+        hit = job.strike(stage, replicas, luck, signal.SIGKILL if action == "kill" else signal.SIGSTOP, pause)
         if hit is None:
             return
         try:
-            yield Strike(action, stage, hit["pid"], hit["host"])
+            strike = Strike(action, stage, hit["pid"], hit["host"])
+            strike.replica = hit["replica"]
+            yield strike
             thaw = time.monotonic() + (freeze_seconds if action == "freeze" else 0)
             while time.monotonic() < thaw and _send(hit, 0):
                 time.sleep(_POLL)
@@ -116,13 +131,23 @@ class _WatchedRun:
             time.sleep(_POLL)
         raise RayResumeError(f"Waited {self._patience:.0f} s in vain for {what} at {self._store.url}.")
 
-    def strike(self, stage: int, rank: float, number: int, pause: float) -> Json | None:
+    def strike(self, stage: int, replicas: Sequence[int] | None, luck: float, number: int, pause: float) -> Json | None:
         def chosen(status: Json) -> Json | None:
-            workers = status["stages"][stage % len(status["stages"])]["workers"]  # a resume may have fewer
-            return workers[int(rank * len(workers))] if workers else None
+            workers = [
+                worker | {"replica": index}
+                for index, stages in enumerate(_replicas(status))
+                if not replicas or index in replicas
+                for worker in stages[stage % len(stages)]["workers"]  # a resume or a re-split may have fewer
+            ]
+            return workers[int(luck * len(workers))] if workers else None
 
         status = self.wait(lambda status: (w := chosen(status)) and _send(w, number), f"stage {stage}", pause)
         return status and chosen(status)
+
+
+def _replicas(status: Json) -> list[list[Json]]:
+    """Each one's stages. A driver of release 0.1.0 lists no replicas."""
+    return [status["stages"], *(replica["stages"] for replica in status["replicas"][1:])]
 
 
 def _send(worker: Json, number: int) -> bool:

@@ -24,7 +24,7 @@ from rayresume.journal.view import RunView
 
 FIXTURE = Path(__file__).parent / "fixtures/public-surface.txt"
 NAMED_IN_DOCS = ("rayresume.kernels.threads:warm_up", "rayresume.serve.deployment:build")
-RETURNED = (request.Output, stats.Stats, stats.StageStats, stats.Worker, stats.Recovery, RunView)
+RETURNED = (request.Output, stats.Stats, stats.ReplicaStats, stats.StageStats, stats.Worker, stats.Recovery, RunView)
 
 
 def parameters(name, function):

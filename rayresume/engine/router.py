@@ -33,9 +33,7 @@ class Router:
         self._prefixes: OrderedDict[int, set[int]] = OrderedDict()  # the replicas that have been sent each
         self._slow: set[Replica] = set()
         self._down_for: Counter[Replica] = Counter()
-        self._rescued: WeakSet[RequestState] = (
-            WeakSet()
-        )  # from a lagging replica. Once is enough, as it costs a replay.
+        self._rescued: WeakSet[RequestState] = WeakSet()  # from a lagging replica: only once, as it costs a replay
 
     @property
     def num_requests(self) -> int:

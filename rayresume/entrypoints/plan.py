@@ -44,19 +44,26 @@ def plan(model: str, settings: Settings, gpus: Gpus | None, tokens_per_second: f
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
     sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)
     gpus = gpus if share else None
-    split = sizing.split(settings.stages, gpus)
-    needed = math.ceil(len(split) * ranks / math.floor(1 / share + 1e-9)) if share else 0
+    *shorter, split = sizing.splits(settings.stages, settings.min_stages, gpus)
+    workers, per_gpu = len(split) * ranks, math.floor(1 / share + 1e-9) if share else 0
+    replicas = settings.replicas
+    if replicas == "auto":
+        replicas = max(1, gpus.most * per_gpu // workers) if gpus and gpus.most else 1
+    needed = math.ceil(replicas * workers / per_gpu) if share else 0
     if gpus and gpus.most is not None and needed > gpus.most:
-        raise UsageError(f"Too few GPUs: {len(split)} stages need {needed}, and there are {gpus.most}.")
+        what = f"{replicas} replicas of " * (replicas > 1) + f"{len(split)} stages"
+        raise UsageError(f"Too few GPUs: {what} need {needed}, and there are {gpus.most}.")
     return {
         "model": source.name,
         "dtype": sizing.arithmetic,
         "max_model_len": length,
+        "replicas": replicas,
+        "min_stages": len(split) - len(shorter),
         "gpus": needed,
         "gpu_bytes": gpus and round(gpus.smallest),
         "stages": [_stage(sizing, layers, gpus) for layers in split],
         "prefix_cache": _prefix_cache(shape, settings),
-        "journal": _journal(sizing.boundary_bytes, len(split) - 1, tokens_per_second),
+        "journal": _journal(sizing.boundary_bytes, len(split) - 1, replicas, tokens_per_second),
     }
 
 
@@ -81,10 +88,12 @@ def _stage(sizing: Sizing, layers: range, gpus: Gpus | None) -> Json:
     }
 
 
-def _journal(boundary_bytes: int, boundaries: int, tokens_per_second: float) -> Json:
+def _journal(boundary_bytes: int, boundaries: int, replicas: int, tokens_per_second: float) -> Json:
     """Leaves out repacking, which depends on how much the requests' lengths differ."""
     tokens = tokens_per_second * HOUR
-    records = boundaries * max(HOUR / RECORD_EVERY, tokens * boundary_bytes / ActivationRecorder.OBJECT_BYTES)
+    records = boundaries * max(
+        replicas * HOUR / RECORD_EVERY, tokens * boundary_bytes / ActivationRecorder.OBJECT_BYTES
+    )
     commits, sweeps = HOUR / COMMIT_EVERY, HOUR / SWEEP_EVERY
     compactions = max(commits / Log.MAX_ENTRIES, tokens * TOKEN_BYTES / Log.MAX_BYTES)
     requests = {

@@ -1,52 +1,23 @@
-"""Several raylets on loopback, with GPUs that exist only in Ray's books."""
-
-import shutil
-import subprocess
-import sys
-import tempfile
+"""A lone replica on a cluster whose nodes come and go."""
 
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 
 import rayresume
 from rayresume import RayResumeError, chaos
-from rayresume.executor.ray import ray_private
+from tests import raylets
 from tests.gate import until
 from tests.pipelines import disturbed, stage_actors, stock_tokens
 
 PROMPTS = [[(7 * n + at) % 256 for at in range(10 + n)] for n in range(3)]
 
 
-class Nodes:
-    def __init__(self):
-        self.cluster = Cluster(shutdown_at_exit=False)
-
-    def add(self, **resources):
-        with ray_private.loopback_only():
-            return self.cluster.add_node(**resources)
-
-    def remove(self, node_id):
-        (node,) = (node for node in self.cluster.worker_nodes if node.node_id == node_id)
-        self.cluster.remove_node(node, allow_graceful=False)
-
-
 @pytest.fixture(scope="module")
 def nodes():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_TMPDIR", folder := tempfile.mkdtemp(prefix="ray"))  # a short path, for its sockets
-        nodes = Nodes()
-        try:
-            nodes.add(num_cpus=0, _system_config={"worker_niceness": 0})
-            for _ in range(2):
-                nodes.add(num_gpus=1)
-            with ray_private.loopback_only():
-                ray.init(nodes.cluster.address, log_to_driver=False)
-            yield nodes
-        finally:
-            ray.shutdown()
-            nodes.cluster.shutdown()
-            shutil.rmtree(folder, ignore_errors=True)
+    with raylets.cluster() as nodes:
+        for _ in range(2):
+            nodes.add(num_gpus=1)
+        yield nodes
 
 
 @pytest.fixture(scope="module")
@@ -112,11 +83,7 @@ def test_a_stage_whose_node_dies_waits_for_another_and_says_so(pipe, nodes, expe
 
 def test_a_stage_leaves_a_draining_node_before_it_goes(pipe, nodes, expected):
     def fault():
-        reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
-        drain = ["drain-node", "--address", nodes.cluster.address, "--node-id", old, *reason]
-        subprocess.run(
-            [sys.executable, "-m", "ray.scripts.scripts", *drain, "--deadline-remaining-seconds", "600"], check=True
-        )
+        nodes.drain(old)
         until(lambda: pipe.stats().waiting_for)
 
     old, new = node_of(pipe, 0), nodes.add(num_gpus=1).node_id

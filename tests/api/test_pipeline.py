@@ -241,7 +241,7 @@ def test_another_pipeline_leaves_the_cluster_running_and_nothing_in_it(pipe, lla
     assert held() == (3, 3)
     with pytest.raises(RayResumeError, match="Too many stages: 5"):
         rayresume.generate(llama, [1], stages=5)
-    with pytest.raises(RayResumeError, match="Too few GPUs: 2 stages of 1 need 2"):
+    with pytest.raises(RayResumeError, match="has no GPUs and can't get any"):
         rayresume.generate(llama, [1], stages=2, gpus_per_stage=1)
     stream = rayresume.Pipeline(llama).stream([1], max_new_tokens=9)  # never closed, only dropped
     assert joined(stream)[0][0] == pipe.generate([1], max_new_tokens=9)[0].token_ids

@@ -47,6 +47,19 @@ def test_only_the_chosen_stage_is_killed(running, start):
     assert chosen.wait(60) == -signal.SIGKILL and spared.poll() is None
 
 
+def test_only_the_chosen_replica_is_struck(running, start):
+    spared, chosen = start(), start()
+    replicas = [
+        {"stages": [{"workers": [{"pid": each.pid, "host": socket.gethostname()}]}]} for each in (spared, chosen)
+    ]
+    say(run := running(spared), replicas=replicas)
+    strikes = list(chaos.run(run, every=0, count=8, actions=["freeze"], freeze_seconds=0, seed=1))
+    assert {(strike.replica, strike.pid, len(strike)) for strike in strikes} == {(0, spared.pid, 4), (1, chosen.pid, 4)}
+    outcome = rayresume("chaos", run, "--replica", 1, "--every", 0, "--count", 1)
+    assert outcome.out.startswith(f"kill stage 0 of replica 1: process {chosen.pid} ")
+    assert chosen.wait(60) == -signal.SIGKILL and spared.poll() is None
+
+
 def test_the_seed_decides_the_strikes(running, start):
     run = running(start(), start(), start())
     flags = ["--action", "freeze", "--freeze-seconds", 0, "--every", 0, "--count", 12]
@@ -61,7 +74,9 @@ def test_a_process_that_has_inherited_an_actors_number_is_left_alone(running, st
     assert stranger.poll() is None
 
 
-@pytest.mark.parametrize(("flag", "named"), [("--stage=1", "stages 0 to 0"), ("--action=melt", "melt")])
+@pytest.mark.parametrize(
+    ("flag", "named"), [("--stage=1", "stages 0 to 0"), ("--replica=1", "replicas 0 to 0"), ("--action=melt", "melt")]
+)
 def test_bad_flags_strike_nothing(running, start, flag, named):
     actor = start()
     outcome = rayresume("chaos", running(actor), flag, "--every", 0)

@@ -127,6 +127,20 @@ def test_a_report_needs_no_heartbeat(copy):
     assert rayresume("status", copy / "done").code == 0
 
 
+def test_a_fleet_has_one_output_and_shows_its_replicas(llama, tmp_path):
+    run, job = tmp_path / "run", ["run", "-m", llama, "-i", questions(tmp_path / "in.jsonl", 40), "--max-new-tokens", 9]
+    fleet = rayresume(*job, "-o", "-", "--run-dir", run, "--replicas", 3, "--setting", "max_live_requests=4")
+    assert fleet.code == 0 and fleet.out == rayresume(*job, "-o", "-").out
+    done = [replica["requests_done"] for replica in json.loads(rayresume("status", run, "--json").out)["replicas"]]
+    assert len(done) == 3 and sum(done) == 40 and all(done)
+
+    began = json.loads((run / "status.json").read_text())["drivers"][0]["began"]
+    say(run, recoveries=[RECOVERY | {"stage": None, "replica": 2, "moved": 7, "time": began}])
+    text, page = rayresume("status", run).out, rayresume("report", run, "-o", "-").out
+    assert re.search(r"2 +running +2 of 2 ", text) and re.search("the engine of replica 2 .* 7 requests moved", text)
+    assert "<span>replica 2</span>" in page and "moved 7" in page and "<script>" not in page
+
+
 def test_the_timeline_squeezes_the_pause_between_drivers():
     day, first = 86400, {"began": 0, "ended": 60, "layers": [[0, 2], [2, 4]]}
     timeline = lay_out(

@@ -52,9 +52,20 @@ def test_a_70b_model_from_its_config(llama_70b):
     assert "2 stages on 2 GPUs of 80.0 GiB, in bfloat16" in text and "fewer than the longest" in text
 
 
+def test_a_fleet(llama_70b):
+    flags = ["--gpu", "L40S", "--max-model-len", 8192, "--replicas"]
+    assert [plan(llama_70b, *flags, "auto", "--gpus", 30)[name] for name in ("replicas", "gpus")] == [7, 28]
+    text = rayresume("plan", "-m", llama_70b, *flags, 3, "--stages", 6, "--setting", "min_stages=4").out
+    assert "3 replicas of 6 stages on 18 GPUs" in text and "re-splits over as few as 4" in text
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--gpu", "H200", "--gpus", 5, "--stages", 2, "--replicas", 3], "3 replicas of 2 stages need 6"),
+        (["--replicas", "0"], "replicas"),
+        (["--replicas", "many"], "replicas"),
+        (["--stages", 2, "--setting", "min_stages=3"], "only 2 stages"),
         (["--gpu", "L40S", "--stages", 2], "at least 4 stages"),
         (["--gpu", "L4", "--gpus", 4], "there can be 4"),
         (["--gpu", "3"], "No split fits"),

@@ -173,3 +173,27 @@ def test_a_spot_notice_becomes_a_drain(tmp_path, cloud, seconds):
     check_command(["ray", *words])
     assert server.looks == server.quiet_looks + 1 and f"--deadline-remaining-seconds={seconds}" in words
     assert f"spot_notice.py {cloud} --address=" in load(f"{cloud}.yaml")["worker_start_ray_commands"][-1]
+
+
+@pytest.mark.parametrize("name", ["skypilot.yaml", "slurm.sh"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_scheduler_s_task_starts_ray_everywhere_and_the_job_on_the_first_machine(tmp_path, name, rank):
+    note = 'printf "%s\\n" "$(basename "$0") $*" >>~/calls'
+    for program, script in {
+        "ray": f'{note}; case "$*" in *--head*) exec sleep 60;; *) exit 1;; esac',
+        "python": "until [ -s ~/calls ]; do sleep 0.05; done",
+        "rayresume": f'{note}; [ "$RAY_ADDRESS $RAY_AUTH_MODE" = "first:6379 token" ]',
+        "srun": 'while [ "$1" != bash ]; do shift; done; exec "$@"',
+        "hostname": "echo first",
+    }.items():
+        env = fake_program(tmp_path, program, script)
+    (tmp_path / "rayresume-env.sh").touch()
+    if name == "slurm.sh":
+        script, env = (ROOT / "cluster" / name).read_text(), env | {"SLURM_PROCID": str(rank), "SLURM_NTASKS": "2"}
+    else:
+        script, env = load(name)["run"], env | dict.fromkeys(load(name)["secrets"], "secret")
+        env |= {"SKYPILOT_NODE_IPS": "first\nsecond", "SKYPILOT_NODE_RANK": str(rank), "SKYPILOT_NUM_NODES": "2"}
+    subprocess.run(["bash", "-c", script], cwd=ROOT, env=env, check=True, timeout=60)
+    calls = (tmp_path / "calls").read_text()
+    assert check_commands(calls) == 2 - rank
+    assert "--address=first:6379" in calls if rank else "--head" in calls and "--replicas auto" in calls

@@ -61,6 +61,32 @@ def test_a_standing_cluster_may_get_its_workers_by_hand(world, monkeypatch, capl
     assert cluster.gpus_per_worker(None, 2, 1) == 0 and "set gpus_per_stage" in caplog.text
 
 
+def test_a_cluster_that_can_get_no_gpus_is_refused_with_the_cause(world, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "head:6379")
+    world.add(CPU=8)
+    with pytest.raises(UsageError, match="none of its nodes has one, and it has no autoscaler"):
+        cluster.gpus_per_worker(1, 2, 1)
+    assert cluster.gpus_per_worker(1, 2, 1, is_patient=True) == 1
+    world.nodes.insert(1, world.nodes[1] | {"Alive": False, "Resources": {"GPU": 1}})  # it may come back
+    assert cluster.gpus_per_worker(1, 2, 1) == 1
+    world.limits = Limits(HEAD, [NodeType(4, 0)])
+    with pytest.raises(UsageError, match="its autoscaler has no node type with GPUs"):
+        cluster.gpus_per_worker(1, 2, 1)
+
+
+def test_a_pipeline_may_resplit_down_to_what_fits(world):
+    world.limits = Limits(HEAD, [NodeType(8, 1, "L4")])
+    roomy = Sizing(SIXTY_GIB, 4096)
+
+    def counts(sizing, stages, min_stages=None):
+        return list(map(len, fitting.fit(sizing, stages, 0, min_stages)))
+
+    assert [counts(roomy, 6), counts(roomy, 6, 4), counts(roomy, "auto", 5)] == [[6], [4, 5, 6], [5]]
+    assert counts(Sizing(SIXTY_GIB, 1 << 23), "auto") == [4, 5]  # the longer a sequence, the more room it wants
+    with pytest.raises(UsageError, match="does not fit: in 2 stages"):
+        counts(roomy, 6, 2)
+
+
 def test_auto_goes_by_the_declared_gpus(world):
     world.limits = Limits(HEAD, [NodeType(8, 1, "L4"), NodeType(2, 0)])
     assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)[-1]) == 4

@@ -5,41 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from rayresume.core.admission import InputProcessor
-from rayresume.core.request import Request
-from rayresume.core.runner import CacheKind, DeviceError
+from rayresume.core.runner import DeviceError
 from rayresume.errors import StageError, StoreError
 from rayresume.journal.activations import read_index
 from rayresume.journal.view import RunView
 from tests.simulation import executor, model
 from tests.simulation.driver import FakeDriver
-from tests.simulation.world import World
-
-
-@pytest.fixture
-def world():
-    world = World(0)
-    world.shape, world.max_rows, world.step_seconds = model.shape(), None, 0.1
-    world.window, world.recorder_bytes, world.prefix_cache, world.is_paged = 0, 1 << 20, lambda: True, lambda: True
-    world.processor = InputProcessor(world.shape, 1000, {"eos_token_id": model.EOS}, decode=model.decode)
-    world.num_blocks, world.cache_kind = lambda: 1000, lambda: CacheKind.POSITIONS
-    yield world
-    world.wind_up()
-    assert not world.violations
-
-
-def ask(world, prompts, **options):
-    world.admissions = [world.processor.admit(n, Request(p, **options), {}, None, 1) for n, p in enumerate(prompts)]
-
-
-def tell(world, story):
-    return world.loop.run_until_complete(story())
-
-
-async def until(condition):
-    while not (found := condition()):
-        await asyncio.sleep(0.01)
-    return found
+from tests.simulation.stories import ask, tell, until
 
 
 def test_a_stage_that_crashes_on_everything_backs_off_stops_and_blames_nobody(world, monkeypatch):

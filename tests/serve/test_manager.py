@@ -1,5 +1,6 @@
 """Retries, disconnects, limits and restarts."""
 
+import asyncio
 import math
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from rayresume.entrypoints.server import collector, manager
 from rayresume.errors import OwnershipError
 from rayresume.journal.log import Log
 from tests.gate import until
+from tests.instant import InstantExecutor
 from tests.serve.local import Local, answer
 
 URL, KEY = "/v1/completions", {"Idempotency-Key": "order 66"}
@@ -23,6 +25,30 @@ STREAM = BODY | {"stream": True}
 def server(llama, tmp_path):
     with Local(llama, run_dir=str(tmp_path), max_sequences=3) as local:
         yield local
+
+
+def test_the_server_is_ready_while_any_replica_is(llama, monkeypatch):
+    async def no_room(*_):
+        await asyncio.Event().wait()
+
+    def lose(replica):
+        stage = replica.stages[0]
+        server.manager.driver.background.post(stage.reservation.loss.set_result, "its node died")
+        until(lambda: stage not in replica.stages)
+
+    with Local(llama, settings={"replicas": 2}) as server:
+        first, second = server.manager.driver.fleet.replicas
+        until(lambda: first.state == second.state == "running")
+        monkeypatch.setattr(InstantExecutor, "reserve", no_room)
+        text = server.ask(URL, BODY).json["choices"][0]["text"]
+        lose(first)
+        assert server.is_ready()
+        assert "".join(event["choices"][0]["text"] for event in server.ask(URL, STREAM).events) == text
+        lose(second)
+        regrouped = until(lambda: next((each for each in (first, second) if each.state == "running"), None))
+        assert server.is_ready()
+        lose(regrouped)
+        until(lambda: not server.is_ready())
 
 
 def held(server, body, headers=None):

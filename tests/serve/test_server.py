@@ -140,7 +140,7 @@ def test_a_killed_replica_is_replaced_and_a_retry_continues(server):
         f"import ray; ray.init({address!r}); print(*(g['state'] for g in ray.util.placement_group_table().values()))"
     )
     listed = subprocess.run([sys.executable, "-c", states], capture_output=True, text=True, check=True).stdout
-    assert (listed.count("CREATED"), listed.count("REMOVED")) == (2, 2)
+    assert sorted(listed.split()) == ["CREATED"] * 2 + ["REMOVED"] * 4  # each life had one for its whole pipeline too
 
 
 def test_sigterm_tells_clients_commits_and_leaves_nothing(server):

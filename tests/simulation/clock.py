@@ -27,8 +27,15 @@ class Process:
                 context.run(callback, *args)
 
 
-class _Jump(selectors.SelectSelector):
+class Jump(selectors.SelectSelector):
     now = 0.0
+
+    @classmethod
+    def loop(cls):
+        """A plain loop on this clock, with no processes."""
+        loop = asyncio.SelectorEventLoop(jump := cls())
+        loop.time = lambda: jump.now
+        return loop
 
     def select(self, timeout=None):
         assert timeout is not None, "deadlock: nothing is left to happen"
@@ -39,7 +46,7 @@ class _Jump(selectors.SelectSelector):
 class Loop(asyncio.SelectorEventLoop):
     def __init__(self, latency):
         """`latency(func)` gives the seconds before a blocking call takes effect, and after."""
-        super().__init__(_Jump())
+        super().__init__(Jump())
         self._latency = latency
 
     def time(self):

@@ -229,7 +229,8 @@ def expected(shape, prompt, options, window=0):
         return after[tokens][1]
 
     def ends(tokens):
-        if tokens and (tokens[-1] == EOS or any(stop in decode(tokens) for stop in options.stop)):
+        is_eos = EOS in tokens[-1:] and not options.ignore_eos
+        if is_eos or any(stop in decode(tokens) for stop in options.stop):
             return "stop"
         return "length" if len(tokens) >= options.max_new_tokens else None
 

@@ -11,6 +11,7 @@ def chaos(
     count: Annotated[int | None, Option(help="Default: until the run is over.")] = None,
     action: Annotated[list[str] | None, Option(help="kill (the default) or freeze. May be repeated.")] = None,
     stage: Annotated[list[int] | None, Option(help="Default: any. May be repeated.")] = None,
+    replica: Annotated[list[int] | None, Option(help="Default: any. May be repeated.")] = None,
     seed: Annotated[int | None, Option(help="Decides each pause, action and stage.")] = None,
     freeze_seconds: float = 30,
     storage_option: flags.StorageOptions = None,
@@ -24,9 +25,11 @@ def chaos(
         count=count,
         actions=action or ["kill"],
         stages=stage,
+        replicas=replica,
         seed=seed,
         freeze_seconds=freeze_seconds,
         storage_options=flags.storage_options(storage_option),
     )
     for strike in strikes:
-        print(f"{strike.action} stage {strike.stage}: process {strike.pid} on {strike.host}", flush=True)
+        of = f" of replica {strike.replica}" if strike.replica or replica else ""
+        print(f"{strike.action} stage {strike.stage}{of}: process {strike.pid} on {strike.host}", flush=True)

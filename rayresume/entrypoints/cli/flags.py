@@ -39,6 +39,7 @@ def storage_options(given: list[str] | None) -> dict[str, Any] | None:
 
 def settings(
     stages: Annotated[str, Option(help="A count, layer counts such as 10,20, or auto.")] = "auto",
+    replicas: Annotated[str, Option(help="Copies of the pipeline: a count, or auto for as many as help.")] = "1",
     spares: Annotated[int, Option(help="Warm actors, ready to replace a stage.")] = 0,
     gpus_per_stage: Annotated[float | None, Option(help="A fraction shares a GPU, and 0 uses CPUs.")] = None,
     tensor_parallel: Annotated[int, Option(help="Actors to a stage.")] = 1,
@@ -55,6 +56,7 @@ def settings(
         raise UsageError(f"--stages takes a count, layer counts such as 10,20, or auto, not {stages!r}.") from None
     return {
         "stages": counts if counts[1:] else counts[0],
+        "replicas": int(replicas) if replicas.isdecimal() else replicas,
         "spares": spares,
         "gpus_per_stage": gpus_per_stage,
         "tensor_parallel": tensor_parallel,

@@ -15,8 +15,11 @@ def plan_text(plan: Json) -> str:
         rows.append((index, span(stage["layers"]), *sizes, tokens))
     requests = journal["requests_per_hour"]
     kinds = ", ".join(f"{count:,} {kind.upper()}" for kind, count in requests.items())
+    copies, fewest = f"{plan['replicas']} replicas of " * (plan["replicas"] > 1), plan["min_stages"]
+    resplit = [f"With too few GPUs for that, it re-splits over as few as {fewest}."] * (fewest < len(stages))
     lines = [
-        f"{plan['model']}: {len(stages)} stage{'s' * (len(stages) > 1)} on {where}, in {plan['dtype']}",
+        f"{plan['model']}: {copies}{len(stages)} stage{'s' * (len(stages) > 1)} on {where}, in {plan['dtype']}",
+        *resplit,
         "",
         *table([row if plan["gpu_bytes"] else row[:4] for row in rows]),
         "",

@@ -9,7 +9,9 @@ RECENT = 5  # recoveries shown
 
 
 def status_text(status: Json) -> str:
-    blocks = [_summary(status), _stages(status["stages"]), _recoveries(status["recoveries"])]
+    is_fleet = len(status["replicas"]) > 1 or any(one.get("replica") for one in status["recoveries"])
+    layout = _replicas(status["replicas"]) if is_fleet else _stages(status["stages"])
+    blocks = [_summary(status), layout, [_recovery(one, is_fleet) for one in status["recoveries"][-RECENT:]]]
     return "\n\n".join("\n".join(map(one_line, block)) for block in blocks if block)
 
 
@@ -44,12 +46,23 @@ def _stages(stages: list[Json]) -> list[str]:
     return table(rows) if stages else []
 
 
-def _recoveries(recoveries: list[Json]) -> list[str]:
-    return [
-        f"{_ago(one['time'])}: stage {one['stage']} was lost ({one_line(one['cause'])}) and replaced in "
-        f"{duration(one['seconds'])}, replaying {one['replayed']:,} positions"
-        for one in recoveries[-RECENT:]
-    ]
+def _replicas(replicas: list[Json]) -> list[str]:
+    rows: list[tuple[object, ...]] = [("replica", "state", "stages up", "requests done", "nodes")]
+    for index, replica in enumerate(replicas):
+        up = [stage["workers"][0] for stage in replica["stages"] if stage["workers"]]
+        nodes = ", ".join(dict.fromkeys(worker["node"][:8] for worker in up)) or "none"
+        rows.append(
+            (index, replica["state"], f"{len(up)} of {len(replica['stages'])}", f"{replica['requests_done']:,}", nodes)
+        )
+    return table(rows)
+
+
+def _recovery(one: Json, is_fleet: bool) -> str:
+    what = "the engine" if one["stage"] is None else f"stage {one['stage']}"
+    what += f" of replica {one.get('replica', 0)}" * is_fleet
+    then = f"replaced in {duration(one['seconds'])}, replaying {one['replayed']:,} positions"
+    then = f"{one['moved']:,} requests moved" if one.get("moved") else then
+    return f"{_ago(one['time'])}: {what} was lost ({one_line(one['cause'])}) and {then}"
 
 
 def _ago(moment: float) -> str:

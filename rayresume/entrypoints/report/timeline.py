@@ -28,7 +28,8 @@ class Box(NamedTuple):
 
 @dataclass
 class Timeline:
-    lanes: list[list[Box]] = field(default_factory=list)  # one for each stage
+    lanes: list[list[Box]] = field(default_factory=list)  # one for each stage, or in a fleet for each replica
+    is_fleet: bool = False
     pauses: list[Box] = field(default_factory=list)
     bars: list[Box] = field(default_factory=list)
     ticks: list[Box] = field(default_factory=list)
@@ -70,22 +71,24 @@ def lay_out(status: Json) -> Timeline:
     if not drivers:
         return Timeline()
     axis = _Axis(drivers)
-    lanes: list[list[Box]] = [[] for _ in range(max(len(driver["layers"]) for driver in drivers))]
-    timeline, speeds = Timeline(lanes, ticks=axis.ticks(), seconds=axis.seconds), []
+    is_fleet = any(driver.get("replicas", 1) > 1 for driver in drivers)
+    labels = [_labels(driver, is_fleet) for driver in drivers]
+    lanes: list[list[Box]] = [[] for _ in range(max(map(len, labels)))]
+    timeline, speeds = Timeline(lanes, is_fleet, ticks=axis.ticks(), seconds=axis.seconds), []
     for index, driver in enumerate(drivers):
         began, ended = driver["began"], driver["ended"]
         samples = [sample for sample in status.get("samples", []) if began - 0.1 <= sample[0] <= ended + 0.1]
         working = next((before[0] for before, after in pairwise(samples) if after[1] > before[1]), ended)
-        for lane, layers in zip(lanes, driver["layers"], strict=False):
-            label = f"layers {span(layers)}"
+        for lane, label in zip(lanes, labels[index], strict=False):
             lane.append(axis.box(index, began, working, "starting", label, "Starting, and catching up"))
             lane.append(axis.box(index, working, ended, "working", title=label))
         for one in (one for one in recoveries if began <= one["time"] <= ended):
-            title = f"{one_line(one['cause'])}: {one['replayed']:,} positions replayed in {duration(one['seconds'])}"
-            label = f"replayed {one['replayed']:,}"
-            lanes[one["stage"]].append(
-                axis.box(index, one["time"], one["time"] + one["seconds"], "fault", label, title)
-            )
+            one = {"replica": 0, "moved": 0} | one
+            label = f"moved {one['moved']:,}" if one["moved"] else f"replayed {one['replayed']:,}"
+            then = f"{one['replayed']:,} positions replayed in {duration(one['seconds'])}"
+            title = f"{one_line(one['cause'])}: " + (f"{one['moved']:,} requests moved" if one["moved"] else then)
+            lane = lanes[min(one["replica"] if is_fleet else one["stage"] or 0, len(lanes) - 1)]  # it may have re-split
+            lane.append(axis.box(index, one["time"], one["time"] + one["seconds"], "fault", label, title))
             timeline.faults.append(one | {"at": axis.worked(index, one["time"])})
         for (first, before), (last, after) in pairwise(_thinned(samples, axis.seconds / BARS)):
             speed = max(0, after - before) / max(0.1, last - first)
@@ -97,6 +100,13 @@ def lay_out(status: Json) -> Timeline:
     timeline.top_speed = _round_up(max((speed for _, speed in speeds), default=0))
     timeline.bars = [box._replace(height=100 * speed / timeline.top_speed) for box, speed in speeds if speed]
     return timeline
+
+
+def _labels(driver: Json, is_fleet: bool) -> list[str]:
+    """Of the lanes that a driver had."""
+    if is_fleet:
+        return [""] * driver.get("replicas", 1)
+    return [f"layers {span(layers)}" for layers in driver["layers"]]
 
 
 def _thinned(samples: list[list[float]], seconds: float) -> list[list[float]]:

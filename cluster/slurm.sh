@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# A batch job under Slurm. Never launched: see docs/clusters.md.
+# Run cluster/setup.sh once, in a home that all nodes share. Then from the checkout's root:  sbatch cluster/slurm.sh
+#SBATCH --job-name=rayresume
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=4
+#SBATCH --exclusive
+# The job outlives a failed node. If it is preempted, or loses its first node, it is queued again and resumes.
+#SBATCH --no-kill
+#SBATCH --requeue
+set -euo pipefail
+
+source ~/rayresume-env.sh
+RAY_AUTH_TOKEN=$(openssl rand -hex 32)
+export RAY_AUTH_TOKEN
+
+srun --no-kill --kill-on-bad-exit=0 --wait=0 \
+  bash -c 'bash cluster/node.sh "$0" "$SLURM_PROCID" "$SLURM_NTASKS" "$@"' "$(hostname)" \
+  rayresume run -m meta-llama/Llama-3.3-70B-Instruct --max-model-len 8192 --max-new-tokens 512 --replicas auto \
+  -i prompts.jsonl -o results.jsonl --run-dir runs/first

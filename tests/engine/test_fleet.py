@@ -1,0 +1,246 @@
+"""Stories of several replicas, in the simulation. tests/api/test_fleet.py has real ones."""
+
+import asyncio
+import math
+
+import pytest
+
+from rayresume.aio import now
+from rayresume.core.request import Request
+from rayresume.engine import fleet
+from rayresume.errors import ResumableError, StageError
+from tests.simulation import executor, model
+from tests.simulation.driver import FakeDriver
+from tests.simulation.stories import ask, tell, until
+
+
+def busy(world, requests, tokens, **settings):
+    """A driver with work to do. Every result is checked against the model's."""
+    ask(world, [[1 + n % 5, 2, 3] for n in range(requests)], max_new_tokens=tokens, ignore_eos=True)
+    driver = FakeDriver(world, **{"stages": 2, "replicas": 2, "max_sequences": 4, "max_batch_tokens": 64} | settings)
+    driver.window = 1000
+    return driver
+
+
+def states(driver):
+    return [replica.state for replica in driver.fleet.replicas] if driver.fleet else []
+
+
+async def begin_when_all_are_up(driver, replicas=2):
+    driver.window = 0
+    await until(lambda: states(driver) == ["running"] * replicas)
+    driver.window = 1000
+    driver._feed()
+
+
+async def under_way(driver, replicas=2):
+    await begin_when_all_are_up(driver, replicas)
+    await until(lambda: all(replica.status.num_advances > 40 for replica in driver.fleet.replicas))
+    return driver.fleet.replicas
+
+
+def test_work_starts_on_the_first_replica_and_a_late_one_takes_what_is_waiting(world):
+    world.room = 3
+
+    async def story():
+        driver = busy(world, 6, 200)
+        await until(lambda: driver.num_advances > 40)
+        assert states(driver) == ["running", "waiting"] and world.room == 1  # it holds no half of a replica
+        assert driver.fleet.is_up and driver.fleet.waiting_for is None
+        world.room += 1
+        assert await driver.outcome is None
+        return [replica.status.num_finished for replica in driver.fleet.replicas]
+
+    assert tell(world, story) == [4, 2]
+
+
+@pytest.mark.parametrize("how", ["die", "drain"])
+def test_requests_leave_a_lost_node_at_once_and_replay(world, how):
+    async def story():
+        driver = busy(world, 4, 100)
+        staying, leaving = await under_way(driver)
+        await asyncio.sleep(3)
+        world.room, moving = 0, list(leaving.engine.requests)
+        getattr(leaving.stages[1].reservation, how)()
+        await until(lambda: set(moving) <= staying.engine.requests.keys(), seconds=1)
+        assert moving and all(len(request.sequences[0].new_tokens) > 10 for request in moving)
+        await until(lambda: staying.stages[1].status.tokens_replayed > 10 * len(moving), seconds=3)
+        assert await driver.outcome is None
+        return [(each.replica, each.stage, each.moved) for each in driver.fleet.monitor.recoveries], len(moving)
+
+    recoveries, moved = tell(world, story)
+    assert recoveries == [(1, 1, moved)]
+
+
+def test_a_stage_that_can_be_replaced_is_replaced_in_place(world):
+    async def story():
+        driver = busy(world, 8, 100)
+        _, struck = await under_way(driver)
+        engine, first = struck.engine, struck.stages[0].handle
+        struck.stages[1].handle.stop()
+        (recovery,) = await until(lambda: driver.fleet.monitor.recoveries)
+        assert (struck.engine, struck.stages[0].handle, recovery.moved) == (engine, first, 0) and recovery.replayed > 10
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+def test_survivors_regroup_resplit_and_spread_out_again(world):
+    def handles(driver):
+        return [replica.up() for replica in driver.fleet.replicas if replica.state == "running"]
+
+    async def story():
+        driver = busy(world, 8, 150, stages=4, min_stages=2)
+        one, other = await under_way(driver)
+        world.room, kept = 0, [*other.up()[:2], *one.up()[2:]]
+        for stage in (*one.stages[:2], *other.stages[2:]):
+            stage.reservation.die()
+        await until(lambda: handles(driver) == [kept], seconds=4)
+
+        for node in driver.executor.reservations[:2]:
+            node.die()
+        await asyncio.sleep(2)
+        assert len(driver.fleet.stats().stages) == 4 and "a node for stage" in driver.fleet.waiting_for
+        (narrow,) = await until(lambda: handles(driver), seconds=8)
+        await until(lambda: narrow[1].stage.ping().tokens_replayed > 10)  # its boundary is one of the old ones
+
+        driver.executor.reservations[0].die()
+        await asyncio.sleep(10)
+        assert states(driver) == ["waiting"] * 2  # one is fewer than `min_stages`
+        world.room = 2
+        await until(lambda: list(map(len, handles(driver))) == [3], seconds=8)
+        world.room = math.inf
+        await until(lambda: list(map(len, handles(driver))) == [4, 4], seconds=8)
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+def test_with_no_min_stages_a_run_waits_and_then_stops(world):
+    async def story():
+        driver = busy(world, 4, 100, replicas=1)
+        (replica,) = await under_way(driver, 1)
+        world.room = 0
+        replica.stages[1].reservation.die()
+        return await driver.outcome
+
+    error = tell(world, story)
+    assert isinstance(error, ResumableError) and "waiting 20 s for a node for stage 1" in str(error)
+
+
+def test_a_frozen_engine_that_wakes_changes_nothing(world):
+    async def story():
+        driver = busy(world, 8, 300)
+        _, struck = await under_way(driver)
+        zombie, stages = struck.engine._handle, struck.up()
+        zombie.process.halted, world.fired["freeze_engine"] = True, 1
+        await until(lambda: world.fired["zombie engine"] and struck.state == "running")
+        advances = zombie.server.engine.status.num_advances
+        for stage in stages:
+            assert await stage.sync(1, [], 1) == {}  # as if it had frozen just before a recovery
+        assert await driver.outcome is None and zombie.server.engine.status.num_advances == advances
+        return [(each.stage, each.cause) for each in driver.fleet.monitor.recoveries]
+
+    assert tell(world, story) == [(None, "frozen: no answer for 4 s")]
+
+
+def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
+    step, slow = executor.FakeHandle._step, set()
+
+    async def maybe_slowly(handle, *args):
+        await asyncio.sleep(1 if handle in slow else 0)
+        return await step(handle, *args)
+
+    monkeypatch.setattr(executor.FakeHandle, "_step", maybe_slowly)
+
+    async def story():
+        driver = busy(world, 8, 100)
+        fast, lagging = await under_way(driver)
+        slow.update(lagging.up())
+        assert await driver.outcome is None
+        return fast.status.num_finished, now()
+
+    finished, seconds = tell(world, story)
+    assert finished == 8 and seconds < 100  # on the simulated clock, where the slow one would have needed 200
+
+
+def test_requests_go_to_the_replica_that_has_their_prefix(world):
+    async def story():
+        driver = busy(world, 0, 0, max_sequences=64)
+        ask(world, [[1 + number // 6] * 130 + [number % 5] for number in range(12)], max_new_tokens=5)
+        await begin_when_all_are_up(driver)
+        assert await driver.outcome is None
+        return driver.fleet.stats().tokens_cached
+
+    assert tell(world, story) == 10 * 128  # each of the two prefixes is computed once
+
+
+def test_auto_takes_what_the_work_can_use_and_gives_it_back(world):
+    world.room = 100
+
+    async def story():
+        driver = busy(world, 12, 20, replicas="auto")
+        world.admissions[0] = world.processor.admit(0, Request([1], max_new_tokens=600, ignore_eos=True), {}, None, 1)
+        await until(lambda: states(driver) == ["running"] * 3)
+        assert world.room == 94
+        await until(lambda: len(driver.answered) == 11)
+        await until(lambda: world.room == 98, seconds=fleet.SHRINK_AFTER + 2)
+        assert len(states(driver)) == 1 and len(driver.answered) == 11
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+def test_auto_counts_on_fewer_requests_a_replica_where_the_cache_holds_fewer(world):
+    world.num_blocks, world.prefix_cache = lambda: 8, lambda: False
+
+    async def story():
+        driver = busy(world, 12, 60, replicas="auto", max_sequences=12)
+        await until(lambda: states(driver).count("running") > 2)
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+@pytest.mark.parametrize("bad", [1, math.inf])
+def test_a_gpu_that_always_fails_stops_only_a_fleet_that_has_no_other(world, monkeypatch, bad, caplog):
+    launch, nodes = executor.FakeReservation.launch, []
+
+    def failing(node, part):
+        nodes.extend({node} - set(nodes))
+        handle = launch(node, part)
+        if nodes.index(node) < bad:
+            handle.die("an illegal memory access", evidence=True)
+        return handle
+
+    monkeypatch.setattr(executor.FakeReservation, "launch", failing)
+
+    async def story():
+        return await busy(world, 4, 400).outcome
+
+    error = tell(world, story)
+    assert len(nodes) == 4 and "The other replicas go on without it" in caplog.text
+    assert error is None if bad == 1 else isinstance(error, StageError) and "illegal memory access" in str(error)
+
+
+def test_a_request_that_crashes_stages_is_found_out_on_a_fleet_too(world):
+    async def story():
+        driver = busy(world, 4, 30, replicas=3)
+        world.admissions[0] = world.processor.admit(0, Request([1, model.POISON], max_new_tokens=5), {}, None, 1)
+        return await driver.outcome, driver.answered
+
+    error, answered = tell(world, story)
+    assert "Request 0 is still open. A stage crashed" in str(error) and answered == {1, 2, 3}
+
+
+def test_an_engine_that_always_dies_stops_the_run(world, monkeypatch):
+    async def start(engine):
+        raise executor.StageLostError("its process died", crashed=True)
+
+    monkeypatch.setattr(executor.FakeEngine, "start", start)
+
+    async def story():
+        return await busy(world, 4, 30).outcome
+
+    error = tell(world, story)
+    assert isinstance(error, StageError) and "crashed 10 times: its process died" in str(error)
