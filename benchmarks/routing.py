@@ -14,65 +14,37 @@ import resource
 import tempfile
 import time
 from contextlib import closing
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
+import ray
 
 import rayresume
 from benchmarks.batch_rows import in_new_process, make_model, write_input
+from benchmarks.emitter import NEW_TOKENS, Emitter
 from benchmarks.growth import spread
-from rayresume.engine.protocol import Assign, CaughtUp, Ending, EngineStatus, Invoke, Report, Revoke
-from rayresume.engine.server import REPORT_EVERY
+from rayresume.engine.protocol import Invoke
 from rayresume.entrypoints.batch.job import run_batch
 from rayresume.entrypoints.settings import parse_settings
+from rayresume.executor.ray.cluster import connection
+from rayresume.executor.ray.engine_actor import RayEngineHandle
+from tests import raylets
 from tests.gate import until
 from tests.instant import InstantDriver, InstantExecutor
 
-NEW_TOKENS, RUNNING, TOKENS_A_REPORT = 256, 256, 4
 
-
-class Emitter:
-    """Speaks an engine's protocol. Each report has a few more tokens for each of the first requests."""
-
-    def __init__(self, *_: Any) -> None:
-        self._left: dict[int, int] = {}
-        self._results: list[tuple[int, Any]] = []
-
+class EmitterHandle(RayEngineHandle):
     async def send(self, commands: list) -> None:
-        for command in commands:
-            match command:
-                case Assign(number):
-                    self._left[number] = NEW_TOKENS - sum(len(each[2]) for each in command.sequences)
-                case Revoke(number):
-                    self._left.pop(number, None)
-                case Invoke(number, "sync" | "catch_up" as method):
-                    self._results.append((number, method == "catch_up" and CaughtUp(0, 0)))
-
-    async def poll(self) -> Report:
-        await asyncio.sleep(REPORT_EVERY)
-        report, self._results = Report([], [], [], [], self._results, EngineStatus()), []
-        for number, left in list(islice(self._left.items(), RUNNING)):
-            if left == NEW_TOKENS:
-                report.started.append((number, 0))
-            count = min(left, 1 + (number + left) % (2 * TOKENS_A_REPORT - 1))  # so that they don't end together
-            self._left[number] = left = left - count
-            report.grown.append((number, 0, [65 + left % 26] * count, [], None if left else "length"))
-            if not left:
-                report.ended.append(Ending(number, None, [], None))
-                del self._left[number]
-        return report
+        """Leaves out the stages, which are in this process and are never used."""
+        await super().send([each._replace(arguments=()) if isinstance(each, Invoke) else each for each in commands])
 
 
 class Emitting(InstantExecutor):
-    def launch_engine(self, replica: int, split: list[range], node: str) -> Any:
-        import ray
-
-        from rayresume.executor.ray.engine_actor import RayEngineHandle
-
-        return RayEngineHandle(f"engine{replica}", ray.get_runtime_context().get_node_id(), Emitter, split, replica)
+    def launch_engine(self, replica: int, split: list[range], node: str) -> EmitterHandle:
+        return EmitterHandle(f"engine{replica}", ray.get_runtime_context().get_node_id(), Emitter, split, replica)
 
 
 class EmittingDriver(InstantDriver):
@@ -80,15 +52,15 @@ class EmittingDriver(InstantDriver):
 
 
 def drive(model: Path, folder: Path, rows: int, replicas: int) -> dict[str, Any]:
-    from rayresume.executor.ray.cluster import connection
-
     folder.mkdir()
     write_input(folder / "in.jsonl", rows)
     connection.acquire().result()
     given = {"progress": False, "replicas": replicas, "stages": 1, "frozen_timeout": 600}
     with closing(EmittingDriver(model, parse_settings(given))) as driver:
         fleet, me, (own, *others) = driver.start(), psutil.Process(), sorted(os.sched_getaffinity(0))
-        until(lambda: all(replica.state == "running" for replica in fleet.replicas), 600)
+        until(lambda: driver.error or all(replica.state == "running" for replica in fleet.replicas), 600)
+        if driver.error:
+            raise driver.error
         for process, cores in [(me, [own]), *((child, others) for child in me.children(recursive=True))]:
             for thread in process.threads():
                 os.sched_setaffinity(thread.id, cores or [own])
@@ -97,7 +69,7 @@ def drive(model: Path, folder: Path, rows: int, replicas: int) -> dict[str, Any]
         with mock.patch.object(driver, "close", lambda: ends.append((time.monotonic(), time.process_time()))):
             summary = run_batch(driver, [str(folder / "in.jsonl")], {}, run_dir=folder / "run")
     connection.release().result()
-    assert summary.tokens == rows * NEW_TOKENS
+    assert (summary.rows, summary.failed) == (rows, 0) and summary.tokens // rows in NEW_TOKENS
     return {
         "rows": rows,
         "tokens/s": round(summary.tokens / (ends[0][0] - began)),
@@ -108,8 +80,6 @@ def drive(model: Path, folder: Path, rows: int, replicas: int) -> dict[str, Any]
 
 def move(model: Path) -> float:
     """The longest that a moved request then waits for a token, from when the driver learns that its node is dead."""
-    from tests import raylets
-
     with raylets.cluster() as nodes:
         for _ in range(4):
             nodes.add(num_gpus=1)

@@ -3,9 +3,10 @@
 import asyncio
 import atexit
 import contextlib
+import gc
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import cached_property, partial
@@ -40,6 +41,7 @@ log = logging.getLogger("rayresume")
 
 CONNECT_WITHIN = 90  # seconds
 EARLY_STAGES = 8  # started before the model is known to have that many layers
+FULL_COLLECTION_AFTER = 300  # collections of the middle generation, where Python's default is 10
 LEAVE_WITHIN = 2.0  # seconds for open runs to commit
 
 
@@ -212,7 +214,8 @@ class Driver:
 
     async def _run(self, fleet: Fleet, executor: "RayExecutor") -> None:
         try:
-            await race(fleet.run(), executor.run())
+            with contextlib.nullcontext() if fleet.config.replicas == 1 else _rare_full_collections():
+                await race(fleet.run(), executor.run())
         except Exception as error:
             self._stop_runs(_as_resumable(error))
             executor.close()
@@ -262,6 +265,17 @@ class Driver:
 
         with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
             self.background.wait(shut_down(), timeout=30)
+
+
+@contextlib.contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """A fleet's driver holds tens of thousands of requests. Walking them all would take a third of its time."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, FULL_COLLECTION_AFTER))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _as_resumable(error: Exception) -> RayResumeError:
