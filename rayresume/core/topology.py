@@ -37,6 +37,8 @@ def stage_count(held: int, counts: Collection[int], current: int, overdue: bool)
 
 def requests_for_room(held: int, counts: Collection[int], replicas: int) -> list[int]:
     """The GPUs to ask for, in groups that come whole or not at all. Each group makes one more pipeline possible."""
+    if held < min(counts):  # until then, single GPUs are of no use
+        return [min(counts) - held] + [max(counts)] * (replicas - 1)
     useful = {*counts, *(max(counts) * replica for replica in range(1, replicas + 1))}
     return [more - fewer for fewer, more in pairwise([held, *sorted(total for total in useful if total > held)])]
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NoReturn
 
-from rayresume.aio import race, spawn
+from rayresume.aio import race
 from rayresume.core.code import sealed
 from rayresume.core.messages import Failure, Origin
 from rayresume.core.request_state import BeamRequest, RequestListener, RequestState
 from rayresume.core.stats import Worker
 from rayresume.engine.protocol import Assign, CaughtUp, Command, EngineStatus, Fault, Invoke, Records, Report, Revoke
-from rayresume.engine.timeouts import Timeouts, answer_of, start_of
+from rayresume.engine.timeouts import Timeouts, answer_of
 from rayresume.executor.interface import EngineHandle, StageClient
+
+SLOWER_START = 8  # times as long as an answer may take, since it has a process to start
 
 
 class EngineClient:
@@ -92,7 +94,7 @@ class EngineClient:
 
     async def keep_alive(self) -> NoReturn:
         """Exchange commands and reports. Raises `StageLostError` if the engine dies or freezes."""
-        self.worker = await start_of(self._handle.start(), "an engine", self._timeouts)
+        self.worker = await answer_of(self._handle.start(), SLOWER_START * self._timeouts.frozen)
         await race(self._send_commands(), self._take_reports())
         raise AssertionError("neither returns")
 
@@ -106,7 +108,7 @@ class EngineClient:
 
     async def _take_reports(self) -> NoReturn:
         while True:
-            self._apply(await answer_of(spawn(self._handle.poll()), self._timeouts))
+            self._apply(await answer_of(self._handle.poll(), self._timeouts.frozen))
             self._on_report()
 
     def _apply(self, report: Report) -> None:

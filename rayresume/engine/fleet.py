@@ -135,22 +135,22 @@ class Fleet:
         return max(self._demand)
 
     def _shrink(self) -> None:
-        """Give back what the work has not needed for a while."""
+        """Give back what the work has not needed for a while, the least useful first."""
+
+        def use(replica: Replica) -> tuple[bool, bool, bool, int]:
+            return replica.is_whole, replica.is_ready, replica not in self.router.slow, replica.status.num_running
+
         while (kept := self._replicas_kept()) < len(self.replicas):
-            last = self.replicas[-1]
-            if last.is_whole and len(self._whole()) <= kept:
-                break
-            stages = last.present()
-            self._disband(last)
-            self._tokens_cached += self.replicas.pop().status.tokens_cached
-            for stage in stages:
-                self._release(stage)
+            self._dismiss(surplus := min(reversed(self.replicas), key=use))
+            self._tokens_cached += surplus.status.tokens_cached
+            if (last := self.replicas.pop()) is not surplus:
+                self.replicas[surplus.index], last.index = last, surplus.index
         if len(whole := self._whole()) >= kept and len(self._split) == max(self._splits):
             for stage in [stage for stage in self._stages if stage.listener not in whole]:
                 self._release(stage)
 
     def _ask_for_room(self) -> None:
-        may_resplit = len(self._split) < max(self._splits) or self._short_for >= self.config.timeouts.resplit
+        may_resplit = len(self._split) < max(self._splits) or self._is_overdue()
         # Retired GPUs are not made up for, or a fault of the model's own would take every GPU in turn.
         replicas = max(1, self._demand[-1] - math.ceil(len(self._retired) / max(self._splits)))
         replicas = min(replicas, len(self._stages) // max(self._splits) + MAX_ASKED)
@@ -184,13 +184,20 @@ class Fleet:
         stage.reservation.release()
 
     def _retire(self, stages: list[Supervisor], error: StageError) -> None:
-        """One bad GPU must not stop a fleet. It stops one that has no other replica."""
-        if not [replica for replica in self._whole() if set(stages).isdisjoint(replica.stages)]:
+        """One bad GPU must not stop a fleet. It stops one that has too few others for a pipeline."""
+        if len(self._stages) - len(stages) < max(self._splits):
             raise error
         log.warning("%s The other replicas go on without it.", error)
-        self._retired += stages
         for stage in stages:
             self._remove(stage)
+            self._retired.append(stage)
+            self._tasks[stage] = self._spawn(self._keep_retired(stage))
+
+    async def _keep_retired(self, stage: Supervisor) -> None:
+        await stage.reservation.lost()
+        stage.reservation.release()
+        self._retired.remove(stage)
+        del self._tasks[stage]
 
     def _remove(self, stage: Supervisor) -> None:
         self._stages.remove(stage)
@@ -203,17 +210,19 @@ class Fleet:
 
     # Replicas
 
+    def _is_overdue(self) -> bool:
+        timeouts = self.config.timeouts
+        return self._short_for >= min(timeouts.resplit, timeouts.capacity / 2)  # or the run would stop first
+
     def _resplit(self) -> None:
         is_loading = len(self._stages) > len(self._split) and not self.is_up  # so more room costs nothing to take
-        overdue = is_loading or self._short_for >= self.config.timeouts.resplit
+        overdue = is_loading or self._is_overdue()
         count = topology.stage_count(len(self._stages), self._splits.keys(), len(self._split), overdue)
         if count != len(self._split):
             log.warning("Re-splitting from %d stages to %d, for the room that there is.", len(self._split), count)
             self._split, self._short_for = self._splits[count], 0
             for replica in self.replicas:
-                self._disband(replica)
-                for stage in replica.present():
-                    replica.give_up(stage)
+                self._dismiss(replica)
                 replica.split, replica.stages = self._split, [None] * count
 
     def _regroup(self) -> None:
@@ -260,6 +269,11 @@ class Fleet:
             if not self._shared.is_lone:
                 replica.report_move(len(requests))
             self._saving.append(self._move(requests, replica))
+
+    def _dismiss(self, replica: Replica) -> None:
+        self._disband(replica)
+        for stage in replica.present():
+            replica.give_up(stage)
 
     def _move(self, requests: list[RequestState], source: Replica) -> "asyncio.Future[None]":
         """Queue requests again, once what their replica has computed for them is on record."""

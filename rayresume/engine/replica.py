@@ -223,7 +223,8 @@ class Replica(StageListener):
         stages = list(enumerate(self.stages))
         needs = [f"{room} for {name(index)}" for index, stage in stages if not stage]
         needs += [f"{name(index)} to {stage.needs_to}" for index, stage in stages if stage and not stage.handle]
-        return "; ".join(needs) or self._waiting_for or (None if self.engine else f"{name(None)} to start")
+        has_engine = isinstance(self.engine, Engine) or (self.engine and self.engine.worker)
+        return "; ".join(needs) or (self._waiting_for if has_engine else f"{name(None)} to start")
 
     def stats(self) -> ReplicaStats:
         stages = [

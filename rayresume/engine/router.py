@@ -31,7 +31,7 @@ class Router:
         self._queue: list[tuple[int, int, RequestState]] = []  # a heap, which may hold aborted requests
         self._arrivals, self._priority = count(), 0
         self._prefixes: OrderedDict[int, set[int]] = OrderedDict()  # the replicas that have been sent each
-        self._slow: set[Replica] = set()
+        self.slow: set[Replica] = set()
         self._down_for: Counter[Replica] = Counter()
         self._rescued: WeakSet[RequestState] = WeakSet()  # from a lagging replica: only once, as it costs a replay
 
@@ -86,7 +86,7 @@ class Router:
             return self._replicas[0].engine
         most = self._max_sequences
         ranks = {
-            replica.index: (self._is_full(engine), replica in self._slow, len(engine.requests))
+            replica.index: (self._is_full(engine), replica in self.slow, len(engine.requests))
             for replica, engine in self._clients()
             if replica.is_ready
         }
@@ -117,8 +117,8 @@ class Router:
         self._down_for = Counter({each: self._down_for[each] + 1 for each in clients if not each.is_ready})
         speeds = {each: engine.status.token_seconds for each, engine in clients.items() if each.is_ready}
         usual = statistics.median_low([seconds for seconds in speeds.values() if seconds] or [0])
-        self._slow = {each for each, seconds in speeds.items() if seconds > SLOW * usual}
-        free = [clients[each] for each in speeds if each not in self._slow and not self._is_full(clients[each])]
+        self.slow = {each for each, seconds in speeds.items() if seconds > SLOW * usual}
+        free = [clients[each] for each in speeds if each not in self.slow and not self._is_full(clients[each])]
         room = 0 if self._unassigned else sum(self._max_sequences - len(engine.requests) for engine in free)
         for replica, engine in clients.items():
             if requests := list(islice(self._held_up(replica, engine), room)):
@@ -130,7 +130,7 @@ class Router:
 
     def _is_lagging(self, replica: Replica, engine: EngineClient) -> bool:
         # A request that may be what crashes the stages stays where that is being found out.
-        return (replica in self._slow or self._down_for[replica] > DOWN_TICKS) and not engine.status.has_suspect
+        return (replica in self.slow or self._down_for[replica] > DOWN_TICKS) and not engine.status.has_suspect
 
     def _held_up(self, replica: Replica, engine: EngineClient) -> Iterator[RequestState]:
         """The latest first, as they have least to lose."""

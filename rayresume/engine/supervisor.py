@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from rayresume.aio import best_effort, race, spawn
+from rayresume.aio import best_effort, race
 from rayresume.core.crashes import MAX_CRASHES, backoff
 from rayresume.core.messages import StageStatus
 from rayresume.core.topology import Part
@@ -131,7 +131,7 @@ class Supervisor:
         stalled = 0.0
         while True:
             before = self.status.progress
-            await answer_of(spawn(self.ping(handle)), self._timeouts)
+            await answer_of(self.ping(handle), self._timeouts.frozen)
             # A stage that waits for another one's answer is not stuck while any stage is working.
             blocked = self.status.activity == "waiting" and self.listener.is_working()
             is_stalled = self.status.activity != "idle" and self.status.progress == before and not blocked

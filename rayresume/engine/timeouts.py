@@ -33,11 +33,11 @@ async def start_of(starting: Awaitable[T], whose: str, timeouts: Timeouts) -> T:
     raise StageError(f"The process of {whose} did not start in {timeouts.load:.0f} s.")
 
 
-async def answer_of(call: "asyncio.Future[T]", timeouts: Timeouts) -> T:
-    """The result of a call that a live process answers at once."""
-    if await _ends_within(timeouts.frozen, call):
-        return call.result()
-    raise StageLostError(f"frozen: no answer for {timeouts.frozen:.0f} s")
+async def answer_of(call: Awaitable[T], seconds: float) -> T:
+    """The result of a call that a live process answers within so long."""
+    if await _ends_within(seconds, answer := spawn(call)):
+        return answer.result()
+    raise StageLostError(f"frozen: no answer for {seconds:.0f} s")
 
 
 async def _ends_within(seconds: float, call: "asyncio.Future[T]") -> bool:

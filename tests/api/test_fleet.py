@@ -7,14 +7,16 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
 
 import rayresume
 from rayresume import RayResumeError, Request, chaos
-from rayresume.aio import spawn, within
-from rayresume.executor.ray import placement_groups
+from rayresume.aio import spawn
+from rayresume.executor.ray import ray_private
+from rayresume.executor.ray.allocator import Allocator
 from tests import in_process, raylets
 from tests.api import driver_script
 from tests.gate import Gate, until
@@ -93,6 +95,12 @@ def test_every_kind_of_request_gets_the_bits_of_a_lone_replica(pipe, lone, expec
         pipe.as_transformers()
 
 
+def test_a_failed_look_at_the_nodes_stops_nothing(pipe, expected):
+    with mock.patch.object(ray_private, "draining_nodes", side_effect=ConnectionError) as look:
+        until(lambda: look.call_count > 1)
+    assert pipe.generate(PROMPTS, **OPTIONS) == expected
+
+
 def test_an_engine_dies_and_its_stages_stay(pipe, expected):
     before, engine = workers(pipe), pipe.stats().replicas[1].engine
 
@@ -150,18 +158,21 @@ def test_room_comes_whole_or_not_at_all_and_on_few_nodes(pipe):
     until(lambda: ray.available_resources().get("GPU") == 4)
 
     async def two_jobs():
-        bundle = {"CPU": placement_groups.MIN_CPU, "GPU": 1}
-        jobs = [spawn(placement_groups.reserve(bundle, 1, 3)) for _ in range(2)]
-        (first,), (second,) = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
-        assert not await within(1, second)
-        await asyncio.to_thread(until, lambda: ray.available_resources().get("GPU") == 1)
-        for job in (first, second):
-            groups, places = zip(*await job, strict=True)
+        """Each would take far more than there is."""
+        jobs = [Allocator(gpus=1, ranks=1) for _ in range(2)]
+        asked = {spawn(job.reserve(3)) for job in jobs for _ in range(20)}
+        for _ in range(2):
+            (granted,), asked = await asyncio.wait(asked, timeout=60, return_when=asyncio.FIRST_COMPLETED)
+            groups, places = zip(*granted.result(), strict=True)
             assert len(groups) == 3 and len(set(places)) == 1
+            await asyncio.to_thread(until, lambda: ray.available_resources().get("GPU") == 1)
             for group in groups:
                 ray.util.remove_placement_group(group)
+        for job in jobs:
+            job.close()
 
     asyncio.run(two_jobs())
+    until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
 def test_a_driver_killed_under_three_replicas_resumes_under_one(nodes, llama, lone, tmp_path):

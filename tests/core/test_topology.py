@@ -42,4 +42,5 @@ def test_each_request_for_room_makes_a_pipeline_possible():
     assert requests_for_room(0, [4], 2) == [4, 4]
     assert requests_for_room(7, [4], 3) == [1, 4]
     assert requests_for_room(9, [4], 2) == []
-    assert requests_for_room(0, [2, 3, 4], 2) == [2, 1, 1, 4]
+    assert requests_for_room(0, [2, 3, 4], 2) == [2, 4]
+    assert requests_for_room(2, [2, 3, 4], 2) == [1, 1, 4]

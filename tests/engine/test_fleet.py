@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from rayresume.aio import now
 from rayresume.core.request import Request
 from rayresume.engine import fleet
 from rayresume.errors import ResumableError, StageError
+from tests.simulation import driver as simulated_driver
 from tests.simulation import executor, model
 from tests.simulation.driver import FakeDriver
 from tests.simulation.stories import ask, tell, until
@@ -244,3 +246,82 @@ def test_an_engine_that_always_dies_stops_the_run(world, monkeypatch):
 
     error = tell(world, story)
     assert isinstance(error, StageError) and "crashed 10 times: its process died" in str(error)
+
+
+def test_an_engine_that_never_starts_is_replaced(world, monkeypatch):
+    start, hung = executor.FakeEngine.start, []
+
+    async def hang_twice(engine):
+        hung.append(engine)
+        await asyncio.sleep(1000 if len(hung) <= 2 else 0)
+        return await start(engine)
+
+    monkeypatch.setattr(executor.FakeEngine, "start", hang_twice)
+
+    async def story():
+        driver, world.fired["freeze_engine"] = busy(world, 4, 30), 2
+        await until(lambda: driver.fleet and driver.fleet.waiting_for == "the engine of replica 0 to start")
+        return await driver.outcome, now() < 100
+
+    assert tell(world, story) == (None, True)
+
+
+def test_auto_gives_back_a_replica_that_is_loading_before_one_that_works(world, monkeypatch):
+    async def story():
+        driver = busy(world, 8, 20, replicas="auto")
+        world.admissions[7] = world.processor.admit(7, Request([1], max_new_tokens=400, ignore_eos=True), {}, None, 1)
+        await until(lambda: len(driver.answered) == 7)
+        loading, working = driver.fleet.replicas
+        monkeypatch.setattr(executor.FakeHandle, "load", lambda _: asyncio.sleep(1000))
+        loading.stages[0].handle.stop()
+        await until(lambda: driver.fleet.replicas == [working], seconds=fleet.SHRINK_AFTER + 2)
+        assert working.index == 0 and len(driver.executor.reservations) == 2
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+def test_too_few_gpus_even_for_a_resplit_are_left_to_others(world):
+    world.room = 2
+
+    async def story():
+        driver = busy(world, 2, 5, stages=4, min_stages=3, replicas=1)
+        await asyncio.sleep(15)
+        assert world.room == 2
+        world.room = 3
+        return await driver.outcome
+
+    assert tell(world, story) is None
+
+
+def test_a_resplit_comes_before_the_run_gives_up(world, monkeypatch):
+    monkeypatch.setattr(simulated_driver, "TIMEOUTS", replace(simulated_driver.TIMEOUTS, resplit=60))
+    world.room = 1
+
+    async def story():
+        return await busy(world, 2, 5, min_stages=1).outcome
+
+    assert tell(world, story) is None
+
+
+def test_a_bad_gpu_beside_a_broken_replica_is_left_out_until_its_node_goes(world):
+    async def story():
+        driver = busy(world, 8, 300)
+        broken, struck = await under_way(driver)
+        world.room, bad = 0, struck.stages[1].reservation
+        broken.stages[1].reservation.die()
+        await until(lambda: broken.state == "waiting")
+        launch = bad.launch
+        bad.launch = lambda part: ((handle := launch(part)).die("a device error", evidence=True), handle)[1]
+        bad.handle.stop()
+        await until(lambda: driver.fleet._retired)
+        await until(lambda: "running" in states(driver))
+        world.room = math.inf
+        await asyncio.sleep(10)
+        assert sorted(states(driver)) == ["running", "waiting"]
+        bad.die()
+        await until(lambda: states(driver) == ["running"] * 2, seconds=10)
+        assert bad not in driver.executor.reservations
+        return await driver.outcome
+
+    assert tell(world, story) is None

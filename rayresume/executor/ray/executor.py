@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rayresume.aio import spawn
+from rayresume.aio import best_effort, spawn
 from rayresume.core.topology import Part
 from rayresume.executor.ray import placement_groups, ray_private
 from rayresume.executor.ray.actor import StageSpec
 from rayresume.executor.ray.actor_handle import ActorHandle
+from rayresume.executor.ray.allocator import ANSWER_WITHIN, Allocator
 from rayresume.executor.ray.engine_actor import MakeServer, RayEngineHandle
 from rayresume.executor.ray.spares import Spares
 from rayresume.executor.ray.stage_handle import RayStageHandle
@@ -35,6 +36,7 @@ class RayExecutor:
         self._source, self._id, self._lives = source, secrets.token_hex(3), count()
         self._early: tuple[int, asyncio.Future[list[RayReservation]]] | None = None
         self._warm_ups: list[asyncio.Future[None]] = []
+        self._allocator = Allocator(gpus, ranks)
         placement_groups.release_orphans()
 
     @property
@@ -53,7 +55,7 @@ class RayExecutor:
         return [reservation.node for reservation in self.reservations for _ in range(self.ranks)]
 
     async def run(self) -> NoReturn:
-        await asyncio.gather(self._watch_nodes(), self.spares.run())
+        await asyncio.gather(self._watch_nodes(), self.spares.run(), self._allocator.work)
         raise AssertionError("the nodes are watched until this is cancelled")
 
     async def _watch_nodes(self) -> NoReturn:
@@ -61,10 +63,9 @@ class RayExecutor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.nodes_in_doubt.wait(), NODES_EVERY)
             self.nodes_in_doubt.clear()
-            lost = dict.fromkeys(await attempt(ray_private.draining_nodes), "its node is being drained")
-            lost |= {node["NodeID"]: "its node died" for node in await attempt(ray.nodes) if not node["Alive"]}
+            (lost,) = await best_effort(ANSWER_WITHIN, attempt(_lost_nodes))
             async with self.nodes_changed:
-                self.lost_nodes |= lost
+                self.lost_nodes |= lost or {}
                 self.nodes_changed.notify_all()
 
     # Room
@@ -96,8 +97,7 @@ class RayExecutor:
         return await self._reserve(count)
 
     async def _reserve(self, count: int) -> "list[RayReservation]":
-        bundle = {"CPU": placement_groups.MIN_CPU, **({"GPU": self.gpus} if self.gpus else {})}
-        new = [RayReservation(self, *each) for each in await placement_groups.reserve(bundle, self.ranks, count)]
+        new = [RayReservation(self, *each) for each in await self._allocator.reserve(count)]
         self.reservations += new
         return new
 
@@ -114,10 +114,16 @@ class RayExecutor:
         self.spares.no_recovery.set()
 
     def close(self) -> None:
+        self._allocator.close()
         if self._early:
             self._early[1].cancel()
         for reservation in list(self.reservations):
             reservation.release()
+
+
+def _lost_nodes() -> dict[str, str]:
+    draining = dict.fromkeys(ray_private.draining_nodes(), "its node is being drained")
+    return draining | {node["NodeID"]: "its node died" for node in ray.nodes() if not node["Alive"]}
 
 
 class RayReservation:
