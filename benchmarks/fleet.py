@@ -228,10 +228,12 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30, help="simulated, with losses")
     parser.add_argument("--load", type=float, default=60, help="seconds for a stage to start and load")
     parser.add_argument("--unnoticed", type=float, default=15, help="seconds from a machine's death until Ray says so")
+    parser.add_argument("--no-restart", action="store_true", help="leave out the replicas that restart")
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
     cases = [(1, "none", 1800, False), (args.replicas, "none", 200, False)]
-    cases += [(args.replicas, how, 60 * args.minutes, restarts) for how in ("churn", "half") for restarts in (0, 1)]
+    ways = (False,) if args.no_restart else (False, True)
+    cases += [(args.replicas, how, 60 * args.minutes, restarts) for how in ("churn", "half") for restarts in ways]
     with ProcessPoolExecutor(args.processes) as pool:
         figures = pool.map(partial(simulate, args.load, args.unnoticed), cases)
         one, _ = next(figures)

@@ -60,6 +60,18 @@ def lose_capacity(world):
     return _for_a_while(world, world, "room", world.rng.choice([0, 0, 1]), 30)
 
 
+@fault(4)
+def break_every_replica(world):
+    """Each loses a node, and for a while there is no other."""
+    driver = world.pick([each for each in world.running() if each.fleet and each.fleet.replicas[1:]])
+    stages = [world.pick(replica.present()) for replica in driver.fleet.replicas] if driver else []
+    if world.room < math.inf or not any(stages):
+        return False
+    for stage in filter(None, stages):
+        stage.reservation.die()
+    return _for_a_while(world, world, "room", 0, 30)
+
+
 @fault(1)
 def drain_node(world):
     if node := _node(world):
