@@ -24,20 +24,30 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "rayresume")
 
 
-def test_the_invariants_hold_and_the_work_finishes():
+def too_rare(seeds, kinds):
+    """Those of the `kinds` that these seeds' stories hardly reach."""
     fired = Counter()
-    for seed in range(120):
+    for seed in seeds:
         try:
             fired += World(seed).run().fired
         except ViolationError as error:
             pytest.fail(f"python -m tests.simulation 1 --first {seed}\n{error}")
+    return {name: fired[name] for name in kinds if fired[name] < 3}
 
+
+def test_the_invariants_hold_and_the_work_finishes():
     kinds = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
     kinds |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
     kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released"}
-    kinds |= {"moved after a loss", "moved with records", "rebalanced", "regroup", "re-split", "spread out"}
-    kinds |= {"zombie engine"} | {f"store {condition}" for condition in ("down", "frozen", "full")}
-    assert not {name for name in kinds if fired[name] < 3}
+    kinds |= {f"store {condition}" for condition in ("down", "frozen", "full")}
+    assert not too_rare(range(160), kinds)
+
+
+def test_they_hold_in_fleets_that_keep_losing_nodes_and_engines(monkeypatch):
+    often(monkeypatch, faults.break_every_replica, faults.lose_capacity, faults.kill_engine, faults.freeze_engine)
+    monkeypatch.setattr(world, "REPLICAS", [1, 2, 2, 3])
+    kinds = {"moved after a loss", "moved with records", "rebalanced", "regroup", "re-split", "spread out"}
+    assert not too_rare(range(40), kinds | {"zombie engine"})
 
 
 def test_a_seed_tells_the_same_story_each_time():
