@@ -2,6 +2,9 @@
 # Usage: retry.sh COMMAND [ARG...]
 # A job's entrypoint that starts a dead driver again, which Ray never does. `ray job stop` ends this script too.
 
+# With an arena of glibc's for each of its threads, a fleet's driver keeps hundreds of megabytes that it has freed.
+export MALLOC_ARENA_MAX=${MALLOC_ARENA_MAX:-2}
+
 for ((attempt = 1; ; attempt++)); do
   "$@"
   code=$?
