@@ -80,21 +80,21 @@ def drive(model: Path, folder: Path, rows: int, replicas: int) -> dict[str, Any]
 
 def move(model: Path) -> float:
     """The longest that a moved request then waits for a token, from when the driver learns that its node is dead."""
-    with raylets.cluster() as nodes:
-        for _ in range(4):
-            nodes.add(num_gpus=1)
-        with rayresume.Pipeline(model, stages=2, replicas=2, progress=False) as pipe:
-            until(lambda: all(replica.state == "running" for replica in pipe.stats().replicas))
-            prompts, options = [[n + 1] * 20 for n in range(8)], {"max_new_tokens": 400, "ignore_eos": True}
-            expected = [result.token_ids for result in pipe.generate(prompts, cache_salt="a", **options)]
-            node, tokens, times = pipe.stats().replicas[1].stages[1].workers[0].node, {}, {}
-            losing = None
-            for chunk in pipe.stream(prompts, **options):
-                tokens.setdefault(chunk.index, []).extend(chunk.token_ids)
-                times.setdefault(chunk.index, []).append(time.time())
-                if losing is None and len(tokens) == 8 and min(map(len, tokens.values())) > 100:
-                    losing = pipe._driver.background.submit(asyncio.to_thread(nodes.remove, node))
-            (recovery,) = (each for each in pipe.stats().recoveries if each.moved)
+    with (
+        raylets.cluster(gpu_nodes=4) as nodes,
+        rayresume.Pipeline(model, stages=2, replicas=2, progress=False) as pipe,
+    ):
+        until(lambda: all(replica.state == "running" for replica in pipe.stats().replicas))
+        prompts, options = [[n + 1] * 20 for n in range(8)], {"max_new_tokens": 400, "ignore_eos": True}
+        expected = [result.token_ids for result in pipe.generate(prompts, cache_salt="a", **options)]
+        node, tokens, times = pipe.stats().replicas[1].stages[1].workers[0].node, {}, {}
+        losing = None
+        for chunk in pipe.stream(prompts, **options):
+            tokens.setdefault(chunk.index, []).extend(chunk.token_ids)
+            times.setdefault(chunk.index, []).append(time.time())
+            if losing is None and len(tokens) == 8 and min(map(len, tokens.values())) > 100:
+                losing = pipe._driver.background.submit(asyncio.to_thread(nodes.remove, node))
+        (recovery,) = (each for each in pipe.stats().recoveries if each.moved)
     assert [tokens[index] for index in range(8)] == expected and recovery.moved == 4
     gaps = (pair for each in times.values() for pair in pairwise(each))
     return max(after - max(before, recovery.time) for before, after in gaps)

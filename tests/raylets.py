@@ -37,8 +37,8 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def cluster():
-    """A head that offers nothing, with this process as its driver."""
+def cluster(gpu_nodes):
+    """A head that offers nothing and workers with a GPU each, with this process as its driver."""
     folder = tempfile.mkdtemp(prefix="ray")  # a short path, for its sockets
     with mock.patch.dict(os.environ, RAY_TMPDIR=folder):
         nodes = Nodes()
@@ -46,6 +46,8 @@ def cluster():
             nodes.add(num_cpus=0, _system_config=CONFIG)
             with ray_private.loopback_only():
                 ray.init(nodes.cluster.address, log_to_driver=False)
+            for _ in range(gpu_nodes):
+                nodes.add(num_gpus=1)
             yield nodes
         finally:
             ray.shutdown()

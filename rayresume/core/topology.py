@@ -58,15 +58,16 @@ def regroup(holdings: Sequence[Holding], parts: Sequence[Part], most: int) -> li
     free = sorted(set(range(len(holdings))).difference(*(pipeline.values() for pipeline in pipelines)))
 
     def fill(pipeline: dict[Part, int], part: Part, choices: list[int]) -> None:
+        if part in pipeline or not choices:
+            return
         near, roomy = (Counter(holdings[i].node for i in indexes) for indexes in (pipeline.values(), free))
 
         def cost(index: int) -> tuple[bool, int, int]:
             node = holdings[index].node
             return holdings[index].part is not None, -near[node], -roomy[node]
 
-        if part not in pipeline and choices:
-            pipeline[part] = min(choices, key=cost)
-            free.remove(pipeline[part])
+        pipeline[part] = min(choices, key=cost)
+        free.remove(pipeline[part])
 
     for pipeline in pipelines:
         for part in parts:

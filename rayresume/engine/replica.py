@@ -115,7 +115,8 @@ class Replica(StageListener):
     def disband(self) -> list[RequestState]:
         """Stop the engine, once `run` has ended or been cancelled, and return its requests. The stages stay loaded."""
         assert self.engine is not None
-        self._num_finished, self._tokens_cached = self.status.num_finished, self.status.tokens_cached
+        status = self.status
+        self._num_finished, self._tokens_cached = status.num_finished, status.tokens_cached
         requests, self.engine, self._waiting_for = self.engine.close(), None, None
         self.is_ready = self._has_been_ready = False
         self._begin_epoch()

@@ -28,9 +28,7 @@ OPTIONS = {"max_new_tokens": 50, "logprobs": 0}
 
 @pytest.fixture(scope="module")
 def nodes():
-    with raylets.cluster() as nodes:
-        for _ in range(4):
-            nodes.add(num_gpus=1)
+    with raylets.cluster(gpu_nodes=4) as nodes:
         yield nodes
 
 

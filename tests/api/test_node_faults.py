@@ -14,9 +14,7 @@ PROMPTS = [[(7 * n + at) % 256 for at in range(10 + n)] for n in range(3)]
 
 @pytest.fixture(scope="module")
 def nodes():
-    with raylets.cluster() as nodes:
-        for _ in range(2):
-            nodes.add(num_gpus=1)
+    with raylets.cluster(gpu_nodes=2) as nodes:
         yield nodes
 
 
