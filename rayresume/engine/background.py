@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
+from functools import partial
 from typing import Any, TypeVar
 
 from rayresume.errors import ResumableError
@@ -13,31 +15,63 @@ from rayresume.errors import ResumableError
 T = TypeVar("T")
 
 CLOSED = "The pipeline was closed."
-HELPERS = 24  # threads for blocking calls
+HELPERS = 24
+
+
+Call = tuple[Future[Any], Callable[[], Any]]
+
+
+class _Helpers:
+    """Threads for blocking calls. They are daemons, started at once: they work in an exit handler, and a hung store
+    can't delay an exit.
+
+    The one that fell idle last takes the next call. glibc keeps freed memory for the thread that had it, so large
+    calls that went to each in turn would make the driver grow.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._backlog = threading.Lock(), deque[Call]()
+        self._inboxes = [queue.SimpleQueue[Call | None]() for _ in range(HELPERS)]
+        self._idle = list(self._inboxes)
+        for inbox in self._inboxes:
+            threading.Thread(target=self._help, args=[inbox], name="rayresume-io", daemon=True).start()
+
+    def submit(self, func: Callable[[], T]) -> Future[T]:
+        call = Future[T](), func
+        with self._lock:
+            (self._idle.pop().put if self._idle else self._backlog.append)(call)
+        return call[0]
+
+    def close(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+    def _help(self, inbox: "queue.SimpleQueue[Call | None]") -> None:
+        while call := inbox.get():
+            _run(*call)
+            del call
+            with self._lock:
+                if self._backlog:
+                    inbox.put(self._backlog.popleft())
+                else:
+                    self._idle.append(inbox)
+
+
+def _run(future: Future[T], func: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(func())
+        except Exception as error:
+            future.set_exception(error)
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Its helpers are daemons, started at once: they work in an exit handler, and a hung store can't delay an exit."""
-
     def __init__(self) -> None:
         super().__init__()
-        self.calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        for _ in range(HELPERS):
-            threading.Thread(target=self._help, name="rayresume-io", daemon=True).start()
+        self.helpers = _Helpers()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
-        self.calls.put((future := Future[Any](), lambda: func(*args)))
-        return asyncio.wrap_future(future, loop=self)
-
-    def _help(self) -> None:
-        while call := self.calls.get():
-            future, func = call
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(func())
-                except Exception as error:
-                    future.set_exception(error)
-            del call, future, func
+        return asyncio.wrap_future(self.helpers.submit(partial(func, *args)), loop=self)
 
 
 class Background:
@@ -52,8 +86,7 @@ class Background:
             task.cancel()
         if tasks:
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=0.2))
-        for _ in range(HELPERS):
-            self._loop.calls.put(None)
+        self._loop.helpers.close()
         self._loop.close()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
