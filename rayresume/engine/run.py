@@ -26,6 +26,7 @@ from rayresume.storage.retry import attempt
 log = logging.getLogger("rayresume")
 
 COMMIT_EVERY, SWEEP_EVERY = 1.0, 5.0
+SWEEP_SPANS = 200_000  # that one sweep indexes: about 3 s and 250 MB
 MAX_SET_ASIDE = 1024  # requests, each of which stays in memory and in every snapshot
 GRACE, WAIT = 0.7, 15.0  # seconds for optional work: when told to stop, and otherwise
 
@@ -238,7 +239,7 @@ class ActiveRun(RequestListener):
             took = min(now() - began, 3.0)
 
     async def _sweep(self) -> None:
-        await self._activations.refresh()
+        await self._activations.refresh(SWEEP_SPANS)
         sequences = [seq for request in self._tracker.by_state for seq in request.live()[:1]]
         await self._activations.sweep(self._log.state.is_finished, sequences, self._fleet.is_catching_up)
 

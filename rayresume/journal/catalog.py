@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
@@ -20,6 +21,11 @@ log = logging.getLogger("rayresume")
 
 Spans = list[RecordedSpan]
 
+FALLEN_BEHIND = (
+    "The stages write more activation records than the driver can index, so some are deleted unread. "
+    "No result changes, but a fault would recompute those positions."
+)
+
 
 class ActivationIndex:
     """Built from the store's own objects, so it is right whoever wrote them."""
@@ -33,18 +39,25 @@ class ActivationIndex:
         self._spans: dict[tuple[str, str], SpanIndex] = defaultdict(SpanIndex)  # by boundary and scope
         self._garbage: dict[str, int] = {}  # off the record and yet to be deleted, with the sweep that found it
         self._sweeps = 0
-        self._unreachable = False
+        self._unreachable = self._has_fallen_behind = False
 
     def find(self, boundary: str, scope: str, seq: SequenceState) -> list[Read]:
         """The positions of a sequence that are on record, in order and without overlaps."""
         return self._spans[boundary, scope].find(seq.names, seq.tokens)
 
-    async def refresh(self) -> None:
-        """Learn of the objects written since the last time."""
+    async def refresh(self, most_spans: float = math.inf) -> None:
+        """Learn of the objects written since the last time. Those past `most_spans` are given up unread."""
         listed = await attempt(self._store.list, ACTIVATIONS)
         new = [name for name in listed if name not in self._objects and name not in self._garbage]
-        for first in range(0, len(new), 8):
-            await asyncio.gather(*(self._index(name, listed[name]) for name in new[first : first + 8]))
+        while new and most_spans > 0:
+            some, new = new[:8], new[8:]
+            await asyncio.gather(*(self._index(name, listed[name]) for name in some))
+            most_spans -= sum(len(self._objects.get(name, ())) for name in some)
+        if new and not self._has_fallen_behind:
+            self._has_fallen_behind = True
+            log.warning(FALLEN_BEHIND)
+        for name in new:
+            self._discard(name)
 
     async def _index(self, name: str, size: int) -> None:
         try:

@@ -83,7 +83,7 @@ def test_a_job_survives_a_killed_stage_and_being_stopped(llama, minio, tmp_path)
         os.kill(victim["pid"], signal.SIGKILL)
         (recovery,) = wait(cluster, "first", lambda: status()["recoveries"])
         assert recovery["stage"] == 1
-        for name in ('recoveries_total{.*stage="1"', "recovery_seconds_count", "step_seconds_bucket"):
+        for name in ('recoveries_total{.*stage="1"', "recovery_seconds_count", "step_seconds_bucket", "replicas"):
             wait(cluster, "first", lambda name=name: metric(name))
         for name in ('requests_total{.*finish_reason="length"', "tokens_total", "positions_total", "tokens_cached"):
             wait(cluster, "first", lambda name=name: metric(name))

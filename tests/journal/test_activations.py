@@ -153,3 +153,14 @@ def test_rows_after_a_dropped_step_do_not_continue_a_span_of_rejected_drafts(sto
     record(recorder, 0, 20, 21)
     recorder.flush()
     assert recorder.num_dropped == 2 and found(catalog_of(store), drafted) == [(0, 20)]
+
+
+def test_a_driver_that_falls_behind_deletes_what_it_has_no_time_to_read(store, recorder, caplog):
+    for request in range(20):
+        record(recorder, request, 0, 20, [request, *TOKENS])
+        recorder.flush()
+    catalog = ActivationIndex(store, "driver")
+    asyncio.run(catalog.refresh(most_spans=8))
+    sweep(store, lambda _: False, catalog=catalog)
+    assert [found(catalog, [request, *TOKENS]) for request in range(20)] == [[(0, 20)]] * 8 + [[]] * 12
+    assert len(store.objects) == 8 and "deleted unread" in caplog.text

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -215,3 +216,9 @@ def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
             assert pool.submit(lambda: tokenizer.decode(tokenizer.encode(TEXT))).result(60) == TEXT
         finally:
             release.set()
+
+
+def test_another_process_decodes_the_same(tokenizer):
+    source = open_source(tokenizer.transformers.name_or_path, weights=False)
+    decode, ids = pickle.loads(pickle.dumps(tokenizer.portable_decode(source))), tokenizer.encode(TEXT)
+    assert decode([*ids, tokenizer.transformers.eos_token_id]) == TEXT
