@@ -1,4 +1,4 @@
-"""What prompt lookup gains and costs, and what sampling costs: `python -m benchmarks.decoding`.
+"""What prompt lookup gains and costs, and what sampling and a schema cost: `python -m benchmarks.decoding`.
 
 Each figure is a ratio of speeds within one pipeline, the median over rounds that run both sides back to back.
 """
@@ -27,6 +27,10 @@ COPY = [
 FRESH = [{"role": "user", "content": "Explain how vaccines work."}]
 LOOKUP = {"prompt_lookup_num_tokens": 10}
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 0}
+# More items than any request has tokens for, so that both sides write as many.
+ITEM = {"name": {"type": "string", "maxLength": 30}, "count": {"type": "integer"}, "kind": {"enum": ["bug", "billing"]}}
+SCHEMA = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": ITEM, "required": list(ITEM)}}
+MIXED = [rayresume.Request(prompt, max_new_tokens=new) for prompt, new in WORKLOADS["mixed"]]
 
 
 class Case(NamedTuple):
@@ -39,9 +43,8 @@ class Case(NamedTuple):
 CASES = {
     "lookup on a copy-heavy prompt": Case([rayresume.Request(COPY, max_new_tokens=96)], LOOKUP, 1.5, 4),
     "lookup where drafts miss": Case([rayresume.Request(FRESH, max_new_tokens=96)], LOOKUP, 0.95, 12),
-    "top-p and a repetition penalty on mixed": Case(
-        [rayresume.Request(prompt, max_new_tokens=new) for prompt, new in WORKLOADS["mixed"]], SAMPLING, 0.85, 6
-    ),
+    "top-p and a repetition penalty on mixed": Case(MIXED, SAMPLING, 0.85, 6),
+    "one schema on mixed": Case(MIXED, {"json_schema": SCHEMA}, 0.9, 8),
 }
 
 
@@ -70,10 +73,12 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--rounds", type=int, help="for every case, instead of its own")
+    parser.add_argument("--only", default="", help="the cases with this in their name")
     arguments = parser.parse_args()
     with rayresume.Pipeline(arguments.model, prefix_cache=False, stages=arguments.stages) as pipe:
         pipe.generate([COPY, FRESH], max_new_tokens=8, **SAMPLING, **LOOKUP)  # warm up
-        for name, case in CASES.items():
+        pipe.generate([FRESH], max_new_tokens=8, json_schema=SCHEMA)
+        for name, case in ((name, case) for name, case in CASES.items() if arguments.only in name):
             print(json.dumps({"case": name} | compare(pipe, case, arguments.rounds or case.rounds)), flush=True)
 
 

@@ -1,5 +1,6 @@
 """A pipeline with a real model whose stages are in this process, for tests that need no actors."""
 
+import asyncio
 from unittest import mock
 
 import rayresume
@@ -30,3 +31,11 @@ def losing(pipe, stage, at):
         return step(sent, inputs)
 
     last.step = watched
+
+
+def holding(pipe, at):
+    """Have the last stage never answer once it is sent position `at`."""
+    last = pipe._driver.fleet.replicas[0].stages[-1].handle
+    step, answer = last.step, last.answer
+    last.step = lambda sent, inputs: None if any(piece[1] >= at for piece in sent.pieces) else step(sent, inputs)
+    last.answer = lambda ref: asyncio.Future() if ref is None else answer(ref)

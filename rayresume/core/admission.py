@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from rayresume.core.options import Options, resolve
+from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar
+from rayresume.core.options import TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
 from rayresume.core.shape import ModelShape
-from rayresume.core.text import Decode, Detokenizer
+from rayresume.core.text import Decode, Detokenizer, OutputParser
 from rayresume.errors import UsageError
+
+PROMPT_END = 16  # tokens, within which a chat template opens the model's reasoning
 
 
 class Admission(NamedTuple):
@@ -30,10 +33,16 @@ class InputProcessor:
     shape: ModelShape
     max_model_len: int
     defaults: Json = field(default_factory=dict)
-    encode: Callable[[Any, datetime | None], list[int]] | None = None
+    encode: Callable[[Any, datetime | None, Options | None], list[int]] | None = None
     decode: Decode = lambda _: ""
     adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
     special_tokens: Mapping[int, str] = field(default_factory=dict)  # the text that `decode` leaves out
+    marks_responses: bool = False  # the model is known to set reasoning or tool calls apart
+    reasoning: Reasoning | None = None
+    drops_space: bool = False  # as in `grammar_of`
+    # Like `encode`, an engine in another process has no use for these.
+    grammar_problem: Callable[[str, bool], str | None] | None = None
+    parser: Callable[[list[int], Options, Reasoning | None], OutputParser] | None = None
 
     def options(self, *layers: Mapping[str, Any]) -> Options:
         """Resolve options, and refuse those that this model can't honour."""
@@ -43,6 +52,8 @@ class InputProcessor:
                 raise UsageError(f"{name} has the token {highest}, but the vocabulary has {self.shape.vocab_size}.")
         if options.stop and self.encode is None:
             raise UsageError("stop needs a tokenizer, and this model has none. Use stop_token_sequences.")
+        if options.constraint and self.encode is None:
+            raise UsageError(f"{options.constraint} needs a tokenizer, and this model has none.")
         if options.adapter is not None and options.adapter not in self.adapters:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
         if self.shape.encoder_layers and options.prompt_logprobs is not None:
@@ -59,29 +70,52 @@ class InputProcessor:
         shared: Options,
         seed: int,
         now: datetime | None = None,
+        parses_chats: bool = True,
     ) -> Admission:
         """`shared` is `options(given)`, and `seed` the run's. Whatever is wrong with the request fails it alone."""
         id, prompt = number if request.id is None else request.id, []
         try:
             options = self.options(given, request.options) if request.options else shared
-            prompt = self.tokens(request.prompt, now)
+            prompt = self.tokens(request.prompt, now, options)
             own_seed = options.seed if request.options.get("seed") is not None else _derive(seed, id)
-            settled = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
+            settled: Json = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
             settled["min_new_tokens"] = min(options.min_new_tokens, settled["max_new_tokens"] or 0)
-            return Admission(number, id, prompt, options.model_copy(update=settled))
+            if self.marks_responses and options.parse_response is None and parses_chats and _is_chat(request.prompt):
+                settled["parse_response"] = True
+            if options.constraint:
+                settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
+            options = options.model_copy(update=settled)
+            self.check_grammar(options, prompt)
+            return Admission(number, id, prompt, options)
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
 
-    def tokens(self, prompt: Prompt, now: datetime | None = None) -> list[int]:
+    def check_grammar(self, options: Options, prompt: Sequence[int] = ()) -> None:
+        """Compile the options' grammar, if they have one, or raise `FieldError`."""
+        if (name := options.constraint) and self.grammar_problem:
+            grammar = grammar_of(options, self._reasoning(prompt, options), self.drops_space)
+            if problem := self.grammar_problem(grammar or "", name == "choice"):
+                raise invalid_grammar(name, problem)
+
+    def _reasoning(self, prompt: Sequence[int], options: Options) -> Reasoning | None:
+        if not (self.reasoning and options.parse_response):
+            return None
+        end = (self.special_tokens.get(token) or self.decode([token]) for token in prompt[-PROMPT_END:])
+        return self.reasoning.after("".join(end))
+
+    def tokens(self, prompt: Prompt, now: datetime | None = None, options: Options | None = None) -> list[int]:
         """`now` is the time that a chat template sees."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
             raise UsageError(f"A prompt is a string, chat messages or token ids, not {prompt!r:.40}.")
-        if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+        for name in TEMPLATE_OPTIONS if options and not _is_chat(prompt) else ():
+            if options and getattr(options, name) and name != options.constraint:
+                raise UsageError(f"{name} goes to the chat template, so the prompt must be a list of messages.")
+        if prompt and (isinstance(prompt, str) or _is_chat(prompt)):
             if self.encode is None:
                 raise UsageError("This model has no tokenizer, so its prompts must be token ids.")
-            prompt = self.encode(prompt, now)
+            prompt = self.encode(prompt, now, options)
         if not prompt:
             raise UsageError("The prompt is empty.")
         try:
@@ -114,16 +148,24 @@ class InputProcessor:
         atomic = prefix = 0
         context = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
         text = Detokenizer(self.decode, options.stop, context, self.special_tokens)
+        reasoning = self._reasoning(prompt, options)
+        is_structured = options.constraint or options.parse_response or options.tools
+        layout: Json = {"grammar": grammar_of(options, reasoning, self.drops_space)}
+        layout["parser"] = self.parser(prompt, options, reasoning) if self.parser and is_structured else None
         if self.shape.encoder_layers:
             atomic = prefix = len(prompt)
             prompt = [*prompt, options.decoder_start_token_id or 0]
         elif options.adapter:
             prefix = self.adapters[options.adapter]
             prompt = [0] * prefix + prompt
-        layout = {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
+        layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
         if options.num_beams > 1 and options.max_new_tokens:
             return BeamRequest(prompt, options, text, **layout).begin(beams)
         return RequestState(prompt, options, text, **layout)
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _derive(seed: int, id: str | int) -> int:

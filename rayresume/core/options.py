@@ -1,14 +1,18 @@
 """Decoding options: their names, their limits, and how a request's are resolved."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
+from rayresume.core.json_options import TOOL_MODES, object_text, schema_text, tool_choice_name, tools_text
 from rayresume.core.validation import FieldError, suggestion, validated
 from rayresume.errors import UsageError
 
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 
 
 def _no_bool(value: Any) -> Any:
@@ -36,6 +40,7 @@ Phrase = Annotated[Tokens, Field(min_length=1)]
 Phrases = Annotated[tuple[Phrase, ...], FailFast()]
 Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], FailFast(), BeforeValidator(_one_or_many)]
 Functions = Annotated[tuple[Callable[..., Any], ...], FailFast(), BeforeValidator(_one_or_many)]
+Choices = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1, fail_fast=True)]
 
 
 class Options(BaseModel):
@@ -77,6 +82,20 @@ class Options(BaseModel):
     forced_eos_token_id: Tokens = ()
     decoder_start_token_id: Count | None = None
 
+    # Structured output: one of these at most
+    json_schema: Annotated[str, BeforeValidator(schema_text)] | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+    # Chat
+    tools: Annotated[str | None, BeforeValidator(tools_text)] = None
+    tool_choice: Annotated[str, BeforeValidator(tool_choice_name)] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Annotated[str | None, BeforeValidator(object_text)] = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    parse_response: bool | None = None  # split off reasoning and tool calls. None: if the prompt is a chat.
+
     # Several outputs
     num_return_sequences: Annotated[Positive, Field(le=1024)] = 1
     num_beams: Annotated[Positive, Field(le=1024)] = 1
@@ -102,6 +121,7 @@ class Options(BaseModel):
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
         beams, groups, outputs = self.num_beams, self.num_beam_groups, self.num_return_sequences
+        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         conflicts = {
             "num_return_sequences above 1 needs sampling or num_beams": outputs > beams == 1 and not self.do_sample,
             "num_return_sequences can't exceed num_beams": outputs > beams > 1,
@@ -115,11 +135,27 @@ class Options(BaseModel):
             and set(self.forced_eos_token_id) <= set(self.suppress_tokens),
             "min_new_tokens can't exceed max_new_tokens": self.max_new_tokens is not None
             and self.min_new_tokens > self.max_new_tokens,
+            f"{' and '.join(constraints)} can't be combined": len(constraints) > 1,
+            f"tool_choice={self.tool_choice!r:.80} needs tools": self.forces_call and not self.tools,
+            f"tools has no function named {self.tool_choice!r:.80}": self.tools
+            and self.tool_choice not in (*TOOL_MODES, *(tool["function"]["name"] for tool in json.loads(self.tools))),
+            f"{self.constraint} leaves no way to call tools, so set tool_choice": constraints
+            and self.tools
+            and self.tool_choice == "auto",
         }
         for message, conflict in conflicts.items():
             if conflict:
                 raise FieldError(f"Conflicting options: {message}.")
         return self
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the option that a grammar enforces."""
+        return "tools" if self.forces_call else next((n for n in CONSTRAINTS if getattr(self, n) is not None), None)
 
     @property
     def continuations(self) -> int:
@@ -183,6 +219,8 @@ def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
             given.setdefault("do_sample", True)
         if "max_length" in given and "max_new_tokens" not in given:
             merged.pop("max_new_tokens", None)
+        if given.keys() & CONSTRAINTS:
+            merged = {name: value for name, value in merged.items() if name not in CONSTRAINTS}
         merged |= given
     if _is_zero(merged.get("temperature")):
         merged |= {"do_sample": False, "temperature": 1.0}

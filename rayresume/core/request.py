@@ -1,6 +1,8 @@
 """What callers send and get back."""
 
 import base64
+import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -70,6 +72,25 @@ class Output(_Scored):
     token_ids: list[int]
     finish_reason: FinishReason
     _scores: list[Score] | None = field(default=None, repr=False)
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None  # in OpenAI's form, so their arguments are JSON text
+    _is_json: bool = field(default=False, repr=False)  # it was written under a schema
+
+    @property
+    def parsed(self) -> Any:
+        """The text's JSON value, if it was written under `json_schema` and is whole."""
+        try:
+            return (
+                json.loads(self.text, parse_float=_finite) if self._is_json and self.finish_reason == "stop" else None
+            )
+        except (ValueError, RecursionError):  # it is valid, but has a number or a depth that Python can't hold
+            return None
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(number)
+    return value
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,8 @@ class Chunk(_Scored):
     finish_reason: FinishReason | None = None
     error: str | None = None
     _scores: list[Score] | None = field(default=None, repr=False)
+    reasoning: str = ""
+    tool_calls: list[Json] | None = None  # whole, in an output's last chunk
 
 
 @dataclass(frozen=True)
@@ -112,6 +135,18 @@ class Result:
     @property
     def logprobs(self) -> list[float] | None:
         return self.outputs[0].logprobs
+
+    @property
+    def parsed(self) -> Any:
+        return self.outputs[0].parsed
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.outputs[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[Json] | None:
+        return self.outputs[0].tool_calls
 
     @property
     def prompt_logprobs(self) -> list[float | None] | None:

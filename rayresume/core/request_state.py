@@ -16,7 +16,7 @@ from rayresume.core.options import Options
 from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Json, Output, Score
 from rayresume.core.runner import Candidate, Sample, SequenceInfo
-from rayresume.core.text import Detokenizer
+from rayresume.core.text import Detokenizer, OutputParser
 
 new_key = count().__next__
 
@@ -81,7 +81,8 @@ class SequenceState:
     @property
     def context(self) -> SequenceInfo:
         request = self.request
-        return SequenceInfo(request.options, len(request.prompt), request.prefix, self.index, request.raw)
+        options, length = request.options, len(request.prompt)
+        return SequenceInfo(options, length, request.prefix, self.index, request.raw, request.grammar)
 
 
 class Changes(NamedTuple):
@@ -110,9 +111,12 @@ class RequestState:
         prefix: int = 0,
         atomic: int = 0,
         rope_length: int = 0,
+        grammar: str | None = None,
+        parser: OutputParser | None = None,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
         self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
+        self.grammar, self.parser = grammar, parser
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
         self.width = options.width
@@ -218,7 +222,8 @@ class RequestState:
     def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish_reason: FinishReason) -> Output:
         scored = self.options.logprobs is not None or self.options.output_logits
         text = self._detokenizer.final_after(tokens)
-        return Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
+        output = Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
+        return self.parser.finish(output) if self.parser else output
 
 
 class BeamRequest(RequestState):

@@ -20,7 +20,8 @@ Rows = NDArray[np.uint8]
 # The options that neither change the logits nor ask for scores. A plain sequence has all others at their defaults.
 _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "stop", "stop_token_sequences", "seed"}
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
-_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt"}
+_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
+_NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
 
@@ -46,10 +47,11 @@ class SequenceInfo:
     prefix: int = 0
     index: int = 0  # which of its request's sequences this is
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
+    grammar: str | None = None  # that its new tokens must follow
     plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "plain", not self.raw and _choosing(self.options) == _PLAIN)
+        object.__setattr__(self, "plain", not (self.raw or self.grammar) and _choosing(self.options) == _PLAIN)
 
 
 @dataclass(slots=True)
@@ -66,6 +68,7 @@ class Span:
     blocks: Sequence[int] = ()  # its block table, which holds at least `stop` positions
     slot: int = 0  # of its recurrent state
     window_blocks: Sequence[int] = ()  # its table for windowed layers, which is right only within the window
+    matcher: Any = None  # what `ModelRunner.matcher` gave for the sequence
 
 
 class Copies(NamedTuple):
@@ -83,7 +86,7 @@ class Candidate(NamedTuple):
     logprob: float  # after penalties and constraints
     noise: float  # added to the beam's total when ranking; 0 unless sampling
     score: Score | None
-    stopped: bool = False  # a custom criterion would end the beam here
+    stopped: bool = False  # a custom criterion or the grammar would end the beam here
 
 
 class Sample(NamedTuple):
@@ -93,7 +96,7 @@ class Sample(NamedTuple):
     scores: Sequence[Score] = ()  # one a token, if asked for
     prompt_scores: Sequence[Score] = ()
     candidates: Sequence[Candidate] = ()
-    stopped: bool = False  # a custom criterion ended the sequence at its last token
+    stopped: bool = False  # a custom criterion or the grammar ended the sequence at its last token
     error: str | None = None  # fails this request alone
     logits: NDArray[np.float32] | None = None  # for a raw context
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
@@ -164,6 +167,9 @@ class ModelRunner(Protocol):
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
         """Whether these spans may have -1 for a token that the step before is still choosing."""
+
+    def matcher(self, context: SequenceInfo) -> Any:
+        """For a sequence with a grammar, the last stage's place in it: a cache with a `copy` method. Otherwise None."""
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks and slots."""

@@ -4,7 +4,9 @@ import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Self
+from typing import Protocol, Self
+
+from rayresume.core.request import Output
 
 Decode = Callable[[list[int]], str]  # leaves out special tokens
 Match = tuple[int, str]  # a position in the output's text, and the characters seen from there on
@@ -12,6 +14,27 @@ Match = tuple[int, str]  # a position in the output's text, and the characters s
 BROKEN = "\ufffd"  # what half a character decodes to
 CHARACTER_TOKENS = 4  # the most tokens that one character takes
 CONTEXT_SEARCH = 64  # how many of a prompt's last tokens are searched for a whole character
+
+
+class Splitter(Protocol):
+    """An output's answer and reasoning so far. No later token takes any of either back."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def reasoning(self) -> str: ...
+
+    def push(self, tokens: list[int]) -> None: ...
+
+
+class OutputParser(Protocol):
+    """Reads the structure of one request's outputs: reasoning, tool calls and JSON."""
+
+    def stream(self) -> Splitter | None:
+        """None if an output's text is all answer."""
+
+    def finish(self, output: Output) -> Output: ...
 
 
 class StopStrings:

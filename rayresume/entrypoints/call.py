@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cache
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from types import TracebackType
@@ -75,6 +77,16 @@ def default_store() -> str:
     return os.environ.get("RAYRESUME_STORE") or str(Path(cache) / "rayresume" / "runs")
 
 
+@cache
+def _check_llguidance(recorded: str | None) -> None:
+    if recorded not in (None, installed := version("llguidance")):
+        log.warning(
+            "This run began with llguidance %s, and goes on with %s. Its outputs stay valid, but may differ from those "
+            "of a run with one version.",
+            *(recorded, installed),
+        )
+
+
 class Call:
     """A context manager. Leaving it early commits what there is, and the same call later goes on from there."""
 
@@ -100,6 +112,7 @@ class Call:
             "model": driver.source.name,
             "total": spec.total,
             "local_time": datetime.now().isoformat(),
+            "llguidance": version("llguidance"),
             **spec.about,
         }
         finder = RunFinder(identity, about, Retrier(min(FIRST_CONTACT, driver.settings.store_timeout), quiet=True))
@@ -120,6 +133,7 @@ class Call:
             driver.background.wait(finder.check_writable(store))
         driver.start()
         self._shared = driver.processor.options(spec.options)
+        driver.processor.check_grammar(self._shared)
         for own in spec.own_options:
             driver.processor.options(spec.options, own)
         driver.background.wait(self._open(finder, store, run))
@@ -184,10 +198,14 @@ class Call:
 
     def prepare(self, number: int, request: Request) -> Admission:
         """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
-        spec = self._spec
+        spec, fields = self._spec, self.run.fields
+        # A job that release 0.1.0 began keeps reasoning in the text, in its later rows as in its first.
+        parses_chats = "llguidance" in fields or fields["total"] is None
         admission = self._driver.processor.admit(
-            number, request, spec.options, self._shared, self.run.fields["seed"], self._now()
+            number, request, spec.options, self._shared, fields["seed"], self._now(), parses_chats
         )
+        if admission.options and admission.options.constraint and fields["total"] is not None:
+            _check_llguidance(fields.get("llguidance"))
         if spec.code and admission.options:
             return admission._replace(options=admission.options.model_copy(update=spec.code(number)))
         return admission

@@ -99,11 +99,11 @@ class Driver:
 
     @cached_property
     def processor(self) -> InputProcessor:
+        from rayresume.entrypoints.output_parser import text_processing
         from rayresume.worker.inspection import describe
 
         shape = describe(self.source, self.settings.tensor_parallel)
-        names = ("encode", "decode", "special_tokens")
-        text = {name: getattr(self.tokenizer, name) for name in names} if self.tokenizer else {}
+        text = text_processing(self.tokenizer, is_seq2seq=bool(shape.encoder_layers)) if self.tokenizer else {}
         virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
         return InputProcessor(
             shape, shape.length_limit(self.settings.max_model_len), self.defaults, adapters=virtual, **text
@@ -207,7 +207,8 @@ class Driver:
         executor.spec = spec
         if config.replicas != 1:
             decode = self.tokenizer.portable_decode(self.source) if self.tokenizer else processor.decode
-            executor.serve_with(partial(EngineServer, config.engine, replace(processor, encode=None, decode=decode)))
+            portable = replace(processor, encode=None, decode=decode, grammar_problem=None, parser=None)
+            executor.serve_with(partial(EngineServer, config.engine, portable))
         fleet = Fleet(executor, config, RayMetrics())
         self._work = spawn(self._run(fleet, executor))
         return fleet

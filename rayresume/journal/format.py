@@ -92,22 +92,34 @@ def scores_from_json(rows: list[list[object]] | None) -> list[Score] | None:
     return None if rows is None else [Score.from_json(row) for row in rows]
 
 
+def _output_to_json(out: Output) -> Json:
+    fields = {
+        "text": out.text,
+        "ids": out.token_ids,
+        "finish": out.finish_reason,
+        "scores": scores_to_json(out._scores),
+    }
+    optional = {"reasoning": out.reasoning, "tool_calls": out.tool_calls, "json": out._is_json}
+    return fields | {name: value for name, value in optional.items() if value}
+
+
+def _output_of(fields: Json) -> Output:
+    optional = fields.get("reasoning"), fields.get("tool_calls"), fields.get("json", False)
+    return Output(fields["text"], fields["ids"], fields["finish"], scores_from_json(fields["scores"]), *optional)
+
+
 def finish_record(index: int, result: Result) -> Json:
-    outputs = [
-        {"text": out.text, "ids": out.token_ids, "finish": out.finish_reason, "scores": scores_to_json(out._scores)}
-        for out in result.outputs
-    ]
     return {
         "type": "finish",
         "request": index,
         "id": result.id,
         "prompt": result.prompt_token_ids,
-        "outputs": outputs,
+        "outputs": list(map(_output_to_json, result.outputs)),
         "error": result.error,
         "prompt_scores": scores_to_json(result._prompt_scores),
     }
 
 
 def result_of(record: Json) -> Result:
-    outputs = [Output(o["text"], o["ids"], o["finish"], scores_from_json(o["scores"])) for o in record["outputs"]]
+    outputs = list(map(_output_of, record["outputs"]))
     return Result(record["id"], record["prompt"], outputs, record["error"], scores_from_json(record["prompt_scores"]))

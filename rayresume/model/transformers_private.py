@@ -17,7 +17,8 @@ _template_time: ContextVar[datetime] = ContextVar("template_time")
 
 def apply_chat_template_at(now: datetime, tokenizer: Any, messages: list[Any], **keywords: Any) -> str:
     """With `now` behind the template's `strftime_now`. A function can't be passed in, as keywords become plain data."""
-    _compile_jinja_template(tokenizer.get_chat_template()).globals["strftime_now"] = _strftime_now  # it is cached
+    template = _compile_jinja_template(tokenizer.get_chat_template(tools=keywords.get("tools")))  # it is cached
+    template.globals["strftime_now"] = _strftime_now
     token = _template_time.set(now)
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **keywords)

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from rayresume.core.runner import Span
+from rayresume.kernels.memory import to_device
+from rayresume.sample.grammars import Matcher
 
 LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperature
 
@@ -21,13 +23,23 @@ LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperat
 class Choice:
     """The choice of a span's token number `position`, from row `row` of the logits."""
 
-    __slots__ = ("context", "error", "options", "position", "row", "step", "tokens")
+    __slots__ = ("context", "error", "matcher", "options", "position", "row", "step", "tokens")
 
     def __init__(self, span: Span, position: int, row: int) -> None:
         self.tokens, self.position, self.row = span.tokens, position, row
         self.context, self.options = span.context, span.context.options
         self.step = position - span.context.prompt_length  # new tokens before this one
         self.error: str | None = None
+        self.matcher: Matcher | None = None
+        if span.matcher and self.step >= (skipped := self.forces_bos):
+            is_draft = position > span.stop - span.samples + 1
+            matcher = span.matcher.copy() if is_draft else span.matcher
+            self.matcher = matcher.seek(span.tokens[span.context.prompt_length + skipped : position])
+
+    @property
+    def forces_bos(self) -> bool:
+        """Whether the sequence's first new token is `forced_bos_token_id`."""
+        return self.options.forced_bos_token_id is not None and self.length - self.step == 1
 
     @property
     def length(self) -> int:
@@ -55,10 +67,13 @@ def apply_rules(scores: Tensor, choices: Sequence[Choice]) -> None:
     for row, choice in enumerate(choices):
         for processor in choice.options.logits_processor:
             _process(scores[row : row + 1], choice, processor)
+    _follow_grammars(scores, choices)  # last, so that nothing can undo it
 
 
-def meets_criteria(choice: Choice, token: int, device: torch.device) -> bool:
-    """Whether a custom criterion ends the sequence once `token` is added."""
+def ends_sequence(choice: Choice, token: int, device: torch.device) -> bool:
+    """Whether its grammar or a custom criterion ends the sequence once `token` is added."""
+    if (matcher := choice.matcher) and (matcher.copy() if choice.options.num_beams > 1 else matcher).ends_with(token):
+        return True
     if not choice.options.stopping_criteria:
         return False
     ids = torch.tensor([[*choice.history, token]], device=device)
@@ -67,6 +82,22 @@ def meets_criteria(choice: Choice, token: int, device: torch.device) -> bool:
     except Exception as error:  # the user's code fails only the user's request
         choice.error = choice.error or f"stopping_criteria raised {type(error).__name__}: {error}"
         return False
+
+
+def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
+    masks = {}
+    for row, choice in enumerate(choices):
+        if choice.matcher:
+            masks[row] = ~choice.matcher.allowed(scores.shape[1])
+            if error := choice.matcher.error:
+                choice.error = choice.error or f"No token can be chosen: the grammar has failed: {error}."
+    if scores.is_cpu:  # in place, and with NumPy's faster loop
+        for row, mask in masks.items():
+            np.putmask(scores.numpy()[row], mask, -math.inf)
+    elif masks:
+        whole = np.zeros(scores.shape, np.bool_)
+        whole[list(masks)] = list(masks.values())
+        scores.masked_fill_(to_device(torch.from_numpy(whole), scores.device), -math.inf)
 
 
 def _process(scores: Tensor, choice: Choice, processor: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -132,8 +163,7 @@ def _suppressed(choice: Choice) -> Sequence[int]:
     options = choice.options
     if not options.begin_suppress_tokens:
         return options.suppress_tokens
-    after_bos = options.forced_bos_token_id is not None and choice.length - choice.step == 1
-    return options.suppress_tokens + (options.begin_suppress_tokens if choice.step == int(after_bos) else ())
+    return options.suppress_tokens + (options.begin_suppress_tokens if choice.step == choice.forces_bos else ())
 
 
 def _penalize_repeats(scores: Tensor, choices: Sequence[Choice]) -> None:

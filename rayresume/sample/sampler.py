@@ -1,4 +1,4 @@
-"""From the last stage's logits to tokens and scores. Nothing here remembers anything between calls."""
+"""From the last stage's logits to tokens and scores. A span's matcher is all that lasts between calls."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch import Tensor
 from rayresume.core.request import Score
 from rayresume.core.runner import Candidate, Sample, Span
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
-from rayresume.sample.rules import LARGEST, Choice, apply_rules, meets_criteria
+from rayresume.sample.rules import LARGEST, Choice, apply_rules, ends_sequence
 
 NO_TOKEN = "No token can be chosen: the options rule out every token."
 NOT_FINITE = "The model's logits are not finite."
@@ -139,7 +139,7 @@ def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candida
     for choice in choices:
         if not choice.error:
             tokens.append(picks[choice.row][0].token)
-            stopped = meets_criteria(choice, tokens[-1], device)
+            stopped = ends_sequence(choice, tokens[-1], device)
         if choice.error:
             # Tokens before the failure go out first, since one of them may end the sequence.
             return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else Sample(error=choice.error)
@@ -149,7 +149,7 @@ def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candida
 
 
 def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
-    candidates = [pick._replace(stopped=meets_criteria(choice, pick.token, device)) for pick in picks[choice.row]]
+    candidates = [pick._replace(stopped=ends_sequence(choice, pick.token, device)) for pick in picks[choice.row]]
     return Sample(error=choice.error) if choice.error else Sample(candidates=candidates)
 
 

@@ -6,6 +6,8 @@ from rayresume.core.runner import ModelRunner, WorkerConfig
 from rayresume.errors import UsageError
 from rayresume.kernels import threads
 from rayresume.model.loader.source import ModelSource
+from rayresume.model.loader.tokenizer import load_tokenizer
+from rayresume.sample.grammars import Grammars
 from rayresume.worker.assembly import assemble
 from rayresume.worker.inspection import inspect_model
 from rayresume.worker.runner import device_errors
@@ -24,4 +26,6 @@ def load(source: ModelSource, worker_config: WorkerConfig) -> ModelRunner:
     if not layers or not {layers.start, layers.stop} <= edges:
         raise UsageError(f"A stage of {source.name} starts and stops at layers among {sorted(edges)}, not {layers}.")
     with device_errors(worker_config):
-        return assemble(architecture, source.tensors(), worker_config, support)
+        runner = assemble(architecture, source.tensors(), worker_config, support)
+    runner.grammars = Grammars(lambda: tokenizer.vocabulary() if (tokenizer := load_tokenizer(source)) else [])
+    return runner

@@ -20,6 +20,7 @@ from rayresume.kernels.threads import set_threads
 from rayresume.model.fusion.optimize import Optimized
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.split.pruning import named_tensors
+from rayresume.sample.grammars import Grammars, Matcher
 from rayresume.sample.sampler import sample
 from rayresume.worker import tensor_parallel
 from rayresume.worker.rope import Rope
@@ -50,6 +51,7 @@ class BaseRunner(ABC):
     """A `ModelRunner`. A subclass keeps the caches, and says how spans go through the model."""
 
     info: RunnerInfo
+    grammars: Grammars
     progress = 0
     why_not_paged: str | None = None  # if the paged runner was tried first
 
@@ -76,6 +78,9 @@ class BaseRunner(ABC):
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
         return False
+
+    def matcher(self, context: SequenceInfo) -> Matcher | None:
+        return self.grammars.matcher(context) if self.last else None
 
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
         return self.start(spans, rows)()

@@ -5,7 +5,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.core.block_names import BlockNames
@@ -54,6 +54,7 @@ class CachedSequence:
     origin: Origin | None
     slot: int
     num_cached: int = 0
+    matcher: Any = None
     next_token: int | None = None  # if this stage has sampled it
     window_blocks: list[int] = field(default_factory=list)
     names: BlockNames = field(init=False)
@@ -219,12 +220,17 @@ class Stage:
                     same = min(common_prefix(old.tokens, tokens), BLOCK_SIZE * common_prefix(old.blocks, blocks))
                     if not (num_cached := self._cut(old, same if slot == old.slot else 0)):
                         self.runner.free(key)
-                self.sequences[key] = CachedSequence(context, list(tokens), list(blocks), origin, slot, num_cached)
+                matcher = context.grammar and (old.matcher if old else self.runner.matcher(context))
+                self.sequences[key] = CachedSequence(
+                    context, list(tokens), list(blocks), origin, slot, num_cached, matcher
+                )
                 if window:
                     self.sequences[key].map_window(window)
                 if self.recorder:
                     self.recorder.interrupt(key)
             case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
+                if matcher := self.sequences[parent].matcher:  # or each new beam would read its whole output again
+                    self.sequences[child].matcher = matcher.copy()
                 if (length := self._cut(self.sequences[parent], length)) > self.sequences[child].num_cached:
                     self.runner.fork(child, parent, length, copies)
                     self.sequences[child].num_cached = length
@@ -258,7 +264,8 @@ class Stage:
         if not (continues or (self._reruns_in_place and seq.tokens[start:stop] == tokens)):
             seq.num_cached = start
         seq.tokens[start:stop] = tokens
-        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, seq.blocks, seq.slot, seq.window_blocks)
+        caches = seq.blocks, seq.slot, seq.window_blocks, seq.matcher
+        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, *caches)
 
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
         if not isinstance(output, list):

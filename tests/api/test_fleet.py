@@ -81,9 +81,11 @@ def test_every_kind_of_request_gets_the_bits_of_a_lone_replica(pipe, lone, expec
     stop = next(letter for letter in expected[3].text[5:] if letter.isascii())
     kinds = [{}, {"temperature": 1.0, "num_return_sequences": 2}, {"num_beams": 3}, {"stop": stop}]
     kinds += [{"prompt_logprobs": 1, "max_new_tokens": 0}, {"logits_processor": [lambda _, scores: -scores]}]
+    kinds += [{"json_schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}, "temperature": 1.0}]
     requests, options = [Request(PROMPTS[n % 4], **kind) for n, kind in enumerate(kinds)], OPTIONS | {"seed": 3}
     results = pipe.generate(requests, **options)
     assert results == lone.generate(requests, **options) and results[3].finish_reason == "stop"
+    assert isinstance(results[-1].parsed, list)
     assert "".join(chunk.text for chunk in pipe.stream(PROMPTS[0], **options)) == results[0].text
 
     stats = pipe.stats()
@@ -99,14 +101,15 @@ def test_a_failed_look_at_the_nodes_stops_nothing(pipe, expected):
     assert pipe.generate(PROMPTS, **OPTIONS) == expected
 
 
-def test_an_engine_dies_and_its_stages_stay(pipe, expected):
+def test_an_engine_dies_and_its_stages_stay(pipe, lone):
     before, engine = workers(pipe), pipe.stats().replicas[1].engine
 
     def fault():
         os.kill(engine.pid, signal.SIGKILL)
         until(lambda: pipe.stats().recoveries)
 
-    assert halted(pipe, fault) == expected
+    grammar = {"regex": r"([a-z]{3}-\d{2} ){7}"}
+    assert halted(pipe, fault, **grammar) == lone.generate(PROMPTS, **OPTIONS, **grammar)
     until(lambda: states(pipe) == ["running", "running"])
     (recovery,) = pipe.stats().recoveries
     assert (recovery.stage, recovery.replica, recovery.moved, workers(pipe)) == (None, 1, 2, before)

@@ -5,6 +5,7 @@ from openai.types import Completion, ErrorObject, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
+from rayresume.core.fields import OPTION_NAMES
 from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Output, Request, Result, Score
 from rayresume.core.validation import FieldError
@@ -43,7 +44,7 @@ def resolved(url, job=None, **fields):
 
 def test_every_field_of_the_client_is_accounted_for():
     for url, params in ((CHAT, chat_create_params), (COMPLETIONS, completion_create_params)):
-        known = {*openai.BODIES[url].model_fields, *openai.IGNORED, *openai.UNSUPPORTED}
+        known = {*OPTION_NAMES, *openai.BODIES[url].model_fields, *openai.IGNORED, *openai.UNSUPPORTED}
         assert set(params.CompletionCreateParamsStreaming.__annotations__) <= known
 
 
@@ -84,7 +85,10 @@ def test_options_reach_the_request():
         (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
         (CHAT, {"stop": [1]}, "stop"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),
+        (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"temprature": 1}, "temprature"),
         (CHAT, {"top_k": -2}, "top_k"),
         (COMPLETIONS, {"prompt": []}, "prompt"),

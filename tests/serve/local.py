@@ -63,8 +63,9 @@ def answer(connection):
 class Local(Client):
     """A context manager. The last stage answers only `steps` more steps, until that is raised again."""
 
-    def __init__(self, model, steps=math.inf, **given):
+    def __init__(self, model, steps=math.inf, driver=InstantDriver, **given):
         self.config, self.steps = configure(model=str(model), name="tiny", **given), steps
+        self._driver_class = driver
         self._socket = socket.create_server(("127.0.0.1", 0))
         super().__init__(self._socket.getsockname()[1], given.get("api_key"))
 
@@ -78,7 +79,7 @@ class Local(Client):
         return self
 
     def _driver(self, *args):
-        driver = InstantDriver(*args)
+        driver = self._driver_class(*args)
         until(driver.start().started.is_set)
         last = driver.fleet.replicas[0].stages[-1].handle
         last.answer = lambda ref: asyncio.ensure_future(self._metered(InstantHandle.answer(last, ref)))

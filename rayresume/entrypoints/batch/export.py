@@ -34,6 +34,10 @@ def _recorded_inputs(fields: Json) -> list[str]:
     return [where] if isinstance(where, str) else where
 
 
+def schema_of(fields: Json) -> str | None:
+    return fields["identity"]["options"].get("json_schema")
+
+
 def answers(
     store: Store, fields: Json, state: State, file: Input | None, vocabulary: Callable[[], Vocabulary | None]
 ) -> Iterator[Json]:
@@ -67,7 +71,7 @@ def export(store: Store, output: str, moved: list[str], storage_options: dict[st
 
     with _input(fields, moved, storage_options) or contextlib.nullcontext() as file:
         state = read_state(store, fields["id"])
-        target.write(answers(store, fields, state, file, vocabulary))
+        target.write(answers(store, fields, state, file, vocabulary), schema_of(fields))
     return state.done, fields["total"] or state.cursor
 
 

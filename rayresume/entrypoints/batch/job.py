@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.export import answers, describe_input
+from rayresume.entrypoints.batch.export import answers, describe_input, schema_of
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.call import Call, CallSpec
@@ -52,7 +52,9 @@ def run_batch(
 
             state = read_state(run.store, run.id)
             if target:
-                target.write(answers(run.store, run.fields, state, file, lambda: driver.tokenizer))
+                target.write(
+                    answers(run.store, run.fields, state, file, lambda: driver.tokenizer), schema_of(run.fields)
+                )
     return BatchSummary(run.store.url, state.done, state.failed, state.tokens)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch.columns import SchemaColumns
 from rayresume.entrypoints.batch.compression import compressing, split_name
 from rayresume.entrypoints.batch.formats import FORMATS
 from rayresume.errors import StoreError, UsageError
@@ -53,15 +54,18 @@ class OutputFile:
         except OSError as error:
             raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
 
-    def write(self, rows: Iterable[Json]) -> None:
-        """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
+    def write(self, rows: Iterable[Json], schema: str | None = None) -> None:
+        """Nothing is written if `rows` raises. A remote file is put together on the local disk first.
+
+        `schema` is the job's `json_schema`, whose properties a table gets as columns.
+        """
         try:
             with self._publishing() as file, compressing(file, self._compression, self._member()) as stream:
-                self._encode(rows, stream, Path(file.name).parent)
+                self._encode(rows, SchemaColumns(schema), stream, Path(file.name).parent)
         except OSError as error:
             raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
 
-    def _encode(self, rows: Iterable[Json], stream: IO[bytes], folder: Path) -> None:
+    def _encode(self, rows: Iterable[Json], fields: SchemaColumns, stream: IO[bytes], folder: Path) -> None:
         if self._format in ("jsonl", "text"):
             for row in rows:
                 stream.write(_json(row) + b"\n")
@@ -75,9 +79,12 @@ class OutputFile:
             columns: dict[str, set[type]] = {}
             with tempfile.TemporaryFile(dir=folder) as spool:
                 for row in rows:
+                    row = row | (fields.cells(row.get("parsed")) if "text" in row else {})  # not OpenAI's rows
+                    if isinstance(row.get("parsed"), str):  # the column is JSON, whatever a row's value is
+                        row["parsed"] = _json(row["parsed"]).decode()
                     spool.write(_json(row) + b"\n")
                     for name, value in row.items():
-                        columns.setdefault(name, set()).update(() if value is None else [type(value)])
+                        columns.setdefault(name, fields.types.get(name, set())).update(_kind(value))
                 spool.seek(0)
                 if self._format == "parquet":
                     _write_parquet(map(json.loads, spool), columns, stream)
@@ -131,6 +138,10 @@ def _json(value: Any) -> bytes:
     return text.encode(errors="replace")
 
 
+def _kind(value: Any) -> list[type]:
+    return [] if value is None else [str if type(value) is int and abs(value) >= 2**63 else type(value)]
+
+
 def _cell(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else _json(value).decode()
 
@@ -143,7 +154,7 @@ def _spreadsheet_cell(value: Any) -> str | None:
 def _write_csv(rows: Iterator[Json], names: list[str], stream: IO[bytes], delimiter: str) -> None:
     text = io.TextIOWrapper(stream, "utf-8", newline="")
     writer = csv.writer(text, delimiter=delimiter)
-    writer.writerow(names)
+    writer.writerow(map(_spreadsheet_cell, names))
     writer.writerows([_spreadsheet_cell(row.get(name)) for name in names] for row in rows)
     text.detach()
 
@@ -152,13 +163,23 @@ def _write_parquet(rows: Iterator[Json], columns: dict[str, set[type]], stream: 
     import pyarrow
     from pyarrow.parquet import ParquetWriter
 
-    types = {name: pyarrow.int64() for name, kinds in columns.items() if kinds == {int}}
+    scalars: list[tuple[set[type], Any]] = [
+        ({int}, pyarrow.int64()),
+        ({int, float}, pyarrow.float64()),
+        ({bool}, pyarrow.bool_()),
+    ]
+    types = {name: arrow for name, kinds in columns.items() for fit, arrow in scalars[::-1] if kinds and kinds <= fit}
+    types.pop("parsed", None)
     types |= dict.fromkeys(["logprobs", "prompt_logprobs"], pyarrow.list_(pyarrow.float64()))
     types["token_ids"] = pyarrow.list_(pyarrow.int64())
     schema = pyarrow.schema([(name, types.get(name, pyarrow.string())) for name in columns])
     with ParquetWriter(stream, schema) as writer:
         while group := list(islice(rows, ROW_GROUP)):
-            cells = {
-                name: [row.get(name) if name in types else _cell(row.get(name)) for row in group] for name in columns
-            }
+            cells = {name: [_typed(row.get(name), types.get(name)) for row in group] for name in columns}
             writer.write_table(pyarrow.table(cells, schema))
+
+
+def _typed(value: Any, arrow_type: Any) -> Any:
+    if arrow_type is None:
+        return _cell(value)
+    return float(value) if type(value) is int and arrow_type == "double" else value  # Arrow refuses to round

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from rayresume.core.fields import OPTION_NAMES, invalid, suggestion
-from rayresume.core.options import Options
+from rayresume.core.options import CONSTRAINTS, TEMPLATE_OPTIONS, Options
 from rayresume.entrypoints.batch import json_files
 from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
 from rayresume.errors import UsageError
@@ -16,6 +16,11 @@ from rayresume.errors import UsageError
 log = logging.getLogger("rayresume")
 
 PROMPT_COLUMNS = {"prompt", "messages", "body"}
+# Tables often have data under these names, so as options they need the prefix.
+PREFIX = "option."
+PREFIXED = {*CONSTRAINTS, *TEMPLATE_OPTIONS, "tool_choice", "parallel_tool_calls", "parse_response"}
+OPTION_COLUMNS = {name: name for name in OPTION_NAMES - PREFIXED} | {PREFIX + name: name for name in OPTION_NAMES}
+TEXT_OPTIONS = ("regex", "grammar", "json_schema")
 REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}
 # How tools write an empty cell. The second kind could be meant as text, such as a stop string.
 NOT_AVAILABLE = {"nan", "n/a", "#n/a"}
@@ -33,10 +38,9 @@ def known_columns(names: Sequence[str]) -> dict[int, str]:
     """The fields that we read, by position."""
     normal = [_normal(name) for name in names]
     wrapped = "body" in normal and not {"prompt", "messages"} & set(normal)
-    known = (
-        {"custom_id", "method", "url", "body"} if wrapped else {"id", "custom_id", "prompt", "messages", *OPTION_NAMES}
-    )
-    return {place: name for place, name in enumerate(normal) if name in known}
+    fields = ("custom_id", "method", "url", "body") if wrapped else ("id", "custom_id", "prompt", "messages")
+    known = {name: name for name in fields} | ({} if wrapped else OPTION_COLUMNS)
+    return {place: known[name] for place, name in enumerate(normal) if name in known}
 
 
 def check_columns(names: Sequence[str]) -> None:
@@ -48,10 +52,16 @@ def check_columns(names: Sequence[str]) -> None:
             raise UsageError(f"it has two columns named {name!r}")
     others = [name for place, name in enumerate(names) if place not in used and name.strip()]
     for name in others:
-        if hint := suggestion(_normal(name), OPTION_NAMES, cutoff=0.82):
+        if hint := _misspelling(_normal(name)):
             raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
     if others:
         log.warning("Ignoring the input's columns %.200s.", ", ".join(map(repr, others)))
+    for name in PREFIXED.intersection(map(_normal, others)):
+        log.warning("If the column %r is meant as the option, name it %s.", name, PREFIX + name)
+
+
+def _misspelling(name: str) -> str:
+    return suggestion(name, OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED, cutoff=0.82)
 
 
 def typed(name: str, cell: Any) -> Any:
@@ -63,7 +73,9 @@ def typed(name: str, cell: Any) -> Any:
         return None
     if name in ("stop", "stop_strings"):
         return json_files.parse(text) if LIST_OF_TEXTS.match(text) else cell
-    if name == "adapter":
+    if name in TEXT_OPTIONS:
+        return cell
+    if name in ("adapter", "reasoning_effort") or (name == "tool_choice" and not text.startswith("{")):
         return text
     if text.startswith(("[", "{")):
         return json_files.parse(text)

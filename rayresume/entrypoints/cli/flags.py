@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import io
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rayresume.errors import UsageError
+
+MAX_TEXT_BYTES = 8 << 20
 
 Model = Annotated[str, Option("--model", "-m", help="A Hub id, a folder or a URL.")]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run directory: a path or a URL.")]
@@ -31,6 +35,20 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, Any]:
         except ValueError:
             parsed[name] = value
     return parsed
+
+
+def read_text(flag: str, path: str) -> str:
+    """A small text file, as any editor saves it."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise UsageError(f"{flag}: {path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes.")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except OSError as error:
+        raise UsageError(f"{flag} takes a file, and {path!r:.80} can't be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{flag}: {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
 def storage_options(given: list[str] | None) -> dict[str, Any] | None:
@@ -75,12 +93,19 @@ def options(
     seed: int | None = None,
     stop: Annotated[list[str] | None, Option(help="A string to stop before. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
+    json_schema: Annotated[str | None, Option(metavar="FILE", help="Write JSON that is valid under it.")] = None,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Any other decoding option. May be repeated.")
     ] = None,
 ) -> dict[str, Any]:
-    named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    named |= {"seed": seed, "stop": stop or None, "ignore_eos": ignore_eos or None}  # type: ignore[dict-item]
+    named: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+    }
+    named |= {"seed": seed, "stop": stop or None, "ignore_eos": ignore_eos or None}
+    named["json_schema"] = json_schema and read_text("--json-schema", json_schema)
     return {name: value for name, value in named.items() if value is not None} | pairs("--option", option)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from rayresume.core.fields import checked_prompt, client_options, with_plain_role
+from rayresume.core.options import CONSTRAINTS
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError, invalid, validated
 
@@ -14,15 +15,14 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 # Bookkeeping and hints, which don't change an answer
 IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # Features that we lack, each with the values that mean "off"
 UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [[]] for name in ("tools", "functions")},
-    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
-    **{name: [] for name in ("audio", "moderation", "reasoning_effort", "verbosity", "web_search_options")},
-    "response_format": [{"type": "text"}],
+    **{name: [] for name in ("audio", "moderation", "verbosity", "web_search_options")},
+    "functions": [[]],
+    "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "suffix": [""],
 }
@@ -75,6 +75,37 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class NamedSchema(BaseModel):
+    schema_: Json = Field({}, alias="schema")
+
+
+class RequestedFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def options(self) -> Json:
+        if self.type == "json_schema" and not (self.json_schema and self.json_schema.model_fields_set):
+            raise FieldError("The field response_format.json_schema.schema is required.", "response_format")
+        schema = self.json_schema.schema_ if self.json_schema and self.type == "json_schema" else {"type": "object"}
+        return {} if self.type == "text" else {"json_schema": schema}
+
+
+class StructuredOutputs(BaseModel, extra="forbid"):
+    """vLLM's field."""
+
+    json_: Json | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: str | None = None
+
+    def options(self) -> Json:
+        schema = {"type": "object"} if self.json_ is None and self.json_object else self.json_
+        return _without_none(
+            {"json_schema": schema, "regex": self.regex, "choice": self.choice, "grammar": self.grammar}
+        )
+
+
 class OpenAIBody(BaseModel):
     """What both endpoints take. A field that is not listed must be one of our options, such as `top_k`."""
 
@@ -92,6 +123,8 @@ class OpenAIBody(BaseModel):
     logit_bias: Json | None = None
     seed: JsonInteger | None = None
     stop: str | list[Any] | None = None
+    response_format: RequestedFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,6 +142,11 @@ class OpenAIBody(BaseModel):
         given = (self.model_extra or {}) | {
             name: getattr(self, name) for name in OPTION_FIELDS if name in self.model_fields_set
         }
+        for name in ("response_format", "structured_outputs"):
+            constraint = field.options() if (field := getattr(self, name)) else {}
+            if constraint and given.keys() & CONSTRAINTS:
+                raise FieldError(f"{name} can't be combined with another constraint on the output.", name)
+            given |= constraint
         return client_options(given, type(self).model_fields)
 
 
@@ -144,6 +182,8 @@ class CompletionBody(OpenAIBody):
     def options(self) -> Json:
         if self.best_of not in (None, self.n):
             raise FieldError("best_of is not supported. Ask for n completions with logprobs, and choose.", "best_of")
+        if (extra := self.model_extra or {}).get("tools") or extra.get("parse_response"):
+            raise FieldError(f"Tools and reasoning need {CHAT}.", "tools" if extra.get("tools") else "parse_response")
         if self.echo and self.stream:
             raise FieldError("echo can't be combined with stream.", "echo")
         own = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}

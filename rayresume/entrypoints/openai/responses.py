@@ -67,9 +67,9 @@ class ResponseBuilder:
                 parts.append(
                     {"delta": {"role": "assistant", "content": ""}, "logprobs": logprobs, "finish_reason": None}
                 )
-        text: Json = {"delta": {"content": chunk.text}} if request.chat else {"text": chunk.text}
+        text: Json = {"delta": _delta(chunk)} if request.chat else {"text": chunk.text}
         logprobs = self._logprobs(scores, self._offsets[output])
-        parts.append(text | {"logprobs": logprobs, "finish_reason": chunk.finish_reason})
+        parts.append(text | {"logprobs": logprobs, "finish_reason": self._finish_reason(chunk)})
         for index, part in product(range(output * request.copies, (output + 1) * request.copies), parts):
             event = self._envelope("chat.completion.chunk", [{"index": index, **part}])
             yield event | {"usage": None} if self.include_usage else event
@@ -103,9 +103,11 @@ class ResponseBuilder:
                 # SentencePiece gives the first token a space that is not in the text.
                 first = next(filter(None, map(self._text_bytes, ids)), b"")
                 offsets = _CharacterCounter(skip=int(first.startswith(b" ") and not prompt.startswith(" ")))
-        message = {"role": "assistant", "content": text, "refusal": None}
-        content = {"message": message} if self.request.chat else {"text": text}
-        return content | {"logprobs": self._logprobs(scores, offsets), "finish_reason": output.finish_reason}
+        content = {"message": _message(output)} if self.request.chat else {"text": text}
+        return content | {"logprobs": self._logprobs(scores, offsets), "finish_reason": self._finish_reason(output)}
+
+    def _finish_reason(self, part: Output | Chunk) -> str | None:
+        return "tool_calls" if part.tool_calls and part.finish_reason == "stop" else part.finish_reason
 
     def _logprobs(self, scores: list[Any] | None, offsets: "_CharacterCounter") -> Json | None:
         if scores is None:
@@ -156,6 +158,22 @@ class _CharacterCounter:
         before = self._count
         self._count += len(self._decoder.decode(piece))
         return max(before, 0)
+
+
+def _message(output: Output) -> Json:
+    content = output.text or (None if output.tool_calls else "")
+    calls = {"tool_calls": output.tool_calls} if output.tool_calls else {}
+    return {"role": "assistant", "content": content, "refusal": None, **_reasoning(output), **calls}
+
+
+def _delta(chunk: Chunk) -> Json:
+    calls = [{"index": index, **call} for index, call in enumerate(chunk.tool_calls or ())]
+    return {"content": chunk.text, **_reasoning(chunk), **({"tool_calls": calls} if calls else {})}
+
+
+def _reasoning(part: Output | Chunk) -> Json:
+    """OpenAI has no such field. vLLM's clients read the first name, and DeepSeek's and SGLang's the second."""
+    return dict.fromkeys(("reasoning", "reasoning_content"), part.reasoning) if part.reasoning else {}
 
 
 def _scores(part: Output | Chunk) -> list[Any] | None:

@@ -93,6 +93,7 @@ def _joined(chunks: Iterable[Chunk], first: int) -> list[Chunk]:
             offset=parts[0].offset,
             token_ids=[token for part in parts for token in part.token_ids],
             text="".join(part.text for part in parts),
+            reasoning="".join(part.reasoning for part in parts),
             _scores=[score for part in parts for score in part._scores or ()] or parts[-1]._scores,
         )
         for (number, _), parts in outputs.items()

@@ -171,6 +171,7 @@ class RequestManager:
         sequences = record.num_prompts * options.width
         self._check_size(sequences * request.copies)
         limits.check_options(request.options, options, sequences, processor.shape.vocab_size)
+        processor.check_grammar(options)
         admissions, prompt_tokens = [], 0
         for part, prompt in enumerate(request.prompts):
             if left.is_set():

@@ -1,4 +1,4 @@
-"""The request bodies of TritonRoutes v2 and Triton, and their BYTES tensors in JSON or in binary form."""
+"""The request bodies of KServe v2 and Triton, and their BYTES tensors in JSON or in binary form."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -46,6 +46,8 @@ class TritonBody(BaseModel, strict=True):
         for name, allowed in ONE_TEXT_ONLY.items():
             if given.get(name) not in (None, allowed):
                 raise FieldError(f"{name} is not supported here: the answer is one text. Use /v1/completions.", name)
+        if given.get("tools") or given.get("parse_response"):
+            raise FieldError("Tools and reasoning need /v1/chat/completions.", "tools")
         options = client_options({name: value for name, value in given.items() if name not in IGNORED})
         return options | {"num_return_sequences": 1}
 

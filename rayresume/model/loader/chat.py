@@ -1,23 +1,35 @@
 """Chat messages to a prompt's text, through the model's template. No message is dropped silently."""
 
+import contextlib
+import inspect
+import json
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from rayresume.core.options import Options
 from rayresume.core.request import Json
 from rayresume.errors import UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+log = logging.getLogger("rayresume")
+
 # A trial rendering has this, with the message's number, after each message's text. Digits survive a template's filters.
 MARK = "7305918264"
 MARKS = re.compile(MARK + r"(\d{8})(?!'}])")  # not if the template printed a list of parts as Python does
 
 
-def render_chat(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Mapping[str, Any]], now: datetime) -> str:
+def render_chat(
+    tokenizer: "PreTrainedTokenizerBase",
+    messages: Sequence[Mapping[str, Any]],
+    now: datetime | None = None,
+    options: Options | None = None,
+) -> str:
     """The messages, followed by the start of the answer. A template that writes the date is given `now`."""
     from rayresume.model.transformers_private import apply_chat_template_at  # it imports torch
 
@@ -29,8 +41,57 @@ def render_chat(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Mapping
     if not re.search(r"""['"]developer\\?['"]""", str(tokenizer.chat_template)):  # it knows only the older name
         chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
 
-    render = partial(apply_chat_template_at, now, tokenizer, add_generation_prompt=True)
+    variables = _variables(tokenizer, options) if options else {}
+    render = partial(apply_chat_template_at, now or datetime.now(), tokenizer, add_generation_prompt=True, **variables)
+    # OpenAI's clients send a call's arguments as JSON text. transformers' templates take an object, but for a few.
+    if (with_objects := list(map(_with_argument_objects, chat))) != chat:
+        with contextlib.suppress(UsageError):
+            return _render_whole(render, with_objects)
+    return _render_whole(render, chat)
 
+
+def _variables(tokenizer: "PreTrainedTokenizerBase", options: Options) -> Json:
+    """What the options give the template."""
+    variables, template = json.loads(options.chat_template_kwargs or "{}"), str(tokenizer.chat_template)
+    if variables:
+        # Such as `chat_template`, with which a server's client could run a template of its own.
+        reserved = {
+            "self",
+            "now",
+            "tokenizer",
+            "messages",
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+        }
+        for name in variables.keys() & reserved - {"documents"}:
+            raise UsageError(f"chat_template_kwargs can't set {name}, which is not a variable of the template.")
+    if options.tools:
+        variables["tools"] = json.loads(options.tools)
+    if (effort := options.reasoning_effort) and "enable_thinking" in template:
+        variables.setdefault("enable_thinking", effort != "none")
+    if effort and ("reasoning_effort" in template or "enable_thinking" not in template):
+        variables.setdefault("reasoning_effort", effort)
+    if unused := [name[:80] for name in variables if name not in template]:
+        _warn_unused(unused[0])
+    return variables
+
+
+@lru_cache(maxsize=64)
+def _warn_unused(name: str) -> None:
+    log.warning("The model's chat template does not use %r, so the model never sees it.", name)
+
+
+def _with_argument_objects(message: Json) -> Json:
+    def converted(call: Any) -> Any:
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # then it stays as it is
+            if isinstance(arguments := json.loads(call["function"]["arguments"] or "{}"), dict):
+                return {**call, "function": {**call["function"], "arguments": arguments}}
+        return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list) else message
+
+
+def _render_whole(render: Callable[..., str], chat: list[Json]) -> str:
     # Most templates read content as a string. Some read only a list of parts, and skip a string or fail on it.
     try:
         as_parts, refusal = _dropped(render, chat, set()), None

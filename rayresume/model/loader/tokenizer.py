@@ -3,14 +3,16 @@
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from rayresume.core.options import Options
 from rayresume.core.text import Decode
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.chat import render_chat
+from rayresume.model.loader.response_formats import ResponseFormat, response_format
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
@@ -47,15 +49,18 @@ class Tokenizer:
         if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
             self._backend = backend
 
+        self._anchor_text = self._decode(self._anchor, skip_special_tokens=False)
         anchor, marked = self.decode(self._anchor), {*transformers.all_special_ids, *transformers.added_tokens_decoder}
         # The tokens that `decode` leaves out, with their text
         self.special_tokens = {
             id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
         }
 
-    def encode(self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None = None) -> list[int]:
+    def encode(
+        self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None = None, options: Options | None = None
+    ) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
-        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now or datetime.now())
+        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now, options)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -77,9 +82,26 @@ class Tokenizer:
             )
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text without special tokens. Models may have more logits than the tokenizer has tokens."""
-        return self._decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
+        """The text without special tokens, but for `keep`. Models may have more logits than there are tokens."""
+        if keep:
+            ids = [id for id in ids if id in keep or id not in self.special_tokens]
+        return self._decode(ids, skip_special_tokens=not keep)
+
+    @cached_property
+    def response_format(self) -> ResponseFormat | None:
+        return response_format(self.transformers)
+
+    @property
+    def drops_space(self) -> bool:
+        """Whether a text loses the space that its first token starts with, as with SentencePiece."""
+        return self.piece_bytes(self._anchor[0]).startswith(b" ") and not self.decode(self._anchor).startswith(" ")
+
+    def vocabulary(self) -> list[bytes | None]:
+        """Each token's bytes, or None for one that is special or a marker such as `<think>`."""
+        added = self.transformers.added_tokens_decoder.items()
+        special = {*self.special_tokens, *(id for id, token in added if re.fullmatch("<[^<>]+>", token.content))}
+        return [None if id in special else self._piece_bytes(id) for id in range(self._size)]
 
     def portable_decode(self, source: ModelSource) -> Decode:
         """`decode` for another process. With a Rust backend, that process needs neither transformers nor torch."""
@@ -91,11 +113,13 @@ class Tokenizer:
 
     def piece_bytes(self, id: int) -> bytes:
         if id not in self._pieces:
-            # Alone, a SentencePiece token would lose its leading space.
-            before, after = (self._decode([*self._anchor, *ids], skip_special_tokens=False) for ids in ([], [id]))
-            text = after.removeprefix(before)
-            self._pieces[id] = (self._raw_bytes(id) if "\ufffd" in text else None) or text.encode()
+            self._pieces[id] = self._piece_bytes(id)
         return self._pieces[id]
+
+    def _piece_bytes(self, id: int) -> bytes:
+        # Alone, a SentencePiece token would lose its leading space.
+        text = self._decode([*self._anchor, id], skip_special_tokens=False).removeprefix(self._anchor_text)
+        return (self._raw_bytes(id) if "\ufffd" in text else None) or text.encode()
 
     def _raw_bytes(self, id: int) -> bytes | None:
         token = self.transformers.convert_ids_to_tokens(id)
