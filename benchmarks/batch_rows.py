@@ -20,7 +20,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import pyarrow.parquet
+
 from rayresume.entrypoints.batch import job as batch_job
+from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.storage.local_store import LocalStore
 from tests.instant import InstantDriver
@@ -32,6 +36,21 @@ OPTIONS = {"max_new_tokens": 2}
 def write_input(path: Path, rows: int) -> None:
     with path.open("w") as file:
         file.writelines(json.dumps({"id": f"row-{n}", "prompt": f"Question {n}?"}) + "\n" for n in range(rows))
+
+
+def write_table(folder: Path, rows: int) -> None:
+    """Parquet files of 1,000 rows, with a column of 1 KB that is only kept."""
+    folder.mkdir()
+    for first in range(0, rows, 1000):
+        numbers = range(first, min(rows, first + 1000))
+        cells = [{"id": f"row-{n}", "number": n, "notes": f"{n:08}" * 128} for n in numbers]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(cells), folder / f"part-{first}.parquet")
+
+
+def input_of(folder: Path) -> InputSpec:
+    if (folder / "in.jsonl").exists():
+        return InputSpec([str(folder / "in.jsonl")])
+    return InputSpec([str(folder / "table")], prompting=Prompting("Question {number}?"), keep_columns=True)
 
 
 def attempt(model: Path, folder: Path, stop_at: int | None) -> dict[str, Any]:
@@ -58,9 +77,7 @@ def attempt(model: Path, folder: Path, stop_at: int | None) -> dict[str, Any]:
     ):
         driver.start()
         began = time.process_time()
-        batch_job.run_batch(
-            driver, [str(folder / "in.jsonl")], OPTIONS, output=str(folder / "out.jsonl"), run_dir=folder / "run"
-        )
+        batch_job.run_batch(driver, input_of(folder), OPTIONS, output=str(folder / "out.jsonl"), run_dir=folder / "run")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     return marks | {"seconds": time.process_time() - began, "peak": peak}
 
@@ -76,9 +93,9 @@ def make_model(folder: Path) -> Path:
     return talking_model(folder, eos_token_id=None)
 
 
-def measure(model: Path, folder: Path, rows: int) -> dict[str, Any]:
+def measure(model: Path, folder: Path, rows: int, table: bool) -> dict[str, Any]:
     folder.mkdir()
-    write_input(folder / "in.jsonl", rows)
+    write_table(folder / "table", rows) if table else write_input(folder / "in.jsonl", rows)
     first = in_new_process(attempt, model, folder, round(rows * NEAR_THE_END))
     if (folder / "out.jsonl").exists():
         raise SystemExit("The first driver was not interrupted.")
@@ -100,11 +117,12 @@ def measure(model: Path, folder: Path, rows: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    sizes = parser.parse_args().rows
+    parser.add_argument("--table", action="store_true", help="a folder of Parquet, a template and kept columns")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model, figures = in_new_process(make_model, Path(folder, "model")), []
-        for number, rows in enumerate(sizes):
-            figures.append(measure(model, Path(folder, str(number)), rows))
+        for number, rows in enumerate(args.rows):
+            figures.append(measure(model, Path(folder, str(number)), rows, args.table))
             print(json.dumps(figures[-1]), flush=True)
     ratio = figures[-1]["CPU us a row"] / figures[0]["CPU us a row"]
     print(json.dumps({"time a row, largest over smallest": round(ratio, 2), "target peak MB": 1000}))

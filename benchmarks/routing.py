@@ -28,6 +28,7 @@ from benchmarks.emitter import NEW_TOKENS, Emitter
 from benchmarks.growth import spread
 from rayresume.engine.protocol import Invoke
 from rayresume.entrypoints.batch.job import run_batch
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.executor.ray.cluster import connection
 from rayresume.executor.ray.engine_actor import RayEngineHandle
@@ -67,7 +68,7 @@ def drive(model: Path, folder: Path, rows: int, replicas: int) -> dict[str, Any]
         began, cpu, ends = time.monotonic(), time.process_time(), []
         # The job closes its driver once all is committed.
         with mock.patch.object(driver, "close", lambda: ends.append((time.monotonic(), time.process_time()))):
-            summary = run_batch(driver, [str(folder / "in.jsonl")], {}, run_dir=folder / "run")
+            summary = run_batch(driver, InputSpec([str(folder / "in.jsonl")]), {}, run_dir=folder / "run")
     connection.release().result()
     assert (summary.rows, summary.failed) == (rows, 0) and summary.tokens // rows in NEW_TOKENS
     return {

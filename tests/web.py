@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
@@ -60,12 +61,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(server.failure_status)
         if url.path.startswith("/api/models/"):
             return self.describe(*url.path.removeprefix("/api/models/").partition("/revision/")[::2])
+        if url.path.startswith("/api/datasets/"):
+            return self.describe_dataset(unquote(url.path).split("/", 7)[2:], "recursive=true" in url.query.lower())
         if url.path.startswith("/gated/"):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if url.path.startswith("/forbidden/"):
             return self.reply(403)
         commit = next((each for each in server.commits if each in url.path), server.commits[-1])
-        path = server.root / url.path.replace(f"/resolve/{commit}", "").lstrip("/")
+        path = server.root / re.sub(f"/resolve/({commit}|main)", "", unquote(url.path)).lstrip("/")
         if not path.is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         data, status = path.read_bytes(), 200
@@ -87,6 +90,27 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         siblings = [{"rfilename": path.name} for path in (self.server.root / repo).iterdir()]
         return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
+
+    def do_POST(self):
+        paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        root = self.server.root.joinpath(*self.path.split("/")[2:5])
+        self.list(root, [root / path for path in paths if (root / path).exists()])
+
+    def describe_dataset(self, parts, recursive):
+        root = self.server.root.joinpath(*parts[:3])
+        if parts[3:4] != ["tree"]:
+            return self.reply(200, {}, json.dumps({"id": "/".join(parts[1:3]), "sha": COMMIT}).encode())
+        if not (folder := root.joinpath(*parts[5:])).is_dir():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        return self.list(root, folder.rglob("*") if recursive else folder.iterdir())
+
+    def list(self, root, paths):
+        kinds = {path: "file" if path.is_file() else "directory" for path in paths}
+        found = [
+            {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": COMMIT}
+            for path, kind in kinds.items()
+        ]
+        self.reply(200, {}, json.dumps(found).encode())
 
     def reply(self, status, headers=(), data=b""):
         self.send_response(status)

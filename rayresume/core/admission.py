@@ -15,6 +15,7 @@ from rayresume.core.shape import ModelShape
 from rayresume.core.text import Decode, Detokenizer, OutputParser
 from rayresume.errors import UsageError
 
+TOO_LONG = "The prompt is too long"
 PROMPT_END = 16  # tokens, within which a chat template opens the model's reasoning
 
 
@@ -26,6 +27,7 @@ class Admission(NamedTuple):
     prompt: list[int]
     options: Options | None = None
     error: str | None = None
+    source: Json | None = None  # the `fingerprint`, `line` and `file` of a batch job's row
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,12 @@ class InputProcessor:
         taken = len(prompt) + self.adapters.get(options.adapter or "", 0)
         seq2seq = bool(self.shape.encoder_layers)
         if taken + (not seq2seq and options.max_new_tokens != 0) > self.max_model_len:
-            raise UsageError(f"The prompt is too long: {taken} tokens leave no room within {self.max_model_len}.")
+            raise UsageError(f"{TOO_LONG}: {taken} tokens leave no room within {self.max_model_len}.")
         text, room = (1, self.max_model_len - 1) if seq2seq else (len(prompt), self.max_model_len - taken)
         if options.max_new_tokens is not None:
             return min(room, options.max_new_tokens)
         if options.max_length is not None and options.max_length <= text:
-            raise UsageError(f"The prompt is too long: {text} tokens, with max_length={options.max_length}.")
+            raise UsageError(f"{TOO_LONG}: {text} tokens, with max_length={options.max_length}.")
         return room if options.max_length is None else min(room, options.max_length - text)
 
     def prompt_length(self, prompt: list[int], options: Options) -> int:

@@ -1,6 +1,5 @@
 """Options whose values are JSON. They are kept as compact text, as the order of their keys changes an answer."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -14,12 +13,14 @@ def schema_text(schema: Any) -> str:
     """What is wrong with the schema itself is found when it is compiled, and fails only its own request."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         schema = schema.model_json_schema()
-    if isinstance(schema, str):
-        with contextlib.suppress(ValueError):
-            return _dumped(_loaded(schema))
-        return schema
-    if not isinstance(schema, Mapping):
+    if not isinstance(schema, str | Mapping):
         raise ValueError("expected a dict, JSON text or a pydantic class")
+    try:
+        schema = _loaded(schema)
+    except ValueError:
+        return str(schema)
+    if isinstance(schema, Mapping) and schema.keys() - {"name", "strict", "description"} == {"schema"}:
+        schema = schema["schema"]  # OpenAI's wrapper, which as a schema would allow anything
     return _dumped(schema)
 
 
@@ -71,7 +72,7 @@ def _loaded(value: Any) -> Any:
 
 def _dumped(value: Any) -> str:
     try:
-        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+        return json.dumps(value, separators=(",", ":"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except TypeError as error:

@@ -125,6 +125,7 @@ class RequestState:
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
         self.streams = False  # its listener wants each token as it comes
+        self.is_background = False  # it gives way to any request that isn't
         self._eos = frozenset(() if options.ignore_eos else options.eos_token_id)
         if options.stop:
             self.detokenize()
@@ -221,9 +222,11 @@ class RequestState:
 
     def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish_reason: FinishReason) -> Output:
         scored = self.options.logprobs is not None or self.options.output_logits
-        text = self._detokenizer.final_after(tokens)
+        # An EOS token may have text, which is no part of what the grammar allowed.
+        shown = tokens[:-1] if self.grammar and tokens and tokens[-1] in self._eos else tokens
+        text = self._detokenizer.final_after(shown)
         output = Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
-        return self.parser.finish(output) if self.parser else output
+        return self.parser.finish(output, shown) if self.parser else output
 
 
 class BeamRequest(RequestState):

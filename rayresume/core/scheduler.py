@@ -1,14 +1,14 @@
 """Which positions of which sequences run next, inside the KV budget.
 
-Older requests go first. One that needs a block takes it from the youngest, which waits and later catches up exactly as
-after a fault: `_plan` is the only way that a sequence starts, whatever it lost and why. A sequence is planned just
-before its first piece, so it reuses whatever the sequences ahead of it have been sent, even in the same batch.
+Older requests go first, and background ones last. One that needs a block takes it from the last, which waits and later
+catches up exactly as after a fault: `_plan` is the only way that a sequence starts, whatever it lost and why. It is
+planned just before its first piece, so it reuses whatever those ahead of it have been sent, even in the same batch.
 
 The scheduler runs ahead of the stages. While a sequence's token is still being sampled, its next position is scheduled
 with a placeholder. A stop is then seen late, and the surplus tokens are dropped.
 """
 
-from bisect import insort
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -26,6 +26,8 @@ from rayresume.core.runner import RunnerInfo, Sample
 MAX_PLACEHOLDERS = 2  # of one sequence in flight. With one, a lone sequence would still wait for the engine.
 LOOK_AHEAD = 128  # waiting requests that are grouped by prefix
 MAX_PASSES = 512  # over one of them
+
+_is_background = attrgetter("is_background")
 
 
 class Scheduler:
@@ -59,7 +61,7 @@ class Scheduler:
         """
         request.listener, request.origin = listener, origin
         request.priority = 0 if after is None else max(self._priority, after) + 1
-        insort(self.waiting, request, key=attrgetter("priority"))
+        insort(self.waiting, request, key=attrgetter("is_background", "priority"))
         self._is_full = False
 
     def abort(self, request: RequestState) -> None:
@@ -109,12 +111,13 @@ class Scheduler:
             self.waiting.remove(request)
         request.status, self._is_full = status, False
         if status is RequestStatus.RUNNING:
-            self.running.insert(0 if request is self.isolated else len(self.running), request)
+            place = bisect_right(self.running, request.is_background, key=_is_background)
+            self.running.insert(0 if request is self.isolated else max(place, bool(self.isolated)), request)
             self._num_sequences += request.width
             self._load += self._load_of(request)
             self._priority = max(self._priority, request.priority)
         elif status is RequestStatus.PREEMPTED:
-            self.waiting.appendleft(request)
+            self.waiting.insert(bisect_left(self.waiting, request.is_background, key=_is_background), request)
             self.caches.free(request.sequences)
 
     def _load_of(self, request: RequestState) -> int:
@@ -187,7 +190,9 @@ class Scheduler:
         while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
             request = self.isolated if self.isolated and self.isolated in self.waiting else None
             if not request and self.num_blocked:
-                break
+                if not self._give_way():
+                    break
+                continue
             request = request or self._next_waiting()
             request.restart(share_prompt=self.caches.capacity.rewinds)
             if self._reserve(request, preempt=request is self.isolated):
@@ -196,14 +201,24 @@ class Scheduler:
                 self._set_status(request, RequestStatus.RUNNING)
             elif request.status is not RequestStatus.FINISHED:
                 self._is_full = True
-                break
+                if self.isolated or not self._give_way():
+                    break
+
+    def _give_way(self) -> bool:
+        """Preempt a background request, if another kind is waiting."""
+        if can := bool(self.running) and self.running[-1].is_background and not self.waiting[0].is_background:
+            self._set_status(self.running[-1], RequestStatus.PREEMPTED)
+            self._out_of_blocks = False
+        return can
 
     def _next_waiting(self) -> RequestState:
         """The earliest of those with the longest prefix in the cache, so that it is used before it is evicted."""
         best, num_blocks = self.waiting[0], 0
         if self.caches.shares_prefixes and best.status is RequestStatus.WAITING and best.num_passes < MAX_PASSES:
             for request in islice(self.waiting, LOOK_AHEAD):
-                while self.caches.is_cached(request.sequences[0], num_blocks):
+                while request.is_background == best.is_background and self.caches.is_cached(
+                    request.sequences[0], num_blocks
+                ):
                     best, num_blocks = request, num_blocks + 1
         return best
 

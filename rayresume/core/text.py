@@ -34,7 +34,8 @@ class OutputParser(Protocol):
     def stream(self) -> Splitter | None:
         """None if an output's text is all answer."""
 
-    def finish(self, output: Output) -> Output: ...
+    def finish(self, output: Output, shown: list[int]) -> Output:
+        """`shown` is the tokens that make its text."""
 
 
 class StopStrings:

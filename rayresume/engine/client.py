@@ -26,6 +26,7 @@ class EngineClient:
         self.status = EngineStatus()
         self.requests: dict[RequestState, int] = {}  # with their assignment numbers, oldest first
         self.waiting: dict[RequestState, None] = {}  # those that it has not said it has started
+        self.num_background = 0
         self._assigned: dict[int, RequestState] = {}
         self._numbers = count()
         self._commands: list[Command] = []
@@ -36,11 +37,13 @@ class EngineClient:
         """Requests start in the order that they come, but for those that have run before, which go first."""
         request.listener, request.origin, number = listener, origin, next(self._numbers)
         self.requests[request], self._assigned[number], self.waiting[request] = number, request, None
+        self.num_background += request.is_background
         beams = request.search.to_json() if isinstance(request, BeamRequest) else None
         grown = [] if beams or not request.has_run else request.sequences
         sequences = [(number, seq.index, seq.new_tokens, list(seq.scores), seq.finish_reason) for seq in grown]
         progress = request.has_run, sequences, beams, self._records(request)
-        self._post(Assign(number, request.given_prompt, sealed(request.options), origin, request.streams, *progress))
+        prompt, options = request.given_prompt, sealed(request.options)
+        self._post(Assign(number, prompt, options, origin, request.streams, request.is_background, *progress))
 
     def abort(self, request: RequestState) -> None:
         """The request stays as it was at the last report, so another engine may go on with it."""
@@ -49,6 +52,7 @@ class EngineClient:
 
     def _forget(self, request: RequestState) -> int:
         self.waiting.pop(request, None)
+        self.num_background -= request.is_background
         del self._assigned[number := self.requests.pop(request)]
         return number
 

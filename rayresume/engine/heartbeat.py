@@ -29,7 +29,7 @@ class Heartbeat:
 
     def beat(self, stats: Stats, state: str, waiting_for: str | None, error: str | None = None) -> Json:
         committed, now = self._log.state, time.time()
-        tokens, total = committed.tokens, self._run.fields["total"]
+        tokens, total = committed.tokens, committed.total(self._run.fields)
         if stats.waiting_for and not self._recent:
             speed, eta = 0.0, None
         else:

@@ -51,6 +51,7 @@ class Assign(NamedTuple):
     options: Options
     origin: Origin | None
     streams: bool
+    is_background: bool
     has_run: bool
     sequences: list[Growth]
     beams: Json | None

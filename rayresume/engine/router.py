@@ -28,7 +28,7 @@ class Router:
         """`replicas` is the fleet's own list."""
         self._replicas, self._max_sequences = replicas, max_sequences
         self._unassigned: set[RequestState] = set()  # in the queue, or on their way back to it
-        self._queue: list[tuple[int, int, RequestState]] = []  # a heap, which may hold aborted requests
+        self._queue: list[tuple[bool, int, int, RequestState]] = []  # a heap, which may hold aborted requests
         self._arrivals, self._priority = count(), 0
         self._prefixes: OrderedDict[int, set[int]] = OrderedDict()  # the replicas that have been sent each
         self.slow: set[Replica] = set()
@@ -59,8 +59,9 @@ class Router:
 
     def enqueue(self, requests: list[RequestState]) -> None:
         is_backed_up = bool(self._queue)  # then there is no room until an engine reports
+        is_backed_up = is_backed_up and not (self._queue[0][0] and any(not each.is_background for each in requests))
         for request in requests:
-            heapq.heappush(self._queue, (request.priority, next(self._arrivals), request))
+            heapq.heappush(self._queue, (request.is_background, request.priority, next(self._arrivals), request))
         if not is_backed_up:
             self.dispatch()
 
@@ -71,7 +72,7 @@ class Router:
 
     def dispatch(self) -> None:
         while self._queue:
-            request = self._queue[0][2]
+            request = self._queue[0][-1]
             if request in self._unassigned:
                 if (engine := self._choose(request)) is None:
                     return
@@ -90,7 +91,10 @@ class Router:
             for replica, engine in self._clients()
             if replica.is_ready
         }
-        roomy = [index for index, rank in ranks.items() if rank[2] < most + max(1, most // 2)]
+        limit = most + max(1, most // 2)
+        roomy = [index for index, rank in ranks.items() if rank[2] < limit]
+        if not (roomy or request.is_background):  # background requests give way
+            roomy = [r.index for r, e in self._clients() if r.is_ready and len(e.requests) - e.num_background < limit]
         if (chosen := min(roomy, key=ranks.__getitem__, default=None)) is None:
             return None
         is_full, is_slow, load = ranks[chosen]

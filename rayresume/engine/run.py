@@ -42,6 +42,7 @@ class RunClient:
     code: Callable[[int], Json] = lambda _: {}  # a live request's custom processors and criteria
     window: int = 1024  # the most requests that it keeps unanswered
     owner: Json = field(default_factory=dict)
+    is_background: bool = False
 
 
 class ActiveRun(RequestListener):
@@ -119,6 +120,7 @@ class ActiveRun(RequestListener):
 
     def _submit(self, number: int, request: RequestState) -> None:
         assert self._scope is not None
+        request.is_background = self._client.is_background
         origin = Origin(self._ref, number, self._scope, request.root)
         self._fleet.router.add(request, self, origin if self._recording else None, after=self._priority)
         self._priority = request.priority
@@ -140,7 +142,7 @@ class ActiveRun(RequestListener):
 
     def _num_unfinished(self) -> int:
         state = self._log.state
-        unread = 0 if self._input_ended else (self._run.fields["total"] or 0) - state.done
+        unread = 0 if self._input_ended else (state.total(self._run.fields) or 0) - state.done
         return max(unread, len(self._tracker.live)) - len(self._set_aside)
 
     def _is_drained(self) -> bool:

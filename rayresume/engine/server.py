@@ -55,7 +55,7 @@ class EngineServer(RequestListener):
 
     def _assign(self, given: Assign) -> None:
         request = self._processor.request(given.prompt, given.options, given.beams)
-        request.has_run, request.streams = given.has_run, given.streams
+        request.has_run, request.streams, request.is_background = given.has_run, given.streams, given.is_background
         for _, index, tokens, scores, finish_reason in given.sequences:
             request.restore(index, tokens, scores, finish_reason)
         reported = {seq.index: len(seq.tokens) for seq in request.live()}

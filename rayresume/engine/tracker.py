@@ -46,7 +46,9 @@ class RequestTracker:
             if unknown := sorted(record["options"].keys() - Options.model_fields.keys()):
                 raise JournalError(f"The run uses the option {unknown[0]!r}, from a later release. Please upgrade.")
             options = Options(**record["options"], **code)
-        admission = Admission(record["request"], record["id"], record["prompt"], options, record["error"])
+        admission = Admission(
+            record["request"], record["id"], record["prompt"], options, record["error"], record.get("source")
+        )
         tracked = self._track(admission, live.beams and live.beams["state"])
         if tracked.state is not None:
             tracked.state.has_run = True
@@ -74,15 +76,20 @@ class RequestTracker:
             if tracked.state is not None:
                 records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}), final)
         results = [(tracked, tracked.result()) for tracked in self.finished]
-        records += [finish_record(tracked.admission.number, result) for tracked, result in results]
+        records += [finish_record(each.admission.number, result) | _source(each.admission) for each, result in results]
         self._admitted, self.finished = [], []
         return records, results
 
 
 def _admit_record(admission: Admission) -> Json:
-    number, id, prompt, options, error = admission
+    number, id, prompt, options, error, _ = admission
     stored = options.to_json() if options else None
-    return {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
+    record = {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
+    return record | _source(admission)
+
+
+def _source(admission: Admission) -> Json:
+    return {"source": admission.source} if admission.source else {}
 
 
 def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:

@@ -56,6 +56,10 @@ class SetAside(NamedTuple):
 Event = Chunk | Finished | SetAside
 
 
+class Abandoned(BaseException):
+    """Another thread has told a call to stop. It leaves as a closed stream does."""
+
+
 @dataclass(frozen=True)
 class CallSpec:
     """What a call is for."""
@@ -70,6 +74,10 @@ class CallSpec:
     own_options: Sequence[Json] = ()  # of single requests, to be refused before any work rather than fail alone
     code: Callable[[int], Json] | None = None  # each request's custom processors and criteria, if any has some
     about: Json = field(default_factory=dict)  # for run.json
+    identity: Json = field(default_factory=dict)  # whatever else changes its answers
+    # With this, a named run may be given other inputs. It refuses them, or returns the log's record of the change.
+    revise: Callable[[Run, State], Json | None] | None = None
+    is_background: bool = False  # other calls' requests go first
 
 
 def default_store() -> str:
@@ -97,9 +105,9 @@ class Call:
     def __init__(self, driver: Driver, spec: CallSpec, on_event: Callable[[Event | None], None] | None = None):
         """`on_event` is called on the driver's thread, last with None. Without it, events come from `drive`."""
         self._driver, self._spec = driver, spec
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event | Abandoned | None] = queue.SimpleQueue()
         self._on_event = on_event or self._events.put
-        self._progress = Progress(driver.settings.progress and not spec.streams)
+        self._progress = Progress(driver.settings.progress and not (spec.streams or spec.is_background))
         self._active_run: ActiveRun | None = None
         self._signals = signals.received
         self.ended: Future[None] = Future()
@@ -107,7 +115,7 @@ class Call:
     def __enter__(self) -> Self:
         driver, spec = self._driver, self._spec
         options = resolve(driver.defaults, spec.options).to_json()
-        identity = {**driver.identity, "inputs": spec.inputs, "options": options}
+        identity = {**driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
         about = {
             "model": driver.source.name,
             "total": spec.total,
@@ -123,7 +131,8 @@ class Call:
 
         # An existing run is checked, and its heartbeat watched, while the stages start.
         run = driver.background.wait(self._existing(finder, store)) if named else None
-        if run and run.state.closed == "done":
+        self._revision = spec.revise(run, run.state) if run and spec.revise else None
+        if run and run.state.closed == "done" and not self._revision:
             self.run, self.before = run, run.state
             with contextlib.suppress(StoreError):  # its driver may have died before it got to this
                 store.delete(store.list(ACTIVATIONS))
@@ -140,14 +149,18 @@ class Call:
         return self
 
     async def _existing(self, finder: RunFinder, store: Store) -> Run | None:
-        return await finder.named(store) if await finder.retry(read_run, store) else None
+        return await finder.named(store, bool(self._spec.revise)) if await finder.retry(read_run, store) else None
 
     async def _open(self, finder: RunFinder, store: Store, run: Run | None) -> None:
         driver, spec = self._driver, self._spec
         owner = {"host": socket.gethostname(), "pid": os.getpid()}
         if spec.run_dir is not None:
             run = run or await finder.named(store)
-            journal = await finder.claim(run, owner, spec.take_over, spec.retain)
+            journal = await finder.claim(run, owner, spec.take_over, spec.retain, reopen=bool(self._revision))
+            if spec.revise and journal.state.number > run.state.number + 1:  # another driver was still at work
+                self._revision = await asyncio.to_thread(spec.revise, run, journal.state)
+            if self._revision and journal.state.closed != "done":
+                await journal.commit([self._revision])
         else:
             # Two calls with different code have one identity, so neither may go on with the other's tokens.
             run = await (finder.fresh(store) if spec.code else finder.unnamed(store, driver.urls))
@@ -175,6 +188,7 @@ class Call:
             code=spec.code or (lambda _: {}),
             window=driver.window,
             owner=owner,
+            is_background=spec.is_background,
         )
         self._active_run = active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
         if driver.error:
@@ -229,6 +243,10 @@ class Call:
     def cancel(self, number: int) -> None:
         self._post(lambda active_run: active_run.cancel(number))
 
+    def abandon(self) -> None:
+        """From any thread: have `drive` raise `Abandoned`."""
+        self._events.put(Abandoned())
+
     def _post(self, action: Callable[[ActiveRun], Any]) -> None:
         if self._active_run:
             self._driver.background.post(action, self._active_run)
@@ -251,6 +269,8 @@ class Call:
                 continue
             if event is None:
                 return self.ended.result()
+            if isinstance(event, Abandoned):
+                raise event
             unanswered -= not isinstance(event, Chunk)
             yield event
 
@@ -260,7 +280,7 @@ class Call:
             with contextlib.suppress(Exception):
                 self.ended.result(LEAVE_WITHIN)
         self._progress.close()
-        url, closed = self.run.store.url, kind is GeneratorExit
+        url, closed = self.run.store.url, kind in (GeneratorExit, Abandoned)
         interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (closed and signals.received > self._signals)
         resumable = self.run.named or not self._spec.code
         if interrupted and resumable:

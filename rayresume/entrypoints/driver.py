@@ -91,23 +91,12 @@ class Driver:
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.source)
 
-    @property
-    def has_chat_template(self) -> bool:
-        source = self.source
-        inline = source.has("tokenizer_config.json") and source.read_json("tokenizer_config.json").get("chat_template")
-        return bool(inline) or source.has("chat_template.jinja") or source.has("chat_template.json")
-
     @cached_property
     def processor(self) -> InputProcessor:
-        from rayresume.entrypoints.output_parser import text_processing
-        from rayresume.worker.inspection import describe
+        from rayresume.entrypoints.processing import input_processor
 
-        shape = describe(self.source, self.settings.tensor_parallel)
-        text = text_processing(self.tokenizer, is_seq2seq=bool(shape.encoder_layers)) if self.tokenizer else {}
         virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
-        return InputProcessor(
-            shape, shape.length_limit(self.settings.max_model_len), self.defaults, adapters=virtual, **text
-        )
+        return input_processor(self.source, self.settings, self.tokenizer, virtual)
 
     @property
     def identity(self) -> Json:

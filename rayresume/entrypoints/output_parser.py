@@ -3,11 +3,14 @@
 A whole output is split exactly as a stream is, so the pieces of a stream add up to it.
 """
 
+import contextlib
 import json
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import xxhash
@@ -28,19 +31,6 @@ NO_ANCHOR = {"start_anchor": "\0"}
 DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 
 
-def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
-    """The fields of an `InputProcessor` that come from its tokenizer."""
-    grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format
-    return {
-        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "special_tokens")},
-        "marks_responses": format is not None,
-        "reasoning": format.reasoning if format else None,
-        "drops_space": is_seq2seq and tokenizer.drops_space,  # any other model's output continues its prompt
-        "grammar_problem": grammars.problem,
-        "parser": partial(StructureParser, tokenizer, grammars),
-    }
-
-
 class StructureParser:
     """For one request's outputs."""
 
@@ -55,7 +45,7 @@ class StructureParser:
             _warn_of_unread_calls()
         self._prefix, markers = "", frozenset[int]()
         if format and format.reasoning and not (reasoning and reasoning.open):  # the prompt has opened it, or both
-            self._prefix = format.reasoning.open + ("" if reasoning else format.reasoning.close)
+            self._prefix = format.reasoning.open + ("" if reasoning else format.reasoning.close + format.reasoning.gap)
         if format and format.anchor and not options.constraint:
             self._prefix = tokenizer.decode(prompt, keep=format.markers.union(tokenizer.special_tokens))
         if format:
@@ -71,22 +61,21 @@ class StructureParser:
         parser = ResponseParser(_layout(self._format, bool(constraint), self._has_tools), self._prefix)
         return TemplateSplitter(parser, self._detokenizer, strips=not constraint, hides_text=constraint == "tools")
 
-    def finish(self, output: Output) -> Output:
+    def finish(self, output: Output, shown: list[int]) -> Output:
         options, splitter = self._options, self.stream()
         if splitter:
-            splitter.finish(output.token_ids)
+            splitter.finish(shown)
             output = replace(output, text=splitter.text, reasoning=splitter.reasoning or None)
         if output.finish_reason == "stop" and not self._is_valid(output.text):
             output = replace(output, finish_reason="length")
-        if splitter and options.constraint == "tools":
-            calls = self._tool_calls(lambda: json.loads(output.text)) if output.finish_reason == "stop" else None
-            return replace(output, text="", tool_calls=calls) if calls else output
+        if splitter and options.constraint == "tools" and output.finish_reason == "stop":
+            calls, _ = self._tool_calls(map(json.loads, [output.text]))
+            return replace(output, text="", tool_calls=calls) if calls else replace(output, finish_reason="length")
         if splitter and splitter.calls:
-            is_cut = splitter.ends_in_call and output.finish_reason != "stop"
-            calls = None if is_cut else self._tool_calls(partial(self._native_calls, splitter.written))
+            calls, count = self._tool_calls(self._native_calls(splitter.written, output.finish_reason == "stop"))
             # What isn't a whole call stays in the text, where the caller can see it.
-            text = output.text if calls else "\n".join(filter(None, [output.text, *map(str.strip, splitter.calls)]))
-            return replace(output, text=text, tool_calls=calls)
+            text = "\n".join(filter(None, [output.text, *map(str.strip, splitter.calls[count:])]))
+            return replace(output, text=text, tool_calls=calls or None)
         return replace(output, _is_json=options.constraint == "json_schema")
 
     def _is_valid(self, text: str) -> bool:
@@ -96,26 +85,29 @@ class StructureParser:
             return True
         return (grammar := grammar_of(options)) is None or self._grammars.accepts(grammar, text)
 
-    def _native_calls(self, written: str) -> list[Json]:
-        if not self._has_tools:
-            return []
-        assert self._format and self._options.tools
-        parser = ResponseParser(_template(self._format), self._prefix, tools=json.loads(self._options.tools))
-        parser.feed(written)
-        found = parser.finalize()[0]["tool_calls"]
-        calls = [call for each in _as_list(found) for call in _as_list(each)]
-        return [call.get("function", call) for call in calls]
+    def _native_calls(self, written: str, is_whole: bool) -> Iterator[Any]:
+        """What each region of calls holds. It is fed a marker at a time, so a bad one spares those before it."""
+        if self._format and self._options.tools and self._has_tools:
+            parser = ResponseParser(_template(self._format), self._prefix, tools=json.loads(self._options.tools))
+            pieces = map(parser.feed, re.split("(?<=>)", written))
+            for events in chain(pieces, (parser.finalize()[1] for _ in range(is_whole))):
+                yield from (each["value"] for each in events if each["field"] == "tool_calls" and "value" in each)
 
-    def _tool_calls(self, read: Callable[[], list[Json]]) -> list[Json] | None:
-        """In OpenAI's form. None if what the model wrote can't be `read` as calls."""
-        try:
-            calls = [self._tool_call(*each) for each in enumerate(read())]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return None
-        return calls[: None if self._options.parallel_tool_calls else 1] or None
+    def _tool_calls(self, regions: Iterator[Any]) -> tuple[list[Json], int]:
+        """The calls in OpenAI's form, up to the first region that can't be read, and the count of those that could."""
+        calls, count = list[Json](), 0
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            for region in regions:
+                found = enumerate(region if isinstance(region, list) else [region], len(calls))
+                calls += [self._tool_call(number, call.get("function", call)) for number, call in found]
+                count += 1
+        return calls[: None if self._options.parallel_tool_calls else 1], count
 
     def _tool_call(self, number: int, function: Json) -> Json:
-        name, arguments = function["name"], function.get("arguments") or {}
+        name, arguments = function["name"], function.get("arguments", function.get("parameters"))
+        if arguments is None and function.keys() - {"name", "arguments", "type", "id"}:
+            raise KeyError("arguments")
+        arguments = arguments or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise TypeError(name)
@@ -130,10 +122,6 @@ def _warn_of_unread_calls() -> None:
     log.warning('Tool calls that this model chooses to make stay in its text. tool_choice="required" works on any.')
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 class TemplateSplitter:
     """One output's text and reasoning so far, which only grow."""
 
@@ -141,7 +129,6 @@ class TemplateSplitter:
         self._parser, self._detokenizer, self._strips, self._hides_text = parser, detokenizer, strips, hides_text
         self._text = self._reasoning = self.written = ""
         self.calls: list[str] = []  # the text of each
-        self.ends_in_call = False
 
     @property
     def text(self) -> str:
@@ -159,9 +146,7 @@ class TemplateSplitter:
         """Take a whole output at once."""
         self._write(self._detokenizer.final_after(tokens))
         self._hides_text = False
-        last = self._parser.finalize()[1]
-        self._take(last)
-        self.ends_in_call = any(event["field"] == "tool_calls" for event in last)
+        self._take(self._parser.finalize()[1])
 
     def _write(self, written: str) -> None:
         self._take(self._parser.feed(written[len(self.written) :]))

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +13,7 @@ from rayresume.core.options import check_names
 from rayresume.core.request import Chunk, Result
 from rayresume.core.stats import Stats
 from rayresume.engine.fleet import Fleet
+from rayresume.entrypoints.bridge import in_thread
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.forward import ForwardPasses
 from rayresume.entrypoints.prompts import Prompts
@@ -44,7 +46,7 @@ def generate(
 
 
 class Pipeline:
-    """A model, loaded on its stages. Calls from several threads are batched together.
+    """A model, loaded on its stages. Calls from several threads or tasks are batched together.
 
     `model` is a Hub id, a folder or an fsspec URL. For the `settings`, such as `stages` and `spares`, see docs/api.md.
     """
@@ -77,6 +79,21 @@ class Pipeline:
     ) -> Iterator[Chunk]:
         """The outputs of `generate`, as they grow. Closing the iterator stops its requests and frees their KV cache."""
         return self._stream(self._prompts(prompts, options, run_dir=run_dir, take_over=take_over, streams=True))
+
+    async def agenerate(
+        self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
+    ) -> list[Result]:
+        """`generate`, without blocking the event loop. Cancelling it stops its requests."""
+        make = partial(self._prompts, prompts, options, run_dir=run_dir, take_over=take_over)
+        (results,) = [each async for each in in_thread(make, lambda call: [call.results()])]
+        return results
+
+    def astream(
+        self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream`, without blocking the event loop. Closing or cancelling it stops its requests."""
+        make = partial(self._prompts, prompts, options, run_dir=run_dir, take_over=take_over, streams=True)
+        return in_thread(make, Prompts.chunks)
 
     def _stream(self, prompts: Prompts) -> Iterator[Chunk]:
         yield from prompts.chunks()  # as a method, it keeps the pipeline alive

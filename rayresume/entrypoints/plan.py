@@ -1,4 +1,4 @@
-"""What a job would take, from the model's config alone."""
+"""What a job would take, without loading the model's weights."""
 
 import math
 
@@ -6,12 +6,13 @@ from rayresume.core.request import Json
 from rayresume.core.shape import ModelShape
 from rayresume.core.sizing import GIB, GPU_GIB, Gpus, Sizing
 from rayresume.engine.run import COMMIT_EVERY, SWEEP_EVERY
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.settings import Settings
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import HEARTBEAT
 from rayresume.journal.recorder import RECORD_EVERY, ActivationRecorder
-from rayresume.model.loader.source import open_source
+from rayresume.model.loader.source import ModelSource, open_source
 from rayresume.worker.inspection import describe
 
 HOUR = 3600
@@ -30,15 +31,30 @@ def gpus_of(gpu: str, most: int | None) -> Gpus:
     raise UsageError(f"Unknown GPU {gpu!r}. Give its memory in GiB, or one of {', '.join(GPU_GIB)}.")
 
 
-def plan(model: str, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:
-    """The split, each stage's memory, and the journal's traffic if prompts and answers add up to that rate."""
-    source = open_source(
+def open_model(model: str, settings: Settings) -> ModelSource:
+    return open_source(
         model,
         revision=settings.revision,
         storage_options=settings.storage_options,
         trust_remote_code=settings.trust_remote_code,
         weights=False,
     )
+
+
+def plan_input(source: ModelSource, settings: Settings, input: InputSpec, options: Json) -> Json:
+    from rayresume.entrypoints.batch.survey import survey
+    from rayresume.entrypoints.processing import input_processor
+    from rayresume.model.loader.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(source)
+    with input.open(options, settings.storage_options) as file:
+        return survey(
+            file, input_processor(source, settings, tokenizer, dict.fromkeys(settings.adapters, 0)), tokenizer, options
+        )
+
+
+def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:
+    """The split, each stage's memory, and the journal's traffic if prompts and answers add up to that rate."""
     shape, ranks = describe(source, settings.tensor_parallel), settings.tensor_parallel
     length = shape.length_limit(settings.max_model_len)
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks

@@ -54,18 +54,20 @@ class Prompts:
         self._spec = CallSpec(
             options, digest.hexdigest(), len(self.requests), own_options=own_options, code=lookup, **how
         )
+        self._call = Call(driver, self._spec)
+        self.abandon = self._call.abandon
 
     def results(self) -> list[Result]:
         results: dict[int, Result] = {}
         if self.requests:
-            with Call(self._driver, self._spec) as call:
+            with self._call as call:
                 results.update(call.stored())
                 results.update(event for event in self._drive(call) if isinstance(event, Finished))
         return [results[number] for number in range(len(self.requests))]
 
     def chunks(self) -> Iterator[Chunk]:
         if self.requests:
-            with Call(self._driver, self._spec) as call:
+            with self._call as call:
                 for number, result in call.stored():
                     yield from StreamChunker(number).finished(result)
                 yield from (event for event in self._drive(call) if isinstance(event, Chunk))

@@ -24,11 +24,11 @@ class Log:
         self._bytes = 0
         self._compacted = time.time()
 
-    async def claim(self, owner: Json, since: int | None = None) -> None:
-        """Take the run, unless another has after entry `since`. Its last driver's next append will collide."""
+    async def claim(self, owner: Json, since: int | None = None, reopen: bool = False) -> None:
+        """Take the run, unless it is done or was taken after entry `since`. Its last driver's next append collides."""
         for _ in range(100):
             self.state = await self.retry(read_state, self.store, self.run_id)
-            if self.state.closed == "done":
+            if self.state.closed == "done" and not reopen:
                 return
             if since is not None and max(self.state.claims, default=-1) > since:
                 raise OwnershipError(f"Another driver has just taken {self.store.url}.")

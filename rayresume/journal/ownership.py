@@ -52,7 +52,7 @@ class RunFinder:
         await self.retry(probe.create, "probe", b"")
         await self.retry(probe.delete, ["probe"])
 
-    async def named(self, store: Store) -> Run:
+    async def named(self, store: Store, any_inputs: bool = False) -> Run:
         fields = await self.retry(read_run, store)
         if fields is None:
             taken = [key for top in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS) for key in await self.retry(store.list, top)]
@@ -60,7 +60,7 @@ class RunFinder:
                 return run
             if (fields := await self.retry(read_run, store)) is None:
                 raise UsageError(f"{store.url} holds {taken[0]} but no {RUN}, so it is not a run. Use another run_dir.")
-        self._compare(store, fields)
+        self._compare(store, fields, any_inputs)
         return await self._look(store, fields, named=True)
 
     async def unnamed(self, root: Store, ours: Collection[str] = ()) -> Run:
@@ -69,7 +69,7 @@ class RunFinder:
         for name in (key.removesuffix(f"/{RUN}") for key in await self.retry(home.list) if key.endswith(f"/{RUN}")):
             store = home.child(name)
             try:
-                if store.url not in ours and (fields := await self.retry(read_run, store)):
+                if "/" not in name and store.url not in ours and (fields := await self.retry(read_run, store)):
                     run = await self._look(store, fields, named=False)
                     left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
                     if left and await self.retry(read_run, store) is not None:
@@ -87,7 +87,9 @@ class RunFinder:
         assert run is not None, "the name is random"
         return run
 
-    async def claim(self, run: Run, owner: Json, take_over: bool = False, retain: float | None = None) -> Log:
+    async def claim(
+        self, run: Run, owner: Json, take_over: bool = False, retain: float | None = None, reopen: bool = False
+    ) -> Log:
         unclosed = run.named and run.state.claims and run.state.closed is None
         if unclosed and not take_over and await self._beats(run):
             who = (await self.retry(read_status, run.store)).get("owner") or {}
@@ -96,7 +98,7 @@ class RunFinder:
                 "Stop that, or take the run from it with take_over=True (--take-over)."
             )
         log = Log(run.store, run.id, self.token(), self.retry, retain)
-        await log.claim(owner, since=None if take_over else run.state.number)
+        await log.claim(owner, since=None if take_over else run.state.number, reopen=reopen)
         return log
 
     async def _create(self, store: Store, named: bool) -> Run | None:
@@ -128,18 +130,18 @@ class RunFinder:
                 return False
             await asyncio.sleep(HEARTBEAT / 4)
 
-    def _compare(self, store: Store, fields: Json) -> None:
+    def _compare(self, store: Store, fields: Json, any_inputs: bool) -> None:
         if fields["generator"] != GENERATOR:
             raise JournalError(f"{store.url} samples with {fields['generator']!r}, which this release lacks.")
         old, new = _flatten(fields["identity"]), _flatten(self.identity)
         changes = []
         for name in dict.fromkeys([*old, *new]):
-            if old.get(name) == new.get(name):
+            if old.get(name) == new.get(name) or (name == "inputs" and any_inputs):
                 continue
             if name == "model":
                 revision = f" at revision={old[name]!r}" if len(old[name]) == 40 else ""  # a Hub commit
                 changes.append(f"model (it was {fields['model']}{revision}, and the content of this one differs)")
-            elif name in ("inputs", "adapters"):
+            elif name in ("inputs", "adapters") or len(f"{old.get(name)}{new.get(name)}") > 200:
                 changes.append(name)
             else:
                 changes.append(f"{name} (it was {old.get(name, 'the default')}, now {new.get(name, 'the default')})")

@@ -1,9 +1,12 @@
 """Reading a run directory, whether or not a driver is writing it."""
 
 import json
-from collections.abc import Iterator
+import sqlite3
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from itertools import chain
 
 from rayresume.core.request import Json
 from rayresume.errors import MissingObjectError, UsageError
@@ -103,11 +106,26 @@ def _entries(store: Store, run_id: str, wanted: range) -> Iterator[Sealed]:
 
 
 def read_finished(store: Store, run_id: str, state: State) -> Iterator[Json]:
-    """The finish records in input order, holding only those that finished ahead of an earlier one."""
+    """The finish records in input order."""
+    objects = (read_sealed(store, run_id, RESULTS, int(number)).records for number, _ in state.results)
+    return (_sorted_on_disk if state.is_reordered else _nearly_sorted)(chain(objects, [state.finished]), state)
+
+
+def _sorted_on_disk(objects: Iterable[list[Json]], state: State) -> Iterator[Json]:
+    """A request's last record counts, unless it is being redone."""
+    with closing(sqlite3.connect("", check_same_thread=False)) as scratch:  # a temporary file
+        scratch.execute("CREATE TABLE finished (request INTEGER PRIMARY KEY, record TEXT)")
+        for records in objects:
+            rows = ((each["request"], json.dumps(each)) for each in records if state.is_finished(each["request"]))
+            scratch.executemany("REPLACE INTO finished VALUES (?, ?)", rows)
+        yield from (json.loads(record) for (record,) in scratch.execute("SELECT record FROM finished ORDER BY request"))
+
+
+def _nearly_sorted(objects: Iterable[list[Json]], state: State) -> Iterator[Json]:
+    """Holds only the records that finished ahead of an earlier one."""
     ahead: dict[int, Json] = {}
     expected = 0
-    for number in [*(int(number) for number, _ in state.results), None]:
-        records = state.finished if number is None else read_sealed(store, run_id, RESULTS, number).records
+    for records in objects:
         ahead |= {record["request"]: record for record in records}
         while expected < state.cursor and (expected in ahead or not state.is_finished(expected)):
             if expected in ahead:

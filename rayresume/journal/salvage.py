@@ -35,7 +35,9 @@ def salvage(store: Store) -> Salvaged:
         with contextlib.suppress(DamagedError):
             yield from read_sealed(store, run_id, folder, at).records
 
-    state = State(number, checksum, claims=[number], closed="interrupted")
+    state = State(number, checksum, claims=[number], closed="interrupted", input=sound.input, is_reordered=True)
+    finishes_of = (record for folder in (RESULTS, LOG) for at in listed[folder] for record in records(folder, at))
+    answered = {record["request"] for record in finishes_of if record["type"] == "finish" and record["error"] is None}
     finished: set[int] = set()
     written = {int(at): when for at, when in sound.results}
     for folder in (RESULTS, LOG):
@@ -44,7 +46,9 @@ def salvage(store: Store) -> Salvaged:
             if folder == LOG and (not found or found[0]["type"] == "claim"):
                 state.claims.append(at)
             finishes = [record for record in found if record["type"] == "finish"]
-            fresh = [record for record in finishes if record["request"] not in finished]
+            # A failure may have been retried.
+            fresh = [record for record in finishes if record["error"] is None or record["request"] not in answered]
+            fresh = list({record["request"]: record for record in fresh if record["request"] not in finished}.values())
             finished.update(record["request"] for record in fresh)
             kept = len(state.finished)
             for record in fresh:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rayresume.core.request import Json
 from rayresume.errors import JournalError
+from rayresume.journal.failures import Failures
 
 
 @dataclass
@@ -31,9 +32,12 @@ class State:
     claims: list[int] = field(default_factory=list)
     closed: str | None = None  # how the last driver left, if it said
     cursor: int = 0  # the inputs before this one are admitted,
-    redo: set[int] = field(default_factory=set)  # but for these, which a salvage lost
+    redo: set[int] = field(default_factory=set)  # but for these, which a salvage lost or which failed and are retried
+    input: Json | None = None  # its `digest`, `total` and `batch`, if they are no longer those in run.json
+    is_reordered: bool = False  # a result may lie far from its place in the input, or replace an earlier one
     done: int = 0  # requests finished, well or not
     failed: int = 0
+    failures: Failures = field(default_factory=Failures)
     finished_tokens: int = 0
     results: list[list[float]] = field(default_factory=list)  # [number, time] of each results object
     live: dict[int, Live] = field(default_factory=dict)
@@ -49,6 +53,10 @@ class State:
     @property
     def tokens(self) -> int:
         return self.finished_tokens + sum(live.tokens for live in self.live.values())
+
+    def total(self, fields: Json) -> int | None:
+        """The count of inputs, given run.json. None if there is no end to them."""
+        return (self.input or fields)["total"]
 
     def copy(self) -> "State":
         """A copy that says for good which requests were wanted, live and finished at this moment."""
@@ -80,6 +88,12 @@ class State:
             case "finish":
                 del self.live[record["request"]]
                 self.count(record)
+            case "input":
+                self.input = {name: record[name] for name in ("digest", "total", "batch")}
+                if redo := record["redo"]:  # all that have failed
+                    self.redo.update(redo)
+                    self.done, self.failed, self.failures = self.done - len(redo), self.failed - len(redo), Failures()
+                    self.is_reordered = True
             case "close":
                 self.closed = record["state"]
             case unknown:
@@ -88,14 +102,17 @@ class State:
     def count(self, finish: Json) -> None:
         self.finished.append(finish)
         self.done += 1
-        self.failed += finish["error"] is not None
+        if finish["error"] is not None:
+            self.failed += 1
+            self.failures.add(finish["request"], finish["error"], finish.get("source"))
         self.finished_tokens += sum(len(output["ids"]) for output in finish["outputs"])
 
     _SUMMARY = ("number", "checksum", "claims", "closed", "cursor", "done", "failed", "finished_tokens", "results")
 
     def summary(self) -> Json:
         """A snapshot's header. Its records are `live_records`."""
-        return {name: getattr(self, name) for name in self._SUMMARY} | {"redo": sorted(self.redo)}
+        later = {"input": self.input, "reordered": self.is_reordered, "failures": self.failures.causes}
+        return {name: getattr(self, name) for name in self._SUMMARY} | later | {"redo": sorted(self.redo)}
 
     def live_records(self) -> Iterator[Json]:
         return (record for live in self.live.values() for record in live.records())
@@ -105,5 +122,6 @@ class State:
         state = cls(**{name: summary[name] for name in cls._SUMMARY}, snapshot=summary["number"])
         for record in records:
             state.apply(record)
-        state.redo = set(summary["redo"])
+        state.redo, state.failures = set(summary["redo"]), Failures(summary.get("failures", {}))
+        state.input, state.is_reordered = summary.get("input"), summary.get("reordered", False)
         return state

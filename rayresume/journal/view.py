@@ -21,11 +21,12 @@ class RunView:
         """What `rayresume status --json` prints. The counts come from the log; the rest is the driver's last word."""
         said, state = read_status(self._store), read_state(self._store, self._fields["id"])
         beating = said.get("state") == "running" and time.time() - said.get("updated", 0) < STALE
-        running = state.closed is None and beating
+        running, total = state.closed is None and beating, state.total(self._fields) or state.cursor
         return {
             "state": "running" if running else state.closed or "interrupted",
             "model": self._fields["model"],
-            "requests": {"total": self._fields["total"] or state.cursor, "done": state.done, "failed": state.failed},
+            "requests": {"total": total, "done": state.done, "failed": state.failed},
+            "failures": state.failures.by_count(state.failed),
             "tokens_committed": state.tokens,
             **{
                 name: said.get(name) if running else None

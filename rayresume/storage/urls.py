@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from rayresume.errors import StoreError, StoreRefusedError
+from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
 from rayresume.storage.names import public_url, temporary_name
 from rayresume.storage.retry import Retrier
 
@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 TIMEOUT = 10.0
 SLOWEST_BYTES_PER_SECOND = 2**17
-VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "created")
+VERSION_FIELDS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "created", "blob_id")
+LISTING_BYTES = 1 << 25  # a listing gets the time of so many
 
 
 def local_path(location: str) -> Path | None:
@@ -57,6 +58,23 @@ class Url:
     def names(self) -> set[str]:
         paths = self._call("list", lambda connection, path: connection.call("ls", path, detail=False))
         return {path.rstrip("/").rpartition("/")[2] for path in paths}
+
+    def is_folder(self) -> bool:
+        return self._call("read", lambda connection, path: connection.call("info", path))["type"] == "directory"
+
+    def glob(self, pattern: str) -> dict[str, int]:
+        """The size of each file that matches, by its path from this folder."""
+
+        def find(connection: "Connection", path: str) -> dict[str, int]:
+            folder = path.rstrip("/") + "/"
+            found = connection.call("glob", folder + pattern, detail=True, size=LISTING_BYTES)
+            files = {name.lstrip("/"): info["size"] for name, info in found.items() if info["type"] == "file"}
+            return {name.removeprefix(folder.lstrip("/")): size for name, size in files.items()}
+
+        try:
+            return self._call("list", find)
+        except MissingObjectError:
+            return {}
 
     def status(self) -> tuple[int | None, str | None]:
         """The file's size, and a mark that changes when it is written. A server may tell neither."""

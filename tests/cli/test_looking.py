@@ -23,7 +23,7 @@ RECOVERY = {"stage": 1, "cause": HOSTILE, "seconds": 10.0, "replayed": 1234, "re
 def runs(llama, tmp_path_factory):
     """A folder with a done run, an interrupted one, and two abandoned unnamed ones of which one has results."""
     folder = tmp_path_factory.mktemp("runs")
-    rows = write_rows(folder / "hostile.jsonl", [{"id": HOSTILE, "prompt": "x", HOSTILE: 1}, {"prompt": "Hi"}])
+    rows = write_rows(folder / "hostile.jsonl", [{"id": HOSTILE, "prompt": "x", "top_p": HOSTILE}, {"prompt": "Hi"}])
     assert rayresume("run", "-m", llama, "-i", rows, "--run-dir", folder / "done", "--max-new-tokens", 3).code == 3
     job = ["-m", llama, "-i", questions(folder / "in.jsonl", 60), "--max-new-tokens"]
     interrupted(40, *job, 3, "--run-dir", folder / "interrupted")

@@ -32,7 +32,11 @@ def job(llama, tmp_path):
 
 def test_bad_rows_fail_alone_with_their_lines(job, tmp_path):
     rows = [{"id": "a", "prompt": [5]}, '{"id": "torn", "prompt": "x', "", {"id": "a", "prompt": "again"}]
-    rows += [{"id": "long", "prompt": "x" * 600}, {"id": "odd", "prompt": "x", "colour": 1}, {"id": "z", "prompt": [9]}]
+    rows += [
+        {"id": "long", "prompt": "x" * 600},
+        {"id": "odd", "prompt": "x", "max_tokens": 1},
+        {"id": "z", "prompt": [9]},
+    ]
     write_rows(tmp_path / "in.jsonl", rows)
     outcome = rayresume("run", *job, "-o", "-")
     assert outcome.code == 3 and "6 rows, 4 failed" in outcome.err
@@ -109,7 +113,7 @@ def test_a_change_is_refused_by_name(job, tmp_path):
     for flag, value, named in (("--seed", 1, "seed"), ("--top-k", 50, "top_k")):  # 50 is ours, but not OpenAI's
         outcome = rayresume("run", *job, flag, value)
         assert outcome.code == 2 and f"Changed: {named}" in outcome.err
-    write_rows(tmp_path / "in.jsonl", map(openai_row, range(41)))
+    write_rows(tmp_path / "in.jsonl", map(openai_row, range(1, 41)))
     assert "Changed: inputs" in rayresume("run", *job).err
 
 

@@ -12,9 +12,10 @@ from huggingface_hub import constants, file_download
 from rayresume.errors import ModelError, StoreError
 from rayresume.model.loader.files import Files
 from rayresume.model.loader.source import open_source
-from rayresume.storage import retry
+from rayresume.storage import retry, weight_cache
 from rayresume.storage.urls import Url
 from tests.checkpoints import save, shard_name, truncate, weights
+from tests.commands import rayresume
 from tests.minio import free_port
 from tests.web import COMMIT, Web
 
@@ -235,3 +236,28 @@ def test_s3_failures_are_named(tmp_path, minio):
         with pytest.raises(StoreError if "endpoint_url" in options else ModelError, match=message) as raised:
             open_source(location, storage_options=minio.storage_options | options)
         assert "hunter2" not in str(raised.value) and minio.key not in str(raised.value)
+
+
+def test_the_cache_keeps_to_its_limit_and_drops_what_was_used_longest_ago(web, cache, monkeypatch, tmp_path):
+    def fetched(name):
+        web.sent.clear()
+        for tensor in sources[name].tensors().values():
+            tensor[...]
+        return sum(size for _, size in web.sent if size == 64 * 256 * 4) // (64 * 256 * 4)
+
+    def hold_tensors(count):
+        monkeypatch.setenv(weight_cache.LIMIT, str(count * 64 * 256 * 4 / 2**30))
+
+    sources = {name: open_source(f"{web.url}/{save(web.root / name, weights(ord(name))).name}") for name in "abc"}
+    (mine := cache / "notes" / "0-1").parent.mkdir(parents=True)
+    mine.write_text("not the cache's")
+    hold_tensors(12.9)
+    assert [fetched(name) for name in "abacab"] == [6, 6, 0, 6, 0, 6]
+    assert 0 < weight_cache.size() <= weight_cache.limit()
+
+    assert "holds 768." in rayresume("clean", tmp_path / "runs", "--weights", "--dry-run").out
+    assert "Freed 768." in rayresume("clean", tmp_path / "runs", "--weights").out and mine.exists()
+    hold_tensors(4.5)
+    assert [fetched(name) for name in "aa"] == [6, 2]  # a model that doesn't fit keeps what does
+    monkeypatch.setenv(weight_cache.LIMIT, "5GB")
+    assert "number of GiB" in rayresume("clean").err

@@ -80,9 +80,9 @@ class Local(Client):
 
     def _driver(self, *args):
         driver = self._driver_class(*args)
-        until(driver.start().started.is_set)
-        last = driver.fleet.replicas[0].stages[-1].handle
-        last.answer = lambda ref: asyncio.ensure_future(self._metered(InstantHandle.answer(last, ref)))
+        until(lambda: all(replica.is_ready for replica in driver.start().replicas))
+        for last in (replica.stages[-1].handle for replica in driver.fleet.replicas):
+            last.answer = lambda ref: asyncio.ensure_future(self._metered(InstantHandle.answer(None, ref)))
         return driver
 
     async def _metered(self, answer):

@@ -11,8 +11,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from rayresume.entrypoints.server import launch
-from rayresume.entrypoints.server.config import configure
-from rayresume.entrypoints.server.http import options_of
+from rayresume.entrypoints.server.config import configure, options_of
 from rayresume.errors import RayResumeError
 from rayresume.serve import deployment
 from tests.commands import rayresume

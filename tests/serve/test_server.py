@@ -143,10 +143,14 @@ def test_a_killed_replica_is_replaced_and_a_retry_continues(server):
     assert sorted(listed.split()) == ["CREATED"] * 2 + ["REMOVED"] * 4  # each life had one for its whole pipeline too
 
 
-def test_sigterm_tells_clients_commits_and_leaves_nothing(server):
+def test_sigterm_drains_until_the_next_then_tells_clients_commits_and_leaves_nothing(server):
     family = server.family()
     stream = server.chat(4000, extra_headers={"Idempotency-Key": "last"})
     next(stream)
+    server.process.terminate()
+    until(lambda: server.ask("/health").status == 503)
+    drained = server.status()["tokens_committed"]
+    until(lambda: server.status()["tokens_committed"] > drained)
     server.process.terminate()
     with pytest.raises(openai.APIError, match="stopping"):
         list(stream)

@@ -27,7 +27,7 @@ DAYS = {"Days": {"type": "integer", "minimum": 1, "maximum": 9}}
 WEATHER = {"type": "object", "properties": CITY, "required": ["city", "days"], "$defs": DAYS}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": WEATHER}},
-    {"type": "function", "function": {"name": "time"}},
+    {"type": "function", "function": {"name": "time", "parameters": {"properties": {}, "required": []}}},
 ]
 
 

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import math
 import re
 import threading
 from importlib.metadata import version
@@ -97,6 +98,34 @@ def test_finished_outputs_are_valid_under_generated_schemas(pipe):
 class Ticket(pydantic.BaseModel):
     kind: Literal["bug", "billing"]
     urgent: bool
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog", "wolf"] = "dog"
+    key: pydantic.UUID4
+
+
+class Owner(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    account: int = pydantic.Field(ge=0, le=2**63 - 1)
+    password: pydantic.SecretStr = pydantic.Field(max_length=3)
+    limit: Literal[1.5] = math.inf
+
+
+def test_pydantics_usual_fields_and_openais_wrapper(pipe):
+    wrapped = {"name": "owner", "strict": True, "schema": Owner.model_json_schema()}
+    (result,) = pipe.generate("Hi", json_schema=wrapped, num_return_sequences=8, max_new_tokens=200, **SAMPLING)
+    assert {type(Owner.model_validate_json(output.text).pet) for output in result.outputs} == {Cat, Dog}
+
+
+def test_an_eos_token_with_text_is_no_part_of_the_answer(pipe):
+    (dot,) = pipe.tokenizer.encode(".")
+    (result,) = pipe.generate("Hi", regex="[0-9]+", eos_token_id=dot, logit_bias={dot: 100})
+    assert result.text.isdigit() and result.token_ids[1:] == [dot]
 
 
 def test_each_kind_of_constraint(pipe):
@@ -204,6 +233,10 @@ BAD = {
     "pattern is not valid: look-around": {"json_schema": {"type": "string", "pattern": "(?=a)"}},
     "minimum (5)": {"json_schema": {"type": "integer", "minimum": 5, "maximum": 2}},
     "$ref '/a' does not exist": {"json_schema": {"$ref": "#/a"}},
+    "enum has an integer beyond": {"json_schema": {"enum": [2**53 + 1]}},
+    "minimum has an integer beyond": {"json_schema": {"type": "integer", "minimum": 2**60 + 1}},
+    "minProperties": {"json_schema": {"type": "object", "minProperties": 2}},
+    "it is GBNF": {"grammar": 'root ::= "a"'},
     "no text": {"json_schema": {"$ref": "#"}},
     "not valid JSON": {"json_schema": "{'type': 'object'}"},
     "is a JSON object": {"json_schema": "[]"},

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from rayresume import Request
 from rayresume.core.options import Options
 from rayresume.core.request import Output
-from rayresume.entrypoints.output_parser import text_processing
+from rayresume.entrypoints.processing import text_processing
 from rayresume.journal.format import encode_run
 from rayresume.model.loader.source import open_source
 from rayresume.model.loader.tokenizer import load_tokenizer
@@ -59,6 +59,9 @@ CASES = [
     ("hermes", f"<think>Hm</think>One.\n{HERMES}\n{HERMES}", "One.", "Hm", [ROME, ROME]),
     ("hermes", "So <tool_call>{'name'</tool_call>", "So\n{'name'", None, []),
     ("hermes", "<tool_call>[1]</tool_call>", "[1]", None, []),
+    ("hermes", f"{HERMES}<tool_call>{{wea", "{wea", None, [ROME]),
+    ("hermes", HERMES.replace("arguments", "parameters"), "", None, [ROME]),
+    ("hermes", '<tool_call>{"name": "f", "days": 2}</tool_call>', '{"name": "f", "days": 2}', None, []),
     ("xml", f"<think>Hm</think>\n{XML}", "", "Hm", [{"city": "Rome"}]),
     ("llama", '<|python_tag|>{"name": "weather", "parameters": {"days": "2"}}', "", None, [{"days": "2"}]),
     ("llama", '{"name": "Ada"}', '{"name": "Ada"}', None, []),
@@ -90,7 +93,7 @@ def split(tokenizer, written, finish="stop", **options):
     options = Options(parse_response=True, eos_token_id=eos, **options)
     parser = text["parser"](tokenizer.encode(ASK), options, text["reasoning"])
     tokens = tokenizer.transformers.encode(written, add_special_tokens=False) + [eos] * (finish == "stop")
-    output, stream = parser.finish(Output("", tokens, finish)), parser.stream()
+    output, stream = parser.finish(Output("", tokens, finish), tokens), parser.stream()
     for token in tokens:
         stream.push([token])
         assert output.text.startswith(stream.text) and (output.reasoning or "").startswith(stream.reasoning)
@@ -123,6 +126,7 @@ def test_calls_are_read_only_if_they_were_wanted_and_are_whole(tokenizers):
     for options in ({}, {"tools": TOOLS, "tool_choice": "none"}):
         output = split(tokenizers["hermes"], HERMES, **options)
         assert (output.text, output.tool_calls) == (HERMES, None)
+    assert arguments(split(tokenizers["hermes"], HERMES, "length", tools=TOOLS)) == [ROME]
     assert split(tokenizers["xml"], XML[:50], "length", tools=TOOLS).tool_calls is None
     assert arguments(split(tokenizers["hermes"], HERMES * 2, tools=TOOLS, parallel_tool_calls=False)) == [ROME]
 
@@ -192,9 +196,9 @@ FINAL = "<|channel|>final<|message|>"
     [
         (None, {}, "<think>Not {JSON}</think>\n\n", "Not {JSON}"),
         (None, {}, "", None),
-        (None, {"opened": True}, "Not {JSON}</think>", "Not {JSON}"),
+        (None, {"opened": True}, "Not {JSON}</think>\n\n", "Not {JSON}"),
         (None, {"enable_thinking": False}, "", None),
-        ({"marks": []}, {}, "<think>a </thin k></think>\n", "a </thin k>"),
+        ({"marks": []}, {}, "<think>a </thin k></think>\n\n", "a </thin k>"),
         ({"template": HARMONY, "marks": [], "special": HARMONY_MARKS}, {}, ANALYSIS + FINAL, "Hm é."),
     ],
 )
@@ -206,6 +210,13 @@ def test_a_schema_applies_after_the_reasoning(pipe, tmp_path, model, variables, 
         assert (result.reasoning, result.text, result.parsed) == (reasoning, ANSWER, json.loads(ANSWER))
         if "enable_thinking" in variables:
             assert streamed(pipe, ASK, **options, **writing(pipe.tokenizer, "<think>")).text.startswith("{")
+
+
+def test_an_answers_own_line_break_is_not_taken_for_the_gap_after_the_reasoning(pipe):
+    assert streamed(pipe, ASK, choice=["\nyes"], chat_template_kwargs={"enable_thinking": False}).text == "\nyes"
+    assert (
+        streamed(pipe, ASK, choice=["\nyes"], **writing(pipe.tokenizer, "<think>Hm</think>\n\n\nyes")).text == "\nyes"
+    )
 
 
 def test_any_model_can_be_made_to_call_a_tool(llama, pipe):
@@ -224,7 +235,7 @@ def test_any_model_can_be_made_to_call_a_tool(llama, pipe):
     assert {call["function"]["name"] for calls in whole for call in calls} == {"weather", "time"}
     assert max(map(len, whole)) > 1
 
-    options = writing(pipe.tokenizer, f"<think>Hm, so</think>[{CALL}]")
+    options = writing(pipe.tokenizer, f"<think>Hm, so</think>\n\n[{CALL}]")
     thought = streamed(pipe, ASK, tools=TOOLS, tool_choice="required", **options)
     assert (thought.reasoning, arguments(thought)) == ("Hm, so", [ROME])
 

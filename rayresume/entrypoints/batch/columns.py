@@ -1,7 +1,7 @@
-"""The columns that an output table gets beside ours."""
+"""The columns that an output gets beside ours: a schema's properties, and the input's own."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from rayresume.core.request import Json
@@ -10,30 +10,48 @@ OURS = (
     *("id", "text", "token_ids", "finish_reason", "error", "parsed", "reasoning", "tool_calls"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "outputs"),
 )
+OPENAI = ("custom_id", "response")
 TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 
 
-def free_name(name: str, taken: Collection[str], prefix: str) -> str:
+class OutputColumns:
+    """`schema` is the job's `json_schema`. `kept` has the input's columns, each with its files' Parquet types."""
+
+    def __init__(self, schema: str | None = None, kept: Mapping[str, set[Any]] | None = None, openai: bool = False):
+        properties, kept = json.loads(schema or "{}").get("properties", {}), kept or {}
+        self._properties = _renamed(list(properties), {*OURS}, "parsed_")
+        self._kept = _renamed(list(kept), {*OURS, *OPENAI * openai, *self._properties.values()}, "input_")
+        # What a column holds, whatever its values turn out to be
+        self.python_types = {self._properties[name]: _types(about) for name, about in properties.items()}
+        self.parquet_types = {self._kept[name]: types for name, types in kept.items()}
+        self.kept_id = self._kept.get("id")
+
+    def with_cells(self, row: Json, cells: Json) -> Json:
+        """An output row with its input row's cells. One that is the row's id already is not repeated."""
+        is_ours = {name: name in row and _same(row[name], cells.get(name)) for name in ("id", "custom_id")}
+        return {"id": row["id"]} | {self._kept[name]: cells[name] for name in cells if not is_ours.get(name)} | row
+
+    def with_properties(self, row: Json) -> Json:
+        if "text" not in row:  # it is one of OpenAI's
+            return row
+        parsed = row["parsed"] if isinstance(row.get("parsed"), dict) else {}
+        return row | {name: parsed.get(property) for property, name in self._properties.items()}
+
+
+def _same(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and one == other
+
+
+def _renamed(names: list[str], taken: set[str], prefix: str) -> dict[str, str]:
     """Spreadsheets and SQL engines ignore letter case, so that alone doesn't set two names apart."""
-    while name.lower() in {other.lower() for other in taken}:
-        name = prefix + name
-    return name
-
-
-class SchemaColumns:
-    """A column for each property of the job's `json_schema`."""
-
-    def __init__(self, schema: str | None) -> None:
-        properties = json.loads(schema or "{}").get("properties", {})
-        self._names: dict[str, str] = {}  # by property
-        self.types: dict[str, set[type]] = {}  # that each column has, whatever its values turn out to be
-        for property, about in properties.items():
-            name = self._names[property] = free_name(property, [*OURS, *self.types], "parsed_")
-            self.types[name] = _types(about)
-
-    def cells(self, parsed: Any) -> Json:
-        fields = parsed if isinstance(parsed, dict) else {}
-        return {name: fields.get(property) for property, name in self._names.items()}
+    renamed, taken = {}, {name.lower() for name in taken}
+    used = taken | {name.lower() for name in names}
+    for name in names:
+        renamed[name] = name
+        while name.lower() in taken and renamed[name].lower() in used:
+            renamed[name] = prefix + renamed[name]
+        used.add(renamed[name].lower())
+    return renamed
 
 
 def _types(schema: Any) -> set[type]:

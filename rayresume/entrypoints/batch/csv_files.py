@@ -11,7 +11,7 @@ from itertools import islice
 from typing import IO, Literal
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.tables import PROMPT_COLUMNS, known_columns
+from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.text import BOM, MAX_ROW, RawRow, check_decoded, lines
 from rayresume.errors import UsageError
 
@@ -37,23 +37,33 @@ class TableHeader:
         return max(place for place, name in enumerate(self.names) if name.strip()) + 1
 
 
-def find_header(head: str) -> TableHeader | None:
-    """The first row that names a prompt column, unless that row is a title above the real header."""
+def find_header(head: str, prompting: Prompting) -> TableHeader | None:
+    """The first row that names a prompt's column, unless that row is a title above the real header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 2))
     texts, header, start = io.StringIO(head).readlines(), None, 0
     while start < min(len(texts), HEADER_LINES):
         # Above the header, a quote that never closes is part of a title. Below it, the cell may close after `head`.
-        readings = [_as_header(texts, start, delimiter, strict=not header) for delimiter in DELIMITERS]
-        named = [reading for reading in readings if PROMPT_COLUMNS & set(reading.columns.values())]
+        readings = [_as_header(texts, start, delimiter, prompting, strict=not header) for delimiter in DELIMITERS]
+        named = [reading for reading in readings if prompting.marks_header(reading.columns)]
         found = max(named, key=lambda reading: len(reading.columns), default=None)
         if found and (not header or _is_title(header, found, texts[header.line : start])):
             header = found
         # Step over the whole row, so as never to look inside a quoted cell.
         start = max(reading.line for reading in readings if not header or reading.delimiter == header.delimiter)
-    return header
+    return _header_for_template(texts, header, prompting) if prompting.template else header
 
 
-def _as_header(texts: list[str], start: int, delimiter: str, strict: bool) -> TableHeader:
+def _header_for_template(texts: list[str], named: TableHeader | None, prompting: Prompting) -> TableHeader:
+    """A template's name may be mistyped, and then be in no row or in a row of data. A full row above is the header."""
+    starts = range(min(len(texts), named.line - 1 if named else HEADER_LINES))
+    delimiters = [named.delimiter] if named else DELIMITERS
+    rows = [_as_header(texts, start, delimiter, prompting, strict=True) for start in starts for delimiter in delimiters]
+    widest = max(rows, key=lambda row: sum(bool(name.strip()) for name in row.names), default=named)
+    assert widest is not None
+    return widest if not named or 1 < named.width <= sum(bool(name.strip()) for name in widest.names) else named
+
+
+def _as_header(texts: list[str], start: int, delimiter: str, prompting: Prompting, strict: bool) -> TableHeader:
     reader = csv.reader(islice(texts, start, None), delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         names = next(reader)
@@ -61,7 +71,7 @@ def _as_header(texts: list[str], start: int, delimiter: str, strict: bool) -> Ta
         names = next(reader := csv.reader([texts[start].rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
     spaced = delimiter != "\t" and texts[start].count(delimiter + " ") == len(names) - 1 > 0
     has_title = any(text.strip() and not text.startswith("sep=") for text in texts[:start])
-    return TableHeader(start + reader.line_num, names, delimiter, spaced, known_columns(names), has_title)
+    return TableHeader(start + reader.line_num, names, delimiter, spaced, prompting.columns(names), has_title)
 
 
 def _is_title(first: TableHeader, later: TableHeader, between: list[str]) -> bool:
@@ -197,4 +207,5 @@ def csv_fields(cells: list[str], header: TableHeader) -> Json:
     if "".join(cells[header.width :]).strip():
         raise UsageError(f"The row has more cells than the header. Put quotes around text with a {header.delimiter!r}.")
     fields = {name: check_decoded(cells[place]) for place, name in header.columns.items() if place < len(cells)}
-    return {name: cell for name, cell in fields.items() if cell.strip() or (cell and name == "stop")}
+    data = {name: fields.get(name, "") for name in header.columns.values() if name.startswith("{")}
+    return {name: cell for name, cell in fields.items() if cell.strip() or (cell and name == "stop")} | data

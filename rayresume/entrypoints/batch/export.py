@@ -4,60 +4,61 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.revising import check_rows, recorded_input
 from rayresume.entrypoints.batch.rows import answer, plain_answer
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.openai.responses import Vocabulary
 from rayresume.entrypoints.revisions import recorded_commit
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run
 from rayresume.journal.state import State
-from rayresume.storage.names import public_url
 from rayresume.storage.store import Store
 from rayresume.storage.urls import local_path
 
 log = logging.getLogger("rayresume")
 
 
-def describe_input(inputs: list[str], format: str | None, encoding: str | None, options: Json) -> Json:
-    """What run.json says of a batch job, so that `export` can read its input the same way."""
-    where = [str(local_path(location) or public_url(location)) for location in inputs]
-    return {"input": where if len(where) > 1 else where[0], "format": format, "encoding": encoding, "options": options}
-
-
-def _recorded_inputs(fields: Json) -> list[str]:
-    where = fields.get("batch", {}).get("input", [])
-    return [where] if isinstance(where, str) else where
-
-
-def schema_of(fields: Json) -> str | None:
-    return fields["identity"]["options"].get("json_schema")
-
-
 def answers(
     store: Store, fields: Json, state: State, file: Input | None, vocabulary: Callable[[], Vocabulary | None]
-) -> Iterator[Json]:
+) -> tuple[Iterator[Json], OutputColumns]:
     """A row for each result in `state`, in order: in the shape of its input row, or plain if there is no `file`."""
-    records = read_finished(store, fields["id"], state)
+    records, schema = read_finished(store, fields["id"], state), fields["identity"]["options"].get("json_schema")
     if file is None:
-        yield from (plain_answer(result_of(record)) for record in records)
-        return
-    rows = file.rows()
-    for record in records:
-        row, result = next(row for row in rows if row.index == record["request"]), result_of(record)
-        needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
-        yield answer(row, result, fields["model"], vocabulary() if needs_tokens else None)
+        return (plain_answer(result_of(record)) for record in records), OutputColumns(schema)
+    columns = OutputColumns(schema, file.columns if file.keep_columns else None, file.has_openai_rows)
+
+    def shaped() -> Iterator[Json]:
+        rows = zip(file.rows(), file.cells() if file.keep_columns else repeat({}), strict=False)
+        for record in records:
+            row, cells = next(pair for pair in rows if pair[0].index == record["request"])
+            result = result_of(record)
+            needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
+            yield columns.with_cells(
+                answer(row, result, fields["model"], vocabulary() if needs_tokens else None), cells
+            )
+
+    return shaped(), columns
 
 
-def export(store: Store, output: str, moved: list[str], storage_options: dict[str, Any] | None) -> tuple[int, int]:
+def export(
+    store: Store,
+    output: str,
+    moved: list[str],
+    storage_options: dict[str, Any] | None,
+    keep_columns: bool | None = None,
+) -> tuple[int, int]:
     """Write the results so far. Returns their count and the run's total. `moved` is where the inputs are now."""
-    fields = require_run(store)
-    target = OutputFile(output, storage_options)
-    target.check(*(moved or _recorded_inputs(fields)))
+    fields, target = require_run(store), OutputFile(output, storage_options)
+    state = read_state(store, fields["id"])
 
     @functools.cache
     def vocabulary() -> Vocabulary | None:
@@ -69,29 +70,39 @@ def export(store: Store, output: str, moved: list[str], storage_options: dict[st
             open_source(fields["model"], revision=commit, storage_options=storage_options, weights=False)
         )
 
-    with _input(fields, moved, storage_options) or contextlib.nullcontext() as file:
-        state = read_state(store, fields["id"])
-        target.write(answers(store, fields, state, file, vocabulary), schema_of(fields))
-    return state.done, fields["total"] or state.cursor
+    with contextlib.ExitStack() as opened:
+        file, recorded = None, recorded_input(fields, state)
+        if batch := recorded["batch"]:
+            spec = InputSpec.from_json(batch)
+            keeps = spec.keep_columns if keep_columns is None else keep_columns
+            spec = replace(spec, locations=moved or spec.locations, keep_columns=keeps)
+            target.check(*spec.locations)
+            try:
+                file = opened.enter_context(_reopen(spec, batch["options"], storage_options, bool(moved)))
+                target.check(*(location.url.text for location in file.locations))
+                _check_same(store, fields, state, file)
+            except (UsageError, StoreError, PermissionError) as error:
+                if moved or keeps or (file and target.is_among(*(one.url.text for one in file.locations))):
+                    raise
+                file = None
+                log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
+        elif moved or keep_columns:
+            raise UsageError("This run had no input file, so leave out --input and --keep-columns.")
+        else:
+            target.check()
+        target.write(*answers(store, fields, state, file, vocabulary))
+    return state.done, recorded["total"] or state.cursor
 
 
-def _input(fields: Json, moved: list[str], storage_options: dict[str, Any] | None) -> Input | None:
-    if (batch := fields.get("batch")) is None:
-        if moved:
-            raise UsageError("This run had no input file, so leave out --input.")
-        return None
-    how = {"format": batch["format"], "encoding": batch["encoding"], "job_options": batch["options"]}
+def _reopen(spec: InputSpec, options: Json, storage_options: dict[str, Any] | None, is_given: bool) -> Input:
+    for path in filter(None, map(local_path, () if is_given else spec.locations)):
+        if not (path.is_file() or path.is_dir()) and (path.exists() or not set("*?[") & set(str(path))):
+            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
+    return spec.open(options, storage_options)
+
+
+def _check_same(store: Store, fields: Json, state: State, file: Input) -> None:
     try:
-        for location in [] if moved else _recorded_inputs(fields):
-            if (path := local_path(location)) and not path.is_file():
-                raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
-        file = Input(*(moved or _recorded_inputs(fields)), storage_options=storage_options, **how)
-        if file.digest != fields["identity"]["inputs"]:
-            file.close()
-            raise UsageError(f"{file.name} does not hold the rows that this run was given.")
-    except (UsageError, StoreError, PermissionError) as error:
-        if moved:
-            raise
-        log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
-        return None
-    return file
+        check_rows(store, fields, state, file)
+    except UsageError:
+        raise UsageError(f"{file.name} does not hold the rows that this run was given.") from None

@@ -1,4 +1,4 @@
-"""One input file on the local disk, to be read from its start as often as needed."""
+"""One input file, to be read from its start as often as needed."""
 
 import io
 import lzma
@@ -7,46 +7,112 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
+from rayresume.core.request import Json
 from rayresume.entrypoints.batch.compression import decompressed, split_name
-from rayresume.entrypoints.batch.formats import PARQUET, choose_reader
+from rayresume.entrypoints.batch.formats import FORMATS, PARQUET, choose_reader, parquet_reader
+from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.text import RawRow
 from rayresume.errors import MissingObjectError, UsageError
 from rayresume.storage.urls import Url, local_path
 
+T = TypeVar("T")
+
 DAMAGE = (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+CHANGED = "it was changed while the job was reading it"
+MAX_OPEN = 64  # local files that stay open, and so can still be read if they are deleted or replaced
+
+
+class Ranges(io.RawIOBase):
+    """A seekable file, from a function that reads a range. Each has a position of its own."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._at = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._at + len(buffer))
+        data = self._read(self._at, stop) if self._at < stop else b""
+        buffer[: len(data)], self._at = data, self._at + len(data)
+        return len(data)
+
+
+class Holder(ExitStack):
+    """What the files of one input keep open. Their copies share a file, as there may be thousands."""
+
+    _num_open = 0
+
+    @cached_property
+    def _copies(self) -> IO[bytes]:
+        return self.enter_context(tempfile.TemporaryFile())
+
+    def copy(self, stream: IO[bytes]) -> Callable[[], Ranges]:
+        start = self._copies.tell()
+        shutil.copyfileobj(stream, self._copies)
+        self._copies.flush()
+        size, descriptor = self._copies.tell() - start, self._copies.fileno()
+        return lambda: Ranges(lambda first, stop: os.pread(descriptor, stop - first, start + first), size)
+
+    def hold(self, path: Path) -> Callable[[], Ranges]:
+        self._num_open += 1
+        held = self.enter_context(path.open("rb")) if self._num_open <= MAX_OPEN else None
+        version = path.stat()
+
+        def read(start: int, stop: int) -> bytes:
+            with ExitStack() as opened:
+                descriptor = (held or opened.enter_context(path.open("rb"))).fileno()
+                data, now = os.pread(descriptor, stop - start, start), os.fstat(descriptor)
+            if (now.st_size, now.st_mtime_ns) != (version.st_size, version.st_mtime_ns):
+                raise UsageError(CHANGED)
+            return data
+
+        return lambda: Ranges(read, version.st_size)
 
 
 class InputFile:
-    """`cleanup` closes it. A URL or a pipe is copied first: a job reads for longer than a connection lasts."""
+    """Remote Parquet is read by byte range. Any other URL, or a pipe, is copied: a job outlasts a connection."""
 
-    def __init__(self, url: Url, format: str | None, encoding: str | None, cleanup: ExitStack) -> None:
-        self.name, self._cleanup = str(url), cleanup
-        self._raw: IO[bytes] = io.BytesIO()
+    def __init__(self, url: Url, format: str | None, encoding: str | None, prompting: Prompting, holder: Holder):
+        self.name, self.prompting, suffix = str(url), prompting, split_name(url.file_name)[0]
         with self.explain_errors():
-            with tempfile.TemporaryDirectory(prefix="rayresume-") as folder:
-                if not (path := local_path(url.text)):
-                    url.download(path := Path(folder, "input"), url.status()[0])
-                self._file: IO[bytes] = cleanup.enter_context(path.open("rb"))  # it stays readable when deleted
-            if not self._file.seekable():
-                self._use_copy(self._file)
+            self._open = _opener(url, (format or FORMATS.get(suffix)) == "parquet", holder)
+            self._is_parquet = format in (None, "parquet") and self._open().read(5) == PARQUET + b"\x15"
             # Parquet is read from its end, which a compressed stream can't reach cheaply.
-            if (stream := self._restart()) is not self._raw and stream.read(4) == PARQUET:
-                self._use_copy(self._restart())
-            self._first_version = self._version()
-            self.reader = choose_reader(self._restart(), split_name(url.file_name)[0], format, encoding)
+            if not self._is_parquet and self._stream().read(4) == PARQUET and self._open().read(4) != PARQUET:
+                self._open = holder.copy(self._stream())
+            if self._is_parquet:
+                self.reader = parquet_reader(self._stream(), prompting)
+            else:
+                self.reader = choose_reader(self._stream(), suffix, format, encoding, prompting)
 
     def raw_rows(self) -> Iterator[RawRow]:
-        """Starting an iterator ends the one before it."""
+        return self._read(self.reader.split)
+
+    def cells(self) -> Iterator[Json]:
+        """All the columns of each row."""
+        return (self.prompting.partition | cells for cells in self._read(self.reader.cells))
+
+    def _read(self, rows: Callable[[IO[bytes]], Iterator[T]]) -> Iterator[T]:
         with self.explain_errors():
-            for row in self.reader.split(self._restart()):
-                self._check_unchanged()
-                yield row
-            self._check_unchanged()
+            yield from rows(self._stream())
+
+    def _stream(self) -> Any:
+        # A buffer would read into the columns that aren't needed.
+        return self._open() if self._is_parquet else decompressed(io.BufferedReader(self._open(), 2**18))
 
     @contextmanager
     def explain_errors(self) -> Iterator[None]:
@@ -57,23 +123,23 @@ class InputFile:
         except DAMAGE as error:
             reason = str(error) if isinstance(error, UsageError) else getattr(error, "strerror", None)
             reason = reason or f"it is damaged or cut off ({str(error).rstrip('.')})"
-            raise UsageError(f"Can't read {self.name}: {reason}.") from None
+            raise UsageError(f"Can't read {self.name}: {reason}{'.' * (not reason.endswith('?'))}") from None
 
-    def _restart(self) -> IO[bytes]:
-        self._raw.close()  # all streams share the file's position, so an earlier one must not go on
-        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
-        self._raw = open(self._file.fileno(), "rb", 2**18, closefd=False)  # noqa: SIM115
-        return decompressed(self._raw)
 
-    def _use_copy(self, stream: IO[bytes]) -> None:
-        self._file = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(stream, self._file)
-        self._file.flush()
+def _opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], Ranges]:
+    if (path := local_path(url.text)) and path.is_file():
+        return holder.hold(path)
+    with tempfile.TemporaryDirectory(prefix="rayresume-") as folder:
+        if not path:
+            size, _ = version = url.status()
+            if is_parquet and size and url.read(0, len(PARQUET)) == PARQUET:  # the server knows ranges
 
-    def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+                def read(start: int, stop: int) -> bytes:
+                    if len(data := url.read(start, stop)) != stop - start or url.status() != version:
+                        raise UsageError(CHANGED)
+                    return data
 
-    def _check_unchanged(self) -> None:
-        if self._version() != self._first_version:
-            raise UsageError("it was changed while the job was reading it")
+                return lambda: Ranges(read, size)
+            url.download(path := Path(folder, "input"), size)
+        with path.open("rb") as stream:
+            return holder.copy(stream)

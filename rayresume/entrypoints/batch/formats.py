@@ -4,12 +4,14 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch import csv_files, json_files, tables
-from rayresume.entrypoints.batch.text import RawRow, check_decoded, filled_lines, open_text
+from rayresume.entrypoints.batch import csv_files, json_files, parquet_files, tables
+from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.text import RawRow, check_decoded, filled_lines, open_text, text_encoding
 from rayresume.errors import UsageError
 
 FORMATS = {
@@ -28,52 +30,77 @@ class FormatReader:
     layout: str  # the format and the columns, for the digest
     split: Callable[[IO[bytes]], Iterator[RawRow]]
     fields: Callable[[Any], Json]  # parses a raw row's content
+    cells: Callable[[IO[bytes]], Iterator[Json]]  # all the columns of each row that `split` gives
     columns: list[str] | None = None  # of a table
+    types: Json = field(default_factory=dict)  # of Parquet's
 
 
-def choose_reader(stream: IO[bytes], suffix: str, format: str | None, encoding: str | None) -> FormatReader:
-    start = stream.read(HEAD)
-    named = format or FORMATS.get(suffix)
+def parquet_reader(stream: IO[bytes], prompting: Prompting) -> FormatReader:
+    schema = parquet_files.schema_of(stream)
+    prompting.check_columns(names := schema.names)
+    read = {names[place]: name for place, name in prompting.columns(names).items()}
+    types = dict(zip(tables.distinct(names), schema.types, strict=True))
+    rows, cells = partial(parquet_files.rows, read), partial(parquet_files.cells, list(types))
+    return FormatReader("parquet", rows, parquet_files.fields, cells, names, types)
+
+
+def _object_reader(layout: str, split: Callable[[IO[bytes]], Iterator[RawRow]], parse: Any) -> FormatReader:
+    def cells(raw: RawRow) -> Json:
+        with suppress(UsageError):
+            return {} if raw.problem else parse(raw.content)
+        return {}
+
+    return FormatReader(layout, split, parse, lambda stream: map(cells, split(stream)))
+
+
+def choose_reader(
+    stream: IO[bytes], suffix: str, format: str | None, encoding: str | None, prompting: Prompting
+) -> FormatReader:
+    start, named = stream.read(HEAD), format or FORMATS.get(suffix)
     if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
-        tables.check_columns(names := tables.parquet_names(stream))
-        return FormatReader("parquet", tables.parquet_rows, tables.without_nulls, names)
+        return parquet_reader(stream, prompting)
 
-    def text(stream: IO[bytes], newline: str | None = None) -> IO[str]:
-        return open_text(stream, start, encoding, newline)
-
+    text = partial(open_text, encoding=text_encoding(start, encoding))
     head = text(io.BytesIO(start)).read()
     if not head.strip() and len(start) < HEAD:
         raise UsageError("it is empty")
     if NOT_TEXT.match(head):
         raise UsageError("it is not text. If it is, give its encoding, such as utf-16-le")
     if not format and named in (None, "text"):
-        apparent = _apparent_format(head, strictly=bool(named))
+        apparent = _apparent_format(head, prompting, strictly=bool(named))
         if named and apparent != named:
             raise UsageError(f"it is named as text but reads like {apparent}. Give the format: {apparent} or text")
         named = apparent
 
     if named == "text":
-        return FormatReader("text", lambda stream: filled_lines(text(stream)), _line)
+        return _object_reader("text", lambda stream: filled_lines(text(stream)), _line)
     if named in ("json", "jsonl"):
         if json_files.is_lines(head):
-            return FormatReader("json", lambda stream: json_files.line_rows(text(stream)), _object)
-        return FormatReader("json", lambda stream: json_files.array_rows(text(stream)), _element)
-    header = csv_files.find_header(head)
+            return _object_reader("json", lambda stream: json_files.line_rows(text(stream)), _object)
+        return _object_reader("json", lambda stream: json_files.array_rows(text(stream)), _element)
+    header = csv_files.find_header(head, prompting)
     if header is None:
         first = head.strip().partition("\n")[0]
-        raise UsageError(f"it has no header with a column named prompt or messages. It starts with {first!r:.100}")
-    tables.check_columns(header.names)
+        problem = "it has no header with a column named prompt or messages"
+        raise UsageError(f"{problem}. It starts with {first!r:.100}. {tables.OR_TEMPLATE}")
+    prompting.check_columns(header.names)
     is_tsv = header.delimiter == "\t" or (named == "tsv" and len(header.names) == 1)
     reader = csv_files.CsvReader(header, maybe_unquoted=is_tsv and format != "csv")
+    names = tables.distinct(header.names[: header.width])
+
+    def split(stream: IO[bytes]) -> Iterator[RawRow]:
+        return reader.rows(text(stream, newline=""))
+
     return FormatReader(
         f"table of {header.columns}",
-        lambda stream: reader.rows(text(stream, newline="")),
+        split,
         lambda cells: csv_files.csv_fields(cells, header),
+        lambda stream: (dict(zip(names, () if raw.problem else raw.content, strict=False)) for raw in split(stream)),
         header.names,
     )
 
 
-def _apparent_format(head: str, strictly: bool) -> str:
+def _apparent_format(head: str, prompting: Prompting, strictly: bool) -> str:
     """The format that the content suggests. With `strictly`, only clear signs count, as the name says text."""
     first = head.lstrip().partition("\n")[0]
     with suppress(UsageError):
@@ -81,8 +108,9 @@ def _apparent_format(head: str, strictly: bool) -> str:
             return "jsonl"
     if not strictly and first.startswith(("{", "[")):
         return "json"
-    header = csv_files.find_header(first if strictly else head)
-    if header and (len(header.columns) > 1 or (not strictly and header.names == [first])):
+    header = csv_files.find_header(first if strictly else head, prompting)
+    is_wide = header and prompting.template and prompting.missing(["prompt"]) and not strictly
+    if header and (is_wide or len(header.columns) > 1 or (not strictly and header.names == [first])):
         return "tsv" if header.delimiter == "\t" else "csv"
     return "text"
 

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.export import answers, describe_input, schema_of
+from rayresume.entrypoints.batch.export import answers
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.revising import check_rows, failed_rows, recorded_input
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.call import Call, CallSpec
 from rayresume.entrypoints.driver import Driver
 from rayresume.errors import UsageError
+from rayresume.journal.ownership import Run
 from rayresume.journal.reader import read_state
+from rayresume.journal.state import State
 
 log = logging.getLogger("rayresume")
 
@@ -23,39 +27,51 @@ class BatchSummary(NamedTuple):
     rows: int
     failed: int
     tokens: int
+    failures: list[Json]  # by cause
 
 
 def run_batch(
     driver: Driver,
-    inputs: list[str],
+    input: InputSpec,
     options: Json,
     *,
     output: str | None = None,
     run_dir: str | os.PathLike[str] | None = None,
     take_over: bool = False,
-    format: str | None = None,
-    encoding: str | None = None,
+    retry_failed: bool = False,
 ) -> BatchSummary:
     """Answer the rows that the run has not yet answered, close `driver`, and write one output row for each."""
     storage = driver.settings.storage_options
     target = None if output is None else OutputFile(output, storage)
     if target:
-        target.check(*inputs)
-    with Input(*inputs, format=format, encoding=encoding, storage_options=storage, job_options=options) as file:
-        about = {"batch": describe_input(inputs, format, encoding, options)}
-        with Call(driver, CallSpec(options, file.digest, file.count, run_dir, take_over, about=about)) as call:
+        target.check(*input.locations)
+    with input.open(options, storage) as file:
+        if target:
+            target.check(*(location.url.text for location in file.locations))
+        batch = input.to_json(options)
+
+        def revise(run: Run, state: State) -> Json | None:
+            recorded = recorded_input(run.fields, state)
+            if recorded["batch"] is None:
+                raise UsageError(f"{run.store.url} belongs to a call that had no input file. Use another run_dir.")
+            _check_defaults(file, recorded["batch"]["options"], options)
+            check_rows(run.store, run.fields, state, file, retry_failed)
+            redo = failed_rows(run.store, run.fields, state) if retry_failed else []
+            if redo or file.digest != recorded["digest"]:
+                return {"type": "input", "digest": file.digest, "total": file.count, "batch": batch, "redo": redo}
+            return None
+
+        how: Json = {"about": {"batch": batch}, "identity": input.prompting.to_json(), "revise": revise}
+        with Call(driver, CallSpec(options, file.digest, file.count, run_dir, take_over, **how)) as call:
             run = call.run
-            _check_defaults(file, run.fields["batch"]["options"], options)
             for _ in call.drive(_admissions(call, file)):
                 pass  # the results are in the journal, which gives them back in order
             driver.close()  # no GPU need wait for the output
 
             state = read_state(run.store, run.id)
             if target:
-                target.write(
-                    answers(run.store, run.fields, state, file, lambda: driver.tokenizer), schema_of(run.fields)
-                )
-    return BatchSummary(run.store.url, state.done, state.failed, state.tokens)
+                target.write(*answers(run.store, run.fields, state, file, lambda: driver.tokenizer))
+    return BatchSummary(run.store.url, state.done, state.failed, state.tokens, state.failures.by_count(state.failed))
 
 
 def _admissions(call: Call, file: Input) -> Iterator[Admission]:
@@ -63,10 +79,7 @@ def _admissions(call: Call, file: Input) -> Iterator[Admission]:
     for row in file.rows(min(before.redo, default=before.cursor)):
         if not before.wants(row.index):
             continue
-        if row.request:
-            admission = call.prepare(row.index, row.request)
-        else:
-            admission = Admission(row.index, row.index if row.id is None else row.id, [], error=row.error)
+        admission = row.admission(call.prepare)
         if admission.error and not warned:  # a mistake in every row should show before the job is over
             log.warning("A row failed, and the job goes on: %s", row.error or f"{row.place}: {admission.error}")
             warned = True

@@ -1,30 +1,35 @@
 """What a row asks for, and the row that answers it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import xxhash
 
-from rayresume.core.fields import checked_option, checked_prompt, invalid, suggestion
+from rayresume.core.admission import Admission
+from rayresume.core.fields import OPTION_NAMES, checked_option, checked_prompt, invalid, suggestion
+from rayresume.core.options import Options
 from rayresume.core.request import Json, Output, Request, Result
+from rayresume.entrypoints.batch.tables import misspelling, normal
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai import responses
 from rayresume.errors import UsageError
+from rayresume.journal.failures import PLACE
 
 MAX_ID = 1024
 ENVELOPE = ("custom_id", "method", "url", "body")
+OPTIONS = {*OPTION_NAMES, *Options.model_fields}
 PLAIN = ("id", "custom_id", "prompt", "messages")
 
 
 class RowPlace(NamedTuple):
-    """Where a row is. A file has a number and no name, so that moving it does not change the output."""
+    """Where a row is. A file has a number, or its name within its folder, so moving it changes no output."""
 
     line: int  # from 1; in Parquet, the row's number
-    file: int | None  # from 1; None if the input is one file
+    file: str | None  # None if the input is one file
 
     def __str__(self) -> str:
-        return f"line {self.line}" + (f" of input {self.file}" if self.file else "")
+        return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +43,28 @@ class Row:
     request: Request | None = None
     error: str | None = None
     call: openai.ParsedBody | None = None
+    fingerprint: str = ""
 
     @property
     def line(self) -> int:
         return self.place.line
 
+    def admission(self, prepare: Callable[[int, Request], Admission]) -> Admission:
+        failed = Admission(self.index, self.index if self.id is None else self.id, [], error=self.error)
+        source = {"fingerprint": self.fingerprint, "line": self.line, "file": self.place.file}
+        return (prepare(self.index, self.request) if self.request else failed)._replace(source=source)
+
 
 def is_openai(fields: Json) -> bool:
-    return "body" in fields or ("custom_id" in fields and "prompt" not in fields and "messages" not in fields)
+    return bool(fields.keys() & {"body", "custom_id"}) and not fields.keys() & {"prompt", "messages"}
+
+
+def used_fields(row: Json) -> Json:
+    """A JSON row without its extra keys. One that is nearly ours stays, to fail the row with a hint."""
+    known = ("id", *ENVELOPE) if is_openai(row) else PLAIN
+    return {
+        name: value for name, value in row.items() if normal(name) in known or name in OPTION_NAMES or misspelling(name)
+    }
 
 
 def id_of(fields: Json) -> str | int | None:
@@ -74,7 +93,7 @@ def plain_request(fields: Json, id: str | int) -> Request:
 
 def openai_call(fields: Json, job_options: Mapping[str, Any]) -> openai.ParsedBody:
     for name in fields:
-        if name not in ENVELOPE:
+        if name not in ("id", *ENVELOPE):
             raise UsageError(f"Unsupported field {name!r:.80} beside the body.{suggestion(name, ENVELOPE)}")
     method, body = fields.get("method") or "POST", fields.get("body")
     if str(method).upper() != "POST":
@@ -90,7 +109,7 @@ def answer(row: Row, result: Result, model: str, vocabulary: responses.Vocabular
     """The output row: a function of its arguments alone, so that a resumed run writes the same bytes."""
     error = row.error
     if not error and (result.error or result.finish_reason == "cancelled"):
-        error = f"{row.place}: {result.error or 'The request was cancelled.'}"
+        error = f"{row.place}: {PLACE.sub('', result.error or 'The request was cancelled.')}"
     if not row.is_openai:
         return plain_answer(result) | {"id": row.id, "error": error}
     tag = xxhash.xxh3_128_hexdigest(repr((row.index, row.id, result.prompt_token_ids, result.token_ids)).encode())

@@ -1,21 +1,21 @@
-"""What a table's columns and cells mean, and rows from Parquet."""
+"""What a table's columns and cells mean."""
 
 import logging
-import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 from rayresume.core.fields import OPTION_NAMES, invalid, suggestion
 from rayresume.core.options import CONSTRAINTS, TEMPLATE_OPTIONS, Options
 from rayresume.entrypoints.batch import json_files
-from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
 from rayresume.errors import UsageError
 
 log = logging.getLogger("rayresume")
 
 PROMPT_COLUMNS = {"prompt", "messages", "body"}
+OR_TEMPLATE = "A --template can build the prompt from any columns"
 # Tables often have data under these names, so as options they need the prefix.
 PREFIX = "option."
 PREFIXED = {*CONSTRAINTS, *TEMPLATE_OPTIONS, "tool_choice", "parallel_tool_calls", "parse_response"}
@@ -30,38 +30,62 @@ DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
-def _normal(name: str) -> str:
+@lru_cache(maxsize=4096)
+def normal(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip("#\"'").strip().lower())
 
 
 def known_columns(names: Sequence[str]) -> dict[int, str]:
     """The fields that we read, by position."""
-    normal = [_normal(name) for name in names]
-    wrapped = "body" in normal and not {"prompt", "messages"} & set(normal)
+    plain = list(map(normal, names))
+    wrapped = "body" in plain and not {"prompt", "messages"} & set(plain)
     fields = ("custom_id", "method", "url", "body") if wrapped else ("id", "custom_id", "prompt", "messages")
     known = {name: name for name in fields} | ({} if wrapped else OPTION_COLUMNS)
-    return {place: known[name] for place, name in enumerate(normal) if name in known}
+    return {place: known[name] for place, name in enumerate(plain) if name in known}
 
 
-def check_columns(names: Sequence[str]) -> None:
-    used = known_columns(names)
+def option_columns(names: Sequence[str]) -> dict[int, str]:
+    """Those that say that they are options."""
+    prefixed = {place: name for place, name in enumerate(map(normal, names)) if name.startswith(PREFIX)}
+    return {place: name.removeprefix(PREFIX) for place, name in prefixed.items() if name in OPTION_COLUMNS}
+
+
+def check_columns(names: Sequence[str], used: dict[int, str]) -> None:
     if not PROMPT_COLUMNS & set(used.values()):
-        raise UsageError(f"it has no column named prompt or messages, only {list(names)!r:.200}")
+        raise UsageError(f"it has no column named prompt or messages, only {list(names)!r:.200}. {OR_TEMPLATE}")
     for name in used.values():
         if list(used.values()).count(name) > 1:
             raise UsageError(f"it has two columns named {name!r}")
-    others = [name for place, name in enumerate(names) if place not in used and name.strip()]
-    for name in others:
-        if hint := _misspelling(_normal(name)):
+    for name in (name for place, name in enumerate(names) if place not in used):
+        if "body" in used.values() and normal(name) in OPTION_COLUMNS:
+            raise UsageError(f"it has the option {name!r} beside a body, and no prompt. {OR_TEMPLATE}")
+        if hint := misspelling(name):
             raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
-    if others:
-        log.warning("Ignoring the input's columns %.200s.", ", ".join(map(repr, others)))
-    for name in PREFIXED.intersection(map(_normal, others)):
+
+
+@lru_cache(maxsize=1024)
+def misspelling(name: str) -> str:
+    """A hint, if a name is nearly that of an option."""
+    name = normal(name)
+    return suggestion(name, OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED, cutoff=0.82)
+
+
+def warn_of_ignored(names: list[str], are_kept: bool) -> None:
+    if names and not are_kept:
+        listed = ", ".join(map(repr, names))
+        log.warning("Ignoring the input's columns %.200s. --keep-columns carries them into the output.", listed)
+    for name in sorted(PREFIXED.intersection(map(normal, names))):
         log.warning("If the column %r is meant as the option, name it %s.", name, PREFIX + name)
 
 
-def _misspelling(name: str) -> str:
-    return suggestion(name, OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED, cutoff=0.82)
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name for each column, also for one that has none or another's."""
+    found: dict[str, None] = {}
+    for place, name in enumerate(names, 1):
+        while not name.strip() or name in found:
+            name = f"{name.strip() or 'column'}_{place}"
+        found[name] = None
+    return list(found)
 
 
 def typed(name: str, cell: Any) -> Any:
@@ -90,34 +114,3 @@ def typed(name: str, cell: Any) -> Any:
             raise invalid(name, text, "a spreadsheet has rounded it. Store the column as text")
         return float(number)
     return None if text.lower() in NO_NUMBER else text
-
-
-def parquet_names(stream: IO[bytes]) -> list[str]:
-    from pyarrow.parquet import ParquetFile
-
-    return ParquetFile(stream).schema_arrow.names
-
-
-def parquet_rows(stream: IO[bytes]) -> Iterator[RawRow]:
-    from pyarrow.parquet import ParquetFile
-
-    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
-    names = file.schema_arrow.names
-    columns = {names[place]: name for place, name in known_columns(names).items()}
-    number = 0
-    for batch in file.iter_batches(batch_size=128, columns=list(columns), use_threads=False):
-        for row in batch.to_pylist(maps_as_pydicts="lossy"):
-            number += 1
-            fields = {columns[name]: value for name, value in row.items()}
-            too_long = batch.get_total_buffer_size() > MAX_ROW and len(repr(fields)) > MAX_ROW
-            yield RawRow(number, {}, TOO_LONG) if too_long else RawRow(number, fields)
-
-
-def without_nulls(value: Any) -> Any:
-    """Drop nulls: Parquet fills in a null for each field that only other rows have."""
-    if isinstance(value, dict):
-        present = ((name, without_nulls(item)) for name, item in value.items())
-        return {name: item for name, item in present if item is not None}
-    if isinstance(value, list):
-        return list(map(without_nulls, value))
-    return None if isinstance(value, float) and math.isnan(value) else value

@@ -25,8 +25,13 @@ class RawRow(NamedTuple):
     problem: str | None = None
 
 
-def open_text(stream: IO[bytes], head: bytes, encoding: str | None, newline: str | None) -> IO[str]:
-    """`head` is the stream's first bytes. LF, CRLF and CR end a line; U+2028 and similar characters do not."""
+def open_text(stream: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:
+    """LF, CRLF and CR end a line; U+2028 and similar characters do not."""
+    return io.TextIOWrapper(stream, encoding, "rayresume-mark", newline)
+
+
+def text_encoding(head: bytes, encoding: str | None) -> str:
+    """From a stream's first bytes, and the encoding that the user gave."""
     detected = json.detect_encoding(head)
     if detected == "utf-8" and head.count(0) > len(head) // 8 and bytes(3) not in head:
         # UTF-16 with no BOM shows only at an ASCII character.
@@ -35,7 +40,7 @@ def open_text(stream: IO[bytes], head: bytes, encoding: str | None, newline: str
         encoding = detected
     elif encoding == "utf-16":  # Python refuses this one without a BOM
         encoding = detected if detected == "utf-16-be" else "utf-16-le"
-    return io.TextIOWrapper(stream, encoding, "rayresume-mark", newline)
+    return encoding
 
 
 def lines(text: IO[str]) -> Iterator[RawRow]:

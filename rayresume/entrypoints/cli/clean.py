@@ -13,6 +13,7 @@ def clean(
     uncollected: Annotated[
         bool, Option("--uncollected", help="Remove abandoned unnamed runs even if some requests had finished.")
     ] = False,
+    weights: Annotated[bool, Option("--weights", help="Also empty this machine's cache of weights.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     storage_option: flags.StorageOptions = None,
 ) -> None:
@@ -20,6 +21,7 @@ def clean(
     from rayresume.entrypoints.call import default_store
     from rayresume.entrypoints.report.words import one_line, size
     from rayresume.journal.cleaning import clean
+    from rayresume.storage import weight_cache
     from rayresume.storage.store import open_store
 
     root = open_store(default_store() if folder is None else folder, flags.storage_options(storage_option))
@@ -31,4 +33,10 @@ def clean(
             print(one_line(f"{verdict.url}: {verb} {verdict.removed} ({size(verdict.size)})."))
         if verdict.kept_because:
             print(one_line(f"{verdict.url}: kept, because {verdict.kept_because}."))
+    held, limit = weight_cache.size(), weight_cache.limit()
+    evicted = weight_cache.evict(0 if weights else limit, dry_run=dry_run) if weights or folder is None else 0
+    advice = (
+        f"{'Would free' if dry_run else 'Freed'} {size(evicted)}." if evicted else "--weights empties it." * bool(held)
+    )
+    print(f"The weight cache in {weight_cache.root()} holds {size(held)} of {size(limit)}. {advice}".rstrip())
     print(f"{'Would free' if dry_run else 'Freed'} {size(freed)} in {root.url}.")

@@ -109,18 +109,17 @@ def options(
     return {name: value for name, value in named.items() if value is not None} | pairs("--option", option)
 
 
-def grouped(*groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command each group's flags. It gets the group's result as the parameter of the group's name."""
+def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command each group's flags. It gets the group's result as the parameter of that name."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        flags = {group: inspect.signature(group).parameters for group in groups}
-        names = {group.__name__ for group in groups}
-        own = [p for p in inspect.signature(command).parameters.values() if p.name not in names]
+        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own + [p for f in flags.values() for p in f.values()]]
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            results = {group.__name__: group(**{name: given.pop(name) for name in flags[group]}) for group in groups}
+            results = {name: groups[name](**{flag: given.pop(flag) for flag in flags[name]}) for name in groups}
             command(**given, **results)
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from rayresume.entrypoints.cli import flags
 SOME_FAILED = 3
 
 
-@flags.grouped(flags.settings, flags.options)
+@flags.grouped(settings=flags.settings, options=flags.options)
 def generate(
     prompts: Annotated[list[str], Argument(metavar="PROMPT...")],
     model: flags.Model,
@@ -27,7 +27,7 @@ def generate(
     from rayresume.entrypoints.settings import parse_settings
 
     with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:
-        chat = driver.has_chat_template if chat is None else chat
+        chat = driver.source.has_chat_template if chat is None else chat
         inputs = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
         lone = len(prompts) == 1 and options.get("num_return_sequences", 1) == 1
         call = Prompts(driver, inputs, options, run_dir=run_dir, take_over=take_over, streams=lone)

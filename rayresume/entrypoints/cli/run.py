@@ -8,46 +8,42 @@ from typer import Exit, Option
 
 from rayresume.entrypoints.cli import flags
 from rayresume.entrypoints.cli.generate import SOME_FAILED
+from rayresume.entrypoints.cli.input_flags import InputFlags
 from rayresume.errors import ResumableError, UsageError
 
 
-@flags.grouped(flags.settings, flags.options)
+@flags.grouped(rows=InputFlags, settings=flags.settings, options=flags.options)
 def run(
     model: flags.Model,
-    input: Annotated[
-        list[str], Option("--input", "-i", help="The prompts: a path or a URL. Repeat it for more files.")
-    ],
+    rows: InputFlags,
     settings: dict[str, Any],
     options: dict[str, Any],
     run_dir: Annotated[str | None, Option(help="Keep the run here: a path or a URL that all nodes share.")] = None,
     output: Annotated[
         str | None, Option("--output", "-o", help="A path or a URL, whose name chooses the format, or -.")
     ] = None,
-    format: Annotated[str | None, Option(help="The input's: jsonl, json, csv, tsv, parquet or text.")] = None,
-    encoding: Annotated[str | None, Option(help="The input's, if it is neither UTF-8 nor UTF-16.")] = None,
+    keep_columns: Annotated[bool, Option("--keep-columns", help="Carry the input's columns into the output.")] = False,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Redo the rows that failed, as they are now.")] = False,
     take_over: flags.TakeOver = False,
 ) -> None:
     """Answer each row of a file. The same command resumes."""
     if run_dir is None and output is None:
         raise UsageError("The results need a place: give --run-dir, --output or both.")
+    if retry_failed and run_dir is None:
+        raise UsageError("--retry-failed needs the --run-dir of the run whose rows failed.")
     # The driver handles SIGTERM only while it has stages. This covers the time before and after.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ResumableError.exit_code))
 
     from rayresume.entrypoints.batch.job import run_batch
     from rayresume.entrypoints.driver import Driver
+    from rayresume.entrypoints.report.words import failure_lines
     from rayresume.entrypoints.settings import parse_settings
     from rayresume.storage.names import public_url
 
     with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:
+        input = rows.spec(driver.source.has_chat_template, keep_columns)
         totals = run_batch(
-            driver,
-            input,
-            options,
-            output=output,
-            run_dir=run_dir,
-            take_over=take_over,
-            format=format,
-            encoding=encoding,
+            driver, input, options, output=output, run_dir=run_dir, take_over=take_over, retry_failed=retry_failed
         )
     summary = f"Done: {totals.rows:,} rows, {totals.failed:,} failed, {totals.tokens:,} tokens."
     if output is None:
@@ -56,4 +52,6 @@ def run(
         summary += f" Wrote {public_url(output)}."
     print(f"rayresume: {summary}", file=sys.stderr)
     if totals.failed:
+        retry = ["Correct them if need be, and add --retry-failed to redo them."] * bool(run_dir)
+        print(*failure_lines(totals.failures), *retry, sep="\n", file=sys.stderr)
         raise Exit(SOME_FAILED)

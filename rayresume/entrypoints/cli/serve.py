@@ -10,7 +10,7 @@ from rayresume.entrypoints.cli import flags
 from rayresume.errors import UsageError
 
 
-@flags.grouped(flags.settings, flags.options)
+@flags.grouped(settings=flags.settings, options=flags.options)
 def serve(
     model: flags.Model,
     settings: dict[str, Any],
@@ -23,12 +23,15 @@ def serve(
     keep_seconds: Annotated[float | None, Option(help="How long answers are kept. Default: 3600.")] = None,
     max_body_bytes: Annotated[int | None, Option(help="A larger body gets 413. Default: 2 MiB.")] = None,
     max_sequences: Annotated[int | None, Option(help="Running or waiting; more get 429. Default: 1024.")] = None,
+    max_file_bytes: Annotated[int | None, Option(help="A larger upload gets 413. Default: 100 MiB.")] = None,
+    drain_seconds: Annotated[float | None, Option(help="For requests to finish on SIGTERM. Default: 30.")] = None,
     take_over: flags.TakeOver = False,
 ) -> None:
     """Answer OpenAI and Triton clients over HTTP. Decoding options apply to what a request leaves out."""
     from rayresume.entrypoints.server.config import configure
 
     limits = {"keep_seconds": keep_seconds, "max_body_bytes": max_body_bytes, "max_sequences": max_sequences}
+    limits |= {"max_file_bytes": max_file_bytes, "drain_seconds": drain_seconds}
     run = {"run_dir": run_dir, "take_over": take_over, "settings": settings, "options": options}
     config = configure(model=model, name=name, api_key=api_key, **run, **limits)
     try:

@@ -79,7 +79,7 @@ class NamedSchema(BaseModel):
     schema_: Json = Field({}, alias="schema")
 
 
-class RequestedFormat(BaseModel):
+class RequestedFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -98,6 +98,7 @@ class StructuredOutputs(BaseModel, extra="forbid"):
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None
+    disable_any_whitespace: bool | None = None  # it always is
 
     def options(self) -> Json:
         schema = {"type": "object"} if self.json_ is None and self.json_object else self.json_

@@ -1,7 +1,7 @@
 """A plan for a terminal."""
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.report.words import size, span, table
+from rayresume.entrypoints.report.words import failure_lines, one_line, place, size, span, table
 
 
 def plan_text(plan: Json) -> str:
@@ -35,4 +35,22 @@ def plan_text(plan: Json) -> str:
         lines += ["", f"The cache holds {least:,} tokens, fewer than the longest sequence's {plan['max_model_len']:,}."]
     if gpus and not plan["gpu_bytes"]:
         lines += ["", "Give --gpu to choose the stages and check the fit, or --gpus-per-stage 0 for CPUs."]
-    return "\n".join(lines)
+    return "\n".join(lines + (_input_lines(plan["input"], plan["max_model_len"]) if "input" in plan else []))
+
+
+def _input_lines(input: Json, max_model_len: int) -> list[str]:
+    tokens, too_long, files = input["prompt_tokens"], input["too_long"], input["files"]
+    lines = [
+        "",
+        "The first prompt:",
+        *(f"  {one_line(line)}" for line in (input["first_prompt"] or "").split("\n")),
+        "",
+    ]
+    lines += [
+        f"{input['rows']:,} rows in {files:,} file{'s' * (files > 1)}:",
+        "  {total:,} prompt tokens: {least:,} to {most:,} a row, median {median:,}".format(**tokens),
+        f"  at most {input['most_new_tokens']:,} new tokens",
+        f"  {too_long['count']:,} too long for {max_model_len:,} tokens",
+        *(one_line(f"    {place(row)}: {row['tokens']:,} tokens") for row in too_long["first"]),
+    ]
+    return lines + [""] * bool(input["failures"]) + failure_lines(input["failures"])

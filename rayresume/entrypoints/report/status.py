@@ -3,7 +3,7 @@
 import time
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.report.words import duration, one_line, size, span, table
+from rayresume.entrypoints.report.words import duration, failure_lines, one_line, size, span, table
 
 RECENT = 5  # recoveries shown
 
@@ -11,7 +11,8 @@ RECENT = 5  # recoveries shown
 def status_text(status: Json) -> str:
     is_fleet = len(status["replicas"]) > 1 or any(one.get("replica") for one in status["recoveries"])
     layout = _replicas(status["replicas"]) if is_fleet else _stages(status["stages"])
-    blocks = [_summary(status), layout, [_recovery(one, is_fleet) for one in status["recoveries"][-RECENT:]]]
+    recoveries = [_recovery(one, is_fleet) for one in status["recoveries"][-RECENT:]]
+    blocks = [_summary(status), failure_lines(status["failures"]), layout, recoveries]
     return "\n\n".join("\n".join(map(one_line, block)) for block in blocks if block)
 
 

@@ -1,6 +1,7 @@
 """Amounts as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def duration(seconds: float) -> str:
@@ -33,3 +34,17 @@ def one_line(text: object) -> str:
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return ["  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def place(row: Mapping[str, Any]) -> str:
+    if row["line"] is None:
+        return f"request {row['request']}"
+    return f"line {row['line']:,}" + (f" of {row['file']}" if row["file"] else "")
+
+
+def failure_lines(failures: Sequence[Mapping[str, Any]]) -> list[str]:
+    rows = [
+        (f"{each['count']:,}", place(each), each["error"]) if each["error"] else (f"{each['count']:,}", "", "Others.")
+        for each in failures
+    ]
+    return list(map(one_line, table([("failed", "first at", "cause"), *rows]))) if rows else []

@@ -6,16 +6,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rayresume.entrypoints.server import http
+from rayresume.entrypoints.server.batch_routes import BatchRoutes
 from rayresume.entrypoints.server.manager import RequestManager
 from rayresume.entrypoints.server.middleware import RequestMiddleware
 from rayresume.entrypoints.server.openai_routes import OpenAIRoutes
 from rayresume.entrypoints.server.triton_routes import TritonRoutes
+from rayresume.entrypoints.server.vllm_routes import VllmRoutes
 
 
 def application(manager: RequestManager) -> Starlette:
     return Starlette(
-        routes=[*OpenAIRoutes(manager).routes, *TritonRoutes(manager).routes],
-        middleware=[Middleware(RequestMiddleware, manager.config)],
+        routes=[
+            route for kind in (OpenAIRoutes, BatchRoutes, VllmRoutes, TritonRoutes) for route in kind(manager).routes
+        ],
+        middleware=[Middleware(RequestMiddleware, manager)],
         exception_handlers=dict.fromkeys((*http.ERRORS, Exception), _handle_error),
     )
 

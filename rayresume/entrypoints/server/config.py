@@ -7,7 +7,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rayresume.core.options import Positive, check_names
+from rayresume.core.request import Json
 from rayresume.core.validation import validated
+from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
 
@@ -28,6 +30,8 @@ class ServerConfig(BaseModel):
 
     keep_seconds: Annotated[float, Field(gt=0)] = 3600
     max_body_bytes: Positive = 2 << 20
+    drain_seconds: Annotated[float, Field(ge=0)] = 30
+    max_file_bytes: Positive = 100 << 20
     max_sequences: Positive = 1024  # running or waiting
 
     settings: dict[str, Any] = Field({}, repr=False)  # of the pipeline
@@ -59,3 +63,13 @@ def configure(**given: Any) -> ServerConfig:
     if config.name in parse_settings(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")
     return config
+
+
+def options_of(config: ServerConfig, name: str | None) -> Json:
+    """The options that a model name selects. The name is never used as a path."""
+    if name in (None, config.name, config.model):
+        return {}
+    if name in config.names:
+        return {"adapter": name}
+    message = f"The model {name!r:.80} is not served here. This server has {', '.join(config.names)}."
+    raise HttpError(404, message, "model", "model_not_found")

@@ -16,6 +16,7 @@ from rayresume.executor.ray import ray_private
 
 log = logging.getLogger("rayresume")
 
+COMMIT_WITHIN = 5.0  # seconds
 UNHEALTHY_DELAY = 3.0  # seconds before a failure fails the health check, so that `status` can report its cause
 
 
@@ -74,6 +75,9 @@ class ServerReplica:
             manager.ready, manager.url, error, taken_over, [lines.popleft() for _ in range(len(lines))]
         )
 
+    async def drain(self) -> None:
+        await self._manager.drain()
+
     async def stop(self) -> None:
         """Commit the run, and tell the clients who are waiting."""
         self._manager.stop()
@@ -97,6 +101,7 @@ def bind(config: ServerConfig, from_serve_config: bool = False) -> Any:
         health_check_period_s=2,
         health_check_timeout_s=60,
         graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=config.drain_seconds + COMMIT_WITHIN,  # when Serve itself stops the replica
         logging_config={"enable_access_log": False},
     ).bind(config, from_serve_config)
 

@@ -13,7 +13,6 @@ from rayresume.core.request import Chunk, Json
 from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai.responses import error_body
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
-from rayresume.entrypoints.server.config import ServerConfig
 from rayresume.entrypoints.server.manager import GenerationRequest, RequestManager
 from rayresume.errors import StoreError
 
@@ -47,16 +46,6 @@ def parse_object(data: bytes) -> Json:
     if not isinstance(value, dict):
         raise FieldError("The body must be a JSON object.")
     return value
-
-
-def options_of(config: ServerConfig, name: str) -> Json:
-    """The options that a model name selects. The name is never used as a path."""
-    if name in (config.name, config.model):
-        return {}
-    if name in config.names:
-        return {"adapter": name}
-    message = f"The model {name!r:.80} is not served here. This server has {', '.join(config.names)}."
-    raise HttpError(404, message, "model", "model_not_found")
 
 
 async def submit(manager: RequestManager, request: Request, generation: GenerationRequest) -> OutputCollector:

@@ -61,6 +61,7 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
             raise RayResumeError(f"Ray Serve did not start: {error}") from None
         undo.callback(_call_replica, handle.stop, STOP_WITHIN)
+        undo.callback(_call_replica, handle.drain, config.drain_seconds + 1)  # a second signal cuts it short
         _watch(handle, lambda url: announce(f"Serving {config.name} at {where}. The run is in {url}."))
 
 

@@ -14,6 +14,11 @@ MAX_CHARACTERS_PER_TOKEN = 64  # a text with more than this for each position of
 MIN_REPETITION_PENALTY = 1e-30  # a logit divided by less can overflow float32
 
 
+def check_sequences(sequences: int, most: int) -> None:
+    if sequences > most:
+        raise FieldError(f"The request asks for {sequences} sequences, and this server takes {most} at most.")
+
+
 def check_options(given: Json, options: Options, sequences: int, vocab_size: int) -> None:
     """`given` are the request's own options, and `options` those that it would run with."""
     sizes = {name: _size(value) for name, value in given.items() if isinstance(value, str | list | dict)}

@@ -6,10 +6,11 @@ import secrets
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from rayresume.aio import now
 from rayresume.core.admission import Admission
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Prompt, Request
@@ -17,8 +18,10 @@ from rayresume.core.validation import FieldError
 from rayresume.entrypoints.call import Call, CallSpec, Event, Finished, SetAside
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.server import limits
+from rayresume.entrypoints.server.batches import BatchQueue
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
 from rayresume.entrypoints.server.config import ServerConfig
+from rayresume.entrypoints.server.files import FileStore
 from rayresume.entrypoints.server.idempotency import ANSWERED, IdempotencyRecord, find_records, load_results
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
@@ -45,6 +48,8 @@ class GenerationRequest(NamedTuple):
 
 class RequestManager:
     driver: Driver
+    files: FileStore
+    batches: BatchQueue
 
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
@@ -54,16 +59,17 @@ class RequestManager:
         self._call: Call
         self._opened, self._stopped = asyncio.Event(), asyncio.Event()
         self._events: deque[tuple[Event | None, int]] = deque()
-        self._draining = True  # until the run is open, events wait
+        self._is_delivering = True  # until the run is open, events wait
         self._running: dict[int, OutputCollector] = {}  # by request number
         self._running_by_key: dict[str, OutputCollector] = {}
         self._finished_by_key: OrderedDict[str, IdempotencyRecord] = OrderedDict()
-        self._next_number = 0
+        self._next_number = self._num_answering = 0
+        self._is_closing = False  # it takes no new requests
         self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     @property
     def ready(self) -> bool:
-        if self.url is None or self._stopped.is_set() or (fleet := self.driver.fleet) is None:
+        if self.url is None or self._is_closing or (fleet := self.driver.fleet) is None:
             return False
         return fleet.is_up and not self._call.journal.retry.trouble
 
@@ -81,7 +87,30 @@ class RequestManager:
         # An unnamed run is removed only after a clean stop.
         await asyncio.to_thread(cleanup.__exit__, type(self.error) if self.error else None, self.error, None)
 
+    async def drain(self) -> None:
+        """Take no new requests, and give those under way `drain_seconds` to be answered. Then stop."""
+        self._is_closing, deadline = True, now() + self.config.drain_seconds
+        self._opened.set()
+        while self._num_answering and now() < deadline and not self._stopped.is_set():
+            await asyncio.sleep(0.05)
+        self.stop()
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        self._num_answering += 1
+        try:
+            yield
+        finally:
+            self._num_answering -= 1
+
+    async def opened(self) -> None:
+        """Wait for the run, or raise if the server is stopping."""
+        await self._opened.wait()
+        if self._is_closing:
+            raise _unavailable()
+
     def stop(self) -> None:
+        self._is_closing = True
         self._stopped.set()
         self._opened.set()
 
@@ -92,6 +121,9 @@ class RequestManager:
         spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
         self._call = Call(self.driver, spec, self._on_event)
         cleanup.enter_context(self._call)
+        self.files = FileStore(self._call.run.store)
+        self.batches = BatchQueue(self.driver, config, self._call.run.store, self.files)
+        cleanup.callback(self.batches.close)
         return find_records(self._call.journal, self._call.before)
 
     async def _restore(self, records: list[IdempotencyRecord]) -> None:
@@ -106,7 +138,7 @@ class RequestManager:
         for number in before.live.keys() - self._running.keys():  # without a key, no client can ask for these again
             self._call.cancel(number)
         self._next_number, self.url = before.cursor, self._call.run.store.url
-        self._drain()
+        self._deliver()
         self._opened.set()
 
     # Requests
@@ -118,8 +150,7 @@ class RequestManager:
 
     async def submit(self, request: GenerationRequest, cleanup: contextlib.ExitStack) -> OutputCollector:
         """Start a request, or find the one that it repeats. The caller counts as a client until `cleanup` closes."""
-        await self._opened.wait()
-        self._check_open()
+        await self.opened()
         key, body = secrets.token_hex(16), ""
         if request.key is not None:
             key, body = digest(request.key)[:32], digest(request.body)[:16]
@@ -169,7 +200,7 @@ class RequestManager:
         """Check and tokenize the prompts, unless the client has `left`. Also returns the number of sequences."""
         processor, options = self.driver.processor, self._options(request.options)
         sequences = record.num_prompts * options.width
-        self._check_size(sequences * request.copies)
+        limits.check_sequences(sequences * request.copies, self.config.max_sequences)
         limits.check_options(request.options, options, sequences, processor.shape.vocab_size)
         processor.check_grammar(options)
         admissions, prompt_tokens = [], 0
@@ -216,12 +247,8 @@ class RequestManager:
         if self._stopped.is_set():
             raise _unavailable()
 
-    def _check_size(self, sequences: int) -> None:
-        if sequences > (most := self.config.max_sequences):
-            raise HttpError(400, f"The request asks for {sequences} sequences, and this server takes {most} at most.")
-
     def _check_capacity(self, sequences: int) -> None:
-        self._check_size(sequences)
+        limits.check_sequences(sequences, self.config.max_sequences)
         if self.num_sequences + sequences > (most := self.config.max_sequences):
             raise HttpError(429, f"The server is full: it takes {most} sequences at a time.", code="server_full")
 
@@ -264,13 +291,13 @@ class RequestManager:
     def _on_event(self, event: Event | None) -> None:
         """On the driver's thread. The server's loop is woken once for a whole step's events."""
         self._events.append((event, self._call.journal.state.number))
-        if not self._draining:
-            self._draining = True
+        if not self._is_delivering:
+            self._is_delivering = True
             with contextlib.suppress(RuntimeError):  # it has closed
-                self._loop.call_soon_threadsafe(self._drain)
+                self._loop.call_soon_threadsafe(self._deliver)
 
-    def _drain(self) -> None:
-        self._draining = False
+    def _deliver(self) -> None:
+        self._is_delivering = False
         while self._events:
             event, entry = self._events.popleft()
             if event is None:

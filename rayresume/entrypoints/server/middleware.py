@@ -10,23 +10,24 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rayresume.aio import race
 from rayresume.entrypoints.server.collector import HttpError
-from rayresume.entrypoints.server.config import ServerConfig
 from rayresume.entrypoints.server.http import error_response, path_of
+from rayresume.entrypoints.server.manager import RequestManager
 
-HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")  # these need no key
+FORM_BYTES = 1 << 12  # that an upload may have around its file
+HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")  # these need no key
 
 
 class RequestMiddleware:
     """Checks the key, reads the body within its limit, and ends the work when the client leaves."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self._config = app, config
+    def __init__(self, app: ASGIApp, manager: RequestManager) -> None:
+        self._app, self._manager, self._config = app, manager, manager.config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        with contextlib.ExitStack() as cleanup, contextlib.suppress(ClientDisconnect):
+        with self._manager.answering(), contextlib.ExitStack() as cleanup, contextlib.suppress(ClientDisconnect):
             try:
                 self._check_key(request)
                 scope = {**scope, "rayresume.body": await self._read(request), "rayresume.cleanup": cleanup}
@@ -43,8 +44,10 @@ class RequestMiddleware:
             raise HttpError(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     async def _read(self, request: Request) -> bytes:
-        most, body = self._config.max_body_bytes, bytearray()
+        is_upload, body = path_of(request) == "/v1/files", bytearray()
+        most = self._config.max_file_bytes if is_upload else self._config.max_body_bytes
         too_large = HttpError(413, f"The body is larger than this server's limit of {most} bytes.")
+        most += FORM_BYTES * is_upload
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
         async for part in request.stream():

@@ -12,6 +12,7 @@ from rayresume.core.request import Json, Result
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai.responses import ResponseBuilder
 from rayresume.entrypoints.server import http
+from rayresume.entrypoints.server.config import options_of
 from rayresume.entrypoints.server.manager import GenerationRequest, RequestManager
 
 
@@ -28,7 +29,7 @@ class OpenAIRoutes:
         return http.respond({"object": "list", "data": list(map(self._describe, self._config.names))})
 
     async def _model(self, request: Request) -> Response:
-        http.options_of(self._config, name := request.path_params["name"])
+        options_of(self._config, name := request.path_params["name"])
         return http.respond(self._describe(name))
 
     def _describe(self, name: str) -> Json:
@@ -41,7 +42,7 @@ class OpenAIRoutes:
 
         body, parsed = await http.parse_body(self._manager, request, parse)
         name = self._config.name if parsed.body.model is None else parsed.body.model
-        options = parsed.options | http.options_of(self._config, name)
+        options = parsed.options | options_of(self._config, name)
         generation = GenerationRequest(
             parsed.prompts, options, "messages" if parsed.chat else "prompt", body, parsed.copies
         )

@@ -11,6 +11,7 @@ from rayresume.core.request import Chunk, Json
 from rayresume.core.validation import invalid, validated
 from rayresume.entrypoints.server import http
 from rayresume.entrypoints.server.collector import HttpError
+from rayresume.entrypoints.server.config import options_of
 from rayresume.entrypoints.server.manager import GenerationRequest, RequestManager
 from rayresume.entrypoints.server.triton_protocol import INPUT, OUTPUT, GenerateBody, InferBody, TritonBody
 
@@ -81,7 +82,7 @@ class TritonRoutes:
         """The options that the URL's model name selects."""
         if request.path_params.get("version", VERSION) != VERSION:
             raise HttpError(404, f"The model's only version is {VERSION}.")
-        return http.options_of(self._manager.config, request.path_params["name"])
+        return options_of(self._manager.config, request.path_params["name"])
 
 
 def _parse_infer(model_options: Json, length: str | None, data: bytes) -> tuple[InferBody, GenerationRequest]:

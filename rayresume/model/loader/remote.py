@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from rayresume.errors import MissingObjectError, ModelError, StoreError, StoreRefusedError
 from rayresume.model.loader.files import Files
+from rayresume.storage import weight_cache
 from rayresume.storage.atomic import atomic_write
 from rayresume.storage.urls import Url
 
@@ -73,7 +74,9 @@ class RemoteFiles(Files):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):  # stages on one node download it once
                     if not path.exists():
+                        weight_cache.make_room(self._stated_size(file) or 0, self._in_use)  # it is needed either way
                         self._download(file, path)
+        weight_cache.touch(path)
         return path
 
     def peek(self, file: str, start: int, stop: int) -> bytes:
@@ -96,17 +99,19 @@ class RemoteFiles(Files):
         path = self._folder(file) / f"{start}-{start + len(buffer)}"
         with suppress(OSError), path.open("rb") as stream:
             if stream.readinto(buffer) == len(buffer) and stream.read() == xxhash.xxh3_64_digest(buffer):
-                return
+                return weight_cache.touch(path)
         data = self.peek(file, start, start + len(buffer))
         if len(data) != len(buffer):
             raise self.error(file, "is truncated")
         buffer[:] = data
         try:
+            if not weight_cache.make_room(len(data) + 8, self._in_use):
+                return _warn_once(f"Some weights are not being cached, as they exceed ${weight_cache.LIMIT}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path, durable=False) as stream:
                 stream.writelines([data, xxhash.xxh3_64_digest(data)])
         except OSError as error:
-            _warn_once(f"Weights are not being cached in {_cache_root()}: {error.strerror}.")
+            _warn_once(f"Weights are not being cached in {weight_cache.root()}: {error.strerror}.")
 
     def _download(self, file: str, path: Path) -> None:
         expected = self._bundle.get(file) or self._stamps[file]
@@ -115,6 +120,11 @@ class RemoteFiles(Files):
             if self.stamp(file) != expected:
                 raise self.error(file, "has changed since the model was opened")
 
+    @property
+    def _in_use(self) -> set[Path]:
+        """Evicting these for this model's later bytes would leave it none to reuse."""
+        return set(map(self._folder, list(self._stamps)))
+
     def _stated_size(self, file: str) -> int | None:
         size = (self._stamps.get(file) or self.stamp(file)).partition(":")[0]
         return int(size) if size else None
@@ -122,7 +132,7 @@ class RemoteFiles(Files):
     def _folder(self, file: str) -> Path:
         """Named after the files' versions, so that a replaced checkpoint never gets the old one's cached bytes."""
         versions = self._bundle if file in self._bundle else {file: self._stamps.get(file) or self.stamp(file)}
-        return _cache_root() / xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
+        return weight_cache.root() / xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
 
     def _probe(self, files: list[str]) -> set[str]:
         refusals = []
@@ -154,13 +164,8 @@ class RemoteFiles(Files):
         except Timeout:
             raise StoreError(f"Gave up waiting for another process to download {file} of {self.name}.") from None
         except OSError as error:
-            problem = f"can't be kept in {_cache_root()}: {error.strerror}. Set RAYRESUME_CACHE to another folder"
+            problem = f"can't be kept in {weight_cache.root()}: {error.strerror}. Set RAYRESUME_CACHE to another folder"
             raise self.error(file, problem) from None
-
-
-def _cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rayresume" / "models"
-    return Path(os.environ.get("RAYRESUME_CACHE") or default).expanduser()
 
 
 @cache

@@ -19,7 +19,11 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 def _calls(open: str, close: str | None, function: Any, content: str = "json", **content_args: Any) -> Json:
     field = {"open_pattern": open, "repeats": True, "content": content, "content_args": content_args}
-    return field | {"transform": {"function": function}} | ({"close_pattern": close} if close else {})
+    return (
+        field
+        | {"transform": {"function": function}}
+        | ({"close_pattern" if "\\" in close else "close": close} if close else {})
+    )
 
 
 NAMED = {"name": "{name}", "arguments": "{content}"}
@@ -39,7 +43,7 @@ TOOL_CALLS = {
         {"name": "{content.name}", "arguments": "{content.parameters}"},
     ),
 }
-THINK = Reasoning("<think>", "</think>")
+THINK = Reasoning("<think>", "</think>", gap="\n\n")
 
 # gpt-oss writes several messages, each on a channel. A call names its function before or after the channel.
 HARMONY = Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>", True)
@@ -95,7 +99,7 @@ def reasoning_field(reasoning: Reasoning) -> Json:
     """Only at the start: later in an answer, the same characters are its text."""
     return {
         "open_pattern": r"\A\s*" + re.escape(reasoning.open),
-        "close_pattern": re.escape(reasoning.close) + r"\n{0,2}",
+        "close_pattern": re.escape(reasoning.close) + "".join(f"{re.escape(letter)}?" for letter in reasoning.gap),
     }
 
 

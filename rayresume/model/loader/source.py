@@ -64,6 +64,11 @@ class ModelSource:
     def has(self, file: str) -> bool:
         return file in self._descriptions
 
+    @property
+    def has_chat_template(self) -> bool:
+        inline = self.has("tokenizer_config.json") and self.read_json("tokenizer_config.json").get("chat_template")
+        return bool(inline) or self.has("chat_template.jinja") or self.has("chat_template.json")
+
     def read_json(self, file: str) -> Json:
         self._verify(file)
         try:

@@ -57,7 +57,11 @@ class Tokenizer:
         }
 
     def encode(
-        self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None = None, options: Options | None = None
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        now: datetime | None = None,
+        options: Options | None = None,
+        add_special_tokens: bool = True,
     ) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
         text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now, options)
@@ -72,7 +76,9 @@ class Tokenizer:
         with self._lock:
             self.transformers.encode("", add_special_tokens=False)
         # A template writes its own special tokens.
-        ids = self.transformers.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        ids = self.transformers.encode(
+            text, add_special_tokens=add_special_tokens and isinstance(prompt, str), verbose=False
+        )
         if isinstance(prompt, str) and ids[:2] == self._double_bos:
             self._double_bos = None
             log.warning(

@@ -1,0 +1,62 @@
+"""Rows from Parquet. Only the columns that are asked for are read."""
+
+import math
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
+
+
+def schema_of(stream: IO[bytes]) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    return ParquetFile(stream).schema_arrow
+
+
+def is_in_nanoseconds(type: Any) -> bool:
+    """Python has no type for such a time, so it travels as text."""
+    return str(type).startswith("timestamp[ns")
+
+
+def _batches(stream: IO[bytes], columns: list[str] | None) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
+    for batch in file.iter_batches(batch_size=128, columns=columns, use_threads=False):
+        for place, column in enumerate(batch.schema):
+            if is_in_nanoseconds(column.type):
+                batch = batch.set_column(place, column.name, batch[place].cast("string"))
+        yield batch
+
+
+def rows(columns: dict[str, str], stream: IO[bytes]) -> Iterator[RawRow]:
+    """`columns` has the field that each is read as."""
+    number = 0
+    for batch in _batches(stream, list(columns)):
+        for row in batch.to_pylist(maps_as_pydicts="lossy"):
+            number += 1
+            fields = {columns[name]: value for name, value in row.items()}
+            too_long = batch.get_total_buffer_size() > MAX_ROW and len(repr(fields)) > MAX_ROW
+            yield RawRow(number, {}, TOO_LONG) if too_long else RawRow(number, fields)
+
+
+def cells(names: list[str], stream: IO[bytes]) -> Iterator[Json]:
+    for batch in _batches(stream, None):
+        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            yield dict(zip(names, values, strict=True))
+
+
+def fields(row: Json) -> Json:
+    data = {name: cell for name, cell in row.items() if name.startswith("{")}
+    return _without_nulls(row) | data
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet fills in a null for each field that only other rows have."""
+    if isinstance(value, dict):
+        present = ((name, _without_nulls(item)) for name, item in value.items())
+        return {name: item for name, item in present if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    return None if isinstance(value, float) and math.isnan(value) else value

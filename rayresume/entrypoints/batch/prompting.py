@@ -1,0 +1,113 @@
+"""Which of a row's cells are read, and how they become the fields of a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+from rayresume.core.fields import suggestion
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch import tables
+from rayresume.entrypoints.batch.rows import is_openai, used_fields
+from rayresume.entrypoints.batch.template import DOUBLE_IT, Template, cell_text
+from rayresume.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """A cell that is read as data, and not for what its column is called, has the key `{column}`."""
+
+    template: str | None = None
+    system: str | None = None
+    chat: bool = False  # a text prompt becomes a user's message
+    id_column: str | None = None
+    partition: Json = field(default_factory=dict)  # the cells that a file's path gives all its rows
+
+    def to_json(self) -> Json:
+        return {name: value for name in ("template", "system", "chat", "id_column") if (value := getattr(self, name))}
+
+    @cached_property
+    def _template(self) -> Template | None:
+        return None if self.template is None else Template(self.template)
+
+    @cached_property
+    def required(self) -> list[str]:
+        """The columns that the flags name."""
+        return [*(self._template.names if self._template else ()), *([self.id_column] if self.id_column else ())]
+
+    def columns(self, names: Sequence[str]) -> dict[int, str]:
+        """The fields of a table that are read, by position."""
+        known = tables.option_columns(names) if self.template else tables.known_columns(names)
+        known = {place: name for place, name in known.items() if not (self.id_column and name in ("id", "custom_id"))}
+        wanted = {tables.normal(name) for name in (*self.required, *(["id"] if self.template else ()))}
+        data = {place: f"{{{name}}}" for place, name in enumerate(names) if tables.normal(name) in wanted}
+        return data | known
+
+    def marks_header(self, columns: dict[int, str]) -> bool:
+        """Whether a row that has these `columns` is a table's header."""
+        if self._template:
+            return any(_match(name, tuple(columns.values())) for name in self._template.names)
+        return bool(tables.PROMPT_COLUMNS & set(columns.values()))
+
+    def missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in self.required if not _match(name, (*(f"{{{n}}}" for n in (*names, *self.partition)),))]
+
+    def check_columns(self, names: Sequence[str]) -> None:
+        for name in self.missing(names):
+            have, hint = [*names, *self.partition], f" {DOUBLE_IT}." * (name != self.id_column)
+            raise UsageError(
+                f"it has no column {name!r:.80}, only {have!r:.1000}.{suggestion(name, have) or hint}".rstrip(".")
+            )
+        for name in self.required:
+            if len(same := _match(name, tuple(f"{{{column}}}" for column in names))) > 1:
+                raise UsageError(f"it has {len(same)} columns named {name!r}")
+        if not self.template:
+            tables.check_columns(names, self.columns(names))
+
+    def of_object(self, row: Json) -> Json:
+        """The fields of a JSON row that are read. Its keys are exact, except those that a flag names."""
+        if not self.required:
+            return used_fields(row)
+        keys, values = list(row), list(row.values())
+        named = {name: values[place] for place, name in self.columns(keys).items() if self.template or name[0] == "{"}
+        return named if self.template else used_fields(row) | named
+
+    def request_fields(self, fields: Json) -> Json:
+        if self.required:
+            cells = {f"{{{name}}}": value for name, value in self.partition.items()} | fields
+            fields = {name: value for name, value in fields.items() if name[0] != "{"}
+            if self._template:
+                fields["prompt"] = self._template.render(lambda name: _cell(name, cells))
+            if self.id_column or _match("id", tuple(cells)):
+                id = _cell(self.id_column or "id", cells)
+                id = id if isinstance(id, float) or type(id) is int else cell_text(id)
+                fields |= {"custom_id" if is_openai(fields) else "id": None if str(id).strip() in ("", "nan") else id}
+        return fields
+
+    def as_chat(self, fields: Json) -> Json:
+        """Called with a row's typed fields, or an OpenAI row's body."""
+        if self.chat and isinstance(prompt := fields.get("prompt"), str) and prompt and not fields.get("messages"):
+            fields = {**fields, "prompt": None, "messages": [{"role": "user", "content": prompt}]}
+        if not self.system:
+            return fields
+        name = next((name for name in ("messages", "prompt") if _is_chat(fields.get(name))), None)
+        if name is None and fields.get("prompt"):
+            raise UsageError("The row's prompt is not a chat, so it can't take the system message.")
+        return fields | {name: [{"role": "system", "content": self.system}, *fields[name]]} if name else fields
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+@lru_cache(maxsize=1024)
+def _match(name: str, keys: tuple[str, ...]) -> list[str]:
+    """The keys that a name stands for: as it is written, or failing that in any letter case."""
+    exact = [key for key in keys if key == f"{{{name}}}"]
+    return exact or [key for key in keys if tables.normal(key.strip("{}")) == tables.normal(name)]
+
+
+def _cell(name: str, cells: Json) -> Any:
+    if len(keys := _match(name, tuple(cells))) != 1:
+        raise UsageError(f"The row has {'several fields' if keys else 'no field'} named {name!r:.80}.")
+    return cells[keys[0]]

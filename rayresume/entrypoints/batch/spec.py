@@ -1,0 +1,38 @@
+"""What a batch job reads, and how. run.json keeps this, so that `export` can read the input the same way."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from rayresume.core.request import Json
+from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.storage.names import public_url
+from rayresume.storage.urls import local_path
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    locations: list[str]
+    format: str | None = None
+    encoding: str | None = None
+    prompting: Prompting = field(default_factory=Prompting)
+    limit: int | None = None
+    keep_columns: bool = False
+
+    def open(self, options: Json, storage_options: dict[str, Any] | None) -> Input:
+        how = {name: value for name, value in vars(self).items() if name != "locations"}
+        return Input(*self.locations, storage_options=storage_options, job_options=options, **how)
+
+    def to_json(self, options: Json) -> Json:
+        where = [str(local_path(location) or public_url(location)) for location in self.locations]
+        given = {"input": where if len(where) > 1 else where[0], "format": self.format, "encoding": self.encoding}
+        optional = {"prompting": self.prompting.to_json(), "limit": self.limit, "keep_columns": self.keep_columns}
+        return given | {"options": options} | {name: value for name, value in optional.items() if value}
+
+    @classmethod
+    def from_json(cls, batch: Json) -> Self:
+        where, prompting = batch["input"], Prompting(**batch.get("prompting", {}))
+        optional = batch.get("limit"), batch.get("keep_columns", False)
+        return cls(
+            [where] if isinstance(where, str) else where, batch["format"], batch["encoding"], prompting, *optional
+        )

@@ -1,0 +1,35 @@
+"""Puts together what turns a caller's prompts into requests, and their tokens into outputs."""
+
+from functools import partial
+
+from rayresume.core.admission import InputProcessor
+from rayresume.core.request import Json
+from rayresume.entrypoints.output_parser import StructureParser
+from rayresume.entrypoints.settings import Settings
+from rayresume.model.loader.defaults import generation_defaults
+from rayresume.model.loader.source import ModelSource
+from rayresume.model.loader.tokenizer import Tokenizer
+from rayresume.sample.grammars import Grammars
+from rayresume.worker.inspection import describe
+
+
+def input_processor(
+    source: ModelSource, settings: Settings, tokenizer: Tokenizer | None, virtual_tokens: dict[str, int]
+) -> InputProcessor:
+    """`virtual_tokens` has each adapter's count of them."""
+    shape, defaults = describe(source, settings.tensor_parallel), generation_defaults(source.generation_config())
+    text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
+    return InputProcessor(shape, shape.length_limit(settings.max_model_len), defaults, adapters=virtual_tokens, **text)
+
+
+def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
+    """The fields of an `InputProcessor` that come from its tokenizer."""
+    grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format
+    return {
+        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "special_tokens")},
+        "marks_responses": format is not None,
+        "reasoning": format.reasoning if format else None,
+        "drops_space": is_seq2seq and tokenizer.drops_space,  # any other model's output continues its prompt
+        "grammar_problem": grammars.problem,
+        "parser": partial(StructureParser, tokenizer, grammars),
+    }

@@ -1,0 +1,110 @@
+"""OpenAI's Files and Batch endpoints."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from rayresume.core.request import Json
+from rayresume.core.validation import FieldError, invalid, validated
+from rayresume.entrypoints.server import http
+from rayresume.entrypoints.server.collector import HttpError
+from rayresume.entrypoints.server.manager import RequestManager
+
+PIECE_BYTES = 1 << 18  # of an upload, parsed between two turns of the event loop
+
+
+class BatchBody(BaseModel, strict=True, extra="forbid"):
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    completion_window: Literal["24h"] = "24h"
+    metadata: Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16)] | None = None
+
+
+class PageQuery(BaseModel):
+    after: str | None = None
+    limit: Annotated[int, Field(ge=1, le=10_000)]
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str | None = None
+
+    def page(self, objects: list[Json]) -> Json:
+        objects = [each for each in objects if self.purpose in (None, each.get("purpose"))]
+        objects = objects[::-1] if self.order == "desc" else objects
+        ids = [each["id"] for each in objects]
+        if self.after and self.after not in ids:
+            raise invalid("after", self.after, "there is no such object")
+        rest = objects[ids.index(self.after) + 1 :] if self.after else objects
+        data = rest[: self.limit]
+        ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
+        return {"object": "list", "data": data, "has_more": len(rest) > self.limit, **ends}
+
+
+class BatchRoutes:
+    def __init__(self, manager: RequestManager) -> None:
+        self._manager = manager
+        handlers: dict[str, Callable[[Request, str], Json]] = {
+            "GET /v1/files": lambda request, _: _page(request, manager.files.all(), 10_000),
+            "GET /v1/files/{id}": lambda _, id: manager.files.get(id),
+            "DELETE /v1/files/{id}": self._delete_file,
+            "GET /v1/batches": lambda request, _: _page(request, manager.batches.all(), 20),
+            "POST /v1/batches": self._create_batch,
+            "GET /v1/batches/{id}": lambda _, id: manager.batches.get(id),
+            "POST /v1/batches/{id}/cancel": lambda _, id: manager.batches.cancel(id),
+        }
+        endpoints: dict[str, Callable[[Request], Awaitable[Response]]]
+        endpoints = {name: partial(self._in_thread, handler) for name, handler in handlers.items()}
+        endpoints |= {"POST /v1/files": self._upload, "GET /v1/files/{id}/content": self._content}
+        self.routes = [Route(name.split()[1], each, methods=name.split()[:1]) for name, each in endpoints.items()]
+
+    async def _in_thread(self, handler: Callable[[Request, str], Json], request: Request) -> Response:
+        await self._manager.opened()
+        return http.respond(await asyncio.to_thread(handler, request, request.path_params.get("id", "")))
+
+    def _create_batch(self, request: Request, _: str) -> Json:
+        return self._manager.batches.create(validated(BatchBody, http.parse_object(http.body_of(request))).model_dump())
+
+    def _delete_file(self, _: Request, id: str) -> Json:
+        self._manager.batches.delete_file(id)
+        return {"id": id, "object": "file", "deleted": True}
+
+    async def _content(self, request: Request) -> Response:
+        await self._manager.opened()
+        content = self._manager.files.content(request.path_params["id"])
+        return StreamingResponse(content, media_type="application/octet-stream")
+
+    async def _upload(self, request: Request) -> Response:
+        await self._manager.opened()
+        try:
+            form = await MultiPartParser(request.headers, _pieces(http.body_of(request)), max_files=1).parse()
+        except (MultiPartException, KeyError, ValueError):
+            raise FieldError("The body must be a multipart form, with one file and its purpose.", "file") from None
+        try:
+            file, most = form.get("file"), self._manager.config.max_file_bytes
+            if not isinstance(file, UploadFile):
+                raise FieldError("The field file is required.", "file")
+            if form.get("purpose") != "batch":
+                raise invalid("purpose", form.get("purpose"), "expected batch")
+            if len(data := await file.read()) > most:
+                raise HttpError(413, f"The file is larger than this server's limit of {most} bytes.")
+        finally:
+            await form.close()
+        id, name = f"file-{secrets.token_hex(12)}", (file.filename or "")[:512]
+        return http.respond(await asyncio.to_thread(self._manager.files.add, id, name, "batch", data))
+
+
+def _page(request: Request, objects: list[Json], limit: int) -> Json:
+    return validated(PageQuery, {"limit": limit, **request.query_params}).page(objects)
+
+
+async def _pieces(body: bytes) -> AsyncGenerator[bytes, None]:
+    for start in range(0, len(body), PIECE_BYTES):
+        yield body[start : start + PIECE_BYTES]
+        await asyncio.sleep(0)

@@ -1,0 +1,210 @@
+"""OpenAI's batches. Each is a run of its own inside the server's, so the next server goes on in mid-sequence.
+
+They run one at a time, oldest first, and give way to interactive requests.
+"""
+
+import contextlib
+import logging
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from rayresume.core.admission import Admission
+from rayresume.core.request import Json, Request
+from rayresume.entrypoints.batch.encoders import json_bytes
+from rayresume.entrypoints.batch.export import answers
+from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.rows import Row
+from rayresume.entrypoints.call import Abandoned, Call, CallSpec, Finished, SetAside
+from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.openai.protocol import CHAT
+from rayresume.entrypoints.server import limits
+from rayresume.entrypoints.server.collector import HttpError
+from rayresume.entrypoints.server.config import ServerConfig, options_of
+from rayresume.entrypoints.server.files import FileStore, load_objects, save_object
+from rayresume.errors import ResumableError, StoreError, UsageError
+from rayresume.journal.format import RUN
+from rayresume.journal.reader import read_run, read_state
+from rayresume.storage.store import Store
+
+log = logging.getLogger("rayresume")
+
+FOLDER, MAX_ROWS, RETRY_AFTER = "batches", 50_000, 5.0
+OPEN = ("validating", "in_progress", "cancelling")
+
+
+class BatchQueue:
+    """Its methods block, and any thread may call them."""
+
+    def __init__(self, driver: Driver, config: ServerConfig, store: Store, files: FileStore) -> None:
+        self._driver, self._config, self._store, self._files = driver, config, store, files
+        self._batches = load_objects(store, FOLDER)
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._running: tuple[str, Call] | None = None
+        self._thread = threading.Thread(target=self._work, name="rayresume-batches", daemon=True)
+        self._thread.start()
+
+    def all(self) -> list[Json]:
+        return [each["object"] for each in list(self._batches.values())]
+
+    def get(self, id: str) -> Json:
+        if (found := self._batches.get(id)) is None:
+            raise HttpError(404, f"There is no batch {id!r:.80}.", "batch_id", "not_found")
+        return found["object"]
+
+    def create(self, given: Json) -> Json:
+        batch = {"id": f"batch_{secrets.token_hex(12)}", "object": "batch", **given, "model": self._config.name}
+        batch |= {"status": "validating", "created_at": int(time.time())}
+        batch |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+        with self._changed:
+            self._files.get(batch["input_file_id"])
+            self._batches[batch["id"]] = save_object(self._store, FOLDER, batch, time.time())
+            self._changed.notify()
+        return batch
+
+    def cancel(self, id: str) -> Json:
+        with self._changed:
+            if (status := self.get(id)["status"]) not in (*OPEN, "cancelled"):
+                raise HttpError(409, f"The batch has {status}, so it can't be cancelled.")
+            if status in ("validating", "in_progress"):
+                self._set_status(id, "cancelled" if status == "validating" else "cancelling")
+            if self._running and self._running[0] == id:
+                self._running[1].abandon()
+            return self.get(id)
+
+    def delete_file(self, id: str) -> None:
+        with self._changed:
+            if any(batch["input_file_id"] == id and batch["status"] in OPEN for batch in self.all()):
+                raise HttpError(409, "A batch that has not ended reads this file. Cancel it first.")
+            self._files.delete(id)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify()
+            if self._running:
+                self._running[1].abandon()
+        self._thread.join(10)
+
+    def _set_status(self, id: str, status: str, **fields: object) -> None:
+        with self._changed:
+            batch = self.get(id) | {"status": status, f"{status}_at": int(time.time()), **fields}
+            self._batches[id] = save_object(self._store, FOLDER, batch, self._batches[id]["time"])
+
+    # The worker
+
+    def _next(self) -> Json | None:
+        return next((batch for batch in self.all() if batch["status"] in OPEN), None)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed.is_set() or self._next())
+                if self._closed.is_set() or (batch := self._next()) is None:
+                    return
+            try:
+                self._process(batch["id"])
+            except Exception as error:  # the store or the stages. The batch stays as it is.
+                if not self._closed.is_set():
+                    log.warning("The batch %s will be tried again: %r", batch["id"], error)
+                self._closed.wait(RETRY_AFTER)
+
+    def _process(self, id: str) -> None:
+        run = self._store.child(f"{FOLDER}/{id}")
+        try:
+            with tempfile.TemporaryDirectory(prefix="rayresume-") as folder, self._open(id, Path(folder)) as file:
+                problem = self._run(id, run, file)
+                if self._closed.is_set() or self.get(id)["status"] not in OPEN:
+                    return
+                results = self._write_results(id, run, file)
+        except (UsageError, HttpError) as error:
+            problem, results = str(error), {}
+        with self._changed:
+            status = "completed" if self.get(id)["status"] in ("validating", "in_progress") else "cancelled"
+            errors = {"object": "list", "data": [{"code": "invalid_batch", "message": problem}]} if problem else None
+            self._set_status(id, "failed" if problem else status, errors=errors, **results)
+        with contextlib.suppress(StoreError):
+            run.delete([RUN])
+            run.delete(run.list())
+
+    def _open(self, id: str, folder: Path) -> Input:
+        file_id = self.get(id)["input_file_id"]
+        with (path := folder / file_id).open("wb") as copy:
+            for part in self._files.content(file_id):
+                if not (copy.tell() or part.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")):
+                    raise UsageError("The file is not JSON Lines.")  # compressed, it could be of any size
+                copy.write(part)
+        try:
+            file = Input(path, format="jsonl", job_options=self._config.options, limit=MAX_ROWS + 1, only_openai=True)
+        except UsageError as error:
+            raise UsageError(str(error).replace(str(path), file_id)) from None
+        if file.count > MAX_ROWS:
+            file.close()
+            raise UsageError(f"The file has more than the limit of {MAX_ROWS:,} requests.")
+        return file
+
+    def _run(self, id: str, run: Store, file: Input) -> str | None:
+        """Until the batch is done or cancelled, or the server stops. Returns why it can't be done, if so."""
+        spec = CallSpec(self._config.options, file.digest, file.count, run.url, take_over=True, is_background=True)
+        with self._changed:
+            if self.get(id)["status"] == "validating":
+                self._set_status(id, "in_progress")
+            if self._closed.is_set() or self.get(id)["status"] != "in_progress":
+                return None
+            self._running = id, (call := Call(self._driver, spec))
+        problem = None
+        try:
+            with contextlib.suppress(Abandoned), call:
+                counts, before = self.get(id)["request_counts"], call.before
+                counts |= {"total": file.count, "completed": before.done - before.failed, "failed": before.failed}
+                for event in call.drive(self._admissions(call, file, self.get(id)["endpoint"])):
+                    if isinstance(event, Finished):
+                        counts["failed" if event.result.error else "completed"] += 1
+                    elif isinstance(event, SetAside):
+                        problem = f"Request {event.number + 1} can't run on this server. {event.reason}"
+        except ResumableError as error:
+            if not problem or isinstance(error, StoreError) or self._driver.error:
+                raise
+        finally:
+            self._running = None
+        return problem
+
+    def _admissions(self, call: Call, file: Input, endpoint: str) -> Iterator[Admission]:
+        for row in file.rows(call.before.cursor):
+            yield row.admission(partial(self._prepare, call, row, endpoint))
+
+    def _prepare(self, call: Call, row: Row, endpoint: str, number: int, request: Request) -> Admission:
+        """A row has the limits of a request."""
+        assert row.call is not None and request.id is not None
+        processor = self._driver.processor
+        try:
+            if row.call.chat != (endpoint == CHAT):
+                raise UsageError(f"The row's url is not the batch's endpoint, {endpoint}.")
+            request.options |= options_of(self._config, row.call.body.model)
+            options = processor.options(self._config.options, request.options)
+            limits.check_sequences(options.width * row.call.copies, self._config.max_sequences)
+            limits.check_options(request.options, options, options.width, processor.shape.vocab_size)
+            limits.check_prompt("prompt", request.prompt, processor.max_model_len)
+            admission = call.prepare(number, request)
+            limits.check_prompt_scores(len(admission.prompt), options, row.call.copies)
+            return admission
+        except (UsageError, HttpError) as error:
+            return Admission(number, request.id, [], error=str(error))
+
+    def _write_results(self, id: str, run: Store, file: Input) -> Json:
+        """The files of the requests that have finished, and their counts."""
+        lines: dict[str, list[bytes]] = {"output": [], "error": []}
+        if fields := read_run(run):
+            fields["model"], state = self._config.name, read_state(run, fields["id"])
+            for row in answers(run, fields, state, file, lambda: self._driver.tokenizer)[0]:
+                lines["error" if row["error"] else "output"].append(json_bytes(row) + b"\n")
+        counts = {"total": file.count, "completed": len(lines["output"]), "failed": len(lines["error"])}
+        results: Json = {"request_counts": counts}
+        for kind in filter(lines.__getitem__, lines):
+            added = self._files.add(f"file-{id}-{kind}", f"{id}_{kind}.jsonl", "batch_output", b"".join(lines[kind]))
+            results[f"{kind}_file_id"] = added["id"]
+        return results
