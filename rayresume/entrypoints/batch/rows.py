@@ -63,7 +63,7 @@ def used_fields(row: Json) -> Json:
     """A JSON row without its extra keys. One that is nearly ours stays, to fail the row with a hint."""
     known = ("id", *ENVELOPE) if is_openai(row) else PLAIN
     return {
-        name: value for name, value in row.items() if normal(name) in known or name in OPTION_NAMES or misspelling(name)
+        name: value for name, value in row.items() if normal(name) in known or name in OPTIONS or misspelling(name)
     }
 
 
