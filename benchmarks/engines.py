@@ -21,9 +21,9 @@ class Unavailable(Exception):
     """A peer that is not installed, or has no such mode on this machine."""
 
 
-def converted(model: str, name: str, convert: Callable[[Path], object]) -> Path:
+def converted(model: str, name: str, convert: Callable[[Path], object], cache: Path = CACHE) -> Path:
     """A peer's own copy of the model, made once."""
-    path = CACHE / model.replace("/", "--") / name
+    path = cache / model.replace("/", "--") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

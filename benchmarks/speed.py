@@ -4,6 +4,8 @@ Engines take turns within each round, so that a noisy minute costs them all alik
 prefill included, as median (least-most). rayresume runs with its journal on. It computes in float32 like the float32
 peers, but keeps a 16-bit checkpoint's weights in 16 bits, so it reads half the bytes; the peers' own 16-bit modes have
 their own rows. Exits with 1 if the float32 engines disagree.
+
+A packaged llama-server is not tuned for this CPU. `benchmarks.peers` races a native build, and OpenVINO.
 """
 
 import argparse

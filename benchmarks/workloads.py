@@ -18,3 +18,4 @@ WORKLOADS: dict[str, Workload] = {
     "single": requests([(32, 64)]),
     "mixed": requests([(16 + 37 * i % 113, 16 + 29 * i % 81) for i in range(32)]),
 }
+UNIFORM_BATCH = requests([(72, 56)] * 32)  # about as many tokens as "mixed", for a peer that takes only uniform work

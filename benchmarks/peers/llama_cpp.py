@@ -1,0 +1,62 @@
+"""llama.cpp as a contender. Each turn is a new llama-batched-bench, which times itself after a warm-up."""
+
+import json
+import math
+import re
+import sys
+import tempfile
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.engines import CORES
+from benchmarks.peers.contender import Bench, Contender, Windows
+from benchmarks.peers.install import LLAMA_CPP_PYTHON, call, llama_program, llama_source
+from benchmarks.peers.loss import TEXT, WINDOW
+from benchmarks.workloads import Workload
+
+FORMATS = {"float32": "f16", "int8": "Q8_0", "int4": "Q4_0"}
+LOGITS_HEADER = 20  # bytes before the token ids, in the file of logits that llama-perplexity saves
+
+
+def convert(bench: Bench, kind: str) -> Path:
+    quantize, script = llama_program(bench.work, "llama-quantize"), llama_source(bench.work) / "convert_hf_to_gguf.py"
+    name = FORMATS[kind]
+    if name == "f16":
+        return bench.kept(
+            "f16.gguf", lambda to: call(sys.executable, script, bench.checkpoint(), "--outtype", name, "--outfile", to)
+        )
+    return bench.kept(f"{name}.gguf", lambda to: call(quantize, convert(bench, "float32"), to, name, CORES))
+
+
+@contextmanager
+def contender(bench: Bench, kind: str) -> Iterator[Contender]:
+    path, flash = convert(bench, kind), "on" if bench.flash_attention else "off"
+    options = ["--model", path, "--threads", CORES, "--flash-attn", flash]
+
+    def seconds(workload: Workload) -> float | None:
+        shapes = {(len(prompt), new) for prompt, new in workload}
+        if len(shapes) > 1:
+            return None
+        [(prompt, new)] = shapes
+        # The prefill gives the first new token, so there is one step fewer than tokens.
+        sizes = "-npp", prompt, "-ntg", new - 1, "-npl", len(workload), "--ctx-size", len(workload) * (prompt + new)
+        out = call(llama_program(bench.work, "llama-batched-bench"), *options, *sizes, "--output-format", "jsonl")
+        [row] = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
+        return row["t"]
+
+    def score(texts: Windows) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            text, logits = Path(folder) / "text", Path(folder) / "logits"
+            text.write_text(TEXT, encoding="utf-8")
+            sizes = "--ctx-size", WINDOW, "--chunks", len(texts)
+            files = "--file", text, "--no-escape", "--save-all-logits", logits
+            out = call(llama_program(bench.work, "llama-perplexity"), *options, *sizes, *files)
+            with logits.open("rb") as saved:
+                saved.seek(LOGITS_HEADER)
+                if any(array("i", saved.read(4 * WINDOW))[1:].tolist() != ids[1:] for ids in texts):
+                    raise RuntimeError("llama.cpp splits the text into other tokens than transformers does")
+        return math.log(float(re.findall(rf"\[{len(texts)}\]([\d.]+)", out)[0]))
+
+    yield Contender(seconds, score, f"llama.cpp {LLAMA_CPP_PYTHON} {kind} {flash}", path.stat().st_size)

@@ -1,0 +1,59 @@
+"""Runs in OpenVINO's environment. It answers each line of JSON on stdin with a number on stdout."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai
+
+KV_BLOCKS = 192  # of 32 positions: every workload fits, so none is preempted or waits for the cache to grow
+
+
+class Worker:
+    def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
+        self.folder, self.properties = folder, properties
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching, scheduler.num_kv_blocks = False, KV_BLOCKS
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
+
+    def seconds(self, workload: list[tuple[list[int], int]]) -> float:
+        prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt, _ in workload]
+        configs = [openvino_genai.GenerationConfig(max_new_tokens=new, ignore_eos=True) for _, new in workload]
+        began = time.perf_counter()
+        results = self.pipeline.generate(prompts, configs)
+        took = time.perf_counter() - began
+        lengths = [len(result.m_generation_ids[0]) for result in results]
+        assert lengths == [new for _, new in workload], "OpenVINO stopped early or late"
+        return took
+
+    def score(self, texts: list[list[int]], first: int) -> float:
+        """The pipeline gives no logits, so this compiles the same model with the same properties."""
+        model = openvino.Core().compile_model(self.folder / "openvino_model.xml", "CPU", self.properties)
+        names, losses = {each.any_name for each in model.inputs}, []
+        for text in texts:
+            ids = np.array([text], np.int64)
+            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": np.zeros(1, np.int32)}
+            inputs["position_ids"] = np.arange(len(text))[None]
+            outputs = model.create_infer_request().infer({name: inputs[name] for name in names})
+            logits = outputs["logits"][0, first - 1 : -1].astype(np.float64)
+            logits -= logits.max(axis=1, keepdims=True)
+            losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), text[first:]])
+        return float(np.mean(losses))
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # OpenVINO logs to stdout
+    worker = Worker(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(getattr(worker, method)(*arguments), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
