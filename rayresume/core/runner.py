@@ -109,6 +109,7 @@ class WorkerConfig:
     layers: range  # an encoder's layers count before its decoder's
     device: str = "cpu"
     dtype: str = "auto"
+    quantization: str | None = None  # None: as the checkpoint is
     exact: bool = True  # False allows kernels whose bits depend on the batch
     max_model_len: int = 2048
     max_sequences: int = 256

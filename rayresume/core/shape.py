@@ -1,8 +1,19 @@
 """A model's sizes, known from its config alone."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rayresume.errors import UsageError
+
+
+class Packed(NamedTuple):
+    """Those of some parameters that are quantized."""
+
+    parameters: int = 0
+    bytes: int = 0
+
+
+UNPACKED = Packed()
 
 
 @dataclass(frozen=True)
@@ -11,6 +22,7 @@ class LayerShape:
     active_parameters: int  # used for one token: fewer than all in a mixture of experts
     kv_values: int  # cached for each position
     state_values: int = 0  # cached for each sequence
+    packed: Packed = UNPACKED
 
 
 @dataclass(frozen=True)
@@ -24,12 +36,14 @@ class ModelShape:
     vocab_size: int
     max_length: int
     dtype: str  # the checkpoint's
-    parameter_bytes: float  # in the checkpoint
+    parameter_bytes: float  # in the checkpoint, of those that are not packed
     encoder_layers: int = 0
     cuts: tuple[int, ...] | None = None  # the layers that a stage may start at, if not all
     scaled_length: int = 0  # what its rotary scaling is made for, which may be more than `max_length`
     rope_lengths: tuple[int, int] = (0, 0)  # between these, its rotary frequencies follow the prompt's length
     paged: bool = True  # or each sequence has a cache of transformers' own
+    packed_embedding: Packed = UNPACKED
+    packed_head: Packed = UNPACKED
 
     @property
     def recurrent(self) -> bool:

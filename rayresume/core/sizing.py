@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rayresume.core.partition import partition
-from rayresume.core.shape import ModelShape
+from rayresume.core.shape import ModelShape, Packed
 from rayresume.errors import UsageError
 
 GIB = 1 << 30
@@ -60,13 +60,19 @@ class Sizing:
 
     def weight_bytes(self, layers: range) -> int:
         shape, width = self.shape, ITEM_BYTES[self.arithmetic]
-        # Quantized weights stay as they are, and so do 16-bit ones under the CPU's float32 kernels.
+        # Another package's quantized weights stay as they are, and so do 16-bit ones under the CPU's float32 kernels.
         kept = shape.parameter_bytes < 2 or (not self.share and self.ranks == 1)
-        inner = sum(shape.layers[index].parameters for index in layers)
-        first, last = layers.start == 0, layers.stop == len(shape.layers)
-        outer = shape.head_parameters * last + shape.embedding_parameters * (first and not (last and shape.tied))
         narrow = min(width, shape.parameter_bytes) if kept else width
-        return round(inner * narrow / self.ranks + outer * max(narrow, 2))
+
+        def size(parameters: int, packed: Packed, each: float) -> float:
+            return (parameters - packed.parameters) * each + packed.bytes
+
+        inner = sum(size(shape.layers[index].parameters, shape.layers[index].packed, narrow) for index in layers)
+        first, last = layers.start == 0, layers.stop == len(shape.layers)
+        head = size(shape.head_parameters, shape.packed_head, max(narrow, 2))
+        embedding = size(shape.embedding_parameters, shape.packed_embedding, max(narrow, 2))
+        outer = head * last, embedding * first
+        return round(inner / self.ranks + (max(outer) if shape.tied else sum(outer)))
 
     def kv_bytes(self, layers: range) -> int:
         """Of one position."""

@@ -106,7 +106,7 @@ class Driver:
             "adapters": {name: adapter.digest for name, adapter in self.adapters.items()},
             "dtype": self.settings.dtype,
             "max_model_len": self.settings.max_model_len,
-        }
+        } | self.settings.model_dump(include={"quantization"}, exclude_none=True)  # as runs without it were recorded
 
     def start(self) -> Fleet:
         """Start the fleet, without waiting for its stages."""
@@ -163,6 +163,7 @@ class Driver:
         return WorkerConfig(
             layers,
             dtype=settings.dtype,
+            quantization=settings.quantization,
             exact=settings.exact,
             max_model_len=self.processor.max_model_len,
             max_sequences=settings.max_live_requests,

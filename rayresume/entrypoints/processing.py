@@ -17,7 +17,8 @@ def input_processor(
     source: ModelSource, settings: Settings, tokenizer: Tokenizer | None, virtual_tokens: dict[str, int]
 ) -> InputProcessor:
     """`virtual_tokens` has each adapter's count of them."""
-    shape, defaults = describe(source, settings.tensor_parallel), generation_defaults(source.generation_config())
+    shape = describe(source, settings.tensor_parallel, settings.quantization)
+    defaults = generation_defaults(source.generation_config())
     text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
     return InputProcessor(shape, shape.length_limit(settings.max_model_len), defaults, adapters=virtual_tokens, **text)
 

@@ -29,6 +29,7 @@ class Settings(BaseModel):
     gpus_per_stage: Annotated[Real, Field(ge=0)] | None = None
     tensor_parallel: Positive = 1
     dtype: Dtype = "auto"
+    quantization: Literal["int8", "int4", "fp8"] | None = None
     exact: bool = True
     prefix_cache: bool = True
 

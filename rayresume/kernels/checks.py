@@ -11,6 +11,8 @@ import torch
 
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.quantized import FP8, Scheme, pack
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.rows import SILU
 
@@ -27,6 +29,29 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
     """The same numbers in every process, drawn without touching torch's global generator."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+
+
+def quantized_noise(scheme: Scheme, width: int, depth: int, seed: int = 0) -> QuantizedTensor:
+    """Every code, under scales that bring the largest weights to about 0.1."""
+    codes = (noise(width, depth, seed=seed) * 1000).long().remainder(1 << scheme.bits).byte()
+    codes[(codes & 127 == 127) & (scheme.encoding == FP8)] = 0  # which are not numbers
+    scales, zeros = noise(2, width, scheme.groups(depth), seed=seed + 1)
+    scales = (1 + scales / 8) / 10 / (448 if scheme.encoding == FP8 else 1 << scheme.bits - 1)
+    return QuantizedTensor(pack(scheme, codes, scales, zeros.round() if scheme.has_zeros else None), scheme, depth)
+
+
+@cache
+def cpu_quantized_obstacle(scheme: Scheme) -> str | None:
+    try:
+        from rayresume.kernels.cpu.quantized_linear import QuantizedPanels
+
+        x, weight = noise(7, 208), quantized_noise(scheme, 83, 208)
+        panels, expected = QuantizedPanels.pack(weight), x @ weight.dequantized().T
+        together, alone = panels.linear(x), torch.cat([panels.linear(row) for row in x.split(1)])
+        is_close = (together - expected).norm() < 0.01 * expected.norm()  # inputs are rounded to 8 bits
+        return None if torch.equal(together, alone) and is_close else "the quantized one disagrees with torch"
+    except Exception as error:  # as below
+        return describe_failure(error)
 
 
 @cache

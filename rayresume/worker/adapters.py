@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from rayresume.core.request import Json
 from rayresume.core.runner import Span, WorkerConfig
 from rayresume.errors import ModelError
+from rayresume.kernels.quantized import quantize
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.optimize import optimize
 from rayresume.model.loader.source import ModelSource, open_source
 
@@ -170,7 +172,7 @@ class Adapters:
                 raise _misfit(source, f"its matrices for {path} don't map {inputs} features to {outputs}")
             # peft saves a copy of an embedding or a head that it adapts, in case that was trained too.
             for field, tensor in tensors.items():
-                if not torch.equal(tensor[...].to(getattr(target, field)), getattr(target, field)):
+                if not _is_copy(tensor[...], getattr(target, field)):
                     raise _misfit(source, f"it replaces {path}.{field}")
             scale = _scale(config, path, down.shape[0]) * float(getattr(target, "embed_scale", 1))
             lora = _Lora(down[...].float(), up[...].float(), scale, isinstance(target, nn.Embedding))
@@ -196,6 +198,13 @@ def _add_loras(
         if adapter is not None and adapter in loras:
             after[each] = (after[each] + loras[adapter](before[each])).to(after.dtype)
     return after.view(output.shape)
+
+
+def _is_copy(saved: Tensor, loaded: Tensor) -> bool:
+    saved = saved.to(loaded.device, loaded.dtype)
+    if isinstance(loaded, QuantizedTensor):
+        return torch.equal(quantize(loaded.scheme, saved), loaded.words)
+    return torch.equal(saved, loaded)
 
 
 def _find(module: nn.Module, path: str, source: ModelSource) -> nn.Module | None:

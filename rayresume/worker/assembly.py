@@ -10,7 +10,7 @@ from rayresume.errors import ModelError, UsageError
 from rayresume.kernels.environment import uses_triton
 from rayresume.model.fusion.optimize import Optimized, optimize
 from rayresume.model.loader.layers import load_layers
-from rayresume.model.loader.quantized import widening_notes
+from rayresume.model.loader.quantized import published
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.transformers_private import overflows_float16
@@ -69,16 +69,17 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
         others_bytes = torch.cuda.memory_allocated(device)
     if worker_config.world_size > 1:
         tensor_parallel.join(worker_config)
-    options = {}
+    options: dict[str, Any] = {}
     if getattr(architecture.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
     packs = device.type == "cpu" and not uses_triton("cpu")
+    is_quantized = bool(worker_config.quantization or published(architecture))
     optimizable = worker_config.world_size == 1 and (not packs or dtype == torch.float32)
-    narrow = optimizable and packs and not architecture.quantization
-    model = load_layers(
-        architecture, worker_config.layers, tensors, dtype, device, narrow, worker_config.world_size, **options
-    )
-    optimizable &= not getattr(model, "is_quantized", False)  # it isn't, if it was widened
+    optimizable &= is_quantized or not architecture.quantization  # another package's layers are left alone
+    options |= {"ranks": worker_config.world_size, "quantization": worker_config.quantization}
+    model = load_layers(architecture, worker_config.layers, tensors, dtype, device, optimizable and packs, **options)
+    if is_quantized and any(hasattr(part, "is_transposed") for part in model.modules()):
+        model.set_experts_implementation("eager")  # torch's grouped product would dequantize all experts at once
     tensor_parallel.least(0, worker_config)  # no collective starts before every rank has its weights
     adapters = Adapters(model, worker_config) if worker_config.adapters else None
     if device.type == "cuda":
@@ -100,7 +101,9 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
         if own
     }
     encoder = parts.get(architecture.encoder.path) if architecture.encoder else None
-    decoder, notes = parts.get(architecture.decoder.path), widening_notes(architecture, dtype)
+    decoder = parts.get(architecture.decoder.path)
+    is_slow = is_quantized and packs and not optimizable
+    notes = ("Quantized weights are fast on a CPU only in float32 and with one rank to a stage.",) if is_slow else ()
     return LoadedStage(
         model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, adapters, others_bytes, notes
     )

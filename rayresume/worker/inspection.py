@@ -2,7 +2,8 @@
 
 from rayresume.core.shape import ModelShape
 from rayresume.errors import ModelError
-from rayresume.model.loader.quantized import require_loadable
+from rayresume.model.loader.quantized import planned_schemes, published
+from rayresume.model.loader.quantizing import schemes_on_load
 from rayresume.model.loader.source import ModelSource
 from rayresume.model.split.architecture import Architecture, trace_architecture
 from rayresume.model.split.parallel_plan import require_divisible
@@ -40,10 +41,11 @@ def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
     if not (support.paged or support.general):
         raise ModelError(f"{source.name} has the unsupported architecture {config.model_type!r}: {support.reason}")
     architecture = trace_architecture(config, source.trust_remote_code)
-    require_loadable(architecture, source.name)
+    published(architecture)  # refuses a scheme that can't be read
     return architecture, support
 
 
-def describe(source: ModelSource, tensor_parallel: int = 1) -> ModelShape:
+def describe(source: ModelSource, tensor_parallel: int = 1, quantization: str | None = None) -> ModelShape:
     architecture, support = inspect_model(source, tensor_parallel)
-    return shape_of(architecture, support.splits, support.paged)
+    schemes = schemes_on_load(architecture, quantization, tensor_parallel) or planned_schemes(architecture)
+    return shape_of(architecture, support.splits, support.paged, schemes)

@@ -1,19 +1,22 @@
 """Each kernel's values, and that a row's bits depend on neither its batch nor the way it is computed."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from rayresume.kernels.checks import TOLERANCE, noise
+from rayresume.kernels.checks import TOLERANCE, noise, quantized_noise
 from rayresume.kernels.cuda import attention, checks, sampling
 from rayresume.kernels.cuda.experts import group_by_expert
 from rayresume.kernels.cuda.linear import grouped_linear, linear, linear_per_head
 from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 from tests.gpu.recording import recorded
 from tests.kernels.cases import CASES, Case, computed, expected
+from tests.quantized import SCHEMES
 
 
 def close(got, wanted):
@@ -43,6 +46,21 @@ def test_a_product_gives_a_row_the_same_bits_in_any_batch(device, dtype, width, 
     close(whole, x.double() @ weight.double().T + bias)
     for rows in (slice(149, 150), slice(3, 12), slice(100, 140)):
         assert torch.equal(linear(x[rows], weight, bias), whole[rows])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_quantized_weights_give_the_bits_of_their_dequantized_values(device, dtype, scheme):
+    weights = torch.stack([quantized_noise(scheme, 40, 171, seed) for seed in range(3)]).to(device, dtype)
+    x, bias = noise(20, 171).to(device, dtype), noise(40).to(device, dtype)
+    assert torch.equal(linear(x, weights[1], bias), linear(x, weights[1].dequantized(), bias))
+    assert checks.quantized_obstacle(scheme, dtype, device) is None
+    with mock.patch.object(QuantizedTensor, "dequantized", side_effect=AssertionError):
+        alone = torch.nn.functional.linear(x[3:4], weights[1])
+    assert torch.equal(alone, linear(x, weights[1])[3:4])
+
+    weights = weights.like(order=noise(3, 171).argsort().to(device))
+    groups = group_by_expert(torch.tensor([[row % 3] for row in range(20)], device=device), 3)
+    close(grouped_linear(x, weights, None, groups), grouped_linear(x, weights.dequantized(), None, groups))
 
 
 def test_an_expert_gives_a_row_the_bits_of_a_plain_product_and_never_waits(device, dtype):

@@ -7,17 +7,21 @@ import torch
 from rayresume.core.messages import PLACEHOLDER, Open, Step
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.sizing import Sizing
 from rayresume.kernels.cuda import attention, checks
 from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.model.fusion import cuda
 from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker import invariance
 from rayresume.worker.doctor import examine
+from rayresume.worker.inspection import describe
 from rayresume.worker.stage import Stage
 from tests.chain import load_stages, stock_model
 from tests.gpu.recording import capture, recorded
+from tests.quantized import rounded_copy
 from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
 TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
@@ -36,12 +40,11 @@ def with_no_card(device, monkeypatch):
 
 @pytest.fixture
 def load(tmp_path, device, dtype):
-    def load(model_type, cuts=(), exact=True, **overrides):
+    def load(model_type, cuts=(), exact=True, quantization=None, **overrides):
         tiny_model(tmp_path, model_type, **{"num_hidden_layers": 2} | REPRESENTATIVE.get(model_type, {}) | overrides)
         name = str(dtype).removeprefix("torch.")
-        return load_stages(
-            tmp_path, cuts, device=str(device), dtype=name, exact=exact, max_sequences=4, max_model_len=512
-        )
+        config = {"exact": exact, "quantization": quantization, "max_sequences": 4, "max_model_len": 512}
+        return load_stages(tmp_path, cuts, device=str(device), dtype=name, **config)
 
     return load
 
@@ -188,3 +191,22 @@ def test_the_doctor_finds_nothing_wrong(device):
     report = examine()[-1]
     assert {check.name for check in report.checks if check.ok} >= {"attention kernel", "batch invariance", "graphs"}
     assert all(check.ok for check in report.checks), report
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantization"),
+    [
+        ("llama", "int4"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("gpt2", "fp8"), ("gpt_oss", "int8")]),
+    ],
+)
+def test_a_quantized_stage_is_fused_exact_and_replayed(load, model_type, quantization, tmp_path, dtype):
+    (stage,) = stages = load(model_type, quantization=quantization, num_hidden_layers=1, tie_word_embeddings=True)
+    assert not stage.info.notes, stage.info.notes[0]
+    assert isinstance(stage.parts[0].modules[0].forward, FusedForward) == (model_type in FUSED)
+    whole = stages.logits([span_of(0, TOKENS[0], 0, 19)]).float().cpu()
+    assert_as_good_as_stock(whole, rounded_copy(tmp_path, quantization, tmp_path / "rounded", dtype), dtype)
+    assert torch.equal(logits_of(stages.run([decoding(0, 15, output_logits=True)])), whole[[15]])
+    assert stage.info.exact and stage.has_graphs
+    planned = Sizing(describe(open_source(tmp_path), quantization=quantization), 512, stage.info.dtype)
+    assert stage.info.weight_bytes == pytest.approx(planned.weight_bytes(range(1)), rel=0.05)

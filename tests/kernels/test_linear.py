@@ -62,10 +62,10 @@ def test_neighbours_in_an_arena_join_without_a_copy():
     weights, x = [noise(width, 9, seed=width).bfloat16() for width in (20, 16, 3)], noise(4, 9)
     arena = Arena(sum(map(Panels.size_of, weights)))
     a, b, c = (Panels.pack(weight, arena) for weight in weights)
-    joined = Panels.join([a, b, c])
+    joined = a.followed_by([b, c])
     assert joined.data.data_ptr() == a.data.data_ptr()
     assert torch.equal(joined.linear(x)[:, 32:51], torch.cat([b.linear(x), c.linear(x)], 1))
-    assert Panels.join([a, c]) is None
+    assert a.followed_by([c]) is None
 
 
 def test_a_consumed_weight_is_packed_in_slabs(monkeypatch):

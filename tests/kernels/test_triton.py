@@ -1,5 +1,6 @@
 """The Triton kernels compile for real cards, with the arguments that their launchers give. tests/gpu runs them."""
 
+import itertools
 import re
 import subprocess
 from unittest import mock
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.quantized import FP4, FP8, INT4, ON_LOAD, Scheme
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.rows import GELU, SILU, NormWeights
 
@@ -21,6 +24,7 @@ TYPES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.int32: "i32",
     torch.int64: "i64",
 }
 
@@ -44,6 +48,12 @@ def products(dtype=torch.bfloat16):
         linear.linear(empty(tile.rows, 4096, dtype=dtype), empty(6144, 4096, dtype=dtype))
 
 
+def quantized_products(*schemes, order=None):
+    for scheme, tile in itertools.product(schemes, linear.TILES):
+        words = empty(6144, scheme.sections(4096).stride, dtype=torch.int32)
+        linear.linear(empty(tile.rows, 4096), QuantizedTensor(words, scheme, 4096, order, dtype=torch.bfloat16))
+
+
 def grouped(transposed=False):
     weights = empty(128, 2048, 1536).mT if transposed else empty(128, 1536, 2048)
     for tile in linear.TILES:
@@ -65,11 +75,16 @@ def row_kernels():
 QUICK = {
     "products": products,
     "experts": grouped,
+    "int4 products": lambda: quantized_products(ON_LOAD["int4"]),
     "rows and sampling": row_kernels,
     "attention": lambda: attend(32, 8, 128, 128),
     "latent attention": lambda: attend(128, 1, 576, 512),
 }
 SLOW = {
+    "8-bit and fp4 products": lambda: quantized_products(ON_LOAD["int8"], Scheme(FP8, 128), Scheme(FP4, 32, True)),
+    "reordered products": lambda: quantized_products(
+        Scheme(INT4, 128, False, True), order=empty(4096, dtype=torch.int64)
+    ),
     "float32 products": lambda: products(torch.float32),
     "transposed experts": lambda: grouped(True),
     "attention with sinks": lambda: attend(64, 8, 64, 64, torch.float16, sinks=empty(64, dtype=torch.float16)),

@@ -1,18 +1,14 @@
 import json
 import random
 from collections import Counter
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from transformers.quantizers import quantizer_finegrained_fp8, quantizer_mxfp4
+from safetensors.torch import load_file
 
 from rayresume.core.options import Options
 from rayresume.core.runner import CacheKind, SequenceInfo, Span, WorkerConfig
-from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
 from rayresume.model.split.architecture import trace_architecture
@@ -243,64 +239,3 @@ def test_remote_code_is_checked_too(tmp_path, monkeypatch, change, right):
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, use_kernels=False)
     got = stages.logits([span_of(0, TOKENS[0], 0, 30)])
     torch.testing.assert_close(got, stock_logits(stock, TOKENS[0]), atol=1e-4, rtol=0)
-
-
-def pretend_to_have_an_h100(monkeypatch, quantizer):
-    """On which transformers would keep the weights quantized, and download a kernel for them."""
-    cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: (9, 0), empty_cache=lambda: None)
-    monkeypatch.setattr(quantizer, "torch", mock.Mock(wraps=torch, cuda=cuda, xpu=torch.xpu))
-
-
-@pytest.mark.parametrize("model_type", ["qwen3", "olmo"])  # OLMo's layers end in a Linear
-def test_an_fp8_checkpoint_gives_what_its_dequantized_weights_give_and_says_so(tmp_path, monkeypatch, model_type):
-    pretend_to_have_an_h100(monkeypatch, quantizer_finegrained_fp8)
-    quantized, plain = (tiny_model(tmp_path / name, model_type) for name in ("quantized", "plain"))
-    stored, widened = load_file(plain / "model.safetensors"), {}
-    for key in [key for key in stored if key.endswith("proj.weight")]:
-        rows, columns = (size // 32 for size in stored[key].shape)
-        scales = 2.0 ** -torch.randint(6, 9, (rows, columns), generator=torch.Generator().manual_seed(0))
-        spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
-        stored[key], stored[f"{key}_scale_inv"] = (stored[key] / spread).to(torch.float8_e4m3fn), scales
-        widened[key] = stored[key].float() * spread
-    save_file(load_file(plain / "model.safetensors") | widened, plain / "widened.safetensors")
-    (plain / "widened.safetensors").replace(plain / "model.safetensors")
-    save_file(stored, quantized / "model.safetensors")
-    edit_config(quantized, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
-    stages = load_stages(quantized, [1, 3])
-    assert_matches_stock(plain, stages)
-    assert all("fp8 weights are widened to float32" in stage.info.notes[0] for stage in stages)
-    planned = Sizing(describe(open_source(quantized)), 512, share=0).weight_bytes(range(1, 3))
-    assert planned == pytest.approx(stages[1].info.weight_bytes, rel=0.05)
-
-
-def test_an_mxfp4_checkpoint_is_widened_with_no_kernel_downloaded(tmp_path, monkeypatch):
-    pretend_to_have_an_h100(monkeypatch, quantizer_mxfp4)
-    monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda: 1 / 0)
-    quantized, plain = (tiny_model(tmp_path / name, "gpt_oss", intermediate_size=64) for name in ("quantized", "plain"))
-    stored, widened = (load_file(plain / "model.safetensors") for _ in range(2))
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    for key in [key for key in stored if key.endswith(("gate_up_proj", "down_proj"))]:
-        experts, depth, width = stored.pop(key).shape
-        codes = torch.randint(16, (experts, width, depth), generator=torch.Generator().manual_seed(0))
-        stored[f"{key}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().view(experts, width, -1, 16)
-        stored[f"{key}_scales"] = torch.full((experts, width, depth // 32), 127 - 5, dtype=torch.uint8)
-        widened[key] = (torch.cat([values, -values])[codes] / 32).mT.contiguous()
-    for folder, tensors in ((quantized, stored), (plain, widened)):
-        save_file(tensors, folder / "new")
-        (folder / "new").replace(folder / "model.safetensors")
-    edit_config(quantized, quantization_config={"quant_method": "mxfp4"})
-    assert_matches_stock(plain, load_stages(quantized, [1, 3]))
-
-
-@pytest.mark.parametrize(
-    ("quantization", "reason"),
-    [
-        ({"quant_method": "novel"}, "quantized with 'novel'"),
-        ({"quant_method": "gptq", "bits": 4}, "GPTQ.*requires"),
-        ({"quant_method": "awq", "bits": 4}, "quantized with AWQ"),
-    ],
-)
-def test_other_quantizations_are_refused_with_the_reason(tmp_path, quantization, reason):
-    edit_config(tiny_model(tmp_path, "llama"), quantization_config=quantization)
-    with pytest.raises(ModelError, match=reason):
-        load_stages(tmp_path)

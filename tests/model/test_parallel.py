@@ -13,6 +13,7 @@ from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
 from tests.chain import free_rendezvous, load_stages, stock_model
+from tests.quantized import dequantized_by_stock, fp8_checkpoint, rounded_copy
 from tests.tiny import tiny_model
 
 TOKENS = list(range(30, 50))
@@ -23,11 +24,9 @@ def serve(rank, rendezvous, device, folders, pipe):
     """One rank of both stages of each model. In the end rank 1 is killed, and rank 0 goes on."""
     torch.set_num_threads(1)
     group = {"rank": rank, "world_size": 2, "rendezvous": rendezvous, "device": device.format(rank), "dtype": "float32"}
-    for folder in folders:
-        stages = Chain(
-            load(open_source(folder), WorkerConfig(layers, max_sequences=2, **group))
-            for layers in (range(2), range(2, 4))
-        )
+    for folder, quantization in folders:
+        config = {"max_sequences": 2, "quantization": quantization, **group}
+        stages = Chain(load(open_source(folder), WorkerConfig(layers, **config)) for layers in (range(2), range(2, 4)))
         rows = [stages.logits([span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
         pipe.send((torch.cat(rows).numpy(), [stage.info for stage in stages]))
     pipe.send((stages[0].agree(True), stages[0].agree(rank == 0)))
@@ -47,20 +46,28 @@ def receive(pipe):
 def test_two_ranks_hold_half_each_and_notice_a_death(tmp_path, device):
     if device != "cpu" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    folders = [tiny_model(tmp_path / name, name, **overrides) for name, overrides in MODELS.items()]
+    plain = [tiny_model(tmp_path / name, name, **overrides) for name, overrides in MODELS.items()]
+    # Each with the weights that stock transformers is to run. Groups of 32 round alike in a shard and in the whole.
+    folders = {(folder, None): folder for folder in plain}
+    folders[plain[1], "int4"] = rounded_copy(plain[1], "int4", tmp_path / "rounded")
+    published = fp8_checkpoint(tmp_path / "fp8", "mixtral")
+    folders[published, None] = dequantized_by_stock(published, tmp_path / "dequantized")
     context, rendezvous = torch.multiprocessing.get_context("spawn"), free_rendezvous()
     pipes, ends = zip(context.Pipe(), context.Pipe(), strict=True)
-    ranks = [context.Process(target=serve, args=(rank, rendezvous, device, folders, ends[rank])) for rank in range(2)]
+    ranks = [
+        context.Process(target=serve, args=(rank, rendezvous, device, [*folders], ends[rank])) for rank in range(2)
+    ]
     try:
         for rank, end in zip(ranks, ends, strict=True):
             rank.start()
             end.close()
-        for folder in folders:
-            expected = stock_logits(stock_model(folder), TOKENS)
-            whole = [stage.info.weight_bytes for stage in load_stages(folder, [2])]
+        for (folder, quantization), reference in folders.items():
+            expected = stock_logits(stock_model(reference), TOKENS)
+            whole = [stage.info.weight_bytes for stage in load_stages(folder, [2], quantization=quantization)]
             for got, info in map(receive, pipes):
                 torch.testing.assert_close(torch.from_numpy(got), expected, atol=2e-4, rtol=0)
-                assert [each.weight_bytes * 2 for each in info] == pytest.approx(whole, rel=0.05)
+                padding = 0.05 if folder == reference else 0.45  # of rows so short as these, to 16 bytes
+                assert [each.weight_bytes * 2 for each in info] == pytest.approx(whole, rel=padding)
                 assert not any(each.exact for each in info)
         assert list(map(receive, pipes)) == [(True, False)] * 2
         sockets = [each for rank in ranks for each in psutil.Process(rank.pid).net_connections()]

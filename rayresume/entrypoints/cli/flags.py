@@ -62,6 +62,7 @@ def settings(
     gpus_per_stage: Annotated[float | None, Option(help="A fraction shares a GPU, and 0 uses CPUs.")] = None,
     tensor_parallel: Annotated[int, Option(help="Actors to a stage.")] = 1,
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    quantization: Annotated[str | None, Option(help="int8, int4 or fp8, applied as the weights load.")] = None,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     setting: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Any other setting of a Pipeline. May be repeated.")
@@ -79,6 +80,7 @@ def settings(
         "gpus_per_stage": gpus_per_stage,
         "tensor_parallel": tensor_parallel,
         "dtype": dtype,
+        "quantization": quantization,
         "max_model_len": max_model_len,
         "storage_options": storage_options(storage_option),
         **pairs("--setting", setting),

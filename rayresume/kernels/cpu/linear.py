@@ -66,8 +66,13 @@ def _linear(x, rows, depth, w, form, panels, bias, y, threads):
 
 
 def _discard(tensor: torch.Tensor) -> None:
+    """Its rows, and whatever lies between them."""
     skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    size = max(0, tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    size = (
+        max(0, ((len(tensor) - 1) * tensor.stride(0) + tensor.shape[1]) * tensor.itemsize - skipped)
+        // mmap.PAGESIZE
+        * mmap.PAGESIZE
+    )
     ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
@@ -107,7 +112,7 @@ class Panels:
         data = arena.take(size) if arena else torch.zeros(size, dtype=torch.uint8)
         form, threads = FORMS[weight.dtype], torch.get_num_threads()
         row = weight.shape[1] * weight.itemsize
-        consume = consume and size > 2 * SLAB and weight.is_contiguous()
+        consume = consume and size > 2 * SLAB and weight.stride(1) == 1
         step = padded(-(-SLAB // row) if consume else len(weight))
         for begin in range(0, len(weight), step):
             slab = weight[begin : begin + step]
@@ -116,15 +121,15 @@ class Panels:
                 _discard(slab)
         return cls(data, weight.dtype, *weight.shape)
 
-    @classmethod
-    def join(cls, parts: Sequence["Panels"]) -> "Panels | None":
-        """The parts, each with its padding, as one matrix and with no copy. None unless they lie end to end."""
-        head, size = parts[0], 0
-        for part in parts:
-            if (part.dtype, part.depth, part.data.data_ptr()) != (head.dtype, head.depth, head.data.data_ptr() + size):
+    def followed_by(self, others: Sequence["Panels"]) -> "Panels | None":
+        """All, each with its padding, as one matrix and with no copy. None unless they lie end to end."""
+        end = self.data.data_ptr() + len(self.data)
+        for other in others:
+            if (type(other), other.dtype, other.depth, other.data.data_ptr()) != (Panels, self.dtype, self.depth, end):
                 return None
-            size += len(part.data)
-        return cls(head.data.as_strided((size,), (1,)), head.dtype, sum(part.padded for part in parts), head.depth)
+            end += len(other.data)
+        data = self.data.as_strided((end - self.data.data_ptr(),), (1,))
+        return Panels(data, self.dtype, sum(part.padded for part in (self, *others)), self.depth)
 
     def bind(self, x: int, rows: int, bias: int, y: int, threads: int) -> Callable[[], None]:
         """The call, by address: `x` is `[rows, depth]`, `y` is `[rows, padded]`, and `bias` is `[padded]` or 0."""

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 # Numba's cache watches only the file that defines a function, and these files' code is compiled into every kernel.
-_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py")
+_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py")
 _SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
 
 
@@ -34,6 +34,7 @@ def _obstacle() -> str | None:
 
 OBSTACLE = _obstacle()  # why the kernels can't run here, if they can't
 WIDE = OBSTACLE is None and "+avx512f" in _features()
+VNNI = WIDE and "+avx512vnni" in _features()
 
 # For functions that only kernels call.
 inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -148,7 +148,7 @@ def _pointer_to(element):
     return pointer
 
 
-floats, int16s, int64s = map(_pointer_to, (types.float32, types.int16, types.int64))
+floats, int16s, int32s, int64s = map(_pointer_to, (types.float32, types.int16, types.int32, types.int64))
 
 
 def _fold(combine):

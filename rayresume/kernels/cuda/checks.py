@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayresume.kernels import rows
-from rayresume.kernels.checks import TOLERANCE, attention_agrees, describe_failure, noise
+from rayresume.kernels.checks import TOLERANCE, attention_agrees, describe_failure, noise, quantized_noise
+from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.rows import NormWeights
 
 
@@ -29,6 +30,17 @@ def attention_obstacle(key_size: int, value_size: int, dtype: torch.dtype, devic
 def layer_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
     checks = {"linear": _linear_agrees, "experts": _experts_agree, "row": _rows_agree}
     return next(filter(None, (_obstacle(name, check, dtype, device) for name, check in checks.items())), None)
+
+
+@cache
+def quantized_obstacle(scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
+    def agrees() -> bool:
+        from rayresume.kernels.cuda.linear import linear
+
+        x, weight = _rounded(5, 208, seed=0, dtype=dtype), quantized_noise(scheme, 48, 208).like(dtype=dtype)
+        return _is_close(linear(x.to(device, dtype), weight.to(device)), x @ weight.dequantized().float().T)
+
+    return _obstacle("quantized", agrees)
 
 
 @cache

@@ -3,17 +3,21 @@
 
 One program computes an output's whole sum, in steps of a fixed depth. Only the tile's shape follows the batch. The
 weights are the left operand, so a lone row uses the same tensor-core instruction as a large batch.
+Quantized weights are widened to the inputs' dtype in registers, a tile at a time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rayresume.kernels import quantized
+
 DEPTH_BYTES = 128  # of a row, in each step of the sum
 ROW_TILES_TOGETHER = 16  # that go through the weights side by side, and so share them in the L2 cache
+FP8 = tl.constexpr(quantized.FP8)
 
 
 class LinearTile(NamedTuple):
@@ -46,7 +50,37 @@ def _find_group(bounds, tile, groups, GROUPS: tl.constexpr, ROWS: tl.constexpr):
     return group, first.to(tl.int32), tl.sum(tl.where(each == group, stops, 0), 0).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["rows", "groups", "fan_out"])
+@triton.jit
+def _each_group(at, group, mask, HALF: tl.constexpr):
+    """Scales or zero points. Two bfloat16 share a word."""
+    word = tl.load(at + (group >> HALF), mask, other=0)
+    if HALF:
+        word = (word << ((1 - (group & 1)) * 16)) & -65536
+    return word.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _dequantize(row, real, done, scales, zeros, shift, SCHEME: tl.constexpr, DEPTH: tl.constexpr):
+    """`DEPTH` weights of each row of words, in registers. `scales` and `zeros` are where a row has them."""
+    ENCODING: tl.constexpr = SCHEME[0]
+    BITS: tl.constexpr = SCHEME[1]
+    EACH: tl.constexpr = 32 // BITS
+    word = done // EACH + tl.arange(0, DEPTH // EACH)[None, :]
+    mask, group = real[:, None] & (word < scales), (word // BITS) >> shift
+    codes = tl.load(row[:, None] + word, mask, other=0)[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]
+    sign: tl.constexpr = 1 << (BITS - 1)
+    if ENCODING >= FP8:  # the floats, as float16, so that any card can
+        half = ((codes & sign) << (16 - BITS)) | ((codes & (sign - 1)) << (7 if ENCODING == FP8 else 9))
+        values = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * (256.0 if ENCODING == FP8 else 16384.0)
+    else:
+        values = ((codes & (2 * sign - 1)) - sign).to(tl.float32)
+    if SCHEME[3]:
+        values -= _each_group(row[:, None] + zeros, group, mask, SCHEME[2])[:, :, None]
+    values *= _each_group(row[:, None] + scales, group, mask, SCHEME[2])[:, :, None]
+    return tl.reshape(values, (row.shape[0], DEPTH))
+
+
+@triton.jit(do_not_specialize=["rows", "groups", "fan_out", "shift"])
 def linear_kernel(
     x,
     x_row,
@@ -63,6 +97,11 @@ def linear_kernel(
     bounds,
     groups,
     fan_out,
+    inputs,
+    scales,
+    zeros,
+    shift,
+    SCHEME: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -88,7 +127,15 @@ def linear_kernel(
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     for done in range(0, depth, DEPTH):
         inside = along < depth - done
-        left = tl.load(weight_at, real_columns[:, None] & inside[None, :], other=0.0)
+        if SCHEME is None:
+            left = tl.load(weight_at, real_columns[:, None] & inside[None, :], other=0.0)
+        else:
+            words = weight + column.to(tl.int64) * weight_column
+            left = _dequantize(words, real_columns, done, scales, zeros, shift, SCHEME, DEPTH).to(x.dtype.element_ty)
+        if inputs is not None:
+            x_at = (
+                x + source[None, :] * x_row + tl.load(inputs + group * depth + done + along, inside, other=0)[:, None]
+            )
         right = tl.load(x_at, real_rows[None, :] & inside[:, None], other=0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
         x_at, weight_at = x_at + DEPTH, weight_at + DEPTH * weight_depth
@@ -98,7 +145,7 @@ def linear_kernel(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`. `weight` may have any strides."""
+    """As `torch.nn.functional.linear`. `weight` may have any strides, or be a `QuantizedTensor`."""
     out = x.new_empty(*x.shape[:-1], len(weight))
     if out.numel():
         _launch(x.reshape(-1, x.shape[-1]), weight[None], bias, out, None)
@@ -130,9 +177,10 @@ def _launch(x: Tensor, weights: Tensor, biases: Tensor | None, out: Tensor, grou
     tile = next((tile for tile in tiles if rows <= tile.rows * count), tiles[-1])
     row_tiles = min(rows, triton.cdiv(rows, tile.rows) + count - 1)  # each group may end in a partial one
     together = min(row_tiles, ROW_TILES_TOGETHER)
+    data, packing = (weights, (None,) * 5) if not hasattr(weights, "scheme") else _packing(weights)
     linear_kernel[together, triton.cdiv(width, tile.columns), triton.cdiv(row_tiles, together)](
-        *(x, x.stride(0), weights, *weights.stride(), None if biases is None else biases.contiguous(), out),
-        *(rows, width, depth, *(groups or (None, None)), count, rows // len(x)),
+        *(x, x.stride(0), data, *data.stride(), None if biases is None else biases.contiguous(), out),
+        *(rows, width, depth, *(groups or (None, None)), count, rows // len(x), *packing),
         GROUPS=triton.next_power_of_2(count),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
@@ -141,3 +189,12 @@ def _launch(x: Tensor, weights: Tensor, biases: Tensor | None, out: Tensor, grou
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
+
+
+def _packing(weights: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """A quantized stack's words, and the kernel's arguments from `inputs` to `SCHEME`."""
+    if weights.transposed:
+        raise ValueError("A quantized matrix can only be summed along the rows that it was quantized in")
+    scheme, at = weights.scheme, weights.scheme.sections(weights.depth)
+    constants = scheme.encoding, scheme.bits, int(scheme.half_scales), int(scheme.has_zeros)
+    return weights.words, (weights.order, at.scales, at.zeros, scheme.group_shift, constants)

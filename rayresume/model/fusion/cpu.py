@@ -12,7 +12,6 @@ from rayresume.kernels import rows
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rows as cpu_rows
 from rayresume.kernels.cpu.layer import CpuLayer, Heads, Linear, NormArguments, Scratch
-from rayresume.kernels.cpu.linear import Panels
 from rayresume.kernels.rows import NormWeights
 from rayresume.model.fusion.backend import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
@@ -112,7 +111,7 @@ def _joined(modules: Sequence[Any], widths: list[int]) -> tuple[Linear, list[int
     """Linear layers that take the same input as one, and the columns at which its outputs of these widths begin."""
     parts = sorted(modules, key=lambda module: module.weight.panels[0].data.data_ptr())
     panels = [module.weight.panels[0] for module in parts]
-    found, joined = [module.weight.panels[0].width for module in modules], Panels.join(panels)
+    found, joined = [module.weight.panels[0].width for module in modules], panels[0].followed_by(panels[1:])
     if not joined or found not in (widths, [sum(widths)]):
         raise UnfitError
     biases = [p.pad(torch.zeros(p.width) if m.bias is None else m.bias) for m, p in zip(parts, panels, strict=True)]

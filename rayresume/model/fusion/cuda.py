@@ -14,6 +14,7 @@ from rayresume.kernels.cuda import rows as cuda_rows
 from rayresume.kernels.cuda.experts import combine, group_by_expert
 from rayresume.kernels.cuda.layer import CudaLayer, Matrix
 from rayresume.kernels.cuda.linear import grouped_linear, linear
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.backend import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
 from rayresume.model.transformers_private import activate_experts, normalize_experts
@@ -123,8 +124,13 @@ def _joined(modules: Sequence[Any]) -> Matrix:
         raise UnfitError
     with torch.inference_mode(False):
         weight = torch.cat([each.weight for each in matrices])
-        for module, rows in zip(modules, weight.split([len(each.weight) for each in matrices]), strict=True):
-            module.weight.data = rows
+        is_quantized = isinstance(weight, QuantizedTensor)
+        if any(isinstance(each.weight, QuantizedTensor) != is_quantized for each in matrices):
+            raise UnfitError  # their schemes differ
+        storage = "words" if is_quantized else "data"
+        views = getattr(weight, storage).split([len(each.weight) for each in matrices])
+        for module, rows in zip(modules, views, strict=True):
+            setattr(module.weight, storage, rows)
     if all(each.bias is None for each in matrices):
         return Matrix(weight, None)
     return Matrix(weight, torch.cat([weight.new_zeros(len(w)) if bias is None else bias for w, bias in matrices]))

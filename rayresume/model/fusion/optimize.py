@@ -1,13 +1,14 @@
 """Puts a model's own code on our kernels, which are faster and give a row the same bits in any batch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from rayresume.kernels.checks import cpu_obstacle
+from rayresume.kernels.checks import cpu_obstacle, cpu_quantized_obstacle
 from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.backend import Backend
 from rayresume.model.fusion.exactness import make_exact
 from rayresume.model.fusion.layers import fuse_layers
@@ -35,17 +36,20 @@ def optimize(
     """
     device = torch.device(device)
     backend: Backend
+    schemes = {weight.scheme for weight in module.parameters() if isinstance(weight, QuantizedTensor)}
     # Each backend imports its own compiler.
     if uses_triton(device.type):
-        from rayresume.kernels.cuda.checks import layer_obstacle
+        from rayresume.kernels.cuda.checks import layer_obstacle, quantized_obstacle
 
-        if obstacle := layer_obstacle(dtype, device):
+        if obstacle := layer_obstacle(dtype, device) or _first(
+            quantized_obstacle(each, dtype, device) for each in schemes
+        ):
             return _without_kernels("Triton", obstacle)
         from rayresume.model.fusion.cuda import CudaBackend
 
         backend = CudaBackend(device, dtype, exact)
     elif device.type == "cpu":
-        if obstacle := cpu_obstacle():
+        if obstacle := cpu_obstacle() or _first(map(cpu_quantized_obstacle, schemes)):
             module.float()
             return _without_kernels("CPU", obstacle)
         from rayresume.model.fusion.cpu import CpuBackend
@@ -65,6 +69,10 @@ def optimize(
     if inexact:
         return Optimized(False, (f"This run is not bit-exact, because the model calls torch's {', '.join(inexact)}.",))
     return Optimized(exact)
+
+
+def _first(obstacles: Iterable[str | None]) -> str | None:
+    return next(filter(None, obstacles), None)
 
 
 def _without_kernels(which: str, obstacle: str) -> Optimized:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
 
 from rayresume.kernels.cpu.linear import FORMS, Arena, Panels
+from rayresume.kernels.cpu.quantized_linear import QuantizedPanels
+from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.model.split.matrices import is_transposed
 
 
 class PackedWeight:
@@ -97,8 +99,8 @@ def pack_weights(model: nn.Module) -> None:
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if _packable(module, name, weight):
-                key = (weight.data_ptr(), weight.shape, weight.stride(), _transposed(module))
-                size += 0 if key in owners else sum(map(Panels.size_of, _matrices(module, weight)))
+                key = (weight.data_ptr(), weight.shape, weight.stride(), is_transposed(module))
+                size += 0 if key in owners else sum(map(_kind(weight).size_of, _matrices(module, weight)))
                 owners[key].append((module, name))
     arena = Arena(size)
     storages = [weight.untyped_storage().data_ptr() for weight in model.parameters()]
@@ -106,8 +108,8 @@ def pack_weights(model: nn.Module) -> None:
         module, name = group[0]
         weight = getattr(module, name)
         matrices, alone = _matrices(module, weight), storages.count(weight.untyped_storage().data_ptr()) == 1
-        panels = [Panels.pack(matrix, arena, consume=alone) for matrix in matrices]
-        packed = PackedWeight(panels, weight.shape, _transposed(module))
+        panels = [_kind(weight).pack(matrix, arena, consume=alone) for matrix in matrices]
+        packed = PackedWeight(panels, weight.shape, is_transposed(module))
         # As a parameter, the bytes are still counted among the model's.
         data = nn.Parameter(panels[0].data.as_strided((sum(len(p.data) for p in panels),), (1,)), requires_grad=False)
         for module, name in group:
@@ -126,18 +128,21 @@ def widen(model: nn.Module) -> None:
 
 
 def _packable(module: nn.Module, name: str, weight: torch.Tensor) -> bool:
-    if type(weight) is not nn.Parameter or weight.dtype not in FORMS or not weight.is_cpu or not weight.numel():
+    is_known = type(weight) in (nn.Parameter, QuantizedTensor) and weight.dtype in FORMS
+    if not (is_known and weight.is_cpu and weight.numel()):
+        return False
+    if isinstance(weight, QuantizedTensor) and weight.transposed != is_transposed(module):
         return False
     if hasattr(module, "is_transposed"):  # transformers' fused experts
         return weight.ndim == 3
     return weight.ndim == 2 and name == "weight" and "Norm" not in type(module).__name__
 
 
-def _transposed(module: nn.Module) -> bool:
-    return isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
+def _kind(weight: torch.Tensor) -> type[Panels]:
+    return QuantizedPanels if isinstance(weight, QuantizedTensor) else Panels
 
 
 def _matrices(module: nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:
     """Each as `[width, depth]`."""
-    weight = weight.detach().mT if _transposed(module) else weight.detach()
-    return list(weight) if weight.ndim == 3 else [weight]
+    weight = weight.detach().mT if is_transposed(module) else weight.detach()
+    return [weight[i] for i in range(len(weight))] if weight.ndim == 3 else [weight]

@@ -3,13 +3,15 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from rayresume.errors import ModelError, RayResumeError
-from rayresume.model.loader.quantized import config_to_load
+from rayresume.model.loader.quantized import config_to_load, gather_matrices, published, require_packed
+from rayresume.model.loader.quantizing import one_at_a_time, quantize_when_set, schemes_on_load, settle
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.parallel_plan import splits_experts
 from rayresume.model.split.pruning import MissingModule, children, fill_with_dummies, named_tensors, prune
@@ -27,6 +29,7 @@ def load_layers(
     device: torch.device,
     narrow: bool = False,
     ranks: int = 1,
+    quantization: str | None = None,
     **options: Any,
 ) -> Any:
     """The model, with all but `layers` and what they need put outside.
@@ -37,6 +40,9 @@ def load_layers(
     needed = frozenset().union(*(stack.needed(own) for stack, own in shares))
     runnable = [stack.path for stack, _ in shares]
     tables = _bias_tables(architecture, layers)
+    schemes, method = schemes_on_load(architecture, quantization, ranks), architecture.quantization.get("quant_method")
+    if layout := published(architecture):
+        tensors = gather_matrices(architecture, layout, tensors)
 
     def stored(name: str) -> Any:
         prefix = f"{base.base_model_prefix}."
@@ -53,6 +59,7 @@ def load_layers(
                 found = stored(name)
                 kind = architecture.dtype if found is None else found.dtype
                 parameter.data = parameter.data.to(kind if kind in HALVES else parameter.dtype)
+        quantize_when_set(self, schemes)
 
     # Under another module's name it would count as custom code, whose keys are not renamed.
     attributes = {"__init__": initialize, "__module__": base.__module__}
@@ -63,10 +70,10 @@ def load_layers(
         options["device_map"] = {"": device}
     pruned: Any = type(base.__name__, (base,), attributes)
     try:
-        with quiet():
+        with quiet(), one_at_a_time() if schemes else nullcontext():
             model, report = pruned.from_pretrained(
                 None,
-                config=config_to_load(architecture),
+                config=config_to_load(architecture) if layout else architecture.config,
                 state_dict=dict(tensors),
                 dtype=dtype,
                 use_kernels=False,
@@ -77,8 +84,14 @@ def load_layers(
     except (RayResumeError, MemoryError, torch.OutOfMemoryError):
         raise
     except (ImportError, ValueError, RuntimeError, NotImplementedError) as error:
-        raise ModelError(f"The checkpoint can't be loaded on {device.type}: {error}") from error
+        kind = f"{method} checkpoint" if method else "checkpoint"
+        raise ModelError(f"The {kind} can't be loaded on {device.type}: {error}") from error
     _require_whole(report)
+    settle(model)
+    if layout:
+        require_packed(model, tensors, str(method))
+    elif method and not getattr(model, "is_quantized", False):
+        raise ModelError(f"The {method} checkpoint would be widened on {device.type}. Use the plain one.")
     _unshare(model, architecture.model)
 
     for table, attention in tables.items():

@@ -1,42 +1,177 @@
-"""Quantized checkpoints, as far as transformers can be trusted to load a part of one.
+"""Quantized checkpoints: which schemes are read, and their matrices as lazy tensors like any other.
 
-Its FP8 and MXFP4 kernels are code that it downloads while loading, and it chooses the modules to leave unquantized from
-the pruned model, which gives wrong results. So those weights are widened, and every size counts them so.
+transformers' own quantizers are not used for these. They download kernels as code, or widen the weights.
 """
 
 import copy
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers.quantizers import AutoHfQuantizer
 
 from rayresume.errors import ModelError
+from rayresume.kernels.quantized import BLOCK, FP4, FP8, Scheme
+from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.model.loader import quantized_layouts as layouts
+from rayresume.model.loader.quantized_layouts import INTEGERS, Layout, Parts, UnreadableError, stated_sizes
 from rayresume.model.split.architecture import Architecture, quiet
+from rayresume.model.split.matrices import Matrix, matrices
+
+SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore")
+DENSE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
-def require_loadable(architecture: Architecture, name: str) -> None:
-    if not (quantization := architecture.quantization):
-        return
-    method = quantization.get("quant_method")
+class Published(NamedTuple):
+    layouts: tuple[Layout, ...]
+    scheme: Scheme  # as the config has it, for planning. The tensors have the last word.
+
+
+def published(architecture: Architecture) -> Published | None:
+    """How to read the checkpoint. None if it is plain, or is left to a package that transformers knows."""
+    config = architecture.quantization
+    method, group = config.get("quant_method"), stated_sizes(config)[0][1]
+    match method:
+        case "fp8" | "fbgemm_fp8":
+            return Published(layouts.BYTES, Scheme(FP8, group))
+        case "mxfp4":
+            return Published((layouts.MXFP4,), Scheme(FP4, BLOCK, half_scales=True))
+        case "awq":
+            version, bits = str(config.get("version") or config.get("format") or "gemm").lower(), config.get("bits", 4)
+            if (version, bits) != ("gemm", 4):
+                raise _unread(f"{bits}-bit AWQ in the {version} layout")
+            return Published((layouts.AWQ,), Scheme(INTEGERS[4], group, has_zeros=True))
+        case "gptq":
+            form = config.get("checkpoint_format") or config.get("format") or "gptq"
+            if config.get("bits") not in INTEGERS or form not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+                return None
+            return Published(
+                (layouts.GPTQ,), Scheme(INTEGERS[config["bits"]], group, False, not config.get("sym", True))
+            )
+        case "compressed-tensors":
+            return Published((layouts.PACKED, *layouts.BYTES), _compressed_scheme(config, group, architecture.dtype))
     with quiet():  # transformers would only warn, and read the quantized values as weights
-        if not AutoHfQuantizer.supports_quant_method(quantization):
-            raise ModelError(f"{name} is quantized with {method!r}, which transformers can't load.")
-    if method == "awq":
-        raise ModelError(
-            f"{name} is quantized with AWQ, whose layers mix dtypes in a stage. Use the unquantized model."
-        )
+        if config and not AutoHfQuantizer.supports_quant_method(config):
+            raise _unread(repr(method))
+    return None
+
+
+def _compressed_scheme(config: Mapping[str, Any], group: int, dtype: torch.dtype | None) -> Scheme:
+    if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise _unread(f"compressed-tensors' {sparse}")
+    if config.get("transform_config"):
+        raise _unread("compressed-tensors' transforms")
+    groups = [each for each in (config.get("config_groups") or {}).values() if each.get("weights")]
+    for each in groups:
+        form, weights = each.get("format") or config.get("format"), each["weights"]
+        kind = weights.get("type", "int"), weights.get("num_bits", 8)
+        if form not in DENSE_FORMATS or kind not in (("int", 4), ("int", 8), ("float", 8)):
+            raise _unread(f"compressed-tensors' {form} {kind[0]}{kind[1]}")
+    weights = groups[0]["weights"] if groups else {}
+    encoding = FP8 if weights.get("type") == "float" else INTEGERS[weights.get("num_bits", 8)]
+    return Scheme(encoding, group, dtype == torch.bfloat16, not weights.get("symmetric", True))
+
+
+def _unread(scheme: str) -> ModelError:
+    return ModelError(
+        f"The checkpoint is quantized with {scheme}, which can't be read. "
+        "Use an FP8, W8A8, W4A16, AWQ, GPTQ or MXFP4 checkpoint, or the plain one with the quantization setting."
+    )
+
+
+def planned_schemes(architecture: Architecture) -> dict[str, Scheme]:
+    """The matrices that the config says are quantized, by name."""
+    if not (found := published(architecture)):
+        return {}
+    config = architecture.quantization
+    skipped = [pattern for name in SKIP_LISTS for pattern in config.get(name) or ()]
+    patterns = [each[3:] if each.startswith("re:") else rf"(.*\.)?{_wildcards(each)}(\.|$)" for each in skipped]
+
+    def is_quantized(name: str, matrix: Matrix) -> bool:
+        if (matrix.is_outer and not config.get("lm_head")) or (found.scheme.encoding == FP4 and len(matrix.shape) < 3):
+            return False
+        return not any(re.match(pattern, name.removesuffix(".weight")) for pattern in patterns)
+
+    return {name: found.scheme for name, matrix in matrices(architecture.model).items() if is_quantized(name, matrix)}
+
+
+def _wildcards(pattern: str) -> str:
+    return re.escape(pattern).replace(r"\*", "[^.]*")
+
+
+class LazyMatrix:
+    """A quantized matrix's tensors, as one lazy tensor."""
+
+    dtype = torch.float32
+
+    def __init__(self, key: str, layout: Layout, parts: Parts, config: Mapping[str, Any], transposed: bool) -> None:
+        self._key, self._layout, self._parts, self._config, self._transposed = key, layout, parts, config, transposed
+        self.weights_read = 0
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        matrix = self._checked(lambda: self._layout.read(self._parts, self._config))
+        part = matrix.like(transposed=self._transposed)[index]
+        self.weights_read += part.numel()
+        return part
+
+    def get_shape(self) -> list[int]:
+        *lead, width, depth = self._checked(lambda: self._layout.shape(self._parts))
+        return [*lead, depth, width] if self._transposed else [*lead, width, depth]
+
+    def _checked(self, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except KeyError as error:
+            raise ModelError(f"The checkpoint's {self._key} is quantized, but lacks its {error.args[0]}.") from None
+        except UnreadableError as error:
+            raise ModelError(f"The checkpoint's {self._key} {error}.") from None
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ModelError(f"The tensors of the checkpoint's {self._key} don't fit together: {error}") from error
+
+
+class _Unscaled:
+    """A tensor that no layout claimed. If it holds codes, casting it would make nonsense of it."""
+
+    def __init__(self, key: str, tensor: Any) -> None:
+        self._key, self._tensor = key, tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tensor, name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if self.dtype.itemsize == 1 and self.dtype != torch.bool:
+            raise ModelError(f"The checkpoint's {self._key} is of {self.dtype}, but has no scales.")
+        return self._tensor[index]
+
+
+def gather_matrices(architecture: Architecture, found: Published, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`tensors`, with each quantized matrix under the key that it would have in a plain checkpoint."""
+    prefix = f"{architecture.model.base_model_prefix}."
+    transposed = {name.removeprefix(prefix) for name, each in matrices(architecture.model).items() if each.transposed}
+    left, gathered = dict(tensors), {}
+    for layout in found.layouts:
+        for stem in [key.removesuffix(layout.parts[0]) for key in left if key.endswith(layout.parts[0])]:
+            if "" in layout.parts and stem not in left:  # the scale of an input, or of the cache
+                continue
+            key, parts = stem + layout.name, {end: left.pop(stem + end) for end in layout.parts if stem + end in left}
+            # A byte for each weight lies as the model has it. The other layouts are all [width, depth].
+            is_turned = key.removeprefix(prefix) in transposed and "" not in layout.parts
+            gathered[key] = LazyMatrix(key, layout, parts, architecture.quantization, is_turned)
+    return {key: _Unscaled(key, tensor) for key, tensor in left.items()} | gathered
 
 
 def config_to_load(architecture: Architecture) -> Any:
-    if not architecture.is_widened:
-        return architecture.config
+    """Without what would make transformers choose a quantizer."""
     config = copy.deepcopy(architecture.config)
-    config.quantization_config = architecture.quantization | {"dequantize": True}
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
     return config
 
 
-def widening_notes(architecture: Architecture, dtype: torch.dtype) -> tuple[str, ...]:
-    if not architecture.is_widened:
-        return ()
-    method, wide = architecture.quantization["quant_method"], str(dtype).removeprefix("torch.")
-    return (f"The checkpoint's {method} weights are widened to {wide} as they load, and take that much memory.",)
+def require_packed(model: nn.Module, tensors: Mapping[str, Any], method: str) -> None:
+    """transformers reshapes some models' weights as it loads them, in ways that would dequantize them."""
+    read = sum(each.weights_read for each in tensors.values() if isinstance(each, LazyMatrix))
+    if read > sum(each.numel() for each in model.parameters() if isinstance(each, QuantizedTensor)):
+        raise ModelError(f"The checkpoint's {method} weights can't stay quantized in this architecture's layout.")

@@ -18,7 +18,6 @@ from rayresume.errors import ModelError
 from rayresume.model.split.pruning import fill_with_dummies
 from rayresume.model.split.tracing import LENGTH, LayerStack, trace
 
-WIDENED = ("fp8", "mxfp4", "compressed-tensors")
 TOWERS = re.compile("vision|visual|image|audio")
 
 
@@ -35,11 +34,6 @@ class Architecture:
     def quantization(self) -> dict[str, Any]:
         configs = (self.config, self.config.get_text_config(decoder=True))
         return dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {}))
-
-    @property
-    def is_widened(self) -> bool:
-        """Whether its quantized weights become the arithmetic's dtype as they load."""
-        return self.quantization.get("quant_method") in WIDENED
 
     @property
     def gpu_dtype(self) -> torch.dtype:

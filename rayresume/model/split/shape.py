@@ -1,35 +1,45 @@
 """A model's sizes, from its config alone."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from rayresume.core.shape import LayerShape, ModelShape
+from rayresume.core.shape import LayerShape, ModelShape, Packed
+from rayresume.kernels.quantized import Scheme
 from rayresume.model.split.architecture import Architecture
+from rayresume.model.split.matrices import matrices
 from rayresume.model.split.rotary import length_bounds, varying_ropes
+from rayresume.model.split.tracing import LayerStack
 
 UNBOUNDED = 1 << 15  # the length limit of a model that states none
 LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
 CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
 
-def shape_of(architecture: Architecture, splits: bool, paged: bool) -> ModelShape:
+def shape_of(architecture: Architecture, splits: bool, paged: bool, schemes: Mapping[str, Scheme]) -> ModelShape:
+    """`schemes` has the weights that are quantized."""
     model, text = architecture.model, architecture.config.get_text_config(decoder=True)
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters(remove_duplicate=False)}
 
     def count(names: Collection[str]) -> int:
         return sum(sizes.get(name, 0) for name in names)
 
-    layers = [
-        _layer(
-            model.get_submodule(f"{stack.path}.{index}"), count(stack.needs[index]), text, stack is architecture.decoder
-        )
-        for stack, own in architecture.divide(range(architecture.size))
-        for index in own
-    ]
+    shapes = {name: matrix.shape for name, matrix in matrices(model).items() if name in schemes}
+
+    def packed(names: Collection[str]) -> Packed:
+        own = [name for name in names if name in schemes]
+        words = (shapes[name][:-1].numel() * schemes[name].sections(shapes[name][-1]).stride for name in own)
+        return Packed(count(own), 4 * sum(words))
+
+    def layer(stack: LayerStack, index: int) -> LayerShape:
+        module, names = model.get_submodule(f"{stack.path}.{index}"), stack.needs[index]
+        return replace(_layer(module, count(names), text, stack is architecture.decoder), packed=packed(names))
+
+    layers = [layer(stack, index) for stack, own in architecture.divide(range(architecture.size)) for index in own]
     cuts = architecture.cuts if splits else (0,)
     return ModelShape(
         model_type=architecture.model_type,
@@ -41,12 +51,14 @@ def shape_of(architecture: Architecture, splits: bool, paged: bool) -> ModelShap
         vocab_size=model.get_input_embeddings().weight.shape[0],
         max_length=_max_length(model, text),
         dtype=str(architecture.gpu_dtype).removeprefix("torch."),
-        parameter_bytes=_parameter_bytes(architecture),
+        parameter_bytes=_parameter_bytes(architecture, bool(schemes)),
         encoder_layers=architecture.encoder_layers,
         cuts=None if len(cuts) == architecture.size else cuts,
         scaled_length=_scaled_length(text),
         rope_lengths=_rope_lengths(model),
         paged=paged,
+        packed_embedding=packed((architecture.encoder or architecture.decoder).entry),
+        packed_head=packed(architecture.decoder.exit),
     )
 
 
@@ -70,9 +82,10 @@ def _layer(layer: nn.Module, parameters: int, config: Any, caches: bool) -> Laye
     return LayerShape(parameters, parameters - round(idle), kv, convolved * (state + 4))
 
 
-def _parameter_bytes(architecture: Architecture) -> float:
-    if not (quantization := architecture.quantization) or architecture.is_widened:
-        return 4 if quantization else (architecture.dtype or torch.float32).itemsize
+def _parameter_bytes(architecture: Architecture, is_counted: bool) -> float:
+    """An estimate, for weights that another package keeps quantized."""
+    if is_counted or not (quantization := architecture.quantization):
+        return (architecture.dtype or torch.float32).itemsize
     four = quantization.get("load_in_4bit") or "fp4" in str(quantization.get("quant_method"))
     return (quantization.get("bits") or (4 if four else 8)) / 8
 

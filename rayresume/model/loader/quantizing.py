@@ -1,0 +1,66 @@
+"""Quantizes a model's matrices one at a time, as transformers hands each to its module."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from rayresume.errors import UsageError
+from rayresume.kernels.quantized import ON_LOAD, Scheme
+from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.model.split.architecture import Architecture
+from rayresume.model.split.matrices import is_transposed, matrices
+from rayresume.model.split.pruning import named_tensors
+
+IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+def schemes_on_load(architecture: Architecture, quantization: str | None, ranks: int) -> dict[str, Scheme]:
+    """The matrices that the setting quantizes, by name."""
+    if quantization is None:
+        return {}
+    if method := architecture.quantization.get("quant_method"):
+        raise UsageError(f"The checkpoint is quantized already, with {method}, so leave out {quantization=}.")
+    # Ranks look tokens up in their shards of an embedding through torch, which needs it plain.
+    kept = ranks > 1 and bool(architecture.model.all_tied_weights_keys)
+    found = matrices(architecture.model)
+    return {name: ON_LOAD[quantization] for name, matrix in found.items() if not (kept and matrix.is_outer)}
+
+
+def quantize_when_set(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
+    """Call this on the empty model, and `settle` on the loaded one."""
+    for name, _ in named_tensors(model):
+        if name in schemes:
+            path = name.rpartition(".")[0]
+            module = model.get_submodule(path)
+            vars(module)["register_parameter"] = partial(_register, module, path, schemes)
+
+
+def _register(module: nn.Module, path: str, schemes: Mapping[str, Scheme], name: str, weight: nn.Parameter) -> None:
+    if (scheme := schemes.get(f"{path}.{name}")) and not (weight.is_meta or isinstance(weight, QuantizedTensor)):
+        own = weight.to_local() if isinstance(weight, DTensor) else weight
+        weight = nn.Parameter(QuantizedTensor.of(own, scheme, is_transposed(module)), requires_grad=False)
+        vars(weight)["_is_hf_initialized"] = True  # or it is filled in at random
+    nn.Module.register_parameter(module, name, weight)
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """transformers' threads would read all weights ahead, as fast as they can."""
+    before, os.environ[IN_TURN] = os.environ.get(IN_TURN, "0"), "1"
+    try:
+        yield
+    finally:
+        os.environ[IN_TURN] = before
+
+
+def settle(model: nn.Module) -> None:
+    """Leave each module its own part of a quantized weight, which its tensor-parallel `forward` takes as it is."""
+    for module in model.modules():
+        vars(module).pop("register_parameter", None)
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if isinstance(weight, DTensor) and isinstance(own := weight.to_local(), QuantizedTensor):
+                setattr(module, name, nn.Parameter(own, requires_grad=False))

@@ -1,0 +1,243 @@
+"""Quantized stages against stock transformers, which is given the dequantized weights."""
+
+import hashlib
+import json
+import weakref
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from rayresume.core.options import Options
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.sizing import Sizing
+from rayresume.errors import ModelError, UsageError
+from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.loader import weights
+from rayresume.model.loader.quantized import LazyMatrix, gather_matrices, published
+from rayresume.model.loader.source import open_source
+from rayresume.model.verify.chain import span_of
+from rayresume.model.verify.comparison import stock_logits
+from rayresume.worker.adapters import describe_adapter
+from rayresume.worker.inspection import describe, inspect_model
+from tests.chain import load_stages, stock_model
+from tests.decoding import save_adapter
+from tests.quantized import (
+    PUBLISHED,
+    dequantized_by_stock,
+    edit_config,
+    edit_tensors,
+    fp8_checkpoint,
+    published_copy,
+    rounded_copy,
+)
+from tests.tiny import tiny_model
+
+TOKENS = [(7 * at + 3) % 13 + 3 for at in range(24)]
+LAYOUTS = sorted(each.parent.name for each in PUBLISHED.glob("*/digests.json"))
+
+
+def logits_of(stages, pieces=((0, 9), (9, 10), (10, 24))):
+    return torch.cat([stages.logits([span_of(0, TOKENS, *each)]) for each in pieces])
+
+
+def assert_like_stock(got, folder, is_fp8):
+    """Integer kernels round their inputs to 8 bits, which costs up to twice what bfloat16 costs transformers."""
+    expected, narrow = (stock_logits(stock_model(folder, each), TOKENS) for each in (torch.float32, torch.bfloat16))
+    if is_fp8:
+        torch.testing.assert_close(got, expected, atol=5e-4, rtol=0)
+    else:
+        assert (got - expected).norm(dim=1).median() < 3 * (narrow - expected).norm(dim=1).median()
+
+
+def assert_planned(folder, stages, quantization=None):
+    sizing = Sizing(describe(open_source(folder), quantization=quantization), 512, share=0)
+    planned = [sizing.weight_bytes(stage.loaded.worker_config.layers) for stage in stages]
+    # A CPU drops the padding of each row, which shows in rows so short as these.
+    assert all(
+        0.7 * each <= stage.info.weight_bytes <= 1.05 * each for each, stage in zip(planned, stages, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantization", "overrides"),
+    [
+        *(("llama", each, {"tie_word_embeddings": True}) for each in ("int8", "int4", "fp8")),
+        ("gpt2", "int8", {}),
+        ("mixtral", "int4", {}),
+        ("gpt_oss", "fp8", {}),
+        ("deepseek_v3", "fp8", {}),
+        ("jamba", "fp8", {}),
+    ],
+)
+def test_quantizing_on_load_gives_the_rounded_model_with_the_same_bits_for_any_split(
+    tmp_path, model_type, quantization, overrides
+):
+    folder = tiny_model(tmp_path / "plain", model_type, **overrides)
+    whole, split = (load_stages(folder, cuts, quantization=quantization) for cuts in ([], [1, 3]))
+    assert_like_stock(
+        got := logits_of(split), rounded_copy(folder, quantization, tmp_path / "rounded"), quantization == "fp8"
+    )
+    assert not torch.allclose(got, stock_logits(stock_model(folder), TOKENS), atol=1e-3)
+    if model_type != "jamba":  # whose own scan is not bit-exact
+        assert all(stage.info.exact for stage in split) and torch.equal(got, logits_of(whole, [(0, 24)]))
+    if model_type in ("llama", "gpt2"):
+        assert isinstance(split[1].parts[0].modules[0].forward, FusedForward)
+    if model_type in ("llama", "mixtral"):
+        assert_planned(folder, [*whole, *split], quantization)
+
+
+def test_only_one_matrix_at_a_time_is_held_unquantized(tmp_path, monkeypatch):
+    alive, counts, read = weakref.WeakSet(), [], weights.Shard.read
+
+    def counting(shard, key, index):
+        tensor = read(shard, key, index)
+        if "proj" in key:
+            alive.add(tensor.untyped_storage())
+            counts.append(len(alive))
+        return tensor
+
+    monkeypatch.setattr(weights.Shard, "read", counting)
+    load_stages(tiny_model(tmp_path, "llama"), quantization="int8")
+    assert len(counts) == 28 and max(counts) <= 2
+
+
+def test_another_arithmetic_keeps_the_weights_packed_and_says_that_it_is_slow(tmp_path):
+    folder = tiny_model(tmp_path / "plain", "mixtral")
+    stages = load_stages(folder, quantization="int8", dtype="bfloat16")
+    assert_like_stock(logits_of(stages).float(), rounded_copy(folder, "int8", tmp_path / "rounded"), False)
+    assert isinstance(stages[0].model.model.layers[0].mlp.experts.down_proj, QuantizedTensor)
+    assert "fast on a CPU only in float32" in stages[0].info.notes[0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_lora_adapter_adds_to_quantized_weights(tmp_path):
+    folder = tiny_model(tmp_path / "plain", "llama")
+    config = peft.LoraConfig(r=3, lora_alpha=12, target_modules=["q_proj", "down_proj", "lm_head"])
+    save_adapter(folder, tmp_path / "lora", config)
+    adapters = {"a": describe_adapter(tmp_path / "lora")}
+    stages = load_stages(folder, [2], quantization="fp8", adapters=adapters)
+    got = stages.run([Span(0, SequenceInfo(Options(adapter="a"), 24, raw=True), TOKENS, 0, 24, 0, 24)])[0].logits
+
+    rounded = stock_model(rounded_copy(folder, "fp8", tmp_path / "rounded"))
+    head, alone = rounded.lm_head.weight.clone(), stock_logits(rounded, TOKENS)
+    adapted = peft.PeftModel.from_pretrained(rounded, tmp_path / "lora")
+    adapted.get_output_embeddings().base_layer.weight.data = head  # peft put back its plain copy
+    torch.testing.assert_close(torch.from_numpy(got), expected := stock_logits(adapted, TOKENS), atol=5e-4, rtol=0)
+    assert not torch.allclose(expected, alone, atol=1e-2)
+
+
+def matrices_of(folder):
+    source = open_source(folder)
+    architecture = inspect_model(source)[0]
+    gathered = gather_matrices(architecture, published(architecture), source.tensors())
+    return {key: each for key, each in gathered.items() if isinstance(each, LazyMatrix)}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_published_layout_is_read_as_its_makers_read_it(layout, tmp_path):
+    lazy = matrices_of(PUBLISHED / layout)
+    values = {key: each[...].dequantized() for key, each in lazy.items()}
+    digests = {key: hashlib.sha256((each + 0).numpy()).hexdigest() for key, each in values.items()}
+    assert digests == json.loads((PUBLISHED / layout / "digests.json").read_text())
+    assert all(lazy[key].get_shape() == list(each.shape) for key, each in values.items())
+
+    edit_config(plain := published_copy(layout, tmp_path), quantization_config=None)
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    stages = load_stages(PUBLISHED / layout, [1])
+    assert_like_stock(logits_of(stages), plain, layout.startswith("fp8"))
+    assert all(stage.info.exact and not stage.info.notes for stage in stages)
+    assert isinstance(stages[0].parts[0].modules[0].forward, FusedForward)
+    assert_planned(PUBLISHED / layout, stages)
+
+
+def test_a_stage_reads_only_its_own_tensors(monkeypatch):
+    keys, read = [], weights.Shard.read
+    monkeypatch.setattr(weights.Shard, "read", lambda shard, key, index: keys.append(key) or read(shard, key, index))
+    load_stages(PUBLISHED / "gptq", [1])
+    assert sorted(keys) == sorted(key for key in load_file(PUBLISHED / "gptq/model.safetensors") if "bias" not in key)
+
+
+@pytest.mark.parametrize("model_type", ["olmo", "mixtral"])  # OLMo's layers end in a Linear
+def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path, model_type):
+    folder = fp8_checkpoint(tmp_path / "fp8", model_type)
+    stages = load_stages(folder, [1, 3])
+    assert_like_stock(logits_of(stages), dequantized_by_stock(folder, tmp_path / "plain"), True)
+    assert_planned(folder, stages)
+
+
+def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
+    quantized, plain = (tiny_model(tmp_path / name, "gpt_oss", intermediate_size=64) for name in ("quantized", "plain"))
+    values, generator = {}, torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
+            experts, depth, width = tensors.pop(key).shape
+            blocks = torch.randint(256, (experts, width, depth // 32, 16), generator=generator).byte()
+            scales = torch.randint(120, 123, blocks.shape[:3], generator=generator).byte()
+            tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+            values[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_tensors(quantized, quantize)
+    edit_config(quantized, quantization_config={"quant_method": "mxfp4"})
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    assert {
+        key: torch.equal(each[...].dequantized(), values[key]) for key, each in matrices_of(quantized).items()
+    } == dict.fromkeys(values, True)
+    stages = load_stages(quantized, [1, 3])
+    assert_like_stock(logits_of(stages), plain, False)
+    assert_planned(quantized, stages)
+
+
+NVFP4 = {"format": "nvfp4-pack-quantized", "weights": {"type": "float", "num_bits": 4, "group_size": 16}}
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"quant_method": "novel"}, "quantized with 'novel'"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq checkpoint can't be loaded"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "4-bit AWQ in the gemv layout"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"all": NVFP4}}, "nvfp4-pack-quantized"),
+        ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transforms"),
+    ],
+)
+def test_another_scheme_is_refused_by_name(tmp_path, config, reason):
+    edit_config(tiny_model(tmp_path, "llama"), quantization_config=config)
+    with pytest.raises(ModelError, match=reason):
+        load_stages(tmp_path)
+
+
+UP = "model.layers.1.mlp.up_proj."
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "reason"),
+    [
+        ("fp8-channel", lambda tensors: tensors.pop(UP + "weight_scale"), "float8_e4m3fn, but has no scales"),
+        ("w8a8", lambda tensors: tensors.pop(UP + "weight_scale"), "int8, but has no scales"),
+        ("awq", lambda tensors: tensors.pop(UP + "qzeros"), "lacks its qzeros"),
+        ("gptq", lambda tensors: tensors[UP + "g_idx"].zero_(), "groups are not all of 32"),
+        ("w4a16", lambda tensors: tensors.update({UP + "weight_scale": torch.ones(96, 3)}), "3 scales along 64"),
+    ],
+)
+def test_a_matrix_whose_tensors_do_not_fit_is_named(tmp_path, layout, change, reason):
+    edit_tensors(folder := published_copy(layout, tmp_path), change)
+    with pytest.raises(ModelError, match=f"{UP}weight .*{reason}"):
+        load_stages(folder)
+
+
+def test_experts_that_could_only_be_merged_by_widening_them_are_refused(tmp_path):
+    gate = "model.layers.0.block_sparse_moe.experts.0.w1.weight_scale_inv"
+    edit_tensors(fp8_checkpoint(tmp_path, "mixtral"), lambda tensors: tensors.update({gate: torch.ones(1)}))
+    with pytest.raises(ModelError, match="can't stay quantized"):
+        load_stages(tmp_path)
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again():
+    with pytest.raises(UsageError, match="quantized already, with awq"):
+        describe(open_source(PUBLISHED / "awq"), quantization="int8")
