@@ -11,6 +11,7 @@ import pytest
 
 from rayresume import open_run
 from rayresume.entrypoints.server import batches
+from rayresume.errors import StoreError
 from tests.gate import until
 from tests.serve.local import Local, answer
 
@@ -70,6 +71,31 @@ def test_files(server, tmp_path):
         files.create(file=b"x", purpose="vision")
     for headers in ({}, {"Content-Type": "multipart/form-data; boundary=a"}):
         assert server.ask("/v1/files", b"junk", headers).status == 400
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_files_may_be_deleted_while_they_are_listed(server, order):
+    files, seen = server.openai.files, []
+    made = [files.create(file=b"x", purpose="batch").id for _ in range(5)]
+    before = [file.id for file in files.list(order=order)]
+    for file in files.list(limit=2, order=order):
+        seen.append(file.id)
+        if file.id in made and file.id != made[2]:
+            files.delete(file.id)
+    assert seen == before
+    with pytest.raises(openai.BadRequestError):
+        files.list(after="file-unknown")
+
+
+def test_only_a_passing_fault_is_retried_and_no_batch_blocks_the_next(server):
+    faults = [ValueError("a secret"), StoreError("down"), mock.DEFAULT]
+    with (
+        mock.patch.object(batches, "answers", wraps=batches.answers, side_effect=faults),
+        mock.patch.object(batches, "RETRY_AFTER", 0),
+    ):
+        first, second = (ended(server, batch) for batch in [submit(server, rows(1)) for _ in range(2)])
+    assert (first.status, first.errors.data[0].code, second.status) == ("failed", "server_error", "completed")
+    assert "secret" not in first.errors.data[0].message and len(texts(server, second)) == 1
 
 
 def test_a_batch_has_an_output_file_and_an_error_file(server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Annotated, Literal
@@ -20,6 +21,7 @@ from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.manager import RequestManager
 
 PIECE_BYTES = 1 << 18  # of an upload, parsed between two turns of the event loop
+MAX_PAGE = 10_000
 
 
 class BatchBody(BaseModel, strict=True, extra="forbid"):
@@ -31,12 +33,12 @@ class BatchBody(BaseModel, strict=True, extra="forbid"):
 
 class PageQuery(BaseModel):
     after: str | None = None
-    limit: Annotated[int, Field(ge=1, le=10_000)]
+    limit: Annotated[int, Field(ge=1, le=MAX_PAGE)]
     order: Literal["asc", "desc"] = "desc"
     purpose: str | None = None
 
     def page(self, objects: list[Json]) -> Json:
-        objects = [each for each in objects if self.purpose in (None, each.get("purpose"))]
+        objects = [each for each in objects if self.purpose in (None, each.get("purpose")) or each["id"] == self.after]
         objects = objects[::-1] if self.order == "desc" else objects
         ids = [each["id"] for each in objects]
         if self.after and self.after not in ids:
@@ -49,9 +51,10 @@ class PageQuery(BaseModel):
 
 class BatchRoutes:
     def __init__(self, manager: RequestManager) -> None:
-        self._manager = manager
+        self._manager, self._lock = manager, threading.Lock()
+        self._deleted: dict[str, str | None] = {}  # the latest, each with the file before it
         handlers: dict[str, Callable[[Request, str], Json]] = {
-            "GET /v1/files": lambda request, _: _page(request, manager.files.all(), 10_000),
+            "GET /v1/files": self._list_files,
             "GET /v1/files/{id}": lambda _, id: manager.files.get(id),
             "DELETE /v1/files/{id}": self._delete_file,
             "GET /v1/batches": lambda request, _: _page(request, manager.batches.all(), 20),
@@ -71,8 +74,26 @@ class BatchRoutes:
     def _create_batch(self, request: Request, _: str) -> Json:
         return self._manager.batches.create(validated(BatchBody, http.parse_object(http.body_of(request))).model_dump())
 
+    def _list_files(self, request: Request, _: str) -> Json:
+        """A client that deletes as it lists asks for the page after a file that is gone."""
+        after = request.query_params.get("after", "")
+        with self._lock:
+            files = self._manager.files.all()
+            places = {None: 0} | {each["id"]: place for place, each in enumerate(files, 1)}
+            before: str | None = after
+            while before and before not in places and before in self._deleted:
+                before = self._deleted[before]
+            if before != after and before in places:
+                files.insert(places[before], {"id": after})
+        return _page(request, files, MAX_PAGE)
+
     def _delete_file(self, _: Request, id: str) -> Json:
-        self._manager.batches.delete_file(id)
+        with self._lock:
+            ids = [each["id"] for each in self._manager.files.all()]
+            self._manager.batches.delete_file(id)
+            self._deleted[id] = dict(zip(ids, [None, *ids], strict=False)).get(id)
+            if len(self._deleted) > MAX_PAGE:
+                del self._deleted[next(iter(self._deleted))]
         return {"id": id, "object": "file", "deleted": True}
 
     async def _content(self, request: Request) -> Response:

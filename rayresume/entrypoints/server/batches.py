@@ -26,7 +26,7 @@ from rayresume.entrypoints.server import limits
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.config import ServerConfig, options_of
 from rayresume.entrypoints.server.files import FileStore, load_objects, save_object
-from rayresume.errors import ResumableError, StoreError, UsageError
+from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.format import RUN
 from rayresume.journal.reader import read_run, read_state
 from rayresume.storage.store import Store
@@ -35,6 +35,10 @@ log = logging.getLogger("rayresume")
 
 FOLDER, MAX_ROWS, RETRY_AFTER = "batches", 50_000, 5.0
 OPEN = ("validating", "in_progress", "cancelling")
+
+
+def _errors(code: str, message: str) -> Json:
+    return {"object": "list", "data": [{"code": code, "message": message}]}
 
 
 class BatchQueue:
@@ -123,9 +127,17 @@ class BatchQueue:
                 results = self._write_results(id, run, file)
         except (UsageError, HttpError) as error:
             problem, results = str(error), {}
+        except Exception as error:
+            # These are no fault of the batch, which this server or the next can still finish.
+            if isinstance(error, ResumableError | OwnershipError) or self._closed.is_set() or self._driver.error:
+                raise
+            log.exception("The batch %s has failed. The rows that had finished are in %s.", id, run.url)
+            problem = f"The server failed on this batch, with {type(error).__name__}. Its log has the cause."
+            self._set_status(id, "failed", errors=_errors("server_error", problem))
+            return
         with self._changed:
             status = "completed" if self.get(id)["status"] in ("validating", "in_progress") else "cancelled"
-            errors = {"object": "list", "data": [{"code": "invalid_batch", "message": problem}]} if problem else None
+            errors = _errors("invalid_batch", problem) if problem else None
             self._set_status(id, "failed" if problem else status, errors=errors, **results)
         with contextlib.suppress(StoreError):
             run.delete([RUN])
