@@ -154,6 +154,26 @@ def test_damage_is_named_and_what_is_sound_is_salvaged(store, key, kept, redone,
     assert {n for n in range(5) if state.wants(n) or n in state.live} == redone and state.done == len(kept)
 
 
+@pytest.mark.parametrize("compacts", [False, True])
+def test_a_salvage_keeps_the_last_failure_and_none_that_is_being_retried(store, compacts):
+    def failed(number, error):
+        return [admit(number), finish(number) | {"error": error}]
+
+    async def write(store):
+        log = await claimed(store)
+        retry = {"type": "input", "digest": "new", "total": 3, "batch": None, "redo": [0, 1, 2]}
+        for records in [*(failed(n, "first") for n in range(3)), [retry], failed(0, "second"), [admit(1)]]:
+            await log.commit(records)
+            if compacts:
+                await log.compact()
+
+    simulated(write)(store)
+    salvage(store)
+    assert [(result.id, result.error) for result in RunView(store).results()] == [(0, "second")]
+    state = read_state(store, RunView(store)._fields["id"])
+    assert (state.failed, list(state.live), state.redo) == (1, [1], {2})
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
