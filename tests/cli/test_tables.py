@@ -1,5 +1,6 @@
 """One command from a table to a table: templates, folders, kept columns, appended rows and retries."""
 
+import contextlib
 import csv
 import datetime
 import decimal
@@ -7,6 +8,7 @@ import json
 import resource
 import shutil
 import tracemalloc
+import uuid
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -23,6 +25,7 @@ from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
 from rayresume.storage.urls import Url
@@ -259,7 +262,156 @@ def test_json_keys_are_columns_and_files_may_differ(run, tmp_path):
     out = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     cells = [[row[name] for name in ("prompt", "n", "input_text", "more", "column_3")] for row in out]
     assert cells == [["a", "1", "'=x", "", ""], [""] * 5, ["b", "", "", "[1]", ""], ["c", "-2", "y", "", "lost?"]]
-    assert "is the input" in run(f"{tmp_path}/*.csv", "-o", tmp_path / "out.csv").err
+    assert "is inside the input" in run(f"{tmp_path}/*.csv", "-o", tmp_path / "out.csv").err
+
+
+def kept(source, target, **prompting):
+    """The kept columns alone, without a run."""
+    with Input(source, prompting=Prompting("{q}", **prompting), keep_columns=True) as file:
+        columns = OutputColumns(kept=file.columns, ids=file.id_columns)
+        pairs = zip(file.rows(), file.cells(), strict=True)
+        OutputFile(target).write((columns.with_cells({"id": row.id}, cells) for row, cells in pairs), columns)
+    if target.suffix == ".parquet":
+        return pq.read_table(target)
+    return list(map(json.loads, target.read_text().splitlines()))
+
+
+def test_cells_that_python_cannot_hold_are_kept_and_shown(tmp_path):
+    instant, key = pa.timestamp("ns"), uuid.UUID(int=5)
+    cases = {
+        "wait": (1001, pa.duration("ns"), "1001 ns"),
+        "whole": (10**9, pa.duration("ns"), "0:00:01"),
+        "time": (1, pa.time64("ns"), "00:00:00.000000001"),
+        "far": (3_000_000, pa.date32(), "10183-09-21"),
+        "farther": (253_402_300_800 * 10**6, pa.timestamp("us", "UTC"), "10000-01-01T00:00:00.000000Z"),
+        "list": ([1, None], pa.list_(instant), ["1970-01-01 00:00:00.000000001", None]),
+        "map": ([("a", 1)], pa.map_(pa.string(), pa.duration("ns")), [["a", "1 ns"]]),
+        "struct": ({"a": [0.1]}, pa.struct({"a": pa.large_list(pa.float32())}), {"a": [0.1]}),
+        "short": (0.1, pa.float32(), 0.1),
+        "key": (key.bytes, pa.uuid(), str(key)),
+    }
+    columns = {name: pa.array([None, value, None], type) for name, (value, type, _) in cases.items()}
+    given = pq.read_table(source := write_parquet(tmp_path / "a.parquet", pa.table({"q": list("abc"), **columns})))
+    assert kept(source, tmp_path / "out.parquet").drop_columns("id").equals(given)
+    assert kept(source, tmp_path / "out.jsonl")[1] == {"id": 1, "q": "b"} | {name: cases[name][2] for name in cases}
+    assert requests(source, template="{short} {far} {wait} {map}")[1].prompt == '0.1 10183-09-21 1001 ns {"a": "1 ns"}'
+
+
+def test_files_that_disagree_share_a_type_only_if_it_holds_every_value(tmp_path):
+    def categories(prefix):
+        return pa.array([f"{prefix}{n}" for n in range(100)], pa.dictionary(pa.int8(), pa.string()))
+
+    def times(count, unit):
+        return pa.array([count] * 100, pa.timestamp(unit))
+
+    first = {"kind": categories("a"), "n": pa.array([2**63 + 5] * 100, pa.uint64()), "near": times(1, "ns")}
+    second = {"kind": categories("b"), "n": [-1] * 100, "near": times(1, "us")}
+    for name, columns in (("1", first | {"far": times(1, "ns")}), ("2", second | {"far": times(2**55, "us")})):
+        write_parquet(tmp_path / f"in/{name}.parquet", pa.table({"q": ["a"] * 100, **columns}))
+    out = kept(tmp_path / "in", tmp_path / "out.parquet")
+    assert out["kind"].to_pylist() == categories("a").to_pylist() + categories("b").to_pylist()
+    assert pa.types.is_dictionary(out["kind"].type) and out["n"].unique().to_pylist() == [str(2**63 + 5), "-1"]
+    assert out["near"].cast("int64").unique().to_pylist() == [1, 1000] and out["far"][100].as_py().startswith("3111-")
+
+    rows = write_rows(tmp_path / "a.jsonl", [{"q": "a", "n": 2**53 + 1, "m": 1}, {"q": "b", "n": 1.5, "m": 1.5}])
+    out = kept(rows, tmp_path / "out.parquet")
+    assert (out["n"].to_pylist(), out["m"].to_pylist()) == (["9007199254740993", "1.5"], [1.0, 1.5])
+
+
+def test_a_cell_that_cannot_be_kept_is_refused_before_any_work(tmp_path):
+    table = write_parquet(tmp_path / "a.parquet", pa.table({"q": ["a"], "bad": pa.array([b"\xff"]).view(pa.string())}))
+    assert requests(table, template="{q}")[0].prompt == "a"
+    with pytest.raises(UsageError, match="damaged"):
+        requests(table, template="{q}", keep_columns=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "id_column", "expected"),
+    [
+        ("id,ticket,q\n5,7,a\n8,8,c", "ticket", ["5", "8"]),
+        ("id,ticket,q\n8,8,c", "ticket", ["8"]),
+        ("id,q\n5,a\n,c", None, ["5", ""]),
+        ("id,q\n5,a\n8,c", "ID", [None, None]),
+    ],
+)
+def test_a_column_named_id_is_kept_whole_or_is_the_id(tmp_path, text, id_column, expected):
+    (table := tmp_path / "a.csv").write_text(text)
+    assert [row.get("input_id") for row in kept(table, tmp_path / "out.jsonl", id_column=id_column)] == expected
+
+
+def test_the_last_columns_may_have_no_names(tmp_path):
+    (table := tmp_path / "a.csv").write_text("n,q,,\n1,a,note,\n2,b,,\n3,Hello, world,\n4,c,d,,\n")
+    assert ["more cells" in str(each) for each in requests(table, template="{q}")] == [False, False, True, True]
+    assert kept(table, tmp_path / "out.jsonl")[0] == {"id": 0, "n": "1", "q": "a", "column_3": "note"}
+
+
+def test_a_title_may_be_as_wide_as_the_table(tmp_path):
+    for gap, template, prompt in (
+        ("\n", "{subject}{body}", "ab"),
+        (",\n", "{body}", "b"),
+        ("", "{body}{subject}", "ba"),
+    ):
+        (table := tmp_path / "a.csv").write_text(f"Exported,2024-01-01\n{gap}subject,body\na,b\n")
+        assert [each.prompt for each in requests(table, template=template)] == [prompt]
+    table.write_text("subject,body\n\na,b\n\nc,hot\n\ne,f\n")
+    with pytest.raises(UsageError, match="no column 'hot'"):
+        requests(table, template="{hot}")
+
+
+def test_a_column_may_be_an_option_and_be_named_by_a_flag(tmp_path, caplog):
+    rows = [{"option.seed": 3, "option.zzzzzzzz": 1}, {"option.seed": None, "option.zzzzzzzz": 1}]
+    for table in (write_csv(tmp_path / "a.csv", rows), write_rows(tmp_path / "a.jsonl", rows)):
+        found = [(each.prompt, str(each.options.get("seed"))) for each in requests(table, template="n{option.seed}")]
+        assert found == [("n3", "3"), ("n", "None")]
+    assert caplog.text.count("'option.zzzzzzzz' are not options") == 2
+    (request,) = requests(write_csv(tmp_path / "b.csv", [{"prompt": "Hi"}]), template=None, id_column="prompt")
+    assert (request.id, request.prompt) == ("Hi", "Hi")
+
+    rows = [{"q": "a", "option.temprature": 1}]
+    assert "'option.temperature'" in requests(write_rows(tmp_path / "c.jsonl", rows), template="{q}")[0]
+    with pytest.raises(UsageError, match=r"Did you mean .option\.temperature"):
+        requests(write_csv(tmp_path / "c.csv", rows), template="{q}")
+    assert requests(tmp_path / "c.csv", template="{option.temprature}")[0].prompt == "1"
+
+
+def test_unusual_ids(tmp_path):
+    def first(id):
+        return requests(write_parquet(tmp_path / "a.parquet", [{"id": id, "q": "a"}]), template="{q}")[0]
+
+    assert (first("nan").id, first(float("nan")).id) == ("nan", 0)
+    assert "The column 'id' has bytes" in first(b"\xff")
+
+
+@pytest.mark.parametrize(
+    ("given", "format", "output", "run_dir", "is_refused"),
+    [
+        ("in", None, "in/out.parquet", None, True),
+        ("in/", "csv", "in/more/out.csv.gz", None, True),
+        ("in/**/*.csv", None, "link/out.csv", None, True),
+        ("in", None, None, "in/run", True),
+        ("in/**/*.jsonl", None, None, "in", True),
+        ("s3://bucket/in", None, None, "s3://bucket/in/run/", True),
+        ("in", "csv", "in/out.parquet", "in/run", False),
+        ("in", None, "in/_out.csv", "in/_runs/a", False),
+        ("in/*.csv", None, "in/more/out.csv", "in/run", False),
+        ("in", None, "in2/out.csv", ".", False),
+        (".", None, "-", None, False),
+    ],
+)
+def test_nothing_is_written_where_it_would_be_read(tmp_path, monkeypatch, given, format, output, run_dir, is_refused):
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    Path("link").symlink_to("in")
+    with pytest.raises(UsageError, match="is inside the input") if is_refused else contextlib.nullcontext():
+        InputSpec([given], format).check_apart(output, run_dir)
+
+
+def test_the_commands_refuse_to_write_into_the_input(run, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    questions(folder / "a.jsonl", 1)
+    assert "The run directory" in run(tmp_path).err and "The output" in run(folder, "-o", folder / "b.jsonl").err
+    assert not (tmp_path / "run").exists() and run(folder).code == 0
+    assert "is inside the input" in rayresume("export", tmp_path / "run", "-o", folder / "b.jsonl").err
 
 
 def test_memory_and_open_files_stay_flat_at_ten_times_the_rows_and_files(tmp_path):
@@ -316,6 +468,38 @@ def test_a_sample_and_appended_rows_continue_the_run(llama, run, tmp_path):
     for flags in ([], ["--retry-failed"]):
         outcome = run(tmp_path / "in", *flags)
         assert outcome.code == 2 and "the row with the id 'q4', on line 5 of part-9.jsonl, is not" in outcome.err
+
+
+def test_a_refusal_names_the_row_that_was_touched(run, tmp_path):
+    first, torn, last = {"prompt": "a"}, ['{"prompt": "line', 'break"}'], {"id": "c", "prompt": "c"}
+    run(rows := write_rows(tmp_path / "a.jsonl", [first, *torn, last]))
+    for now, cause in [
+        ([first, *torn, last, {"id": 0, "prompt": "d"}], "line 5 has the id 0, which the run has given to the row on"),
+        ([first, {"prompt": "line\nbreak"}, last], "the id 'c', now on line 3, has moved"),
+        ([first, *torn, {"prompt": "new"}, last], "the id 'c', now on line 5, has moved"),
+    ]:
+        assert cause in run(write_rows(rows, now), "--retry-failed").err
+
+
+def test_a_new_partition_changes_no_earlier_id(run, tmp_path):
+    for key, ids in (("1", [1]), ("x", [1, "x"])):
+        write_parquet(tmp_path / f"in/k={key}/a.parquet", [{"prompt": "a"}])
+        assert [row["id"] for row in run(tmp_path / "in", "--id-column", "k", "-o", "-").rows] == ids
+
+
+def test_a_salvage_after_rows_were_corrected_and_added(run, tmp_path):
+    (table := tmp_path / "a.csv").write_text("id,prompt\n1,a\n1,b\n")
+    run(table)
+    table.write_text("id,prompt\n1,a\n2,b\n3,c\n")
+    clean = run(table, "--retry-failed", "-o", "-").out
+    shutil.copytree(tmp_path / "run", tmp_path / "sound")
+    for folder, exported in (("snapshots", 3), ("results", 1)):
+        shutil.rmtree(tmp_path / "run")
+        shutil.copytree(tmp_path / "sound", tmp_path / "run")
+        max((tmp_path / "run" / folder).iterdir()).write_text("damaged")
+        rayresume("salvage", tmp_path / "run")
+        assert rayresume("export", tmp_path / "run").err == f"rayresume: Exported {exported} of 3 results.\n"
+        assert run(table, "-o", "-").out == clean
 
 
 def test_a_run_of_the_first_release_takes_appended_rows_and_no_other_change(run, tmp_path):

@@ -1,7 +1,7 @@
 """The columns that an output gets beside ours: a schema's properties, and the input's own."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rayresume.core.request import Json
@@ -15,31 +15,35 @@ TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 
 
 class OutputColumns:
-    """`schema` is the job's `json_schema`. `kept` has the input's columns, each with its files' Parquet types."""
+    """`schema` is the job's `json_schema`. `kept` has the input's columns, each with its files' Parquet types.
 
-    def __init__(self, schema: str | None = None, kept: Mapping[str, set[Any]] | None = None, openai: bool = False):
+    Those in `ids` are the rows' ids already, and are not repeated.
+    """
+
+    def __init__(
+        self,
+        schema: str | None = None,
+        kept: Mapping[str, set[Any]] | None = None,
+        openai: bool = False,
+        ids: Collection[str] = (),
+    ) -> None:
         properties, kept = json.loads(schema or "{}").get("properties", {}), kept or {}
         self._properties = _renamed(list(properties), {*OURS}, "parsed_")
         self._kept = _renamed(list(kept), {*OURS, *OPENAI * openai, *self._properties.values()}, "input_")
         # What a column holds, whatever its values turn out to be
         self.python_types = {self._properties[name]: _types(about) for name, about in properties.items()}
         self.parquet_types = {self._kept[name]: types for name, types in kept.items()}
-        self.kept_id = self._kept.get("id")
+        self._ids, self.kept_id = ids, self._kept.get("id") if "id" in ids else None
 
     def with_cells(self, row: Json, cells: Json) -> Json:
-        """An output row with its input row's cells. One that is the row's id already is not repeated."""
-        is_ours = {name: name in row and _same(row[name], cells.get(name)) for name in ("id", "custom_id")}
-        return {"id": row["id"]} | {self._kept[name]: cells[name] for name in cells if not is_ours.get(name)} | row
+        """An output row with its input row's cells."""
+        return {"id": row["id"]} | {self._kept[name]: cells[name] for name in cells if name not in self._ids} | row
 
     def with_properties(self, row: Json) -> Json:
         if "text" not in row:  # it is one of OpenAI's
             return row
         parsed = row["parsed"] if isinstance(row.get("parsed"), dict) else {}
         return row | {name: parsed.get(property) for property, name in self._properties.items()}
-
-
-def _same(one: Any, other: Any) -> bool:
-    return type(one) is type(other) and one == other
 
 
 def _renamed(names: list[str], taken: set[str], prefix: str) -> dict[str, str]:

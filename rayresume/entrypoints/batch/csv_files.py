@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import IO, Literal
 
 from rayresume.core.request import Json
@@ -55,12 +55,20 @@ def find_header(head: str, prompting: Prompting) -> TableHeader | None:
 
 def _header_for_template(texts: list[str], named: TableHeader | None, prompting: Prompting) -> TableHeader:
     """A template's name may be mistyped, and then be in no row or in a row of data. A full row above is the header."""
+    if named and (len(named.columns) > 1 or _is_set_apart(texts[: named.line - 1], named.delimiter)):
+        return named  # a row of data is unlikely to be either, so what is above is a title
     starts = range(min(len(texts), named.line - 1 if named else HEADER_LINES))
     delimiters = [named.delimiter] if named else DELIMITERS
     rows = [_as_header(texts, start, delimiter, prompting, strict=True) for start in starts for delimiter in delimiters]
     widest = max(rows, key=lambda row: sum(bool(name.strip()) for name in row.names), default=named)
     assert widest is not None
     return widest if not named or 1 < named.width <= sum(bool(name.strip()) for name in widest.names) else named
+
+
+def _is_set_apart(above: list[str], delimiter: str) -> bool:
+    """Whether the lines are one block and then a gap. A file with a blank line after each row has more gaps."""
+    filled = [bool(text.replace(delimiter, "").strip()) for text in above]
+    return filled[-1:] == [False] and sum(one and not other for one, other in pairwise(filled)) == 1
 
 
 def _as_header(texts: list[str], start: int, delimiter: str, prompting: Prompting, strict: bool) -> TableHeader:
@@ -204,7 +212,9 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def csv_fields(cells: list[str], header: TableHeader) -> Json:
-    if "".join(cells[header.width :]).strip():
+    # The last columns may have no names. But a space after the delimiter shows text that lacks its quotes.
+    unnamed = "".join(cells[header.width :])
+    if unnamed.strip() and (len(cells) != len(header.names) or cells[header.width].startswith(" ")):
         raise UsageError(f"The row has more cells than the header. Put quotes around text with a {header.delimiter!r}.")
     fields = {name: check_decoded(cells[place]) for place, name in header.columns.items() if place < len(cells)}
     data = {name: fields.get(name, "") for name in header.columns.values() if name.startswith("{")}

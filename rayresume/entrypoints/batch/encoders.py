@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import pickle
 import re
 import tempfile
@@ -11,9 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch import arrow_cells
+from rayresume.entrypoints.batch.arrow_cells import ArrowCell
 from rayresume.entrypoints.batch.columns import OutputColumns
-from rayresume.entrypoints.batch.parquet_files import is_in_nanoseconds
 from rayresume.entrypoints.batch.values import as_json
+
+log = logging.getLogger("rayresume")
 
 GROUP_ROWS, GROUP_BYTES = 4096, 32 << 20
 FORMULA = re.compile(r"'*\s*[=+\-@]")  # also after apostrophes, so that ours can always be taken off again
@@ -41,13 +45,13 @@ def encode(format: str, rows: Iterable[Json], columns: OutputColumns, stream: IO
                 for name, value in row.items():
                     kinds.setdefault(name, columns.python_types.get(name, set())).update(_kind(value))
             if format == "parquet":
-                _write_parquet(_groups(spool), _parquet_types(kinds, columns), stream)
+                _write_parquet(_groups(spool), _parquet_types(kinds, columns, spool), stream)
             else:
                 _write_csv(_groups(spool), list(kinds), columns, stream, "," if format == "csv" else "\t")
 
 
 def _groups(spool: IO[bytes]) -> Iterator[list[Json]]:
-    end = spool.tell()
+    end = spool.seek(0, io.SEEK_END)
     spool.seek(0)
     while (start := spool.tell()) < end:
         group: list[Json] = []
@@ -68,6 +72,8 @@ def json_bytes(value: Any) -> bytes:
 
 
 def _kind(value: Any) -> list[type]:
+    if isinstance(value, ArrowCell) and isinstance(value.stored, float):
+        return [float]
     return [] if value is None else [str if type(value) is int and abs(value) >= 2**63 else type(value)]
 
 
@@ -97,26 +103,37 @@ def _write_csv(
     text.detach()
 
 
-def _parquet_types(kinds: dict[str, set[type]], columns: OutputColumns) -> Json:
+def _parquet_types(kinds: dict[str, set[type]], columns: OutputColumns, spool: IO[bytes]) -> Json:
     """Each column's type, or None for one that is written as text."""
     import pyarrow
 
     kept, floats = dict(columns.parquet_types), pyarrow.list_(pyarrow.float64())
     fixed = {"token_ids": pyarrow.list_(pyarrow.int64()), "logprobs": floats, "prompt_logprobs": floats, "parsed": None}
     scalars: list[tuple[set[type], Any]] = [({int}, "int64"), ({int, float}, "double"), ({bool}, "bool")]
-    if columns.kept_id and columns.kept_id not in kinds and len(kinds["id"]) == len(kept[columns.kept_id]) == 1:
+    if columns.kept_id and len(kinds["id"]) == len(kept[columns.kept_id]) == 1:
         kept["id"] = kept[columns.kept_id]
 
     def type_of(name: str) -> Any:
         if None not in (found := kept.get(name, {None})):
-            schemas = [pyarrow.schema([(name, type)]) for type in sorted(found, key=str)]
+            schemas = [pyarrow.schema([(name, arrow_cells.widened(type))]) for type in sorted(found, key=str)]
             try:
                 return pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
             except (pyarrow.ArrowTypeError, pyarrow.ArrowInvalid):  # the files disagree
                 return None
         return next((pyarrow.type_for_alias(type) for fit, type in scalars if set() < kinds[name] <= fit), None)
 
-    return {name: fixed[name] if name in fixed else type_of(name) for name in kinds}
+    types = {name: fixed[name] if name in fixed else type_of(name) for name in kinds}
+    # Only the values show whether a type that several share holds them all, as int64 may not hold a uint64.
+    doubtful = [name for name in kept if types.get(name) is not None and (len(kept[name]) > 1 or len(kinds[name]) > 1)]
+    for group in _groups(spool) if doubtful else ():
+        for name in doubtful:
+            try:
+                if types[name] is not None:
+                    arrow_cells.array([row.get(name) for row in group], types[name])
+            except (pyarrow.ArrowException, OverflowError):
+                log.warning("Writing the column %r as text, as %s can't hold all its values.", name, types[name])
+                types[name] = None
+    return types
 
 
 def _write_parquet(groups: Iterator[list[Json]], types: Json, stream: IO[bytes]) -> None:
@@ -124,11 +141,11 @@ def _write_parquet(groups: Iterator[list[Json]], types: Json, stream: IO[bytes])
     from pyarrow.parquet import ParquetWriter
 
     def column(values: list[Any], type: Any) -> Any:
-        if type is None or is_in_nanoseconds(type):
-            return pyarrow.array(map(_text, values), pyarrow.string()).cast(type or pyarrow.string())
-        if type == "double":  # Arrow refuses to round an integer
-            values = [None if value is None else float(value) for value in values]
-        return pyarrow.array(values, type)
+        if type is None:
+            return pyarrow.array(map(_text, values), pyarrow.string())
+        if type == "double":  # Arrow refuses to round an integer, which a schema's number may need
+            values = [float(value) if isinstance(value, int) else value for value in values]
+        return arrow_cells.array(values, type)
 
     schema = pyarrow.schema([(name, pyarrow.string() if type is None else type) for name, type in types.items()])
     with ParquetWriter(stream, schema) as writer:

@@ -34,7 +34,7 @@ def answers(
     records, schema = read_finished(store, fields["id"], state), fields["identity"]["options"].get("json_schema")
     if file is None:
         return (plain_answer(result_of(record)) for record in records), OutputColumns(schema)
-    columns = OutputColumns(schema, file.columns if file.keep_columns else None, file.has_openai_rows)
+    columns = OutputColumns(schema, file.columns if file.keep_columns else None, file.has_openai_rows, file.id_columns)
 
     def shaped() -> Iterator[Json]:
         rows = zip(file.rows(), file.cells() if file.keep_columns else repeat({}), strict=False)
@@ -77,6 +77,7 @@ def export(
             keeps = spec.keep_columns if keep_columns is None else keep_columns
             spec = replace(spec, locations=moved or spec.locations, keep_columns=keeps)
             target.check(*spec.locations)
+            spec.check_apart(output=output)
             try:
                 file = opened.enter_context(_reopen(spec, batch["options"], storage_options, bool(moved)))
                 target.check(*(location.url.text for location in file.locations))

@@ -86,16 +86,20 @@ def choose_reader(
     prompting.check_columns(header.names)
     is_tsv = header.delimiter == "\t" or (named == "tsv" and len(header.names) == 1)
     reader = csv_files.CsvReader(header, maybe_unquoted=is_tsv and format != "csv")
-    names = tables.distinct(header.names[: header.width])
+    names = tables.distinct(header.names)
 
     def split(stream: IO[bytes]) -> Iterator[RawRow]:
         return reader.rows(text(stream, newline=""))
+
+    def cells(raw: RawRow) -> Json:
+        named = enumerate(zip(names, () if raw.problem else raw.content, strict=False))
+        return {name: cell for place, (name, cell) in named if place < header.width or cell}  # not a sheet's padding
 
     return FormatReader(
         f"table of {header.columns}",
         split,
         lambda cells: csv_files.csv_fields(cells, header),
-        lambda stream: (dict(zip(names, () if raw.problem else raw.content, strict=False)) for raw in split(stream)),
+        lambda stream: map(cells, split(stream)),
         header.names,
     )
 

@@ -21,7 +21,16 @@ from rayresume.entrypoints.batch.files import Holder, InputFile
 from rayresume.entrypoints.batch.formats import FORMATS
 from rayresume.entrypoints.batch.locations import expand
 from rayresume.entrypoints.batch.prompting import Prompting
-from rayresume.entrypoints.batch.rows import Row, RowPlace, id_of, is_openai, openai_call, plain_request, used_fields
+from rayresume.entrypoints.batch.rows import (
+    Rival,
+    Row,
+    RowPlace,
+    id_of,
+    is_openai,
+    openai_call,
+    plain_request,
+    used_fields,
+)
 from rayresume.entrypoints.batch.text import UNDECODABLE, RawRow
 from rayresume.errors import UsageError
 from rayresume.storage.names import public_url
@@ -75,6 +84,7 @@ class Input:
                 for one in self.locations
             )
             self._scan(files, limit)
+            self.id_columns = self._scan_cells() if keep_columns else set()
             self.close = holder.pop_all().close
 
     def __enter__(self) -> Self:
@@ -110,7 +120,7 @@ class Input:
         return RowPlace(self._lines[index], name)
 
     def _row(self, index: int, file: InputFile, raw: RawRow) -> Row:
-        place, content = self._place(index), raw.content
+        place, content, rival = self._place(index), raw.content, None
         id: str | int | None = None if self._has_ids else index
         openai = self._is_openai or self._only_openai
         try:
@@ -125,7 +135,7 @@ class Input:
             id = index if given is None else given
             if (owner := self._owners[index]) != index:
                 problem = f"The id {id!r:.80}" if given is not None else f"The row has no id, and its index {index}"
-                content = [fields, "repeated"]
+                content, rival = [fields, "repeated"], Rival(self._place(owner), _fingerprint(fields))
                 raise UsageError(f"{problem} is already the id of {self._place(owner)}.")
             if file.reader.columns:
                 fields = {name: tables.typed(name, cell) for name, cell in fields.items()}
@@ -138,7 +148,9 @@ class Input:
                 request = call.requests(id)[0]
             return Row(index, place, id, openai, request, call=call, fingerprint=_fingerprint(content))
         except UsageError as error:
-            return Row(index, place, id, openai, error=f"{place}: {error}", fingerprint=_fingerprint(content))
+            return Row(
+                index, place, id, openai, error=f"{place}: {error}", fingerprint=_fingerprint(content), rival=rival
+            )
 
     def _scan(self, files: Iterator[InputFile], limit: int | None) -> None:
         """Count the rows, take their digest and find repeated ids. Holds 25 bytes a row, however long the ids are."""
@@ -173,6 +185,21 @@ class Input:
         self._owners, self.has_openai_rows = _id_owners(hashes, origins), bool(kinds[True])
         if not self._prompting.template:
             tables.warn_of_ignored(list(self._ignored), self.keep_columns)
+        elif stray := self._prompting.stray_options(list(self._ignored)):
+            log.warning("The input's columns %.200s are not options.", ", ".join(map(repr, stray)))
+
+    def _scan_cells(self) -> set[str]:
+        """Refuse now a cell that can't be read. Returns the columns that the ids come from, and that say no more."""
+        source = self._prompting.id_column
+        ids = {name for name in self.columns.keys() & {"id", "custom_id"} if tables.normal(source or name) == name}
+        if ids or any(file.reader.types for file in self._files):
+            rows = self.rows()
+            for cells in islice(self.cells(), self.count):
+                if ids:
+                    row = next(rows)
+                    ours = {"custom_id" if row.is_openai else "id": row.id}
+                    ids = {name for name in ids if name not in cells or (name in ours and _same(cells[name], row.id))}
+        return ids
 
     def _note_columns(self, file: InputFile) -> None:
         names, types = file.reader.columns or [], file.reader.types
@@ -204,6 +231,10 @@ def _digested(file: InputFile, start: int, limit: int | None, digest: Any) -> It
     for raw in islice(file.raw_rows(), limit and limit - start):
         digest.update(f"{raw.content}\n".encode(errors="surrogatepass"))
         yield raw
+
+
+def _same(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and one == other
 
 
 def _fingerprint(content: Any) -> str:

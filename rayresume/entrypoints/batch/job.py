@@ -43,6 +43,7 @@ def run_batch(
     """Answer the rows that the run has not yet answered, close `driver`, and write one output row for each."""
     storage = driver.settings.storage_options
     target = None if output is None else OutputFile(output, storage)
+    input.check_apart(output, run_dir)
     if target:
         target.check(*input.locations)
     with input.open(options, storage) as file:

@@ -4,6 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -11,7 +12,9 @@ from urllib.parse import unquote
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch.compression import split_name
 from rayresume.entrypoints.batch.formats import FORMATS
+from rayresume.entrypoints.batch.tables import as_integer
 from rayresume.errors import MissingObjectError, UsageError
+from rayresume.storage.names import public_url
 from rayresume.storage.urls import Url, local_path
 
 log = logging.getLogger("rayresume")
@@ -29,12 +32,10 @@ class Location(NamedTuple):
 def expand(given: str, format: str | None, storage_options: Mapping[str, Any]) -> list[Location]:
     """In the order of their names, with numbers compared by value, so that part-10 follows part-9."""
     url, path = Url(given, storage_options), local_path(given)
-    wildcard = None if path and path.exists() else WILDCARD.search(text := str(path or given.partition("?")[0]))
     if not path and (url.is_web or "::" in given):
         return [Location(url)]
-    if wildcard:
-        base = text[: text.rindex("/", 0, wildcard.start()) + 1]
-        pattern = text.removeprefix(base)
+    if parts := _split_glob(given):
+        base, pattern = parts
         if not path and _is_file(url):  # its name has a bracket
             return [Location(url)]
         url = Url(base, storage_options)
@@ -44,13 +45,52 @@ def expand(given: str, format: str | None, storage_options: Mapping[str, Any]) -
         return [Location(url)]
 
     names = sorted((name for name, size in _list(url, pattern).items() if size), key=_natural)
-    # Spark and Hive leave their own files, such as _SUCCESS, beside the data.
-    names = [name for name in names if not re.search(r"(^|/)[._][^/=]*(/|$)", name) or pattern.startswith((".", "_"))]
+    names = [name for name in names if not _is_hidden(name, pattern)]
     if pattern == "**":
         names = _data_files(url, names, format)
     if not names:
         raise UsageError(f"The input {Url(given)} does not exist, or has no file to read.")
     return [Location(url / name, name, cells) for name, cells in zip(names, _partitions(names), strict=True)]
+
+
+def would_include(given: str, format: str | None, file: str) -> bool:
+    """Whether a `file`, once it is written, would change what a folder or glob stands for."""
+
+    def plain(location: str) -> str:
+        path = local_path(location)
+        return str(path.parent.resolve() / path.name) if path else public_url(location)
+
+    if Url(given).is_web or "::" in given:
+        return False
+    base, pattern = _split_glob(given) or (given, "**")
+    folder = str(path.resolve() if (path := local_path(base)) else public_url(base)).rstrip("/") + "/"
+    if not (whole := plain(file)).startswith(folder) or _is_hidden(name := whole.removeprefix(folder), pattern):
+        return False
+    if pattern == "**":
+        return format is None or FORMATS.get(split_name(name)[0]) in (format, None)
+    return _matches(name.split("/"), pattern.split("/"))
+
+
+def _matches(parts: list[str], patterns: list[str]) -> bool:
+    if not (parts and patterns):
+        return not (parts or patterns)
+    if patterns[0] == "**":
+        return any(_matches(parts[at:], patterns[1:]) for at in range(len(parts) + 1))
+    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
+
+
+def _split_glob(given: str) -> tuple[str, str] | None:
+    """The folder above the first wildcard, and the pattern within it."""
+    path = local_path(given)
+    if (path and path.exists()) or not (wildcard := WILDCARD.search(text := str(path or given.partition("?")[0]))):
+        return None
+    base = text[: text.rindex("/", 0, wildcard.start()) + 1]
+    return base, text.removeprefix(base)
+
+
+def _is_hidden(name: str, pattern: str) -> bool:
+    """Spark and Hive leave their own files, such as _SUCCESS, beside the data."""
+    return bool(re.search(r"(^|/)[._][^/=]*(/|$)", name)) and not pattern.startswith((".", "_"))
 
 
 def _is_file(url: Url) -> bool:
@@ -85,5 +125,5 @@ def _partitions(names: list[str]) -> list[Json]:
     """Folders such as `lang=en` give their files a column. It holds integers if all its values are."""
     pairs = [[part.split("=", 1) for part in name.split("/")[:-1] if "=" in part] for name in names]
     rows: list[Json] = [{unquote(k): None if v == HIVE_NULL else unquote(v) for k, v in each} for each in pairs]
-    texts = {key for row in rows for key, cell in row.items() if not re.fullmatch("0|-?[1-9][0-9]{0,17}", cell or "0")}
-    return [{key: cell if key in texts or not cell else int(cell) for key, cell in row.items()} for row in rows]
+    texts = {key for row in rows for key, cell in row.items() if cell and isinstance(as_integer(cell), str)}
+    return [{key: cell if key in texts else as_integer(cell) for key, cell in row.items()} for row in rows]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch import arrow_cells
+from rayresume.entrypoints.batch.arrow_cells import ArrowCell
 from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
 
 
@@ -14,36 +16,34 @@ def schema_of(stream: IO[bytes]) -> Any:
     return ParquetFile(stream).schema_arrow
 
 
-def is_in_nanoseconds(type: Any) -> bool:
-    """Python has no type for such a time, so it travels as text."""
-    return str(type).startswith("timestamp[ns")
-
-
 def _batches(stream: IO[bytes], columns: list[str] | None) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
-    for batch in file.iter_batches(batch_size=128, columns=columns, use_threads=False):
-        for place, column in enumerate(batch.schema):
-            if is_in_nanoseconds(column.type):
-                batch = batch.set_column(place, column.name, batch[place].cast("string"))
-        yield batch
+    return file.iter_batches(batch_size=128, columns=columns, use_threads=False)
 
 
 def rows(columns: dict[str, str], stream: IO[bytes]) -> Iterator[RawRow]:
     """`columns` has the field that each is read as."""
     number = 0
     for batch in _batches(stream, list(columns)):
-        for row in batch.to_pylist(maps_as_pydicts="lossy"):
+        names = [columns[name] for name in batch.schema.names]
+        read = [arrow_cells.read(column, maps_as_pydicts="lossy") for column in batch.columns]
+        for at in range(batch.num_rows):  # there may be no column, if the folder's name has all that is needed
+            row = [column[at] for column in read]
             number += 1
-            fields = {columns[name]: value for name, value in row.items()}
+            # An option's float32 keeps all its digits, which are in the digests of existing runs.
+            fields = {
+                name: cell.shown(short_floats=name[0] == "{") if isinstance(cell, ArrowCell) else cell
+                for name, cell in zip(names, row, strict=True)
+            }
             too_long = batch.get_total_buffer_size() > MAX_ROW and len(repr(fields)) > MAX_ROW
             yield RawRow(number, {}, TOO_LONG) if too_long else RawRow(number, fields)
 
 
 def cells(names: list[str], stream: IO[bytes]) -> Iterator[Json]:
     for batch in _batches(stream, None):
-        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+        for values in zip(*map(arrow_cells.read, batch.columns), strict=True):
             yield dict(zip(names, values, strict=True))
 
 

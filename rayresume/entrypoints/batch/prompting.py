@@ -1,5 +1,6 @@
 """Which of a row's cells are read, and how they become the fields of a request."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -35,18 +36,31 @@ class Prompting:
         """The columns that the flags name."""
         return [*(self._template.names if self._template else ()), *([self.id_column] if self.id_column else ())]
 
+    @cached_property
+    def _also_fields(self) -> dict[str, str]:
+        """Those of `required` that are read for what they are called too, each with its field."""
+        return {name: known for name in self.required for known in self._known([name]).values()}
+
+    def _known(self, names: Sequence[str]) -> dict[int, str]:
+        known = tables.option_columns(names) if self.template else tables.known_columns(names)
+        return {place: name for place, name in known.items() if not (self.id_column and name in ("id", "custom_id"))}
+
+    def stray_options(self, names: Sequence[str]) -> list[str]:
+        """Columns that say that they are options, but are none, and that no flag names."""
+        prefixed = [name for name in names if tables.normal(name).startswith(tables.PREFIX)]
+        return [name for name in prefixed if not self.columns([name])]
+
     def columns(self, names: Sequence[str]) -> dict[int, str]:
         """The fields of a table that are read, by position."""
-        known = tables.option_columns(names) if self.template else tables.known_columns(names)
-        known = {place: name for place, name in known.items() if not (self.id_column and name in ("id", "custom_id"))}
         wanted = {tables.normal(name) for name in (*self.required, *(["id"] if self.template else ()))}
         data = {place: f"{{{name}}}" for place, name in enumerate(names) if tables.normal(name) in wanted}
-        return data | known
+        return data | self._known(names)
 
     def marks_header(self, columns: dict[int, str]) -> bool:
         """Whether a row that has these `columns` is a table's header."""
         if self._template:
-            return any(_match(name, tuple(columns.values())) for name in self._template.names)
+            found = tuple(columns.values())
+            return any(_match(name, found) or self._also_fields.get(name) in found for name in self._template.names)
         return bool(tables.PROMPT_COLUMNS & set(columns.values()))
 
     def missing(self, names: Sequence[str]) -> list[str]:
@@ -63,25 +77,35 @@ class Prompting:
                 raise UsageError(f"it has {len(same)} columns named {name!r}")
         if not self.template:
             tables.check_columns(names, self.columns(names))
+        for name in self.stray_options(names):
+            if hint := tables.misspelling(name):
+                raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
 
     def of_object(self, row: Json) -> Json:
         """The fields of a JSON row that are read. Its keys are exact, except those that a flag names."""
         if not self.required:
             return used_fields(row)
         keys, values = list(row), list(row.values())
+        for name in self.stray_options(keys):
+            if hint := tables.misspelling(name):
+                raise UsageError(f"The field {name!r:.80} is not an option.{hint}")
         named = {name: values[place] for place, name in self.columns(keys).items() if self.template or name[0] == "{"}
         return named if self.template else used_fields(row) | named
 
     def request_fields(self, fields: Json) -> Json:
         if self.required:
-            cells = {f"{{{name}}}": value for name, value in self.partition.items()} | fields
+            # A folder's value stands alone here, so that another folder can't change the type of a row's id.
+            cells = {f"{{{name}}}": tables.as_integer(value) for name, value in self.partition.items()}
+            for name, known in self._also_fields.items():
+                if known in fields or not _match(name, (*cells, *fields)):
+                    cells[f"{{{name}}}"] = fields.get(known)
+            cells |= {name: value for name, value in fields.items() if name[0] == "{"}
             fields = {name: value for name, value in fields.items() if name[0] != "{"}
             if self._template:
                 fields["prompt"] = self._template.render(lambda name: _cell(name, cells))
             if self.id_column or _match("id", tuple(cells)):
-                id = _cell(self.id_column or "id", cells)
-                id = id if isinstance(id, float) or type(id) is int else cell_text(id)
-                fields |= {"custom_id" if is_openai(fields) else "id": None if str(id).strip() in ("", "nan") else id}
+                column = self.id_column or "id"
+                fields |= {"custom_id" if is_openai(fields) else "id": _id(_cell(column, cells), column)}
         return fields
 
     def as_chat(self, fields: Json) -> Json:
@@ -94,6 +118,12 @@ class Prompting:
         if name is None and fields.get("prompt"):
             raise UsageError("The row's prompt is not a chat, so it can't take the system message.")
         return fields | {name: [{"role": "system", "content": self.system}, *fields[name]]} if name else fields
+
+
+def _id(cell: Any, column: str) -> Any:
+    if isinstance(cell, float) or type(cell) is int:
+        return None if isinstance(cell, float) and math.isnan(cell) else cell
+    return text if (text := cell_text(cell, column)).strip() else None
 
 
 def _is_chat(value: Any) -> bool:

@@ -32,6 +32,13 @@ class RowPlace(NamedTuple):
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
 
+class Rival(NamedTuple):
+    """The row that keeps an id which another has too."""
+
+    place: RowPlace
+    fingerprint: str  # that the other would have without this one
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """One row of an input. It has either a `request` or an `error`."""
@@ -44,6 +51,7 @@ class Row:
     error: str | None = None
     call: openai.ParsedBody | None = None
     fingerprint: str = ""
+    rival: Rival | None = None
 
     @property
     def line(self) -> int:
@@ -62,9 +70,7 @@ def is_openai(fields: Json) -> bool:
 def used_fields(row: Json) -> Json:
     """A JSON row without its extra keys. One that is nearly ours stays, to fail the row with a hint."""
     known = ("id", *ENVELOPE) if is_openai(row) else PLAIN
-    return {
-        name: value for name, value in row.items() if normal(name) in known or name in OPTIONS or misspelling(name)
-    }
+    return {name: value for name, value in row.items() if normal(name) in known or name in OPTIONS or misspelling(name)}
 
 
 def id_of(fields: Json) -> str | int | None:

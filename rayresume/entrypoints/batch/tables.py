@@ -27,12 +27,18 @@ NOT_AVAILABLE = {"nan", "n/a", "#n/a"}
 NO_NUMBER = {"na", "null", "none", "\\n", "-"}
 LIST_OF_TEXTS = re.compile(r"""\[\s*["'\]]""")
 DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @lru_cache(maxsize=4096)
 def normal(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip("#\"'").strip().lower())
+
+
+def as_integer(cell: Any) -> Any:
+    """Only if it would be written as the same text again."""
+    return int(cell) if isinstance(cell, str) and INTEGER.fullmatch(cell) else cell
 
 
 def known_columns(names: Sequence[str]) -> dict[int, str]:

@@ -22,14 +22,16 @@ class Template:
             raise UsageError("The template names no column, so every row would get one prompt. Write a name as {name}.")
 
     def render(self, cell: Callable[[str], Any]) -> str:
-        return BRACES.sub(lambda match: match[0][0] if match[1] is None else cell_text(cell(match[1])), self._text)
+        return BRACES.sub(
+            lambda match: match[0][0] if match[1] is None else cell_text(cell(match[1]), match[1]), self._text
+        )
 
 
-def cell_text(cell: Any) -> str:
+def cell_text(cell: Any, column: str) -> str:
     if isinstance(cell, bytes):  # some writers store text so
         try:
             return cell.decode()
         except UnicodeDecodeError:
-            raise UsageError("The row has bytes that are not UTF-8 text.") from None
+            raise UsageError(f"The column {column!r:.80} has bytes that are not UTF-8 text.") from None
     value = as_json(cell)
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

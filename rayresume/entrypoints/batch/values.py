@@ -4,8 +4,12 @@ import base64
 import math
 from typing import Any
 
+from rayresume.entrypoints.batch.arrow_cells import ArrowCell
+
 
 def as_json(value: Any) -> Any:
+    if isinstance(value, ArrowCell):
+        value = value.shown()
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     if value is None or isinstance(value, str | int | float):
