@@ -68,7 +68,7 @@ class PagedAttention:
     def __init__(
         self, model: Any, keep: Collection[str], dtype: torch.dtype, device: torch.device, on_call: Callable[[], None]
     ) -> None:
-        self._model, self._dtype, self._device, self._on_call = model, dtype, device, on_call
+        self._model, self._dtype, self._device, self.on_call = model, dtype, device, on_call
         self._stock = attention_of(model.config.get_text_config(decoder=True))
         self.sites: list[_Site] = []
         self.pools: list[KVPool] = []
@@ -109,7 +109,7 @@ class PagedAttention:
     @contextmanager
     def over(self, metadata: Metadata) -> Iterator[None]:
         """Around one forward."""
-        self._batch, self._windowed_batch = metadata
+        self._batch, self._windowed_batch = self.metadata = metadata
         self._calls = 0
         if self._probing:
             self.sites = []
@@ -153,7 +153,7 @@ def _attention(
         batch = self._windowed_batch if self._windowed_batch and self.is_windowed(site) else self._batch
         out = pool.attend(batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
     self._calls += 1
-    self._on_call()
+    self.on_call()
     return (site.latent.outputs(out) if site.latent else out)[None], None
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, LinearAttentionLayer
 
 from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.runner import CacheKind, Copies, Rows, Sample, Span
+from rayresume.core.options import Options
+from rayresume.core.runner import CacheKind, Copies, Rows, Sample, SequenceInfo, Span
 from rayresume.kernels.checks import noise
 from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_host
@@ -20,7 +21,7 @@ from rayresume.worker import invariance
 from rayresume.worker.budget import cache_budget, divide, max_idle_blocks
 from rayresume.worker.paged_attention import Metadata, PagedAttention
 from rayresume.worker.recurrent import RecurrentStates, SpanGroup
-from rayresume.worker.runner import BaseRunner, LoadedStage, device_errors
+from rayresume.worker.runner import PROBE, BaseRunner, LoadedStage, device_errors
 
 if TYPE_CHECKING:
     from rayresume.worker.decode import Decoded, DecodeGraphs
@@ -62,6 +63,8 @@ class PagedRunner(BaseRunner):
         if uses_triton(self.device.type):
             self._check_invariance()
             self._enable_graphs()
+        elif self.device.type == "cpu" and exact and not kinds & RECURRENT:
+            self._defer_layers()
 
     # The step
 
@@ -204,6 +207,15 @@ class PagedRunner(BaseRunner):
         if not invariance.is_invariant(step, length, self.model.config.get_text_config(decoder=True).vocab_size):
             note = f"This run is not bit-exact: on this {self.info.device}, a row's bits depend on its batch."
             self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
+
+    @torch.inference_mode()
+    def _defer_layers(self) -> None:
+        from rayresume.worker.cpu_steps import defer_layers
+
+        rows = min(TRACED_ROWS, self.probe_size)
+        span = Span(PROBE, SequenceInfo(Options(), rows), [0, 1, 2], 0, rows, 0, rows, [0], window_blocks=[0])
+        hidden = None if self.first else noise(rows, self.width)
+        defer_layers(self.model, self.parts[0].modules, self._attention, lambda: self.step([span], hidden))
 
     def _enable_graphs(self) -> None:
         from rayresume.kernels.cuda.checks import sampling_obstacle

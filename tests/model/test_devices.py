@@ -121,7 +121,7 @@ def test_the_default_dtype_on_a_gpu(monkeypatch, model_type, stated, capability,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     architecture = replace(trace_architecture(tiny_config(model_type)), dtype=stated)
     assert assembly._arithmetic(architecture, WorkerConfig(range(1), "cuda:0")) == expected
-    assert stated or shape_of(architecture, True, True).dtype == "bfloat16"
+    assert stated or shape_of(architecture, True, True, {}).dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 
 from rayresume.kernels import checks
 from rayresume.kernels.checks import noise
-from rayresume.kernels.cpu import rows as cpu_rows
+from rayresume.kernels.cpu import layer as cpu_layer
 from rayresume.kernels.cpu.layer import CpuLayer
 from rayresume.model.fusion import optimize as optimizing
 from rayresume.model.fusion.layers import FusedForward
@@ -118,8 +118,8 @@ def test_other_layers_run_their_own_code_on_the_kernels(model_type):
 def test_stages_run_their_layers_fused(model_type, runs, tmp_path):
     stages = load_stages(tiny_model(tmp_path, model_type), [1])
     runs.clear()
-    greedy(stages, [5, 6, 7], 3)
-    assert len(runs) == 3 * 4
+    greedy(stages, [5, 6, 7] * 30, 1)  # too many rows for all layers to go in one call
+    assert len(runs) == 4
 
 
 def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
@@ -133,7 +133,7 @@ def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
 
 
 def test_a_fused_layer_that_is_wrong_is_not_used(monkeypatch):
-    monkeypatch.setattr(cpu_rows, "rotate", lambda *args: None)
+    monkeypatch.setattr(cpu_layer, "_addresses", lambda angles: (0, 0, 0))  # so it rotates nothing
     monkeypatch.setattr(optimizing, "cpu_obstacle", lambda: None)
     model, _, stock = pair("llama")
     assert not blocks(model)

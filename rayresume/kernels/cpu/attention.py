@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba.core import types
+from numba.core.types.containers import Tuple, UniTuple
 
 from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.kernels.cpu.native import inner, kernel
+from rayresume.kernels.cpu.native import entry_of, inner, kernel
 from rayresume.kernels.cpu.product import FLOAT32, float_product
 from rayresume.kernels.cpu.simd import (
     LANES,
@@ -57,6 +59,10 @@ class _Arguments(NamedTuple):
     softcap: float
     sinks: int
     out: int
+
+
+_FIELDS = [types.float64 if kind is float else types.int64 for kind in _Arguments.__annotations__.values()]
+SIGNATURE = Tuple(_FIELDS), *[UniTuple(types.int64, 3)] * 2, types.int64  # of `_attend`
 
 
 @inner
@@ -217,6 +223,10 @@ def _attend(fields, k, v, threads):
     args = _Arguments(*fields)
     _store(args, k, v)
     parallel(bind(_attend_tile, args), args.tile_count * args.kv_heads, threads)
+
+
+def entry() -> int:
+    return entry_of(_attend, SIGNATURE)
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:

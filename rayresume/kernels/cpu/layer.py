@@ -1,26 +1,53 @@
-"""A pre-norm transformer layer as a dozen kernel calls, with no torch operation between them.
+# mypy: allow-untyped-defs
+"""Pre-norm transformer layers in one kernel call.
 
 Between two linear layers the caches hold little but weights, so Python runs several times slower than usual. Hence a
-layer's calls are laid out once for each number of rows, and only repeated after that.
+layer is described once, as a record of addresses and sizes, and compiled code walks a table of such records.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from rayresume.kernels.cpu import rows as cpu_rows
-from rayresume.kernels.cpu.linear import Panels
+from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.kernels.cpu import attention
+from rayresume.kernels.cpu.linear import SIGNATURE, Panels
+from rayresume.kernels.cpu.native import caller, inner, kernel
+from rayresume.kernels.cpu.rows import activate, add, normalize, rotate
 
-NormArguments = tuple[int, int, int, float, bool]  # of `cpu_rows.normalize`: width, weight, bias, eps, centered
-Operand = tuple[int, int]  # address, bytes a row
+BEFORE, ATTEND, AFTER = 1, 2, 4  # the parts of a layer
+
+
+def _record(**fields):
+    return np.dtype(list(fields.items()), align=True)
+
+
+NORM = _record(width="i8", weight="i8", bias="i8", eps="f8", centered="?")  # a width of 0 is no norm
+LINEAR = _record(entry="i8", matrix="i8", bias="i8", depth="i8", padded="i8")
+HEADS = _record(number="i8", length="i8", column="i8", norm=NORM)
+CACHE = _record(entry="i8", keys="i8", values="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8")
+LAYER = _record(
+    **{"first_norm": NORM, "qkv": LINEAR, "q": HEADS, "k": HEADS, "v": HEADS, "output": LINEAR, "attention_norm": NORM},
+    **{"second_norm": NORM, "up": LINEAR, "gate": "i8", "times": "i8", "activation": "i8", "down": LINEAR},
+    **{"mlp_norm": NORM, "cache": CACHE, "is_windowed": "i8"},
+)
+NO_NORM = (0, 0, 0, 0.0, False)
+NO_BATCHES = ((0, 0, 0, 0),) * 2
+_call_linear, _call_attention = caller(SIGNATURE), caller(attention.SIGNATURE)
+
+NormArguments = tuple[int, int, int, float, bool]  # of `rows.normalize`: width, weight, bias, eps, centered
+Angles = tuple[torch.Tensor, torch.Tensor] | None
 
 
 class Linear(NamedTuple):
     panels: Panels
     bias: torch.Tensor  # padded
+
+    @property
+    def record(self) -> tuple[int, ...]:
+        return self.panels.entry, self.panels.matrix, self.bias.data_ptr(), self.panels.depth, self.panels.padded
 
 
 class Heads(NamedTuple):
@@ -29,7 +56,7 @@ class Heads(NamedTuple):
     number: int
     size: int
     column: int
-    norm: NormArguments | None
+    norm: NormArguments = NO_NORM
 
 
 class Scratch:
@@ -44,89 +71,130 @@ class Scratch:
         return self._floats
 
 
-class _Plan(NamedTuple):
-    key: tuple[int, int]  # rows, threads
-    views: list[torch.Tensor]  # q, k and v; these also keep the scratch alive
-    read: Operand  # by the linear layers that widen
-    written: Operand  # by those that narrow
-    hidden: Operand  # the residual stream after attention
-    project: list[Callable[[], None]]
-    rotations: list[Callable[..., None]]
-    mlp: list[Callable[[], None]]
+@inner
+def _linear(linear, x, rows, y, threads):
+    _call_linear(linear.entry, (linear.matrix, x, rows, linear.bias, y, threads))
 
 
-@dataclass(slots=True)
+@inner
+def _norm(norm, x, y, rows, width, threads):
+    if norm.width:
+        normalize(x, y, rows, width // norm.width, norm.width, norm.weight, norm.bias, norm.eps, norm.centered, threads)
+
+
+@inner
+def _attend(layer, projected, rows, batch, out, threads):
+    q, k, v, cache, stride = layer.q, layer.k, layer.v, layer.cache, layer.qkv.padded
+    pool = cache.keys, cache.values, k.number, k.length, v.length
+    queries = projected + 4 * q.column, stride, q.length, q.number // k.number
+    rule = cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, out
+    keys, values = (projected + 4 * k.column, stride, k.length), (projected + 4 * v.column, stride, v.length)
+    is_small = rows * batch[3] * BLOCK_SIZE * q.number * q.length < attention.SMALL
+    _call_attention(cache.entry, (pool + batch + queries + rule, keys, values, 1 if is_small else threads))
+
+
+@kernel
+def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
+    """Some `parts` of each layer, from `x` to `y`. `mixed` is what attention gave, or 0 if it runs here."""
+    for index in range(len(layers)):
+        layer = layers[index]
+        width, wide, inner_width = layer.qkv.depth, max(layer.qkv.padded, layer.up.padded), layer.down.depth
+        written = scratch + 4 * rows * wide, 4 * layer.down.padded
+        hidden = written[0] + rows * written[1], 4 * width
+        read, source = (hidden[0] + rows * hidden[1], 4 * width), (y if index else x, 4 * width)
+        if parts & BEFORE:
+            _norm(layer.first_norm, source, read, rows, width, threads)
+            _linear(layer.qkv, read[0], rows, scratch, threads)
+            for heads in (layer.q, layer.k):
+                part, (cos, sin, turned) = (scratch + 4 * heads.column, 4 * layer.qkv.padded), angles[index]
+                _norm(heads.norm, part, part, rows, heads.number * heads.length, threads)
+                rotate(part, rows, heads.number, heads.length, cos, sin, turned)
+        if parts & ATTEND:
+            _attend(layer, scratch, rows, batches[layer.is_windowed], read[0], threads)
+        if parts & AFTER:
+            _linear(layer.output, mixed or read[0], rows, written[0], threads)
+            _norm(layer.attention_norm, written, written, rows, width, threads)
+            add(source, written, hidden, rows, width)
+            _norm(layer.second_norm, hidden, read, rows, width, threads)
+            _linear(layer.up, read[0], rows, scratch, threads)
+            gate = scratch + 4 * layer.gate, 4 * layer.up.padded
+            times = scratch + 4 * layer.times if layer.times >= 0 else 0, gate[1]
+            activate(layer.activation, gate, times, (read[0], 4 * inner_width), rows, inner_width, threads)
+            _linear(layer.down, read[0], rows, written[0], threads)
+            _norm(layer.mlp_norm, written, written, rows, width, threads)
+            add(hidden, written, (y, 4 * width), rows, width)
+
+
+def _addresses(angles: Angles) -> tuple[int, int, int]:
+    return (angles[0].data_ptr(), angles[1].data_ptr(), angles[0].shape[-1]) if angles else (0, 0, 0)
+
+
 class CpuLayer:
-    first_norm: NormArguments
-    qkv: Linear
-    heads: list[Heads]
-    output: Linear
-    attention_norm: NormArguments | None  # of what attention adds
-    second_norm: NormArguments
-    up: Linear
-    halves: list[int]  # the columns of `up` at which the gate, and what it multiplies if anything, begin
-    activation: int
-    down: Linear
-    mlp_norm: NormArguments | None  # of what the MLP adds
-    scratch: Scratch
-    plan: _Plan | None = None
+    """One layer, around an attention function that is called from Python."""
 
-    def before_attention(self, x: torch.Tensor, angles: tuple[torch.Tensor, torch.Tensor] | None) -> list[torch.Tensor]:
+    def __init__(
+        self,
+        norms: Sequence[NormArguments],
+        linears: Sequence[Linear],
+        heads: Sequence[Heads],
+        halves: Sequence[int],
+        activation: int,
+        scratch: Scratch,
+    ) -> None:
+        """`norms` and `linears` come in the order that they run in, with `NO_NORM` after attention or the MLP.
+
+        `halves` are the columns of the third linear layer at which the gate, and what it multiplies if anything, begin.
+        """
+        self.linears, self.heads, self.scratch = linears, heads, scratch
+        qkv, output, up, down = (linear.panels for linear in linears)
+        self.floats = max(qkv.padded, up.padded) + down.padded + qkv.depth + max(qkv.depth, output.depth, down.depth)
+        attending = norms[0], linears[0].record, *heads, linears[1].record, norms[1]
+        mlp = norms[2], linears[2].record, *[*halves, -1][:2], activation, linears[3].record, norms[3]
+        self.table = np.array([(*attending, *mlp, (0,) * len(CACHE), 0)], LAYER)
+        self._angles = np.zeros((1, 3), np.int64)
+
+    def before_attention(self, x: torch.Tensor, angles: Angles) -> list[torch.Tensor]:
         """From contiguous `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`."""
-        plan, rows, threads = self.plan, x.shape[1], torch.get_num_threads()
-        if plan is None or plan.key != (rows, threads):
-            plan = self.plan = self._lay_out(rows, threads)
-        cpu_rows.normalize((x.data_ptr(), plan.read[1]), plan.read, rows, 1, *self.first_norm, threads)
-        for call in plan.project:
-            call()
-        if angles:
-            arguments = angles[0].data_ptr(), angles[1].data_ptr(), angles[0].shape[-1]
-            for rotate in plan.rotations:
-                rotate(*arguments)
-        return plan.views
+        rows, stride = x.shape[1], self.linears[0].panels.padded
+        self._angles[0], scratch = _addresses(angles), self.scratch.take(rows * self.floats)
+        self._call(BEFORE, x, x, 0)
+        return [
+            scratch.as_strided((1, count, rows, size), (0, size, stride, 1), at) for count, size, at, _ in self.heads
+        ]
 
     def after_attention(self, x: torch.Tensor, mixed: torch.Tensor) -> torch.Tensor:
         """The layer's output, from the same `x` and what attention made of it."""
-        assert self.plan
-        (rows, threads), _, (_, stride), written, hidden, _, _, mlp = self.plan
-        y, width, depth = torch.empty_like(x), stride // 4, self.output.panels.depth
+        y, rows, depth = torch.empty_like(x), x.shape[1], self.linears[1].panels.depth
         if mixed.dtype is not torch.float32 or not mixed.is_contiguous() or mixed.numel() != rows * depth:
             mixed = mixed.reshape(rows, depth).float().contiguous()
-        self.output.panels.bind(mixed.data_ptr(), rows, self.output.bias.data_ptr(), written[0], threads)()
-        if self.attention_norm:
-            cpu_rows.normalize(written, written, rows, 1, *self.attention_norm, threads)
-        cpu_rows.add((x.data_ptr(), stride), written, hidden, rows, width)
-        for call in mlp:
-            call()
-        cpu_rows.add(hidden, written, (y.data_ptr(), stride), rows, width)
+        self._call(AFTER, x, y, mixed.data_ptr())
         return y
 
-    def _lay_out(self, rows: int, threads: int) -> _Plan:
-        width, inner = self.qkv.panels.depth, self.down.panels.depth
-        qkv, up, narrow = self.qkv.panels.padded, self.up.panels.padded, self.down.panels.padded
-        sizes = [max(qkv, up), narrow, width, max(width, inner)]
-        scratch = self.scratch.take(rows * sum(sizes))
-        wide, written_at, hidden_at, read_at = (scratch.data_ptr() + 4 * rows * sum(sizes[:i]) for i in range(4))
-        written, hidden, read = (written_at, 4 * narrow), (hidden_at, 4 * width), (read_at, 4 * width)
+    def _call(self, part: int, x: torch.Tensor, y: torch.Tensor, mixed: int) -> None:
+        rows, threads = x.shape[1], torch.get_num_threads()
+        scratch = self.scratch.take(rows * self.floats).data_ptr()
+        _run(self.table, part, x.data_ptr(), y.data_ptr(), rows, scratch, mixed, self._angles, NO_BATCHES, threads)
 
-        def linear(layer: Linear, target: int) -> Callable[[], None]:
-            return layer.panels.bind(read_at, rows, layer.bias.data_ptr(), target, threads)
 
-        def norm(rule: NormArguments, source: Operand, target: Operand, runs: int = 1) -> Callable[[], None]:
-            return partial(cpu_rows.normalize, source, target, rows, runs, *rule, threads)
+class CpuLayers:
+    """Consecutive layers, with their paged attention. `caches` has the `CACHE` of each, but for its entry."""
 
-        project, rotations, views = [linear(self.qkv, wide)], [], []
-        for number, size, column, rule in self.heads:
-            part = (wide + 4 * column, 4 * qkv)
-            project += [norm(rule, part, part, number * size // rule[0])] if rule else []
-            rotations.append(partial(cpu_rows.rotate, part, rows, number, size))
-            views.append(scratch.as_strided((1, number, rows, size), (0, size, qkv, 1), column))
-        gate, times, *_ = [*((wide + 4 * column, 4 * up) for column in self.halves), (0, 0)]
-        mlp: list[Callable[[], None]] = [
-            norm(self.second_norm, hidden, read),
-            linear(self.up, wide),
-            partial(cpu_rows.activate, self.activation, gate, times, (read_at, 4 * inner), rows, inner, threads),
-            linear(self.down, written_at),
-            *([norm(self.mlp_norm, written, written)] if self.mlp_norm else []),
-        ]
-        return _Plan((rows, threads), views, read, written, hidden, project, [*rotations[:2]], mlp)
+    def __init__(
+        self, layers: Sequence[CpuLayer], caches: Sequence[tuple[float, ...]], windowed: Sequence[bool]
+    ) -> None:
+        self._table = np.concatenate([layer.table for layer in layers], dtype=LAYER)
+        self._table["cache"] = [(attention.entry(), *cache) for cache in caches]
+        self._table["is_windowed"] = windowed
+        self._floats, self._scratch = max(layer.floats for layer in layers), layers[0].scratch
+
+    def __call__(self, x: torch.Tensor, angles: Sequence[Angles], batches: tuple[tuple[int, ...], ...]) -> torch.Tensor:
+        """`batches` are the `addresses` of the metadata for full layers and for windowed ones."""
+        y, rows, threads = torch.empty_like(x), x.shape[1], torch.get_num_threads()
+        table, scratch = (
+            np.array([*map(_addresses, angles)], np.int64),
+            self._scratch.take(rows * self._floats).data_ptr(),
+        )
+        _run(
+            self._table, BEFORE | ATTEND | AFTER, x.data_ptr(), y.data_ptr(), rows, scratch, 0, table, batches, threads
+        )
+        return y

@@ -4,15 +4,17 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
+from numba.core import types
 
 from rayresume.kernels.cpu import packing as cpu_packing
-from rayresume.kernels.cpu.native import inner, kernel
+from rayresume.kernels.cpu.native import entry_of, inner, kernel
 from rayresume.kernels.cpu.product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
-from rayresume.kernels.cpu.simd import LANES
+from rayresume.kernels.cpu.simd import LANES, int64s
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -21,6 +23,7 @@ X_BLOCK = 48 * 1024  # floats of input that stay in the L2 cache while the panel
 SMALL = 1 << 15  # multiply-adds that are not worth a second thread
 HUGE_PAGE = 2 << 20
 SLAB = 8 << 20  # bytes of a weight that are held twice while it is packed
+SIGNATURE = (types.int64,) * 6  # of every linear kernel: its `matrix`, x, rows, bias, y, threads
 
 
 def padded(width: int) -> int:
@@ -57,7 +60,8 @@ def _multiply(part, parts, job):
 
 
 @kernel
-def _linear(x, rows, depth, w, form, panels, bias, y, threads):
+def _linear(matrix, x, rows, bias, y, threads):
+    depth, w, form, panels = int64s(matrix)[0], int64s(matrix)[1], int64s(matrix)[2], int64s(matrix)[3]
     if rows:
         threads = 1 if rows * depth * panels * LANES < SMALL else threads
         # Few rows wait on memory, which long runs of it suit. For many, more parts even out the threads.
@@ -99,7 +103,16 @@ class Panels:
         self.padded = padded(width)
         self._zeros = torch.zeros(self.padded, dtype=torch.float32)
         self._form = FORMS[dtype]
-        self._matrix = depth, data.data_ptr(), self._form, self.padded // LANES
+        self._kernel, self._fields = _linear, np.array([depth, data.data_ptr(), self._form, self.padded // LANES])
+
+    @property
+    def entry(self) -> int:
+        return entry_of(self._kernel, SIGNATURE)
+
+    @cached_property
+    def matrix(self) -> int:
+        """The address of what its kernel needs to know."""
+        return self._fields.ctypes.data
 
     @staticmethod
     def size_of(weight: torch.Tensor) -> int:
@@ -131,19 +144,13 @@ class Panels:
         data = self.data.as_strided((end - self.data.data_ptr(),), (1,))
         return Panels(data, self.dtype, sum(part.padded for part in (self, *others)), self.depth)
 
-    def bind(self, x: int, rows: int, bias: int, y: int, threads: int) -> Callable[[], None]:
-        """The call, by address: `x` is `[rows, depth]`, `y` is `[rows, padded]`, and `bias` is `[padded]` or 0."""
-        bias = bias or self._zeros.data_ptr()
-        return partial(_linear, x, rows, *self._matrix, bias, y, threads)
-
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         *lead, depth = x.shape
         if depth != self.depth or not x.is_cpu or (bias is not None and bias.shape != (self.width,)):
             raise ValueError(f"{tuple(x.shape)} on {x.device} does not fit a [{self.width}, {self.depth}] weight")
         x, y = x.float().contiguous(), torch.empty(*lead, self.padded, dtype=torch.float32)
-        bias = bias if bias is None else self.pad(bias)
-        address = 0 if bias is None else bias.data_ptr()
-        self.bind(x.data_ptr(), x.numel() // depth, address, y.data_ptr(), torch.get_num_threads())()
+        bias, rows = self._zeros if bias is None else self.pad(bias), x.numel() // depth
+        self._kernel(self.matrix, x.data_ptr(), rows, bias.data_ptr(), y.data_ptr(), torch.get_num_threads())
         return y if self.padded == self.width else y[..., : self.width].contiguous()
 
     def pad(self, bias: torch.Tensor) -> torch.Tensor:

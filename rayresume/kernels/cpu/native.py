@@ -11,11 +11,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
+from numba.core.types.containers import Tuple
+from numba.extending import intrinsic
 
 I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-# Numba's cache watches only the file that defines a function, and these files' code is compiled into every kernel.
-_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py")
+# Numba's cache watches only the file that defines a function, and these files' code is compiled into other kernels.
+_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py", "rows.py", "attention.py")
 _SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
 
 
@@ -48,6 +50,24 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no writable folder
         return numba.njit(**options)(function)
+
+
+def entry_of(compiled: Any, signature: tuple[Any, ...]) -> int:
+    """The address of a kernel that returns nothing, for `caller`."""
+    compiled.compile(signature)
+    result = compiled.overloads[signature]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+
+
+def caller(signature: tuple[Any, ...]) -> Any:
+    """`call(entry, arguments)`, by which one kernel runs another without having it compiled into itself."""
+
+    def emit(context: Any, b: Any, _: Any, args: Any) -> Any:
+        function = b.inttoptr(args[0], context.call_conv.get_function_type(types.none, signature).as_pointer())
+        context.call_conv.call_function(b, function, types.none, signature, cgutils.unpack_tuple(b, args[1]))
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing, entry, arguments: (types.none(types.int64, Tuple(signature)), emit))
 
 
 def call_named(builder: Any, name: str, returns: Any, *args: Any) -> Any:

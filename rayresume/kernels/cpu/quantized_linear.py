@@ -1,8 +1,7 @@
 # mypy: allow-untyped-defs
 """Linear layers over weights that stay quantized."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -114,7 +113,10 @@ def _linear_for(encoding):
     """A kernel for each encoding, so that only those which a model has are compiled."""
     middle, factor = MIDDLE.get(encoding, 0), 0.5 if encoding == FP4 else 1.0
 
-    def linear(x, rows, depth, order, layout, w, size, panels, bias, y, threads):
+    def linear(matrix, x, rows, bias, y, threads):
+        field = int64s(matrix)
+        depth, order, w, size, panels = field[0], field[1], field[2], field[3], field[4]
+        layout = field[5], field[6], field[7], field[8], field[9]
         stride = layout[0] * (ROUNDED if middle else 4 * BLOCK) + 4 * BLOCK
         scratch = np.empty(rows * stride + 1, np.uint8)
         inputs = np.int64(scratch.ctypes.data), stride
@@ -131,7 +133,7 @@ def _linear_for(encoding):
             parallel(bind(_fp8, product), parts, threads)
         else:
             parallel(bind(_fp4, product), parts, threads)
-        return scratch[-1]  # keeps it alive until here
+        scratch[0] = 0  # keeps it alive until here
 
     linear.__qualname__ += str(encoding)
     return kernel(linear)
@@ -149,7 +151,8 @@ class QuantizedPanels(Panels):
         at = scheme.sections(depth)
         layout = -(-depth // BLOCK), scheme.group_shift, int(scheme.half_scales), at.scales, at.zeros * scheme.has_zeros
         address = 0 if order is None else order.data_ptr()
-        self._arguments = depth, address, layout, words.data.data_ptr(), LINE * at.end, self.padded // LANES
+        self._fields = np.array([depth, address, words.data.data_ptr(), LINE * at.end, self.padded // LANES, *layout])
+        self._kernel = _LINEAR[scheme.encoding]
 
     @staticmethod
     def size_of(weight: torch.Tensor) -> int:
@@ -165,10 +168,6 @@ class QuantizedPanels(Panels):
         words = [other.words for other in others if isinstance(other, QuantizedPanels) and self._is_like(other)]
         joined = self.words.followed_by(words) if len(words) == len(others) else None
         return QuantizedPanels(joined, self.scheme, self.depth, self.order) if joined else None
-
-    def bind(self, x: int, rows: int, bias: int, y: int, threads: int) -> Callable[[], None]:
-        bias = bias or self._zeros.data_ptr()
-        return partial(_LINEAR[self.scheme.encoding], x, rows, *self._arguments, bias, y, threads)
 
     def rows(self, index: torch.Tensor) -> torch.Tensor:
         return in_order(dequantize(self.scheme, self.words.rows(index).view(torch.int32), self.depth), self.order)

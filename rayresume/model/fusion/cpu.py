@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from rayresume.kernels import rows
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rows as cpu_rows
-from rayresume.kernels.cpu.layer import CpuLayer, Heads, Linear, NormArguments, Scratch
+from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
 from rayresume.kernels.rows import NormWeights
 from rayresume.model.fusion.backend import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
@@ -61,19 +61,14 @@ class CpuBackend:
         up, halves = _joined(parts.up, [inner] * (1 + gated))
         if {qkv.panels.depth, up.panels.depth} != {width}:
             raise UnfitError
-        head_norms = [*map(_arguments, parts.head_norms), None, None, None]
+        head_norms = [*map(_arguments, parts.head_norms), NO_NORM, NO_NORM, NO_NORM]
+        norms = parts.first_norm, parts.attention_norm, parts.second_norm, parts.mlp_norm
         return CpuLayer(
-            first_norm=_arguments(parts.first_norm),
-            qkv=qkv,
+            norms=[_arguments(norm) if norm else NO_NORM for norm in norms],
+            linears=[qkv, _joined([parts.output], [width])[0], up, _joined([parts.down], [width])[0]],
             heads=[Heads(*parts.heads[i], columns[i], head_norms[i]) for i in range(3)],
-            output=_joined([parts.output], [width])[0],
-            attention_norm=_arguments(parts.attention_norm) if parts.attention_norm else None,
-            second_norm=_arguments(parts.second_norm),
-            up=up,
             halves=halves,
             activation=parts.activation,
-            down=_joined([parts.down], [width])[0],
-            mlp_norm=_arguments(parts.mlp_norm) if parts.mlp_norm else None,
             scratch=self._scratch,
         )
 

@@ -25,6 +25,8 @@ _PLAIN = MOVES | {"add", "mul", "neg"}
 class FusedForward:
     """The `forward` of a fused layer. Called in any other way than in the trace, it runs the layer's own."""
 
+    defer: Callable[[tuple[Any, ...], dict[str, Any]], Tensor | None] | None = None  # may take a call over
+
     def __init__(
         self,
         call: ModuleCall,
@@ -51,6 +53,10 @@ class FusedForward:
         self.traced_config = dict(self.config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        y = self.defer(args, kwargs) if self.defer else None
+        return self.now(args, kwargs) if y is None else y
+
+    def now(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = _arguments(args, kwargs)
         usual = self.types_of(given) == self.types and self.config == self.traced_config
         y = self.run(given, self.attend) if usual else None
@@ -60,20 +66,24 @@ class FusedForward:
         """But for the mask's, which is only handed on."""
         return {key: type(value) for key, value in given.items() if key != self.mask}
 
-    def run(self, given: dict[Any, Any], attend: Callable[..., Any]) -> Tensor | None:
-        """None for tensors that don't fit: the kernels go by address and check nothing."""
-        x, angles = given[0], None
+    def checked_angles(self, x: Tensor, angles: Any) -> Any:
+        """Contiguous, or empty if it has none. None for tensors that don't fit: the kernels check nothing."""
         if len(shape := x.shape) != 3 or shape != (1, rows := shape[1], self.width) or x.dtype is not self.dtype:
             return None
-        if self.rotary:
-            cos, sin = given["position_embeddings"]
-            width = (shape := cos.shape)[-1]
-            if not (shape == sin.shape == (1, rows, width) and width <= self.rotary):
-                return None
-            if cos.dtype is not sin.dtype or cos.dtype not in self.angle_dtypes:
-                return None
-            angles = cos.contiguous(), sin.contiguous()
-        q, k, v = self.layer.before_attention(x := x.contiguous(), angles)
+        if not self.rotary:
+            return ()
+        cos, sin = angles
+        width = (shape := cos.shape)[-1]
+        if not (shape == sin.shape == (1, rows, width) and width <= self.rotary):
+            return None
+        if cos.dtype is not sin.dtype or cos.dtype not in self.angle_dtypes:
+            return None
+        return cos.contiguous(), sin.contiguous()
+
+    def run(self, given: dict[Any, Any], attend: Callable[..., Any]) -> Tensor | None:
+        if (angles := self.checked_angles(x := given[0], given.get("position_embeddings"))) is None:
+            return None
+        q, k, v = self.layer.before_attention(x := x.contiguous(), angles or None)
         passed = {name: given[name] for name in self.passed}
         mixed = attend(self.attention, q, k, v, given.get(self.mask), **self.fixed, **passed)[0]
         return self.layer.after_attention(x, mixed)

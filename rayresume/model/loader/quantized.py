@@ -18,7 +18,7 @@ from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.loader import quantized_layouts as layouts
 from rayresume.model.loader.quantized_layouts import INTEGERS, Layout, Parts, UnreadableError, stated_sizes
 from rayresume.model.split.architecture import Architecture, quiet
-from rayresume.model.split.matrices import Matrix, matrices
+from rayresume.model.split.matrices import MatrixShape, matrices
 
 SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore")
 DENSE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
@@ -89,7 +89,7 @@ def planned_schemes(architecture: Architecture) -> dict[str, Scheme]:
     skipped = [pattern for name in SKIP_LISTS for pattern in config.get(name) or ()]
     patterns = [each[3:] if each.startswith("re:") else rf"(.*\.)?{_wildcards(each)}(\.|$)" for each in skipped]
 
-    def is_quantized(name: str, matrix: Matrix) -> bool:
+    def is_quantized(name: str, matrix: MatrixShape) -> bool:
         if (matrix.is_outer and not config.get("lm_head")) or (found.scheme.encoding == FP4 and len(matrix.shape) < 3):
             return False
         return not any(re.match(pattern, name.removesuffix(".weight")) for pattern in patterns)
