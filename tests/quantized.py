@@ -50,7 +50,13 @@ def rounded_copy(folder, quantization, target, dtype=torch.float32):
     }
     for weight, matrix in weights.values():
         weight.data = (
-            QuantizedTensor.of(weight.to(dtype), ON_LOAD[quantization], matrix.transposed).dequantized().float()
+            QuantizedTensor.of(
+                weight.to(dtype),
+                ON_LOAD["int8" if matrix.is_outer and quantization == "int4" else quantization],
+                matrix.transposed,
+            )
+            .dequantized()
+            .float()
         )
     model.save_pretrained(target)
     return target

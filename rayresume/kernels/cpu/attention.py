@@ -29,7 +29,7 @@ from rayresume.kernels.cpu.simd import (
     tanh,
     total,
 )
-from rayresume.kernels.cpu.thread_pool import bind, parallel
+from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
@@ -113,8 +113,21 @@ def _gather(args, pool, block_bytes, table, start, blocks, head, target):
 
 
 @inner
-def _attend_tile(part, parts, args):
-    tile, head = divmod(parts - 1 - part, args.kv_heads)  # a span's longest tiles first
+def _keys_after(args, item, key):
+    """The address of the keys that are read a partition after `key`: in this tile, or else in the one after it."""
+    tiles, n = int64s(args.tiles), args.tile_count
+    tile, head = divmod(item, args.kv_heads)
+    key += PARTITION
+    if key >= tiles[2 * n + tile] + tiles[3 * n + tile]:
+        tile, head = divmod(max(item - 1, 0), args.kv_heads)
+        key = min(_earliest(args, tiles[2 * n + tile]) + key % PARTITION, tiles[2 * n + tile])
+    block = int64s(args.tables)[args.table_width * tiles[tile] + key // BLOCK_SIZE]
+    return args.keys + (block * args.kv_heads + head) * 4 * BLOCK_SIZE * args.key_size
+
+
+@inner
+def _attend_tile(item, args):
+    tile, head = divmod(item, args.kv_heads)
     tiles, n = int64s(args.tiles), args.tile_count
     table = int64s(args.tables + 8 * args.table_width * tiles[tile])
     row, position, count = tiles[n + tile], tiles[2 * n + tile], tiles[3 * n + tile]
@@ -169,11 +182,7 @@ def _attend_tile(part, parts, args):
                 (min(run, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE,
             )
             at = args.values + block * value_block
-            ahead = (
-                args.keys
-                + (table[min(key + PARTITION, stop - 1) // BLOCK_SIZE] * args.kv_heads + head) * key_block
-                - at
-            )
+            ahead = _keys_after(args, item, key) - at
             if blocks > 1:
                 at, ahead = (
                     _gather(args, args.values, value_block, table, key // BLOCK_SIZE, blocks, head, gathered),
@@ -196,9 +205,18 @@ def _attend_tile(part, parts, args):
 
 
 @inner
-def _store(args, k, v):
+def _attend_tiles(part, parts, args):
+    low, high = share(args.tile_count * args.kv_heads, parts - 1 - part, parts)
+    for item in range(high - 1, low - 1, -1):  # a span's longest tiles first
+        _attend_tile(item, args)
+
+
+@inner
+def _store(part, parts, job):
+    args, k, v = job
     tiles, n = int64s(args.tiles), args.tile_count
-    for tile in range(n):
+    low, high = share(n, part, parts)
+    for tile in range(low, high):
         for i in range(tiles[3 * n + tile]):
             row, position = tiles[n + tile] + i, tiles[2 * n + tile] + i
             block, place = (
@@ -221,8 +239,8 @@ def _store(args, k, v):
 @kernel
 def _attend(fields, k, v, threads):
     args = _Arguments(*fields)
-    _store(args, k, v)
-    parallel(bind(_attend_tile, args), args.tile_count * args.kv_heads, threads)
+    parallel(bind(_store, (args, k, v)), min(args.tile_count, threads), threads)
+    parallel(bind(_attend_tiles, args), min(args.tile_count * args.kv_heads, 8 * threads), threads)
 
 
 def entry() -> int:

@@ -21,6 +21,7 @@ FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT1
 DEPTH_BLOCK = 2048
 X_BLOCK = 48 * 1024  # floats of input that stay in the L2 cache while the panels go by
 SMALL = 1 << 15  # multiply-adds that are not worth a second thread
+AHEAD = 4096  # bytes to prefetch ahead by, to hide the wait for memory
 HUGE_PAGE = 2 << 20
 SLAB = 8 << 20  # bytes of a weight that are held twice while it is packed
 SIGNATURE = (types.int64,) * 6  # of every linear kernel: its `matrix`, x, rows, bias, y, threads
@@ -55,7 +56,7 @@ def _multiply(part, parts, job):
                 (weights, step, depth * step),
                 (out, stride) if block else (bias + 4 * LANES * low, 0),
                 (out, stride),
-                depth * step if count > ROWS else 24 * step,  # the next panel, or just far enough to hide the wait
+                depth * step if count > ROWS else AHEAD,  # for many rows, the next panel
             )
 
 

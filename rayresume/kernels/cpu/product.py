@@ -15,7 +15,8 @@ from rayresume.kernels.cpu.simd import F32, FLOATS, INTS, LANES, broadcast
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 ROWS = 5 if WIDE else 6
 # How many panels a tile of 0, 1, .. ROWS rows takes: as many as leave a few registers free of sums.
-PANELS = (0, 8, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
+PANELS = (0, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
+STREAMS = 2  # panels for a lone row whose weights come from memory, which delivers two streams faster than one or four
 
 
 def _widen(b, address, form):
@@ -72,7 +73,7 @@ def _tile(typing, forms, form, rows, panels, depth, apart, x, w, start, y, fetch
         switch = b.switch(key, done)
         for form in range(forms.literal_value):
             for rows in range(1, ROWS + 1):
-                for panels in {1, min(4, PANELS[rows]), PANELS[rows]}:
+                for panels in {1, STREAMS if rows == 1 else 1, PANELS[rows]}:
                     block = b.append_basic_block()
                     switch.add_case(I64((form * 8 + rows) * 16 + panels), block)
                     b.position_at_end(block)
@@ -85,7 +86,7 @@ def _tile(typing, forms, form, rows, panels, depth, apart, x, w, start, y, fetch
     return types.void(forms, *[types.int64] * 5, pair, triple, pair, pair, pair), emit
 
 
-def _product_for(forms):
+def _product_for(forms, lone):
     def product(form, rows, panels, depth, x, w, start, y, ahead):
         """`y = start + x @ w`, while prefetching what lies `ahead` bytes past each part of `w` that is read.
 
@@ -94,8 +95,8 @@ def _product_for(forms):
         tiles = (rows + ROWS - 1) // ROWS
         least, extra = divmod(rows, tiles)  # 7 rows go as 4 and 3: a tile of 1 would wait on its own sums
         pace = (w[1] + tiles - 1) // tiles  # each tile prefetches its share
-        # A tile's panels lie far apart, since memory delivers several long streams faster than one.
-        first, wide = 0, PANELS[min(rows, ROWS)]
+        # A tile's panels lie far apart, so that each is part of a long stream.
+        first, wide = 0, PANELS[min(rows, ROWS)] if rows > 1 else lone
         while first < panels:
             run = (panels - first) // wide
             for panel in range(first, first + run):
@@ -116,10 +117,10 @@ def _product_for(forms):
                         (weights + ahead + tile * pace * depth, pace),
                     )
                     row += count
-            first, wide = first + run * wide, 4 if wide > 4 else 1  # narrower tiles take what is left
+            first, wide = first + run * wide, 1  # narrow tiles take what is left
 
     product.__qualname__ += str(forms)  # the symbols of cached kernels must differ
     return inner(product)
 
 
-product, float_product = _product_for(3), _product_for(1)
+product, float_product = _product_for(3, STREAMS), _product_for(1, PANELS[1])

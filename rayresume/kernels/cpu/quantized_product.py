@@ -16,7 +16,7 @@ from rayresume.kernels.quantized import BLOCK, FP4, FP8, INT4, INT8
 
 LINE = 4 * LANES  # bytes of one step of a panel
 ROWS = 4
-PANELS = (0, 4, 4, 3, 3) if WIDE else (0, 2, 1, 1, 1)  # in a tile of that many rows, which has two sums for each cell
+PANELS = (0, 2, 3, 3, 3) if WIDE else (0, 2, 1, 1, 1)  # in a tile of that many rows, which has two sums for each cell
 # A rounded block of inputs is 32 bytes and three words: the scale, the integer that a sum starts at, and the sum.
 SCALE, START, SUM, ROUNDED = 32, 36, 40, 44
 MIDDLE = {INT8: 128, INT4: 8, FP4: 12}  # the unsigned byte that stands for zero
