@@ -16,7 +16,7 @@ class LocalDriver(InstantDriver):
 
 def pipeline(model, **settings):
     with mock.patch("rayresume.entrypoints.pipeline.Driver", LocalDriver):
-        return rayresume.Pipeline(model, stages=2, progress=False, **{"max_batch_tokens": 48} | settings)
+        return rayresume.Pipeline(model, progress=False, **{"stages": 2, "max_batch_tokens": 48} | settings)
 
 
 def losing(pipe, stage, at):

@@ -58,6 +58,8 @@ class InputProcessor:
             raise UsageError(f"{options.constraint} needs a tokenizer, and this model has none.")
         if options.adapter is not None and options.adapter not in self.adapters:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
+        if options.token_type_ids is not None and self.shape.prefix_type is None:
+            raise UsageError("token_type_ids mark the prefix of a prefix-LM, and this model is not one.")
         if self.shape.encoder_layers and options.prompt_logprobs is not None:
             raise UsageError("prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.")
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
@@ -88,6 +90,7 @@ class InputProcessor:
                 settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
             options = options.model_copy(update=settled)
             self.check_grammar(options, prompt)
+            self._bidirectional(prompt, options)
             return Admission(number, id, prompt, options)
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
@@ -142,12 +145,23 @@ class InputProcessor:
             raise UsageError(f"{TOO_LONG}: {text} tokens, with max_length={options.max_length}.")
         return room if options.max_length is None else min(room, options.max_length - text)
 
+    def _bidirectional(self, prompt: Sequence[int], options: Options) -> int:
+        """How much of a prompt attends to itself both ways: for a prefix-LM all of it, unless the types say less."""
+        marked, types = self.shape.prefix_type, options.token_type_ids
+        if marked is None or types is None:
+            return 0 if marked is None else len(prompt)
+        if len(types) != len(prompt):
+            raise UsageError(f"There are {len(types)} token_type_ids for a prompt of {len(prompt)} tokens.")
+        if marked in types[(count := types.count(marked)) :]:
+            raise UsageError(f"In token_type_ids, every {marked} must come first, as they mark the prefix.")
+        return count
+
     def prompt_length(self, prompt: list[int], options: Options) -> int:
         """Its positions in the engine: with a decoder's start token, or an adapter's virtual tokens."""
         return len(prompt) + (1 if self.shape.encoder_layers else self.adapters.get(options.adapter or "", 0))
 
     def request(self, prompt: list[int], options: Options, beams: Json | None = None) -> RequestState:
-        atomic = prefix = 0
+        atomic, prefix = self._bidirectional(prompt, options), 0
         context = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
         text = Detokenizer(self.decode, options.stop, context, self.special_tokens)
         reasoning = self._reasoning(prompt, options)
@@ -159,7 +173,7 @@ class InputProcessor:
             prompt = [*prompt, options.decoder_start_token_id or 0]
         elif options.adapter:
             prefix = self.adapters[options.adapter]
-            prompt = [0] * prefix + prompt
+            prompt, atomic = [0] * prefix + prompt, atomic and prefix + atomic
         layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
         if options.num_beams > 1 and options.max_new_tokens:
             return BeamRequest(prompt, options, text, **layout).begin(beams)

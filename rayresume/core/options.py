@@ -111,6 +111,9 @@ class Options(BaseModel):
 
     prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
     max_matching_ngram_size: Positive = 3
+    token_type_ids: Annotated[tuple[Annotated[Count, Field(le=1)], ...], Field(fail_fast=True)] | None = (
+        None  # of the prompt
+    )
     adapter: str | None = None
     cache_salt: str | None = None  # requests share cached prefixes only under the same one
 

@@ -81,8 +81,8 @@ class SequenceState:
     @property
     def context(self) -> SequenceInfo:
         request = self.request
-        options, length = request.options, len(request.prompt)
-        return SequenceInfo(options, length, request.prefix, self.index, request.raw, request.grammar)
+        options, length, both_ways = request.options, len(request.prompt), 0 if request.is_encoded else request.atomic
+        return SequenceInfo(options, length, request.prefix, self.index, request.raw, request.grammar, both_ways)
 
 
 class Changes(NamedTuple):
@@ -145,9 +145,14 @@ class RequestState:
         return SequenceState(self, index, [*self.prompt, *new_tokens], BlockNames(self.root))
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether its `atomic` positions are an encoder's input, rather than the start of a prefix-LM's prompt."""
+        return 0 < self.atomic == self.prefix
+
+    @property
     def given_prompt(self) -> list[int]:
         """As it was admitted: with no decoder's start token, and no adapter's virtual tokens."""
-        return self.prompt[: self.atomic] if self.atomic else self.prompt[self.prefix :]
+        return self.prompt[: self.atomic] if self.is_encoded else self.prompt[self.prefix :]
 
     def detokenize(self) -> None:
         """Keep each sequence's text up to date from now on."""

@@ -22,6 +22,7 @@ _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
 _NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
 _NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
+_NOT_CHOOSING |= {"token_type_ids"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
 
@@ -48,6 +49,7 @@ class SequenceInfo:
     index: int = 0  # which of its request's sequences this is
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
     grammar: str | None = None  # that its new tokens must follow
+    bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
     plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
 
     def __post_init__(self) -> None:

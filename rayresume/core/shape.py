@@ -42,6 +42,7 @@ class ModelShape:
     scaled_length: int = 0  # what its rotary scaling is made for, which may be more than `max_length`
     rope_lengths: tuple[int, int] = (0, 0)  # between these, its rotary frequencies follow the prompt's length
     paged: bool = True  # or each sequence has a cache of transformers' own
+    prefix_type: int | None = None  # a prefix-LM's token type for the part that attends to itself both ways
     packed_embedding: Packed = UNPACKED
     packed_head: Packed = UNPACKED
 

@@ -21,13 +21,14 @@ class Tiles(NamedTuple):
     row: NDArray[np.int64]  # the first, in the batch
     position: NDArray[np.int64]  # the first, in the sequence
     length: NDArray[np.int64]
+    bidirectional: NDArray[np.int64]  # the positions that its queries all see, even if they come later
 
 
 class AttentionMetadata:
     """Built once a step and shared by all layers. Span `i` is positions `starts[i]..stops[i]` of a sequence.
 
     `tables[i]` lists that sequence's blocks from position 0 on. All indices are worked out on the host, so that
-    no layer has to wait for the device.
+    no layer has to wait for the device. A sequence's first `bidirectional[i]` positions attend to each other both ways.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class AttentionMetadata:
         stops: Sequence[int],
         tables: Sequence[Sequence[int]],
         device: torch.device | str = "cpu",
+        bidirectional: Sequence[int] = (),
     ) -> None:
         self.device = torch.device(device)
         width = blocks_for(max(stops))
@@ -45,18 +47,22 @@ class AttentionMetadata:
         for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
             if not 0 <= start <= stop <= len(table) * BLOCK_SIZE:
                 raise ValueError(f"positions {start}..{stop} do not fit in {len(table)} blocks")
+            both_ways = bidirectional[span] if bidirectional and bidirectional[span] > start else 0
+            if both_ways > stop:
+                raise ValueError(f"positions {start}..{stop} attend to all {both_ways}, so they can't run alone")
             cells += table[:width]
             cells += [0] * (width - len(table))
             while start < stop:
                 length = stop - start if stop - start < TILE else TILE
-                tiles += span, len(positions), start, length
+                tiles += span, len(positions), start, length, both_ways
                 positions += range(start, start + length)
                 start += length
-        self.size, self.longest_tile = len(positions), max(tiles[3::4], default=0)
+        self.size, self.longest_tile = len(positions), max(tiles[3::5], default=0)
+        self.is_causal = not any(tiles[4::5])
         self.host_tables = np.array(cells, np.int64).reshape(len(tables), width)
         self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative block counts as a huge one
         self.host_positions = np.array(positions, np.int64)
-        self.host_tiles = np.array([tiles[field::4] for field in range(4)], np.int64)
+        self.host_tiles = np.array([tiles[field::5] for field in range(5)], np.int64)
 
     @cached_property
     def positions(self) -> torch.Tensor:
@@ -77,7 +83,7 @@ class AttentionMetadata:
 
     @cached_property
     def tiles(self) -> torch.Tensor:
-        """`[4, tiles]`: the fields of `Tiles`."""
+        """`[5, tiles]`: the fields of `Tiles`."""
         return self.upload(self.host_tiles)
 
     @cached_property
@@ -93,8 +99,10 @@ class AttentionMetadata:
 class DecodeMetadata(AttentionMetadata):
     """For one position of each sequence, in buffers that stay where they are. Nothing is read on the host.
 
-    `tiles` is `[4, rows]`, and its first field names a row of `tables`.
+    `tiles` is `[4, rows]`, without the last field, and its first names a row of `tables`.
     """
+
+    is_causal = True
 
     def __init__(self, tiles: torch.Tensor, slots: torch.Tensor, tables: torch.Tensor) -> None:
         self.device, self.size, self.longest_tile, self.blocks_needed = tiles.device, len(slots), 1, 0

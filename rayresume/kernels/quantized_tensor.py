@@ -67,8 +67,14 @@ class QuantizedTensor(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # as a DTensor calls them
             return args[0].like()
+        if function._schema.is_mutable and isinstance(args[0], cls):
+            raise changed_in_place(function.__name__)
         args, kwargs = tree_map_only(cls, cls.dequantized, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def changed_in_place(operation: str) -> ModelError:
+    return ModelError(f"The model changes a weight in place, with {operation}, which a packed weight would not keep.")
 
 
 def in_order(values: Tensor, order: Tensor | None) -> Tensor:

@@ -28,6 +28,7 @@ class _PaddedTiles(NamedTuple):
 
     rows: torch.Tensor  # [tiles, queries]; a short tile repeats its last row
     tables: torch.Tensor  # [tiles, blocks]
+    bidirectional: torch.Tensor  # [tiles]
 
 
 _groups: WeakKeyDictionary[AttentionMetadata, list[_PaddedTiles]] = WeakKeyDictionary()
@@ -57,15 +58,15 @@ def attend(
     if batch not in _groups:
         _groups[batch] = _group(batch)
     out = q.new_empty(*q.shape[:2], values.shape[-1])
-    for rows, tables in _groups[batch]:
+    for rows, tables, both_ways in _groups[batch]:
         k = keys[tables].permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, kv heads, size, positions]
         v = values[tables].transpose(1, 2).flatten(2, 3)  # [tiles, kv heads, positions, size]
-        out[rows] = _attend_padded(q[rows], k, v, batch.positions[rows], rule).to(q.dtype)
+        out[rows] = _attend_padded(q[rows], k, v, batch.positions[rows], both_ways, rule).to(q.dtype)
     return out
 
 
 def _attend_padded(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, rule: AttentionOptions
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, both_ways: torch.Tensor, rule: AttentionOptions
 ) -> torch.Tensor:
     tiles, queries, heads, _ = q.shape
     kv_heads, length = v.shape[1:3]
@@ -74,7 +75,7 @@ def _attend_padded(
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
     key, query = torch.arange(length, device=q.device), at[:, None, :, None]
-    seen = key <= query
+    seen = (key <= query) | (key < both_ways[:, None, None, None])
     if rule.window:
         seen &= key > query - rule.window
     if rule.chunk:
@@ -91,7 +92,7 @@ def _attend_padded(
 def _group(batch: AttentionMetadata) -> list[_PaddedTiles]:
     """Single queries apart from longer tiles, and like lengths together, so that little is padding."""
     tiles = Tiles(*batch.host_tiles)
-    ends = tiles.position + tiles.length
+    ends = np.maximum(tiles.position + tiles.length, tiles.bidirectional)
     groups = []
     for kind in (tiles.length == 1, tiles.length > 1):
         left = np.flatnonzero(kind)
@@ -101,5 +102,6 @@ def _group(batch: AttentionMetadata) -> list[_PaddedTiles]:
             taken, left = np.split(left, [max(1, GATHERED // (blocks * BLOCK_SIZE))])
             count = tiles.length[taken, None]
             rows = tiles.row[taken, None] + np.minimum(np.arange(count.max()), count - 1)
-            groups.append(_PaddedTiles(batch.upload(rows), batch.upload(batch.host_tables[tiles.span[taken], :blocks])))
+            parts = rows, batch.host_tables[tiles.span[taken], :blocks], tiles.bidirectional[taken]
+            groups.append(_PaddedTiles(*map(batch.upload, parts)))
     return groups

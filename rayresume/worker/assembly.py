@@ -11,6 +11,7 @@ from rayresume.kernels.environment import uses_triton
 from rayresume.model.fusion.optimize import Optimized, optimize
 from rayresume.model.loader.layers import load_layers
 from rayresume.model.loader.quantized import published
+from rayresume.model.loader.quantizing import coverage_notes
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.transformers_private import overflows_float16
@@ -104,6 +105,6 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
     decoder = parts.get(architecture.decoder.path)
     is_slow = is_quantized and packs and not optimizable
     notes = ("Quantized weights are fast on a CPU only in float32 and with one rank to a stage.",) if is_slow else ()
-    return LoadedStage(
-        model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, adapters, others_bytes, notes
-    )
+    uncovered = coverage_notes(model) if worker_config.quantization else ()
+    extras = adapters, others_bytes, (*notes, *uncovered), architecture.prefix_type
+    return LoadedStage(model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, *extras)

@@ -119,7 +119,7 @@ class CacheRunner(BaseRunner):
         inputs: dict[str, Any] = {self.cache_argument: cached.cache, "use_cache": True}
         if cached.encoded is None:
             past = span.start
-            inputs["input_ids"] = ids
+            inputs |= {"input_ids": ids, **self._token_types(span)}
             if self._rotary:  # a few rotary models don't ask the cache; some others count from their padding id
                 inputs["position_ids"] = torch.arange(span.start, span.stop, device=self.device)[None]
         else:
@@ -142,9 +142,20 @@ class CacheRunner(BaseRunner):
                 hidden if cached.inputs is None else torch.cat([cached.inputs[: span.start], hidden])
             )
         whole = [replace(span, start=0)]
-        result = self.through(self.parts[0], whole, _copy(hidden), input_ids=self.token_ids(whole), use_cache=False)
+        inputs = {"input_ids": self.token_ids(whole), "use_cache": False, **self._token_types(whole[0])}
+        result = self.through(self.parts[0], whole, _copy(hidden), **inputs)
         cached.length = span.stop
         return result if self.last else result[span.start :]
+
+    def _token_types(self, span: Span) -> dict[str, Tensor]:
+        count, marked = span.context.bidirectional, self.loaded.prefix_type
+        if marked is None or span.start >= count:
+            return {}
+        if span.start or span.stop < count:
+            raise ValueError(f"Positions {span.start}..{span.stop} cut through a prefix of {count}.")
+        return {
+            "token_type_ids": torch.tensor([[marked] * count + [1 - marked] * (span.stop - count)], device=self.device)
+        }
 
     def _translate(self, span: Span, hidden: Tensor | None) -> Tensor:
         """The first `prefix` rows belong to the encoder, and the rest to the decoder."""

@@ -45,6 +45,7 @@ class LoadedStage:
     adapters: Any = None
     others_bytes: int = 0  # of the GPU, that this process held before
     notes: tuple[str, ...] = ()  # warnings for the user
+    prefix_type: int | None = None  # the architecture's
 
 
 class BaseRunner(ABC):

@@ -62,3 +62,22 @@ def test_mbart_is_given_its_language_token_and_survives_a_kill(tmp_path):
 def test_a_tensor_parallel_stage_is_replaced_as_a_unit(tmp_path):
     old, new = check(tiny_model(tmp_path, "llama", eos_token_id=None), stage=1, rank=1, tensor_parallel=2)
     assert len(new) == 2 and not {worker.pid for worker in old} & {worker.pid for worker in new}
+
+
+def test_quantized_scores_keep_their_bits_across_a_loss_and_belong_to_the_run(tmp_path):
+    model, options = tiny_model(tmp_path / "model", "llama", eos_token_id=None), {"max_new_tokens": 20, "logprobs": 0}
+    with pipeline(model, quantization="int4", max_batch_tokens=16) as pipe:
+        expected = [pipe.generate([prompt], cache_salt="alone", **options)[0].logprobs for prompt in PROMPTS]
+        losing(pipe, 1, at=30)
+        assert [each.logprobs for each in pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)] == expected
+        assert len(pipe.stats().recoveries) == 1
+    with pipeline(model) as pipe, pytest.raises(rayresume.UsageError, match=r"quantization \(it was int4"):
+        pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)
+
+
+@pytest.mark.slow
+def test_a_killed_quantized_stage_is_replayed_with_the_same_bits(tmp_path):
+    model, options = tiny_model(tmp_path, "llama", eos_token_id=None), {"max_new_tokens": 20, "logprobs": 0}
+    with rayresume.Pipeline(model, stages=2, quantization="int8", prefix_cache=False) as pipe:
+        expected = pipe.generate(PROMPTS, **options)
+        assert killed(pipe, 1, PROMPTS, at=30, **options) == expected and pipe.stats().stages[1].tokens_replayed

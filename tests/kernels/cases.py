@@ -18,6 +18,7 @@ class Case(NamedTuple):
     value_size: int
     lengths: tuple[int, ...]
     options: dict
+    bidirectional: int = 0  # of the first sequence
 
 
 CASES = {
@@ -26,6 +27,7 @@ CASES = {
     "one kv head": Case(20, 1, 24, 8, (37,), {}),
     "window": Case(4, 2, 16, 16, (160, 5), {"window": 21}),
     "chunks": Case(4, 2, 16, 16, (160, 5), {"chunk": 24}),
+    "prefix": Case(4, 2, 16, 16, (160, 5), {}, 66),
     "cap and sinks": Case(3, 1, 20, 12, (40, 3), {"softcap": 1.5, "sinks": torch.tensor([-2.0, 0.5, 9.0])}),
 }
 
@@ -43,10 +45,11 @@ def expected(case, dtype=torch.float32):
     rows, split = sequences(case, dtype)
     window, chunk, cap, sinks = map(case.options.get, ("window", "chunk", "softcap", "sinks"))
     answers = []
-    for q, k, v in (split(x.double()) for x in rows):
+    for number, (q, k, v) in enumerate(split(x.double()) for x in rows):
         k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
         for i in range(len(q)):
             seen = slice(max(i - window + 1 if window else 0, i - i % chunk if chunk else 0, 0), i + 1)
+            seen = seen if number or i >= case.bidirectional else slice(case.bidirectional)
             scores = (q[i] * k[seen]).sum(-1) * case.key_size**-0.5
             weights = (torch.tanh(scores / cap) * cap if cap else scores).exp()
             total = weights.sum(0) + (0 if sinks is None else sinks.exp())
@@ -75,7 +78,9 @@ def computed(
         live = rng.sample(live, rng.randint(1, len(live)))
         sizes = [rng.choice(steps) if steps else max(1, case.lengths[i] - 2 - done[i]) for i in live]
         spans = [(done[i], min(done[i] + size, case.lengths[i])) for i, size in zip(live, sizes, strict=True)]
-        batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device)
+        both_ways = [0 if i else case.bidirectional for i in live]
+        spans = [(start, max(stop, least)) for (start, stop), least in zip(spans, both_ways, strict=True)]
+        batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device, both_ways)
         x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
         out = attend(*cache, batch, *split(x), AttentionOptions(case.key_size**-0.5, **options)).cpu()
         for i, part in zip(live, out.split([stop - start for start, stop in spans]), strict=True):

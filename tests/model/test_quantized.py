@@ -14,8 +14,10 @@ from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError, UsageError
+from rayresume.kernels.quantized import ON_LOAD
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.fusion.weights import PackedWeight
 from rayresume.model.loader import weights
 from rayresume.model.loader.quantized import LazyMatrix, gather_matrices, published
 from rayresume.model.loader.source import open_source
@@ -199,6 +201,7 @@ NVFP4 = {"format": "nvfp4-pack-quantized", "weights": {"type": "float", "num_bit
     ("config", "reason"),
     [
         ({"quant_method": "novel"}, "quantized with 'novel'"),
+        ({"group_size": 64, "bits": 4}, "no quant_method"),
         ({"quant_method": "gptq", "bits": 3}, "gptq checkpoint can't be loaded"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "4-bit AWQ in the gemv layout"),
         ({"quant_method": "compressed-tensors", "config_groups": {"all": NVFP4}}, "nvfp4-pack-quantized"),
@@ -241,3 +244,48 @@ def test_experts_that_could_only_be_merged_by_widening_them_are_refused(tmp_path
 def test_a_quantized_checkpoint_is_not_quantized_again():
     with pytest.raises(UsageError, match="quantized already, with awq"):
         describe(open_source(PUBLISHED / "awq"), quantization="int8")
+
+
+def test_codes_are_never_taken_for_weights(tmp_path):
+    folder = published_copy("fp8-block", tmp_path)
+    expected, config = (
+        logits_of(load_stages(folder)),
+        json.loads((folder / "config.json").read_text())["quantization_config"],
+    )
+    config["config_groups"]["group_0"]["weights"]["block_structure"] = "16x32"
+    edit_config(folder, quantization_config=None, compression_config=config)  # as its first releases wrote it
+    assert torch.equal(logits_of(load_stages(folder)), expected)
+    edit_config(folder, compression_config=None)
+    with pytest.raises(ModelError, match="is quantized, but its config has no quantization_config"):
+        load_stages(folder)
+
+
+def test_awq_with_scaled_activations_is_refused(tmp_path):
+    folder = published_copy("awq", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.0.mlp.act.scales": torch.ones(96)}))
+    with pytest.raises(ModelError, match="AWQ's scaled activations"):
+        load_stages(folder)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_model_that_rescales_its_weights_in_place_is_right(tmp_path, quantization):
+    folder = tiny_model(tmp_path / "plain", "rwkv", rescale_every=2)
+    stages = load_stages(folder, [3], quantization=quantization)
+    assert_like_stock(
+        logits_of(stages), rounded_copy(folder, "fp8", tmp_path / "fp8") if quantization else folder, True
+    )
+    for weight in (stages[1].model.head.weight, QuantizedTensor.of(torch.ones(2, 32), ON_LOAD["int8"])):
+        with pytest.raises(ModelError, match="changes a weight in place"):
+            weight.div_(2)
+
+
+def test_a_product_with_a_transposed_weight_widens_nothing(tmp_path, monkeypatch):
+    folder = tiny_model(tmp_path / "plain", "falcon")
+    stages = load_stages(folder, quantization="fp8")
+    monkeypatch.setattr(PackedWeight, "widened", lambda self: pytest.fail("widened"))
+    assert_like_stock(logits_of(stages), rounded_copy(folder, "fp8", tmp_path / "rounded"), True)
+
+
+def test_experts_that_stay_plain_bring_a_warning(tmp_path):
+    (stage,) = load_stages(tiny_model(tmp_path, "llama4_text"), quantization="int8")
+    assert "experts can't be quantized" in stage.info.notes[0]

@@ -157,7 +157,7 @@ def _attend_tile(item, args):
     # Typed as plain integers, or Numba would compile the product once for each set of constants.
     form, zero = np.int64(FLOAT32), np.int64(0)
     key_block, value_block = 4 * BLOCK_SIZE * size, 4 * BLOCK_SIZE * args.value_size
-    begin, stop = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE, position + count
+    begin, stop = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE, max(position + count, tiles[4 * n + tile])
     while begin < stop:
         end = min(begin - begin % PARTITION + PARTITION, stop)
         for key in range(begin, end, run):
@@ -172,10 +172,10 @@ def _attend_tile(item, args):
             k, y = (at, 4 * BLOCK_SIZE, key_block), (scores + 4 * (key - begin), score_row)
             float_product(form, rows, blocks, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
         for i in range(count):
-            low = _earliest(args, position + i)
+            low, high = _earliest(args, position + i), max(position + i + 1, tiles[4 * n + tile])
             for r in range(i * args.group, (i + 1) * args.group):
                 state = states + r * state_row
-                _weigh(scores + r * score_row, begin, end, low, position + i + 1, args.softcap, state, width)
+                _weigh(scores + r * score_row, begin, end, low, high, args.softcap, state, width)
         for key in range(begin, end, run):
             block, blocks = (
                 table[key // BLOCK_SIZE] * args.kv_heads + head,

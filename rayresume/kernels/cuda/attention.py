@@ -93,6 +93,7 @@ def attend_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PARTITION: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ):
     """A program takes QUERIES of a tile's (row, head) pairs that share a KV head, and VALUE_BLOCK of their outputs."""
     tile, kv_head, piece = tl.program_id(0), tl.program_id(1) % kv_heads, tl.program_id(1) // kv_heads
@@ -108,6 +109,9 @@ def attend_kernel(
     oldest = _earliest(start + first // group, window, chunk)
     low = oldest // KEYS * KEYS
     stop = start + tl.minimum((first + QUERIES - 1) // group, count - 1) + 1
+    if not CAUSAL:  # from here on, `position` is the last key that a query sees
+        both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)
+        position, stop = tl.maximum(position, both_ways - 1), tl.maximum(stop, both_ways)
 
     # Queries are columns, so that every batch uses the same tensor-core instruction.
     d, e = tl.arange(0, KEY_BLOCK), piece % value_blocks * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
@@ -216,6 +220,7 @@ def attend(
         *(float(rule.scale), window, chunk, float(rule.softcap) if rule.softcap else None, sinks),
         *(out, partials, partitions),
         **sizes,
+        CAUSAL=batch.is_causal,
     )
     if is_split:
         merge_kernel[rows, heads](

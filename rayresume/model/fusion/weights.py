@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rayresume.kernels.cpu.linear import FORMS, Arena, Panels
 from rayresume.kernels.cpu.quantized_linear import QuantizedPanels
-from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.kernels.quantized_tensor import QuantizedTensor, changed_in_place
 from rayresume.model.split.matrices import is_transposed
 
 
@@ -51,6 +51,10 @@ class PackedWeight:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
+        if name.endswith("_"):
+            raise changed_in_place(name)
+        if name == "T" and self.ndim == 2:  # as in Falcon's `x @ weight.T`
+            return PackedWeight(self.panels, self.shape[::-1], not self.transposed)
         return getattr(self.widened(), name)
 
     @classmethod

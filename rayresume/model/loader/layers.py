@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from rayresume.errors import ModelError, RayResumeError
-from rayresume.model.loader.quantized import config_to_load, gather_matrices, published, require_packed
+from rayresume.model.loader.quantized import config_to_load, gather_matrices, published, require_packed, require_plain
 from rayresume.model.loader.quantizing import one_at_a_time, quantize_when_set, schemes_on_load, settle
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.parallel_plan import splits_experts
@@ -43,6 +43,11 @@ def load_layers(
     schemes, method = schemes_on_load(architecture, quantization, ranks), architecture.quantization.get("quant_method")
     if layout := published(architecture):
         tensors = gather_matrices(architecture, layout, tensors)
+    elif not architecture.quantization:
+        require_plain(tensors)
+    config = config_to_load(architecture) if layout else copy.deepcopy(architecture.config)
+    if hasattr(config, "rescale_every") and (narrow or layout or schemes):
+        config.rescale_every = 0  # RWKV divides some weights in place, to keep within float16's range
 
     def stored(name: str) -> Any:
         prefix = f"{base.base_model_prefix}."
@@ -73,7 +78,7 @@ def load_layers(
         with quiet(), one_at_a_time() if schemes else nullcontext():
             model, report = pruned.from_pretrained(
                 None,
-                config=config_to_load(architecture) if layout else architecture.config,
+                config=config,
                 state_dict=dict(tensors),
                 dtype=dtype,
                 use_kernels=False,
@@ -86,7 +91,7 @@ def load_layers(
     except (ImportError, ValueError, RuntimeError, NotImplementedError) as error:
         kind = f"{method} checkpoint" if method else "checkpoint"
         raise ModelError(f"The {kind} can't be loaded on {device.type}: {error}") from error
-    _require_whole(report)
+    _require_whole(report, method)
     settle(model)
     if layout:
         require_packed(model, tensors, str(method))
@@ -142,10 +147,11 @@ def _bias_tables(architecture: Architecture, layers: range) -> dict[str, str]:
     return tables
 
 
-def _require_whole(report: Mapping[str, Any]) -> None:
+def _require_whole(report: Mapping[str, Any], method: str | None) -> None:
     """transformers would fill these in at random."""
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise ModelError(f"The checkpoint lacks {', '.join(missing[:5])}{more}.")
+        cause = f" Its {method} weights may be in a layout that can't be read for this architecture." if method else ""
+        raise ModelError(f"The checkpoint lacks {', '.join(missing[:5])}{more}.{cause}")
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise ModelError(f"The checkpoint's {name} has the shape {list(found)}, but the config says {list(expected)}.")

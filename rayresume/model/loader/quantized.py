@@ -17,8 +17,8 @@ from rayresume.kernels.quantized import BLOCK, FP4, FP8, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.loader import quantized_layouts as layouts
 from rayresume.model.loader.quantized_layouts import INTEGERS, Layout, Parts, UnreadableError, stated_sizes
-from rayresume.model.split.architecture import Architecture, quiet
-from rayresume.model.split.matrices import MatrixShape, matrices
+from rayresume.model.split.architecture import QUANTIZATION_FIELDS, Architecture, quiet
+from rayresume.model.split.matrices import MatrixShape, is_transposed, matrices
 
 SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore")
 DENSE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
@@ -52,6 +52,8 @@ def published(architecture: Architecture) -> Published | None:
             )
         case "compressed-tensors":
             return Published((layouts.PACKED, *layouts.BYTES), _compressed_scheme(config, group, architecture.dtype))
+        case None if config and not (config.get("load_in_4bit") or config.get("load_in_8bit")):
+            raise _unread("a scheme that has no quant_method, as MLX's has none")
     with quiet():  # transformers would only warn, and read the quantized values as weights
         if config and not AutoHfQuantizer.supports_quant_method(config):
             raise _unread(repr(method))
@@ -70,7 +72,8 @@ def _compressed_scheme(config: Mapping[str, Any], group: int, dtype: torch.dtype
         if form not in DENSE_FORMATS or kind not in (("int", 4), ("int", 8), ("float", 8)):
             raise _unread(f"compressed-tensors' {form} {kind[0]}{kind[1]}")
     weights = groups[0]["weights"] if groups else {}
-    encoding = FP8 if weights.get("type") == "float" else INTEGERS[weights.get("num_bits", 8)]
+    bits = 8 if config.get("format") == "int-quantized" else weights.get("num_bits", 8)  # that format packs nothing
+    encoding = FP8 if weights.get("type") == "float" else INTEGERS[bits]
     return Scheme(encoding, group, dtype == torch.bfloat16, not weights.get("symmetric", True))
 
 
@@ -87,6 +90,8 @@ def planned_schemes(architecture: Architecture) -> dict[str, Scheme]:
         return {}
     config = architecture.quantization
     skipped = [pattern for name in SKIP_LISTS for pattern in config.get(name) or ()]
+    skipped += [f"re:{pattern[2:]}" for pattern in config.get("dynamic") or () if pattern.startswith("-:")]
+    skipped += [each.replace("language_model.", "") for each in skipped]  # as the text model alone names them
     patterns = [each[3:] if each.startswith("re:") else rf"(.*\.)?{_wildcards(each)}(\.|$)" for each in skipped]
 
     def is_quantized(name: str, matrix: MatrixShape) -> bool:
@@ -159,19 +164,38 @@ def gather_matrices(architecture: Architecture, found: Published, tensors: Mappi
             # A byte for each weight lies as the model has it. The other layouts are all [width, depth].
             is_turned = key.removeprefix(prefix) in transposed and "" not in layout.parts
             gathered[key] = LazyMatrix(key, layout, parts, architecture.quantization, is_turned)
+    if (scaled := next((key for key in left if key.endswith(".scales")), None)) and layouts.AWQ in found.layouts:
+        raise _unread(f"AWQ's scaled activations ({scaled})")
     return {key: _Unscaled(key, tensor) for key, tensor in left.items()} | gathered
+
+
+def require_plain(tensors: Mapping[str, Any]) -> None:
+    """Some tools say that a checkpoint is quantized only in a file of their own. Its codes would load as weights."""
+    for key in tensors:
+        if key.endswith(".weight") and any(key + end in tensors for end in ("_scale", "_scale_inv")):
+            if tensors[key].dtype.itemsize == 1:
+                raise ModelError(f"The checkpoint's {key} is quantized, but its config has no quantization_config.")
+            return  # so that no more shards are opened
 
 
 def config_to_load(architecture: Architecture) -> Any:
     """Without what would make transformers choose a quantizer."""
     config = copy.deepcopy(architecture.config)
     for each in (config, config.get_text_config(decoder=True)):
-        vars(each).pop("quantization_config", None)
+        for name in QUANTIZATION_FIELDS:
+            vars(each).pop(name, None)
     return config
 
 
 def require_packed(model: nn.Module, tensors: Mapping[str, Any], method: str) -> None:
     """transformers reshapes some models' weights as it loads them, in ways that would dequantize them."""
     read = sum(each.weights_read for each in tensors.values() if isinstance(each, LazyMatrix))
-    if read > sum(each.numel() for each in model.parameters() if isinstance(each, QuantizedTensor)):
+    held = {
+        id(each): each.numel()
+        for module in model.modules()
+        for each in module.parameters(recurse=False)
+        if isinstance(each, QuantizedTensor)
+        and each.transposed == is_transposed(module)  # or it sums across its groups
+    }
+    if read > sum(held.values()):
         raise ModelError(f"The checkpoint's {method} weights can't stay quantized in this architecture's layout.")

@@ -92,7 +92,8 @@ def stated_sizes(config: Mapping[str, Any]) -> list[tuple[int, int]]:
         each.get("weight_block_size") or each.get("block_structure") or (1, each.get("group_size") or 0)
         for each in groups or [config]
     )
-    return [(rows, max(inputs, 0)) for rows, inputs in sizes]
+    pairs = (map(int, size.split("x")) if isinstance(size, str) else size for size in sizes)  # once "128x128"
+    return [(rows, max(inputs, 0)) for rows, inputs in pairs]
 
 
 def _span(length: int, count: int, stated: Sequence[int]) -> int:

@@ -68,3 +68,12 @@ def settle(model: nn.Module) -> None:
         for name, weight in list(module.named_parameters(recurse=False)):
             if isinstance(weight, DTensor) and isinstance(own := weight.to_local(), QuantizedTensor):
                 setattr(module, name, nn.Parameter(own, requires_grad=False))
+
+
+def coverage_notes(model: nn.Module) -> tuple[str, ...]:
+    """Some models keep their experts in classes of their own, whose products no kernel serves."""
+    for name, weight in model.named_parameters():
+        is_stack = (weight.ndim == 3 and ("experts" in name or ".mlp." in name)) or ".experts.mlp." in name
+        if is_stack and not isinstance(weight, QuantizedTensor):
+            return (f"This architecture's experts can't be quantized, so {name} and its like stay as they are.",)
+    return ()

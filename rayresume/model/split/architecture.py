@@ -15,9 +15,11 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume.errors import ModelError
+from rayresume.model.split.prefix_lm import prefix_type
 from rayresume.model.split.pruning import fill_with_dummies
 from rayresume.model.split.tracing import LENGTH, LayerStack, trace
 
+QUANTIZATION_FIELDS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name
 TOWERS = re.compile("vision|visual|image|audio")
 
 
@@ -29,11 +31,13 @@ class Architecture:
     dtype: torch.dtype | None  # the checkpoint's
     decoder: LayerStack
     encoder: LayerStack | None = None
+    prefix_type: int | None = None  # of the tokens of a prompt that attends to itself both ways
 
     @property
     def quantization(self) -> dict[str, Any]:
         configs = (self.config, self.config.get_text_config(decoder=True))
-        return dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {}))
+        found = (getattr(each, name, None) for each in configs for name in QUANTIZATION_FIELDS)
+        return dict(next(filter(None, found), {}))
 
     @property
     def gpu_dtype(self) -> torch.dtype:
@@ -101,7 +105,9 @@ def trace_architecture(config: Any, trust_remote_code: bool = False) -> Architec
             with torch.device("meta"):
                 model = build(config, trust_remote_code)
             dtype = config.dtype or config.get_text_config().dtype
-            return Architecture(model.config, model, config.model_type, dtype, *_trace_stacks(model))
+            decoder, encoder = _trace_stacks(model)
+            marked = None if encoder else prefix_type(model, decoder)
+            return Architecture(model.config, model, config.model_type, dtype, decoder, encoder, marked)
     except ModelError:
         raise
     except Exception as error:  # from the model's own code, so of any kind

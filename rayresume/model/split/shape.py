@@ -57,6 +57,7 @@ def shape_of(architecture: Architecture, splits: bool, paged: bool, schemes: Map
         scaled_length=_scaled_length(text),
         rope_lengths=_rope_lengths(model),
         paged=paged,
+        prefix_type=architecture.prefix_type,
         packed_embedding=packed((architecture.encoder or architecture.decoder).entry),
         packed_head=packed(architecture.decoder.exit),
     )

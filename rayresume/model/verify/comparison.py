@@ -1,6 +1,7 @@
 """Compares a split model with the whole stock one, which decides how an architecture is run, if at all."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -58,6 +59,9 @@ class Comparison:
         self._tokens = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
         with quiet():
             self._expected = [stock_logits(model, each, self._prefix) for each in self._tokens]
+            if (marked := architecture.prefix_type) is not None:  # the first sequence has a prefix, and the other none
+                types = [marked] * PREFIX + [1 - marked] * (LENGTH - PREFIX)
+                self._expected[0] = stock_logits(model, self._tokens[0], token_types=types)
 
     def best(self, cuts: Sequence[int]) -> Support:
         reasons = []
@@ -108,6 +112,8 @@ class Comparison:
     def _step(self, stages: Chain, seen: dict[Any, Tensor], *pieces: tuple[int, int, int]) -> bool:
         prefix, same = self._prefix, True
         spans = [span_of(key, self._tokens[key % 2], start, stop, prefix + 1, prefix) for key, start, stop in pieces]
+        for span in spans if self._architecture.prefix_type is not None else ():
+            span.context = replace(span.context, bidirectional=0 if span.key % 2 else PREFIX)
         places = [(span.key % 2, at) for span in spans for at in range(span.stop - span.scored, span.stop)]
         for (which, at), row in zip(places, stages.logits(spans), strict=True):
             expected = self._expected[which][at - prefix]
@@ -118,8 +124,9 @@ class Comparison:
 
 
 @torch.no_grad()
-def stock_logits(model: Any, tokens: Sequence[int], prefix: int = 0) -> Tensor:
+def stock_logits(model: Any, tokens: Sequence[int], prefix: int = 0, token_types: Sequence[int] = ()) -> Tensor:
     """With no cache and no chunks: what the model was trained to give."""
     ids = torch.tensor([tokens], device=model.device)
     inputs = {"input_ids": ids[:, :prefix], "decoder_input_ids": ids[:, prefix:]} if prefix else {"input_ids": ids}
+    inputs |= {"token_type_ids": torch.tensor([token_types], device=model.device)} if token_types else {}
     return model(**inputs, use_cache=False).logits[0]

@@ -1,0 +1,85 @@
+"""A prompt that attends to itself both ways, against stock transformers with `token_type_ids`."""
+
+import pytest
+import torch
+
+from rayresume import Request
+from rayresume.errors import UsageError
+from rayresume.model.split.architecture import trace_architecture
+from rayresume.model.verify.comparison import check_tiny_copy, stock_logits
+from rayresume.worker import paged_runner
+from rayresume.worker.assembly import assemble
+from tests.chain import stock_model
+from tests.in_process import losing, pipeline
+from tests.tiny import tiny_config, tiny_model
+
+LONG = [(7 * at) % 200 + 5 for at in range(70)]  # more than a micro-batch, and several blocks
+NEW = 12
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), "hrm_text", eos_token_id=None, prefix_lm=True)
+
+
+def stock_tokens(model, prompt, prefix):
+    stock, tokens = stock_model(model), list(prompt)
+    for _ in range(NEW):
+        types = [1] * prefix + [0] * (len(tokens) - prefix)
+        tokens.append(int(stock_logits(stock, tokens, token_types=types)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def test_neither_chunks_nor_the_prefix_cache_nor_a_loss_cut_the_prefix(model):
+    cases = [(LONG, None), (LONG[:50], None), (LONG, 40), (LONG[:60], 40), (LONG, 0), (LONG[:1], None)]
+    requests = [
+        Request(prompt, token_type_ids=None if prefix is None else [1] * prefix + [0] * (len(prompt) - prefix))
+        for prompt, prefix in cases
+    ]
+    expected = [stock_tokens(model, prompt, len(prompt) if prefix is None else prefix) for prompt, prefix in cases]
+    assert len({tuple(expected[index]) for index in (0, 2, 4)}) == 3
+    with pipeline(model, stages=1, max_batch_tokens=16) as pipe:
+        results = [pipe.generate([request], max_new_tokens=NEW, logprobs=0)[0] for request in requests]
+        assert [result.token_ids for result in results] == expected and pipe.stats().exact
+        assert [result.cached_tokens for result in results] == [0, 0, 0, 48, 0, 0]
+        beams = pipe.generate([LONG], max_new_tokens=4, num_beams=2)[0].token_ids
+        ids = torch.tensor([LONG])
+        stock = stock_model(model).generate(ids, token_type_ids=torch.ones_like(ids), max_new_tokens=4, num_beams=2)
+        assert beams == stock[0, len(LONG) :].tolist()
+        losing(pipe, 0, at=75)
+        together = pipe.generate(requests, max_new_tokens=NEW, logprobs=0, cache_salt="anew")
+        assert [each.logprobs for each in together] == [each.logprobs for each in results]
+        assert len(pipe.stats().recoveries) == 1
+
+
+def test_types_that_mark_no_prefix_fail_their_request(model, tmp_path):
+    with pipeline(model, stages=1) as pipe:
+        requests = [Request([5, 6, 7], token_type_ids=types) for types in ([1, 1], [1, 0, 1], [1, 1, 0])]
+        short, scattered, fine = pipe.generate(requests, max_new_tokens=1)
+    assert (
+        "2 token_type_ids for a prompt of 3" in short.error and "must come first" in scattered.error and not fine.error
+    )
+    with pipeline(tiny_model(tmp_path, "gpt2")) as pipe, pytest.raises(UsageError, match="this model is not one"):
+        pipe.generate([[5, 6]], token_type_ids=[1, 1])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "expected"),
+    [
+        ("hrm_text", {"prefix_lm": True}, 1),
+        ("hrm_text", {"prefix_lm": False}, None),
+        ("paligemma", {}, 0),
+        ("gemma3", {}, None),  # whose type 1 is for images
+        ("bert", {}, None),  # which embeds its types
+    ],
+)
+def test_a_prefix_lm_is_known_by_its_mask(model_type, overrides, expected):
+    assert trace_architecture(tiny_config(model_type, **overrides)).prefix_type == expected
+
+
+def test_the_start_up_check_notices_a_prefix_that_is_run_causally(monkeypatch):
+    config, metadata = tiny_config("hrm_text", prefix_lm=True), paged_runner.AttentionMetadata
+    support = check_tiny_copy(config, assemble)
+    assert support.paged and support.general and support.exact
+    monkeypatch.setattr(paged_runner, "AttentionMetadata", lambda *args: metadata(*args[:4]))
+    assert "paged: the logits differ at position 0" in check_tiny_copy(config, assemble).reason
