@@ -3,6 +3,7 @@
 import pytest
 
 import rayresume
+from rayresume.errors import UsageError
 from rayresume.executor.ray.cluster import connection
 from tests.in_process import losing, pipeline
 from tests.pipelines import killed, stock_tokens
@@ -71,7 +72,7 @@ def test_quantized_scores_keep_their_bits_across_a_loss_and_belong_to_the_run(tm
         losing(pipe, 1, at=30)
         assert [each.logprobs for each in pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)] == expected
         assert len(pipe.stats().recoveries) == 1
-    with pipeline(model) as pipe, pytest.raises(rayresume.UsageError, match=r"quantization \(it was int4"):
+    with pipeline(model) as pipe, pytest.raises(UsageError, match=r"quantization \(it was int4"):
         pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)
 
 
