@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterator
 from functools import partial
+from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -112,6 +113,17 @@ class Pipeline:
         return RemoteModel(
             self.config, self._driver.source.generation_config(), ForwardPasses(self._driver, owner=self)
         )
+
+    def export_stage(self, index: int) -> "torch.export.ExportedProgram":
+        """A stage as a program that needs only torch, without adapters. Its layers are loaded again, here."""
+        from rayresume.worker.export import export_stage
+
+        dtype, stages = str(self.dtype).removeprefix("torch."), self.stats().stages
+        if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < len(stages):
+            raise UsageError(f"The stage's index must be an integer from 0 to {len(stages) - 1}, not {index!r:.80}.")
+        if self._driver.settings.quantization:
+            raise UsageError("A quantized stage can't be exported. Make the pipeline without quantization=.")
+        return export_stage(self._driver.source, stages[index].layers, dtype)
 
     def stats(self) -> Stats:
         return self._driver.stats()

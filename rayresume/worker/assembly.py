@@ -28,7 +28,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def assemble(
     architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig, support: Support
 ) -> BaseRunner:
-    loaded = _load(architecture, tensors, worker_config)
+    loaded = load_stage(architecture, tensors, worker_config)
     with quiet():
         why_not = None
         if support.paged:
@@ -61,7 +61,10 @@ def _lacks_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig) -> LoadedStage:
+def load_stage(
+    architecture: Architecture, tensors: Mapping[str, Any], worker_config: WorkerConfig, fused: bool = True
+) -> LoadedStage:
+    """Without `fused`, the model keeps its own modules and plain weights."""
     device, dtype = torch.device(worker_config.device), _arithmetic(architecture, worker_config)
     others_bytes = 0
     if device.type == "cuda":
@@ -74,7 +77,7 @@ def _load(architecture: Architecture, tensors: Mapping[str, Any], worker_config:
         options["attn_implementation"] = "eager"  # torch's fused attention has no soft cap
     packs = device.type == "cpu" and not uses_triton("cpu")
     is_quantized = bool(worker_config.quantization or published(architecture))
-    optimizable = worker_config.world_size == 1 and (not packs or dtype == torch.float32)
+    optimizable = fused and worker_config.world_size == 1 and (not packs or dtype == torch.float32)
     optimizable &= is_quantized or not architecture.quantization  # another package's layers are left alone
     options |= {"ranks": worker_config.world_size, "quantization": worker_config.quantization}
     model = load_layers(architecture, worker_config.layers, tensors, dtype, device, optimizable and packs, **options)

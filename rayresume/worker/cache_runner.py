@@ -43,7 +43,7 @@ class CacheRunner(BaseRunner):
         notes = [f"This model runs one sequence at a time, because {why_not_paged}."] if why_not_paged else []
         self._cached: dict[int, _Cached] = {}
         self._seq2seq = self.model.config.is_encoder_decoder
-        self._rotary = any("rope_type" in vars(module) for module in self.model.modules())
+        self.is_rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._croppable = True
 
         loaded.optimize(None)
@@ -120,7 +120,7 @@ class CacheRunner(BaseRunner):
         if cached.encoded is None:
             past = span.start
             inputs["input_ids"] = ids
-            if self._rotary:  # a few rotary models don't ask the cache; some others count from their padding id
+            if self.is_rotary:  # a few rotary models don't ask the cache; some others count from their padding id
                 inputs["position_ids"] = torch.arange(span.start, span.stop, device=self.device)[None]
         else:
             past = span.start - len(cached.encoded)

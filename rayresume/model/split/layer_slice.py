@@ -38,22 +38,28 @@ class LayerSlice:
 
     def __call__(self, forward: Callable[[], Tensor], hidden: Tensor | None, wanted: Tensor | None = None) -> Tensor:
         """From `[positions, values]` to the same, or on the last layers to the output at the `wanted` rows."""
-        self._hidden = None if hidden is None else hidden.view(-1, *self._row).movedim(0, self._axis)
-        self._wanted = wanted
+        hidden = None if hidden is None else hidden.view(-1, *self._row).movedim(0, self._axis)
+        output = self.batched(forward, hidden, wanted)
+        if not self.last:
+            return output.movedim(self._axis, 0).flatten(1)
+        output = output.flatten(0, -2)
+        return output if self._wanted is None else output[self._wanted]
+
+    def batched(self, forward: Callable[[], Tensor], hidden: Tensor | None, wanted: Tensor | None = None) -> Tensor:
+        """The same in the model's own layout, which has an axis for the batch."""
+        self._hidden, self._wanted = hidden, wanted
         try:
-            output = forward()
+            return forward()
         except _Exit as stop:
             return stop.args[0]
         finally:
             self._hidden = None
-        output = output.flatten(0, -2)
-        return output if self._wanted is None else output[self._wanted]
 
     def _skip(self, *args: Any, **kwargs: Any) -> Any:
         return as_output(self.stack.hidden(args, kwargs), self.stack.outputs)
 
     def _leave(self, *args: Any, **kwargs: Any) -> Any:
-        raise _Exit(self.stack.hidden(args, kwargs).movedim(self._axis, 0).flatten(1))
+        raise _Exit(self.stack.hidden(args, kwargs))
 
     def _enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.on_entry:
