@@ -30,14 +30,17 @@ inputs = tokenizer(arguments.prompt, return_tensors="pt")
 layers_done = itertools.count(1)
 
 
-def die_on_cue(*_):
+def call_and_die_on_cue(layer, *args, **kwargs):
+    output = torch.nn.Module.__call__(layer, *args, **kwargs)
     if next(layers_done) == arguments.kill_after:
         os.kill(os.getpid(), signal.SIGKILL)
+    return output
 
 
-for layers in model.base_model.children():
+# Not a hook: a module with a hook is never skipped.
+for layers in model.base_model.children() if arguments.kill_after else ():
     for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-        layer.register_forward_hook(die_on_cue)
+        type(layer).__call__ = call_and_die_on_cue
 
 torch.manual_seed(0)  # Sampling continues only from the same seed.
 with rayresume.resumable(model, "checkpoints", every=0, progress=True):

@@ -1,6 +1,7 @@
 """What a call did, taken from the snapshots around it, and how to do the same without running it."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 
 from rayresume.resumable import randomness, tensors, values
+from rayresume.resumable.nodes import SnapshotNode, TensorLayout
 from rayresume.resumable.records import MOST_BODY_BYTES, CallRecord, StoredTensor
-from rayresume.resumable.snapshot import Snapshot, SnapshotNode, TensorLayout
+from rayresume.resumable.snapshot import Snapshot
 
 _ALIGNMENT = 64  # Kernels may round differently at another alignment.
 _LONGEST_SLIDE = 8
@@ -29,7 +31,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     after, known = before.after(output), len(before.nodes)
     if after.unsupported:
         raise UncapturableError(after.unsupported)
-    if after.hooks != before.hooks:
+    if sorted(after.hooks) != sorted(before.hooks):
         raise UncapturableError("it adds or removes hooks")
     if after.random.keys() != before.random.keys():
         raise UncapturableError("it is the first to use a device")
@@ -48,7 +50,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     after.read(known, len(after.nodes))
     drawn = {name: state for name, state in after.random.items() if state != before.random[name]}
     fields = {
-        "call": tensors.digest_json(before.description()),
+        "call": before.digest(),
         "output": after.roots[0],
         "changed": list(changed.items()),
         "new": list(new.values()),
@@ -159,12 +161,23 @@ def _overlap(old: torch.Tensor, new: torch.Tensor) -> tuple[int, int] | None:
     dims = [dim for dim in range(old.ndim) if old.shape[dim] != new.shape[dim]] or [old.ndim - 2]
     if len(dims) > 1 or (dim := dims[0]) < 0 or 0 in new.stride():
         return None
-    old, new = old.view(_INTEGERS[old.itemsize]), new.view(_INTEGERS[old.itemsize])  # Compare bits, not numbers.
     longest = min(old.shape[dim], new.shape[dim])
     for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
-        if torch.equal(old.narrow(dim, -length, length), new.narrow(dim, 0, length)):
+        if _continues(old, new, dim, length):
             return dim, length
     return None
+
+
+def _continues(old: torch.Tensor, new: torch.Tensor, dim: int, length: int) -> bool:
+    """Whether `new` starts with the bits that `old` ends with."""
+    if old.is_cpu and old.is_contiguous() and new.is_contiguous() and old.numel():  # NumPy is several times quicker.
+        kind, rows = f"i{old.itemsize}", math.prod(old.shape[:dim])
+        end, start = (
+            np.frombuffer(tensors.memory(each), kind).reshape(rows, each.shape[dim], -1) for each in (old, new)
+        )
+        return bool((end[:, -length:] == start[:, :length]).all())
+    integers = _INTEGERS[old.itemsize]
+    return torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length))
 
 
 def _new_elements(tensor: torch.Tensor, growth: Any) -> torch.Tensor:

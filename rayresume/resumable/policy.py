@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
+from itertools import accumulate
 from typing import Any
 
 import psutil
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rayresume.resumable.tensors import compact, is_ordinary
 
@@ -17,6 +19,7 @@ WRITE_BYTES_PER_SECOND = 50 * MIB
 SMALL_BYTES = MIB
 SMALL_INPUT_ELEMENTS = 2**16
 SMALL_CALLS = 2000
+SMALL_MODEL_ELEMENTS = 2**22
 SHARE_OF_TIME = 0.002
 SLOW_CALL_SECONDS = 2.0
 SLOW_PASS_SECONDS = 10.0
@@ -29,11 +32,14 @@ class RecordingPolicy:
     Otherwise few calls are watched in a quick pass: it has little work to lose, and watching would slow it down.
     """
 
-    def __init__(self, paths: dict[int, str], watch_all: bool) -> None:
+    def __init__(self, model: nn.Module, paths: dict[int, str], watch_all: bool) -> None:
         self.spent = 0.0
         """Seconds spent on watching."""
         self._watch_all = watch_all
+        sizes_so_far = accumulate(each.numel() for each in model.parameters() if not is_lazy(each))
+        self._small_model = all(size <= SMALL_MODEL_ELEMENTS for size in sizes_so_far)
         self._small_calls = 0
+        self._began = False
         self._started = self._pass_started = time.monotonic()
         self._slow: dict[type | int, bool] = {}  # The last call of each class, and of each module by its id.
         # A layer is whatever a large module calls.
@@ -45,6 +51,9 @@ class RecordingPolicy:
 
     def begin_pass(self) -> None:
         self._pass_started = time.monotonic()
+        if not self._small_model:  # Its decoding steps have small inputs, but are too many to look into.
+            self._small_calls = SMALL_CALLS if self._began else SMALL_CALLS // 2
+        self._began = True
 
     def ran(self, module: nn.Module, seconds: float) -> None:
         self._slow[type(module)] = self._slow[id(module)] = seconds >= SLOW_CALL_SECONDS

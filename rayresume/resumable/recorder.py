@@ -52,7 +52,7 @@ class CallRecorder:
         self.visited: set[str] = set()
         self.skipped = 0
         self._saver = saver
-        self._policy = RecordingPolicy(paths, watch_all=every == 0)
+        self._policy = RecordingPolicy(model, paths, watch_all=every == 0)
         self._progress = progress
         self._stack: list[CallFrame] = []
         self._ignored_prefixes: tuple[str, ...] = ()  # The paths of running layers whose inner calls are not watched.
@@ -140,8 +140,9 @@ class CallRecorder:
                 return frame
             before = Snapshot.before(self._saver.context, module, args, kwargs)
         else:
-            before = Snapshot.before(self._saver.context, module, args, kwargs)
-            weights, arguments = self._saver.context.weights.digest, before.description(arguments_only=True)
+            before = Snapshot.before(self._saver.context, module, args, kwargs, is_pass=True)
+            self._saver.entered_pass(before)
+            weights, arguments = self._saver.context.weights.digest, before.arguments()
             self._pass = digest_json([weights, self._names[id(module)], arguments])
             frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
             self.visited.add(frame.address)
@@ -156,7 +157,7 @@ class CallRecorder:
         name = self._names[id(frame.module)]
         try:
             body, data = parse(self._saver.records.read(frame.address))
-            if body["call"] != digest_json(before.description()):
+            if body["call"] != before.digest():
                 raise effects.MismatchError("its inputs, settings or code have changed")
             weights = self._saver.weights_in_full()
             if any(weights.get(names, digest) != digest for names, digest in body["weights"].items()):

@@ -11,7 +11,7 @@ from torch import nn
 from rayresume.errors import StoreError
 from rayresume.resumable.policy import MIB
 from rayresume.resumable.records import CallRecord, RecordStore
-from rayresume.resumable.snapshot import SnapshotContext
+from rayresume.resumable.snapshot import Snapshot, SnapshotContext
 from rayresume.resumable.weights import WeightsFingerprint
 
 log = logging.getLogger("rayresume")
@@ -67,6 +67,11 @@ class Saver:
     def begin_pass(self) -> None:
         with self._exclusive():
             self._check_constants(whole_model=True)
+
+    def entered_pass(self, before: Snapshot) -> None:
+        """The pass's first snapshot has used the digests that `begin_pass` checked. The others are done with."""
+        with self._exclusive():
+            self.context.digest_cache.forget(but=before.indices)
 
     def end_pass(self) -> None:
         """The script may change the weights next, which would discard the records that are not verified."""
@@ -134,7 +139,9 @@ class Saver:
     def _check_constants(self, whole_model: bool) -> None:
         """Snapshots assume that weights and cached digests don't change. If one did, discard the newer records."""
         weights = old = self.context.weights
-        if whole_model or old.changed(self._reached):
+        if whole_model:
+            weights = old.refreshed(self._model)
+        elif old.changed(self._reached):
             weights = WeightsFingerprint(self._model)
         weights_changed = (weights.digest, weights.versions) != (old.digest, old.versions)
         if self.context.digest_cache.changed() or weights_changed:
@@ -147,7 +154,6 @@ class Saver:
             self._in_full = None
         self._unchecked = []
         self.context.weights = weights
-        self.context.digest_cache.forget()
 
     def _discard(self, addresses: list[str]) -> None:
         if addresses:
@@ -164,6 +170,7 @@ class Saver:
         """Check the unsaved records, and note the weights that they came from. They are then final."""
         if self.records.unsaved:
             self._check_constants(whole_model=False)
+            self.context.digest_cache.forget()
             self._attach_weights(self.weights_in_full())
         self._last_verified = time.monotonic()
 

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import filterfalse, islice
+from itertools import filterfalse, groupby, islice
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,33 +23,15 @@ from torch.jit import ScriptModule
 from torch.nn.modules import module as torch_module
 
 from rayresume.resumable import code, hooks, randomness, tensors, values
+from rayresume.resumable.module_part import ModulePart
+from rayresume.resumable.nodes import BOOKKEEPING, SnapshotNode, TensorLayout
+from rayresume.resumable.tensors import to_json
 from rayresume.resumable.values import PLAIN
 from rayresume.resumable.weights import WeightsFingerprint, accelerate_hooks
 
 _MOST_NODES = 1_000_000
 _GROWING_CACHES = {f"transformers.cache_utils:{name}" for name in ("DynamicLayer", "DynamicSlidingWindowLayer")}
 _KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_hf_hook", "_old_forward"}
-
-
-class SnapshotNode(NamedTuple):
-    kind: str
-    """"tensor", "object", "module", "generator", or "fixed" for what can be recognized but not rebuilt or changed."""
-    name: str
-    form: Any
-    """What no replay can change: a tensor's `Layout`, a module's path and children, a deque's bound."""
-    items: Any
-    attributes: dict[str, Any]
-
-
-class TensorLayout(NamedTuple):
-    device: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    base: int
-    """The first node that is a view of the same allocation."""
-    offset: int
-    """In bytes, from that node's first element."""
 
 
 @dataclass
@@ -61,6 +43,8 @@ class SnapshotContext:
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)
     class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
     """Cached for this block only: a notebook may patch a class between two blocks."""
+    last_part: ModulePart | None = None
+    """Of the latest pass."""
 
 
 class Snapshot:
@@ -82,9 +66,13 @@ class Snapshot:
         self._classes: set[str] = set()
         self._cached_nodes: set[int] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
+        self._part: ModulePart | None = None
+        self._lowest_reference = 0
 
     @classmethod
-    def before(cls, context: SnapshotContext, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Snapshot:
+    def before(
+        cls, context: SnapshotContext, module: nn.Module, args: Any, kwargs: dict[str, Any], is_pass: bool = False
+    ) -> Snapshot:
         self = cls(context)
         self._add((args, *code.in_stable_order(type(module), kwargs)))
         self.argument_nodes = len(self.nodes)
@@ -96,7 +84,11 @@ class Snapshot:
         named = [(name.name, value) for name, value in collectors if name.name not in _KEYED_BY_ADDRESS]
         self._add(tuple(item for item in named if isinstance(item[1], dict | list)))
         self._cached_nodes.update(range(self.argument_nodes, len(self.nodes)))
-        self._add(module)
+        if not is_pass:
+            self._add(module)
+        elif not self._add_reusing(module):
+            context.last_part = None
+            return cls.before(context, module, args, kwargs, is_pass)
         self._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
         autocast = [str(torch.get_autocast_dtype(kind)) * torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
         self.roots.append((*autocast, str(torch.get_default_dtype())))
@@ -110,6 +102,9 @@ class Snapshot:
             self.indices.copy(),
             self._cached_nodes.copy(),
         )
+        if self._part and self._part.holds(self.context.weights):
+            later._part = self._part
+            later.hooks += self._part.hooks
         later._add(output)
         later._check_hooks(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
         return later
@@ -121,20 +116,57 @@ class Snapshot:
                 digest = self.context.digest_cache.digest if index in self._cached_nodes else tensors.digest
                 self.digests[index] = digest(self.objects[index])
 
-    def description(self, arguments_only: bool = False) -> Any:
-        """JSON data that is equal, in any process, for calls that start from the same state."""
-        count = self.argument_nodes if arguments_only else len(self.nodes)
+    def arguments(self) -> Any:
+        """JSON data that is equal, in any process, for calls with the same arguments."""
+        return self.roots[:1], self.nodes[: self.argument_nodes], self._digests(self.argument_nodes)
+
+    def digest(self) -> str:
+        """Equal, in any process, for calls that start from the same state."""
+        settled, texts = (self._part.settled, self._part.texts) if self._part else ({}, {})
+        runs = []
+        for is_settled, run in groupby(range(len(self.nodes)), settled.__contains__):
+            indices = list(run)
+            runs.append(texts.get(indices[0]) or to_json(self.nodes[indices[0] : indices[-1] + 1])[1:-1])
+            if is_settled:
+                texts[indices[0]] = runs[-1]
+        rest = to_json([self._digests(len(self.nodes)), sorted(self._classes)])[1:-1]
+        return xxhash.xxh3_128_hexdigest(f"[{to_json(self.roots)},[{','.join(runs)}],{rest}]".encode())
+
+    def _digests(self, count: int) -> list[str]:
         self.read(0, count)
-        digests = [self.digests[index] for index in self.pointers if index < count]
-        if arguments_only:
-            return self.roots[:1], self.nodes[:count], digests
-        return self.roots, self.nodes, digests, sorted(self._classes)
+        return [self.digests[index] for index in self.pointers if index < count]
+
+    def _add_reusing(self, module: nn.Module) -> bool:
+        """`_add`, with the same result. False if the last pass's part turns out not to fit, which spoils this."""
+        context, start = self.context, len(self.objects)
+        part, context.last_part = context.last_part, None
+        in_place = part and part.start == start and part.objects[0] is module
+        if part and in_place and part.indices.keys().isdisjoint(self.indices) and part.holds(context.weights):
+            self.objects += part.objects
+            self.indices |= part.indices
+            self._part = context.last_part = part
+            self._add(module)
+            self.hooks += part.hooks
+            self.modules |= part.modules
+            self._classes |= part.classes
+            return self.nodes[start:] == part.nodes
+        modules, classes = self.modules, self._classes
+        self.modules, self._classes, self._lowest_reference = set(), set(), start
+        self._add(module)
+        if not self.unsupported and self._lowest_reference == start:  # It shares nothing with the arguments.
+            objects, nodes = self.objects[start:], self.nodes[start:]
+            part = ModulePart(context.weights, start, objects, nodes, self.modules, self._classes)
+            self._part = context.last_part = part
+        self.modules, self._classes = modules | self.modules, classes | self._classes
+        return True
 
     def _add(self, root: Any) -> None:
+        nodes, settled = self.nodes, self._part.settled if self._part else {}
         try:
             self.roots.append(self._value(root))
             for each in islice(self.objects, len(self.nodes), _MOST_NODES):  # The list grows during the loop.
-                self.nodes.append(self._module(each) if isinstance(each, nn.Module) else self._node(each))
+                node = settled.get(len(nodes))
+                nodes.append(node or (self._module(each) if isinstance(each, nn.Module) else self._node(each)))
         except Exception as error:  # These are the user's objects, and reading them must not break the model.
             self._mark_unsupported(f"reading its state raised {error!r}")
         if len(self.objects) > _MOST_NODES:
@@ -163,6 +195,8 @@ class Snapshot:
                 return encoded
             index = self.indices[id(value)] = len(self.objects)
             self.objects.append(value)
+        elif index < self._lowest_reference:
+            self._lowest_reference = index
         return "@", index
 
     def _attributes(self, attributes: dict[str, Any], but: frozenset[str] = frozenset()) -> dict[str, Any]:
@@ -243,7 +277,7 @@ class Snapshot:
             self._attributes(buffers, frozenset(each.name for each in weights.held.get(key, ()))) if buffers else {}
         )
         form = owner and owner.path, tuple(parts.items()), tuple(buffers)
-        return SnapshotNode("module", self._code(cls), form, buffers, self._attributes(state, _BOOKKEEPING))
+        return SnapshotNode("module", self._code(cls), form, buffers, self._attributes(state, BOOKKEEPING))
 
     def _without_accelerate(self, module: nn.Module) -> dict[str, Any]:
         """The module's state without accelerate's hooks, which only move weights and arguments between devices."""
@@ -259,5 +293,5 @@ class Snapshot:
     def _check_hooks(self, *registries: dict[int, Any]) -> None:
         for registry in registries:
             self.hooks += registry
-            if any(map(hooks.sees_data, registry.values())):
-                self._mark_unsupported("a hook in it may see or alter activations")
+            if not all(map(hooks.is_known, registry.values())):
+                self._mark_unsupported("it has a hook that must fire")

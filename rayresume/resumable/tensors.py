@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _READ_ONLY = 0x100
+
+to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -40,12 +43,12 @@ def memory(tensor: torch.Tensor) -> memoryview:
 
 
 def digest(tensor: torch.Tensor) -> str:
-    dense = compact(tensor).contiguous().cpu()
+    dense = tensor if tensor.is_contiguous() and tensor.is_cpu else compact(tensor).contiguous().cpu()
     return xxhash.xxh3_128_hexdigest(memory(dense))
 
 
 def digest_json(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return xxhash.xxh3_128_hexdigest(to_json(value).encode())
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
@@ -80,9 +83,10 @@ class DigestCache:
     def changed(self) -> bool:
         """Whether one has changed unnoticed since `forget`. If so, none is trusted again."""
         if any(version(tensor) == then and digest(tensor) != seen for tensor, then, seen in list(self._known.values())):
-            self._trusting = False
+            self._trusting, self._known = False, {}
             return True
         return False
 
-    def forget(self) -> None:
-        self._known = {}
+    def forget(self, but: Container[int] = ()) -> None:
+        """`but` holds the ids of the tensors to go on with."""
+        self._known = {key: entry for key, entry in list(self._known.items()) if key in but}

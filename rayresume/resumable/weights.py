@@ -12,6 +12,7 @@ import xxhash
 from torch import nn
 
 from rayresume.resumable.tensors import compact, digest, digest_json, is_ordinary, memory, storage_of, version
+from rayresume.resumable.unchanged import MemoryWatch, ModuleWatch
 
 WHOLE_BYTES = 2**20
 SAMPLES = 32
@@ -53,6 +54,18 @@ class WeightsFingerprint:
         weights = [(self.owners[key].path, weight) for key, held in self.held.items() for weight in held]
         self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
         self.versions = sum(weight.version for _, weight in weights)
+        self._watches: list[ModuleWatch | MemoryWatch] = []
+
+    def refreshed(self, model: nn.Module) -> "WeightsFingerprint":
+        """The model's weights now: this same object, if a quick look at the same samples finds no change."""
+        if any("_hf_hook" in vars(owner.module) for owner in self.owners.values()):
+            return WeightsFingerprint(model)  # Offloaded weights lie where no watch looks.
+        if self._watches and all(watch.intact() for watch in self._watches):
+            return self
+        fresh = WeightsFingerprint(model)
+        if fresh.digest == self.digest:  # Watching pays only from the second pass on.
+            fresh._watch()
+        return fresh
 
     @cached_property
     def storages(self) -> set[tuple[torch.device, int]]:
@@ -78,6 +91,18 @@ class WeightsFingerprint:
         ordinary = {name: tensor for name, tensor, _ in self.in_memory.values() if is_ordinary(tensor)}
         large = {name: tensor for name, tensor in ordinary.items() if tensor.nbytes > WHOLE_BYTES}
         return large if sum(tensor.nbytes for tensor in large.values()) <= MOST_BYTES_IN_FULL else {}
+
+    def _watch(self) -> None:
+        modules = [owner.module for owner in self.owners.values()]
+        tables = [table for module in modules for table in (module._parameters, module._buffers)]
+        tensors = [tensor for table in tables for tensor in table.values() if tensor is not None]
+        if not all(is_ordinary(each) and each.is_cpu and compact(each).is_contiguous() for each in tensors):
+            return
+        sampled = [(memory(compact(tensor)), _spans(tensor.nbytes)) for _, tensor, _ in self.in_memory.values()]
+        self._watches = [
+            ModuleWatch(modules, ("_modules", "_parameters", "_buffers"), lambda _: ()),
+            MemoryWatch(tensors, [data[span] for data, spans in sampled for span in spans]),
+        ]
 
     def _visit(self, owner: WeightOwner) -> None:
         module, path = owner.module, owner.path

@@ -11,6 +11,9 @@ import pytest
 import torch
 
 from rayresume import resumable
+from rayresume.resumable import hooks
+
+hooks.KNOWN_MODULES += (__name__,)  # The hooks made here show which calls run, so they must not make them run.
 
 
 class Interrupted(Exception):
@@ -29,6 +32,11 @@ def throw():
 
 def send(number):
     return lambda: os.kill(os.getpid(), number)
+
+
+def on_call(module, action):
+    """Act whenever the module really runs, without keeping it from being skipped."""
+    module.register_forward_pre_hook(lambda *_: action())
 
 
 @contextmanager

@@ -32,6 +32,7 @@ from tests.resuming.interrupting import (
     in_a_child,
     interrupt,
     kill,
+    on_call,
     records,
     resume,
     run,
@@ -102,12 +103,12 @@ def test_it_saves_at_most_every_so_often(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     model = nn.Sequential(*[nn.Identity() for _ in range(8)])
 
-    def tick(*_):
+    def tick():
         now[0] += 100
         seen.append(len(records(tmp_path)))
 
     for layer in model:
-        layer.register_forward_pre_hook(tick)
+        on_call(layer, tick)
     run(lambda: model, work, tmp_path)
     assert seen == [0, 0, 0, 3, 3, 3, 6, 6]
 
@@ -135,7 +136,7 @@ def test_a_layer_that_was_slow_is_watched_though_its_like_are_quick(tmp_path, mo
 
     def build():
         model = nn.Sequential(*[Residual() for _ in range(9)]).eval()
-        model[7].register_forward_pre_hook(lambda *_: now.append(now[-1] + 5))
+        on_call(model[7], lambda: now.append(now[-1] + 5))
         return model
 
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
@@ -203,9 +204,9 @@ def test_watching_a_call_is_paid_for_before_the_calls_inside_it(tmp_path, monkey
     """Otherwise each level of a large model could spend the same share of the time."""
     now, before = [0.0], Snapshot.before
 
-    def costly(*args):
+    def costly(*args, **kwargs):
         now[0] += 1
-        return before(*args)
+        return before(*args, **kwargs)
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(policy, "SMALL_CALLS", 0)

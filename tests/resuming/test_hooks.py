@@ -1,15 +1,12 @@
-"""A skipped call fires no hooks, so a call with one that matters must run."""
+"""A skipped call fires no hooks, so a call with an unknown one must run."""
 
-import logging
-import time
-from collections import Counter
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
-from rayresume.resumable.hooks import sees_data
 from tests.resuming.interrupting import assert_same, resume, run
 
 
@@ -86,35 +83,31 @@ def test_a_hook_added_since_gets_no_stale_output(name, tmp_path):
     assert_same(run(steered, twice, tmp_path)[0], expected)
 
 
-def test_a_hook_that_only_counts_does_not_get_in_the_way(tmp_path):
+def test_a_hook_that_only_counts_misses_no_call(tmp_path):
     def work(model):
-        lengths = []
-        model[0][0].register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[0]))
+        seen = []
+        model[0][0].register_forward_pre_hook(lambda *_: seen.append(1))
+        return call(model), seen
+
+    assert resume(chain, work, tmp_path, ("1", 0)) == ["", "0", "0.0", "1"]
+
+
+def test_a_global_hook_misses_no_call(tmp_path):
+    def work(model):
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            return call(model)
+
+    assert resume(chain, work, tmp_path, ("1", 0)) == ["", "0", "0.0", "0.1", "1"]
+
+
+class OwnPruning(prune.Identity):
+    pass
+
+
+@pytest.mark.parametrize(("method", "started"), [(prune.Identity, ["", "1"]), (OwnPruning, ["", "0", "0.0", "1"])])
+def test_only_torchs_own_pruning_is_known(method, started, tmp_path):
+    def work(model):
+        method.apply(model[0][0], "weight")
         return call(model)
 
-    assert resume(chain, work, tmp_path, ("1", 0)) == ["", "1"]
-
-
-class Meter:
-    calls = 0
-
-    def hook(self, module, args):
-        self.calls += 1
-
-
-def test_counters_timers_and_reports_are_harmless():
-    counts, names, times = Counter(), {}, []
-
-    def count(module, args):
-        counts[names[module]] += 1
-        if counts.total() == 5:
-            raise KeyboardInterrupt
-
-    harmless = [
-        count,
-        Meter().hook,
-        lambda *_: times.append(time.monotonic()),
-        lambda module, *_: logging.info("%s %s", module.__class__.__name__, module.layer_idx),
-        partial(lambda name, module, args, output: print(name, type(module), output.shape), "layer"),
-    ]
-    assert [hook for hook in harmless if sees_data(hook)] == []
+    assert resume(chain, work, tmp_path, ("1", 0)) == started

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rayresume.resumable import weights
-from tests.resuming.interrupting import assert_same, interrupt, resume, run
+from tests.resuming.interrupting import assert_same, interrupt, on_call, resume, run
 from tests.resuming.networks import LAST, REST, Residual, network, work
 
 
@@ -191,7 +191,7 @@ def test_slow_passes_outlive_a_change_of_weights(tmp_path, monkeypatch):
 
     def build():
         model = large()
-        model[0].register_forward_pre_hook(lambda *_: now.append(now[-1] + 60))
+        on_call(model[0], lambda: now.append(now[-1] + 60))
         return model
 
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])

@@ -1,0 +1,64 @@
+"""Quick proofs that something is as it was, so that the last pass's description of it still holds."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import attrgetter, is_, itemgetter
+from typing import Any
+
+import torch
+import xxhash
+
+from rayresume.resumable.tensors import version
+
+_LAYOUT = attrgetter("__class__", "dtype", "shape")
+
+
+class ModuleWatch:
+    """Whether modules keep their classes, and the very same objects in some of their attributes and of their dicts."""
+
+    def __init__(self, modules: list[Any], tables: tuple[str, ...], attributes: Callable[[Any], Iterable[str]]) -> None:
+        """`tables` names two or more dicts that each module has. Any new attribute counts as a change."""
+        self._modules = modules
+        self._getters = [itemgetter(*tables, *attributes(module)) for module in modules]
+        self._tables = [vars(module)[name] for module in modules for name in tables]
+        self._filled = list(filter(None, self._tables))
+        self._lengths, self._contents = self._read_lengths(), list(self._read_contents())
+
+    def intact(self) -> bool:
+        try:
+            return self._read_lengths() == self._lengths and all(map(is_, self._read_contents(), self._contents))
+        except KeyError:
+            return False
+
+    def _read_lengths(self) -> list[int]:
+        return list(map(len, chain(map(vars, self._modules), self._tables)))
+
+    def _read_contents(self) -> Iterable[Any]:
+        attributes = [get(module.__dict__) for get, module in zip(self._getters, self._modules, strict=True)]
+        values = map(dict.values, self._filled)
+        return chain(map(type, self._modules), *attributes, *self._filled, chain.from_iterable(values))
+
+
+class MemoryWatch:
+    """Whether ordinary CPU tensors lie where they did, with the same bytes in the given views of their memory."""
+
+    def __init__(self, tensors: list[torch.Tensor], views: list[memoryview]) -> None:
+        self._tensors, self._views = tensors, views
+        self._layouts, self._digest = self._read_layouts(), self._read_bytes()
+
+    def intact(self) -> bool:
+        try:  # The layouts come first: the views of a tensor that has moved point at freed memory.
+            return self._read_layouts() == self._layouts and self._read_bytes() == self._digest
+        except RuntimeError:  # It was swapped for a kind that has no memory of its own.
+            return False
+
+    def _read_layouts(self) -> list[list[Any]]:
+        cls = torch.Tensor
+        readers: Any = _LAYOUT, cls.data_ptr, cls.stride, cls.is_conj, cls.is_neg, version
+        return [list(map(read, self._tensors)) for read in readers]
+
+    def _read_bytes(self) -> bytes:
+        digest = xxhash.xxh3_128()
+        for view in self._views:
+            digest.update(view)
+        return digest.digest()
