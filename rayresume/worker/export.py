@@ -69,6 +69,8 @@ def _why_not(architecture: Architecture, support: Support) -> str | None:
         return "it is an encoder-decoder"
     if architecture.quantization:
         return "its weights are quantized"
+    if architecture.prefix_type is not None:
+        return "its prompt attends to itself both ways, and a program is causal"
     shape = shape_of(architecture, support.splits, support.paged, {})
     if shape.recurrent or support.general is not Method.CHUNKED:
         return "it keeps recurrent state, or another cache than keys and values"

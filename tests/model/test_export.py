@@ -107,6 +107,7 @@ def test_code_that_cannot_be_traced_is_refused(tmp_path, monkeypatch):
     [
         ("t5", {}, "encoder-decoder"),
         ("mamba", {}, "recurrent"),
+        ("hrm_text", {"prefix_lm": True}, "both ways"),
         ("qwen3_5_text", {}, "recurrent"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rotary"),
         ("llama", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}, "quantized"),
