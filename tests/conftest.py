@@ -26,6 +26,8 @@ settings.load_profile("seeded")
 
 def pytest_ignore_collect(collection_path, config):
     """With `-m gpu`, don't even import the other tests: a bare GPU machine has no Ray."""
+    if config.option.markexpr == "gpu" and collection_path.name == "structured":  # its conftest.py needs Ray
+        return True
     is_test = collection_path.name.startswith("test_") and collection_path.parent.name != "gpu"
     return (config.option.markexpr == "gpu" and is_test and "mark.gpu" not in collection_path.read_text()) or None
 

@@ -14,5 +14,7 @@ def set_threads(count: int) -> None:
 
 def warm_up() -> None:
     """Load the kernels, or compile them if this machine never has."""
-    if not torch.cuda.is_available() and not uses_triton("cpu"):
-        cpu_obstacle()
+    if not torch.cuda.is_available() and not uses_triton("cpu") and not cpu_obstacle():
+        from rayresume.kernels.cpu import layer
+
+        layer.warm_up()

@@ -26,7 +26,8 @@ from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
 TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
 FUSED = ("llama", "qwen3", "gemma2", "gpt2")
-EXACT = (*FUSED, "mixtral", "deepseek_v3", pytest.param("gpt_oss", marks=pytest.mark.slow))
+SLOW = ("qwen3", "gpt2", "deepseek_v3", "gpt_oss")
+EXACT = ("llama", "gemma2", "mixtral", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW))
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +78,8 @@ def test_a_replayed_graph_gives_the_bits_of_a_prefill_and_stock_logits(load, mod
     assert [(stage.info.exact, stage.info.notes, stage.has_graphs) for stage in stages] == [(True, (), True)] * 2
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", pytest.param("lfm2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
+@pytest.mark.slow
 def test_a_hybrid_decodes_in_a_graph(load, model_type, tmp_path, dtype):
     (stage,) = stages = load(model_type, num_hidden_layers=4)
     stages.logits([span_of(key, TOKENS[key], 0, 17 - key) for key in range(3)])
@@ -187,6 +189,7 @@ def test_a_factor_too_close_to_1_for_16_bits_to_show_prevents_fusing(load):
         assert isinstance(stage.parts[0].modules[0].forward, FusedForward) == fused
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_nothing_wrong(device):
     report = examine()[-1]
     assert {check.name for check in report.checks if check.ok} >= {"attention kernel", "batch invariance", "graphs"}

@@ -177,12 +177,13 @@ def test_a_packed_weight_acts_as_a_float32_tensor():
     assert (weight.dtype, weight.shape, weight.size(1)) == (torch.float32, (3, 5), 5)
     for use in (
         lambda w: w @ x.T,
-        lambda w: x @ w.T,
+        lambda w: w.T + 1,
         lambda w: 2 * w[1:],
         lambda w: torch.cat([w, w]),
         lambda w: w.half(),
     ):
         assert torch.equal(use(weight), use(plain))
+    assert torch.equal(x @ weight.T, functional.linear(x, weight))  # both on the kernel
 
 
 @pytest.mark.parametrize(

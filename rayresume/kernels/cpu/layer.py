@@ -125,6 +125,11 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
             add(hidden, written, (y, 4 * width), rows, width)
 
 
+def warm_up() -> None:
+    """Load the kernel, or compile it, by running it on no layers."""
+    _run(np.zeros(0, LAYER), 0, 0, 0, 0, 0, 0, np.zeros((0, 3), np.int64), NO_BATCHES, 1)
+
+
 def _addresses(angles: Angles) -> tuple[int, int, int]:
     return (angles[0].data_ptr(), angles[1].data_ptr(), angles[0].shape[-1]) if angles else (0, 0, 0)
 
