@@ -123,7 +123,12 @@ def test_a_batch_has_an_output_file_and_an_error_file(server):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "empty"), (gzip.compress(b"{}"), "not JSON Lines"), (b'{"a": 1}', "no row has"), (rows(4), "limit of 3")],
+    [
+        (b"", "empty"),
+        (gzip.compress(b"{}", mtime=0), "not JSON Lines"),
+        (b'{"a": 1}', "no row has"),
+        (rows(4), "limit of 3"),
+    ],
 )
 def test_a_file_that_is_no_batch_fails_it(server, content, cause):
     with mock.patch.object(batches, "MAX_ROWS", 3):
