@@ -65,7 +65,8 @@ def test_cancelling_stops_the_requests_and_leaves_a_named_run_resumable(pipe, tm
         tasks = [
             asyncio.create_task(pipe.agenerate(PROMPTS[0], where, max_new_tokens=99)) for where in (None, tmp_path)
         ]
-        await asyncio.to_thread(until, lambda: len(scheduler(pipe).running) == 2)
+        # Once the first is held, the engine starts no other.
+        await asyncio.to_thread(until, lambda: len(scheduler(pipe).running) + len(scheduler(pipe).waiting) == 2)
         for task in tasks:
             task.cancel()
         assert all(
@@ -74,7 +75,8 @@ def test_cancelling_stops_the_requests_and_leaves_a_named_run_resumable(pipe, tm
 
     in_process.holding(pipe, at=20)
     asyncio.run(main())
-    assert not scheduler(pipe).running and set(default_store.rglob("run.json")) == before
+    assert not (scheduler(pipe).running or scheduler(pipe).waiting)
+    assert set(default_store.rglob("run.json")) == before
     assert open_run(tmp_path).status()["state"] == "interrupted"
     until(lambda: "rayresume-call" not in [thread.name for thread in threading.enumerate()])
 
