@@ -64,22 +64,21 @@ class _Deferred:
 
 def defer_layers(
     model: nn.Module, layers: Sequence[nn.Module], attention: PagedAttention, probe: Callable[[], Tensor]
-) -> bool:
+) -> None:
     """Do so if each layer is fused, the model does nothing between them, and the result keeps its bits."""
     forwards: list[Any] = [layer.forward for layer in layers]
     if not all(isinstance(each, FusedForward) and OPTIONS.isdisjoint(each.passed) for each in forwards):
-        return False
+        return
     if len(attention.sites) != len(layers) or any(site.latent for site in attention.sites):
-        return False
+        return
     if not all(pool.exact for pool in attention.pools) or not _are_chained(trace(model, probe), layers):
-        return False
+        return
     expected, deferred = probe(), _Deferred(forwards, attention)
     for index, forward in enumerate(forwards):
         forward.defer = partial(deferred, index)
-    if not (agrees := probe().equal(expected)):
+    if not probe().equal(expected):
         for forward in forwards:
             forward.defer = None
-    return agrees
 
 
 def _are_chained(root: ModuleCall, layers: Sequence[nn.Module]) -> bool:

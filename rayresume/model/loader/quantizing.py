@@ -26,10 +26,8 @@ def schemes_on_load(architecture: Architecture, quantization: str | None, ranks:
         raise UsageError(f"The checkpoint is quantized already, with {method}, so leave out {quantization=}.")
     # Ranks look tokens up in their shards of an embedding through torch, which needs it plain.
     kept = ranks > 1 and bool(architecture.model.all_tied_weights_keys)
-    inner, outer = (
-        ON_LOAD[quantization],
-        ON_LOAD["int8" if quantization == "int4" else quantization],
-    )  # 4 bits hurt most there
+    inner = ON_LOAD[quantization]
+    outer = ON_LOAD["int8"] if quantization == "int4" else inner  # 4 bits hurt most there
     found = {name: matrix for name, matrix in matrices(architecture.model).items() if not (kept and matrix.is_outer)}
     return {name: outer if matrix.is_outer else inner for name, matrix in found.items()}
 
