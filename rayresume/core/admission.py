@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar
-from rayresume.core.options import TEMPLATE_OPTIONS, Options, resolve
+from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
 from rayresume.core.shape import ModelShape
@@ -60,6 +60,8 @@ class InputProcessor:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
         if options.token_type_ids is not None and self.shape.prefix_type is None:
             raise UsageError("token_type_ids mark the prefix of a prefix-LM, and this model is not one.")
+        if options.window and not self.shape.paged:
+            raise UsageError(NO_WINDOW)
         if self.shape.encoder_layers and options.prompt_logprobs is not None:
             raise UsageError("prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.")
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
@@ -90,7 +92,7 @@ class InputProcessor:
                 settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
             options = options.model_copy(update=settled)
             self.check_grammar(options, prompt)
-            self._bidirectional(prompt, options)
+            self._check_prefix(prompt, options)
             return Admission(number, id, prompt, options)
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
@@ -155,6 +157,11 @@ class InputProcessor:
         if marked in types[(count := types.count(marked)) :]:
             raise UsageError(f"In token_type_ids, every {marked} must come first, as they mark the prefix.")
         return count
+
+    def _check_prefix(self, prompt: Sequence[int], options: Options) -> None:
+        length = self._bidirectional(prompt, options)
+        if length and options.window and length + self.adapters.get(options.adapter or "", 0) > options.window.size:
+            raise UsageError(f"The prefix of {length} tokens must fit within max_attention_window_size.")
 
     def prompt_length(self, prompt: list[int], options: Options) -> int:
         """Its positions in the engine: with a decoder's start token, or an adapter's virtual tokens."""

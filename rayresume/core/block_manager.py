@@ -1,14 +1,14 @@
 """The one owner of KV memory. Every stage has a pool with the same block ids, and is told each sequence's table.
 
 A table only grows. Sequences share a block by its name, or as a fork shares its parent's. Only full blocks are shared,
-so one is only ever written again with the same values.
+so one is only ever written again with the same values. Tables that keep only a window are a `WindowManager`'s.
 """
 
 import heapq
 from collections.abc import Callable
 
 from rayresume.core.block_pool import NO_LIMIT, BlockPool
-from rayresume.core.runner import Copies
+from rayresume.core.runner import Copies, Pool
 
 BLOCK_SIZE = 16  # positions in a block
 
@@ -71,14 +71,14 @@ class BlockManager:
 
         Also returns how many positions they do give. That is fewer where a copy would spoil a block for others.
         """
-        copies = Copies([], (self.slots[parent], self.slots[child]))
+        copies = Copies([[] for _ in Pool], (self.slots[parent], self.slots[child]))
         for index, (source, target) in enumerate(zip(self.tables[parent], self.tables[child], strict=False)):
             if index * BLOCK_SIZE >= length:
                 break
             if source != target:
                 if self.pool.references(target) > 1 or self.pool.holders(target):
                     return index * BLOCK_SIZE, copies
-                copies.blocks.append((source, target))
+                copies.blocks[Pool.FULL].append((source, target))
         return length, copies
 
     def free(self, key: int) -> None:

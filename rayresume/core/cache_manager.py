@@ -4,23 +4,26 @@ Stages run batches in order, so a block counts as held from when its last positi
 ends the epoch, and `reset` then starts over from what the stages report.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from rayresume.core import recovery
-from rayresume.core.block_manager import BLOCK_SIZE, BlockManager, NameOf, unnamed
+from rayresume.core.block_manager import BLOCK_SIZE, BlockManager, NameOf, blocks_for, unnamed
+from rayresume.core.block_pool import BlockPool
 from rayresume.core.capacity import Capacity
 from rayresume.core.messages import Extend, Fork, Free, MapWindow, Op, Open, Reuse
 from rayresume.core.recovery import Held
 from rayresume.core.request_state import SequenceState, new_key
-from rayresume.core.runner import CacheKind, RunnerInfo
-from rayresume.core.window_manager import WindowManager, WindowTable
+from rayresume.core.runner import CacheKind, Pool, RunnerInfo
+from rayresume.core.window_manager import WindowManager, WindowTable, layer_window
 
 
 class CacheManager:
     def __init__(self, prefix_cache: bool = True) -> None:
         self.blocks, self.capacity = BlockManager(), Capacity()
-        self.windows: WindowManager | None = None
+        self.request_windows = WindowManager(Pool.FULL, self.blocks.pool)
+        self.layer_windows = WindowManager(Pool.WINDOWED, BlockPool())
+        self._layer_reach = 0  # of the windowed layers, once a stage has any
         self.ops: list[Op] = []  # for the next batch
         self._prefix_cache = prefix_cache
         self._runners: Sequence[RunnerInfo] = ()
@@ -35,60 +38,91 @@ class CacheManager:
     def _name_of(self, seq: SequenceState) -> NameOf:
         return partial(seq.names.of, seq.tokens) if self.shares_prefixes else unnamed
 
+    def _windows(self, seq: SequenceState) -> list[WindowManager]:
+        """Those that have a table of the sequence's."""
+        own = [self.request_windows] if seq.request.window else []
+        return [*own, self.layer_windows] if self._layer_reach else own
+
     # Blocks
 
     def has_blocks(self, seq: SequenceState) -> bool:
-        """For all its known tokens."""
-        return len(seq.tokens) <= BLOCK_SIZE * len(self.blocks.tables.get(seq.key, ()))
+        """For all its known tokens. Windows take theirs piece by piece."""
+        table = self.blocks.tables.get(seq.key)
+        return table is not None and (len(seq.tokens) <= BLOCK_SIZE * len(table) or bool(seq.request.window))
 
     def has_room(self, live: Sequence[SequenceState]) -> bool:
         """Whether `reserve` would succeed for each of a request's sequences."""
         needed = 0
         for seq in live:
+            if seq.request.window:
+                needed += blocks_for(self._first_window(seq))
+                continue
             parent, length = seq.fork_from or (seq, 0)
             forked_at = length if parent is live[0] or parent in self else 0
             needed += self.blocks.num_needed(seq.key, len(seq.tokens), forked_at, self._name_of(seq))
         return needed <= self.blocks.num_free and sum(seq not in self for seq in live) <= self.blocks.num_free_slots
 
     def reserve(self, seq: SequenceState) -> None:
-        """Give a sequence the blocks for its known tokens, but for the windowed layers'."""
+        """Give a sequence the blocks for its known tokens, or for its first window. Windowed layers get none yet."""
         if seq in self:
             self._extend(seq, len(seq.tokens))
             return
         if seq.fork_from and seq.fork_from[0] in self:
             self.blocks.fork(seq.key, seq.fork_from[0].key, seq.fork_from[1])
-        self.blocks.allocate(seq.key, len(seq.tokens), self._name_of(seq))
+        self._open_windows(seq)
+        if seq.request.window:
+            self.request_windows.allocate(seq.key, 0, self._first_window(seq), self._name_of(seq))
+        self.blocks.allocate(seq.key, 0 if seq.request.window else len(seq.tokens), self._name_of(seq))
         self.ops.append(self.open(seq))
         seq.start_over([0] * len(self._runners))
 
+    def _first_window(self, seq: SequenceState) -> int:
+        """The positions that a sequence with a window reserves as it starts, so that no more start than can run."""
+        assert seq.request.window
+        return 0 if seq.fork_from or seq in self else min(len(seq.tokens), seq.request.window.size)
+
+    def _open_windows(self, seq: SequenceState) -> None:
+        if seq.request.window:
+            self.request_windows.open(seq.key, seq.request.window)
+        if self._layer_reach:
+            self.layer_windows.open(seq.key, layer_window(self._layer_reach, seq.request.window))
+
     def extend_if_free(self, seq: SequenceState, start: int, stop: int) -> bool:
         """Give a sequence its blocks for `start..stop`. Placeholders and drafts may be surplus, so none preempts."""
-        if self.blocks.num_needed(seq.key, stop) > self.blocks.num_free or self.reach(seq, start, stop) < stop:
+        needed = 0 if seq.request.window else self.blocks.num_needed(seq.key, stop)
+        if needed > self.blocks.num_free or self.reach(seq, start, stop) < stop:
             return False
         self._extend(seq, stop)
-        self.extend_window(seq, start, stop)
+        self.extend_windows(seq, start, stop)
         return True
 
     def _extend(self, seq: SequenceState, length: int) -> None:
-        if added := self.blocks.allocate(seq.key, length, self._name_of(seq)):
+        if not seq.request.window and (added := self.blocks.allocate(seq.key, length, self._name_of(seq))):
             self.ops.append(Extend(seq.key, added))
 
     def reach(self, seq: SequenceState, start: int, stop: int) -> int:
-        """How far towards `stop` the windowed layers have room."""
-        return self.windows.reach(seq.key, start, stop) if self.windows else stop
+        """How far towards `stop` its windows have room."""
+        for windows in self._windows(seq):
+            stop = windows.reach(seq.key, start, stop) if stop > start else stop
+        return stop
 
-    def extend_window(self, seq: SequenceState, start: int, stop: int) -> None:
-        if self.windows:
-            self._map(seq, self.windows.allocate(seq.key, start, stop, self._name_of(seq)))
+    def extend_windows(self, seq: SequenceState, start: int, stop: int) -> None:
+        for windows in self._windows(seq):
+            self._map(seq, windows, windows.allocate(seq.key, start, stop, self._name_of(seq)))
 
-    def _map(self, seq: SequenceState, blocks: WindowTable) -> None:
+    def release(self, seq: SequenceState, position: int) -> None:
+        """Give up the blocks that have left its windows by `position`."""
+        for windows in self._windows(seq):
+            windows.release(seq.key, position)
+
+    def _map(self, seq: SequenceState, windows: WindowManager, blocks: WindowTable) -> None:
         if blocks:
-            self.ops.append(MapWindow(seq.key, blocks))
+            self.ops.append(MapWindow(seq.key, windows.kind, dict(blocks)))
 
     def open(self, seq: SequenceState) -> Open:
-        table, slot = list(self.blocks.tables[seq.key]), self.blocks.slots[seq.key]
-        window = dict(self.windows.tables[seq.key]) if self.windows else None
-        return Open(seq.key, seq.context, list(seq.tokens), table, seq.request.origin, slot, window)
+        key, table, slot = seq.key, list(self.blocks.tables[seq.key]), self.blocks.slots[seq.key]
+        windows = [MapWindow(key, each.kind, dict(each.table(key))) for each in self._windows(seq) if each.table(key)]
+        return Open(key, seq.context, list(seq.tokens), table, seq.request.origin, slot, windows)
 
     def free(self, sequences: Iterable[SequenceState]) -> None:
         for seq in sequences:
@@ -96,28 +130,36 @@ class CacheManager:
                 # Where its last token belongs, the caches may hold a rejected draft.
                 self.mark(seq, seq.num_marked, min(seq.num_scheduled, len(seq.tokens) - 1))
                 self.blocks.free(seq.key)
-                if self.windows:
-                    self.windows.free(seq.key)
+                for windows in self._windows(seq):
+                    windows.free(seq.key)
                 self.ops.append(Free(seq.key))
                 seq.key = new_key()
 
     def check_no_leaks(self) -> None:
         self.blocks.pool.check_no_leaks()
-        if self.windows:
-            self.windows.pool.check_no_leaks()
+        self.layer_windows.pool.check_no_leaks()
 
     # What the stages hold
 
-    def mark(self, seq: SequenceState, start: int, stop: int, stage: int | None = None, kept_from: int = 0) -> None:
-        """Note that a stage, or every one, has run `start..stop`. The blocks that this fills can then be reused."""
+    def mark(self, seq: SequenceState, start: int, stop: int, stage: int | None = None, past: bool = False) -> None:
+        """Note that a stage, or every one, has run `start..stop`. The blocks that this fills can then be reused.
+
+        If that was in the `past`, a window may have taken other blocks there since.
+        """
         if not self.capacity.sharing or start // BLOCK_SIZE >= stop // BLOCK_SIZE:
             return
         stages = (1 << len(self._runners)) - 1 if stage is None else 1 << stage
-        table, name_of, windows = self.blocks.tables[seq.key], self._name_of(seq), self.windows
-        for index in range(start // BLOCK_SIZE, stop // BLOCK_SIZE):
-            self.blocks.pool.mark(table[index], stages, name := name_of(index))
-            if windows and index >= kept_from and index in windows.tables[seq.key]:
-                windows.pool.mark(windows.tables[seq.key][index], stages, name)
+        table, name_of, indices = (
+            self.blocks.tables[seq.key],
+            self._name_of(seq),
+            range(start // BLOCK_SIZE, stop // BLOCK_SIZE),
+        )
+        for index in () if seq.request.window else indices:
+            self.blocks.pool.mark(table[index], stages, name_of(index))
+        for windows in self._windows(seq):
+            for index, block in windows.table(seq.key).items():
+                if index in indices and (not past or windows.was_kept(seq.key, index)):
+                    windows.pool.mark(block, stages, name_of(index))
 
     def is_cached(self, seq: SequenceState, index: int) -> bool:
         """Whether a waiting sequence would find its block `index` in the pool."""
@@ -131,13 +173,13 @@ class CacheManager:
             if parent.num_cached is not None or parent.catch_up or parent.num_scheduled < length:
                 return
             length, copies = self.blocks.plan_copies(seq.key, parent.key, length)
-            if self.windows:
-                window_blocks = self.windows.fork(seq.key, parent.key, length, self.blocks.num_shared(length))
-                if window_blocks is None:
-                    seq.fork_from = None
-                    return
-                copies = copies._replace(window_blocks=window_blocks)
-                self._map(seq, dict(self.windows.tables[seq.key]))
+            sizes = seq.key, parent.key, length, self.blocks.num_shared(length)
+            if not all(windows.can_fork(*sizes) for windows in self._windows(seq)):
+                seq.fork_from = None
+                return
+            for windows in self._windows(seq):
+                copies.blocks[windows.kind].extend(windows.fork(*sizes))
+                self._map(seq, windows, windows.table(seq.key))
             self.ops.append(Fork(seq.key, parent.key, length, copies))
             forked = (recovery.cut(runner.cache_kind, parent.num_scheduled, length) for runner in self._runners)
             seq.num_cached = list(map(max, seq.num_cached, forked))
@@ -149,8 +191,8 @@ class CacheManager:
         last = len(seq.tokens) - 1
         own = [length if self._can_resume(seq, min(length, last)) else 0 for length in seq.num_cached]
         if length := self._reusable(seq, own, limit):
-            if self.windows:
-                self._map(seq, self.windows.attach(seq.key, length, self._name_of(seq)))
+            for windows in self._windows(seq):
+                self._map(seq, windows, windows.attach(seq.key, length, self._name_of(seq)))
             self.ops.append(Reuse(seq.key, length))
         return [self._held(seq, runner, max(length, each)) for runner, each in zip(self._runners, own, strict=True)]
 
@@ -165,27 +207,29 @@ class CacheManager:
         return Held(length, cut, runner.reruns_in_place and not atomic)
 
     def _can_resume(self, seq: SequenceState, position: int) -> bool:
-        return not self.windows or self.windows.can_resume(seq.key, position)
+        return all(windows.can_resume(seq.key, position) for windows in self._windows(seq))
 
     def _reusable(self, seq: SequenceState, own: list[int], limit: int) -> int:
         """The longest prefix that every stage holds, as the sequence's own or in blocks that others filled. Or 0."""
         first, stop = min(own) // BLOCK_SIZE, limit // BLOCK_SIZE
         if not self.capacity.sharing or first >= stop:
             return 0
-        table, name_of, windows = self.blocks.tables[seq.key], self._name_of(seq), self.windows
+        table, name_of = self.blocks.tables[seq.key], self._name_of(seq)
 
         def lacking(length: int) -> int:
             return sum(1 << stage for stage, each in enumerate(own) if each < length)
 
-        count = first
+        def absent(length: int) -> Iterator[int]:
+            stages = lacking(length)
+            for windows in self._windows(seq):
+                behind = reversed(windows.behind(seq.key, length))
+                yield from (index for index in behind if stages & ~windows.holders(seq.key, index, name_of))
+
+        count = stop if seq.request.window else first
         while count < stop and not lacking((count + 1) * BLOCK_SIZE) & ~self.blocks.pool.holders(table[count]):
             count += 1
-        while windows and count > first:  # back to a length whose whole window is there too
-            stages, behind = lacking(count * BLOCK_SIZE), reversed(windows.behind(count * BLOCK_SIZE))
-            absent = next((index for index in behind if stages & ~windows.holders(seq.key, index, name_of)), None)
-            if absent is None:
-                break
-            count = absent
+        while count > first and (index := next(absent(count * BLOCK_SIZE), None)) is not None:
+            count = index  # back to a length whose whole windows are there too
         return count * BLOCK_SIZE if count > first else 0
 
     def reset(
@@ -199,10 +243,11 @@ class CacheManager:
         self.blocks.sharing = capacity.sharing
         outside = self.blocks.reset(capacity.num_blocks, capacity.num_slots, capacity.max_idle)
         if capacity.window:
-            self.windows = self.windows or WindowManager(capacity.window)
-            outside |= self.windows.reset(capacity.num_window_blocks, capacity.max_idle)
+            self._layer_reach = self._layer_reach or capacity.window
+            self.layer_windows.pool.reset(capacity.num_window_blocks, capacity.max_idle)
         for seq in filter(self.__contains__, sequences):
+            self._open_windows(seq)
             seq.start_over(lengths := [stage.get(seq.key, 0) for stage in cached])
             for stage, length in enumerate(lengths):
-                self.mark(seq, 0, length, stage, self.windows.first_kept(seq.key) if self.windows else 0)
-        return outside
+                self.mark(seq, 0, length, stage, past=True)
+        return outside | self.request_windows.outside() | self.layer_windows.outside()

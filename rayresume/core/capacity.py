@@ -6,8 +6,9 @@ from typing import Self
 
 from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
 from rayresume.core.block_pool import NO_LIMIT
+from rayresume.core.options import Options, Window
 from rayresume.core.runner import CacheKind, RunnerInfo
-from rayresume.core.window_manager import most_window_blocks
+from rayresume.core.window_manager import layer_window, most_window_blocks
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,20 @@ class Capacity:
         )
 
     def shortfall(
-        self, prompt_length: int, width: int, max_length: int, max_sequences: int, shares_window: bool = True
+        self, prompt_length: int, options: Options, max_length: int, max_sequences: int, shares_window: bool = True
     ) -> str | None:
         """What a request lacks if it runs to its limit, even with the whole KV cache to itself."""
+        width, asked = options.width, options.window
         each = blocks_for(max(prompt_length, max_length - 1))  # the last new token is never run
         own = each - (prompt_length - 1) // BLOCK_SIZE * self.sharing
-        window = min(each, most_window_blocks(self.window)) if self.window else 0
-        needed, windowed = (
-            each + (width - 1) * own,
-            window + (width - 1) * (min(own, window) if shares_window else window),
-        )
+
+        def under(window: Window, shared: bool = shares_window) -> int:
+            one = min(each, most_window_blocks(window))
+            return one + (width - 1) * (min(own, one) if shared else one)
+
+        needed = under(asked) if asked else each + (width - 1) * own
+        windowed = under(layer_window(self.window, asked)) if self.window else 0
+        window = under(layer_window(self.window, asked), shared=False) if self.window else 0
         if needed > self.num_blocks:
             lack = _room("a KV cache", needed, self.num_blocks, self.block_bytes)
         elif windowed > self.num_window_blocks:
@@ -61,7 +66,9 @@ class Capacity:
         else:
             return None
         # Recurrent state is sure of half the bytes, and so are the blocks. Windowed layers get at least half as many.
-        enough = max(needed, 2 * width * window) * (self.block_bytes + self.window_block_bytes)
+        enough = max(under(asked, shared=False) if asked else needed, 2 * window) * (
+            self.block_bytes + self.window_block_bytes
+        )
         enough = 2 * max(enough, width * self.slot_bytes) if self.slot_bytes else enough
         cure = f"kv_cache_bytes to {enough}" + (f" and max_live_requests to {width}" if width > max_sequences else "")
         return f"The request needs {lack}. Raise {cure}, or add stages."

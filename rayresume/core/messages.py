@@ -1,8 +1,9 @@
 """The messages between the engine and its stages. A step carries only what has changed since the last."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from rayresume.core.runner import Copies, Rows, Sample, SequenceInfo
+from rayresume.core.runner import Copies, Pool, Rows, Sample, SequenceInfo
 
 
 class RunRef(NamedTuple):
@@ -20,18 +21,6 @@ class Origin(NamedTuple):
     root: bytes  # of its block names
 
 
-class Open(NamedTuple):
-    """Introduce a sequence. A stage that knows it already keeps as much of its cache as still matches."""
-
-    key: int
-    context: SequenceInfo
-    tokens: list[int]
-    blocks: list[int]
-    origin: Origin | None  # None: not recorded
-    slot: int = 0
-    window_blocks: dict[int, int] | None = None  # as in `MapWindow`
-
-
 class Extend(NamedTuple):
     """Add blocks to a sequence's table."""
 
@@ -40,10 +29,23 @@ class Extend(NamedTuple):
 
 
 class MapWindow(NamedTuple):
-    """Put blocks into a sequence's table for windowed layers. Those that have left the window are never read again."""
+    """Put blocks into a table that keeps only a window. Those that have left the window are never read again."""
 
     key: int
+    pool: Pool
     blocks: dict[int, int]  # by their index in the sequence
+
+
+class Open(NamedTuple):
+    """Introduce a sequence. A stage that knows it already keeps as much of its cache as still matches."""
+
+    key: int
+    context: SequenceInfo
+    tokens: list[int]
+    blocks: list[int]  # none, if the request has a window
+    origin: Origin | None  # None: not recorded
+    slot: int = 0
+    windows: Sequence[MapWindow] = ()
 
 
 class Reuse(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
@@ -13,6 +13,7 @@ from rayresume.errors import UsageError
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
+NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
 
 
 def _no_bool(value: Any) -> Any:
@@ -41,6 +42,17 @@ Phrases = Annotated[tuple[Phrase, ...], FailFast()]
 Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], FailFast(), BeforeValidator(_one_or_many)]
 Functions = Annotated[tuple[Callable[..., Any], ...], FailFast(), BeforeValidator(_one_or_many)]
 Choices = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1, fail_fast=True)]
+
+
+class Window(NamedTuple):
+    """A position attends to the latest `recent`, itself included, and to its sequence's first `sink`."""
+
+    recent: int
+    sink: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.recent + self.sink
 
 
 class Options(BaseModel):
@@ -109,11 +121,15 @@ class Options(BaseModel):
     prompt_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
     output_logits: bool = False
 
+    # Drafts
     prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
     max_matching_ngram_size: Positive = 3
-    token_type_ids: Annotated[tuple[Annotated[Count, Field(le=1)], ...], Field(fail_fast=True)] | None = (
-        None  # of the prompt
-    )
+
+    # What a position attends to. The window's names are TensorRT-LLM's, and the types are the prompt's.
+    max_attention_window_size: Positive | None = None
+    sink_token_length: Count = 0
+    token_type_ids: Annotated[tuple[Annotated[Count, Field(le=1)], ...], Field(fail_fast=True)] | None = None
+
     adapter: str | None = None
     cache_salt: str | None = None  # requests share cached prefixes only under the same one
 
@@ -133,6 +149,8 @@ class Options(BaseModel):
             "num_beam_groups and diversity_penalty need each other": (groups > 1) != (self.diversity_penalty > 0),
             "prompt_lookup_num_tokens can't be combined with num_beams": beams > 1 and self.prompt_lookup_num_tokens,
             "output_logits can't be combined with num_beams": beams > 1 and self.output_logits,
+            "sink_token_length needs a max_attention_window_size above it": self.sink_token_length
+            >= (self.max_attention_window_size or 1),
             "suppress_tokens has the forced_bos_token_id": self.forced_bos_token_id in self.suppress_tokens,
             "suppress_tokens has every forced_eos_token_id": self.forced_eos_token_id
             and set(self.forced_eos_token_id) <= set(self.suppress_tokens),
@@ -159,6 +177,11 @@ class Options(BaseModel):
     def constraint(self) -> str | None:
         """The name of the option that a grammar enforces."""
         return "tools" if self.forces_call else next((n for n in CONSTRAINTS if getattr(self, n) is not None), None)
+
+    @property
+    def window(self) -> Window | None:
+        size, sink = self.max_attention_window_size, self.sink_token_length
+        return Window(size - sink, sink) if size else None
 
     @property
     def continuations(self) -> int:

@@ -119,8 +119,8 @@ class RequestState:
         self.grammar, self.parser = grammar, parser
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
-        self.width = options.width
-        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length)
+        self.width, self.window = options.width, options.window
+        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length, *self.window or ())
         self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
@@ -138,7 +138,7 @@ class RequestState:
         self.origin: Origin | None = None
         self.has_run = False  # here or in another engine, so it may have records
         self.num_passes = 0  # by later requests, while it waited
-        self.ran_out_alone = False  # of the windowed layers' blocks
+        self.ran_out_alone = False  # of the blocks for its windows
         self.cached_tokens = 0  # of the prompt, when it first ran
 
     def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:

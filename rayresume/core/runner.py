@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, IntEnum
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rayresume.core.options import Options
+from rayresume.core.options import Options, Window
 from rayresume.core.request import Score
 
 # What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
@@ -22,9 +22,16 @@ _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
 _NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
 _NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
-_NOT_CHOOSING |= {"token_type_ids"}
+_NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
+
+
+class Pool(IntEnum):
+    """A stage's pools of KV blocks, by the layers that they serve."""
+
+    FULL = 0
+    WINDOWED = 1
 
 
 class CacheKind(Enum):
@@ -51,8 +58,10 @@ class SequenceInfo:
     grammar: str | None = None  # that its new tokens must follow
     bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
     plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
+    window: Window | None = field(init=False)  # the options', which every step reads
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "window", self.options.window)
         object.__setattr__(self, "plain", not (self.raw or self.grammar) and _choosing(self.options) == _PLAIN)
 
 
@@ -67,18 +76,17 @@ class Span:
     stop: int
     samples: int = 0  # trailing positions to choose a next token at; all but the first of them hold drafts
     scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
-    blocks: Sequence[int] = ()  # its block table, which holds at least `stop` positions
+    blocks: Sequence[int] = ()  # its block table, to at least `stop`. Under a window, only the window's are right.
     slot: int = 0  # of its recurrent state
-    window_blocks: Sequence[int] = ()  # its table for windowed layers, which is right only within the window
+    window_blocks: Sequence[int] = ()  # the same for windowed layers
     matcher: Any = None  # what `ModelRunner.matcher` gave for the sequence
 
 
 class Copies(NamedTuple):
     """What a fork copies, each as (source, target)."""
 
-    blocks: list[tuple[int, int]]  # those that parent and child don't share
+    blocks: Sequence[list[tuple[int, int]]]  # by pool: those that parent and child don't share
     slots: tuple[int, int] = (0, 0)
-    window_blocks: Sequence[tuple[int, int]] = ()
 
 
 class Candidate(NamedTuple):

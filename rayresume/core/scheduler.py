@@ -175,10 +175,10 @@ class Scheduler:
                     seq.num_scheduled = len(seq.tokens) - 1
                 request.listener.on_tokens(seq)
         self._num_answered = batch.number + 1
-        if windows := self.caches.windows:  # not when scheduled: after a fault, the stages go on from here
-            for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
-                if seq.key == key:
-                    windows.release(key, min(start + len(tokens), len(seq.tokens) - 1))
+        for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
+            # Not when scheduled: after a fault, the stages go on from here.
+            if seq.key == key and (seq.request.window or self.caches.capacity.window):
+                self.caches.release(seq, min(start + len(tokens), len(seq.tokens) - 1))
 
     @property
     def num_blocked(self) -> int:
@@ -261,10 +261,10 @@ class Scheduler:
             if batch.pieces:
                 return True
             stop = request.atomic
-        if (stop := self._reserve_window(seq, start, stop)) == start:
+        if (stop := self._reserve_windows(seq, start, stop)) == start:
             return False
         stop = catch_up.piece_stop(start, stop) if catch_up else stop
-        self.caches.extend_window(seq, start, stop)
+        self.caches.extend_windows(seq, start, stop)
 
         tokens, samples, scored = seq.tokens[start:stop], int(length == stop < request.max_length), 0
         if request.scores_prompt(seq):
@@ -301,23 +301,22 @@ class Scheduler:
         self._fork(request)
         return True
 
-    def _reserve_window(self, seq: SequenceState, start: int, stop: int) -> int:
-        """How far a piece can go with the blocks that the windowed layers have free."""
+    def _reserve_windows(self, seq: SequenceState, start: int, stop: int) -> int:
+        """How far a piece can go with the blocks that are free for its windows."""
         request = seq.request
-        while (reach := self.caches.reach(seq, start, stop)) == start:
+        while (reach := self.caches.reach(seq, start, stop)) < max(start + 1, request.atomic):
             # The answer to a piece in flight may release some.
             if any(other.last_batch >= self._num_answered for other in request.sequences) or not self._fits(request):
-                break
+                return start
             if not self._make_room(request, preempt=True):
                 if self.running == [request]:
                     self._start_over(request)
-                break
+                return start
         return reach
 
     def _start_over(self, request: RequestState) -> None:
         """A lone request may lack room only as it holds two windows for a replay, or as its forks came too late."""
-        sizes = len(request.prompt), request.width, request.max_length, self.max_sequences
-        if request.ran_out_alone and (lacks := self.caches.capacity.shortfall(*sizes, shares_window=False)):
+        if request.ran_out_alone and (lacks := self._shortfall(request, request.max_length, shares_window=False)):
             self.set_aside(request, lacks)
         else:
             request.ran_out_alone = True
@@ -326,8 +325,8 @@ class Scheduler:
     def _fits(self, request: RequestState) -> bool:
         """Whether its next position would, with the whole cache. If not, it is set aside."""
         longest = max(len(seq.tokens) for seq in request.live())
-        if lacks := self.shortfall(len(request.prompt), request.width, longest + 1):
-            self.set_aside(request, self.shortfall(len(request.prompt), request.width, request.max_length) or lacks)
+        if lacks := self._shortfall(request, longest + 1):
+            self.set_aside(request, self._shortfall(request, request.max_length) or lacks)
         return not lacks
 
     def _make_room(self, request: RequestState, preempt: bool) -> bool:
@@ -339,8 +338,9 @@ class Scheduler:
             return False
         return True
 
-    def shortfall(self, prompt_length: int, width: int, max_length: int) -> str | None:
-        return self.caches.capacity.shortfall(prompt_length, width, max_length, self.max_sequences)
+    def _shortfall(self, request: RequestState, max_length: int, shares_window: bool = True) -> str | None:
+        sizes = len(request.prompt), request.options, max_length, self.max_sequences
+        return self.caches.capacity.shortfall(*sizes, shares_window)
 
     # Starting and recovering
 

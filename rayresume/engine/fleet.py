@@ -15,6 +15,7 @@ from rayresume.aio import best_effort, race, spawn
 from rayresume.core import topology
 from rayresume.core.capacity import Capacity
 from rayresume.core.messages import RunRef
+from rayresume.core.options import Options
 from rayresume.core.request_state import RequestState
 from rayresume.core.stats import Metrics, Stats
 from rayresume.engine.client import EngineClient
@@ -315,9 +316,9 @@ class Fleet:
     def is_catching_up(self) -> bool:
         return any(replica.status.is_catching_up for replica in self.replicas)
 
-    def shortfall(self, prompt_length: int, width: int, max_length: int) -> str | None:
+    def shortfall(self, prompt_length: int, options: Options, max_length: int) -> str | None:
         capacity = Capacity.of(self.monitor.runners)
-        return capacity.shortfall(prompt_length, width, max_length, self.config.engine.max_sequences)
+        return capacity.shortfall(prompt_length, options, max_length, self.config.engine.max_sequences)
 
     def stats(self) -> Stats:
         replicas, first = [replica.stats() for replica in self.replicas], self.replicas[0].status

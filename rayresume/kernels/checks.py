@@ -9,6 +9,7 @@ from functools import cache
 
 import torch
 
+from rayresume.core.options import Window
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized import FP8, Scheme, pack
@@ -86,15 +87,16 @@ def attention_agrees(
     dtype: torch.dtype,
     device: torch.device,
 ) -> bool:
-    """On a prefill, a decode beside another prefill, and decodes alone; plainly and with every option.
+    """On a prefill, a decode beside another prefill, and decodes alone; plainly, in a window and with every option.
 
     The last decodes are far enough on to be split over keys.
     """
     heads, tables = 3 * kv_heads, [[4, 0, 2, *range(5, 20)], [1]]
     sinks = noise(heads).to(device)
-    for rule in (
-        AttentionOptions(key_size**-0.5),
-        AttentionOptions(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks),
+    for rule, window in (
+        (AttentionOptions(key_size**-0.5), None),
+        (AttentionOptions(key_size**-0.5), Window(21, sink=3)),
+        (AttentionOptions(key_size**-0.5, window=20, chunk=30, softcap=3.0, sinks=sinks), None),
     ):
         ours, theirs = (
             each(20, kv_heads, key_size, value_size, dtype, device) for each in (allocate, reference.allocate)
@@ -102,7 +104,7 @@ def attention_agrees(
         for seed, tensor in [*enumerate(ours), *enumerate(theirs)]:
             tensor.copy_(noise(*tensor.shape, seed=seed))
         for starts, stops in (([0], [40]), ([40, 0], [41, 3]), ([259, 3], [260, 4])):
-            batch = AttentionMetadata(starts, stops, tables[: len(stops)], device)
+            batch = AttentionMetadata(starts, stops, tables[: len(stops)], device, windows=[window] * len(stops))
             shapes = ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))
             q, k, v = (noise(batch.size, *shape, seed=i).to(device, dtype) for i, shape in enumerate(shapes))
             got, expected = attend(*ours, batch, q, k, v, rule), reference.attend(*theirs, batch, q, k, v, rule)

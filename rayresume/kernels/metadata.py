@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.options import Window
 from rayresume.kernels.memory import to_device
 
 TILE = 32  # most queries that attend together
+WHOLE = Window(2**31 - 1)  # the most that an option may ask for
 
 
 class Tiles(NamedTuple):
@@ -22,6 +24,8 @@ class Tiles(NamedTuple):
     position: NDArray[np.int64]  # the first, in the sequence
     length: NDArray[np.int64]
     bidirectional: NDArray[np.int64]  # the positions that its queries all see, even if they come later
+    recent: NDArray[np.int64]  # this and the next are its sequence's `Window`
+    sink: NDArray[np.int64]
 
 
 class AttentionMetadata:
@@ -29,6 +33,7 @@ class AttentionMetadata:
 
     `tables[i]` lists that sequence's blocks from position 0 on. All indices are worked out on the host, so that
     no layer has to wait for the device. A sequence's first `bidirectional[i]` positions attend to each other both ways.
+    Its `windows[i]` holds in every layer, beside the layer's own. Blocks outside it are not read.
     """
 
     def __init__(
@@ -38,10 +43,10 @@ class AttentionMetadata:
         tables: Sequence[Sequence[int]],
         device: torch.device | str = "cpu",
         bidirectional: Sequence[int] = (),
+        windows: Sequence[Window | None] = (),
     ) -> None:
         self.device = torch.device(device)
-        width = blocks_for(max(stops))
-        cells: list[int] = []
+        self.host_tables = np.zeros((len(tables), blocks_for(max(stops))), np.int64)
         positions: list[int] = []
         tiles: list[int] = []
         for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
@@ -50,19 +55,21 @@ class AttentionMetadata:
             both_ways = bidirectional[span] if bidirectional and bidirectional[span] > start else 0
             if both_ways > stop:
                 raise ValueError(f"positions {start}..{stop} attend to all {both_ways}, so they can't run alone")
-            cells += table[:width]
-            cells += [0] * (width - len(table))
+            recent, sink = (windows and windows[span]) or WHOLE
+            oldest, count = max(0, start - recent + 1) // BLOCK_SIZE, blocks_for(stop)
+            self.host_tables[span, oldest:count] = table[oldest:count]
+            if kept := min(blocks_for(sink), oldest):
+                self.host_tables[span, :kept] = table[:kept]
             while start < stop:
                 length = stop - start if stop - start < TILE else TILE
-                tiles += span, len(positions), start, length, both_ways
+                tiles += span, len(positions), start, length, both_ways, recent, sink
                 positions += range(start, start + length)
                 start += length
-        self.size, self.longest_tile = len(positions), max(tiles[3::5], default=0)
-        self.is_causal = not any(tiles[4::5])
-        self.host_tables = np.array(cells, np.int64).reshape(len(tables), width)
+        fields = [tiles[field :: len(Tiles._fields)] for field in range(len(Tiles._fields))]
+        self.size, self.longest_tile, self.is_causal = len(positions), max(fields[3], default=0), not any(fields[4])
         self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative block counts as a huge one
         self.host_positions = np.array(positions, np.int64)
-        self.host_tiles = np.array([tiles[field::5] for field in range(5)], np.int64)
+        self.host_tiles = np.array(fields, np.int64)
 
     @cached_property
     def positions(self) -> torch.Tensor:
@@ -83,7 +90,7 @@ class AttentionMetadata:
 
     @cached_property
     def tiles(self) -> torch.Tensor:
-        """`[5, tiles]`: the fields of `Tiles`."""
+        """`[fields, tiles]`, as in `Tiles`."""
         return self.upload(self.host_tiles)
 
     @cached_property
@@ -99,7 +106,7 @@ class AttentionMetadata:
 class DecodeMetadata(AttentionMetadata):
     """For one position of each sequence, in buffers that stay where they are. Nothing is read on the host.
 
-    `tiles` is `[4, rows]`, without the last field, and its first names a row of `tables`.
+    Each row is a tile, whose first field names a row of `tables`.
     """
 
     is_causal = True

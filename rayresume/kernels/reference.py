@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.kernels.memory import lazy_zeros
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
 
@@ -28,7 +28,10 @@ class _PaddedTiles(NamedTuple):
 
     rows: torch.Tensor  # [tiles, queries]; a short tile repeats its last row
     tables: torch.Tensor  # [tiles, blocks]
+    indices: torch.Tensor  # [tiles, blocks]: of those blocks in their sequence
     bidirectional: torch.Tensor  # [tiles]
+    recent: torch.Tensor
+    sink: torch.Tensor
 
 
 _groups: WeakKeyDictionary[AttentionMetadata, list[_PaddedTiles]] = WeakKeyDictionary()
@@ -58,15 +61,29 @@ def attend(
     if batch not in _groups:
         _groups[batch] = _group(batch)
     out = q.new_empty(*q.shape[:2], values.shape[-1])
-    for rows, tables, both_ways in _groups[batch]:
-        k = keys[tables].permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, kv heads, size, positions]
-        v = values[tables].transpose(1, 2).flatten(2, 3)  # [tiles, kv heads, positions, size]
-        out[rows] = _attend_padded(q[rows], k, v, batch.positions[rows], both_ways, rule).to(q.dtype)
+    for tiles in _groups[batch]:
+        k = keys[tiles.tables].permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, kv heads, size, positions]
+        v = values[tiles.tables].transpose(1, 2).flatten(2, 3)  # [tiles, kv heads, positions, size]
+        seen = _seen(tiles, batch.positions[tiles.rows], rule)
+        out[tiles.rows] = _attend_padded(q[tiles.rows], k, v, seen, rule).to(q.dtype)
     return out
 
 
+def _seen(tiles: _PaddedTiles, at: torch.Tensor, rule: AttentionOptions) -> torch.Tensor:
+    """`[tiles, 1, queries, keys]`"""
+    key = (tiles.indices[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=at.device)).flatten(1)[:, None]
+    query = at[..., None]
+    seen = (key <= query) | (key < tiles.bidirectional[:, None, None])
+    seen &= (key > query - tiles.recent[:, None, None]) | (key < tiles.sink[:, None, None])
+    if rule.window:
+        seen &= key > query - rule.window
+    if rule.chunk:
+        seen &= key // rule.chunk == query // rule.chunk
+    return seen[:, None]
+
+
 def _attend_padded(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, at: torch.Tensor, both_ways: torch.Tensor, rule: AttentionOptions
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor, rule: AttentionOptions
 ) -> torch.Tensor:
     tiles, queries, heads, _ = q.shape
     kv_heads, length = v.shape[1:3]
@@ -74,12 +91,6 @@ def _attend_padded(
     scores = (q.float() @ k.float()).view(tiles, heads, queries, length) * rule.scale
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
-    key, query = torch.arange(length, device=q.device), at[:, None, :, None]
-    seen = (key <= query) | (key < both_ways[:, None, None, None])
-    if rule.window:
-        seen &= key > query - rule.window
-    if rule.chunk:
-        seen &= key // rule.chunk == query // rule.chunk
     scores = scores.masked_fill(~seen, -torch.inf)
     if rule.sinks is not None:
         scores = torch.cat([scores, rule.sinks.float().view(1, -1, 1, 1).expand(tiles, -1, queries, 1)], -1)
@@ -92,16 +103,20 @@ def _attend_padded(
 def _group(batch: AttentionMetadata) -> list[_PaddedTiles]:
     """Single queries apart from longer tiles, and like lengths together, so that little is padding."""
     tiles = Tiles(*batch.host_tiles)
-    ends = np.maximum(tiles.position + tiles.length, tiles.bidirectional)
+    sink = -(-tiles.sink // BLOCK_SIZE)
+    skipped = np.maximum(0, (tiles.position - tiles.recent + 1) // BLOCK_SIZE - sink)  # blocks that follow the sink
+    counts = -(-np.maximum(tiles.position + tiles.length, tiles.bidirectional) // BLOCK_SIZE) - skipped
     groups = []
     for kind in (tiles.length == 1, tiles.length > 1):
         left = np.flatnonzero(kind)
-        left = left[np.argsort(-ends[left], kind="stable")]
+        left = left[np.argsort(-counts[left], kind="stable")]
         while len(left):
-            blocks = blocks_for(int(ends[left[0]]))
-            taken, left = np.split(left, [max(1, GATHERED // (blocks * BLOCK_SIZE))])
+            places = np.arange(counts[left[0]])
+            taken, left = np.split(left, [max(1, GATHERED // (len(places) * BLOCK_SIZE))])
             count = tiles.length[taken, None]
             rows = tiles.row[taken, None] + np.minimum(np.arange(count.max()), count - 1)
-            parts = rows, batch.host_tables[tiles.span[taken], :blocks], tiles.bidirectional[taken]
+            indices = places + skipped[taken, None] * (places >= sink[taken, None])
+            tables = batch.host_tables[tiles.span[taken, None], np.minimum(indices, batch.host_tables.shape[1] - 1)]
+            parts = rows, tables, indices, tiles.bidirectional[taken], tiles.recent[taken], tiles.sink[taken]
             groups.append(_PaddedTiles(*map(batch.upload, parts)))
     return groups

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from rayresume.core.block_manager import blocks_for
+from rayresume.core.options import Window
 from rayresume.core.runner import WorkerConfig
 from rayresume.core.window_manager import most_window_blocks
 from rayresume.errors import UsageError
@@ -54,8 +55,9 @@ def divide(config: WorkerConfig, num_blocks: int, full_bytes: int, window_bytes:
     The first get what the windows can't use. If the longest sequence needs it, they get up to half of the rest.
     """
     budget, longest = num_blocks * (full_bytes + window_bytes), blocks_for(config.max_model_len)
-    usable = max(config.max_sequences, FEWEST_SLOTS) * most_window_blocks(window) + blocks_for(config.max_batch_tokens)
-    affordable = max(num_blocks // 2, most_window_blocks(window), (budget - longest * full_bytes) // window_bytes)
+    each = most_window_blocks(Window(window))
+    usable = max(config.max_sequences, FEWEST_SLOTS) * each + blocks_for(config.max_batch_tokens)
+    affordable = max(num_blocks // 2, each, (budget - longest * full_bytes) // window_bytes)
     windowed = max(1, min(num_blocks, usable, affordable))
     most = config.max_sequences * longest
     return min(most, (budget - windowed * window_bytes) // full_bytes) if full_bytes else most, windowed

@@ -15,6 +15,7 @@ from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.options import NO_WINDOW
 from rayresume.core.runner import CacheKind, Copies, Span
 from rayresume.errors import ModelError
 from rayresume.model.verify.support import Method
@@ -68,6 +69,8 @@ class CacheRunner(BaseRunner):
         )
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
+        if any(span.context.window for span in spans):  # admission knows only whether the architecture can be paged
+            raise ModelError(NO_WINDOW)
         lengths = [span.stop - span.start for span in spans]
         inputs = [None] * len(spans) if hidden is None else hidden.split(lengths)
         run = self._translate if self._seq2seq else self._continue

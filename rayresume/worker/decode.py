@@ -19,14 +19,15 @@ from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.cuda import sampling
 from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.kernels.memory import staged, to_device
-from rayresume.kernels.metadata import DecodeMetadata
+from rayresume.kernels.metadata import WHOLE, DecodeMetadata
 from rayresume.sample.draws import kernel_settings
 from rayresume.sample.rules import Choice
 from rayresume.worker.invariance import same_bits
 from rayresume.worker.paged_attention import Metadata
 
-# The rows of a batch's integer buffer. The first four are the attention kernel's tiles.
-TABLE, ROW, POSITION, LENGTH, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(9)
+# The rows of a batch's integer buffer. Those before KV_SLOT are the attention kernel's tiles.
+TABLE, ROW, POSITION, LENGTH, _, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(12)
+MIN_TABLE_WIDTH = 1 << 13  # blocks, if the model is as long: under a window, a sequence may be longer than the pool
 CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
 
@@ -109,9 +110,9 @@ class DecodeGraphs:
         self._model, self._pool = model, GraphPool(model.device)
         self._sizes = BUCKETS[: bisect_left(BUCKETS, config.max_sequences) + 1]
         self._buckets: dict[int, _Bucket] = {}
-        self._max_length = config.max_model_len
         rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
-        width = min(blocks_for(self._max_length), model.info.num_blocks)
+        width = min(blocks_for(config.max_model_len), max(model.info.num_blocks, MIN_TABLE_WIDTH))
+        self._max_length = min(config.max_model_len, width * BLOCK_SIZE)
         self.tables = BlockTables(rows, width, model.info.num_blocks, model.device)
         self._window_tables = None
         if model.info.num_window_blocks:
@@ -152,7 +153,7 @@ class DecodeGraphs:
         info, integers = self._model.info, np.zeros(bucket.integers.shape, np.int64)
         integers[TABLE], integers[ROW], integers[LENGTH] = self.tables.padding_row, range(integers.shape[1]), 1
         integers[KV_SLOT], integers[STATE_SLOT] = info.num_blocks * BLOCK_SIZE, info.num_slots or 0
-        integers[WINDOW_SLOT] = (info.num_window_blocks or 0) * BLOCK_SIZE
+        integers[WINDOW_SLOT], integers[RECENT] = (info.num_window_blocks or 0) * BLOCK_SIZE, WHOLE.recent
         if spans:
             own = integers[:, : len(spans)]
             own[POSITION], tables = [span.start for span in spans], [span.blocks for span in spans]
@@ -160,6 +161,7 @@ class DecodeGraphs:
             if self._window_tables:
                 self._window_tables.update(spans, tables := [span.window_blocks for span in spans])
                 own[WINDOW_SLOT] = _slots(spans, tables)
+            own[RECENT], own[SINK] = zip(*(span.context.window or WHOLE for span in spans), strict=True)
             own[STATE_SLOT], own[TOKEN] = [span.slot for span in spans], [span.tokens[span.start] for span in spans]
             if self._model.last and any(span.context.options.do_sample for span in spans):
                 own[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)

@@ -103,7 +103,7 @@ class PagedAttention:
 
     def copy(self, copies: Copies) -> None:
         for site, pool in zip(self.sites, self.pools, strict=True):
-            for source, target in copies.window_blocks if self.is_windowed(site) else copies.blocks:
+            for source, target in copies.blocks[self.is_windowed(site)]:
                 pool.copy_block(source, target)
 
     @contextmanager

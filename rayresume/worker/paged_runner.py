@@ -70,11 +70,11 @@ class PagedRunner(BaseRunner):
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
         starts, stops = [span.start for span in spans], [span.stop for span in spans]
-        both_ways = [span.context.bidirectional for span in spans]
-        batch = Metadata(AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device, both_ways))
+        masks = [span.context.bidirectional for span in spans], [span.context.window for span in spans]
+        batch = Metadata(AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device, *masks))
         if self._attention.window:
             tables = [span.window_blocks for span in spans]
-            batch = Metadata(batch.full, AttentionMetadata(starts, stops, tables, self.device, both_ways))
+            batch = Metadata(batch.full, AttentionMetadata(starts, stops, tables, self.device, *masks))
         self._states.groups = self._states.group(spans)
         return self._through(spans, self.token_ids(spans), hidden, batch)
 

@@ -30,7 +30,7 @@ from rayresume.core.messages import (
     StepOutput,
 )
 from rayresume.core.recovery import common_prefix, cut
-from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sample, SequenceInfo, Span
+from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Pool, Rows, Sample, SequenceInfo, Span
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
@@ -50,25 +50,24 @@ _NO_DETAILS = Sample()[1:]
 class CachedSequence:
     context: SequenceInfo
     tokens: list[int]
-    blocks: list[int]
+    tables: list[list[int]]  # of blocks, by pool
     origin: Origin | None
     slot: int
     num_cached: int = 0
     matcher: Any = None
     next_token: int | None = None  # if this stage has sampled it
-    window_blocks: list[int] = field(default_factory=list)
     names: BlockNames = field(init=False)
 
     def __post_init__(self) -> None:
         self.names = BlockNames(self.origin.root if self.origin else b"")
 
-    def map_window(self, blocks: Mapping[int, int]) -> None:
-        # A runner may assume that a list only grows.
-        table = self.window_blocks if min(blocks) >= len(self.window_blocks) else list(self.window_blocks)
+    def map_window(self, pool: Pool, blocks: Mapping[int, int]) -> None:
+        table = self.tables[pool]
+        if min(blocks) < len(table):  # a runner may assume that a list only grows
+            table = self.tables[pool] = list(table)
         table += [0] * (max(blocks) + 1 - len(table))
         for index, block in blocks.items():
             table[index] = block
-        self.window_blocks = table
 
 
 @dataclass(eq=False, slots=True)
@@ -206,34 +205,38 @@ class Stage:
     def _apply(self, op: Op) -> None:
         match op:
             case Extend(key, blocks):
-                self.sequences[key].blocks += blocks
+                self.sequences[key].tables[Pool.FULL] += blocks
             case Free(key):
                 self.runner.free(key)
                 self.sequences.pop(key, None)
-            case MapWindow(key, window_blocks):
-                self.sequences[key].map_window(window_blocks)
+            case MapWindow(key, pool, window_blocks):
+                self.sequences[key].map_window(pool, window_blocks)
             case Reuse(key, length):
                 self.sequences[key].num_cached = max(length, self.sequences[key].num_cached)
-            case Open(key, context, tokens, blocks, origin, slot, window):
-                num_cached = 0
-                if old := self.sequences.get(key):
-                    same = min(common_prefix(old.tokens, tokens), BLOCK_SIZE * common_prefix(old.blocks, blocks))
-                    if not (num_cached := self._cut(old, same if slot == old.slot else 0)):
-                        self.runner.free(key)
-                matcher = context.grammar and (old.matcher if old else self.runner.matcher(context))
-                self.sequences[key] = CachedSequence(
-                    context, list(tokens), list(blocks), origin, slot, num_cached, matcher
-                )
-                if window:
-                    self.sequences[key].map_window(window)
-                if self.recorder:
-                    self.recorder.interrupt(key)
+            case Open():
+                self._open(op)
             case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
                 if matcher := self.sequences[parent].matcher:  # or each new beam would read its whole output again
                     self.sequences[child].matcher = matcher.copy()
                 if (length := self._cut(self.sequences[parent], length)) > self.sequences[child].num_cached:
                     self.runner.fork(child, parent, length, copies)
                     self.sequences[child].num_cached = length
+
+    def _open(self, op: Open) -> None:
+        key, context, num_cached = op.key, op.context, 0
+        if old := self.sequences.get(key):
+            same = common_prefix(old.tokens, op.tokens) if op.slot == old.slot else 0
+            if not context.window:  # or else the engine knows which blocks it has released
+                same = min(same, BLOCK_SIZE * common_prefix(old.tables[Pool.FULL], op.blocks))
+            if not (num_cached := self._cut(old, same)):
+                self.runner.free(key)
+        matcher = context.grammar and (old.matcher if old else self.runner.matcher(context))
+        tables = [list(op.blocks), []]
+        self.sequences[key] = CachedSequence(context, list(op.tokens), tables, op.origin, op.slot, num_cached, matcher)
+        for window in op.windows:
+            self._apply(window)
+        if self.recorder:
+            self.recorder.interrupt(key)
 
     def _cut(self, seq: CachedSequence, length: int) -> int:
         """The most positions, up to `length`, that a sequence can go on from."""
@@ -264,7 +267,7 @@ class Stage:
         if not (continues or (self._reruns_in_place and seq.tokens[start:stop] == tokens)):
             seq.num_cached = start
         seq.tokens[start:stop] = tokens
-        caches = seq.blocks, seq.slot, seq.window_blocks, seq.matcher
+        caches = seq.tables[Pool.FULL], seq.slot, seq.tables[Pool.WINDOWED], seq.matcher
         return Span(key, seq.context, seq.tokens, start, stop, samples, scored, *caches)
 
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:

@@ -55,10 +55,12 @@ def test_neither_chunks_nor_the_prefix_cache_nor_a_loss_cut_the_prefix(model):
 def test_types_that_mark_no_prefix_fail_their_request(model, tmp_path):
     with pipeline(model, stages=1) as pipe:
         requests = [Request([5, 6, 7], token_type_ids=types) for types in ([1, 1], [1, 0, 1], [1, 1, 0])]
-        short, scattered, fine = pipe.generate(requests, max_new_tokens=1)
+        requests.append(Request([5, 6, 7], max_attention_window_size=2))
+        short, scattered, fine, narrow = pipe.generate(requests, max_new_tokens=1)
     assert (
         "2 token_type_ids for a prompt of 3" in short.error and "must come first" in scattered.error and not fine.error
     )
+    assert "prefix of 3 tokens must fit" in narrow.error
     with pipeline(tiny_model(tmp_path, "gpt2")) as pipe, pytest.raises(UsageError, match="this model is not one"):
         pipe.generate([[5, 6]], token_type_ids=[1, 1])
 

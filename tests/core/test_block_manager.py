@@ -29,7 +29,7 @@ def test_no_sequence_sees_another_ones_writes_and_no_block_leaks(sharing, steps)
             needed = blocks.num_needed(key, length, forked_at=length)
             blocks.fork(key, other, length)
             blocks.allocate(key, length)
-            given, (copies, _, _) = blocks.plan_copies(key, other, length)
+            given, ((copies, _), _) = blocks.plan_copies(key, other, length)
             assert given == length and len(copies) == needed == free - blocks.num_free
             assert len(copies) <= 1 or not sharing
             memory |= {(new, at): memory.get((old, at)) for old, new in copies for at in range(BLOCK_SIZE)}
@@ -67,7 +67,7 @@ def test_a_copy_never_lands_in_a_shared_block():
     for child, parent, length in ((1, 0, 20), (2, 1, 35)):
         blocks.fork(child, parent, length)
         blocks.allocate(child, 40)
-    assert blocks.plan_copies(2, 0, 20) == (BLOCK_SIZE, ([], (0, 2), ()))  # its second block is also sequence 1's
+    assert blocks.plan_copies(2, 0, 20) == (BLOCK_SIZE, ([[], []], (0, 2)))  # its second block is also sequence 1's
     blocks.free(1)
     assert blocks.plan_copies(2, 0, 20) == (20, ([(1, 3)], (0, 2), ()))
 

@@ -113,7 +113,7 @@ def test_samples_share_the_window_of_their_prompt(prefix_cache, window):
 
 def test_a_sequence_keeps_only_its_window_and_may_be_far_longer_than_that_pool():
     scheduler = scheduler_of(window=32, num_window_blocks=10)
-    request, pool = add(scheduler, list(range(500)), max_new_tokens=500), scheduler.caches.windows.pool
+    request, pool = add(scheduler, list(range(500)), max_new_tokens=500), scheduler.caches.layer_windows.pool
     in_use = [10 - pool.num_free for _ in steps(scheduler)]
     assert len(request.outputs()[0].token_ids) == 500 and max(in_use[10:]) == 3 and pool.num_free == 10
 

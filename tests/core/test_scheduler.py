@@ -116,7 +116,7 @@ def test_samples_share_their_prompt_once_it_has_been_sent():
     prompt, forks, *_ = all_batches(scheduler)
     first, *others = (seq.key for seq in request.sequences)
     assert contents(prompt) == [(0, [1] * 40)] and scheduler.caches.blocks.num_free == 100 - 3 - 2
-    assert forks.ops == [Fork(key, first, 39, ([(2, 2 + n)], (0, n), ())) for n, key in enumerate(others, 1)]
+    assert forks.ops == [Fork(key, first, 39, ([[(2, 2 + n)], []], (0, n))) for n, key in enumerate(others, 1)]
     assert contents(forks) == [(40, PLACEHOLDER), (39, [1]), (39, [1])]
 
 

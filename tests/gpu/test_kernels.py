@@ -84,7 +84,8 @@ LATENT = Case(18, 1, 320, 136, (70,), {})
 def test_attention_gives_the_same_bits_in_a_prefill_and_split_over_keys(device, dtype, case, monkeypatch):
     if device.type == "cpu":  # the interpreter is slow, so partitions are small
         monkeypatch.setattr(attention, "PARTITION", 64)
-    case = case._replace(lengths=(70, 3) if device.type == "cpu" else (600, 3))
+    short = 200 if case.window else 70  # so that a whole partition lies between the sink and the window
+    case = case._replace(lengths=(short, 3) if device.type == "cpu" else (600, 3))
     whole = computed(attention.attend, case, 0, dtype, device, [1000], attention.allocate)
     close(whole, expected(case, dtype))
     with recorded() as recording:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from rayresume.core.block_manager import blocks_for
+from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.options import Window
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
@@ -19,6 +20,7 @@ class Case(NamedTuple):
     lengths: tuple[int, ...]
     options: dict
     bidirectional: int = 0  # of the first sequence
+    window: Window | None = None  # likewise
 
 
 CASES = {
@@ -28,6 +30,8 @@ CASES = {
     "window": Case(4, 2, 16, 16, (160, 5), {"window": 21}),
     "chunks": Case(4, 2, 16, 16, (160, 5), {"chunk": 24}),
     "prefix": Case(4, 2, 16, 16, (160, 5), {}, 66),
+    "sink window": Case(4, 2, 16, 16, (330, 50), {}, window=Window(37, sink=4)),
+    "long sink, prefix and both windows": Case(2, 1, 16, 16, (200,), {"window": 170}, 20, Window(9, sink=131)),
     "cap and sinks": Case(3, 1, 20, 12, (40, 3), {"softcap": 1.5, "sinks": torch.tensor([-2.0, 0.5, 9.0])}),
 }
 
@@ -50,6 +54,9 @@ def expected(case, dtype=torch.float32):
         for i in range(len(q)):
             seen = slice(max(i - window + 1 if window else 0, i - i % chunk if chunk else 0, 0), i + 1)
             seen = seen if number or i >= case.bidirectional else slice(case.bidirectional)
+            seen = list(range(len(q))[seen])
+            if case.window and not number:
+                seen = [at for at in seen if at < case.window.sink or at > i - case.window.recent]
             scores = (q[i] * k[seen]).sum(-1) * case.key_size**-0.5
             weights = (torch.tanh(scores / cap) * cap if cap else scores).exp()
             total = weights.sum(0) + (0 if sinks is None else sinks.exp())
@@ -80,7 +87,12 @@ def computed(
         spans = [(done[i], min(done[i] + size, case.lengths[i])) for i, size in zip(live, sizes, strict=True)]
         both_ways = [0 if i else case.bidirectional for i in live]
         spans = [(start, max(stop, least)) for (start, stop), least in zip(spans, both_ways, strict=True)]
-        batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device, both_ways)
+        windows = [None if i else case.window for i in live]
+        batch = AttentionMetadata(*zip(*spans, strict=True), [tables[i] for i in live], device, both_ways, windows)
+        if case.window:  # what has left it belongs to others
+            left = tables[0][blocks_for(case.window.sink) : max(0, done[0] - case.window.recent + 1) // BLOCK_SIZE]
+            for tensor in cache:
+                tensor[left] = torch.nan
         x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
         out = attend(*cache, batch, *split(x), AttentionOptions(case.key_size**-0.5, **options)).cpu()
         for i, part in zip(live, out.split([stop - start for start, stop in spans]), strict=True):

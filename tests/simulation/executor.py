@@ -235,6 +235,7 @@ class FakeHandle(FakeActor):
         for span in answer.spans if isinstance(answer, StartedStep) else ():
             self.world.fired["hole"] += span.stop < answer.sequences[span.key].num_cached - BLOCK_SIZE
             self.world.fired["window released"] += len(set(span.window_blocks)) < len(span.window_blocks)
+            self.world.fired["sink window released"] += len(set(span.blocks)) < len(span.blocks)
         self.activity = "idle"
         self.placeholders -= _has_placeholder(step)
         self._check(answer)

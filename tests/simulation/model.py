@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import product
 
 import numpy as np
 
@@ -44,14 +45,20 @@ def encode_layer(layer, hidden):
     return [mix(value, whole) for value in hidden]
 
 
-def decode_position(layers, past, hidden, passes, window=0):
+def visible(position, oldest, asked):
+    """The earlier positions from `oldest` on that are within a request's window."""
+    return [at for at in range(oldest, position) if not asked or at < asked.sink or at > position - asked.recent]
+
+
+def decode_position(layers, past, hidden, passes, window=0, asked=None):
     """One position through some layers, given what each earlier one left in them: what it leaves, and its output.
 
     An encoder's output `passes` unchanged.
     """
     left, columns = [], list(zip(*past, strict=True)) or [()] * len(layers)
     for layer, column in zip(layers, columns, strict=True):
-        seen = column[max(0, len(column) - window + 1) :] if window and is_windowed(layer) else column
+        oldest = max(0, len(column) - window + 1) if window and is_windowed(layer) else 0
+        seen = [column[at] for at in visible(len(column), oldest, asked)] if asked else column[oldest:]
         left.append(mix(layer, hidden, *seen))
         hidden = hidden if passes else mix(hidden, left[-1])
     return tuple(left), hidden
@@ -124,12 +131,14 @@ class FakeRunner:
 
     def _check_uses(self, spans):
         """Real kernels store all of a step's keys first. So a block must not be read for one span, and be another's."""
-        for span in spans if any(self.windowed) else ():
+        pools = [("window_blocks", self.window)] * any(self.windowed)
+        pools += [("blocks", math.inf)] * (self.paged and any(span.context.window for span in spans))
+        for (name, reach), span, other in product(pools, spans, spans):
             written = range(span.start // BLOCK_SIZE, (span.stop - 1) // BLOCK_SIZE + 1)
-            for other in spans:
-                read = range(max(0, other.start - self.window + 1) // BLOCK_SIZE, (other.stop - 1) // BLOCK_SIZE + 1)
-                clashes = (i != j and span.window_blocks[i] == other.window_blocks[j] for i in written for j in read)
-                assert not any(clashes), "a block has two uses in one step"
+            seen = visible(other.start, max(0, other.start - reach + 1), other.context.window)
+            read = {at // BLOCK_SIZE for at in (*seen, *range(other.start, other.stop))}
+            clashes = (i != j and getattr(span, name)[i] == getattr(other, name)[j] for i in written for j in read)
+            assert not any(clashes), "a block has two uses in one step"
 
     def _forward(self, span, tokens, hidden):
         prefix = span.context.prefix if self.shape.encoder_layers else 0
@@ -147,7 +156,9 @@ class FakeRunner:
 
         past, output = self._read(span), []
         for position, value in enumerate(hidden, span.start):
-            left, value = decode_position(self.decoder, past, value, position < prefix, self.window)
+            left, value = decode_position(
+                self.decoder, past, value, position < prefix, self.window, span.context.window
+            )
             past.append(left)
             output.append(value)
             if self.paged:
@@ -191,8 +202,8 @@ class FakeRunner:
 
     def fork(self, child, parent, length, copies):
         if self.paged:
-            self.pool.update({target: list(self.pool[source]) for source, target in copies.blocks})
-            self.window_pool.update({target: list(self.window_pool[source]) for source, target in copies.window_blocks})
+            for pool, blocks in zip((self.pool, self.window_pool), copies.blocks, strict=True):
+                pool.update({target: list(pool[source]) for source, target in blocks})
         elif self.in_slots:
             self.states[copies.slots[1]] = list(self.states[copies.slots[0]])
         else:
@@ -216,7 +227,7 @@ def expected(shape, prompt, options, window=0):
     past, hiddens = [], []
     for position, value in enumerate([*encoded, options.decoder_start_token_id] if shape.encoder_layers else prompt):
         passes = bool(shape.encoder_layers) and position < len(prompt)
-        left, hidden = decode_position(layers, past, embed(value, options), passes, window)
+        left, hidden = decode_position(layers, past, embed(value, options), passes, window, options.window)
         past.append(left)
         hiddens.append(hidden)
     after = {(): (past, hiddens[-1])}
@@ -224,7 +235,7 @@ def expected(shape, prompt, options, window=0):
     def hidden_after(tokens):
         if tokens not in after:
             past = after[tokens[:-1]][0]
-            left, hidden = decode_position(layers, past, embed(tokens[-1], options), False, window)
+            left, hidden = decode_position(layers, past, embed(tokens[-1], options), False, window, options.window)
             after[tokens] = [*past, left], hidden
         return after[tokens][1]
 

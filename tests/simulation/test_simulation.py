@@ -38,7 +38,7 @@ def too_rare(seeds, kinds):
 def test_the_invariants_hold_and_the_work_finishes():
     kinds = {fault.__name__ for fault in FAULTS} | {"reply lost", "late write", "zombie stage", "poison", "salvage"}
     kinds |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
-    kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released"}
+    kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released", "sink window released"}
     kinds |= {f"store {condition}" for condition in ("down", "frozen", "full")}
     assert not too_rare(range(160), kinds)
 
@@ -152,6 +152,17 @@ def a_released_window_resumed(patch):
     often(patch, faults.damage_activations)
 
 
+def a_sink_released(patch):
+    patch.setattr(world, "WITH_SINK_WINDOWS", 1)
+    opened = WindowManager.open
+    patch.setattr(WindowManager, "open", lambda self, key, window: opened(self, key, window._replace(sink=0)))
+
+
+def a_hit_across_windows(patch):
+    patch.setattr(world, "WITH_SINK_WINDOWS", 1)
+    patch.setattr(request_state, "root_name", lambda *determinants: root_name(*determinants[:4]))
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -168,6 +179,8 @@ def a_released_window_resumed(patch):
         a_hit_across_salts,
         an_evicted_block_still_held,
         a_released_window_resumed,
+        a_sink_released,
+        a_hit_across_windows,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):

@@ -29,6 +29,8 @@ OPTIONS = [
     {"max_new_tokens": 0},
 ]
 EXTRAS = [{}, {}, {"logprobs": 0}, {"stop": ["é", "bcd a"]}, {"prompt_logprobs": 0}, {"cache_salt": "a"}]
+SINK_WINDOWS = [{"max_attention_window_size": n, "sink_token_length": sink} for n, sink in ((1, 0), (12, 4), (30, 17))]
+WITH_SINK_WINDOWS = 5  # one seed in this many
 DEADLINE = 3000  # seconds after the faults stop
 WINDOWS = [0, 0, 5, 16, 24]
 REPLICAS = [1, 1, 1, 2, 2, 3, "auto"]
@@ -58,6 +60,7 @@ class World:
         defaults = {"eos_token_id": model.EOS, "decoder_start_token_id": 0}
         self.processor = InputProcessor(self.shape, 128, defaults, decode=model.decode)
         self._prefixes = [[], *([rng.randrange(model.EOS) for _ in range(rng.randint(16, 50))] for _ in range(2))]
+        self._has_sink_windows = not (self.shape.encoder_layers or (seed + 1) % WITH_SINK_WINDOWS)
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
         self.room, self.drivers, self._paused_until, self._stormy = math.inf, [], 0, False
@@ -72,6 +75,7 @@ class World:
         if prompt and rng.random() < 0.02:
             prompt[rng.randrange(len(prompt))] = model.POISON
         options = {"max_new_tokens": rng.randint(1, 40), **rng.choice(OPTIONS), **rng.choice(EXTRAS)}
+        options |= rng.choice([{}, *SINK_WINDOWS]) if self._has_sink_windows else {}
         return self.processor.admit(number, Request(prompt, **options), {}, None, seed=1)
 
     # What the parts ask of the world

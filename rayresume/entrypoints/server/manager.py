@@ -223,7 +223,7 @@ class RequestManager:
         assert admission.options and self.driver.fleet
         length = self.driver.processor.prompt_length(admission.prompt, admission.options)
         max_length = length + ((admission.options.max_new_tokens or 0) if limited else 0)
-        if reason := self.driver.fleet.shortfall(length, admission.options.width, max_length):
+        if reason := self.driver.fleet.shortfall(length, admission.options, max_length):
             raise FieldError(f"The request is too large for this server. {reason}", field)
 
     def _options(self, given: Json) -> Options:

@@ -73,8 +73,8 @@ def _earliest(args, position):
 
 
 @inner
-def _weigh(scores, begin, end, low, high, softcap, state, width):
-    """Turn one query's scores for keys `begin..end` into weights, where it sees keys `low..high`.
+def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
+    """Turn one query's scores for keys `begin..end` into weights, where it sees `low..high` but for `gap`.
 
     Its `state` is `width` weighted values, 16 partial sums of weights, and the greatest score so far.
     """
@@ -86,6 +86,8 @@ def _weigh(scores, begin, end, low, high, softcap, state, width):
             x = tanh(x / softcap) * softcap
         if key < low or key + LANES > high:
             x = first(low - key, -np.inf, first(high - key, x, -np.inf))
+        if key < gap[1] and key + LANES > gap[0]:
+            x = first(gap[0] - key, x, first(gap[1] - key, -np.inf, x))
         store(scores + 4 * (key - begin), LANES, x)
         top = larger(x, top)
     after = greatest(top)
@@ -158,8 +160,12 @@ def _attend_tile(item, args):
     form, zero = np.int64(FLOAT32), np.int64(0)
     key_block, value_block = 4 * BLOCK_SIZE * size, 4 * BLOCK_SIZE * args.value_size
     begin, stop = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE, max(position + count, tiles[4 * n + tile])
+    recent, sink = tiles[5 * n + tile], tiles[6 * n + tile]
+    sink_end = (sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # a partition ends here too
     while begin < stop:
-        end = min(begin - begin % PARTITION + PARTITION, stop)
+        if begin >= sink_end:
+            begin = max(begin, (position - recent + 1) // BLOCK_SIZE * BLOCK_SIZE)
+        end = min(begin - begin % PARTITION + PARTITION, stop, sink_end if begin < sink_end else stop)
         for key in range(begin, end, run):
             block, blocks = (
                 table[key // BLOCK_SIZE] * args.kv_heads + head,
@@ -173,9 +179,10 @@ def _attend_tile(item, args):
             float_product(form, rows, blocks, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
         for i in range(count):
             low, high = _earliest(args, position + i), max(position + i + 1, tiles[4 * n + tile])
+            gap = sink, position + i - recent + 1
             for r in range(i * args.group, (i + 1) * args.group):
                 state = states + r * state_row
-                _weigh(scores + r * score_row, begin, end, low, high, args.softcap, state, width)
+                _weigh(scores + r * score_row, begin, end, low, high, gap, args.softcap, state, width)
         for key in range(begin, end, run):
             block, blocks = (
                 table[key // BLOCK_SIZE] * args.kv_heads + head,

@@ -50,6 +50,19 @@ def _earliest(position, window, chunk):
 
 
 @triton.jit
+def _window(tiles, tile_count, tile):
+    return tl.load(tiles + 5 * tile_count + tile).to(tl.int32), tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
+
+
+@triton.jit
+def _partitions(oldest, oldest_recent, sink, PARTITION: tl.constexpr):
+    """The first partition to read, the first past the sink, and how many are skipped there."""
+    first = oldest // PARTITION
+    past_sink = tl.maximum(first, tl.cdiv(sink, PARTITION))
+    return first, past_sink, tl.maximum(0, oldest_recent // PARTITION - past_sink)
+
+
+@triton.jit
 def _before_any_key(sinks, head):
     """The highest score and the total weight, in the shape of `head`."""
     top, total = tl.full(head.shape, NO_SCORE, tl.float32), tl.zeros(head.shape, tl.float32)
@@ -107,7 +120,8 @@ def attend_kernel(
     row, position = tl.load(tiles + tile_count + tile) + offset, start + offset
     earliest = _earliest(position, window, chunk)
     oldest = _earliest(start + first // group, window, chunk)
-    low = oldest // KEYS * KEYS
+    recent, sink = _window(tiles, tile_count, tile)
+    earliest_recent, oldest_recent = position - recent + 1, tl.maximum(0, start + first // group - recent + 1)
     stop = start + tl.minimum((first + QUERIES - 1) // group, count - 1) + 1
     if not CAUSAL:  # from here on, `position` is the last key that a query sees
         both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)
@@ -120,12 +134,18 @@ def attend_kernel(
     top, total = _before_any_key(sinks, head)
     mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
 
-    for partition in range(low // PARTITION + tl.program_id(2), (stop - 1) // PARTITION + 1, tl.num_programs(2)):
+    first_partition, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
+    for step in range(first_partition + tl.program_id(2), (stop - 1) // PARTITION + 1 - skipped, tl.num_programs(2)):
+        partition = tl.where(step < past_sink, step, step + skipped)
+        low, high = tl.maximum(oldest, partition * PARTITION), tl.minimum(stop, (partition + 1) * PARTITION)
+        low = tl.where(low < sink, low, tl.maximum(low, oldest_recent))
+        high = tl.where(high > oldest_recent, high, tl.minimum(high, sink))
         own_top, own_total = tl.full([1, QUERIES], NO_SCORE, tl.float32), tl.zeros([1, QUERIES], tl.float32)
         own_mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
-        for begin in range(tl.maximum(low, partition * PARTITION), tl.minimum(stop, (partition + 1) * PARTITION), KEYS):
+        for begin in range(low // KEYS * KEYS, high, KEYS):
             at = begin + tl.arange(0, KEYS)
-            written = (at >= oldest) & (at < stop)  # elsewhere a block may hold what another sequence left
+            # Elsewhere a block may hold what another sequence left.
+            written = (at >= oldest) & (at < stop) & ((at >= oldest_recent) | (at < sink))
             block = tl.load(table + at // BLOCK_SIZE, written, other=0)
             place = (block * kv_heads + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
             k_at = keys + place[:, None] * KEY + d[None, :]
@@ -139,7 +159,8 @@ def attend_kernel(
             scores *= scale
             if softcap is not None:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
-            scores = tl.where((at[:, None] >= earliest) & (at[:, None] <= position), scores, float("-inf"))
+            seen = (at[:, None] >= earliest) & (at[:, None] <= position)
+            scores = tl.where(seen & ((at[:, None] >= earliest_recent) | (at[:, None] < sink)), scores, float("-inf"))
             higher = tl.maximum(own_top, tl.max(scores, 0, keep_dims=True))
             weights, factor = tl.exp(scores - higher), tl.exp(own_top - higher)
             v = tl.load(values + place[None, :] * VALUE + e, written[None, :] & (e < VALUE), other=0.0)
@@ -159,15 +180,16 @@ def attend_kernel(
 
 
 @triton.jit(do_not_specialize=["partitions", "window", "chunk"])
-def merge_kernel(
-    partials, partitions, positions, window, chunk, sinks, out, VALUE: tl.constexpr, PARTITION: tl.constexpr
-):
+def merge_kernel(partials, partitions, tiles, window, chunk, sinks, out, VALUE: tl.constexpr, PARTITION: tl.constexpr):
     row, head, e = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, triton.next_power_of_2(VALUE))
-    position, pair = tl.load(positions + row).to(tl.int32), row * tl.num_programs(1) + head
+    position, pair = tl.load(tiles + 2 * tl.num_programs(0) + row).to(tl.int32), row * tl.num_programs(1) + head
+    recent, sink = _window(tiles, tl.num_programs(0), row)
+    oldest, oldest_recent = _earliest(position, window, chunk), tl.maximum(0, position - recent + 1)
+    first, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
     top, total = _before_any_key(sinks, head + tl.zeros_like(e))
     mixed = tl.zeros(e.shape, tl.float32)
-    for partition in tl.range(_earliest(position, window, chunk) // PARTITION, position // PARTITION + 1, num_stages=4):
-        partial = partials + (pair * partitions + partition) * (VALUE + 4)
+    for step in tl.range(first, position // PARTITION + 1 - skipped, num_stages=4):
+        partial = partials + (pair * partitions + tl.where(step < past_sink, step, step + skipped)) * (VALUE + 4)
         own_mixed = tl.load(partial + e, e < VALUE, other=0.0)
         top, total, mixed = _merge(top, total, mixed, tl.load(partial + VALUE), tl.load(partial + VALUE + 1), own_mixed)
     tl.store(out + pair * VALUE + e, mixed / total, e < VALUE)
@@ -224,7 +246,7 @@ def attend(
     )
     if is_split:
         merge_kernel[rows, heads](
-            *(partials, partitions, batch.positions, window, chunk, sinks, out, value_size, PARTITION),
+            *(partials, partitions, batch.tiles, window, chunk, sinks, out, value_size, PARTITION),
             **row_options(1),
         )
     return out

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from rayresume.core.block_manager import BlockManager, blocks_for
+from rayresume.core.block_pool import BlockPool
 from rayresume.core.capacity import Capacity
-from rayresume.core.options import Options
-from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.options import Options, Window
+from rayresume.core.runner import Pool, SequenceInfo, Span
 from rayresume.core.window_manager import WindowManager
 
 
@@ -23,7 +24,8 @@ class Chain(list[Any]):
         super().__init__(runners)
         capacity = Capacity.of([runner.info for runner in self])
         self.blocks = BlockManager(capacity.num_blocks, capacity.num_slots)
-        self.windows = WindowManager(capacity.window, capacity.num_window_blocks) if capacity.window else None
+        self._window = Window(capacity.window)
+        self.windows = WindowManager(Pool.WINDOWED, BlockPool(capacity.num_window_blocks)) if capacity.window else None
 
     def allocate(self, spans: Sequence[Span]) -> Sequence[Span]:
         """Give the spans their block tables and slots. They keep all, so that any position can be run again."""
@@ -31,8 +33,9 @@ class Chain(list[Any]):
             self.blocks.allocate(span.key, span.stop)
             span.blocks, span.slot = self.blocks.tables[span.key], self.blocks.slots[span.key]
             if self.windows:
+                self.windows.open(span.key, self._window)
                 self.windows.allocate(span.key, span.start, span.stop)
-                span.window_blocks = [self.windows.tables[span.key].get(at, 0) for at in range(blocks_for(span.stop))]
+                span.window_blocks = [self.windows.table(span.key).get(at, 0) for at in range(blocks_for(span.stop))]
         return spans
 
     def run(self, spans: Sequence[Span], method: str = "run") -> Any:
@@ -50,8 +53,10 @@ class Chain(list[Any]):
         self.blocks.allocate(child, length)
         length, copies = self.blocks.plan_copies(child, parent, length)
         if self.windows:
-            window_blocks = self.windows.fork(child, parent, length, self.blocks.num_shared(length))
-            copies = copies._replace(window_blocks=window_blocks or ())
+            self.windows.open(child, self._window)
+            copies.blocks[Pool.WINDOWED].extend(
+                self.windows.fork(child, parent, length, self.blocks.num_shared(length))
+            )
         for runner in self:
             runner.fork(child, parent, length, copies)
 
