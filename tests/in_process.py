@@ -20,13 +20,13 @@ def pipeline(model, **settings):
 
 
 def losing(pipe, stage, at):
-    """Have a stage lost, once, when the last stage is sent position `at`."""
+    """Have a stage lost, once, when the last stage is sent a piece that starts `at` a position, or in a range."""
     stages = pipe._driver.fleet.replicas[0].stages
     supervisor, last = stages[stage], stages[-1].handle
     handle, step = supervisor.handle, last.step
 
     def watched(sent, inputs):
-        if any(start == at for _, start, *_ in sent.pieces):
+        if any(start in (at if isinstance(at, range) else [at]) for _, start, *_ in sent.pieces):
             supervisor.lose(handle, StageLostError("lost"))
         return step(sent, inputs)
 

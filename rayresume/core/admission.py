@@ -60,6 +60,8 @@ class InputProcessor:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
         if options.token_type_ids is not None and self.shape.prefix_type is None:
             raise UsageError("token_type_ids mark the prefix of a prefix-LM, and this model is not one.")
+        if options.num_draft_tokens and not self.shape.has_speculator:
+            raise UsageError("num_draft_tokens needs a pipeline with a speculator.")
         if options.window and not self.shape.paged:
             raise UsageError(NO_WINDOW)
         if self.shape.encoder_layers and options.prompt_logprobs is not None:

@@ -122,6 +122,7 @@ class Options(BaseModel):
     output_logits: bool = False
 
     # Drafts
+    num_draft_tokens: Annotated[Count, Field(le=64)] | None = None  # at most. None: as the speculator has heads.
     prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
     max_matching_ngram_size: Positive = 3
 
@@ -148,6 +149,7 @@ class Options(BaseModel):
             "num_beam_groups can't be combined with do_sample": groups > 1 and self.do_sample,
             "num_beam_groups and diversity_penalty need each other": (groups > 1) != (self.diversity_penalty > 0),
             "prompt_lookup_num_tokens can't be combined with num_beams": beams > 1 and self.prompt_lookup_num_tokens,
+            "num_draft_tokens can't be combined with num_beams": beams > 1 and self.num_draft_tokens,
             "output_logits can't be combined with num_beams": beams > 1 and self.output_logits,
             "sink_token_length needs a max_attention_window_size above it": self.sink_token_length
             >= (self.max_attention_window_size or 1),

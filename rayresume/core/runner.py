@@ -22,7 +22,7 @@ _NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "
 _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
 _NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
 _NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
-_NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length"}
+_NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length", "num_draft_tokens"}
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
 
@@ -127,6 +127,7 @@ class WorkerConfig:
     kv_cache_bytes: int | None = None  # None: from the device's free memory
     device_share: float = 1.0  # of the device's memory, where workers share one
     adapters: Mapping[str, Any] = field(default_factory=dict)  # by name, as `describe_adapter` gave them
+    speculator: Any = None  # as `open_speculator` gave it
     rank: int = 0
     world_size: int = 1
     rendezvous: str | None = None  # "host:port", at which rank 0 listens

@@ -22,6 +22,7 @@ from rayresume.core.messages import PLACEHOLDER, Open, Origin, Read, StepOutput
 from rayresume.core.recovery import CatchUp
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState
 from rayresume.core.runner import RunnerInfo, Sample
+from rayresume.core.stats import Totals
 
 MAX_PLACEHOLDERS = 2  # of one sequence in flight. With one, a lone sequence would still wait for the engine.
 LOOK_AHEAD = 128  # waiting requests that are grouped by prefix
@@ -40,8 +41,7 @@ class Scheduler:
         self.running: list[RequestState] = []
         self.isolated: RequestState | None = None  # while set, nothing else runs
         self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
-        self.num_finished = 0
-        self.tokens_cached = 0  # of prompts, that no stage had to run
+        self.totals = Totals()
         self.num_replayed = self.num_recomputed = 0  # positions planned to run again in this epoch, over all stages
         self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
         self._num_sequences = self._load = 0  # of the running requests
@@ -88,7 +88,7 @@ class Scheduler:
         self._finished(request)
 
     def _finished(self, request: RequestState) -> None:
-        self.num_finished += 1
+        self.totals.finished += 1
         request.listener.on_finished(request)
 
     def set_aside(self, request: RequestState, reason: str) -> None:
@@ -162,6 +162,9 @@ class Scheduler:
                 self.num_advances += 1
             if not samples and stop < request.max_length:
                 continue
+            if samples > 1:
+                self.totals.tokens_drafted += samples - 1
+                self.totals.drafts_accepted += len(sample.tokens) - 1
             if changes := request.add_sample(seq, sample):
                 self.caches.free(changes.ended)
                 self._is_full = False
@@ -385,7 +388,7 @@ class Scheduler:
         seq.num_marked = seq.num_scheduled = start
         if not request.has_run:
             request.has_run, request.cached_tokens = True, max(0, start - request.prefix)
-            self.tokens_cached += request.cached_tokens
+            self.totals.tokens_cached += request.cached_tokens
         for runs, recorded in zip(catch_up.runs, reads, strict=False):
             for run in recovery.clip(runs, 0, seq.num_computed):
                 missing = sum(map(len, recovery.gaps(recorded, run.start, run.stop)))

@@ -45,6 +45,7 @@ class ModelShape:
     prefix_type: int | None = None  # a prefix-LM's token type for the part that attends to itself both ways
     packed_embedding: Packed = UNPACKED
     packed_head: Packed = UNPACKED
+    has_speculator: bool = False  # whose sizes are then in the last layer's
 
     @property
     def recurrent(self) -> bool:

@@ -9,6 +9,19 @@ from rayresume.core.request import Json
 ReplicaState = Literal["starting", "running", "recovering", "waiting"]  # the last is for room
 
 
+@dataclass(slots=True)
+class Totals:
+    """What a scheduler has counted. Those of several engines add up."""
+
+    finished: int = 0  # requests
+    tokens_cached: int = 0  # of prompts, that no stage had to run
+    tokens_drafted: int = 0
+    drafts_accepted: int = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+
 @dataclass(frozen=True)
 class Worker:
     pid: int
@@ -64,6 +77,8 @@ class Stats:
     tokens_cached: int = 0  # of prompts, that the prefix cache supplied
     records_dropped: int = 0  # positions that a stage did not record, as the store was too slow or down
     replicas: list[ReplicaStats] = field(default_factory=list)
+    tokens_drafted: int = 0  # by a speculator or prompt lookup, and then checked
+    acceptance_rate: float | None = None  # the share of those that were right
 
 
 class Metrics:

@@ -6,6 +6,7 @@ An epoch is `sync`, `catch_up` and `run`. Any fault ends it, and `diagnose` come
 import asyncio
 from collections import Counter, deque
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple, NoReturn
 
 from rayresume.aio import now, spawn
@@ -103,12 +104,12 @@ class Engine:
     def _execute(self) -> None:
         """Schedule batches while there is room in the pipeline, and submit each to every stage."""
         self._crashes.isolate()
-        stages, batches, cached = self._stages, list[Batch](), self.scheduler.tokens_cached
+        stages, batches, cached = self._stages, list[Batch](), self.scheduler.totals.tokens_cached
         room = len(stages) + QUEUED_BATCHES - len(self._in_flight)
         while len(batches) < room and (batch := self.scheduler.schedule()):
             batches.append(batch)
-        if self.scheduler.tokens_cached > cached:
-            self.metrics.cached(self.scheduler.tokens_cached - cached)
+        if self.scheduler.totals.tokens_cached > cached:
+            self.metrics.cached(self.scheduler.totals.tokens_cached - cached)
         unanswered = [*(each.batch for each in self._in_flight.values()), *batches]
         concurrency = sum(all(number < unanswered[0].number for number in batch.depends_on) for batch in unanswered)
         for batch in batches:
@@ -178,9 +179,8 @@ class Engine:
         return EngineStatus(
             num_running=len(scheduler.running),
             num_blocked=scheduler.num_blocked,
-            num_finished=scheduler.num_finished,
             num_advances=scheduler.num_advances,
-            tokens_cached=scheduler.tokens_cached,
+            totals=copy(scheduler.totals),
             kv_pages=scheduler.caches.capacity.num_blocks,
             kv_pages_free=scheduler.caches.blocks.num_free,
             is_catching_up=self._is_catching_up(),

@@ -17,7 +17,7 @@ from rayresume.core.capacity import Capacity
 from rayresume.core.messages import RunRef
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestState
-from rayresume.core.stats import Metrics, Stats
+from rayresume.core.stats import Metrics, Stats, Totals
 from rayresume.engine.client import EngineClient
 from rayresume.engine.engine import Engine, EngineConfig
 from rayresume.engine.monitor import Monitor
@@ -65,7 +65,7 @@ class Fleet:
         self._short_for = self._idle_for = 0.0  # seconds with the wrong number of GPUs for a pipeline; with none whole
         self._demand: deque[int] = deque([count], maxlen=SHRINK_AFTER)  # replicas, at the last ticks
         self._running_at_most = config.engine.max_sequences  # requests on a replica, as far as is known
-        self._tokens_cached = 0  # by replicas that have been given back
+        self._totals = Totals()  # of replicas that have been given back
 
     async def run(self) -> NoReturn:
         """Work until cancelled, or until there is no way to go on."""
@@ -143,7 +143,7 @@ class Fleet:
 
         while (kept := self._replicas_kept()) < len(self.replicas):
             self._dismiss(surplus := min(reversed(self.replicas), key=use))
-            self._tokens_cached += surplus.status.tokens_cached
+            self._totals += surplus.status.totals
             if (last := self.replicas.pop()) is not surplus:
                 self.replicas[surplus.index], last.index = last, surplus.index
         if len(whole := self._whole()) >= kept and len(self._split) == max(self._splits):
@@ -322,6 +322,7 @@ class Fleet:
 
     def stats(self) -> Stats:
         replicas, first = [replica.stats() for replica in self.replicas], self.replicas[0].status
+        totals = sum((replica.status.totals for replica in self.replicas), self._totals)
         return Stats(
             exact=self.monitor.exact,
             spares_ready=self.executor.spares_ready,
@@ -330,7 +331,9 @@ class Fleet:
             waiting_for=self.waiting_for,
             kv_pages=first.kv_pages,
             kv_pages_free=first.kv_pages_free,
-            tokens_cached=self._tokens_cached + sum(replica.status.tokens_cached for replica in self.replicas),
+            tokens_cached=totals.tokens_cached,
+            tokens_drafted=totals.tokens_drafted,
+            acceptance_rate=totals.drafts_accepted / totals.tokens_drafted if totals.tokens_drafted else None,
             records_dropped=self.monitor.records_dropped,
             replicas=replicas,
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
 from rayresume.core.request import FinishReason, Json, Score
+from rayresume.core.stats import Totals
 
 Records = dict[tuple[int, int], list[Read]]  # by sequence index and layer
 Growth = tuple[int, int, list[int], list[Score], FinishReason | None]  # (assignment, sequence index, new tokens, ...)
@@ -26,9 +27,8 @@ class Fault(NamedTuple):
 class EngineStatus(NamedTuple):
     num_running: int = 0
     num_blocked: int = 0  # waiting, for lack of room
-    num_finished: int = 0
     num_advances: int = 0
-    tokens_cached: int = 0
+    totals: Totals = Totals()
     kv_pages: int = 0
     kv_pages_free: int = 0
     is_catching_up: bool = False

@@ -12,7 +12,7 @@ from rayresume.aio import best_effort, now, race
 from rayresume.core.crashes import MAX_CRASHES
 from rayresume.core.messages import Failure, RunRef
 from rayresume.core.request_state import RequestState
-from rayresume.core.stats import Recovery, ReplicaState, ReplicaStats, StageStats
+from rayresume.core.stats import Recovery, ReplicaState, ReplicaStats, StageStats, Totals
 from rayresume.core.topology import parts_of
 from rayresume.engine.client import EngineClient
 from rayresume.engine.engine import Engine
@@ -53,7 +53,7 @@ class Replica(StageListener):
         self._new_faults: list[Fault] = []  # since the epoch began
         self._faults: list[Fault] = []  # not yet recovered from
         self._waiting_for: str | None = None
-        self._num_finished = self._tokens_cached = 0  # by its earlier engines
+        self._totals = Totals()  # of its earlier engines
         self._engine_crashes = 0  # in a row, with no progress
 
     # Its stages
@@ -115,8 +115,7 @@ class Replica(StageListener):
     def disband(self) -> list[RequestState]:
         """Stop the engine, once `run` has ended or been cancelled, and return its requests. The stages stay loaded."""
         assert self.engine is not None
-        status = self.status
-        self._num_finished, self._tokens_cached = status.num_finished, status.tokens_cached
+        self._totals = self.status.totals
         requests, self.engine, self._waiting_for = self.engine.close(), None, None
         self.is_ready = self._has_been_ready = False
         self._begin_epoch()
@@ -207,8 +206,7 @@ class Replica(StageListener):
     def status(self) -> EngineStatus:
         """Its engine's, with the counts of its earlier ones."""
         status = self.engine.status if self.engine else EngineStatus()
-        finished, cached = status.num_finished + self._num_finished, status.tokens_cached + self._tokens_cached
-        return status._replace(num_finished=finished, tokens_cached=cached)
+        return status._replace(totals=status.totals + self._totals)
 
     @property
     def state(self) -> ReplicaState:
@@ -234,4 +232,6 @@ class Replica(StageListener):
             else StageStats(layers, [], 0, 0)
             for layers, stage in zip(self.split, self.stages, strict=True)
         ]
-        return ReplicaStats(self.state, stages, self.status.num_finished, self.engine.worker if self.engine else None)
+        return ReplicaStats(
+            self.state, stages, self.status.totals.finished, self.engine.worker if self.engine else None
+        )

@@ -35,6 +35,7 @@ from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from rayresume.executor.ray.executor import RayExecutor
+    from rayresume.model.loader.medusa import MedusaSource
     from rayresume.worker.adapters import AdapterInfo
 
 log = logging.getLogger("rayresume")
@@ -88,6 +89,13 @@ class Driver:
         }
 
     @cached_property
+    def speculator(self) -> "MedusaSource | str | None":
+        """It changes no answer, so it is no part of a run's identity."""
+        from rayresume.worker.inspection import open_speculator
+
+        return open_speculator(self.source, self.settings.speculator, self.settings.storage_options)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.source)
 
@@ -96,7 +104,7 @@ class Driver:
         from rayresume.entrypoints.processing import input_processor
 
         virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
-        return input_processor(self.source, self.settings, self.tokenizer, virtual)
+        return input_processor(self.source, self.settings, self.tokenizer, virtual, self.speculator)
 
     @property
     def identity(self) -> Json:
@@ -171,6 +179,7 @@ class Driver:
             kv_cache_bytes=settings.kv_cache_bytes,
             device_share=device_share,
             adapters=self.adapters,
+            speculator=self.speculator,
             world_size=settings.tensor_parallel,
         )
 

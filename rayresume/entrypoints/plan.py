@@ -12,8 +12,9 @@ from rayresume.errors import UsageError
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import HEARTBEAT
 from rayresume.journal.recorder import RECORD_EVERY, ActivationRecorder
+from rayresume.model.loader.medusa import MedusaSource
 from rayresume.model.loader.source import ModelSource, open_source
-from rayresume.worker.inspection import describe
+from rayresume.worker.inspection import describe, open_speculator
 
 HOUR = 3600
 TOKEN_BYTES = 20  # about: a token is written when it is new, when its request finishes, and into the results
@@ -48,14 +49,18 @@ def plan_input(source: ModelSource, settings: Settings, input: InputSpec, option
 
     tokenizer = load_tokenizer(source)
     with input.open(options, settings.storage_options) as file:
+        virtual_tokens, speculator = dict.fromkeys(settings.adapters, 0), _speculator(source, settings)
         return survey(
-            file, input_processor(source, settings, tokenizer, dict.fromkeys(settings.adapters, 0)), tokenizer, options
+            file, input_processor(source, settings, tokenizer, virtual_tokens, speculator), tokenizer, options
         )
 
 
 def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:
     """The split, each stage's memory, and the journal's traffic if prompts and answers add up to that rate."""
-    shape, ranks = describe(source, settings.tensor_parallel, settings.quantization), settings.tensor_parallel
+    shape, ranks = (
+        describe(source, settings.tensor_parallel, settings.quantization, _speculator(source, settings)),
+        settings.tensor_parallel,
+    )
     length = shape.length_limit(settings.max_model_len)
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
     sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)
@@ -81,6 +86,10 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
         "prefix_cache": _prefix_cache(shape, settings),
         "journal": _journal(sizing.boundary_bytes, len(split) - 1, replicas, tokens_per_second),
     }
+
+
+def _speculator(source: ModelSource, settings: Settings) -> MedusaSource | str | None:
+    return open_speculator(source, settings.speculator, settings.storage_options)
 
 
 def _prefix_cache(shape: ModelShape, settings: Settings) -> Json:

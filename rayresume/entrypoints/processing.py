@@ -7,6 +7,7 @@ from rayresume.core.request import Json
 from rayresume.entrypoints.output_parser import StructureParser
 from rayresume.entrypoints.settings import Settings
 from rayresume.model.loader.defaults import generation_defaults
+from rayresume.model.loader.medusa import MedusaSource
 from rayresume.model.loader.source import ModelSource
 from rayresume.model.loader.tokenizer import Tokenizer
 from rayresume.sample.grammars import Grammars
@@ -14,10 +15,14 @@ from rayresume.worker.inspection import describe
 
 
 def input_processor(
-    source: ModelSource, settings: Settings, tokenizer: Tokenizer | None, virtual_tokens: dict[str, int]
+    source: ModelSource,
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    virtual_tokens: dict[str, int],
+    speculator: MedusaSource | str | None = None,
 ) -> InputProcessor:
     """`virtual_tokens` has each adapter's count of them."""
-    shape = describe(source, settings.tensor_parallel, settings.quantization)
+    shape = describe(source, settings.tensor_parallel, settings.quantization, speculator)
     defaults = generation_defaults(source.generation_config())
     text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
     return InputProcessor(shape, shape.length_limit(settings.max_model_len), defaults, adapters=virtual_tokens, **text)

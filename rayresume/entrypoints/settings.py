@@ -41,6 +41,7 @@ class Settings(BaseModel):
     revision: str | None = None
     trust_remote_code: bool = False
     adapters: dict[str, str | os.PathLike[str]] = {}
+    speculator: str | os.PathLike[str] | None = None
     storage_options: dict[str, Any] | None = Field(None, repr=False)
 
     frozen_timeout: Seconds = Timeouts.frozen

@@ -1,5 +1,6 @@
 """Every use of a private transformers name."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache
@@ -8,8 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import TransformersDeviceMesh
+from transformers.modeling_layers import MtpModel
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import ContextManagers
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 _template_time: ContextVar[datetime] = ContextVar("template_time")
@@ -72,3 +77,23 @@ def on_own_mesh(device: torch.device, ranks: int, experts: bool) -> tuple[dict[s
     config = DistributedConfig(tp_size=ranks, ep_size=ranks if experts else 1, ep_implementation="all_reduce")
     mesh = _mesh(device.type, ranks)
     return {"prepare_distribute_model": staticmethod(lambda *_, **__: (config, device, mesh))}, config
+
+
+def keys_shared_with_mtp(model: Any) -> list[str]:
+    """Patterns for those of a model's own weights that its prediction layers load too."""
+    return getattr(model, "_keys_shared_with_mtp", [])
+
+
+def empty_mtp(model: Any, num_layers: int, dtype: torch.dtype) -> Any:
+    """A model's prediction layers, on the meta device, and without the modules that they share with it."""
+    with ContextManagers(MtpModel.get_init_context(dtype, False, False, None)):
+        mtp = MtpModel(model, num_layers)
+    del mtp.embed_tokens, mtp.shared_head, mtp.rotary_emb
+    return mtp
+
+
+def fill_mtp(mtp: Any, model: Any, tensors: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> set[str]:
+    """`MtpModel.from_pretrained` would find the files by itself. Returns the weights that could not be loaded."""
+    config = LoadStateDictConfig(weight_mapping=mtp.get_weight_conversions(model), device_map={"": device}, dtype=dtype)
+    report, _ = convert_and_load_state_dict_in_model(mtp, dict(tensors), config)
+    return {*report.missing_keys, *(name for name, *_ in report.mismatched_keys)}

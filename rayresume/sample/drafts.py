@@ -1,9 +1,4 @@
-"""Guesses at a sequence's next tokens, which one round through the stages then checks together.
-
-A drafter is a pure function of the tokens so far. Whatever it guesses, the output is the same.
-"""
-
-from collections.abc import Callable
+"""Prompt lookup: a guess at a sequence's next tokens from those so far. Whatever it guesses, the output is the same."""
 
 from rayresume.core.options import Options
 
@@ -11,15 +6,7 @@ REACH = 8192  # tokens searched, from the end
 TRIES = 64  # earlier places compared
 
 
-def draft(tokens: list[int], options: Options, limit: int = 64) -> list[int]:
-    """At most `limit` tokens that may follow `tokens`, from the first drafter that has a guess."""
-    for drafter in DRAFTERS:
-        if guess := drafter(tokens, options, limit):
-            return guess
-    return []
-
-
-def prompt_lookup(tokens: list[int], options: Options, limit: int) -> list[int]:
+def prompt_lookup(tokens: list[int], options: Options, limit: int = 64) -> list[int]:
     """Find where the last tokens occurred before, and guess that they go on as they did then.
 
     A wrong guess costs a row of every layer, and short matches are mostly chance. So a guess needs a match of
@@ -51,6 +38,3 @@ def _longest_match(latest_first: list[int], enough: int) -> tuple[int, int]:
         if matched == enough:
             break
     return best
-
-
-DRAFTERS: tuple[Callable[[list[int], Options, int], list[int]], ...] = (prompt_lookup,)

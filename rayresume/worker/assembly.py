@@ -19,9 +19,11 @@ from rayresume.model.verify.support import NotPageableError, Support
 from rayresume.worker import tensor_parallel
 from rayresume.worker.adapters import Adapters
 from rayresume.worker.cache_runner import CacheRunner
+from rayresume.worker.drafter import Drafter
 from rayresume.worker.paged_runner import PagedRunner
 from rayresume.worker.rope import Rope
 from rayresume.worker.runner import BaseRunner, LoadedStage
+from rayresume.worker.speculators import MTP, load_speculator
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -81,6 +83,8 @@ def load_stage(
     optimizable = fused and worker_config.world_size == 1 and (not packs or dtype == torch.float32)
     optimizable &= is_quantized or not architecture.quantization  # another package's layers are left alone
     options |= {"ranks": worker_config.world_size, "quantization": worker_config.quantization}
+    speculator = worker_config.speculator if worker_config.layers.stop == architecture.size else None
+    options["embedding"] = speculator == MTP
     model = load_layers(architecture, worker_config.layers, tensors, dtype, device, optimizable and packs, **options)
     if is_quantized and any(hasattr(part, "is_transposed") for part in model.modules()):
         model.set_experts_implementation("eager")  # torch's grouped product would dequantize all experts at once
@@ -109,5 +113,9 @@ def load_stage(
     is_slow = is_quantized and packs and not optimizable
     notes = ("Quantized weights are fast on a CPU only in float32 and with one rank to a stage.",) if is_slow else ()
     uncovered = coverage_notes(model) if worker_config.quantization else ()
-    extras = adapters, others_bytes, (*notes, *uncovered), architecture.prefix_type
+    drafter = None
+    if speculator and decoder:
+        loaded = load_speculator(speculator, architecture, tensors, model, dtype, device, optimizable)
+        drafter = Drafter(loaded, decoder, device)
+    extras = adapters, others_bytes, (*notes, *uncovered), architecture.prefix_type, drafter
     return LoadedStage(model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, *extras)

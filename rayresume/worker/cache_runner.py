@@ -47,6 +47,8 @@ class CacheRunner(BaseRunner):
         self.is_rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._croppable = True
 
+        if self.drafter and self.drafter.speculator.attention:
+            raise ModelError(f"Prediction layers need paged attention, which this model can't use: {why_not_paged}.")
         loaded.optimize(None)
         for layer in (layer for part in self.parts for layer in part.modules):
             layer.register_forward_hook(self._count)
@@ -192,7 +194,7 @@ class CacheRunner(BaseRunner):
         prefix = 2 * self._seq2seq
         sizes = []
         for start, stop in ((0, prefix + 2), (prefix + 2, prefix + 3)):
-            self.probe(start, stop, prefix)
+            self.probe(start, stop, prefix, drafts=True)
             cached = self._cached.get(PROBE, _Cached())
             sizes.append(hf_cache.size_of(cached))
         self._croppable = cached.cache is None or hf_cache.is_croppable(cached.cache)

@@ -1,11 +1,12 @@
 """A decode step as one CUDA graph: from tokens or the boundary, through the layers, to the boundary or new tokens.
 
 All that a step reads lies in buffers that never move. The host fills them with one copy, and waits only for the result.
+A draft is one more row: all keys are stored before any row attends, so it sees the rows before it.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +30,7 @@ from rayresume.worker.paged_attention import Metadata
 TABLE, ROW, POSITION, LENGTH, _, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(12)
 MIN_TABLE_WIDTH = 1 << 13  # blocks, if the model is as long: under a window, a sequence may be longer than the pool
 CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
+MIN_ROWS = 16  # for the largest graph, so that a lone sequence's drafts fit
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
 
 
@@ -39,7 +41,9 @@ class DecodeModel(Protocol):
     device: torch.device
     last: bool
 
-    def decode(self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor) -> Tensor: ...
+    def decode(
+        self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor
+    ) -> tuple[Tensor, list[Tensor]]: ...
 
     def preserved(self, state_slots: Tensor) -> Any:
         """A context manager that puts recurrent state back as it was."""
@@ -50,6 +54,7 @@ class Decoded(NamedTuple):
 
     output: Tensor  # the boundary, or the logits
     tokens: Tensor | None  # chosen with no penalties or constraints
+    watched: list[Tensor]  # for a drafter, with the padding
 
 
 class GraphError(Exception):
@@ -80,13 +85,13 @@ class BlockTables:
 
     def update(self, spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
         """Returns each span's row, which depends only on the keys so far."""
-        known = {span.key: self._tables.pop(span.key, None) for span in spans}
+        known = {key: self._tables.pop(key, None) for key in dict.fromkeys(span.key for span in spans)}
         cells: list[int] = []
         blocks: list[int] = []
         for span, own in zip(spans, tables, strict=True):
             if not (known[span.key] or self._free):
                 self.free(next(iter(self._tables)))
-            table = self._tables[span.key] = known[span.key] or _Table(self._free.pop())
+            table = self._tables[span.key] = known[span.key] = known[span.key] or _Table(self._free.pop())
             if table.blocks is not own:  # a table only grows, unless a recovery has brought a new one
                 table.blocks, table.num_uploaded = own, 0
             if table.num_uploaded < (needed := blocks_for(span.stop)):
@@ -108,7 +113,7 @@ class DecodeGraphs:
 
     def __init__(self, model: DecodeModel, config: WorkerConfig) -> None:
         self._model, self._pool = model, GraphPool(model.device)
-        self._sizes = BUCKETS[: bisect_left(BUCKETS, config.max_sequences) + 1]
+        self._sizes = BUCKETS[: bisect_left(BUCKETS, max(config.max_sequences, MIN_ROWS)) + 1]
         self._buckets: dict[int, _Bucket] = {}
         rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
         width = min(blocks_for(config.max_model_len), max(model.info.num_blocks, MIN_TABLE_WIDTH))
@@ -124,9 +129,8 @@ class DecodeGraphs:
             tables.free(key)
 
     def takes(self, spans: Sequence[Span]) -> bool:
-        return len(spans) <= self._sizes[-1] and all(
-            0 < span.start == span.stop - 1 < self._max_length
-            and span.samples == 1
+        return sum(span.samples for span in spans) <= self._sizes[-1] and all(
+            0 < span.start == span.stop - span.samples < span.stop <= self._max_length
             and not (span.scored or span.context.options.adapter)
             for span in spans
         )
@@ -138,6 +142,7 @@ class DecodeGraphs:
 
     def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded:
         """A token of -1 stands for the one that this stage chose for the sequence in its last step."""
+        spans = [row for span in spans for row in _rows(span)]
         size = self._sizes[bisect_left(self._sizes, len(spans))]
         if size not in self._buckets:
             integers = self._last_tokens.new_empty(SETTINGS + len(sampling.SETTINGS), size)
@@ -146,8 +151,8 @@ class DecodeGraphs:
         if bucket.replay is None:
             bucket.replay = self._capture(bucket, spans, hidden)
         self._load(bucket, spans, hidden)
-        output, tokens = bucket.replay()
-        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)])
+        output, tokens, watched = bucket.replay()
+        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)], watched)
 
     def _load(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
         info, integers = self._model.info, np.zeros(bucket.integers.shape, np.int64)
@@ -176,12 +181,12 @@ class DecodeGraphs:
         batch = Metadata(DecodeMetadata(integers[:KV_SLOT], integers[KV_SLOT], self.tables.tensor))
         if windows := self._window_tables:
             batch = Metadata(batch.full, DecodeMetadata(integers[:KV_SLOT], integers[WINDOW_SLOT], windows.tensor))
-        output = self._model.decode(ids[None], hidden, batch, integers[STATE_SLOT])
+        output, watched = self._model.decode(ids[None], hidden, batch, integers[STATE_SLOT])
         if not self._model.last:
-            return Decoded(output, None)
+            return Decoded(output, None, watched)
         tokens = sampling.sample(output, integers[SETTINGS:].view(torch.float64))
         self._last_tokens.index_copy_(0, integers[TABLE], tokens.clamp(min=0))
-        return Decoded(output, tokens)
+        return Decoded(output, tokens, watched)
 
     def _capture(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> Callable[[], Decoded]:
         """Capture on padding alone, and check on the real step. A value that was baked in shows as a difference."""
@@ -201,9 +206,15 @@ class DecodeGraphs:
         """A step's results, with nothing advanced. Keys and values are only written again."""
         last_tokens = self._last_tokens.clone()
         with self._model.preserved(bucket.integers[STATE_SLOT, :rows]):
-            results = [each[:rows] for each in step() if each is not None]
+            results = [each[:rows] for each in step()[:2] if each is not None]
         self._last_tokens.copy_(last_tokens)
         return results
+
+
+def _rows(span: Span) -> list[Span]:
+    if span.samples == 1:
+        return [span]
+    return [replace(span, start=at, stop=at + 1, samples=1) for at in range(span.start, span.stop)]
 
 
 def _slots(spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:

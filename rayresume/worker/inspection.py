@@ -1,7 +1,14 @@
 """Whether a model can be run, on which runner, and how large it is. All from its config alone."""
 
-from rayresume.core.shape import ModelShape
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rayresume.core.shape import ModelShape, Packed
 from rayresume.errors import ModelError
+from rayresume.model.loader.medusa import MedusaSource, open_medusa
+from rayresume.model.loader.mtp import count_mtp_layers
 from rayresume.model.loader.quantized import planned_schemes, published
 from rayresume.model.loader.quantizing import schemes_on_load
 from rayresume.model.loader.source import ModelSource
@@ -11,6 +18,7 @@ from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.comparison import check_tiny_copy
 from rayresume.model.verify.support import Support, table
 from rayresume.worker.assembly import assemble
+from rayresume.worker.speculators import MTP
 
 _inspected: dict[tuple[str, bool], tuple[Architecture, Support]] = {}
 
@@ -45,7 +53,42 @@ def _inspect(source: ModelSource) -> tuple[Architecture, Support]:
     return architecture, support
 
 
-def describe(source: ModelSource, tensor_parallel: int = 1, quantization: str | None = None) -> ModelShape:
+def describe(
+    source: ModelSource,
+    tensor_parallel: int = 1,
+    quantization: str | None = None,
+    speculator: MedusaSource | str | None = None,
+) -> ModelShape:
     architecture, support = inspect_model(source, tensor_parallel)
     schemes = schemes_on_load(architecture, quantization, tensor_parallel) or planned_schemes(architecture)
-    return shape_of(architecture, support.splits, support.paged, schemes)
+    shape = shape_of(architecture, support.splits, support.paged, schemes)
+    if speculator is None:
+        return shape
+    *others, last = shape.layers
+    if isinstance(speculator, MedusaSource):
+        last = replace(last, parameters=last.parameters + tensor_parallel * speculator.parameters)
+    else:  # each is a layer like the last, whole on every rank. They also need the embedding.
+        count = count_mtp_layers(architecture) * tensor_parallel
+        packed = last.packed if quantization else Packed(*((1 + count) * each for each in last.packed))
+        parameters = (1 + count) * last.parameters + (0 if shape.tied else shape.embedding_parameters)
+        last = replace(last, parameters=parameters, kv_values=(1 + count) * last.kv_values, packed=packed)
+    return replace(shape, layers=(*others, last), has_speculator=True)
+
+
+def open_speculator(
+    source: ModelSource, location: str | os.PathLike[str] | None, storage_options: Mapping[str, Any] | None = None
+) -> MedusaSource | str | None:
+    """Check the setting `speculator` against the model, and pin any files that it names."""
+    if location is None:
+        return None
+    (architecture, _), shape = inspect_model(source), describe(source)
+    if shape.recurrent:
+        raise ModelError(f"{source.name} can't use a speculator: its recurrent state can't take back a wrong draft.")
+    if location != MTP:
+        width = architecture.model.get_output_embeddings().weight.shape[-1]
+        return open_medusa(location, width, shape.vocab_size, storage_options)
+    if not count_mtp_layers(architecture):
+        raise ModelError(f"{source.name} has no multi-token prediction layers that transformers knows of.")
+    if not shape.paged:
+        raise ModelError(f"Prediction layers need paged attention, which {source.name} can't use.")
+    return MTP

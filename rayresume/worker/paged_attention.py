@@ -1,6 +1,6 @@
 """The attention function that a model's own code calls, with a paged KV cache behind it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.runner import Copies
+from rayresume.core.runner import Copies, Pool, Span
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool
 from rayresume.model.transformers_private import attention_of, set_attention
@@ -62,6 +62,13 @@ class Metadata(NamedTuple):
     windowed: AttentionMetadata | None = None
 
 
+def metadata_of(spans: Sequence[Span], pool: Pool, device: torch.device) -> AttentionMetadata:
+    starts, stops = [span.start for span in spans], [span.stop for span in spans]
+    tables = [span.window_blocks if pool is Pool.WINDOWED else span.blocks for span in spans]
+    both_ways, windows = [span.context.bidirectional for span in spans], [span.context.window for span in spans]
+    return AttentionMetadata(starts, stops, tables, device, both_ways, windows)
+
+
 class PagedAttention:
     """Until `allocate`, a forward only notes the attention calls that it makes."""
 
@@ -84,8 +91,8 @@ class PagedAttention:
     def is_windowed(self, site: _Site) -> bool:
         return 0 < site.mask.reach <= self.window
 
-    def block_bytes(self, windowed: bool) -> int:
-        sites = (site for site in self.sites if self.is_windowed(site) == windowed)
+    def block_bytes(self, pool: Pool) -> int:
+        sites = (site for site in self.sites if self.is_windowed(site) == (pool is Pool.WINDOWED))
         return sum(site.heads * (site.key_size + site.value_size) for site in sites) * BLOCK_SIZE * self._dtype.itemsize
 
     def undo(self) -> None:
@@ -109,8 +116,7 @@ class PagedAttention:
     @contextmanager
     def over(self, metadata: Metadata) -> Iterator[None]:
         """Around one forward."""
-        self._batch, self._windowed_batch = self.metadata = metadata
-        self._calls = 0
+        self.metadata, self._calls = metadata, 0
         if self._probing:
             self.sites = []
         previous = _running.set(self)
@@ -122,7 +128,7 @@ class PagedAttention:
     def _record(self, module: nn.Module, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> _Site:
         if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
             raise NotPageableError(f"its attention takes {unknown[0]}")
-        if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self._batch.size:
+        if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self.metadata.full.size:
             raise NotPageableError("its attention has a mask or keys of its own")
         self.sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3], getattr(module, "latent", None)))
         return self.sites[-1]
@@ -150,7 +156,7 @@ def _attention(
         out = q.new_zeros(*q.shape[:2], site.value_size)
     else:
         pool, window, chunk = self.pools[self._calls], site.mask.window, site.mask.chunk
-        batch = self._windowed_batch if self._windowed_batch and self.is_windowed(site) else self._batch
+        batch = (self.is_windowed(site) and self.metadata.windowed) or self.metadata.full
         out = pool.attend(batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
     self._calls += 1
     self.on_call()
@@ -171,7 +177,7 @@ class _QueryPositions:
     """Llama 4 scales its queries by `arange(rows)` plus its cache's length. This makes the sum their positions."""
 
     def get_seq_length(self, layer: int) -> Tensor:
-        batch = _running.get()._batch
+        batch = _running.get().metadata.full
         return batch.positions - torch.arange(batch.size, device=batch.device)
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

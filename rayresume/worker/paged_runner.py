@@ -10,18 +10,17 @@ from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, LinearAttention
 
 from rayresume.core.block_manager import BLOCK_SIZE
 from rayresume.core.options import Options
-from rayresume.core.runner import CacheKind, Copies, Rows, Sample, SequenceInfo, Span
+from rayresume.core.runner import CacheKind, Copies, Pool, Rows, Sample, SequenceInfo, Span
 from rayresume.kernels.checks import noise
 from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_host
-from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.model.verify.support import Method, NotPageableError, Support
-from rayresume.sample.sampler import plain_samples, sample
+from rayresume.sample.sampler import plain_samples
 from rayresume.worker import invariance
 from rayresume.worker.budget import cache_budget, divide, max_idle_blocks
-from rayresume.worker.paged_attention import Metadata, PagedAttention
+from rayresume.worker.paged_attention import Metadata, PagedAttention, metadata_of
 from rayresume.worker.recurrent import RecurrentStates, SpanGroup
-from rayresume.worker.runner import PROBE, BaseRunner, LoadedStage, device_errors
+from rayresume.worker.runner import PROBE, BaseRunner, LoadedStage
 
 if TYPE_CHECKING:
     from rayresume.worker.decode import Decoded, DecodeGraphs
@@ -47,9 +46,11 @@ class PagedRunner(BaseRunner):
         self._tokens_on_device = False  # a graph chose those of the last step
         self._model_cache: Any = None
         self._discover(is_hybrid=bool(kinds & RECURRENT))
+        drafting = self.drafter.speculator.attention if self.drafter else None
+        self._attentions = [self._attention, drafting] if drafting else [self._attention]
 
-        if self.device.type == "cuda":
-            self.probe(0, self.probe_size, scored=self.probe_size)
+        if self.device.type == "cuda" or self.drafter:
+            self.probe(0, self.probe_size, scored=self.probe_size, drafts=True)
         if not kinds & RECURRENT:  # its beams fork by copying, which would take twice the window
             self._attention.free_outside_windows(config.max_model_len)
         sizes = self._allocate()
@@ -69,19 +70,18 @@ class PagedRunner(BaseRunner):
     # The step
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
-        starts, stops = [span.start for span in spans], [span.stop for span in spans]
-        masks = [span.context.bidirectional for span in spans], [span.context.window for span in spans]
-        batch = Metadata(AttentionMetadata(starts, stops, [span.blocks for span in spans], self.device, *masks))
-        if self._attention.window:
-            tables = [span.window_blocks for span in spans]
-            batch = Metadata(batch.full, AttentionMetadata(starts, stops, tables, self.device, *masks))
+        windowed = metadata_of(spans, Pool.WINDOWED, self.device) if self._attention.window else None
+        batch = Metadata(metadata_of(spans, Pool.FULL, self.device), windowed)
         self._states.groups = self._states.group(spans)
         return self._through(spans, self.token_ids(spans), hidden, batch)
 
-    def decode(self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor) -> Tensor:
-        """`step` for a graph, which must read nothing from the host."""
+    def decode(
+        self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`step` for a graph, which must read nothing from the host. Also returns what a drafter needs."""
         self._states.groups = [SpanGroup(state_slots, 1, fresh=False)]
-        return self._through([], ids, hidden, batch)
+        with self.watching_head() as watched:
+            return self._through([], ids, hidden, batch), watched
 
     def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: Metadata) -> Tensor:
         # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
@@ -92,20 +92,17 @@ class PagedRunner(BaseRunner):
         with self._attention.over(batch):
             return self.through(self.parts[0], spans, hidden, input_ids=ids, use_cache=False, **inputs)
 
-    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+    def _start(self, spans: Sequence[Span], rows: Rows | None, drafts: bool) -> Callable[[], Rows | list[Sample]]:
         self._tokens_on_device = False
-        if not (self._graphs and self._graphs.takes(spans)):
-            return super().start(spans, rows)
-        with device_errors(self.loaded.worker_config), torch.inference_mode():
-            if (decoded := self._replay(self._graphs, spans, rows)) is None:
-                return super().start(spans, rows)
-            if decoded.tokens is None:
-                return self.fetch_rows(decoded.output)
-            if all(span.context.plain for span in spans):
-                self._tokens_on_device = True
-                return self.later(to_host(decoded.tokens), lambda tokens: plain_samples(tokens.tolist()))
-            samples = sample(spans, decoded.output)
-            return lambda: samples
+        decoded = self._replay(self._graphs, spans, rows) if self._graphs and self._graphs.takes(spans) else None
+        if decoded is None:
+            return super()._start(spans, rows, drafts)
+        if decoded.tokens is None:
+            return self.fetch_rows(decoded.output)
+        if not drafts and all(span.context.plain and span.samples == 1 for span in spans):
+            self._tokens_on_device = True
+            return self.later(to_host(decoded.tokens), lambda tokens: plain_samples(tokens.tolist()))
+        return self._answer(spans, decoded.output, decoded.watched if drafts else [])
 
     @property
     def has_graphs(self) -> bool:
@@ -113,7 +110,8 @@ class PagedRunner(BaseRunner):
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
         graphs = self._graphs if self._tokens_on_device else None
-        return bool(graphs and graphs.takes(spans) and graphs.has(len(spans))) and all(s.context.plain for s in spans)
+        is_plain = all(span.context.plain and span.samples == 1 for span in spans)
+        return bool(graphs and is_plain and graphs.takes(spans) and graphs.has(len(spans)))
 
     def _replay(self, graphs: "DecodeGraphs", spans: Sequence[Span], rows: Rows | None) -> "Decoded | None":
         from rayresume.worker.decode import GraphError
@@ -127,7 +125,8 @@ class PagedRunner(BaseRunner):
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         with torch.inference_mode():
-            self._attention.copy(copies)
+            for attention in self._attentions:
+                attention.copy(copies)
             self._states.copy(*copies.slots)
 
     def free(self, key: int) -> None:
@@ -175,13 +174,14 @@ class PagedRunner(BaseRunner):
     def _allocate(self) -> dict[str, Any]:
         """Make the pools, and return their sizes. Each has one block or slot more, for a graph's padding."""
         config, window, slot_bytes = self.loaded.worker_config, self._attention.window, self._states.slot_bytes
-        block_bytes, window_bytes = (self._attention.block_bytes(windowed) for windowed in (False, True))
+        block_bytes, window_bytes = (sum(each.block_bytes(pool) for each in self._attentions) for pool in Pool)
         others, working = self.loaded.others_bytes, config.max_sequences * self._states.working_bytes
         num_blocks, num_slots = cache_budget(config, block_bytes + window_bytes, slot_bytes, 1, others, working)
         num_windowed = None
         if window:
             num_blocks, num_windowed = divide(config, num_blocks, block_bytes, window_bytes, window)
-        self._attention.allocate(num_blocks + 1, (num_windowed or 0) + 1)
+        for attention in self._attentions:
+            attention.allocate(num_blocks + 1, (num_windowed or 0) + 1)
         self._states.allocate((num_slots or 0) + 1)
         return {
             "num_blocks": num_blocks,

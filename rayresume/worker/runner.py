@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from rayresume.model.split.pruning import named_tensors
 from rayresume.sample.grammars import Grammars, Matcher
 from rayresume.sample.sampler import sample
 from rayresume.worker import tensor_parallel
+from rayresume.worker.drafter import Drafter
 from rayresume.worker.rope import Rope
 
 PROBE = -1  # the key of the sequence that a runner tries itself on
@@ -46,6 +47,7 @@ class LoadedStage:
     others_bytes: int = 0  # of the GPU, that this process held before
     notes: tuple[str, ...] = ()  # warnings for the user
     prefix_type: int | None = None  # the architecture's
+    drafter: Drafter | None = None
 
 
 class BaseRunner(ABC):
@@ -57,7 +59,7 @@ class BaseRunner(ABC):
     why_not_paged: str | None = None  # if the paged runner was tried first
 
     def __init__(self, loaded: LoadedStage) -> None:
-        self.loaded, self.model = loaded, loaded.model
+        self.loaded, self.model, self.drafter = loaded, loaded.model, loaded.drafter
         self.device = torch.device(loaded.worker_config.device)
         self.parts = [part for part in (loaded.encoder, loaded.decoder) if part]
         self.first = loaded.worker_config.layers.start == 0
@@ -71,11 +73,21 @@ class BaseRunner(ABC):
 
     def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
         with device_errors(self.loaded.worker_config), torch.inference_mode():
+            return self._start(spans, rows, drafts=bool(self.drafter and self.drafter.begin(spans)))
+
+    def _start(self, spans: Sequence[Span], rows: Rows | None, drafts: bool) -> Callable[[], Rows | list[Sample]]:
+        with self.watching_head(drafts) as watched:
             result = self.step(spans, self.hidden_of(rows))
-            if not self.last:
-                return self.fetch_rows(result)
-            samples = sample(spans, result)
-            return lambda: samples
+        return self._answer(spans, result, watched) if self.last else self.fetch_rows(result)
+
+    def watching_head(self, drafts: bool = True) -> AbstractContextManager[list[Tensor]]:
+        return self.drafter.watching() if self.drafter and drafts else nullcontext([])
+
+    def _answer(self, spans: Sequence[Span], logits: Tensor, watched: list[Tensor]) -> Callable[[], list[Sample]]:
+        samples = sample(spans, logits)
+        if self.drafter and watched:
+            samples = self.drafter.add_drafts(spans, samples, watched)
+        return lambda: samples
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
         return False
@@ -122,17 +134,21 @@ class BaseRunner(ABC):
         return to_device(torch.from_numpy(np.array([tokens], np.int64)), self.device)  # NumPy reads a list faster
 
     @torch.inference_mode()
-    def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1) -> None:
+    def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1, drafts: bool = False) -> None:
         """Run a made-up span, to learn the cache's sizes and to fail now rather than on the first request."""
         span = Span(
             PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, 0, scored, range(blocks_for(stop))
         )
         ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
-        self.step([span], None if self.first else ramp.repeat(stop - start, 1))
+        with self.watching_head(drafts) as watched:
+            self.step([span], None if self.first else ramp.repeat(stop - start, 1))
+        if self.drafter and drafts:
+            self.drafter.probe(span, watched)
 
     def describe(self, **info: Any) -> RunnerInfo:
+        parts = [self.model, *([self.drafter.speculator.module] if self.drafter else [])]
         # A tensor-parallel rank counts only its own slice.
-        tensors = [getattr(each, "to_local", each.detach)() for _, each in named_tensors(self.model)]
+        tensors = [getattr(each, "to_local", each.detach)() for part in parts for _, each in named_tensors(part)]
         adapters = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
         return RunnerInfo(
             weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()) + adapters,

@@ -34,7 +34,7 @@ from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Pool, Row
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
-from rayresume.sample.drafts import draft
+from rayresume.sample.drafts import prompt_lookup
 from rayresume.storage.store import Store
 from rayresume.worker.replay import PositionError, RecordError, gather_rows, read_records
 
@@ -280,7 +280,7 @@ class Stage:
             context = span.context
             if context.options.prompt_lookup_num_tokens and sample.tokens:
                 known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens]
-                sample = sample._replace(drafts=draft(known, context.options) or ())
+                sample = sample._replace(drafts=prompt_lookup(known, context.options) or sample.drafts)
             if span.samples:
                 # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
                 token = tokens[span.key] = sample.tokens[0] if sample.tokens else 0

@@ -7,7 +7,7 @@ from rayresume import Request
 from rayresume.errors import UsageError
 from rayresume.model.split.architecture import trace_architecture
 from rayresume.model.verify.comparison import check_tiny_copy, stock_logits
-from rayresume.worker import paged_runner
+from rayresume.worker import paged_attention
 from rayresume.worker.assembly import assemble
 from tests.chain import stock_model
 from tests.in_process import losing, pipeline
@@ -80,8 +80,8 @@ def test_a_prefix_lm_is_known_by_its_mask(model_type, overrides, expected):
 
 
 def test_the_start_up_check_notices_a_prefix_that_is_run_causally(monkeypatch):
-    config, metadata = tiny_config("hrm_text", prefix_lm=True), paged_runner.AttentionMetadata
+    config, metadata = tiny_config("hrm_text", prefix_lm=True), paged_attention.AttentionMetadata
     support = check_tiny_copy(config, assemble)
     assert support.paged and support.general and support.exact
-    monkeypatch.setattr(paged_runner, "AttentionMetadata", lambda *args: metadata(*args[:4]))
+    monkeypatch.setattr(paged_attention, "AttentionMetadata", lambda *args: metadata(*args[:4]))
     assert "paged: the logits differ at position 0" in check_tiny_copy(config, assemble).reason

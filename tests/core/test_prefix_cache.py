@@ -43,7 +43,7 @@ def test_requests_that_arrive_together_take_one_copy_and_even_share_a_batch():
     batch = scheduler.schedule()
     assert [(start, len(tokens)) for _, start, tokens, _, _ in batch.pieces] == [(0, 35), (32, 3), (32, 3), (32, 3)]
     assert batch.ops[-3:] == [Reuse(request.sequences[0].key, 32) for request in others]
-    assert scheduler.caches.blocks.num_free == 100 - 2 - 4 and scheduler.tokens_cached == 96
+    assert scheduler.caches.blocks.num_free == 100 - 2 - 4 and scheduler.totals.tokens_cached == 96
 
 
 def test_a_hit_is_whole_blocks_from_the_start_and_leaves_the_last_token_to_run():

@@ -51,7 +51,7 @@ def test_work_starts_on_the_first_replica_and_a_late_one_takes_what_is_waiting(w
         assert driver.fleet.is_up and driver.fleet.waiting_for is None
         world.room += 1
         assert await driver.outcome is None
-        return [replica.status.num_finished for replica in driver.fleet.replicas]
+        return [replica.status.totals.finished for replica in driver.fleet.replicas]
 
     assert tell(world, story) == [4, 2]
 
@@ -160,7 +160,7 @@ def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
         fast, lagging = await under_way(driver)
         slow.update(lagging.up())
         assert await driver.outcome is None
-        return fast.status.num_finished, now()
+        return fast.status.totals.finished, now()
 
     finished, seconds = tell(world, story)
     assert finished == 8 and seconds < 100  # on the simulated clock, where the slow one would have needed 200

@@ -58,7 +58,7 @@ class FakeDriver:
         finally:
             work.cancel()
             self.world.room += len(self.executor.reservations)
-            self.world.fired["prefix hit"] += any(each.status.tokens_cached for each in self.fleet.replicas)
+            self.world.fired["prefix hit"] += any(each.status.totals.tokens_cached for each in self.fleet.replicas)
             self.world.fired["records dropped"] += bool(self.fleet.monitor.records_dropped)
             for recovery in self.fleet.monitor.recoveries:
                 self.world.check_cause(recovery.cause)

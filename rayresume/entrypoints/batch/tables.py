@@ -19,7 +19,7 @@ OR_TEMPLATE = "A --template can build the prompt from any columns"
 # Tables often have data under these names, so as options they need the prefix.
 PREFIX = "option."
 PREFIXED = {*CONSTRAINTS, *TEMPLATE_OPTIONS, "tool_choice", "parallel_tool_calls", "parse_response", "token_type_ids"}
-PREFIXED |= {"max_attention_window_size", "sink_token_length"}
+PREFIXED |= {"max_attention_window_size", "sink_token_length", "num_draft_tokens"}
 OPTION_COLUMNS = {name: name for name in OPTION_NAMES - PREFIXED} | {PREFIX + name: name for name in OPTION_NAMES}
 TEXT_OPTIONS = ("regex", "grammar", "json_schema")
 REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}

@@ -63,6 +63,7 @@ def settings(
     tensor_parallel: Annotated[int, Option(help="Actors to a stage.")] = 1,
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     quantization: Annotated[str | None, Option(help="int8, int4 or fp8, applied as the weights load.")] = None,
+    speculator: Annotated[str | None, Option(help="Medusa heads, or mtp, to draft tokens with.")] = None,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     setting: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Any other setting of a Pipeline. May be repeated.")
@@ -81,6 +82,7 @@ def settings(
         "tensor_parallel": tensor_parallel,
         "dtype": dtype,
         "quantization": quantization,
+        "speculator": speculator,
         "max_model_len": max_model_len,
         "storage_options": storage_options(storage_option),
         **pairs("--setting", setting),

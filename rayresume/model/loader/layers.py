@@ -30,14 +30,18 @@ def load_layers(
     narrow: bool = False,
     ranks: int = 1,
     quantization: str | None = None,
+    embedding: bool = False,
     **options: Any,
 ) -> Any:
     """The model, with all but `layers` and what they need put outside.
 
     With `narrow`, matrices that the checkpoint has in 16 bits stay so, for `optimize` to widen as it computes.
+    With `embedding`, that is loaded even if the layers don't start at the first.
     """
     base, shares = type(architecture.model), architecture.divide(layers)
-    needed = frozenset().union(*(stack.needed(own) for stack, own in shares))
+    needed = frozenset(architecture.decoder.entry if embedding else ()).union(
+        *(stack.needed(own) for stack, own in shares)
+    )
     runnable = [stack.path for stack, _ in shares]
     tables = _bias_tables(architecture, layers)
     schemes, method = schemes_on_load(architecture, quantization, ranks), architecture.quantization.get("quant_method")

@@ -164,9 +164,11 @@ def open_source(
     storage_options: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     weights: bool = True,
+    weight_files: tuple[str, ...] = WEIGHTS,
 ) -> ModelSource:
     """Find a model or an adapter and pin its content. `weights=False` is for callers that need only the config."""
-    files, present, commit = _locate(model, revision, storage_options, weights)
+    weight_files = weight_files if weights else ()
+    files, present, commit = _locate(model, revision, storage_options, weight_files)
     config = next((file for file in CONFIGS if file in present), None)
     if config is None:
         gguf = " GGUF files are not supported." if any(file.endswith(".gguf") for file in present) else ""
@@ -174,7 +176,7 @@ def open_source(
     code = sorted(file for file in present if trust_remote_code and file.endswith(CODE) and "/" not in file)
     descriptions = (*(file for file in DESCRIPTIONS if file in present), *code)
     files.bundle(descriptions)
-    first = next((file for file in WEIGHTS if weights and file in present), None)
+    first = next((file for file in weight_files if file in present), None)
     source = ModelSource(files.name, commit or "", trust_remote_code, files, descriptions, first, {})
     source.read_json(config)  # a gated model lists its files, and refuses only here
     shards = source._shards() if weights else []
@@ -186,7 +188,10 @@ def is_hub_id(model: object) -> bool:
 
 
 def _locate(
-    model: str | os.PathLike[str], revision: str | None, storage_options: Mapping[str, Any] | None, weights: bool
+    model: str | os.PathLike[str],
+    revision: str | None,
+    storage_options: Mapping[str, Any] | None,
+    weights: tuple[str, ...],
 ) -> tuple[Files, set[str], str | None]:
     """A model's files, the names of those present, and the commit if the place has such a thing."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -195,7 +200,7 @@ def _locate(
     if is_hub_id(model):
         from rayresume.model.loader.hub import pin
 
-        hub, present = pin(text, revision, [CONFIGS, WEIGHTS] if weights else [CONFIGS])
+        hub, present = pin(text, revision, [CONFIGS, weights] if weights else [CONFIGS])
         return hub, present, hub.commit
     if revision is not None:
         raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
@@ -204,4 +209,4 @@ def _locate(
     from rayresume.model.loader.remote import RemoteFiles
 
     remote = RemoteFiles(Url(text, dict(storage_options or {}), Files.RETRY_SECONDS))
-    return remote, remote.listing((*DESCRIPTIONS, *WEIGHTS)), None
+    return remote, remote.listing((*DESCRIPTIONS, *weights)), None

@@ -21,6 +21,7 @@ class LayerSlice:
         self.stack, self.layers = stack, layers
         self.first, self.last = layers.start == 0, layers.stop == stack.size
         self.on_entry: Callable[[list[Any]], None] | None = None  # is shown the first layer's arguments
+        self.on_head: Callable[[Tensor, Tensor | None], None] | None = None  # is shown its input, and the wanted rows
         self._axis = stack.shape.index(-1)
         self._row = tuple(size for size in stack.shape if size != -1)
         self._hidden: Tensor | None = None
@@ -73,6 +74,8 @@ class LayerSlice:
     def _narrow(self, head: nn.Module, args: tuple[Any, ...]) -> Any:
         """The head is a large share of the work, and most positions need no logits."""
         wanted, self._wanted = self._wanted, None
+        if self.on_head:
+            self.on_head(args[0].flatten(0, -2), wanted)
         if wanted is None:
             return None
         if not len(wanted):

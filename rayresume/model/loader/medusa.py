@@ -1,0 +1,119 @@
+"""Medusa heads as they are published: by their authors, for Text Generation Inference, TensorRT-LLM or vLLM.
+
+Head `i` reads the model's last hidden state through residual blocks, and predicts the token `i + 2` positions on.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayresume.errors import ModelError
+from rayresume.model.loader.source import WEIGHTS, ModelSource, open_source
+
+FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", *WEIGHTS)  # the others may hold the model too
+PREFIX = r"(?:medusa_heads?\.)?"
+BLOCK = re.compile(rf"{PREFIX}(?:(\d+)\.(\d+)\.linear|blocks\.(\d+)\.layers\.(\d+))\.weight")
+OUTPUT = re.compile(rf"{PREFIX}(?:(\d+)\.\d+|lm_heads\.(\d+))\.weight")
+
+
+class HeadKeys(NamedTuple):
+    blocks: list[str]  # of their weights
+    output: str | None  # None: the model's own
+
+
+class MedusaSource(NamedTuple):
+    """What the driver knows of the heads, and sends to the last stage."""
+
+    source: ModelSource
+    heads: list[HeadKeys]
+    token_map: str | None  # the tokens that the outputs stand for, if not all
+    parameters: int
+
+
+def open_medusa(
+    location: str | os.PathLike[str], width: int, vocab_size: int, storage_options: Mapping[str, Any] | None = None
+) -> MedusaSource:
+    """Pin the heads without reading them. They are counted from the tensors, as published configs can be wrong."""
+    source = open_source(location, storage_options=storage_options, weight_files=FILES)
+    tensors, config = source.tensors(), source.read_json("config.json")
+    blocks, outputs = defaultdict[int, dict[int, str]](dict), {}
+    for key in tensors:
+        if found := BLOCK.fullmatch(key):
+            blocks[int(found[1] or found[3])][int(found[2] or found[4])] = key
+        elif found := OUTPUT.fullmatch(key):
+            outputs[int(found[1] or found[2])] = key
+    if not blocks:
+        raise ModelError(f"{source.name} has no Medusa heads. The speculator must be those, or 'mtp'.")
+    shared = outputs.get(0, "lm_head.weight") if config.get("original_lm_head") else None
+    token_map = next((key for key in tensors if re.fullmatch(f"{PREFIX}token_map", key)), None)
+    try:
+        heads = [
+            HeadKeys(
+                [blocks[head][layer] for layer in range(len(blocks[0]))], shared or (outputs[head] if outputs else None)
+            )
+            for head in range(len(blocks | outputs))
+        ]
+        shapes = {key: {(width, width)} for head in heads for key in head.blocks}
+        rows = vocab_size, tensors[token_map].shape.numel() if token_map else vocab_size
+        shapes |= {head.output: {(count, width) for count in rows} for head in heads if head.output}
+        found_shapes = {key: tuple(tensors[key].shape) for key in shapes}
+    except KeyError:
+        raise ModelError(f"{source.name} lacks some of the tensors of its Medusa heads.") from None
+    for key, shape in found_shapes.items():
+        if shape not in shapes[key]:
+            raise ModelError(
+                f"{source.name} has heads for another model: {key} has the shape {list(shape)}, "
+                f"and this model has a width of {width} and {vocab_size} tokens."
+            )
+        if tensors[key].dtype.itemsize == 1 or not tensors[key].is_floating_point():
+            raise ModelError(f"{source.name} has quantized heads, which can't be read.")
+    parameters = sum(tensors[key].shape.numel() for key in shapes)
+    return MedusaSource(source, heads, token_map if heads[0].output else None, parameters)
+
+
+class _Residual(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + functional.silu(self.linear(x))
+
+
+class MedusaHeads(nn.Module):
+    tokens: Tensor | None
+
+    def __init__(self, medusa: MedusaSource, vocab_size: int) -> None:
+        super().__init__()
+        tensors = medusa.source.tensors()
+        tokens = tensors[medusa.token_map][...].flatten().long() if medusa.token_map else None
+        if tokens is not None and not (len(tokens) and tokens.min() >= 0 and tokens.max() < vocab_size):
+            raise ModelError(f"The token_map of {medusa.source.name} has tokens that the model lacks.")
+
+        def linear(key: str, rows: Tensor | None = None) -> nn.Linear:
+            weight, bias = tensors[key][...], tensors.get(key.removesuffix("weight") + "bias")
+            kept = slice(None) if rows is None or len(rows) == len(weight) else rows
+            layer = nn.Linear(1, 1, bias=False, device="meta")
+            layer.weight = nn.Parameter(weight[kept], requires_grad=False)
+            if bias:
+                layer.bias = nn.Parameter(bias[...][kept], requires_grad=False)
+            return layer
+
+        outputs = {key: linear(key, tokens) for key in {head.output for head in medusa.heads} if key}
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*(_Residual(linear(key)) for key in head.blocks)) for head in medusa.heads
+        )
+        self.outputs = nn.ModuleList(outputs[head.output] for head in medusa.heads if head.output)
+        self.register_buffer("tokens", tokens)
+
+    def forward(self, hidden: Tensor, count: int, own_output: Callable[[Tensor], Tensor]) -> Tensor:
+        """`[rows, count]`: the likeliest token of each of the first heads. `own_output` is the model's."""
+        outputs = self.outputs or [own_output] * count
+        best = torch.stack([outputs[head](self.blocks[head](hidden)).argmax(-1) for head in range(count)], 1)
+        return best if self.tokens is None else self.tokens[best]

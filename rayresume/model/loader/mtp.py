@@ -1,0 +1,40 @@
+"""A checkpoint's own multi-token prediction layers, as transformers builds them for `use_mtp`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rayresume.errors import ModelError
+from rayresume.model.loader.quantized import gather_matrices, published, require_packed
+from rayresume.model.split.architecture import Architecture, quiet
+from rayresume.model.transformers_private import empty_mtp, fill_mtp, keys_shared_with_mtp
+
+
+def count_mtp_layers(architecture: Architecture) -> int:
+    return getattr(architecture.config.get_text_config(decoder=True), "num_mtp_layers", None) or 0
+
+
+def mtp_keys(architecture: Architecture) -> re.Pattern[str]:
+    """They are stored as the layers after the last, or under a name of their own."""
+    depth = architecture.decoder.size
+    numbers = "|".join(map(str, range(depth, depth + count_mtp_layers(architecture))))
+    return re.compile(rf"(^|\.)(layers\.({numbers})\.|mtp)")
+
+
+def load_mtp(architecture: Architecture, tensors: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """Without the embedding, the head and the rotary frequencies, which are the model's."""
+    patterns = [mtp_keys(architecture), *map(re.compile, keys_shared_with_mtp(architecture.model))]
+    own = {key: tensor for key, tensor in tensors.items() if any(pattern.search(key) for pattern in patterns)}
+    if not any(map(patterns[0].search, own)):
+        raise ModelError("The checkpoint's config names prediction layers, but their weights were left out of it.")
+    if layout := published(architecture):
+        own = gather_matrices(architecture, layout, own)
+    with quiet():
+        mtp = empty_mtp(architecture.model, count_mtp_layers(architecture), dtype)
+        if lacking := fill_mtp(mtp, architecture.model, own, dtype, device):
+            raise ModelError(f"The checkpoint's prediction layers lack {min(lacking)}, or have it in another shape.")
+    if layout:
+        require_packed(mtp, own, str(architecture.quantization.get("quant_method")))
+    return mtp.eval().requires_grad_(False)

@@ -1,0 +1,120 @@
+"""What guesses tokens from the last stage's hidden states: Medusa heads, or a checkpoint's prediction layers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rayresume.core.runner import Pool, Sample, Span
+from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.memory import to_device
+from rayresume.model.fusion.optimize import optimize
+from rayresume.model.loader.medusa import MedusaHeads, MedusaSource
+from rayresume.model.loader.mtp import load_mtp
+from rayresume.model.split.architecture import Architecture
+from rayresume.worker.paged_attention import Metadata, PagedAttention, metadata_of
+
+MTP = "mtp"
+
+
+class Speculator(Protocol):
+    module: nn.Module
+    depth: int  # the most tokens that it can guess
+    attention: PagedAttention | None  # its own cache, for which it needs the rows of every position
+
+    def propose(
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+    ) -> list[list[int]]:
+        """The `depth` tokens that may follow the one chosen at each of `rows` of `hidden`."""
+
+
+@dataclass
+class Medusa:
+    module: nn.Module
+    depth: int
+    dtype: torch.dtype
+    model_head: Callable[[Tensor], Tensor]
+    attention: PagedAttention | None = None
+
+    def propose(
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+    ) -> list[list[int]]:
+        chosen = hidden.index_select(0, _on(hidden.device, rows)).to(self.dtype)
+        return self.module(chosen, depth, lambda x: self.model_head(x.to(hidden.dtype))).tolist()
+
+
+class Mtp:
+    """Layer `i` reads a position's state with the token `i + 1` positions on, and predicts the one after that.
+
+    Its keys and values lie at that position, under the model's own block ids, so they are forked, shared and replayed
+    with the model's. Where a shared prefix ends, they may come from another continuation. That can only spoil a guess.
+    """
+
+    def __init__(self, module: Any, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.module, self.depth = module, len(module.layers)
+        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        vars(module)["rotary_emb"] = getattr(model.get_decoder(), "rotary_emb", None)  # not as a part of it
+        self.attention: PagedAttention | None = PagedAttention(module, (), dtype, device, lambda: None)
+
+    def propose(
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+    ) -> list[list[int]]:
+        assert self.attention
+        batch, chosen, hidden = metadata_of(spans, Pool.FULL, hidden.device), _on(hidden.device, rows), hidden[None]
+        guesses: list[Tensor] = []
+        with self.attention.over(Metadata(batch)):
+            for layer in range(self.depth):
+                ids = _on(
+                    hidden.device,
+                    [token for each in zip(spans, samples, strict=True) for token in _ahead(*each, layer + 1)],
+                )
+                for back, guess in enumerate(reversed(guesses)):  # where the tokens aren't known yet
+                    ids = _with_guesses(ids, chosen - back, guess)
+                positions = batch.positions[None] + layer + 1
+                embedded = self._embedding(ids.clamp(min=0)[None])
+                hidden = self.module.forward_layer(layer, hidden, positions, None, inputs_embeds=embedded)
+                if rows and (depth or layer + 1 < self.depth):
+                    guesses.append(self._head(hidden[0].index_select(0, chosen)).argmax(-1))
+        return torch.stack(guesses[:depth], 1).tolist() if rows and depth else []
+
+
+def load_speculator(
+    given: MedusaSource | str,
+    architecture: Architecture,
+    tensors: Mapping[str, Any],
+    model: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    uses_kernels: bool,
+) -> Speculator:
+    """`model` is the last stage's part. Guesses need no exact bits, so the kernels serve only for their speed."""
+    speculator: Speculator
+    if isinstance(given, MedusaSource):
+        heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
+        packs = uses_kernels and device.type == "cpu" and not uses_triton("cpu")  # and keeps 16-bit matrices so
+        speculator = Medusa(
+            heads if packs else heads.to(device, dtype), len(given.heads), dtype, model.get_output_embeddings()
+        )
+    else:
+        speculator = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)
+    if uses_kernels:
+        optimize(speculator.module, device, dtype=dtype)
+    return speculator
+
+
+def _ahead(span: Span, sample: Sample, distance: int) -> list[int]:
+    """For each of a span's positions, the token at that distance, or -1 if it isn't known."""
+    start, known = span.start + distance, span.stop - span.samples + 1 if span.samples else span.stop + distance
+    tokens = [*span.tokens[start:known], *sample.tokens[max(0, start - known) :]]
+    return tokens + [-1] * (span.stop - span.start - len(tokens))
+
+
+def _with_guesses(ids: Tensor, rows: Tensor, guesses: Tensor) -> Tensor:
+    rows = rows.clamp(min=0)
+    return ids.index_copy(0, rows, torch.where(ids[rows] < 0, guesses, ids[rows]))
+
+
+def _on(device: torch.device, values: Sequence[int]) -> Tensor:
+    return to_device(torch.tensor(values, dtype=torch.int64), device)

@@ -1,0 +1,133 @@
+"""The guesses themselves: Medusa's against its definition, and prediction layers' against stock `use_mtp`."""
+
+import re
+
+import pytest
+import torch
+from transformers.generation.candidate_generator import MTPCandidateGenerator
+
+from rayresume.core.options import Options
+from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.sizing import Sizing
+from rayresume.errors import ModelError
+from rayresume.model.loader.source import open_source
+from rayresume.worker.inspection import describe, open_speculator
+from tests.chain import load_stages, stock_model
+from tests.speculators import HEADS, LAYERS, fitted_heads, model_with_mtp, save_heads, through_blocks
+from tests.tiny import tiny_model
+
+PROMPT = [(5 * at + at // 3) % 8 for at in range(21)]
+CONTEXT = SequenceInfo(Options(seed=0), len(PROMPT))
+
+
+@pytest.fixture(scope="module")
+def heads(llama):
+    return fitted_heads(llama, PROMPT)
+
+
+def with_speculator(model, speculator, cuts=(2,), **config):
+    return load_stages(model, cuts, speculator=open_speculator(open_source(model), speculator), **config)
+
+
+def renamed(tensors, block, output):
+    def name(key):
+        return re.sub(r"^(\d)\.\d\.weight", output, re.sub(r"^(\d)\.(\d)\.linear", block, key))
+
+    return {name(key): tensor for key, tensor in tensors.items()}
+
+
+def as_vllm(tensors):
+    return renamed(tensors, r"blocks.\1.layers.\2", r"lm_heads.\1.weight")
+
+
+EVEN = torch.arange(254, -1, -2)
+LAYOUTS = {
+    "the authors'": ("medusa_lm_head.pt", lambda tensors: tensors),
+    "beside a model": ("pytorch_model.bin", lambda t: {f"medusa_head.{k}": t[k] for k in t} | {"lm_head.weight": EVEN}),
+    "TensorRT-LLM's": ("model.safetensors", lambda tensors: {f"medusa_heads.{key}": tensors[key] for key in tensors}),
+    "with the model's output": ("medusa_lm_head.safetensors", lambda t: {k: t[k] for k in t if "linear" in k}),
+    "vLLM's": ("model.safetensors", as_vllm),
+    "with a token map": ("model.safetensors", lambda tensors: as_vllm(tensors) | {"token_map": EVEN}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_medusa_heads_guess_as_they_are_defined(llama, heads, layout, tmp_path):
+    (file, convert), stock, prompt = LAYOUTS[layout], stock_model(llama), PROMPT[::-1]
+    hidden, expected = stock.model(torch.tensor([prompt])).last_hidden_state[0, -1], []
+    for head in range(HEADS):
+        output = stock.lm_head.weight if layout == "with the model's output" else heads[f"{head}.{LAYERS}.weight"]
+        tokens = EVEN if layout == "with a token map" else torch.arange(256)
+        expected.append(int(tokens[(output @ through_blocks(heads, head, hidden))[tokens].argmax()]))
+    stages = with_speculator(llama, save_heads(tmp_path, convert(heads), file))
+    assert stages.run([Span(0, CONTEXT, prompt, 0, len(prompt), samples=1, scored=5)])[0].drafts == expected
+    assert stages[0].drafter is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {key: tensor[..., :32].contiguous() for key, tensor in t.items()}, "heads for another model"),
+        (lambda t: t | {"1.2.weight": torch.zeros(300, 64)}, r"1.2.weight has the shape \[300, 64\]"),
+        (lambda t: {key: t[key] for key in t if key != "1.1.linear.weight"}, "lacks some of the tensors"),
+        (lambda t: {key: t[key] for key in t if key != "2.2.weight"}, "lacks some of the tensors"),
+        (lambda t: {key: tensor.to(torch.float8_e4m3fn) for key, tensor in t.items()}, "quantized heads"),
+        (lambda t: {"fc.weight": torch.zeros(64, 128)}, "has no Medusa heads"),
+        (lambda t: t | {"token_map": EVEN + 2}, "tokens that the model lacks"),
+    ],
+)
+def test_heads_that_do_not_fit_are_refused(llama, heads, tmp_path, change, message):
+    with pytest.raises(ModelError, match=message):
+        with_speculator(llama, save_heads(tmp_path, change(heads)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [
+        ("mamba", "recurrent state"),
+        ("llama", "no multi-token prediction layers"),
+        ("deepseek_v3", "their weights were left out"),
+    ],
+)
+def test_a_model_that_cannot_draft_says_why(model_type, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        with_speculator(tiny_model(tmp_path, model_type), "mtp")
+
+
+def stock_guesses(model, monkeypatch, count):
+    """The tokens, and by the length of the sequence that they follow, the drafts."""
+    stock, guesses, get_candidates = stock_model(model), {}, MTPCandidateGenerator.get_candidates
+    stock._keys_to_ignore_on_load_unexpected = [r"model\.layers\.4\.", r"model\.layers\.5\."]  # the real one says 61
+
+    def noting(self, input_ids, *args, **kwargs):
+        ids, logits = get_candidates(self, input_ids, *args, **kwargs)
+        guesses[input_ids.shape[1]] = ids[0, input_ids.shape[1] :].tolist()
+        return ids, logits
+
+    monkeypatch.setattr(MTPCandidateGenerator, "get_candidates", noting)
+    ids = torch.tensor([PROMPT])
+    tokens = stock.generate(ids, attention_mask=torch.ones_like(ids), use_mtp=True, max_new_tokens=count)[0].tolist()
+    return tokens, {length: drafts for length, drafts in guesses.items() if drafts}
+
+
+@pytest.mark.parametrize(("model_type", "num_layers"), [("deepseek_v3", 1), ("glm4_moe", 2)])
+def test_prediction_layers_guess_what_stock_ones_do(model_type, num_layers, tmp_path, monkeypatch):
+    model = model_with_mtp(tmp_path, model_type, num_layers)
+    expected_tokens, expected = stock_guesses(model, monkeypatch, 28)
+    stages, tokens, start, drafts, guesses = with_speculator(model, "mtp"), list(PROMPT), 9, [], {}
+    stages.run([Span(0, CONTEXT, tokens, 0, start)])
+    while len(tokens) < max(expected):
+        span = Span(0, CONTEXT, tokens + drafts, start, len(tokens) + len(drafts), samples=1 + len(drafts))
+        (sample,) = stages.run([span])
+        tokens += sample.tokens
+        start, drafts = len(tokens) - 1, guesses.setdefault(len(tokens), sample.drafts)
+    assert tokens == expected_tokens[: len(tokens)] and len({*map(tuple, guesses.values())}) > 2
+    if num_layers == 1:
+        assert guesses == expected
+    else:  # stock mends a later layer's cache after a wrong guess
+        assert guesses[len(PROMPT) + 1] == expected[len(PROMPT) + 1]
+        assert all(guesses[length][0] == expected[length][0] for length in guesses.keys() & expected.keys())
+
+    planned = Sizing(describe(open_source(model), speculator="mtp"), 512)
+    assert stages[1].info.weight_bytes == pytest.approx(planned.weight_bytes(range(2, 4)), rel=0.25)
+    assert stages[1].info.block_bytes == 16 * planned.kv_bytes(range(2, 4))
