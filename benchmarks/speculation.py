@@ -1,4 +1,4 @@
-"""What Medusa heads gain and cost: `python -m benchmarks.speculation ./heads`, after `examples/train_medusa.py ./heads`.
+"""What Medusa heads gain and cost: `python -m benchmarks.speculation HEADS`. `examples/train_medusa.py` makes some.
 
 Each figure is a ratio of speeds within one pipeline, against `num_draft_tokens=0`. Both sides run back to back.
 """

@@ -58,8 +58,8 @@ class InputProcessor:
             raise UsageError(f"{options.constraint} needs a tokenizer, and this model has none.")
         if options.adapter is not None and options.adapter not in self.adapters:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
-        if options.token_type_ids is not None and self.shape.prefix_type is None:
-            raise UsageError("token_type_ids mark the prefix of a prefix-LM, and this model is not one.")
+        if options.token_type_ids is not None:
+            self._check_types(options.token_type_ids, options)
         if options.num_draft_tokens and not self.shape.has_speculator:
             raise UsageError("num_draft_tokens needs a pipeline with a speculator.")
         if options.window and not self.shape.paged:
@@ -69,6 +69,14 @@ class InputProcessor:
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
             raise UsageError("This encoder-decoder model names no decoder_start_token_id. Pass one.")
         return options
+
+    def _check_types(self, types: Sequence[int], options: Options) -> None:
+        if not (count := self.shape.embedded_types if self.shape.prefix_type is None else 2):
+            raise UsageError("This model takes no token_type_ids.")
+        if (highest := max(types, default=0)) >= count:
+            raise UsageError(f"token_type_ids has the type {highest}, but this model has {count}.")
+        if self.shape.embedded_types and self.adapters.get(options.adapter or ""):
+            raise UsageError("token_type_ids can't be combined with prompt tuning, whose tokens have no type.")
 
     def admit(
         self,
@@ -150,12 +158,15 @@ class InputProcessor:
         return room if options.max_length is None else min(room, options.max_length - text)
 
     def _bidirectional(self, prompt: Sequence[int], options: Options) -> int:
-        """How much of a prompt attends to itself both ways: for a prefix-LM all of it, unless the types say less."""
+        """How much of a prompt attends to itself both ways: for a prefix-LM all of it, unless the types say less.
+
+        A prompt that is scored has no prefix by default, as each position would see the token that it predicts.
+        """
         marked, types = self.shape.prefix_type, options.token_type_ids
-        if marked is None or types is None:
-            return 0 if marked is None else len(prompt)
-        if len(types) != len(prompt):
+        if types is not None and len(types) != len(prompt):
             raise UsageError(f"There are {len(types)} token_type_ids for a prompt of {len(prompt)} tokens.")
+        if marked is None or types is None:
+            return len(prompt) if marked is not None and options.prompt_logprobs is None else 0
         if marked in types[(count := types.count(marked)) :]:
             raise UsageError(f"In token_type_ids, every {marked} must come first, as they mark the prefix.")
         return count
@@ -184,6 +195,7 @@ class InputProcessor:
             prefix = self.adapters[options.adapter]
             prompt, atomic = [0] * prefix + prompt, atomic and prefix + atomic
         layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
+        layout["token_types"] = (options.token_type_ids or ()) if self.shape.embedded_types else ()
         if options.num_beams > 1 and options.max_new_tokens:
             return BeamRequest(prompt, options, text, **layout).begin(beams)
         return RequestState(prompt, options, text, **layout)

@@ -129,7 +129,7 @@ class Options(BaseModel):
     # What a position attends to. The window's names are TensorRT-LLM's, and the types are the prompt's.
     max_attention_window_size: Positive | None = None
     sink_token_length: Count = 0
-    token_type_ids: Annotated[tuple[Annotated[Count, Field(le=1)], ...], Field(fail_fast=True)] | None = None
+    token_type_ids: Annotated[tuple[Count, ...], Field(fail_fast=True)] | None = None
 
     adapter: str | None = None
     cache_salt: str | None = None  # requests share cached prefixes only under the same one

@@ -82,7 +82,8 @@ class SequenceState:
     def context(self) -> SequenceInfo:
         request = self.request
         options, length, both_ways = request.options, len(request.prompt), 0 if request.is_encoded else request.atomic
-        return SequenceInfo(options, length, request.prefix, self.index, request.raw, request.grammar, both_ways)
+        layout = request.prefix, self.index, request.raw, request.grammar, both_ways, request.token_types
+        return SequenceInfo(options, length, *layout)
 
 
 class Changes(NamedTuple):
@@ -97,6 +98,7 @@ class RequestState:
 
     The prompt's first `prefix` positions are hidden from the decoding rules, and its first `atomic` run in one piece.
     `rope_length` is the prompt's length, as far as the model's rotary frequencies depend on it.
+    `token_types` are the prompt's, if the model embeds them.
     """
 
     raw = False  # it wants logits, not tokens
@@ -111,16 +113,20 @@ class RequestState:
         prefix: int = 0,
         atomic: int = 0,
         rope_length: int = 0,
+        token_types: Sequence[int] = (),
         grammar: str | None = None,
         parser: OutputParser | None = None,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
         self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
-        self.grammar, self.parser = grammar, parser
+        self.token_types, self.grammar, self.parser = token_types, grammar, parser
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
         self.width, self.window = options.width, options.window
-        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length, *self.window or ())
+        unusual = (
+            [{"window": self.window, "types": token_types}] if self.window or token_types else []
+        )  # stored names stay
+        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length, *unusual)
         self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored

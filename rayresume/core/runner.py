@@ -57,6 +57,7 @@ class SequenceInfo:
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
     grammar: str | None = None  # that its new tokens must follow
     bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
+    token_types: Sequence[int] = ()  # of its prompt, for the model to embed. New tokens get the last.
     plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
     window: Window | None = field(init=False)  # the options', which every step reads
 

@@ -43,6 +43,7 @@ class ModelShape:
     rope_lengths: tuple[int, int] = (0, 0)  # between these, its rotary frequencies follow the prompt's length
     paged: bool = True  # or each sequence has a cache of transformers' own
     prefix_type: int | None = None  # a prefix-LM's token type for the part that attends to itself both ways
+    embedded_types: int = 0  # how many token types another model has embeddings for
     packed_embedding: Packed = UNPACKED
     packed_head: Packed = UNPACKED
     has_speculator: bool = False  # whose sizes are then in the last layer's

@@ -6,7 +6,6 @@ from typing import Any
 # These only write to the module or to a context variable, and snapshots cover both.
 KNOWN_MODULES: tuple[str, ...] = (
     "torch.nn.utils.prune",
-    "torch.nn.utils.spectral_norm",
     "torch.nn.utils.weight_norm",
     "transformers.utils.output_capturing",
 )

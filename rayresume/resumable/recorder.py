@@ -139,6 +139,10 @@ class CallRecorder:
                 frame.ignored = not watched and self._policy.is_quick_part(module)
                 return frame
             before = Snapshot.before(self._saver.context, module, args, kwargs)
+            # The weights were sampled as the pass began, and what runs around this call may have changed them since.
+            is_in_doubt = frame.address in self._saver.records or self._stack[0].before is None
+            if is_in_doubt and self._saver.context.weights.changed(before.modules):
+                before.unsupported = "its weights have changed during the pass"
         else:
             before = Snapshot.before(self._saver.context, module, args, kwargs, is_pass=True)
             self._saver.entered_pass(before)

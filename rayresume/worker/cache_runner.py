@@ -76,7 +76,7 @@ class CacheRunner(BaseRunner):
         lengths = [span.stop - span.start for span in spans]
         inputs = [None] * len(spans) if hidden is None else hidden.split(lengths)
         run = self._translate if self._seq2seq else self._continue
-        return self._join([run(span, rows) for span, rows in zip(spans, inputs, strict=True)])
+        return self.join([run(span, rows) for span, rows in zip(spans, inputs, strict=True)])
 
     def fork(self, child: int, parent: int, length: int, copies: Copies | None = None) -> None:
         if self.loaded.decoder and length:
@@ -116,7 +116,7 @@ class CacheRunner(BaseRunner):
             for at in range(span.start, span.stop)
         ]
         inputs = [None] * len(steps) if hidden is None else hidden.split(1)
-        return self._join([self._decode_span(cached, *each) for each in zip(steps, inputs, strict=True)])
+        return self.join([self._decode_span(cached, *each) for each in zip(steps, inputs, strict=True)])
 
     def _decode_span(self, cached: _Cached, span: Span, hidden: Tensor | None) -> Tensor:
         part = self.parts[-1]
@@ -155,7 +155,7 @@ class CacheRunner(BaseRunner):
     def _token_types(self, span: Span) -> dict[str, Tensor]:
         count, marked = span.context.bidirectional, self.loaded.prefix_type
         if marked is None or span.start >= count:
-            return {}
+            return self.embedded_types([span])
         if span.start or span.stop < count:
             raise ValueError(f"Positions {span.start}..{span.stop} cut through a prefix of {count}.")
         return {
@@ -183,11 +183,7 @@ class CacheRunner(BaseRunner):
         elif rest.stop > rest.start:
             result = self._decode_span(self._cut_back(span.key, rest.start), rest, None if decoder.first else hidden)
             results.append(result if self.last else result.to(self.loaded.dtype))
-        return self._join(results[span.start == 0 :] if self.last else results)
-
-    def _join(self, results: list[Tensor]) -> Tensor:
-        results = [each for each in results if len(each)] or [torch.empty(0, 0, device=self.device)]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        return self.join(results[span.start == 0 :] if self.last else results)
 
     def _measure(self) -> tuple[int, int]:
         """The bytes that a sequence takes for each position, and once."""

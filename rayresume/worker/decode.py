@@ -131,7 +131,7 @@ class DecodeGraphs:
     def takes(self, spans: Sequence[Span]) -> bool:
         return sum(span.samples for span in spans) <= self._sizes[-1] and all(
             0 < span.start == span.stop - span.samples < span.stop <= self._max_length
-            and not (span.scored or span.context.options.adapter)
+            and not (span.scored or span.context.options.adapter or span.context.token_types)
             for span in spans
         )
 

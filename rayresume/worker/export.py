@@ -97,7 +97,7 @@ def _trial(runner: CacheRunner, batch: int, cuts: tuple[int, ...]) -> _Trial:
 
 def _trace(stage: ExportableStage, input_ids: Tensor, hidden: Tensor | None) -> ExportedProgram:
     cache = stage.zero_cache(len(input_ids), TRACED_PAST)
-    batch, length, past = Dim("batch"), Dim("length"), Dim("past")
+    batch, length, past = Dim("batch"), Dim.DYNAMIC, Dim.DYNAMIC  # which a model may bound by its own length
     rows = {0: batch, 1: length}
     sizes = (rows, None if hidden is None else rows, tuple({0: batch, 2: past} for _ in cache))
     return torch.export.export(stage, (input_ids, hidden, cache), dynamic_shapes=sizes, strict=False)

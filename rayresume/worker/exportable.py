@@ -37,7 +37,7 @@ class ExportableStage(nn.Module):
         cache = self._new_cache()
         hidden = None if runner.first else torch.ones(1, 2, runner.width, dtype=runner.loaded.dtype)
         self._run(torch.full((1, 2), 3), hidden, cache, 0)
-        self._filled = [index for index, layer in enumerate(cache.layers) if getattr(layer, "is_initialized", False)]
+        self._filled = [index for index, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None]
         self._layouts = [(each.shape[1], each.shape[3], each.dtype) for each in self._tensors(cache)]
 
     def zero_cache(self, batch: int, past: int) -> Tensors:

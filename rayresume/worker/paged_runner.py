@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,6 +71,9 @@ class PagedRunner(BaseRunner):
     # The step
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
+        if self.first and len({bool(span.context.token_types) for span in spans}) > 1:  # no type stands for none
+            runs = groupby(spans, lambda span: bool(span.context.token_types))
+            return self.join([self.step(list(run), None) for _, run in runs])
         windowed = metadata_of(spans, Pool.WINDOWED, self.device) if self._attention.window else None
         batch = Metadata(metadata_of(spans, Pool.FULL, self.device), windowed)
         self._states.groups = self._states.group(spans)
@@ -86,6 +90,7 @@ class PagedRunner(BaseRunner):
     def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: Metadata) -> Tensor:
         # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
         inputs = {"position_ids": batch.full.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        inputs |= self.embedded_types(spans)
         if self._model_cache is not None:
             inputs[self.cache_argument] = self._model_cache
         self.progress += bool(self._states.groups)

@@ -133,6 +133,18 @@ class BaseRunner(ABC):
         tokens = [token for span in spans for token in span.tokens[span.start : span.stop]]
         return to_device(torch.from_numpy(np.array([tokens], np.int64)), self.device)  # NumPy reads a list faster
 
+    def embedded_types(self, spans: Sequence[Span]) -> dict[str, Tensor]:
+        """As the model's keyword. Either all of the spans have types, or none."""
+        if not (self.first and spans and spans[0].context.token_types):
+            return {}
+        given = [(span.context.token_types, at) for span in spans for at in range(span.start, span.stop)]
+        types = [each[min(at, len(each) - 1)] for each, at in given]
+        return {"token_type_ids": to_device(torch.tensor([types]), self.device)}
+
+    def join(self, results: list[Tensor]) -> Tensor:
+        results = [each for each in results if len(each)] or [torch.empty(0, 0, device=self.device)]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
     @torch.inference_mode()
     def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1, drafts: bool = False) -> None:
         """Run a made-up span, to learn the cache's sizes and to fail now rather than on the first request."""

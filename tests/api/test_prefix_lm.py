@@ -3,14 +3,17 @@
 import pytest
 import torch
 
+import rayresume
 from rayresume import Request
 from rayresume.errors import UsageError
+from rayresume.model.split import token_types
 from rayresume.model.split.architecture import trace_architecture
 from rayresume.model.verify.comparison import check_tiny_copy, stock_logits
 from rayresume.worker import paged_attention
 from rayresume.worker.assembly import assemble
 from tests.chain import stock_model
 from tests.in_process import losing, pipeline
+from tests.pipelines import killed
 from tests.tiny import tiny_config, tiny_model
 
 LONG = [(7 * at) % 200 + 5 for at in range(70)]  # more than a micro-batch, and several blocks
@@ -52,7 +55,7 @@ def test_neither_chunks_nor_the_prefix_cache_nor_a_loss_cut_the_prefix(model):
         assert len(pipe.stats().recoveries) == 1
 
 
-def test_types_that_mark_no_prefix_fail_their_request(model, tmp_path):
+def test_types_that_mark_no_prefix_fail_their_request(model, llama):
     with pipeline(model, stages=1) as pipe:
         requests = [Request([5, 6, 7], token_type_ids=types) for types in ([1, 1], [1, 0, 1], [1, 1, 0])]
         requests.append(Request([5, 6, 7], max_attention_window_size=2))
@@ -61,8 +64,37 @@ def test_types_that_mark_no_prefix_fail_their_request(model, tmp_path):
         "2 token_type_ids for a prompt of 3" in short.error and "must come first" in scattered.error and not fine.error
     )
     assert "prefix of 3 tokens must fit" in narrow.error
-    with pipeline(tiny_model(tmp_path, "gpt2")) as pipe, pytest.raises(UsageError, match="this model is not one"):
+    with pipeline(llama) as pipe, pytest.raises(UsageError, match="takes no token_type_ids"):
         pipe.generate([[5, 6]], token_type_ids=[1, 1])
+
+
+def test_a_scored_prompt_does_not_see_the_tokens_that_it_predicts(model):
+    expected = stock_logits(stock_model(model), LONG).log_softmax(-1)[range(len(LONG) - 1), LONG[1:]]
+    with pipeline(model, stages=1) as pipe:
+        (result,) = pipe.generate([LONG], max_new_tokens=0, prompt_logprobs=0)
+    assert result.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bert"])
+def test_types_that_a_model_embeds_are_stock_beside_other_types_and_none(model_type, tmp_path):
+    model, ids = tiny_model(tmp_path, model_type, eos_token_id=None), torch.tensor([LONG])
+    given = [[0] * 70, None, [0] * 30 + [1] * 40]
+    keywords = [{} if types is None else {"token_type_ids": torch.tensor([types])} for types in given]
+    expected = [stock_model(model).generate(ids, max_new_tokens=NEW, **each)[0, 70:].tolist() for each in keywords]
+    with pipeline(model) as pipe:
+        losing(pipe, 0, at=75)
+        results = pipe.generate([Request(LONG, token_type_ids=types) for types in given], max_new_tokens=NEW)
+        assert [result.token_ids for result in results] == expected and expected[0] != expected[2]
+        assert len(pipe.stats().recoveries) == 1
+        with pytest.raises(UsageError, match="has the type 256"):
+            pipe.generate([[5]], token_type_ids=[256])
+
+
+@pytest.mark.slow
+def test_a_prefix_survives_a_real_kill(model):
+    with rayresume.Pipeline(model, stages=1, max_batch_tokens=16) as pipe:
+        (result,) = killed(pipe, 0, [LONG], at=75, max_new_tokens=NEW)
+    assert result.token_ids == stock_tokens(model, LONG, len(LONG))
 
 
 @pytest.mark.parametrize(
@@ -85,3 +117,9 @@ def test_the_start_up_check_notices_a_prefix_that_is_run_causally(monkeypatch):
     assert support.paged and support.general and support.exact
     monkeypatch.setattr(paged_attention, "AttentionMetadata", lambda *args: metadata(*args[:4]))
     assert "paged: the logits differ at position 0" in check_tiny_copy(config, assemble).reason
+
+
+def test_it_also_notices_a_prefix_that_no_mask_has_shown(monkeypatch):
+    monkeypatch.setattr(token_types, "_sees_ahead", lambda *_: False)
+    support = check_tiny_copy(tiny_config("hrm_text", prefix_lm=True), assemble)
+    assert not (support.paged or support.general) and "type 1 attend to later ones" in support.reason

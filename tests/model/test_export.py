@@ -73,7 +73,7 @@ def test_saved_stages_give_the_pipelines_logits_with_torch_alone(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "opt", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "opt", "gpt_oss", "deepseek_v3", "gemma4", "gpt_neo"])
 def test_other_architectures(tmp_path, kind):
     assert_saved_stages_give({tmp_path: save_stages(tmp_path, kind, **REPRESENTATIVE.get(kind, {}))})
 

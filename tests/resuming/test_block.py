@@ -329,7 +329,6 @@ STOCK = {
     "lstm": lambda: nn.LSTM(4, 4, 2, dropout=0.5),
     "encoder": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval(),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()),
-    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "parametrized": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
 }
 

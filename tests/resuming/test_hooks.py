@@ -1,5 +1,6 @@
 """A skipped call fires no hooks, so a call with an unknown one must run."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from rayresume import resumable
 from tests.resuming.interrupting import assert_same, resume, run
 
 
@@ -111,3 +113,33 @@ def test_only_torchs_own_pruning_is_known(method, started, tmp_path):
         return call(model)
 
     assert resume(chain, work, tmp_path, ("1", 0)) == started
+
+
+def ablating(model):
+    """A hook that swaps a part's weight for as long as the model runs."""
+    part, weight = model[0][1], model[0][1].weight
+    model.register_forward_pre_hook(lambda *_: setattr(part, "weight", nn.Parameter(torch.zeros(4, 4))))
+    model.register_forward_hook(lambda *_: setattr(part, "weight", weight), always_call=True)
+
+
+@pytest.mark.parametrize("every", [0, 300])
+@pytest.mark.parametrize("hooked", ["the first run", "the second"])
+@torch.no_grad()
+def test_a_record_is_not_used_across_a_hook_that_changes_a_weight(tmp_path, hooked, every):
+    torch.manual_seed(0)
+    first = chain()
+    second = copy.deepcopy(first)
+    ablating(first if hooked == "the first run" else second)
+    assert not torch.equal(call(first), expected := call(second))
+    first[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError), resumable(first, tmp_path, every=every):
+        call(first)
+    with resumable(second, tmp_path, every=every):
+        assert list(tmp_path.glob("calls/*")) and torch.equal(call(second), expected)
+
+
+def test_spectral_norm_runs_again_as_no_record_holds_its_hooks_settings(tmp_path):
+    def build():
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 4))
+
+    assert resume(build, call, tmp_path, ("1", 0)) == ["", "0", "1"]

@@ -15,8 +15,8 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume.errors import ModelError
-from rayresume.model.split.prefix_lm import prefix_type
 from rayresume.model.split.pruning import fill_with_dummies
+from rayresume.model.split.token_types import prefix_type
 from rayresume.model.split.tracing import LENGTH, LayerStack, trace
 
 QUANTIZATION_FIELDS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name

@@ -13,6 +13,7 @@ from rayresume.kernels.quantized import Scheme
 from rayresume.model.split.architecture import Architecture
 from rayresume.model.split.matrices import matrices
 from rayresume.model.split.rotary import length_bounds, varying_ropes
+from rayresume.model.split.token_types import count_embedded_types
 from rayresume.model.split.tracing import LayerStack
 
 UNBOUNDED = 1 << 15  # the length limit of a model that states none
@@ -58,6 +59,7 @@ def shape_of(architecture: Architecture, splits: bool, paged: bool, schemes: Map
         rope_lengths=_rope_lengths(model),
         paged=paged,
         prefix_type=architecture.prefix_type,
+        embedded_types=count_embedded_types(model) if architecture.prefix_type is None else 0,
         packed_embedding=packed((architecture.encoder or architecture.decoder).entry),
         packed_head=packed(architecture.decoder.exit),
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from rayresume.core.runner import CacheKind, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.split.architecture import Architecture, build, quiet, trace_architecture
+from rayresume.model.split.token_types import UNKNOWN_TYPE, possible_prefix_types
 from rayresume.model.verify.chain import Chain, span_of
 from rayresume.model.verify.support import Method, NotPageableError, Support
 from rayresume.model.verify.tiny import randomize, shrink
@@ -62,6 +63,8 @@ class Comparison:
             if (marked := architecture.prefix_type) is not None:  # the first sequence has a prefix, and the other none
                 types = [marked] * PREFIX + [1 - marked] * (LENGTH - PREFIX)
                 self._expected[0] = stock_logits(model, self._tokens[0], token_types=types)
+            elif not architecture.encoder:
+                _require_causal(model, self._tokens)
 
     def best(self, cuts: Sequence[int]) -> Support:
         reasons = []
@@ -121,6 +124,17 @@ class Comparison:
                 raise ValueError(f"the logits differ at position {at}")
             same &= torch.equal(seen.setdefault((which, at), row), row)
         return same
+
+
+def _require_causal(model: Any, tokens: Sequence[Sequence[int]]) -> None:
+    """Catch a prefix-LM that its masks did not show: there, the first position depends on the second token."""
+    for kind in possible_prefix_types(model):
+        try:
+            one, other = (stock_logits(model, [3, *each[:3]], token_types=[kind] * 4)[0] for each in tokens)
+        except UNKNOWN_TYPE:
+            continue
+        if (one - other).abs().max() > TOLERANCE * one.abs().max():
+            raise ModelError(f"its tokens of type {kind} attend to later ones, but no mask of its layers shows that.")
 
 
 @torch.no_grad()
