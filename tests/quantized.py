@@ -63,6 +63,10 @@ def rounded_copy(folder, quantization, target, dtype=torch.float32):
 
 
 def fp8_checkpoint(folder, model_type):
+    return as_fp8(tiny_model(folder, model_type, intermediate_size=128))
+
+
+def as_fp8(folder):
     """In DeepSeek's layout, with blocks of 32 by 32."""
 
     def quantize(tensors):
@@ -72,7 +76,7 @@ def fp8_checkpoint(folder, model_type):
             spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
             tensors[key], tensors[f"{key}_scale_inv"] = (tensors[key] / spread).to(torch.float8_e4m3fn), scales
 
-    edit_tensors(tiny_model(folder, model_type, intermediate_size=128), quantize)
+    edit_tensors(folder, quantize)
     edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
     return folder
 

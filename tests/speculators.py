@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import one_hot, silu
 
+from rayresume.core.options import Options
+from rayresume.core.runner import SequenceInfo, Span
 from tests.chain import stock_model
 from tests.pipelines import stock_tokens
 from tests.tiny import tiny_model
@@ -43,9 +45,9 @@ def save_heads(folder, tensors, file="medusa_lm_head.safetensors", **config):
     return folder
 
 
-def model_with_mtp(folder, model_type, num_layers=1):
+def model_with_mtp(folder, model_type, num_layers=1, **sizes):
     """As DeepSeek-V3 stores them: after its 4 layers. With 8 tokens, random guesses are sometimes right."""
-    sizes = {"vocab_size": 8, "eos_token_id": None}
+    sizes |= {"vocab_size": 8, "eos_token_id": None}
     deeper = tiny_model(folder / "deeper", model_type, seed=1, num_hidden_layers=4 + num_layers, **sizes)
     tiny_model(folder, model_type, num_mtp_layers=num_layers, **sizes)
     tensors, generator = load_file(deeper / "model.safetensors"), torch.Generator().manual_seed(0)
@@ -56,3 +58,10 @@ def model_with_mtp(folder, model_type, num_layers=1):
             tensors[f"model.layers.{layer}.{norm}.weight"] = 0.5 + torch.rand(width, generator=generator)
     save_file(tensors | load_file(folder / "model.safetensors"), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def guesses(stages):
+    """The drafts after each of a few prompts."""
+    prompts = [[(at * (key + 2) + key) % 8 for at in range(3 + key)] for key in range(6)]
+    spans = (Span(0, SequenceInfo(Options(seed=0), len(each)), each, 0, len(each), samples=1) for each in prompts)
+    return [list(stages.run([span])[0].drafts) for span in spans]

@@ -116,6 +116,6 @@ def load_stage(
     drafter = None
     if speculator and decoder:
         loaded = load_speculator(speculator, architecture, tensors, model, dtype, device, optimizable)
-        drafter = Drafter(loaded, decoder, device)
+        drafter = Drafter(loaded, decoder, worker_config)
     extras = adapters, others_bytes, (*notes, *uncovered), architecture.prefix_type, drafter
     return LoadedStage(model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, *extras)

@@ -6,20 +6,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from rayresume.core.runner import Sample, Span
+from rayresume.core.runner import Sample, Span, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.verify.support import NotPageableError
 from rayresume.sample.backoff import DraftDepth
 from rayresume.worker.speculators import Speculator
+from rayresume.worker.tensor_parallel import least_in_step
 
 FREE_ROWS = {"cpu": 4, "cuda": 128}  # about as many as a step computes in the time that it takes to read the weights
 
 
 class Drafter:
-    def __init__(self, speculator: Speculator, decoder: LayerSlice, device: torch.device) -> None:
-        self.speculator, self._decoder = speculator, decoder
-        self.policy = DraftDepth(speculator.depth, FREE_ROWS[device.type])
+    def __init__(self, speculator: Speculator, decoder: LayerSlice, config: WorkerConfig) -> None:
+        self.speculator, self._decoder, self._has_ranks = speculator, decoder, config.world_size > 1
+        self.policy = DraftDepth(speculator.depth, FREE_ROWS[torch.device(config.device).type])
         self._depth = 0
 
     def begin(self, spans: Sequence[Span]) -> bool:
@@ -29,6 +30,8 @@ class Drafter:
             return False
         is_decode = all(span.samples == span.stop - span.start for span in spans)
         self._depth = min(limit, self.policy.choose(len(spans), is_decode))
+        if self._has_ranks:  # each has its own clock, and they must all call the model's head or none
+            self._depth = least_in_step(self._depth)
         return bool(self._depth or self.speculator.attention)
 
     @contextmanager

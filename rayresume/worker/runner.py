@@ -116,7 +116,7 @@ class BaseRunner(ABC):
 
     def agree(self, ready: bool) -> bool:
         with device_errors(self.loaded.worker_config):
-            return tensor_parallel.all_of(ready)
+            return bool(tensor_parallel.least_in_step(ready))
 
     def use_threads(self, count: int) -> None:
         set_threads(count)

@@ -42,15 +42,15 @@ def join(worker_config: WorkerConfig) -> None:
     )
 
 
-def all_of(flag: bool) -> bool:
-    """Over gloo, so that it never waits for a GPU."""
-    flags = torch.tensor([int(flag)])
-    distributed.all_reduce(flags, distributed.ReduceOp.MIN)
-    return bool(flags)
+def least_in_step(value: int) -> int:
+    """The smallest of the ranks' values. Over gloo, so that it never waits for a GPU."""
+    values = torch.tensor([value])
+    distributed.all_reduce(values, distributed.ReduceOp.MIN)
+    return int(values)
 
 
 def least(value: int, worker_config: WorkerConfig) -> int:
-    """The smallest of the ranks' values. It waits for slow ranks longer than a collective would."""
+    """The same while loading: it waits for slow ranks longer than a collective would."""
     global _meetings
     if worker_config.world_size == 1:
         return value

@@ -5,8 +5,10 @@ import pytest
 import rayresume
 from rayresume.errors import UsageError
 from rayresume.executor.ray.cluster import connection
+from tests.chain import masked_logits
 from tests.in_process import losing, pipeline
 from tests.pipelines import killed, stock_tokens
+from tests.speculators import fitted_heads, model_with_mtp, save_heads
 from tests.tiny import REPRESENTATIVE, tiny_model
 
 PROMPTS = [[(7 * n + at) % 200 + 5 for at in range(5 + 9 * n)] for n in range(3)]
@@ -35,6 +37,23 @@ def check(model, stage, rank=0, **settings):
 @pytest.mark.parametrize("model_type", [HYBRID, *OTHERS])
 def test_a_killed_stage_is_replayed(model_type, tmp_path):
     check(tiny_model(tmp_path, model_type, eos_token_id=None, **REPRESENTATIVE[model_type]), stage=1)
+
+
+@pytest.mark.parametrize("kind", ["medusa", pytest.param("mtp", marks=pytest.mark.slow)])
+def test_a_speculator_and_a_window_longer_than_the_pool_survive_a_kill(kind, llama, tmp_path):
+    prompt, window = [at * at % 7 for at in range(200)], {"max_attention_window_size": 24, "sink_token_length": 4}
+    if kind == "mtp":
+        model, speculator = model_with_mtp(tmp_path, "deepseek_v3"), kind
+    else:
+        model, speculator = llama, save_heads(tmp_path, fitted_heads(llama, prompt))
+    options = {"max_new_tokens": 60, "logprobs": 0, **window}
+    with rayresume.Pipeline(model, stages=2, speculator=speculator, kv_cache_bytes=80_000, max_batch_tokens=16) as pipe:
+        (calm,) = pipe.generate([prompt], num_draft_tokens=0, cache_salt="apart", **options)
+        (result,) = killed(pipe, 1, [prompt], at=230, **options)
+        stats = pipe.stats()
+    assert result.logprobs == calm.logprobs and stats.tokens_drafted and stats.recoveries[0].replayed >= 200
+    assert result.token_ids == masked_logits(model, prompt + result.token_ids, **window)[199:-1].argmax(-1).tolist()
+    assert 16 * stats.kv_pages < len(prompt)
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "bloom", "mamba", "mbart"])

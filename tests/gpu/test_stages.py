@@ -17,11 +17,12 @@ from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker import invariance
 from rayresume.worker.doctor import examine
-from rayresume.worker.inspection import describe
+from rayresume.worker.inspection import describe, open_speculator
 from rayresume.worker.stage import Stage
-from tests.chain import load_stages, stock_model
+from tests.chain import load_stages, masked_logits, stock_model
 from tests.gpu.recording import capture, recorded
 from tests.quantized import rounded_copy
+from tests.speculators import fitted_heads, model_with_mtp, save_heads
 from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
 TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
@@ -76,6 +77,30 @@ def test_a_replayed_graph_gives_the_bits_of_a_prefill_and_stock_logits(load, mod
         got = stages.run([decoding(*piece, output_logits=True) for piece in pieces])
         assert torch.equal(logits_of(got), whole[rows])
     assert [(stage.info.exact, stage.info.notes, stage.has_graphs) for stage in stages] == [(True, (), True)] * 2
+
+
+@pytest.mark.parametrize("kind", ["medusa", pytest.param("mtp", marks=pytest.mark.slow)])
+def test_drafts_and_a_sink_window_run_in_a_graph_as_they_do_eagerly(kind, tmp_path, device, dtype):
+    if kind == "mtp":
+        model, speculator = model_with_mtp(tmp_path, "glm4_moe"), kind
+    else:
+        model = tiny_model(tmp_path, "llama", num_hidden_layers=1, eos_token_id=None)
+        speculator = save_heads(tmp_path / "heads", fitted_heads(model, TOKENS[0]))
+    config = {"dtype": str(dtype).removeprefix("torch."), "max_sequences": 4, "max_model_len": 512}
+    (stage,) = stages = load_stages(
+        model, device=str(device), speculator=open_speculator(open_source(model), speculator), **config
+    )
+    tokens = [token % 8 for token in TOKENS[0]]
+    options = Options(seed=0, output_logits=True, max_attention_window_size=6, sink_token_length=2)
+    stages.run([Span(0, SequenceInfo(options, 1), tokens, 0, 15)])
+    tokens[16:] = stages.run([Span(0, SequenceInfo(options, 1), tokens, 15, 16, samples=1)])[0].tokens[0], 1, 2
+    checking = Span(0, SequenceInfo(options, 1), tokens, 15, 19, samples=4)
+    stage.drafter.policy.choose = lambda *_: stage.drafter.speculator.depth
+    (replayed,), captured = stages.run([checking]), stage._graphs.has(4)
+    stage._graphs = None
+    assert captured and [replayed] == stages.run([checking]) and len(replayed.tokens) > 1 and replayed.drafts
+    stock = masked_logits(model, tokens, 6, 2)[15]
+    assert (logits_of([replayed])[0] - stock).abs().max() < 0.05 * stock.abs().max()
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])

@@ -14,13 +14,14 @@ from rayresume.worker.inspection import describe
 from rayresume.worker.loading import load
 from tests.chain import free_rendezvous, load_stages, stock_model
 from tests.quantized import dequantized_by_stock, fp8_checkpoint, rounded_copy
+from tests.speculators import guesses, model_with_mtp
 from tests.tiny import tiny_model
 
 TOKENS = list(range(30, 50))
 MODELS = {"llama": {"tie_word_embeddings": True}, "mixtral": {}}
 
 
-def serve(rank, rendezvous, device, folders, pipe):
+def serve(rank, rendezvous, device, folders, with_mtp, pipe):
     """One rank of both stages of each model. In the end rank 1 is killed, and rank 0 goes on."""
     torch.set_num_threads(1)
     group = {"rank": rank, "world_size": 2, "rendezvous": rendezvous, "device": device.format(rank), "dtype": "float32"}
@@ -29,6 +30,10 @@ def serve(rank, rendezvous, device, folders, pipe):
         stages = Chain(load(open_source(folder), WorkerConfig(layers, **config)) for layers in (range(2), range(2, 4)))
         rows = [stages.logits([span_of(0, TOKENS, *each)]).cpu() for each in [(0, 9), (9, 10), (10, 20)]]
         pipe.send((torch.cat(rows).numpy(), [stage.info for stage in stages]))
+    drafting = Chain([load(open_source(with_mtp), WorkerConfig(range(4), max_sequences=2, speculator="mtp", **group))])
+    drafting[0].drafter.policy.choose = lambda *_: next(depths)
+    depths = iter([1] * 5 + [rank])  # in the end their clocks disagree
+    pipe.send(guesses(drafting))
     pipe.send((stages[0].agree(True), stages[0].agree(rank == 0)))
     pipe.recv()
     try:
@@ -52,10 +57,12 @@ def test_two_ranks_hold_half_each_and_notice_a_death(tmp_path, device):
     folders[plain[1], "int4"] = rounded_copy(plain[1], "int4", tmp_path / "rounded")
     published = fp8_checkpoint(tmp_path / "fp8", "mixtral")
     folders[published, None] = dequantized_by_stock(published, tmp_path / "dequantized")
+    with_mtp = model_with_mtp(tmp_path / "mtp", "glm4_moe")
     context, rendezvous = torch.multiprocessing.get_context("spawn"), free_rendezvous()
     pipes, ends = zip(context.Pipe(), context.Pipe(), strict=True)
     ranks = [
-        context.Process(target=serve, args=(rank, rendezvous, device, [*folders], ends[rank])) for rank in range(2)
+        context.Process(target=serve, args=(rank, rendezvous, device, [*folders], with_mtp, ends[rank]))
+        for rank in range(2)
     ]
     try:
         for rank, end in zip(ranks, ends, strict=True):
@@ -69,6 +76,8 @@ def test_two_ranks_hold_half_each_and_notice_a_death(tmp_path, device):
                 padding = 0.05 if folder == reference else 0.45  # of rows so short as these, to 16 bytes
                 assert [each.weight_bytes * 2 for each in info] == pytest.approx(whole, rel=padding)
                 assert not any(each.exact for each in info)
+        expected = guesses(load_stages(with_mtp, speculator="mtp"))
+        assert list(map(receive, pipes)) == [[*expected[:-1], []]] * 2
         assert list(map(receive, pipes)) == [(True, False)] * 2
         sockets = [each for rank in ranks for each in psutil.Process(rank.pid).net_connections()]
         assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and sockets

@@ -1,9 +1,12 @@
 """The guesses themselves: Medusa's against its definition, and prediction layers' against stock `use_mtp`."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.generation.candidate_generator import MTPCandidateGenerator
 
 from rayresume.core.options import Options
@@ -12,7 +15,9 @@ from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe, open_speculator
+from tests import speculators
 from tests.chain import load_stages, stock_model
+from tests.quantized import as_fp8, edit_tensors
 from tests.speculators import HEADS, LAYERS, fitted_heads, model_with_mtp, save_heads, through_blocks
 from tests.tiny import tiny_model
 
@@ -131,3 +136,19 @@ def test_prediction_layers_guess_what_stock_ones_do(model_type, num_layers, tmp_
     planned = Sizing(describe(open_source(model), speculator="mtp"), 512)
     assert stages[1].info.weight_bytes == pytest.approx(planned.weight_bytes(range(2, 4)), rel=0.25)
     assert stages[1].info.block_bytes == 16 * planned.kv_bytes(range(2, 4))
+
+
+def test_quantized_prediction_layers_stay_so(tmp_path):
+    plain = model_with_mtp(tmp_path / "plain", "glm4_moe", intermediate_size=64, moe_intermediate_size=32)
+    quantized = as_fp8(Path(shutil.copytree(plain, tmp_path / "fp8")))
+
+    def with_the_same_values(tensors):
+        stored = load_file(quantized / "model.safetensors")
+        for key in [key for key in tensors if f"{key}_scale_inv" in stored]:
+            tensors[key] = stored[key].float() * stored[f"{key}_scale_inv"].kron(torch.ones(32, 32))
+
+    edit_tensors(plain, with_the_same_values)
+    wide, narrow = (with_speculator(model, "mtp") for model in (plain, quantized))
+    sizes = [sum(each.nbytes for each in stages[1].drafter.speculator.module.parameters()) for stages in (wide, narrow)]
+    assert sizes[1] < 0.5 * sizes[0]
+    assert speculators.guesses(narrow) == speculators.guesses(wide) != [[0]] * 6
