@@ -1,13 +1,14 @@
 """Train Medusa heads for a small chat model on its own output: `python examples/train_medusa.py ./heads`.
 
-The model writes questions and answers them. Each head then learns to tell, from the hidden state that chose one token of
-an answer, a later token. The heads know only the commonest tokens, as reading a whole vocabulary would cost more time
-than the rare ones save. They are saved in vLLM's layout, which has room for that.
+The model writes questions and answers them. Each head then learns to tell, from the hidden state that chose one token,
+what the model will think of a later one. The heads share one output matrix, of the commonest tokens only: reading a
+whole vocabulary for each would cost more time than it saves. They are saved in vLLM's layout, which allows for that.
 """
 
 import argparse
 import json
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -18,20 +19,26 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayresume
 
-HEADS, BLOCKS, TOKENS = 3, 2, 4096
-EPOCHS, BATCH, RATE, DROPOUT = 4, 512, 2e-3, 0.1
+HEADS, BLOCKS, TOKENS = 3, 3, 4096
+EPOCHS, BATCH, RATE, DROPOUT, TEMPERATURE = 4, 512, 2e-3, 0.1, 0.7
+FIRST_WORDS = "What Why How Who When Where Which Is Should Can Write Explain Describe Compare List Tell Give Suggest "
+FIRST_WORDS += "Create Summarize Help I"
 
 
 def conversations(model, count):
-    """Given a chat that stops where the user's words would begin, a model makes some up."""
+    """Given a chat that stops after the user's first word, a model makes up the rest of the question."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     opening = tokenizer.apply_chat_template([{"role": "user", "content": "\0"}], tokenize=False).partition("\0")[0]
-    opening = tokenizer.encode(opening, add_special_tokens=False)
+    words = list(islice(cycle(FIRST_WORDS.split()), count))
     with rayresume.Pipeline(model) as pipe:
-        asked = pipe.generate([opening] * count, temperature=1.0, top_k=100, seed=0, max_new_tokens=32)
-        questions = dict.fromkeys(result.text for result in asked if result.finish_reason == "stop")
+        prompts = [tokenizer.encode(opening + word, add_special_tokens=False) for word in words]
+        asked = pipe.generate(prompts, temperature=1.0, top_k=200, seed=0, max_new_tokens=24, stop=[".", "?", "\n"])
+        ended = [
+            (word, each.token_ids) for word, each in zip(words, asked, strict=True) if each.finish_reason == "stop"
+        ]
+        questions = dict.fromkeys(word + tokenizer.decode(rest, skip_special_tokens=True) for word, rest in ended)
         chats = [[{"role": "user", "content": question}] for question in questions]
-        return pipe.generate(chats, temperature=0, max_new_tokens=128)
+        return pipe.generate(chats, temperature=0, max_new_tokens=112)
 
 
 @torch.no_grad()
@@ -45,41 +52,53 @@ def hidden_states(model, results):
             yield states[len(result.prompt_token_ids) - 1 :][: len(result.token_ids)]
 
 
-class Head(nn.Module):
-    def __init__(self, output):
-        """It starts as the model's own head, made less sure of itself."""
+class Blocks(nn.Module):
+    """One head's residual blocks. They start by changing nothing."""
+
+    def __init__(self, width):
         super().__init__()
-        width = output.shape[1]
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(BLOCKS))
-        for parameter in self.layers.parameters():
+        for parameter in self.parameters():
             nn.init.zeros_(parameter)
-        self.output = nn.Parameter(0.3 * output.float())
 
     def forward(self, hidden):
-        hidden = functional.dropout(hidden, DROPOUT, self.training)
+        hidden = functional.dropout(hidden, DROPOUT)
         for layer in self.layers:
-            hidden = hidden + functional.dropout(functional.silu(layer(hidden)), DROPOUT, self.training)
-        return functional.linear(hidden, self.output)
+            hidden = hidden + functional.dropout(functional.silu(layer(hidden)), DROPOUT)
+        return hidden
 
 
-def train(head, states, labels):
-    optimizer = torch.optim.AdamW(head.parameters(), RATE, weight_decay=0.1, fused=True)
-    batches = [batch for _ in range(EPOCHS) for batch in torch.randperm(len(states)).split(BATCH)]
+def train(answers, output):
+    """`answers` are hidden states, and `output` is the model's own head. Returns the tensors to save."""
+    heads = nn.Module()
+    heads.blocks = nn.ModuleList(Blocks(output.shape[1]) for _ in range(HEADS))
+    heads.lm_head = nn.Linear(*output.shape[::-1], bias=False)
+    heads.lm_head.weight.data = 0.3 * output.float()  # less sure of itself
+    heads.to(output.device)
+
+    states = torch.cat(answers)
+    remaining = torch.cat([torch.arange(len(answer)).flip(0) for answer in answers])
+    usable = (remaining >= HEADS).nonzero()[:, 0]
+    batches = [batch for _ in range(EPOCHS) for batch in usable[torch.randperm(len(usable))].split(BATCH)]
+    optimizer = torch.optim.AdamW(heads.parameters(), RATE, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=len(batches), pct_start=0.1)
     for batch in batches:
-        with torch.autocast(states.device.type, torch.bfloat16):
-            loss = functional.cross_entropy(head(states[batch]), labels[batch], ignore_index=-1)
         optimizer.zero_grad()
-        loss.backward()
+        for ahead, blocks in enumerate(heads.blocks, 1):
+            target = (states[batch + ahead] @ output.T / TEMPERATURE).float().softmax(-1)
+            with torch.autocast(output.device.type, torch.bfloat16):
+                loss = functional.cross_entropy(heads.lm_head(blocks(states[batch])), target)
+            (loss / ahead).backward()  # a later guess counts only if the earlier ones were right
         optimizer.step()
         schedule.step()
+    return heads.bfloat16().state_dict()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--questions", type=int, default=2200, help="to ask for. Those that run long are dropped.")
+    parser.add_argument("--questions", type=int, default=2400, help="to ask for. Those that run long are dropped.")
     arguments, began = parser.parse_args(), time.monotonic()
     torch.manual_seed(0)
 
@@ -87,27 +106,20 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
     states = list(hidden_states(model, results))
-    answers = [torch.tensor(result.token_ids, device=device) for result in results]
-    print(f"{sum(map(len, answers)):,} tokens in {len(answers):,} answers, after {time.monotonic() - began:.0f} s")
+    tokens = torch.tensor([token for result in results for token in result.token_ids], device=device)
+    print(f"{len(tokens):,} tokens in {len(results):,} answers, after {time.monotonic() - began:.0f} s", flush=True)
 
     output = model.get_output_embeddings().weight.detach()
-    token_map = torch.cat(answers).bincount(minlength=len(output)).topk(min(TOKENS, len(output))).indices
-    label_of = torch.full((len(output),), -1, device=device)
-    label_of[token_map] = torch.arange(len(token_map), device=device)
-    tensors = {}
-    for index in range(HEADS):
-        head, ahead = Head(output[token_map]).to(device), index + 1
-        labels = label_of[torch.cat([answer[ahead:] for answer in answers])]
-        train(head, torch.cat([each[:-ahead] for each in states]), labels)
-        tensors |= head.layers.state_dict(prefix=f"blocks.{index}.layers.") | {f"lm_heads.{index}.weight": head.output}
-        print(f"Head {index} is trained, after {time.monotonic() - began:.0f} s")
+    token_map = tokens.bincount(minlength=len(output)).topk(min(TOKENS, len(output))).indices
+    tensors = train(states, output[token_map]) | {"token_map": token_map}
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: tensor.detach().bfloat16() for name, tensor in tensors.items()} | {"token_map": token_map}
     save_file(tensors, arguments.folder / "model.safetensors")
     config = {"model_type": "medusa", "num_heads": HEADS, "num_hidden_layers": BLOCKS, "medusa_fc_bias": True}
-    config |= {"hidden_size": output.shape[1], "vocab_size": len(output), "truncated_vocab_size": len(token_map)}
+    config |= {"hidden_size": output.shape[1], "vocab_size": len(output)}
+    config |= {"original_lm_head": True, "truncated_vocab_size": len(token_map)}
     (arguments.folder / "config.json").write_text(json.dumps(config, indent=2))
+    print(f"Saved in {arguments.folder}, after {time.monotonic() - began:.0f} s")
 
 
 if __name__ == "__main__":

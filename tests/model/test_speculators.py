@@ -52,6 +52,7 @@ LAYOUTS = {
     "TensorRT-LLM's": ("model.safetensors", lambda tensors: {f"medusa_heads.{key}": tensors[key] for key in tensors}),
     "with the model's output": ("medusa_lm_head.safetensors", lambda t: {k: t[k] for k in t if "linear" in k}),
     "vLLM's": ("model.safetensors", as_vllm),
+    "with one output": ("model.safetensors", lambda t: as_vllm(t) | {"lm_heads.0.weight": t["1.2.weight"].clone()}),
     "with a token map": ("model.safetensors", lambda tensors: as_vllm(tensors) | {"token_map": EVEN}),
 }
 
@@ -62,9 +63,12 @@ def test_medusa_heads_guess_as_they_are_defined(llama, heads, layout, tmp_path):
     hidden, expected = stock.model(torch.tensor([prompt])).last_hidden_state[0, -1], []
     for head in range(HEADS):
         output = stock.lm_head.weight if layout == "with the model's output" else heads[f"{head}.{LAYERS}.weight"]
+        output = heads["1.2.weight"] if layout == "with one output" else output
         tokens = EVEN if layout == "with a token map" else torch.arange(256)
         expected.append(int(tokens[(output @ through_blocks(heads, head, hidden))[tokens].argmax()]))
-    stages = with_speculator(llama, save_heads(tmp_path, convert(heads), file))
+    stages = with_speculator(
+        llama, save_heads(tmp_path, convert(heads), file, original_lm_head=layout == "with one output")
+    )
     assert stages.run([Span(0, CONTEXT, prompt, 0, len(prompt), samples=1, scored=5)])[0].drafts == expected
     assert stages[0].drafter is None
 

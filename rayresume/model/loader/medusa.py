@@ -7,6 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -105,15 +106,19 @@ class MedusaHeads(nn.Module):
                 layer.bias = nn.Parameter(bias[...][kept], requires_grad=False)
             return layer
 
-        outputs = {key: linear(key, tokens) for key in {head.output for head in medusa.heads} if key}
         self.blocks = nn.ModuleList(
             nn.Sequential(*(_Residual(linear(key)) for key in head.blocks)) for head in medusa.heads
         )
-        self.outputs = nn.ModuleList(outputs[head.output] for head in medusa.heads if head.output)
+        outputs = dict.fromkeys(head.output for head in medusa.heads)
+        self.outputs = nn.ModuleList(linear(key, tokens) for key in outputs if key)  # one each, one for all, or none
         self.register_buffer("tokens", tokens)
 
     def forward(self, hidden: Tensor, count: int, own_output: Callable[[Tensor], Tensor]) -> Tensor:
         """`[rows, count]`: the likeliest token of each of the first heads. `own_output` is the model's."""
-        outputs = self.outputs or [own_output] * count
-        best = torch.stack([outputs[head](self.blocks[head](hidden)).argmax(-1) for head in range(count)], 1)
+        states = [blocks(hidden) for blocks in islice(self.blocks, count)]
+        if len(self.outputs) > 1:
+            logits = torch.stack([output(each) for output, each in zip(self.outputs, states, strict=False)], 1)
+        else:  # read it once
+            logits = next(iter(self.outputs), own_output)(torch.stack(states, 1))
+        best = logits.argmax(-1)
         return best if self.tokens is None else self.tokens[best]
