@@ -55,3 +55,9 @@ def llama(tmp_path_factory):
     from tests.pipelines import talking_model
 
     return talking_model(tmp_path_factory.mktemp("llama"), eos_token_id=None)
+
+
+@pytest.fixture
+def steady_depth(monkeypatch):
+    """No trials, whose outcome depends on the clock."""
+    monkeypatch.setattr("rayresume.sample.backoff.DraftDepth._advance", lambda *_: None)

@@ -21,8 +21,8 @@ class Batch:
         """Add a sequence's next positions."""
         self.sequences.append(seq)
         self.pieces.append((seq.key, seq.num_scheduled, tokens, samples, scored))
-        self.num_tokens += len(tokens)
-        seq.num_scheduled += len(tokens)
+        self.num_tokens += (count := max(len(tokens), samples))
+        seq.num_scheduled += count
         seq.last_batch = self.number
 
     def steps(self, stages: int, epoch: int, concurrency: int) -> list[Step]:

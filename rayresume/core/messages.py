@@ -73,7 +73,19 @@ Op = Open | Extend | MapWindow | Reuse | Fork | Free
 # (key, first position, tokens, samples, scored): a `Span` in transit. A bare tuple pickles five times faster.
 Piece = tuple[int, int, list[int], int, int]
 
-PLACEHOLDER = [-1]  # as a piece's tokens: the one that the last stage samples for the sequence's previous piece
+# As a piece's tokens: the one that the last stage samples for the sequence's previous piece, and then its drafts. The
+# piece's position and samples are the most that they may be, since nobody knows yet how many drafts were right.
+PLACEHOLDER = [-1]
+
+
+class Continuation(NamedTuple):
+    """What a placeholder stands for where there are drafts. Elsewhere that is just a token."""
+
+    start: int
+    tokens: list[int]
+
+
+Sampled = dict[int, int | Continuation]  # by key
 
 
 class Extent(NamedTuple):
@@ -109,7 +121,7 @@ class Step(NamedTuple):
 class Boundary(NamedTuple):
     """A stage's answer to a step, for the next stage."""
 
-    tokens: dict[int, int]  # by key: what the step's placeholders stood for
+    tokens: Sampled  # what the step's placeholders stood for
     layout: list[tuple[int, int, int]]  # (key, start, stop) of each run of rows
     rows: Rows | None
 
@@ -117,7 +129,7 @@ class Boundary(NamedTuple):
 class StepOutput(NamedTuple):
     """The last stage's answer, for the engine and for the first stage."""
 
-    tokens: dict[int, int]  # by key: the next token
+    tokens: Sampled
     details: dict[int, Sample]  # by key: the whole sample, where it holds anything else
 
 

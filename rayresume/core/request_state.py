@@ -63,7 +63,7 @@ class SequenceState:
 
     # Written by the scheduler
     key: int = field(default_factory=new_key)  # names its caches, and changes when they are freed
-    num_scheduled: int = 0  # positions sent to the stages. Those beyond the tokens are placeholders or drafts.
+    num_scheduled: int = 0  # positions sent to the stages. Placeholders and drafts count for the most they may take.
     num_computed: int = 0  # the furthest position ever seen to come out of the last stage
     num_marked: int = 0  # positions whose blocks are known to be held
     last_batch: int = -1  # the number of the batch that has its latest piece
@@ -102,7 +102,7 @@ class RequestState:
     """
 
     raw = False  # it wants logits, not tokens
-    runs_ahead = True  # a sample adds exactly one token, so the next position can be scheduled before it is known
+    runs_ahead = True  # a sample only adds tokens, so the next piece can be scheduled before it is known
 
     def __init__(
         self,

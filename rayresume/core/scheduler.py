@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
+from typing import cast
 
 from rayresume.core import recovery
 from rayresume.core.batch import Batch
@@ -151,7 +152,7 @@ class Scheduler:
             if seq.key != key:  # it has ended or been preempted since
                 continue
             request, stop = seq.request, start + len(tokens)
-            sample = output.details.get(key) or Sample((output.tokens[key],) if samples else ())
+            sample = output.details.get(key) or Sample((cast(int, output.tokens[key]),) if samples else ())
             if sample.error:
                 self.fail(request, sample.error)
                 continue
@@ -163,7 +164,8 @@ class Scheduler:
             if not samples and stop < request.max_length:
                 continue
             if samples > 1:
-                self.totals.tokens_drafted += samples - 1
+                seq.num_scheduled -= samples - len(sample.tokens)  # which hold rejected drafts, or were not used
+                self.totals.tokens_drafted += min(samples - 1, len(seq.drafts))
                 self.totals.drafts_accepted += len(sample.tokens) - 1
             if changes := request.add_sample(seq, sample):
                 self.caches.free(changes.ended)
@@ -174,8 +176,6 @@ class Scheduler:
                     self._retained += [request] * request.raw
                     self._finished(request)
             elif sample.tokens:
-                if samples > 1:  # past here, the caches hold rejected drafts
-                    seq.num_scheduled = len(seq.tokens) - 1
                 request.listener.on_tokens(seq)
         self._num_answered = batch.number + 1
         for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
@@ -246,13 +246,15 @@ class Scheduler:
                     break
 
     def _add_placeholder(self, batch: Batch, seq: SequenceState) -> None:
-        start = seq.num_scheduled
-        # Drafts need the token that they follow.
-        if start + 1 >= seq.request.max_length or start >= len(seq.tokens) + MAX_PLACEHOLDERS or seq.drafts:
+        request, start, samples = seq.request, seq.num_scheduled, 1
+        if seq.drafts and self.caches.capacity.rewinds:  # those were for a piece in flight, and more will follow
+            samples += max(len(seq.drafts), request.options.prompt_lookup_num_tokens)
+        if start + 1 >= request.max_length or start >= len(seq.tokens) + MAX_PLACEHOLDERS * samples:
             return
-        if start % BLOCK_SIZE or self.caches.extend_if_free(seq, start, start + 1):
+        stop = min(start + samples, request.max_length - 1, start + self.max_batch_tokens - batch.num_tokens)
+        if (start - 1) // BLOCK_SIZE == (stop - 1) // BLOCK_SIZE or self.caches.extend_if_free(seq, start, stop):
             batch.depends_on.add(seq.last_batch)
-            batch.add(seq, PLACEHOLDER, samples=1)
+            batch.add(seq, PLACEHOLDER, samples=stop - start)
 
     def _add_tokens(self, batch: Batch, seq: SequenceState) -> bool:
         """Add as many of a sequence's known tokens as the batch has room for. False if they have no blocks."""

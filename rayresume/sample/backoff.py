@@ -69,7 +69,7 @@ class DraftDepth:
         if search.trial is not None:
             self._end_trial(search, search.trial)
             return
-        # None is always tried, since drafting at all has a price: the scheduler can't run ahead.
+        # None is always tried, since drafting at all has a price.
         for depth in (search.depth - 1, 0, search.depth + 1):
             if depth != search.depth and 0 <= depth <= self._most and search.due.get(depth, 0) <= search.step:
                 search.trial, search.usual, search.next_event = depth, median(search.seconds), search.step + TRIAL

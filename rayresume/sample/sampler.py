@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Score
 from rayresume.core.runner import Candidate, Sample, Span
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
@@ -33,11 +35,11 @@ class _Query(NamedTuple):
 @torch.inference_mode()
 def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     """Answer each span. `logits` has the rows of each one's last `max(samples, scored)` positions, in order."""
-    if all(span.context.plain and span.samples <= 1 and not span.scored for span in spans):
+    if all(span.context.plain and not span.scored for span in spans):
         sampling = [span for span in spans if span.samples]
         if has_kernel(logits) or not any(span.context.options.do_sample for span in sampling):
-            chosen = iter(plain_samples(_plain_tokens(logits, sampling)))
-            return [next(chosen) if span.samples else Sample() for span in spans]
+            chosen = iter(_plain_tokens(logits, sampling))
+            return [_plain_sample(span, list(islice(chosen, span.samples))) for span in spans]
     choices: list[list[Choice]] = []
     prompts: list[list[_Query]] = []
     raw: dict[int, Sample] = {}
@@ -76,7 +78,19 @@ def _argmax(scores: Tensor) -> list[int]:
 def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
     if not spans:
         return []
-    return choose(logits, [Choice(span, span.stop, 0) for span in spans]) if has_kernel(logits) else _argmax(logits)
+    if not has_kernel(logits):
+        return _argmax(logits)
+    return choose(
+        logits, [Choice(span, span.stop - back, 0) for span in spans for back in reversed(range(span.samples))]
+    )
+
+
+def _plain_sample(span: Span, chosen: list[int]) -> Sample:
+    """As `_accept`."""
+    if len(chosen) > 1:
+        right = common_prefix(chosen, span.tokens[span.stop - span.samples + 1 : span.stop])
+        chosen = chosen[: right + (not right or chosen[right] >= 0)]
+    return Sample(error=NOT_FINITE) if chosen == [-1] else Sample(chosen or ())
 
 
 def plain_samples(tokens: Sequence[int]) -> list[Sample]:

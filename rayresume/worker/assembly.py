@@ -23,7 +23,7 @@ from rayresume.worker.drafter import Drafter
 from rayresume.worker.paged_runner import PagedRunner
 from rayresume.worker.rope import Rope
 from rayresume.worker.runner import BaseRunner, LoadedStage
-from rayresume.worker.speculators import MTP, load_speculator
+from rayresume.worker.speculators import load_speculator, needs_embedding
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -84,7 +84,7 @@ def load_stage(
     optimizable &= is_quantized or not architecture.quantization  # another package's layers are left alone
     options |= {"ranks": worker_config.world_size, "quantization": worker_config.quantization}
     speculator = worker_config.speculator if worker_config.layers.stop == architecture.size else None
-    options["embedding"] = speculator == MTP
+    options["embedding"] = needs_embedding(speculator)
     model = load_layers(architecture, worker_config.layers, tensors, dtype, device, optimizable and packs, **options)
     if is_quantized and any(hasattr(part, "is_transposed") for part in model.modules()):
         model.set_experts_implementation("eager")  # torch's grouped product would dequantize all experts at once

@@ -49,16 +49,17 @@ class Drafter:
             self._decoder.on_head = None
 
     def add_drafts(self, spans: Sequence[Span], samples: list[Sample], watched: list[Tensor]) -> list[Sample]:
-        rows, end = {}, 0
+        rows, drafting, end = {}, [], 0
         for index, (span, sample) in enumerate(zip(spans, samples, strict=True)):
             end += span.stop - span.start if self.speculator.attention else max(span.samples, span.scored)
             if sample.tokens and self._limit(span):
                 self.policy.observe(span.samples - 1, len(sample.tokens) - 1)
-                rows[index] = end - span.samples + len(sample.tokens) - 1
+                rows[end - span.samples + len(sample.tokens) - 1] = sample.tokens[-1]
+                drafting.append(index)
         if self.speculator.attention or (rows and self._depth):
             hidden = torch.cat(watched)[:end]  # a graph pads its batch
-            guesses = self.speculator.propose(spans, samples, hidden, list(rows.values()), self._depth)
-            for index, drafts in zip(rows, guesses, strict=False):
+            guesses = self.speculator.propose(spans, samples, hidden, rows, self._depth)
+            for index, drafts in zip(drafting, guesses, strict=False):
                 samples[index] = samples[index]._replace(drafts=drafts[: self._limit(spans[index])])
         return samples
 
@@ -67,7 +68,7 @@ class Drafter:
         if not watched:
             raise ModelError("This model computes its logits in a way that shows a speculator no hidden states.")
         try:
-            self.speculator.propose([span], [Sample()], torch.cat(watched), [0], self.speculator.depth)
+            self.speculator.propose([span], [Sample()], torch.cat(watched), {0: 0}, self.speculator.depth)
         except NotPageableError as error:
             raise ModelError(f"A prediction layer can't use paged attention, because {error}.") from error
 

@@ -18,7 +18,7 @@ from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.comparison import check_tiny_copy
 from rayresume.model.verify.support import Support, table
 from rayresume.worker.assembly import assemble
-from rayresume.worker.speculators import MTP
+from rayresume.worker.speculators import MTP, needs_embedding
 
 _inspected: dict[tuple[str, bool], tuple[Architecture, Support]] = {}
 
@@ -67,11 +67,13 @@ def describe(
     *others, last = shape.layers
     if isinstance(speculator, MedusaSource):
         last = replace(last, parameters=last.parameters + tensor_parallel * speculator.parameters)
-    else:  # each is a layer like the last, whole on every rank. They also need the embedding.
+    else:  # each is a layer like the last, whole on every rank
         count = count_mtp_layers(architecture) * tensor_parallel
         packed = last.packed if quantization else Packed(*((1 + count) * each for each in last.packed))
-        parameters = (1 + count) * last.parameters + (0 if shape.tied else shape.embedding_parameters)
+        parameters = (1 + count) * last.parameters
         last = replace(last, parameters=parameters, kv_values=(1 + count) * last.kv_values, packed=packed)
+    if needs_embedding(speculator) and not shape.tied:
+        last = replace(last, parameters=last.parameters + shape.embedding_parameters)
     return replace(shape, layers=(*others, last), has_speculator=True)
 
 

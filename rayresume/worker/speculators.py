@@ -1,6 +1,6 @@
 """What guesses tokens from the last stage's hidden states: Medusa heads, or a checkpoint's prediction layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from rayresume.core.runner import Pool, Sample, Span
 from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_device
 from rayresume.model.fusion.optimize import optimize
-from rayresume.model.loader.medusa import MedusaHeads, MedusaSource
+from rayresume.model.loader.medusa import Layer, MedusaHeads, MedusaSource
 from rayresume.model.loader.mtp import load_mtp
 from rayresume.model.split.architecture import Architecture
 from rayresume.worker.paged_attention import Metadata, PagedAttention, metadata_of
@@ -25,24 +25,24 @@ class Speculator(Protocol):
     attention: PagedAttention | None  # its own cache, for which it needs the rows of every position
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
     ) -> list[list[int]]:
-        """The `depth` tokens that may follow the one chosen at each of `rows` of `hidden`."""
+        """`rows` has the token that was chosen at some rows of `hidden`. Returns the `depth` that may follow each."""
 
 
 @dataclass
 class Medusa:
     module: nn.Module
     depth: int
-    dtype: torch.dtype
-    model_head: Callable[[Tensor], Tensor]
+    embedding: Layer
+    head: Layer
     attention: PagedAttention | None = None
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
     ) -> list[list[int]]:
-        chosen = hidden.index_select(0, _on(hidden.device, rows)).to(self.dtype)
-        return self.module(chosen, depth, lambda x: self.model_head(x.to(hidden.dtype))).tolist()
+        places, chosen = _on(hidden.device, [*rows, *rows.values()]).chunk(2)
+        return self.module(hidden.index_select(0, places), chosen, depth, self.embedding, self.head).tolist()
 
 
 class Mtp:
@@ -59,10 +59,14 @@ class Mtp:
         self.attention: PagedAttention | None = PagedAttention(module, (), dtype, device, lambda: None)
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Sequence[int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
     ) -> list[list[int]]:
         assert self.attention
-        batch, chosen, hidden = metadata_of(spans, Pool.FULL, hidden.device), _on(hidden.device, rows), hidden[None]
+        batch, chosen, hidden = (
+            metadata_of(spans, Pool.FULL, hidden.device),
+            _on(hidden.device, list(rows)),
+            hidden[None],
+        )
         guesses: list[Tensor] = []
         with self.attention.over(Metadata(batch)):
             for layer in range(self.depth):
@@ -80,6 +84,10 @@ class Mtp:
         return torch.stack(guesses[:depth], 1).tolist() if rows and depth else []
 
 
+def needs_embedding(given: MedusaSource | str | None) -> bool:
+    return given.is_chained if isinstance(given, MedusaSource) else given == MTP
+
+
 def load_speculator(
     given: MedusaSource | str,
     architecture: Architecture,
@@ -95,7 +103,10 @@ def load_speculator(
         heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
         packs = uses_kernels and device.type == "cpu" and not uses_triton("cpu")  # and keeps 16-bit matrices so
         speculator = Medusa(
-            heads if packs else heads.to(device, dtype), len(given.heads), dtype, model.get_output_embeddings()
+            heads if packs else heads.to(device, dtype),
+            len(given.heads),
+            model.get_input_embeddings(),
+            model.get_output_embeddings(),
         )
     else:
         speculator = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)

@@ -13,6 +13,7 @@ from rayresume.core.messages import (
     PLACEHOLDER,
     Answer,
     Boundary,
+    Continuation,
     Extend,
     Extent,
     Failure,
@@ -25,6 +26,7 @@ from rayresume.core.messages import (
     Read,
     Reuse,
     RunRef,
+    Sampled,
     StageStatus,
     Step,
     StepOutput,
@@ -55,7 +57,8 @@ class CachedSequence:
     slot: int
     num_cached: int = 0
     matcher: Any = None
-    next_token: int | None = None  # if this stage has sampled it
+    following: int | Continuation | None = None  # if this stage has sampled it
+    exact_stop: int | None = None  # of its last span, once drafts have made the engine's idea of that a guess
     names: BlockNames = field(init=False)
 
     def __post_init__(self) -> None:
@@ -77,7 +80,7 @@ class StartedStep:
     step: Step
     spans: list[Span]
     sequences: dict[int, CachedSequence]  # by key, as a later step may free them
-    sampled: dict[int, int]
+    sampled: Sampled
     output: Callable[[], Rows | list[Sample]]
     answer: Answer | None = None
 
@@ -148,6 +151,9 @@ class Stage:
         if not agreed:
             return Failure(self.index, "stale")
         records, sampled, upstream = inputs
+        must_wait = self._latest and self._latest.answer is None and _needs_drafts(step, sampled, self._latest)
+        if self._latest and must_wait and isinstance(earlier := self.finish(self._latest), Failure):
+            return earlier
         with self._changing:
             for op in step.ops:
                 self._apply(op)
@@ -170,7 +176,7 @@ class Stage:
         self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
         return StartedStep(step, spans, sequences, sampled, output)
 
-    def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], dict[int, int], Boundary | None] | Failure:
+    def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], Sampled, Boundary | None] | Failure:
         """The records to replay, the tokens for the placeholders, and the rows from the stage before."""
         if step.epoch < self.epoch:
             return Failure(self.index, "stale")
@@ -180,7 +186,7 @@ class Stage:
         self._activity = "waiting"
         answers = fetch()
         self._activity = "working"
-        sampled: dict[int, int] = {}
+        sampled: Sampled = {}
         for answer in answers:
             if isinstance(answer, Failure):
                 return answer
@@ -249,33 +255,45 @@ class Stage:
         tokens: list[int],
         samples: int,
         scored: int,
-        sampled: dict[int, int],
+        sampled: Sampled,
         coming: Container[int],
     ) -> Span:
         """Check a piece, and add its tokens to its sequence. The runner is still sampling for those in `coming`."""
         if (seq := self.sequences.get(key)) is None:
             raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
+        has_drafts = samples > 1 or seq.exact_stop is not None
+        if tokens == PLACEHOLDER:
+            start, tokens = self._fill_in(seq, start, sampled.get(key, UNKNOWN if key in coming else seq.following))
+            tokens, samples = tokens[:samples], min(samples, len(tokens))
         continues = start == seq.num_cached or self._cache_kind is CacheKind.NOTHING
         if not continues and start != self._cut(seq, start):
             raise PositionError(f"Stage {self.index} holds {seq.num_cached} positions, and can't go on from {start}.")
-        if tokens == PLACEHOLDER:
-            token = sampled.get(key, UNKNOWN if key in coming else seq.next_token)
-            if token is None or not continues:
-                raise PositionError(f"Stage {self.index} has no token for the placeholder at position {start}.")
-            tokens = [token]
-        stop, seq.next_token = start + len(tokens), None
+        stop, seq.following = start + len(tokens), None
+        seq.exact_stop = stop if has_drafts else None
         if not (continues or (self._reruns_in_place and seq.tokens[start:stop] == tokens)):
             seq.num_cached = start
         seq.tokens[start:stop] = tokens
         caches = seq.tables[Pool.FULL], seq.slot, seq.tables[Pool.WINDOWED], seq.matcher
         return Span(key, seq.context, seq.tokens, start, stop, samples, scored, *caches)
 
+    def _fill_in(self, seq: CachedSequence, latest: int, following: int | Continuation | None) -> tuple[int, list[int]]:
+        """The position and the tokens of a placeholder, which the engine expects at `latest` or before."""
+        if isinstance(following, int):
+            following = Continuation(latest if seq.exact_stop is None else seq.exact_stop, [following])
+        if (
+            following is None
+            or following.start > latest
+            or (seq.exact_stop is None and following.start < seq.num_cached)
+        ):
+            raise PositionError(f"Stage {self.index} has no token for the placeholder at position {latest}.")
+        return following
+
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
         if not isinstance(output, list):
             if self.recorder:
                 self.recorder.add(output, self._to_record(started))
             return Boundary(started.sampled, _layout(started.spans), output)
-        tokens, details = {}, {}
+        tokens, details = Sampled(), {}
         for span, sample in zip(started.spans, output, strict=True):
             context = span.context
             if context.options.prompt_lookup_num_tokens and sample.tokens:
@@ -283,12 +301,15 @@ class Stage:
                 sample = sample._replace(drafts=prompt_lookup(known, context.options) or sample.drafts)
             if span.samples:
                 # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
-                token = tokens[span.key] = sample.tokens[0] if sample.tokens else 0
+                token = tokens[span.key] = sample.tokens[-1] if sample.tokens else 0
+                if span.samples > 1 or sample.drafts:
+                    start = span.stop - span.samples + max(1, len(sample.tokens))
+                    tokens[span.key] = Continuation(start, [token, *sample.drafts])
                 if span.tokens[span.stop : span.stop + 1] == PLACEHOLDER:  # the next step has started
                     span.tokens[span.stop] = token
                 else:
-                    started.sequences[span.key].next_token = token
-            if len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
+                    started.sequences[span.key].following = tokens[span.key]
+            if span.samples > 1 or len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
                 details[span.key] = sample
         return StepOutput(tokens, details)
 
@@ -342,6 +363,13 @@ class Stage:
                 seq.origin = None
         if self.recorder:
             self.recorder.forget(run)
+
+
+def _needs_drafts(step: Step, sampled: Sampled, before: StartedStep) -> bool:
+    """Whether a placeholder depends on more of the step before than one token, which a runner could hand on itself."""
+    checked = {span.key for span in before.spans if span.samples > 1}
+    waiting = (piece for piece in step.pieces if piece[2] == PLACEHOLDER and piece[0] not in sampled)
+    return any(samples > 1 or key in checked for key, _, _, samples, _ in waiting)
 
 
 def _layout(spans: list[Span]) -> list[tuple[int, int, int]]:

@@ -9,6 +9,8 @@ from tests.pipelines import stock_tokens
 from tests.speculators import fitted_heads, model_with_mtp, save_heads
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.usefixtures("steady_depth")
+
 PROMPT = [(5 * at + at // 3) % 8 for at in range(37)]
 NEW = {"max_new_tokens": 40, "logprobs": 0}
 KINDS = [
@@ -37,7 +39,6 @@ def test_the_output_is_the_same_with_any_options_and_across_losses(speculating):
         assert (pipe.stats().tokens_drafted, pipe.stats().acceptance_rate) == (0, None)
         assert [plain[0].token_ids] == stock_tokens(model, [PROMPT], max_new_tokens=40)
         for kind, expected in zip(KINDS, [*plain[:4], plain[0], *plain[4:]], strict=True):
-            pipe._driver.fleet.replicas[0].stages[-1].handle.stage.runner.drafter.policy._searches.clear()
             before = pipe.stats().tokens_drafted
             assert pipe.generate([Request(PROMPT, **kind)], **NEW)[0].outputs == expected.outputs, kind
             assert (pipe.stats().tokens_drafted > before) == ("num_beams" not in kind)

@@ -69,7 +69,7 @@ def test_a_copy_never_lands_in_a_shared_block():
         blocks.allocate(child, 40)
     assert blocks.plan_copies(2, 0, 20) == (BLOCK_SIZE, ([[], []], (0, 2)))  # its second block is also sequence 1's
     blocks.free(1)
-    assert blocks.plan_copies(2, 0, 20) == (20, ([(1, 3)], (0, 2), ()))
+    assert blocks.plan_copies(2, 0, 20) == (20, ([[(1, 3)], []], (0, 2)))
 
 
 def test_a_smaller_pool_names_the_sequences_outside_it_and_never_hands_their_blocks_out():

@@ -98,16 +98,22 @@ def test_a_placeholder_preempts_nobody_but_a_known_token_does():
     assert young.sequences[0].new_tokens == [5], "a sample of its freed cache was taken"
 
 
-def test_drafts_stop_the_running_ahead_and_it_resumes_without_them():
+def test_it_runs_ahead_of_drafts_by_the_most_that_they_may_take():
     scheduler = scheduler_of()
-    request = add(scheduler, prompt_lookup_num_tokens=4)
+    seq = add(scheduler, 7).sequences[0]
     for batch in all_batches(scheduler):
         answer(scheduler, batch, drafts=[7, 8])
-    (checking,) = all_batches(scheduler)
-    length = len(request.sequences[0].tokens)
-    assert contents(checking) == [(length - 1, [5, 7, 8])]
-    answer(scheduler, checking, 6)
-    assert [contents(batch) for batch in all_batches(scheduler)][:2] == [[(length, [6])], [(length + 1, PLACEHOLDER)]]
+    checking, *ahead = all_batches(scheduler)
+    assert contents(checking) == [(9, [5, 7, 8])]
+    assert [batch.pieces for batch in ahead] == [[(seq.key, start, PLACEHOLDER, 3, 0)] for start in (12, 15)]
+    assert [type(op) for op in ahead[1].ops] == [Extend]
+
+    for batch, sample in zip(
+        [checking, *ahead], (Sample([7, 6], drafts=[1]), Sample([1, 2]), Sample([3])), strict=True
+    ):
+        scheduler.update(batch, StepOutput({}, {seq.key: sample}))
+    assert (scheduler.totals.tokens_drafted, scheduler.totals.drafts_accepted) == (3, 2)
+    assert [contents(batch) for batch in all_batches(scheduler)][:2] == [[(14, [3])], [(15, PLACEHOLDER)]]
 
 
 def test_samples_share_their_prompt_once_it_has_been_sent():

@@ -13,6 +13,7 @@ from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError
+from rayresume.kernels.checks import noise
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe, open_speculator
 from tests import speculators
@@ -20,6 +21,8 @@ from tests.chain import load_stages, stock_model
 from tests.quantized import as_fp8, edit_tensors
 from tests.speculators import HEADS, LAYERS, fitted_heads, model_with_mtp, save_heads, through_blocks
 from tests.tiny import tiny_model
+
+pytestmark = pytest.mark.usefixtures("steady_depth")
 
 PROMPT = [(5 * at + at // 3) % 8 for at in range(21)]
 CONTEXT = SequenceInfo(Options(seed=0), len(PROMPT))
@@ -71,6 +74,19 @@ def test_medusa_heads_guess_as_they_are_defined(llama, heads, layout, tmp_path):
     )
     assert stages.run([Span(0, CONTEXT, prompt, 0, len(prompt), samples=1, scored=5)])[0].drafts == expected
     assert stages[0].drafter is None
+
+
+def test_chained_heads_are_told_the_token_before(llama, heads, tmp_path):
+    stock, prompt, maps = stock_model(llama), PROMPT[::-1], noise(HEADS, 64, 64)
+    hidden = stock.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+    expected = [int(stock.lm_head(hidden).argmax())]
+    for head in range(HEADS):
+        hidden = through_blocks(heads, head, hidden + maps[head] @ stock.model.embed_tokens.weight[expected[-1]])
+        expected.append(int((heads[f"{head}.{LAYERS}.weight"] @ hidden).argmax()))
+    tensors = as_vllm(heads) | {f"blocks.{head}.embedding.weight": maps[head].clone() for head in range(HEADS)}
+    stages = with_speculator(llama, save_heads(tmp_path, tensors))
+    (sample,) = stages.run([Span(0, CONTEXT, prompt, 0, len(prompt), samples=1)])
+    assert [*sample.tokens, *sample.drafts] == expected
 
 
 @pytest.mark.parametrize(

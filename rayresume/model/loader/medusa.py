@@ -1,6 +1,8 @@
 """Medusa heads as they are published: by their authors, for Text Generation Inference, TensorRT-LLM or vLLM.
 
 Head `i` reads the model's last hidden state through residual blocks, and predicts the token `i + 2` positions on.
+
+One addition is our own, after the idea of Hydra: a head may also be told the token before the one that it predicts.
 """
 
 import os
@@ -21,11 +23,15 @@ FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt", *WEIGHTS)  # the oth
 PREFIX = r"(?:medusa_heads?\.)?"
 BLOCK = re.compile(rf"{PREFIX}(?:(\d+)\.(\d+)\.linear|blocks\.(\d+)\.layers\.(\d+))\.weight")
 OUTPUT = re.compile(rf"{PREFIX}(?:(\d+)\.\d+|lm_heads\.(\d+))\.weight")
+EMBEDDING = "blocks.{}.embedding.weight"
+
+Layer = Callable[[Tensor], Tensor]
 
 
 class HeadKeys(NamedTuple):
     blocks: list[str]  # of their weights
     output: str | None  # None: the model's own
+    embedding: str | None = None  # maps that token's embedding, to be added to the state of the head before
 
 
 class MedusaSource(NamedTuple):
@@ -35,6 +41,10 @@ class MedusaSource(NamedTuple):
     heads: list[HeadKeys]
     token_map: str | None  # the tokens that the outputs stand for, if not all
     parameters: int
+
+    @property
+    def is_chained(self) -> bool:
+        return self.heads[0].embedding is not None
 
 
 def open_medusa(
@@ -54,13 +64,16 @@ def open_medusa(
     shared = outputs.get(0, "lm_head.weight") if config.get("original_lm_head") else None
     token_map = next((key for key in tensors if re.fullmatch(f"{PREFIX}token_map", key)), None)
     try:
+        layers, is_chained = range(len(blocks[0])), EMBEDDING.format(0) in tensors
         heads = [
             HeadKeys(
-                [blocks[head][layer] for layer in range(len(blocks[0]))], shared or (outputs[head] if outputs else None)
+                [blocks[head][layer] for layer in layers],
+                shared or (outputs[head] if outputs else None),
+                EMBEDDING.format(head) if is_chained else None,
             )
             for head in range(len(blocks | outputs))
         ]
-        shapes = {key: {(width, width)} for head in heads for key in head.blocks}
+        shapes = {key: {(width, width)} for head in heads for key in (*head.blocks, head.embedding) if key}
         rows = vocab_size, tensors[token_map].shape.numel() if token_map else vocab_size
         shapes |= {head.output: {(count, width) for count in rows} for head in heads if head.output}
         found_shapes = {key: tuple(tensors[key].shape) for key in shapes}
@@ -111,14 +124,20 @@ class MedusaHeads(nn.Module):
         )
         outputs = dict.fromkeys(head.output for head in medusa.heads)
         self.outputs = nn.ModuleList(linear(key, tokens) for key in outputs if key)  # one each, one for all, or none
+        self.embeddings = nn.ModuleList(linear(head.embedding) for head in medusa.heads if head.embedding)
         self.register_buffer("tokens", tokens)
 
-    def forward(self, hidden: Tensor, count: int, own_output: Callable[[Tensor], Tensor]) -> Tensor:
-        """`[rows, count]`: the likeliest token of each of the first heads. `own_output` is the model's."""
-        states = [blocks(hidden) for blocks in islice(self.blocks, count)]
-        if len(self.outputs) > 1:
-            logits = torch.stack([output(each) for output, each in zip(self.outputs, states, strict=False)], 1)
-        else:  # read it once
-            logits = next(iter(self.outputs), own_output)(torch.stack(states, 1))
-        best = logits.argmax(-1)
-        return best if self.tokens is None else self.tokens[best]
+    def forward(self, hidden: Tensor, chosen: Tensor, count: int, embed: Layer, own_output: Layer) -> Tensor:
+        """`[rows, count]`: the likeliest token of each of the first heads. The two layers are the model's."""
+        outputs = [*self.outputs] if len(self.outputs) > 1 else [next(iter(self.outputs), own_output)] * count
+        if not (self.embeddings or len(self.outputs) > 1):  # read their one output once
+            return self._best(outputs[0](torch.stack([blocks(hidden) for blocks in islice(self.blocks, count)], 1)))
+        guesses = [chosen]
+        for head in range(count):
+            state = self.blocks[head](hidden + self.embeddings[head](embed(guesses[-1])) if self.embeddings else hidden)
+            hidden = state if self.embeddings else hidden
+            guesses.append(self._best(outputs[head](state)))
+        return torch.stack(guesses[1:], 1)
+
+    def _best(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1) if self.tokens is None else self.tokens[logits.argmax(-1)]
