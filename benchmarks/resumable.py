@@ -105,7 +105,10 @@ def main() -> None:
             report("a pass, timed directly", directly(model, forward, folder, min(40, rounds)))
             report("a pass, every=0", side_by_side(model, forward, folder, few, every=0))
         if arguments.only != "pass":
-            report("128 tokens generated", side_by_side(model, generate, folder, few) | {"target": GENERATE_TARGET})
+            report(
+                "128 tokens generated",
+                side_by_side(model, generate, folder, min(20, rounds)) | {"target": GENERATE_TARGET},
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayresume
 
-HEADS, BLOCKS, TOKENS = 3, 2, 4096
+HEADS, BLOCKS, TOKENS = 3, 2, 6144
 EPOCHS, BATCH, RATE, DROPOUT, TEMPERATURE = 4, 512, 2e-3, 0.1, 0.7
 FIRST_WORDS = "What Why How Who When Where Which Is Should Can Write Explain Describe Compare List Tell Give Suggest "
 FIRST_WORDS += "Create Summarize Help I"

@@ -3,14 +3,16 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from operator import mul
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from rayresume.resumable import randomness, tensors, values
 from rayresume.resumable.nodes import SnapshotNode, TensorLayout
-from rayresume.resumable.records import MOST_BODY_BYTES, CallRecord, StoredTensor
+from rayresume.resumable.records import MOST_BODY_BYTES, CallRecord, StoredTensor, digest_of
 from rayresume.resumable.snapshot import Snapshot
 
 _ALIGNMENT = 64  # Kernels may round differently at another alignment.
@@ -24,6 +26,14 @@ class UncapturableError(Exception):
 
 class MismatchError(Exception):
     """The record is intact, but belongs to another call."""
+
+
+class Growth(NamedTuple):
+    """A tensor starts with the last `length` of the node `source`, along `dim`."""
+
+    source: int
+    dim: int
+    length: int
 
 
 def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> CallRecord | None:
@@ -43,12 +53,12 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
     allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
     grown = {index: growth for index, growth in _growths(before, after, changed) if index in allocated}
-    parts = {index: _new_elements(after.objects[index], grown.get(index)) for index in overwritten + allocated}
+    parts = {index: _to_store(after.objects[index], grown.get(index)) for index in overwritten + allocated}
     if not worth_saving(sum(part.nbytes for part in parts.values())):
         return None
 
     after.read(known, len(after.nodes))
-    drawn = {name: state for name, state in after.random.items() if state != before.random[name]}
+    drawn = {name: randomness.as_json(state) for name, state in after.random.items() if state != before.random[name]}
     fields = {
         "call": before.digest(),
         "output": after.roots[0],
@@ -56,12 +66,12 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         "new": list(new.values()),
         "allocations": _allocations(after, allocated),
         "writes": [(index, after.digests[index], grown.get(index)) for index in parts],
-        "random": {name: (tensors.digest_json(before.random[name]), state) for name, state in drawn.items()},
+        "random": {name: (_random_digest(before, name), state) for name, state in drawn.items()},
     }
     if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
         raise UncapturableError("it makes too much data outside tensors")
     stored = {
-        str(index): StoredTensor(part, tensors.digest(part) if index in grown else after.digests[index])
+        str(index): StoredTensor(part, digest_of(part) if index in grown else after.digests[index])
         for index, part in parts.items()
     }
     return CallRecord(body, stored)
@@ -70,7 +80,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
 def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor]) -> Callable[[], Any]:
     """Decode a record without changing any state. The returned function applies it, and gives the output."""
     for name, (digest, _) in body["random"].items():
-        if tensors.digest_json(before.random.get(name)) != digest:
+        if _random_digest(before, name) != digest:
             raise MismatchError("it drew random numbers from another state")
     objects, known = before.objects.copy(), len(before.objects)
     new = [SnapshotNode(*node) for node in body["new"]]
@@ -139,10 +149,12 @@ def _check(before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode], 
         raise UncapturableError("it makes a value that can't be stored")
 
 
-def _growths(
-    before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]
-) -> Iterator[tuple[int, tuple[int, int, int]]]:
-    """Tensors that start with the end of the one they replaced, as a KV cache's do: (source, dimension, length).
+def _random_digest(snapshot: Snapshot, name: str) -> str:
+    return tensors.digest_json(randomness.as_json(snapshot.random.get(name)))
+
+
+def _growths(before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]) -> Iterator[tuple[int, Growth]]:
+    """Tensors that start with the end of the one they replaced, as a KV cache's do.
 
     Without this, each generated token's record would hold the whole cache.
     """
@@ -151,33 +163,51 @@ def _growths(
             match before.nodes[owner].attributes.get(name), value:
                 case ("@", source), ("@", index) if source in before.digests and index in after.pointers:
                     intact = index != source and before.digests[source] == after.digests[source]
-                    if intact and (overlap := _overlap(after.objects[source], after.objects[index])):
-                        yield index, (source, *overlap)
+                    if intact and (growth := _growth(after, source, index)):
+                        yield index, growth
 
 
-def _overlap(old: torch.Tensor, new: torch.Tensor) -> tuple[int, int] | None:
-    if (old.dtype, old.device, old.ndim) != (new.dtype, new.device, new.ndim) or old.itemsize not in _INTEGERS:
+def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
+    old, new = after.objects[source], after.objects[index]
+    (_, old_type, was, *_), (_, new_type, now, *_) = after.nodes[source], after.nodes[index]
+    if (old_type, was.device, len(was.shape)) != (new_type, now.device, len(now.shape)) or 0 in now.strides:
         return None
-    dims = [dim for dim in range(old.ndim) if old.shape[dim] != new.shape[dim]] or [old.ndim - 2]
-    if len(dims) > 1 or (dim := dims[0]) < 0 or 0 in new.stride():
+    dims = [dim for dim, size in enumerate(was.shape) if size != now.shape[dim]] or [len(was.shape) - 2]
+    if len(dims) > 1 or (dim := dims[0]) < 0 or old.itemsize not in _INTEGERS:
         return None
-    longest = min(old.shape[dim], new.shape[dim])
+    longest = min(was.shape[dim], now.shape[dim])
+    if 0 < longest < now.shape[dim] and _is_plain(old) and _is_plain(new):
+        # Its digest stands for the old tensor, which then need not be read again.
+        start = xxhash.xxh3_128()
+        for row in _split_rows(new, dim, longest)[0]:
+            start.update(row)
+        if start.hexdigest() == after.digests[source]:
+            after.context.digest_cache.discard(old)
+            return Growth(source, dim, longest)
+    integers = _INTEGERS[old.itemsize]
     for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
-        if _continues(old, new, dim, length):
-            return dim, length
+        if torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length)):
+            return Growth(source, dim, length)
     return None
 
 
-def _continues(old: torch.Tensor, new: torch.Tensor, dim: int, length: int) -> bool:
-    """Whether `new` starts with the bits that `old` ends with."""
-    if old.is_cpu and old.is_contiguous() and new.is_contiguous() and old.numel():  # NumPy is several times quicker.
-        kind, rows = f"i{old.itemsize}", math.prod(old.shape[:dim])
-        end, start = (
-            np.frombuffer(tensors.memory(each), kind).reshape(rows, each.shape[dim], -1) for each in (old, new)
-        )
-        return bool((end[:, -length:] == start[:, :length]).all())
-    integers = _INTEGERS[old.itemsize]
-    return torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length))
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory can be read directly, in the order of its elements. That is far quicker than torch's views."""
+    return tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 0
+
+
+def _split_rows(tensor: torch.Tensor, dim: int, length: int) -> tuple[Iterator[memoryview], Iterator[memoryview]]:
+    """A plain tensor's bytes before `length` along `dim`, and the rest."""
+    data, shape = tensors.memory(tensor), tensor.shape
+    row = len(data) // math.prod(shape[:dim])
+    starts, kept = range(0, len(data), row), row // shape[dim] * length
+    return (data[at : at + kept] for at in starts), (data[at + kept : at + row] for at in starts)
+
+
+def _to_store(tensor: torch.Tensor, growth: Growth | None) -> torch.Tensor | memoryview:
+    if growth and _is_plain(tensor):
+        return memoryview(b"".join(_split_rows(tensor, growth.dim, growth.length)[1]))
+    return _new_elements(tensor, growth)
 
 
 def _new_elements(tensor: torch.Tensor, growth: Any) -> torch.Tensor:
@@ -193,9 +223,9 @@ def _allocations(after: Snapshot, allocated: list[int]) -> list[tuple[int, int, 
     spans: dict[int, tuple[int, int]] = {}
     for index in allocated:
         tensor, layout = after.objects[index], after.nodes[index].form
-        last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+        last = sum(map(mul, layout.shape, layout.strides)) - sum(layout.strides)
         low, high = spans.get(layout.base, (0, 0))
-        if tensor.numel():
+        if 0 not in layout.shape:
             low, high = min(low, layout.offset), max(high, layout.offset + (last + 1) * tensor.itemsize)
         spans[layout.base] = low, high
     padding = {base: (after.pointers[base] + low) % _ALIGNMENT for base, (low, _) in spans.items()}

@@ -21,6 +21,7 @@ SMALL_INPUT_ELEMENTS = 2**16
 SMALL_CALLS = 2000
 SMALL_MODEL_ELEMENTS = 2**22
 SHARE_OF_TIME = 0.002
+QUICK_STEP_SECONDS = 0.5
 SLOW_CALL_SECONDS = 2.0
 SLOW_PASS_SECONDS = 10.0
 LARGE_SHARE_OF_MODULES = 1 / 8
@@ -48,6 +49,10 @@ class RecordingPolicy:
             sizes[path.rpartition(".")[0]] += sizes[path] + 1
         least = LARGE_SHARE_OF_MODULES * len(paths)
         self._large = {key for key, path in paths.items() if not path or sizes[path] >= least}
+
+    def may_put_off_checks(self) -> bool:
+        """Call it before `begin_pass`. Only where passes follow each other quickly do the checks cost much."""
+        return not (self._watch_all or self._small_model) and time.monotonic() - self._pass_started < QUICK_STEP_SECONDS
 
     def begin_pass(self) -> None:
         self._pass_started = time.monotonic()

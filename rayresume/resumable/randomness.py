@@ -6,18 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from rayresume.resumable.tensors import memory
+
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_HAS_MPS = torch.backends.mps.is_available()
 
 
 def state_of(generator: Any) -> Any:
-    """As JSON data. The modules `random` and `numpy.random` stand for their global generators."""
+    """The modules `random` and `numpy.random` stand for their global generators."""
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes().hex()
+        state = generator.get_state()
+        return bytes(memory(state))
     if isinstance(generator, np.random.Generator):
         return _without_arrays(generator.bit_generator.state)
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
     return _without_arrays(generator.get_state(legacy=False))
+
+
+def as_json(state: Any) -> Any:
+    """Most states are only compared, so this is left until one is stored."""
+    return state.hex() if isinstance(state, bytes) else state
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -35,7 +44,7 @@ def global_generators() -> dict[str, Any]:
     generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
     if torch.cuda.is_initialized():
         generators |= {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
-    if torch.backends.mps.is_available():
+    if _HAS_MPS:
         generators["mps"] = torch.mps._get_default_mps_generator()
     return generators
 

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from rayresume.errors import StoreError, UsageError
 from rayresume.resumable import effects
+from rayresume.resumable.decoding import own_loop
 from rayresume.resumable.policy import RecordingPolicy, bytes_in
 from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.records import parse
@@ -57,6 +58,8 @@ class CallRecorder:
         self._stack: list[CallFrame] = []
         self._ignored_prefixes: tuple[str, ...] = ()  # The paths of running layers whose inner calls are not watched.
         self._pass = ""
+        self._loop: object = None  # The `own_loop` that made the last pass.
+        self._is_step = False  # This pass is a quick step of that loop, and so is not looked into.
         self._occurrences: Counter[str] = Counter()
         self._pid = os.getpid()
         self._thread_lock = threading.Lock()
@@ -79,13 +82,16 @@ class CallRecorder:
                 raise UsageError(
                     "resumable() can't record gradients. Use torch.no_grad() or torch.inference_mode() around the call."
                 )
-            self._saver.begin_pass()
+            loop = own_loop() if self._policy.may_put_off_checks() else None
+            self._is_step = self._saver.begin_pass(is_undisturbed=loop is not None and loop is self._loop)
+            self._loop, skipped = None, self.skipped
             self._policy.begin_pass()
             if self._progress:
                 self._progress.begin_pass()
             output = self._call(module, run, args, kwargs)
             self._occurrences[self._pass] += 1  # Only now, so that a retry finds a failed pass's records.
             self.unfinished = False
+            self._loop = loop if self.skipped == skipped else None  # A replay may have changed the model.
             self._saver.end_pass()
             return output
         except BaseException:
@@ -109,7 +115,7 @@ class CallRecorder:
         if frame.before:
             self._policy.spent += started - entered  # Before the inner calls check the budget.
         if frame.ignored and not self._saver.records.holds_any_of(frame.address):
-            self._ignored_prefixes += (self._names[id(module)] + ".",)
+            self._ignored_prefixes += (self._names[id(module)] + "." if self._stack else "",)
         self._stack.append(frame)
         try:
             output = run(*args, **kwargs)
@@ -149,6 +155,7 @@ class CallRecorder:
             weights, arguments = self._saver.context.weights.digest, before.arguments()
             self._pass = digest_json([weights, self._names[id(module)], arguments])
             frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
+            frame.ignored = self._is_step and not (before.unsupported or self._progress)
             self.visited.add(frame.address)
         if before.unsupported:
             self._do_not_record(frame, before.unsupported)

@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 
-from rayresume.resumable.tensors import digest, digest_json, is_ordinary
+from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory
 from rayresume.resumable.weights import safetensors_header
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
@@ -29,9 +31,9 @@ RETRY_SECONDS = 2.0
 
 
 class StoredTensor(NamedTuple):
-    """Elements to store. Until they are copied, this is a view of a live tensor, which the model may change."""
+    """Elements to store: a view of a live tensor, which the model may change, or else a copy of their bytes."""
 
-    tensor: torch.Tensor
+    data: torch.Tensor | memoryview
     digest: str
 
 
@@ -45,20 +47,22 @@ class CallRecord:
 
     @property
     def nbytes(self) -> int:
-        return sum(stored.tensor.nbytes for stored in self.tensors.values()) + len(self.body)
+        return sum(stored.data.nbytes for stored in self.tensors.values()) + len(self.body)
 
     def copy_tensors(self, budget: float) -> None:
         """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
-        for name, (tensor, checksum) in sorted(self.tensors.items(), key=lambda item: item[1].tensor.nbytes):
-            budget -= tensor.nbytes
-            if budget >= 0 or not tensor.is_cpu or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
-                self.tensors[name] = StoredTensor(_copy(tensor), checksum)
+        for name, (data, checksum) in sorted(self.tensors.items(), key=lambda item: item[1].data.nbytes):
+            budget -= data.nbytes
+            if isinstance(data, memoryview):
+                continue
+            if budget >= 0 or not data.is_cpu or data.untyped_storage().nbytes() > 2 * data.nbytes:
+                self.tensors[name] = StoredTensor(_copy(data), checksum)
 
     def serialize(self) -> bytes | None:
         """None if a tensor has been changed since the call returned."""
-        if not all(is_ordinary(stored.tensor) for stored in self.tensors.values()):
+        if not all(isinstance(each, memoryview) or is_ordinary(each) for each, _ in self.tensors.values()):
             return None
-        data = {name: _copy(stored.tensor).view(-1).view(torch.uint8) for name, stored in self.tensors.items()}
+        data = {name: torch.from_numpy(np.array(_copy(stored.data))) for name, stored in self.tensors.items()}
         checksums = {name: stored.digest for name, stored in self.tensors.items()}
         if checksums != {name: digest(tensor) for name, tensor in data.items()}:
             return None
@@ -155,5 +159,12 @@ def _outermost(address: str) -> str:
     return address.partition(".")[0]
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+def digest_of(data: torch.Tensor | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data) if isinstance(data, memoryview) else digest(data)
+
+
+def _copy(data: torch.Tensor | memoryview) -> memoryview:
+    if isinstance(data, memoryview):
+        return data
+    dense = data.contiguous().cpu()
+    return memoryview(bytes(memory(dense)))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from rayresume.errors import StoreError
+from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.policy import MIB
 from rayresume.resumable.records import CallRecord, RecordStore
 from rayresume.resumable.snapshot import Snapshot, SnapshotContext
@@ -37,6 +38,8 @@ class Saver:
         self._unchecked: list[str] = []
         self._reached: set[int] = set()  # The modules of the calls that are not verified yet.
         self._in_full: dict[str, str] | None = None
+        self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
+        self._may_assume = True
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False
@@ -64,9 +67,16 @@ class Saver:
         with self._exclusive():
             self.records.supersede(address)
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, is_undisturbed: bool) -> bool:
+        """Check the model, unless only library code has run since the last pass. Returns whether that was put off."""
         with self._exclusive():
-            self._check_constants(whole_model=True)
+            part = self.context.last_part
+            may_assume = is_undisturbed and self._may_assume and self._assumed in (None, part)
+            if part and part.is_library_code and may_assume:
+                self._assumed, part.is_assumed = part, True
+            else:
+                self._check_constants(whole_model=True)
+            return self._assumed is not None
 
     def entered_pass(self, before: Snapshot) -> None:
         """The pass's first snapshot has used the digests that `begin_pass` checked. The others are done with."""
@@ -144,7 +154,7 @@ class Saver:
         elif old.changed(self._reached):
             weights = WeightsFingerprint(self._model)
         weights_changed = (weights.digest, weights.versions) != (old.digest, old.versions)
-        if self.context.digest_cache.changed() or weights_changed:
+        if self._assumption_failed() | self.context.digest_cache.changed() or weights_changed:
             self._discard(self._unchecked)
             self.epoch += 1
         if weights_changed:
@@ -155,9 +165,16 @@ class Saver:
         self._unchecked = []
         self.context.weights = weights
 
+    def _assumption_failed(self) -> bool:
+        """Make the check that was put off. If the model has changed, none is put off again."""
+        part, self._assumed = self._assumed, None
+        if part:
+            part.is_assumed, self._may_assume = False, part.intact()
+        return bool(part) and not self._may_assume
+
     def _discard(self, addresses: list[str]) -> None:
         if addresses:
-            log.info("Not saving the last %d calls: weights or a cache changed in place.", len(addresses))
+            log.info("Not saving the last %d calls: the model or a cache changed in place.", len(addresses))
         self.records.drop(addresses)
 
     def _attach_weights(self, weights: dict[str, str]) -> None:

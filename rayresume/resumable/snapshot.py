@@ -221,7 +221,7 @@ class Snapshot:
                 self._cached_nodes.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
             return node
         if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
-            return SnapshotNode("generator", name, None, randomness.state_of(value), {})
+            return SnapshotNode("generator", name, None, randomness.as_json(randomness.state_of(value)), {})
         return SnapshotNode("fixed", name, self._value(self._fixed(value)), None, {})
 
     def _fixed(self, value: Any) -> Any:
@@ -244,14 +244,12 @@ class Snapshot:
         return self._mark_unsupported(f"it involves a {type(value).__qualname__}, whose state can't be read")
 
     def _tensor(self, tensor: torch.Tensor) -> SnapshotNode:
-        index = len(self.nodes)
-        self.pointers[index] = tensor.data_ptr()
-        base = self._bases.setdefault(tensors.storage_of(tensor), index) if tensor.numel() else index
-        offset = self.pointers[index] - self.pointers[base]
-        layout = TensorLayout(str(tensor.device), tuple(tensor.shape), tensor.stride(), base, offset)
-        return SnapshotNode(
-            "tensor", str(tensor.dtype).removeprefix("torch."), layout, None, self._attributes(vars(tensor))
-        )
+        index, device, shape = len(self.nodes), tensor.device, tuple(tensor.shape)
+        pointer = self.pointers[index] = tensor.data_ptr()
+        base = index if 0 in shape else self._bases.setdefault(tensors.storage_of(tensor), index)
+        layout = TensorLayout(values.torch_name(device), shape, tensor.stride(), base, pointer - self.pointers[base])
+        attributes = self._attributes(state) if (state := vars(tensor)) else {}
+        return SnapshotNode("tensor", values.torch_name(tensor.dtype), layout, None, attributes)
 
     def _module(self, module: nn.Module) -> SnapshotNode:
         """Most nodes are modules, and most of those are leaves with no hooks or buffers."""

@@ -76,8 +76,9 @@ class DigestCache:
         if not self._trusting:
             return digest(tensor)
         entry = self._known.get(id(tensor))
-        if entry is None or entry[1] != version(tensor):
-            entry = self._known[id(tensor)] = tensor, version(tensor), digest(tensor)
+        edits = version(tensor)
+        if entry is None or entry[1] != edits:
+            entry = self._known[id(tensor)] = tensor, edits, digest(tensor)
         return entry[2]
 
     def changed(self) -> bool:
@@ -86,6 +87,9 @@ class DigestCache:
             self._trusting, self._known = False, {}
             return True
         return False
+
+    def discard(self, tensor: torch.Tensor) -> None:
+        self._known.pop(id(tensor), None)
 
     def forget(self, but: Container[int] = ()) -> None:
         """`but` holds the ids of the tensors to go on with."""

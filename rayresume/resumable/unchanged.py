@@ -6,8 +6,8 @@ from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
-import xxhash
 
+from rayresume.resumable import values
 from rayresume.resumable.tensors import version
 
 _LAYOUT = attrgetter("__class__", "dtype", "shape")
@@ -35,8 +35,27 @@ class ModuleWatch:
 
     def _read_contents(self) -> Iterable[Any]:
         attributes = [get(module.__dict__) for get, module in zip(self._getters, self._modules, strict=True)]
-        values = map(dict.values, self._filled)
-        return chain(map(type, self._modules), *attributes, *self._filled, chain.from_iterable(values))
+        held = chain.from_iterable(map(dict.values, self._filled))
+        return chain(map(type, self._modules), *attributes, *self._filled, held)
+
+
+class ContentsWatch:
+    """Whether lists, dicts and other plain objects keep their classes, and the very same things in them."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._objects = objects
+        self._contents = self._read()
+
+    def intact(self) -> bool:
+        contents = self._read()
+        return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+
+    def _read(self) -> list[Any]:
+        found: list[Any] = []
+        for each in self._objects:  # The object itself marks where its part begins.
+            items, attributes, built_with = values.contents(each)
+            found += each, type(each), built_with, *items, each, *attributes, *attributes.values()
+        return found
 
 
 class MemoryWatch:
@@ -44,11 +63,11 @@ class MemoryWatch:
 
     def __init__(self, tensors: list[torch.Tensor], views: list[memoryview]) -> None:
         self._tensors, self._views = tensors, views
-        self._layouts, self._digest = self._read_layouts(), self._read_bytes()
+        self._layouts, self._bytes = self._read_layouts(), self._read_bytes()
 
     def intact(self) -> bool:
         try:  # The layouts come first: the views of a tensor that has moved point at freed memory.
-            return self._read_layouts() == self._layouts and self._read_bytes() == self._digest
+            return self._read_layouts() == self._layouts and self._read_bytes() == self._bytes
         except RuntimeError:  # It was swapped for a kind that has no memory of its own.
             return False
 
@@ -58,7 +77,4 @@ class MemoryWatch:
         return [list(map(read, self._tensors)) for read in readers]
 
     def _read_bytes(self) -> bytes:
-        digest = xxhash.xxh3_128()
-        for view in self._views:
-            digest.update(view)
-        return digest.digest()
+        return b"".join(self._views)

@@ -10,7 +10,7 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -23,6 +23,7 @@ from rayresume.resumable.code import find, name_of
 PLAIN = frozenset({type(None), bool, int, str})
 
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, SimpleNamespace, object)
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -36,10 +37,10 @@ def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
         return ("tuple", *map(encode, value))
     if cls in (float, complex):
         return cls.__name__, repr(value)
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        return "torch", str(value).removeprefix("torch.")
+    if cls in _TORCH_CONSTANTS:
+        return "torch", torch_name(value)
     if cls is torch.device:
-        return "device", str(value)
+        return "device", torch_name(value)
     if isinstance(value, Enum):
         return "enum", name_of(cls), encode(value.value)
     if isinstance(value, tuple) and not getattr(value, "__dict__", None):
@@ -66,6 +67,12 @@ def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
     if isinstance(value, re.Pattern | np.dtype):
         return "name", str(getattr(value, "pattern", value)), getattr(value, "flags", 0)
     return ("name", cls.__name__) if isinstance(value, _STATELESS) else None
+
+
+@cache
+def torch_name(value: Any) -> str:
+    """Of a dtype, a device or the like."""
+    return str(value).removeprefix("torch.")
 
 
 def can_decode(value: Any) -> bool:

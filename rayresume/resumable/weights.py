@@ -58,8 +58,6 @@ class WeightsFingerprint:
 
     def refreshed(self, model: nn.Module) -> "WeightsFingerprint":
         """The model's weights now: this same object, if a quick look at the same samples finds no change."""
-        if any("_hf_hook" in vars(owner.module) for owner in self.owners.values()):
-            return WeightsFingerprint(model)  # Offloaded weights lie where no watch looks.
         if self._watches and all(watch.intact() for watch in self._watches):
             return self
         fresh = WeightsFingerprint(model)
@@ -94,6 +92,8 @@ class WeightsFingerprint:
 
     def _watch(self) -> None:
         modules = [owner.module for owner in self.owners.values()]
+        if any("_hf_hook" in vars(module) for module in modules):
+            return  # Offloaded weights lie where no watch looks.
         tables = [table for module in modules for table in (module._parameters, module._buffers)]
         tensors = [tensor for table in tables for tensor in table.values() if tensor is not None]
         if not all(is_ordinary(each) and each.is_cpu and compact(each).is_contiguous() for each in tensors):

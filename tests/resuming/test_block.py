@@ -123,11 +123,11 @@ def test_a_record_does_not_keep_the_description_of_its_call(tmp_path):
     model.vocabulary = {f"word {number}": number for number in range(5_000)}
     with resumable(model, tmp_path), torch.no_grad():
         tracemalloc.start()
-        for number in range(10):
+        for number in range(20):
             model(number)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert held < 10 * 5_000 * 8 / 2
+    assert held < 20 * 5_000 * 8 / 2
 
 
 def test_a_layer_that_was_slow_is_watched_though_its_like_are_quick(tmp_path, monkeypatch):
