@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from rayresume.resumable import randomness, tensors, values
 from rayresume.resumable.nodes import SnapshotNode, TensorLayout
@@ -176,14 +175,9 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     if len(dims) > 1 or (dim := dims[0]) < 0 or old.itemsize not in _INTEGERS:
         return None
     longest = min(was.shape[dim], now.shape[dim])
-    if 0 < longest < now.shape[dim] and _is_plain(old) and _is_plain(new):
-        # Its digest stands for the old tensor, which then need not be read again.
-        start = xxhash.xxh3_128()
-        for row in _split_rows(new, dim, longest)[0]:
-            start.update(row)
-        if start.hexdigest() == after.digests[source]:
-            after.context.digest_cache.discard(old)
-            return Growth(source, dim, longest)
+    if longest < now.shape[dim] and _is_plain(old) and _is_plain(new) and _ends_agree(old, new, dim):
+        after.context.digest_cache.discard(old)
+        return Growth(source, dim, longest)
     integers = _INTEGERS[old.itemsize]
     for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
         if torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length)):
@@ -196,17 +190,22 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 0
 
 
-def _split_rows(tensor: torch.Tensor, dim: int, length: int) -> tuple[Iterator[memoryview], Iterator[memoryview]]:
-    """A plain tensor's bytes before `length` along `dim`, and the rest."""
-    data, shape = tensors.memory(tensor), tensor.shape
-    row = len(data) // math.prod(shape[:dim])
-    starts, kept = range(0, len(data), row), row // shape[dim] * length
-    return (data[at : at + kept] for at in starts), (data[at + kept : at + row] for at in starts)
+def _ends_agree(old: torch.Tensor, new: torch.Tensor, dim: int) -> bool:
+    """Whether `new` starts with `old` in the first and the last of its rows, such as a cache's heads.
+
+    That is evidence enough: a replay checks the digest of the whole, and runs the call again if that is wrong.
+    """
+    was, now, rows = tensors.memory(old), tensors.memory(new), math.prod(old.shape[:dim])
+    size, last = len(was) // rows, len(now) - len(now) // rows
+    return bytes(was[:size]) == bytes(now[:size]) and bytes(was[-size:]) == bytes(now[last : last + size])
 
 
 def _to_store(tensor: torch.Tensor, growth: Growth | None) -> torch.Tensor | memoryview:
     if growth and _is_plain(tensor):
-        return memoryview(b"".join(_split_rows(tensor, growth.dim, growth.length)[1]))
+        data, shape = tensors.memory(tensor), tensor.shape
+        row = len(data) // math.prod(shape[: growth.dim])
+        kept = row // shape[growth.dim] * growth.length
+        return memoryview(b"".join([data[at + kept : at + row] for at in range(0, len(data), row)]))
     return _new_elements(tensor, growth)
 
 

@@ -343,3 +343,23 @@ def test_torchscript_runs_again(tmp_path, caplog):
     with resumable(model, tmp_path, keep=True), torch.no_grad():
         model(input1=torch.ones(4), input2=torch.ones(4))
     assert records(tmp_path) == [] and "it contains TorchScript" in caplog.text
+
+
+class Growing(nn.Module):
+    """Its state seems only to grow, unless one looks at the middle row."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = torch.ones(3, 2)
+
+    def forward(self):
+        self.state = torch.cat([self.state * torch.tensor([[1], [5], [1]]), torch.zeros(3, 1)], 1)
+
+
+def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(tmp_path, caplog):
+    def grow(model):
+        model[0]()
+        return model[1](model[0].state)
+
+    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == ["0", "1"]
+    assert "it extends another tensor" in caplog.text
