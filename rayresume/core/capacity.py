@@ -50,13 +50,12 @@ class Capacity:
         each = blocks_for(max(prompt_length, max_length - 1))  # the last new token is never run
         own = each - (prompt_length - 1) // BLOCK_SIZE * self.sharing
 
-        def under(window: Window, shared: bool = shares_window) -> int:
-            one = min(each, most_window_blocks(window))
-            return one + (width - 1) * (min(own, one) if shared else one)
+        def under(window: Window | None, shared: bool) -> int:
+            one = min(each, most_window_blocks(window)) if window else each
+            return one + (width - 1) * (min(own, one) if shared or not window else one)
 
-        needed = under(asked) if asked else each + (width - 1) * own
-        windowed = under(layer_window(self.window, asked)) if self.window else 0
-        window = under(layer_window(self.window, asked), shared=False) if self.window else 0
+        layers = layer_window(self.window, asked) if self.window else None
+        needed, windowed = under(asked, shares_window), under(layers, shares_window) if layers else 0
         if needed > self.num_blocks:
             lack = _room("a KV cache", needed, self.num_blocks, self.block_bytes)
         elif windowed > self.num_window_blocks:
@@ -66,9 +65,8 @@ class Capacity:
         else:
             return None
         # Recurrent state is sure of half the bytes, and so are the blocks. Windowed layers get at least half as many.
-        enough = max(under(asked, shared=False) if asked else needed, 2 * window) * (
-            self.block_bytes + self.window_block_bytes
-        )
+        blocks = max(under(asked, False), 2 * under(layers, False) if layers else 0)
+        enough = blocks * (self.block_bytes + self.window_block_bytes)
         enough = 2 * max(enough, width * self.slot_bytes) if self.slot_bytes else enough
         cure = f"kv_cache_bytes to {enough}" + (f" and max_live_requests to {width}" if width > max_sequences else "")
         return f"The request needs {lack}. Raise {cure}, or add stages."

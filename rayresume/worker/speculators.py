@@ -62,18 +62,12 @@ class Mtp:
         self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
     ) -> list[list[int]]:
         assert self.attention
-        batch, chosen, hidden = (
-            metadata_of(spans, Pool.FULL, hidden.device),
-            _on(hidden.device, list(rows)),
-            hidden[None],
-        )
+        device, pairs = hidden.device, list(zip(spans, samples, strict=True))
+        batch, chosen, hidden = metadata_of(spans, Pool.FULL, device), _on(device, list(rows)), hidden[None]
         guesses: list[Tensor] = []
         with self.attention.over(Metadata(batch)):
             for layer in range(self.depth):
-                ids = _on(
-                    hidden.device,
-                    [token for each in zip(spans, samples, strict=True) for token in _ahead(*each, layer + 1)],
-                )
+                ids = _on(device, [token for span, sample in pairs for token in _ahead(span, sample, layer + 1)])
                 for back, guess in enumerate(reversed(guesses)):  # where the tokens aren't known yet
                     ids = _with_guesses(ids, chosen - back, guess)
                 positions = batch.positions[None] + layer + 1
@@ -102,12 +96,8 @@ def load_speculator(
     if isinstance(given, MedusaSource):
         heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
         packs = uses_kernels and device.type == "cpu" and not uses_triton("cpu")  # and keeps 16-bit matrices so
-        speculator = Medusa(
-            heads if packs else heads.to(device, dtype),
-            len(given.heads),
-            model.get_input_embeddings(),
-            model.get_output_embeddings(),
-        )
+        shared = model.get_input_embeddings(), model.get_output_embeddings()
+        speculator = Medusa(heads if packs else heads.to(device, dtype), len(given.heads), *shared)
     else:
         speculator = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)
     if uses_kernels:

@@ -1,5 +1,9 @@
 """Drafts from Medusa heads and prediction layers change nothing but the number of steps."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from rayresume import Request
@@ -67,3 +71,13 @@ def test_a_run_resumes_with_or_without_drafts(llama, tmp_path):
         assert pipe.generate([PROMPT], run_dir=tmp_path / "run", **NEW) == first
         with pytest.raises(UsageError, match="needs a pipeline with a speculator"):
             pipe.generate([PROMPT], num_draft_tokens=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--independent"]])
+def test_the_example_trains_heads_that_beat_chance(llama, tmp_path, flags):
+    script = Path(__file__).parents[2] / "examples" / "train_medusa.py"
+    subprocess.run([sys.executable, script, tmp_path, "--model", llama, "--questions", "600", *flags], check=True)
+    with pipeline(llama, speculator=tmp_path) as pipe:
+        pipe.generate([[{"role": "user", "content": "Why not?"}]], max_new_tokens=100, num_draft_tokens=1)
+        assert pipe.stats().acceptance_rate > 10 / 256

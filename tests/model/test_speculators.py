@@ -158,6 +158,16 @@ def test_prediction_layers_guess_what_stock_ones_do(model_type, num_layers, tmp_
     assert stages[1].info.block_bytes == 16 * planned.kv_bytes(range(2, 4))
 
 
+def test_plan_counts_the_heads(llama, heads, tmp_path):
+    speculator = open_speculator(open_source(llama), save_heads(tmp_path, heads))
+    planned = [
+        Sizing(describe(open_source(llama), speculator=each), 512).weight_bytes(range(2, 4))
+        for each in (None, speculator)
+    ]
+    held = [load_stages(llama, [2], speculator=each)[1].info.weight_bytes for each in (None, speculator)]
+    assert planned[1] - planned[0] == pytest.approx(held[1] - held[0], rel=0.02) and held[1] > held[0]
+
+
 def test_quantized_prediction_layers_stay_so(tmp_path):
     plain = model_with_mtp(tmp_path / "plain", "glm4_moe", intermediate_size=64, moe_intermediate_size=32)
     quantized = as_fp8(Path(shutil.copytree(plain, tmp_path / "fp8")))

@@ -20,6 +20,7 @@ from rayresume.kernels.reference import AttentionOptions
 
 BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
 NO_SCORE = tl.constexpr(-3e38)  # finite, so that it can be subtracted from itself
+NEVER = tl.constexpr(2**31 - 1)
 UNIT = tl.constexpr(2.0**24)  # a weight of 1
 PARTITION = 256  # keys
 ENOUGH_PROGRAMS = 512  # to fill the largest card
@@ -51,7 +52,8 @@ def _earliest(position, window, chunk):
 
 @triton.jit
 def _window(tiles, tile_count, tile):
-    return tl.load(tiles + 5 * tile_count + tile).to(tl.int32), tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
+    recent = tl.minimum(tl.load(tiles + 5 * tile_count + tile), NEVER // 2)  # so that a position can be added to it
+    return recent.to(tl.int32), tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
 
 
 @triton.jit
@@ -121,7 +123,7 @@ def attend_kernel(
     earliest = _earliest(position, window, chunk)
     oldest = _earliest(start + first // group, window, chunk)
     recent, sink = _window(tiles, tile_count, tile)
-    earliest_recent, oldest_recent = position - recent + 1, tl.maximum(0, start + first // group - recent + 1)
+    oldest_recent = tl.maximum(0, start + first // group - recent + 1)
     stop = start + tl.minimum((first + QUERIES - 1) // group, count - 1) + 1
     if not CAUSAL:  # from here on, `position` is the last key that a query sees
         both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)
@@ -145,7 +147,7 @@ def attend_kernel(
         for begin in range(low // KEYS * KEYS, high, KEYS):
             at = begin + tl.arange(0, KEYS)
             # Elsewhere a block may hold what another sequence left.
-            written = (at >= oldest) & (at < stop) & ((at >= oldest_recent) | (at < sink))
+            written = (at >= low) & (at < high) & ((at >= oldest_recent) | (at < sink))
             block = tl.load(table + at // BLOCK_SIZE, written, other=0)
             place = (block * kv_heads + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
             k_at = keys + place[:, None] * KEY + d[None, :]
@@ -160,7 +162,7 @@ def attend_kernel(
             if softcap is not None:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
             seen = (at[:, None] >= earliest) & (at[:, None] <= position)
-            scores = tl.where(seen & ((at[:, None] >= earliest_recent) | (at[:, None] < sink)), scores, float("-inf"))
+            scores = tl.where(seen & (position < tl.where(at < sink, NEVER, at + recent)[:, None]), scores, float("-inf"))
             higher = tl.maximum(own_top, tl.max(scores, 0, keep_dims=True))
             weights, factor = tl.exp(scores - higher), tl.exp(own_top - higher)
             v = tl.load(values + place[None, :] * VALUE + e, written[None, :] & (e < VALUE), other=0.0)
@@ -209,7 +211,7 @@ def tile_sizes(key_size: int, value_size: int, itemsize: int, pairs: int) -> dic
         "KEYS": 64 if itemsize == 2 else 32,
         "PARTITION": PARTITION,
         "num_warps": 4 if pairs <= 16 else 8,
-        "num_stages": 3,
+        "num_stages": 3 if itemsize == 2 else 2,
         "maxnreg": 255,  # or the assembler spills to fit more programs on a multiprocessor
         "enable_fp_fusion": False,  # or each variant of a kernel could fuse other products and sums
     }

@@ -9,7 +9,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -129,15 +128,18 @@ class MedusaHeads(nn.Module):
 
     def forward(self, hidden: Tensor, chosen: Tensor, count: int, embed: Layer, own_output: Layer) -> Tensor:
         """`[rows, count]`: the likeliest token of each of the first heads. The two layers are the model's."""
-        outputs = [*self.outputs] if len(self.outputs) > 1 else [next(iter(self.outputs), own_output)] * count
-        if not (self.embeddings or len(self.outputs) > 1):  # read their one output once
-            return self._best(outputs[0](torch.stack([blocks(hidden) for blocks in islice(self.blocks, count)], 1)))
-        guesses = [chosen]
-        for head in range(count):
-            state = self.blocks[head](hidden + self.embeddings[head](embed(guesses[-1])) if self.embeddings else hidden)
-            hidden = state if self.embeddings else hidden
-            guesses.append(self._best(outputs[head](state)))
-        return torch.stack(guesses[1:], 1)
+        is_shared = len(self.outputs) < 2
+        outputs = [next(iter(self.outputs), own_output)] * count if is_shared else list(self.outputs)
+        if self.embeddings:
+            guesses = []
+            for head in range(count):
+                hidden = self.blocks[head](hidden + self.embeddings[head](embed(chosen)))
+                guesses.append(chosen := self._best(outputs[head](hidden)))
+            return torch.stack(guesses, 1)
+        states = [self.blocks[head](hidden) for head in range(count)]
+        if is_shared:  # read it once
+            return self._best(outputs[0](torch.stack(states, 1)))
+        return self._best(torch.stack([outputs[head](state) for head, state in enumerate(states)], 1))
 
     def _best(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1) if self.tokens is None else self.tokens[logits.argmax(-1)]
