@@ -13,6 +13,7 @@ from rayresume.errors import UsageError
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
+DEPLOYMENT_OPTIONS = {"num_draft_tokens"}  # they go with a setting, which a run's next pipeline may lack
 NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
 
 
@@ -204,6 +205,10 @@ class Options(BaseModel):
     def to_json(self) -> dict[str, Any]:
         """The options that differ from the defaults above, which are therefore part of the stored format."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    def identity(self) -> dict[str, Any]:
+        """As far as they belong to a run's identity."""
+        return {name: value for name, value in self.to_json().items() if name not in DEPLOYMENT_OPTIONS}
 
     def token_ids(self) -> dict[str, Iterable[int]]:
         """The token ids that index the logits, by option."""

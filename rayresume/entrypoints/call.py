@@ -114,8 +114,7 @@ class Call:
 
     def __enter__(self) -> Self:
         driver, spec = self._driver, self._spec
-        options = resolve(driver.defaults, spec.options).to_json()
-        options.pop("num_draft_tokens", None)  # like the speculator, which the next deployment may lack
+        options = resolve(driver.defaults, spec.options).identity()
         identity = {**driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
         about = {
             "model": driver.source.name,

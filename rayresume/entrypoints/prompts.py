@@ -8,7 +8,7 @@ from typing import Any
 
 from rayresume.core.chunks import StreamChunker
 from rayresume.core.code import CODE, PickledCallable
-from rayresume.core.options import resolve
+from rayresume.core.options import DEPLOYMENT_OPTIONS, resolve
 from rayresume.core.request import Chunk, Json, Request, Result
 from rayresume.entrypoints.call import Call, CallSpec, Event, Finished
 from rayresume.entrypoints.driver import Driver
@@ -47,7 +47,8 @@ class Prompts:
         for request in self.requests:
             own = resolve(driver.defaults, options, request.options) if request.options else shared
             self._code.append({name: tuple(map(_ship, getattr(own, name))) for name in CODE if getattr(own, name)})
-            stored = [own.to_json(), request.options.get("seed") is not None] if request.options else None
+            has_own = request.options.keys() - DEPLOYMENT_OPTIONS
+            stored = [own.identity(), request.options.get("seed") is not None] if has_own else None
             digest.update(_canonical([request.id, request.prompt, stored, sorted(self._code[-1])]))
         own_options = [request.options for request in self.requests if request.options]
         lookup = self._code.__getitem__ if any(self._code) else None

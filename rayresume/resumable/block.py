@@ -61,10 +61,11 @@ def resumable(
         )
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.enter_context(_saving_on(number, saver))
+        # This outlasts the last save, whose check would take its end for a change of the model.
+        stack.enter_context(_intercepting(_outside_compiled_code(modules.values()), recorder))
         finished = False
         try:
-            with _intercepting(_outside_compiled_code(modules.values()), recorder):
-                yield
+            yield
             finished = not recorder.unfinished
         finally:
             saver.close(remove=recorder.visited if finished and not keep else None)

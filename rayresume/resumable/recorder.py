@@ -155,6 +155,9 @@ class CallRecorder:
             weights, arguments = self._saver.context.weights.digest, before.arguments()
             self._pass = digest_json([weights, self._names[id(module)], arguments])
             frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
+            if self._is_step and self._saver.records.holds_any_of(frame.address):  # A replay can't be taken back.
+                self._is_step = self._saver.begin_pass(is_undisturbed=False)
+                return self._enter(module, args, kwargs)
             frame.ignored = self._is_step and not (before.unsupported or self._progress)
             self.visited.add(frame.address)
         if before.unsupported:

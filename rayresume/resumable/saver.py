@@ -21,6 +21,7 @@ COPY_BYTES_PER_SECOND = 4 * MIB
 MOST_UNSAVED_BYTES = 1024 * MIB
 PAUSE_AFTER_FAILURE = 30.0
 MAX_UNVERIFIED_SECONDS = 10.0
+MOST_PASSES_PUT_OFF = 16
 
 
 class Saver:
@@ -39,7 +40,7 @@ class Saver:
         self._reached: set[int] = set()  # The modules of the calls that are not verified yet.
         self._in_full: dict[str, str] | None = None
         self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
-        self._may_assume = True
+        self._passes_put_off = 0
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False
@@ -71,9 +72,9 @@ class Saver:
         """Check the model, unless only library code has run since the last pass. Returns whether that was put off."""
         with self._exclusive():
             part = self.context.last_part
-            may_assume = is_undisturbed and self._may_assume and self._assumed in (None, part)
-            if part and part.is_library_code and may_assume:
+            if part and part.is_library_code and is_undisturbed and self._may_assume(part):
                 self._assumed, part.is_assumed = part, True
+                self._passes_put_off += 1
             else:
                 self._check_constants(whole_model=True)
             return self._assumed is not None
@@ -165,12 +166,18 @@ class Saver:
         self._unchecked = []
         self.context.weights = weights
 
+    def _may_assume(self, part: ModulePart) -> bool:
+        """A model that changed in its last pass may do so in each."""
+        return self._passes_put_off < MOST_PASSES_PUT_OFF and (
+            part is self._assumed if self._assumed else part.intact()
+        )
+
     def _assumption_failed(self) -> bool:
-        """Make the check that was put off. If the model has changed, none is put off again."""
-        part, self._assumed = self._assumed, None
+        """Make the check that was put off."""
+        part, self._assumed, self._passes_put_off = self._assumed, None, 0
         if part:
-            part.is_assumed, self._may_assume = False, part.intact()
-        return bool(part) and not self._may_assume
+            part.is_assumed = False
+        return part is not None and not part.intact()
 
     def _discard(self, addresses: list[str]) -> None:
         if addresses:

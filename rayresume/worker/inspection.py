@@ -93,4 +93,8 @@ def open_speculator(
         raise ModelError(f"{source.name} has no multi-token prediction layers that transformers knows of.")
     if not shape.paged:
         raise ModelError(f"Prediction layers need paged attention, which {source.name} can't use.")
+    try:
+        architecture.config.get_mtp_config()
+    except ValueError as error:
+        raise ModelError(f"The config of {source.name} doesn't describe its prediction layers: {error}.") from None
     return MTP

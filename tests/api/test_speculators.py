@@ -65,10 +65,13 @@ def test_heads_that_are_right_save_steps(model_type, limit, tmp_path):
 
 
 def test_a_run_resumes_with_or_without_drafts(llama, tmp_path):
+    other = Request(PROMPT, repetition_penalty=1.1)
     with pipeline(llama, speculator=save_heads(tmp_path / "heads", fitted_heads(llama, PROMPT))) as pipe:
-        first = pipe.generate([PROMPT], run_dir=tmp_path / "run", num_draft_tokens=2, **NEW)
+        first = pipe.generate(
+            [Request(PROMPT, num_draft_tokens=1), other], run_dir=tmp_path / "run", num_draft_tokens=2, **NEW
+        )
     with pipeline(llama) as pipe:
-        assert pipe.generate([PROMPT], run_dir=tmp_path / "run", **NEW) == first
+        assert pipe.generate([PROMPT, other], run_dir=tmp_path / "run", **NEW) == first
         with pytest.raises(UsageError, match="needs a pipeline with a speculator"):
             pipe.generate([PROMPT], num_draft_tokens=2)
 

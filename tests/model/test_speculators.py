@@ -111,12 +111,15 @@ def test_heads_that_do_not_fit_are_refused(llama, heads, tmp_path, change, messa
     [
         ("mamba", "recurrent state"),
         ("llama", "no multi-token prediction layers"),
+        ("glm4_moe_lite", "doesn't describe its prediction layers"),
         ("deepseek_v3", "their weights were left out"),
     ],
 )
 def test_a_model_that_cannot_draft_says_why(model_type, message, tmp_path):
     with pytest.raises(ModelError, match=message):
-        with_speculator(tiny_model(tmp_path, model_type), "mtp")
+        with_speculator(
+            tiny_model(tmp_path, model_type, **{"num_mtp_layers": 1} if "lite" in model_type else {}), "mtp"
+        )
 
 
 def stock_guesses(model, monkeypatch, count):

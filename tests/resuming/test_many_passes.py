@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from rayresume import resumable
 from rayresume.resumable import policy, saver, weights
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.snapshot import Snapshot
@@ -148,7 +149,7 @@ def test_the_checks_between_steps_are_put_off_unless_a_callback_runs_there(
 
     seen, intact = [], ModulePart.intact
     monkeypatch.setattr(ModulePart, "intact", lambda part: seen.append(part) or intact(part))
-    assert checks(5) == checks(9) > 0
+    assert checks(5) == checks(9) < checks(25)
     for callbacks in (
         {"logits_processor": [lambda _, scores: scores]},
         {"prefix_allowed_tokens_fn": lambda *_: [4, 5]},
@@ -189,3 +190,38 @@ def test_a_model_that_changes_itself_late_in_a_generation_resumes_exactly(tmp_pa
         return model.generate(torch.tensor([[5, 6, 7]]), **options).logits
 
     resume(with_dynamic_rope, logits, tmp_path, ("model.layers.1", 9))
+
+
+def test_steps_are_saved_when_the_block_ends_and_a_later_change_drops_only_the_last_few(tmp_path, as_a_larger_model):
+    def twice(model):
+        generate(model, max_new_tokens=22, min_new_tokens=22)
+        model.generation_config.repetition_penalty = 1.3
+        return generate(model, max_new_tokens=2, min_new_tokens=2)
+
+    for folder, job in ((tmp_path / "once", partial(generate, max_new_tokens=9, min_new_tokens=9)), (tmp_path, twice)):
+        with resumable(model := build(), folder, keep=True), torch.no_grad():
+            job(model)
+    assert len(records(tmp_path / "once")) == 9 and 22 - saver.MOST_PASSES_PUT_OFF < len(records(tmp_path)) < 22
+
+
+def test_no_record_is_used_while_a_check_is_put_off(tmp_path, as_a_larger_model):
+    def logits(model, change=False, count=8):
+        def changing(*_):
+            if change and next(steps) == 3:  # after the layers have run, so that the cache stays the same
+                model.transformer.ln_f.bias.data += 1
+
+        steps = itertools.count()
+        on_call(model.lm_head, changing)
+        options = {
+            "max_new_tokens": count,
+            "min_new_tokens": count,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        return generate(model, **options).logits
+
+    run(build, logits, tmp_path, keep=True)
+    run(build, partial(logits, count=4), tmp_path)  # its clean exit removes the first steps' records
+    assert len(records(tmp_path)) == 4
+    changed = partial(logits, change=True)
+    assert_same(run(build, changed, tmp_path)[0], run(build, changed)[0])

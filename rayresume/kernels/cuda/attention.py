@@ -162,7 +162,9 @@ def attend_kernel(
             if softcap is not None:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
             seen = (at[:, None] >= earliest) & (at[:, None] <= position)
-            scores = tl.where(seen & (position < tl.where(at < sink, NEVER, at + recent)[:, None]), scores, float("-inf"))
+            scores = tl.where(
+                seen & (position < tl.where(at < sink, NEVER, at + recent)[:, None]), scores, float("-inf")
+            )
             higher = tl.maximum(own_top, tl.max(scores, 0, keep_dims=True))
             weights, factor = tl.exp(scores - higher), tl.exp(own_top - higher)
             v = tl.load(values + place[None, :] * VALUE + e, written[None, :] & (e < VALUE), other=0.0)
