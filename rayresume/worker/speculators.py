@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,6 +45,33 @@ class Medusa:
     ) -> list[list[int]]:
         places, chosen = _on(hidden.device, [*rows, *rows.values()]).chunk(2)
         return self.module(hidden.index_select(0, places), chosen, depth, self.embedding, self.head).tolist()
+
+
+class CpuChainedHeads(Medusa):
+    """The same guesses from chained heads whose matrices are packed for the CPU."""
+
+    def __init__(self, heads: Any, depth: int, embedding: Layer, head: Layer) -> None:
+        from rayresume.kernels.cpu.head import CpuHead
+        from rayresume.kernels.cpu.layer import Linear
+
+        def packed(layer: Any) -> Linear:
+            (panels,) = layer.weight.panels
+            return Linear(panels, panels.pad(torch.zeros(panels.width) if layer.bias is None else layer.bias))
+
+        super().__init__(heads, depth, embedding, head)
+        self._tokens = np.arange(len(heads.outputs[0].weight)) if heads.tokens is None else heads.tokens.numpy()
+        self._heads = [
+            CpuHead(packed(mapping), [packed(block.linear) for block in blocks], packed(output))
+            for mapping, blocks, output in zip(heads.embeddings, heads.blocks, cycle(heads.outputs))
+        ]
+
+    def propose(
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
+    ) -> list[list[int]]:
+        state, chain = torch.from_numpy(hidden.numpy()[list(rows)]), [np.array([*rows.values()])]
+        for head in self._heads[:depth]:
+            chain.append(self._tokens[head(state, self.embedding(torch.from_numpy(chain[-1])).float().contiguous())])
+        return np.stack(chain[1:], 1).tolist()
 
 
 class Mtp:
@@ -92,17 +121,19 @@ def load_speculator(
     uses_kernels: bool,
 ) -> Speculator:
     """`model` is the last stage's part. Guesses need no exact bits, so the kernels serve only for their speed."""
-    speculator: Speculator
-    if isinstance(given, MedusaSource):
-        heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
-        packs = uses_kernels and device.type == "cpu" and not uses_triton("cpu")  # and keeps 16-bit matrices so
-        shared = model.get_input_embeddings(), model.get_output_embeddings()
-        speculator = Medusa(heads if packs else heads.to(device, dtype), len(given.heads), *shared)
-    else:
-        speculator = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)
+    if not isinstance(given, MedusaSource):
+        mtp = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)
+        if uses_kernels:
+            optimize(mtp.module, device, dtype=dtype)
+        return mtp
+    heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
+    if not uses_kernels or device.type != "cpu" or uses_triton("cpu"):  # or else 16-bit matrices stay so
+        heads.to(device, dtype)
     if uses_kernels:
-        optimize(speculator.module, device, dtype=dtype)
-    return speculator
+        optimize(heads, device, dtype=dtype)
+    is_packed = all(hasattr(each.weight, "panels") for each in heads.modules() if isinstance(each, nn.Linear))
+    kind = CpuChainedHeads if given.is_chained and heads.outputs and is_packed else Medusa
+    return kind(heads, len(given.heads), model.get_input_embeddings(), model.get_output_embeddings())
 
 
 def _ahead(span: Span, sample: Sample, distance: int) -> list[int]:

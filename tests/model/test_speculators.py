@@ -16,6 +16,7 @@ from rayresume.errors import ModelError
 from rayresume.kernels.checks import noise
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe, open_speculator
+from rayresume.worker.speculators import CpuChainedHeads, Medusa
 from tests import speculators
 from tests.chain import load_stages, stock_model
 from tests.quantized import as_fp8, edit_tensors
@@ -87,6 +88,8 @@ def test_chained_heads_are_told_the_token_before(llama, heads, tmp_path):
     stages = with_speculator(llama, save_heads(tmp_path, tensors))
     (sample,) = stages.run([Span(0, CONTEXT, prompt, 0, len(prompt), samples=1)])
     assert [*sample.tokens, *sample.drafts] == expected
+    fast, rows = stages[1].drafter.speculator, ([], [], noise(5, 64), {4: 9, 0: 7, 2: 200}, HEADS)
+    assert type(fast) is CpuChainedHeads and fast.propose(*rows) == Medusa.propose(fast, *rows)
 
 
 @pytest.mark.parametrize(

@@ -151,8 +151,12 @@ class Panels:
             raise ValueError(f"{tuple(x.shape)} on {x.device} does not fit a [{self.width}, {self.depth}] weight")
         x, y = x.float().contiguous(), torch.empty(*lead, self.padded, dtype=torch.float32)
         bias, rows = self._zeros if bias is None else self.pad(bias), x.numel() // depth
-        self._kernel(self.matrix, x.data_ptr(), rows, bias.data_ptr(), y.data_ptr(), torch.get_num_threads())
+        self.multiply(x.data_ptr(), rows, bias.data_ptr(), y.data_ptr(), torch.get_num_threads())
         return y if self.padded == self.width else y[..., : self.width].contiguous()
+
+    def multiply(self, x: int, rows: int, bias: int, y: int, threads: int) -> None:
+        """By address, with no checks. `bias` and the rows of `y` are padded."""
+        self._kernel(self.matrix, x, rows, bias, y, threads)
 
     def pad(self, bias: torch.Tensor) -> torch.Tensor:
         bias = bias.float().contiguous()
