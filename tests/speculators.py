@@ -9,7 +9,6 @@ from torch.nn.functional import one_hot, silu
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 from tests.chain import stock_model
-from tests.pipelines import stock_tokens
 from tests.tiny import tiny_model
 
 HEADS, LAYERS = 3, 2
@@ -25,7 +24,10 @@ def through_blocks(tensors, head, hidden):
 @torch.no_grad()
 def fitted_heads(model, prompt, new=48):
     """In their authors' layout. They foresee the first `new` tokens that follow `prompt`, and little else."""
-    stock, (tokens,) = stock_model(model), stock_tokens(model, [prompt], max_new_tokens=new + HEADS)
+    stock, ids = stock_model(model), torch.tensor([prompt])
+    tokens = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new + HEADS)[
+        0, len(prompt) :
+    ].tolist()
     hidden = stock(torch.tensor([prompt + tokens]), output_hidden_states=True).hidden_states[-1][0, len(prompt) - 1 :]
     generator, width, tensors = torch.Generator().manual_seed(0), hidden.shape[1], {}
     for head in range(HEADS):

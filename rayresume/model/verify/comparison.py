@@ -128,12 +128,16 @@ class Comparison:
 
 def _require_causal(model: Any, tokens: Sequence[Sequence[int]]) -> None:
     """Catch a prefix-LM that its masks did not show: there, the first position depends on the second token."""
-    for kind in possible_prefix_types(model):
+
+    def sees_ahead(types: Sequence[int]) -> bool:
         try:
-            one, other = (stock_logits(model, [3, *each[:3]], token_types=[kind] * 4)[0] for each in tokens)
+            one, other = (stock_logits(model, [3, *each[:3]], token_types=types)[0] for each in tokens)
         except UNKNOWN_TYPE:
-            continue
-        if (one - other).abs().max() > TOLERANCE * one.abs().max():
+            return False
+        return bool((one - other).abs().max() > TOLERANCE * one.abs().max())
+
+    for kind in possible_prefix_types(model):
+        if sees_ahead([kind] * 4) and not sees_ahead(()):  # if it always does, its logits differ anyway
             raise ModelError(f"its tokens of type {kind} attend to later ones, but no mask of its layers shows that.")
 
 
