@@ -35,6 +35,10 @@ class CacheManager:
     def shares_prefixes(self) -> bool:
         return self._prefix_cache and self.capacity.sharing
 
+    @property
+    def has_windows(self) -> bool:
+        return self.layer_windows.is_used or self.request_windows.is_used
+
     def _name_of(self, seq: SequenceState) -> NameOf:
         return partial(seq.names.of, seq.tokens) if self.shares_prefixes else unnamed
 
@@ -149,11 +153,8 @@ class CacheManager:
         if not self.capacity.sharing or start // BLOCK_SIZE >= stop // BLOCK_SIZE:
             return
         stages = (1 << len(self._runners)) - 1 if stage is None else 1 << stage
-        table, name_of, indices = (
-            self.blocks.tables[seq.key],
-            self._name_of(seq),
-            range(start // BLOCK_SIZE, stop // BLOCK_SIZE),
-        )
+        table, name_of = self.blocks.tables[seq.key], self._name_of(seq)
+        indices = range(start // BLOCK_SIZE, stop // BLOCK_SIZE)
         for index in () if seq.request.window else indices:
             self.blocks.pool.mark(table[index], stages, name_of(index))
         for windows in self._windows(seq):

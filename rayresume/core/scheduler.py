@@ -178,10 +178,10 @@ class Scheduler:
             elif sample.tokens:
                 request.listener.on_tokens(seq)
         self._num_answered = batch.number + 1
-        for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
-            # Not when scheduled: after a fault, the stages go on from here.
-            if seq.key == key and (seq.request.window or self.caches.capacity.window):
-                self.caches.release(seq, min(start + len(tokens), len(seq.tokens) - 1))
+        if self.caches.has_windows:  # not when scheduled: after a fault, the stages go on from here
+            for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
+                if seq.key == key:
+                    self.caches.release(seq, min(start + len(tokens), len(seq.tokens) - 1))
 
     @property
     def num_blocked(self) -> int:

@@ -41,6 +41,10 @@ class WindowManager:
         self.kind, self.pool = kind, pool
         self._sequences: dict[int, _Windowed] = {}  # by key
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._sequences)
+
     def open(self, key: int, window: Window) -> None:
         self._sequences.setdefault(key, _Windowed(window))
 

@@ -57,10 +57,8 @@ def plan_input(source: ModelSource, settings: Settings, input: InputSpec, option
 
 def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:
     """The split, each stage's memory, and the journal's traffic if prompts and answers add up to that rate."""
-    shape, ranks = (
-        describe(source, settings.tensor_parallel, settings.quantization, _speculator(source, settings)),
-        settings.tensor_parallel,
-    )
+    ranks = settings.tensor_parallel
+    shape = describe(source, ranks, settings.quantization, _speculator(source, settings))
     length = shape.length_limit(settings.max_model_len)
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
     sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)

@@ -151,8 +151,8 @@ class Stage:
         if not agreed:
             return Failure(self.index, "stale")
         records, sampled, upstream = inputs
-        must_wait = self._latest and self._latest.answer is None and _needs_drafts(step, sampled, self._latest)
-        if self._latest and must_wait and isinstance(earlier := self.finish(self._latest), Failure):
+        before = self._latest
+        if before and _needs_drafts(step, sampled, before) and isinstance(earlier := self.finish(before), Failure):
             return earlier
         with self._changing:
             for op in step.ops:
@@ -367,6 +367,8 @@ class Stage:
 
 def _needs_drafts(step: Step, sampled: Sampled, before: StartedStep) -> bool:
     """Whether a placeholder depends on more of the step before than one token, which a runner could hand on itself."""
+    if before.answer is not None:
+        return False
     checked = {span.key for span in before.spans if span.samples > 1}
     waiting = (piece for piece in step.pieces if piece[2] == PLACEHOLDER and piece[0] not in sampled)
     return any(samples > 1 or key in checked for key, _, _, samples, _ in waiting)
