@@ -205,7 +205,7 @@ def _to_store(tensor: torch.Tensor, growth: Growth | None) -> torch.Tensor | mem
         data, shape = tensors.memory(tensor), tensor.shape
         row = len(data) // math.prod(shape[: growth.dim])
         kept = row // shape[growth.dim] * growth.length
-        return memoryview(b"".join([data[at + kept : at + row] for at in range(0, len(data), row)]))
+        return memoryview(bytearray().join([data[at + kept : at + row] for at in range(0, len(data), row)]))
     return _new_elements(tensor, growth)
 
 

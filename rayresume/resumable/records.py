@@ -62,7 +62,7 @@ class CallRecord:
         """None if a tensor has been changed since the call returned."""
         if not all(isinstance(each, memoryview) or is_ordinary(each) for each, _ in self.tensors.values()):
             return None
-        data = {name: torch.from_numpy(np.array(_copy(stored.data))) for name, stored in self.tensors.items()}
+        data = {name: torch.from_numpy(np.asarray(_copy(stored.data))) for name, stored in self.tensors.items()}
         checksums = {name: stored.digest for name, stored in self.tensors.items()}
         if checksums != {name: digest(tensor) for name, tensor in data.items()}:
             return None
@@ -167,4 +167,4 @@ def _copy(data: torch.Tensor | memoryview) -> memoryview:
     if isinstance(data, memoryview):
         return data
     dense = data.contiguous().cpu()
-    return memoryview(bytes(memory(dense)))
+    return memoryview(bytearray(memory(dense)))
