@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from rayresume.errors import UsageError
+from rayresume.resumable.interception import Interceptor
 from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.recorder import CallRecorder
 from rayresume.resumable.records import RecordStore
@@ -19,10 +20,6 @@ from rayresume.resumable.saver import Saver
 from rayresume.storage.store import open_store
 
 log = logging.getLogger("rayresume")
-
-# `Module.__call__` defers to this attribute, which is where `Module.compile` puts its work. Unlike a replaced
-# `forward` it is outside every hook, accelerate's included, and copies and pickles of the module don't include it.
-_CALL = "_compiled_call_impl"
 
 
 @contextmanager
@@ -50,19 +47,17 @@ def resumable(
     if isinstance(every, bool) or not isinstance(every, int | float) or not every >= 0:
         raise UsageError(f"every must be a number of seconds, 0 or more, not {every!r}.")
     modules = dict(module.named_modules())
-    if any(isinstance(vars(each).get(_CALL), _Interception) for each in modules.values()):
-        raise UsageError("This module, or a part of it, is in a resumable() block already.")
+    interceptor = Interceptor(modules)
 
     records = RecordStore(open_store(directory, storage_options))
     saver = Saver(module, records, every)
     with ExitStack() as stack:
-        recorder = CallRecorder(
-            modules, saver, every, stack.enter_context(LayerProgressBar(module)) if progress else None
-        )
+        bar = stack.enter_context(LayerProgressBar(module)) if progress else None
+        recorder = CallRecorder(modules, interceptor, saver, every, bar)
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.enter_context(_saving_on(number, saver))
         # This outlasts the last save, whose check would take its end for a change of the model.
-        stack.enter_context(_intercepting(_outside_compiled_code(modules.values()), recorder))
+        stack.enter_context(interceptor.installed(recorder.call))
         finished = False
         try:
             yield
@@ -75,33 +70,6 @@ def resumable(
                 log.info("Skipped %d calls in all.", recorder.skipped)
             if others := records.outermost() - recorder.visited:
                 log.info("%s also holds %d passes with other inputs, weights or seeds.", records.url, len(others))
-
-
-class _Interception(partial):
-    """Marks a `_CALL` that we installed."""
-
-
-def _outside_compiled_code(modules: Collection[nn.Module]) -> list[nn.Module]:
-    """A compiled module is one call: the compiler must not trace the recorder."""
-    compiled = [module for module in modules if vars(module).get(_CALL) or "_orig_mod" in module._modules]
-    inside = {id(part) for module in compiled for child in module.children() for part in child.modules()}
-    return [module for module in modules if id(module) not in inside]
-
-
-@contextmanager
-def _intercepting(modules: list[nn.Module], recorder: CallRecorder) -> Iterator[None]:
-    originals = {id(module): vars(module)[_CALL] for module in modules if _CALL in vars(module)}
-    call = recorder.call
-    try:
-        for module in modules:
-            vars(module)[_CALL] = _Interception(call, module, originals.get(id(module)) or module._call_impl)
-        yield
-    finally:
-        for module in modules:
-            if isinstance((state := vars(module)).get(_CALL), _Interception):
-                del state[_CALL]
-                if id(module) in originals:
-                    state[_CALL] = originals[id(module)]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayresume.resumable.tensors import memory
+from rayresume.resumable.tensors import digest_json, memory
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _HAS_MPS = torch.backends.mps.is_available()
@@ -27,6 +27,10 @@ def state_of(generator: Any) -> Any:
 def as_json(state: Any) -> Any:
     """Most states are only compared, so this is left until one is stored."""
     return state.hex() if isinstance(state, bytes) else state
+
+
+def digest(state: Any) -> str:
+    return digest_json(as_json(state))
 
 
 def set_state(generator: Any, state: Any) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,8 +17,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from rayresume.errors import StoreError, UsageError
-from rayresume.resumable import effects
+from rayresume.resumable import effects, replay
 from rayresume.resumable.decoding import own_loop
+from rayresume.resumable.interception import Interceptor
 from rayresume.resumable.policy import RecordingPolicy, bytes_in
 from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.records import parse
@@ -43,7 +45,12 @@ class CallFrame:
 
 class CallRecorder:
     def __init__(
-        self, modules: dict[str, nn.Module], saver: Saver, every: float, progress: LayerProgressBar | None
+        self,
+        modules: dict[str, nn.Module],
+        interceptor: Interceptor,
+        saver: Saver,
+        every: float,
+        progress: LayerProgressBar | None,
     ) -> None:
         """`modules` is the model's `named_modules()`."""
         paths, model = {id(module): path for path, module in modules.items()}, modules[""]
@@ -52,11 +59,10 @@ class CallRecorder:
         """Whether the latest outermost call is still running, or ended in an exception."""
         self.visited: set[str] = set()
         self.skipped = 0
-        self._saver = saver
+        self._interceptor, self._saver = interceptor, saver
         self._policy = RecordingPolicy(model, paths, watch_all=every == 0)
         self._progress = progress
         self._stack: list[CallFrame] = []
-        self._ignored_prefixes: tuple[str, ...] = ()  # The paths of running layers whose inner calls are not watched.
         self._pass = ""
         self._loop: object = None  # The `own_loop` that made the last pass.
         self._is_step = False  # This pass is a quick step of that loop, and so is not looked into.
@@ -67,7 +73,7 @@ class CallRecorder:
         self._warned: set[str] = set()
 
     def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._names[id(module)].startswith(self._ignored_prefixes):
+        if is_compiling():
             return run(*args, **kwargs)
         # A forked child must not write records. Tracing and forward-mode autograd need every call to run.
         if os.getpid() != self._pid or torch.jit.is_tracing() or forward_ad._current_level >= 0:
@@ -99,29 +105,27 @@ class CallRecorder:
             raise
         finally:
             self._stack.clear()
-            self._ignored_prefixes = ()
             self._thread = None
             self._thread_lock.release()
 
     def _call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         entered = time.monotonic()
         frame, epoch = self._enter(module, args, kwargs), self._saver.epoch
-        if frame.before and frame.address in self._saver.records and (replay := self._look_up(frame, frame.before)):
-            output = replay()
+        if frame.before and frame.address in self._saver.records and (apply := self._look_up(frame, frame.before)):
+            output = apply()
             self._report(module, skipped=True)
             return output
 
-        started, ignored_prefixes = time.monotonic(), self._ignored_prefixes
+        started = time.monotonic()
         if frame.before:
             self._policy.spent += started - entered  # Before the inner calls check the budget.
-        if frame.ignored and not self._saver.records.holds_any_of(frame.address):
-            self._ignored_prefixes += (self._names[id(module)] + "." if self._stack else "",)
+        is_ignored = frame.ignored and not self._saver.records.holds_any_of(frame.address)
         self._stack.append(frame)
         try:
-            output = run(*args, **kwargs)
+            with self._interceptor.suspended_inside(module) if is_ignored else nullcontext():
+                output = run(*args, **kwargs)
         finally:
             self._stack.pop()
-            self._ignored_prefixes = ignored_prefixes
         finished = time.monotonic()
         self._policy.ran(module, finished - started)
         if frame.before:
@@ -172,14 +176,14 @@ class CallRecorder:
         try:
             body, data = parse(self._saver.records.read(frame.address))
             if body["call"] != before.digest():
-                raise effects.MismatchError("its inputs, settings or code have changed")
+                raise replay.MismatchError("its inputs, settings or code have changed")
             weights = self._saver.weights_in_full()
             if any(weights.get(names, digest) != digest for names, digest in body["weights"].items()):
-                raise effects.MismatchError("the weights have changed")
-            replay = effects.prepare(before, body, data)
+                raise replay.MismatchError("the weights have changed")
+            apply = replay.prepare(before, body, data)
         except StoreError:
             raise  # The record may be intact and hold hours of work, so don't run the call again.
-        except effects.MismatchError as error:
+        except replay.MismatchError as error:
             self._warn(f"Running {name} again: {error}.", once_for=str(error))
         except Exception as error:  # Damage can take any form.
             log.warning("Running %s again: its record %s is unusable (%r).", name, frame.address, error)
@@ -187,7 +191,7 @@ class CallRecorder:
             self._saver.reuse(frame.address)
             self.skipped += 1
             log.info("Skipped %s: it is on record.", name)
-            return replay
+            return apply
         return None
 
     def _record(self, frame: CallFrame, before: Snapshot, output: Any, seconds: float, epoch: int) -> None:

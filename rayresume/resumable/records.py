@@ -8,15 +8,17 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 import xxhash
 
-from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory
+from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory, to_json
 from rayresume.resumable.weights import safetensors_header
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
@@ -30,46 +32,41 @@ _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
 
 
-class StoredTensor(NamedTuple):
-    """Elements to store: a view of a live tensor, which the model may change, or else a copy of their bytes."""
-
-    data: torch.Tensor | memoryview
-    digest: str
-
-
 @dataclass
 class CallRecord:
     body: str
     """JSON text. Python objects would take several times the memory."""
-    tensors: dict[str, StoredTensor]
+    copies: dict[str, np.ndarray] = field(default_factory=dict)
+    """The bytes to store, by name."""
+    views: dict[str, tuple[torch.Tensor, str]] = field(default_factory=dict)
+    """Those that are still part of a live tensor, which the model may change, each with its digest."""
     weights: dict[str, str] | None = None
     """What `WeightsFingerprint.in_full` gave. It is filled in before the record is saved."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return sum(stored.data.nbytes for stored in self.tensors.values()) + len(self.body)
+        copied = sum(each.nbytes for each in self.copies.values())
+        return copied + sum(view.nbytes for view, _ in self.views.values()) + len(self.body)
 
     def copy_tensors(self, budget: float) -> None:
         """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
-        for name, (data, checksum) in sorted(self.tensors.items(), key=lambda item: item[1].data.nbytes):
-            budget -= data.nbytes
-            if isinstance(data, memoryview):
-                continue
-            if budget >= 0 or not data.is_cpu or data.untyped_storage().nbytes() > 2 * data.nbytes:
-                self.tensors[name] = StoredTensor(_copy(data), checksum)
+        for name, (view, _) in sorted(self.views.items(), key=lambda item: item[1][0].nbytes):
+            budget -= view.nbytes
+            if budget >= 0 or not view.is_cpu or view.untyped_storage().nbytes() > 2 * view.nbytes:
+                self.copies[name] = _copy(view)
+                del self.views[name]
 
     def serialize(self) -> bytes | None:
         """None if a tensor has been changed since the call returned."""
-        if not all(isinstance(each, memoryview) or is_ordinary(each) for each, _ in self.tensors.values()):
+        if not all(is_ordinary(view) for view, _ in self.views.values()):
             return None
-        data = {name: torch.from_numpy(np.asarray(_copy(stored.data))) for name, stored in self.tensors.items()}
-        checksums = {name: stored.digest for name, stored in self.tensors.items()}
-        if checksums != {name: digest(tensor) for name, tensor in data.items()}:
+        data = self.copies | {name: _copy(view) for name, (view, _) in self.views.items()}
+        checksums = {name: xxhash.xxh3_128_hexdigest(each.data) for name, each in data.items()}
+        if any(checksums[name] != seen for name, (_, seen) in self.views.items()):
             return None
-        fields = json.loads(self.body) | {"weights": self.weights, "checksums": checksums}
-        body = json.dumps(fields, separators=(",", ":"))
+        body = f"{self.body[:-1]},{to_json({'weights': self.weights, 'checksums': checksums})[1:]}"
         metadata = {"format": FORMAT, "version": str(VERSION), "record": body, "checksum": digest_json(body)}
-        return safetensors.torch.save(data, metadata)
+        return safetensors.numpy.save(data, metadata)
 
 
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -159,12 +156,6 @@ def _outermost(address: str) -> str:
     return address.partition(".")[0]
 
 
-def digest_of(data: torch.Tensor | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(data) if isinstance(data, memoryview) else digest(data)
-
-
-def _copy(data: torch.Tensor | memoryview) -> memoryview:
-    if isinstance(data, memoryview):
-        return data
-    dense = data.contiguous().cpu()
-    return memoryview(bytearray(memory(dense)))
+def _copy(tensor: torch.Tensor) -> np.ndarray:
+    dense = tensor.contiguous().cpu()
+    return np.frombuffer(bytes(memory(dense)), np.uint8)

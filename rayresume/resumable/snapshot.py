@@ -64,7 +64,7 @@ class Snapshot:
         self.unsupported: str | None = None
         """Why the call can't be described fully, or None."""
         self._classes: set[str] = set()
-        self._cached_nodes: set[int] = set()
+        self.cached_nodes: set[int] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
         self._part: ModulePart | None = None
         self._lowest_reference = 0
@@ -83,7 +83,7 @@ class Snapshot:
         collectors = [(name, value) for name, value in variables if value is not context.variables.get(name)]
         named = [(name.name, value) for name, value in collectors if name.name not in _KEYED_BY_ADDRESS]
         self._add(tuple(item for item in named if isinstance(item[1], dict | list)))
-        self._cached_nodes.update(range(self.argument_nodes, len(self.nodes)))
+        self.cached_nodes.update(range(self.argument_nodes, len(self.nodes)))
         if not is_pass:
             self._add(module)
         elif not self._add_reusing(module):
@@ -97,10 +97,10 @@ class Snapshot:
     def after(self, output: Any) -> Snapshot:
         """The same objects under the same indices, and then the new ones. Its one root is the output."""
         later = Snapshot(self.context)
-        later.objects, later.indices, later._cached_nodes = (
+        later.objects, later.indices, later.cached_nodes = (
             self.objects.copy(),
             self.indices.copy(),
-            self._cached_nodes.copy(),
+            self.cached_nodes.copy(),
         )
         if self._part and self._part.holds(self.context.weights):
             later._part = self._part
@@ -113,7 +113,7 @@ class Snapshot:
         """Take the digests of these nodes' tensors. This is the costly part, so it is left until it is needed."""
         for index in self.pointers:
             if start <= index < stop and index not in self.digests:
-                digest = self.context.digest_cache.digest if index in self._cached_nodes else tensors.digest
+                digest = self.context.digest_cache.digest if index in self.cached_nodes else tensors.digest
                 self.digests[index] = digest(self.objects[index])
 
     def arguments(self) -> Any:
@@ -218,7 +218,7 @@ class Snapshot:
             encoded = sorted(map(self._value, items), key=repr) if isinstance(value, set) else map(self._value, items)
             node = SnapshotNode("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
             if name in _GROWING_CACHES:
-                self._cached_nodes.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
+                self.cached_nodes.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
             return node
         if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
             return SnapshotNode("generator", name, None, randomness.as_json(randomness.state_of(value)), {})

@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume import resumable
@@ -346,20 +347,21 @@ def test_torchscript_runs_again(tmp_path, caplog):
 
 
 class Growing(nn.Module):
-    """Its state seems only to grow, unless one looks at the middle row."""
+    """The keys seem only to grow, unless one looks at the middle head."""
 
-    def __init__(self):
-        super().__init__()
-        self.state = torch.ones(3, 2)
-
-    def forward(self):
-        self.state = torch.cat([self.state * torch.tensor([[1], [5], [1]]), torch.zeros(3, 1)], 1)
+    def forward(self, layer):
+        layer.keys = torch.cat([layer.keys * torch.tensor([1, 5, 1]).view(3, 1, 1), torch.zeros(1, 3, 1, 2)], 2)
 
 
-def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(tmp_path, caplog):
+@pytest.mark.parametrize(("holder", "run_again"), [(DynamicLayer, ["0"]), (SimpleNamespace, [])])
+def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(holder, run_again, tmp_path, caplog):
+    """Only a KV cache's growth is taken on slight evidence."""
+
     def grow(model):
-        model[0]()
-        return model[1](model[0].state)
+        layer = holder()
+        layer.keys = torch.ones(1, 3, 4, 2)
+        model[0](layer)
+        return model[1](layer.keys)
 
-    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == ["0", "1"]
-    assert "it extends another tensor" in caplog.text
+    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == [*run_again, "1"]
+    assert ("it extends another tensor" in caplog.text) == bool(run_again)
