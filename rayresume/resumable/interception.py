@@ -1,8 +1,9 @@
 """Routes the calls of a model's modules through one function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from torch import nn
@@ -17,8 +18,6 @@ _CALL = "_compiled_call_impl"
 class _Interception(partial):
     """Marks a `_CALL` that we installed."""
 
-    original: Callable[..., Any] | None
-
 
 class Interceptor:
     def __init__(self, modules: dict[str, nn.Module]) -> None:
@@ -30,48 +29,51 @@ class Interceptor:
         inside = {id(part) for each in compiled for child in each.children() for part in child.modules()}
         self._paths = [path for path, each in modules.items() if id(each) not in inside]
         self._modules = [modules[path] for path in self._paths]
-        self._originals = {id(each): vars(each)[_CALL] for each in self._modules if _CALL in vars(each)}
+        self._states = [vars(each) for each in self._modules]
+        self._originals = [state.get(_CALL) for state in self._states]
+        self._interceptions: list[_Interception] = []
         self._positions = {id(each): position for position, each in enumerate(self._modules)}
-        self._parts: dict[int, list[nn.Module]] = {}
-        self._is_installed = False
+        self._parts: dict[int, slice] = {}
 
     @contextmanager
     def installed(self, call: Callable[..., Any]) -> Iterator[None]:
         """`call` gets the module, the function that runs it, and the arguments."""
+        pairs = list(zip(self._modules, self._originals, strict=True))
         try:
-            self._is_installed = True
-            for module in self._modules:
-                original = self._originals.get(id(module))
-                vars(module)[_CALL] = interception = _Interception(call, module, original or module._call_impl)
-                interception.original = original
+            self._interceptions = [_Interception(call, each, original or each._call_impl) for each, original in pairs]
+            _assign(self._states, self._interceptions)
             yield
         finally:
-            self._is_installed = False
-            for module in self._modules:
+            self._interceptions = []
+            for module, original in pairs:
                 if isinstance((state := vars(module)).get(_CALL), _Interception | None):
                     state.pop(_CALL, None)
-                    if id(module) in self._originals:
-                        state[_CALL] = self._originals[id(module)]
+                    if original:
+                        state[_CALL] = original
 
     @contextmanager
     def suspended_inside(self, module: nn.Module) -> Iterator[None]:
         """The module's parts run as they would outside the block, and as quickly."""
-        states = map(vars, self._parts_of(module))
-        suspended = [(state, each) for state in states if isinstance(each := state.get(_CALL), _Interception)]
+        parts = self._parts_of(module)
+        states = self._states[parts]
+        if list(map(dict.get, states, repeat(_CALL))) != self._interceptions[parts]:  # One was compiled in the block.
+            states = []
         try:
-            for state, interception in suspended:
-                state[_CALL] = interception.original
+            _assign(states, self._originals[parts])
             yield
         finally:
-            for state, interception in suspended if self._is_installed else ():  # Another thread may end the block.
-                if state.get(_CALL) is interception.original:
-                    state[_CALL] = interception
+            _assign(states, self._interceptions[parts])
 
-    def _parts_of(self, module: nn.Module) -> list[nn.Module]:
+    def _parts_of(self, module: nn.Module) -> slice:
         if id(module) not in self._parts:
             start = stop = self._positions[id(module)] + 1  # A module's parts follow it.
             prefix = self._paths[start - 1] and self._paths[start - 1] + "."
             while stop < len(self._paths) and self._paths[stop].startswith(prefix):
                 stop += 1
-            self._parts[id(module)] = self._modules[start:stop]
+            self._parts[id(module)] = slice(start, stop)
         return self._parts[id(module)]
+
+
+def _assign(states: list[dict[str, Any]], calls: Sequence[Any]) -> None:
+    for state, call in zip(states, calls, strict=False):  # There are none once the block has ended.
+        state[_CALL] = call

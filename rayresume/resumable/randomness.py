@@ -53,8 +53,13 @@ def global_generators() -> dict[str, Any]:
     return generators
 
 
-def global_states() -> dict[str, Any]:
-    return {name: state_of(generator) for name, generator in global_generators().items()}
+def global_states(known: dict[str, Any]) -> dict[str, Any]:
+    """`known` holds those that need not be read."""
+    return {name: known.get(name) or state_of(generator) for name, generator in global_generators().items()}
+
+
+def outside_torch(states: dict[str, Any]) -> dict[str, Any]:
+    return {name: states[name] for name in ("random", "numpy")}
 
 
 def _tensor(state: str) -> torch.Tensor:

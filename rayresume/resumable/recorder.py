@@ -25,7 +25,6 @@ from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.records import parse
 from rayresume.resumable.saver import Saver
 from rayresume.resumable.snapshot import Snapshot
-from rayresume.resumable.tensors import digest_json
 
 log = logging.getLogger("rayresume")
 
@@ -156,8 +155,7 @@ class CallRecorder:
         else:
             before = Snapshot.before(self._saver.context, module, args, kwargs, is_pass=True)
             self._saver.entered_pass(before)
-            weights, arguments = self._saver.context.weights.digest, before.arguments()
-            self._pass = digest_json([weights, self._names[id(module)], arguments])
+            self._pass = before.pass_digest(self._names[id(module)])
             frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
             if self._is_step and self._saver.records.holds_any_of(frame.address):  # A replay can't be taken back.
                 self._is_step = self._saver.begin_pass(is_undisturbed=False)

@@ -10,7 +10,7 @@ import random
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import filterfalse, groupby, islice
 from types import FunctionType, MethodType
 from typing import Any
@@ -45,6 +45,8 @@ class SnapshotContext:
     """Cached for this block only: a notebook may patch a class between two blocks."""
     last_part: ModulePart | None = None
     """Of the latest pass."""
+    last_random: dict[str, Any] = field(default_factory=dict)
+    """Python's and NumPy's generators after the latest call: slow to read, and left alone by `generate`."""
 
 
 class Snapshot:
@@ -58,7 +60,7 @@ class Snapshot:
         self.modules: set[int] = set()
         """The ids of the modules whose weights the call can reach."""
         self.hooks: list[int] = []
-        self.random = randomness.global_states()
+        self.random: dict[str, Any] = {}
         self.roots: list[Any] = []
         self.argument_nodes = 0
         self.unsupported: str | None = None
@@ -74,6 +76,9 @@ class Snapshot:
         cls, context: SnapshotContext, module: nn.Module, args: Any, kwargs: dict[str, Any], is_pass: bool = False
     ) -> Snapshot:
         self = cls(context)
+        is_step = is_pass and context.last_part is not None and context.last_part.is_assumed
+        self.random = randomness.global_states(known=context.last_random if is_step else {})
+        context.last_random = {}
         self._add((args, *code.in_stable_order(type(module), kwargs)))
         self.argument_nodes = len(self.nodes)
         if any(isinstance(each, FunctionType) and not code.in_library(each) for each in self.objects):
@@ -102,6 +107,8 @@ class Snapshot:
             self.indices.copy(),
             self.cached_nodes.copy(),
         )
+        later.random = randomness.global_states(known={})
+        self.context.last_random = randomness.outside_torch(later.random)
         if self._part and self._part.holds(self.context.weights):
             later._part = self._part
             later.hooks += self._part.hooks
@@ -116,21 +123,27 @@ class Snapshot:
                 digest = self.context.digest_cache.digest if index in self.cached_nodes else tensors.digest
                 self.digests[index] = digest(self.objects[index])
 
-    def arguments(self) -> Any:
-        """JSON data that is equal, in any process, for calls with the same arguments."""
-        return self.roots[:1], self.nodes[: self.argument_nodes], self._digests(self.argument_nodes)
+    def pass_digest(self, name: str) -> str:
+        """Equal, in any process, for calls of the module `name` with the same weights and arguments."""
+        arguments = f"[{to_json(self.roots[:1])},[{self._arguments}],{to_json(self._digests(self.argument_nodes))}]"
+        return tensors.digest_text(f"[{to_json(self.context.weights.digest)},{to_json(name)},{arguments}]")
 
     def digest(self) -> str:
         """Equal, in any process, for calls that start from the same state."""
         settled, texts = (self._part.settled, self._part.texts) if self._part else ({}, {})
-        runs = []
-        for is_settled, run in groupby(range(len(self.nodes)), settled.__contains__):
+        runs = [self._arguments] if self.argument_nodes else []
+        for is_settled, run in groupby(range(self.argument_nodes, len(self.nodes)), settled.__contains__):
             indices = list(run)
             runs.append(texts.get(indices[0]) or to_json(self.nodes[indices[0] : indices[-1] + 1])[1:-1])
             if is_settled:
                 texts[indices[0]] = runs[-1]
         rest = to_json([self._digests(len(self.nodes)), sorted(self._classes)])[1:-1]
-        return xxhash.xxh3_128_hexdigest(f"[{to_json(self.roots)},[{','.join(runs)}],{rest}]".encode())
+        return tensors.digest_text(f"[{to_json(self.roots)},[{','.join(runs)}],{rest}]")
+
+    @cached_property
+    def _arguments(self) -> str:
+        """Both digests are of JSON text, which is put together from pieces so that each is encoded once."""
+        return to_json(self.nodes[: self.argument_nodes])[1:-1]
 
     def _digests(self, count: int) -> list[str]:
         self.read(0, count)

@@ -48,7 +48,11 @@ def digest(tensor: torch.Tensor) -> str:
 
 
 def digest_json(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(to_json(value).encode())
+    return digest_text(to_json(value))
+
+
+def digest_text(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
