@@ -19,7 +19,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, MaxLengthCriteria
+from torch import nn
+from transformers import AutoModelForCausalLM
 
 from benchmarks.resumable import MODEL, summary
 from rayresume import resumable
@@ -44,41 +45,42 @@ class Turns:
     """A clock that runs only while this process has the turn."""
 
     def __init__(self, referee: Connection) -> None:
-        self._referee, self._started, self.seconds = referee, time.perf_counter(), 0.0
+        self._referee, self._waited = referee, 0.0
 
-    def stop(self) -> None:
-        self.seconds += time.perf_counter() - self._started
+    def now(self) -> float:
+        return time.perf_counter() - self._waited
 
     def hand_over(self) -> None:
-        self.stop()
+        stopped = time.perf_counter()
         self._referee.send(None)
         self._referee.recv()
-        self._started = time.perf_counter()
+        self._waited += time.perf_counter() - stopped
 
 
 def generate_in_turns(referee: Connection, tokens: int) -> None:
     """Answers each turn with None, and a generation's last with its seconds and its tokens."""
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
-    is_long_enough = MaxLengthCriteria.__call__
+    turns, linear = Turns(referee), nn.Linear.forward
 
-    def after_each_token(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def head(*args: Any) -> torch.Tensor:
         turns.hand_over()
-        return is_long_enough(*args, **kwargs)
+        return linear(*args)
 
-    # The class is patched because a stopping criterion of our own is one of the cases.
-    with mock.patch.object(MaxLengthCriteria, "__call__", after_each_token), torch.no_grad():
+    # A turn ends before the head, GPT-2's only `Linear`, whose weights push everything else out of the CPU's caches
+    # anyway. A hook would keep the model from being recorded. The block, too, counts only its own turns' time.
+    with mock.patch.object(nn.Linear, "forward", head), mock.patch("time.monotonic", turns.now), torch.no_grad():
         for case, is_measured in iter(referee.recv, None):
             block, options = CASES[case]
             torch.manual_seed(0)
             with tempfile.TemporaryDirectory() as folder:
-                turns = Turns(referee)
+                started = turns.now()
                 with resumable(model, folder, **block) if is_measured and block is not None else nullcontext():
                     output = model.generate(
                         prompt, max_new_tokens=tokens, min_new_tokens=tokens, pad_token_id=0, **options
                     )
-                turns.stop()
-            referee.send((turns.seconds, output.tolist()))
+                seconds = turns.now() - started
+            referee.send((seconds, output.tolist()))
 
 
 @contextmanager

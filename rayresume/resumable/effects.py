@@ -21,7 +21,7 @@ class UncapturableError(Exception):
 
 
 def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> CallRecord | None:
-    """The record of a call that has just returned. None if its size is not `worth_saving`."""
+    """The record of a call that has just returned. None if its size is not `worth_saving`, or it is in doubt."""
     after, known = before.after(output), len(before.nodes)
     if after.unsupported:
         raise UncapturableError(after.unsupported)
@@ -37,6 +37,9 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
     allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
     grown = growth.find(before, after, changed, set(allocated))
+    if not after.released.keys() <= {each.source for each in grown.values()}:
+        before.context.may_release = False  # Only its growth would prove that it held what its digest says.
+        return None
     parts = {index: growth.to_store(after, index, grown.get(index)) for index in overwritten + allocated}
     if not worth_saving(sum(part.nbytes for part in parts.values())):
         return None

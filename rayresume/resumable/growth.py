@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from rayresume.resumable import tensors
-from rayresume.resumable.nodes import SnapshotNode
+from rayresume.resumable.nodes import ReleasedTensor, SnapshotNode
 from rayresume.resumable.snapshot import Snapshot
 
 _LONGEST_SLIDE = 8
-_EVIDENCE_BYTES = 64
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -45,7 +44,7 @@ def find(
 def to_store(after: Snapshot, index: int, growth: Growth | None) -> torch.Tensor | np.ndarray:
     """A view of the elements that a record must hold or, where that is quicker than a view, a copy of their bytes."""
     tensor = after.objects[index]
-    if growth is None or not _is_plain(tensor):
+    if growth is None or not tensors.is_plain(tensor):
         return new_elements(tensor, growth)
     shape = after.nodes[index].form.shape
     rows = np.frombuffer(tensors.memory(tensor), np.uint8).reshape(
@@ -67,13 +66,15 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     if (old_type, was.device, len(was.shape)) != (new_type, now.device, len(now.shape)) or 0 in now.strides:
         return None
     dims = [dim for dim, size in enumerate(was.shape) if size != now.shape[dim]] or [len(was.shape) - 2]
-    if len(dims) > 1 or (dim := dims[0]) < 0 or old.itemsize not in _INTEGERS:
+    if len(dims) > 1 or (dim := dims[0]) < 0 or new.itemsize not in _INTEGERS:
         return None
     longest = min(was.shape[dim], now.shape[dim])
-    is_longer_cache = longest < now.shape[dim] and index in after.cached_nodes
-    if is_longer_cache and _is_plain(old) and _is_plain(new) and _ends_agree(old, new, math.prod(was.shape[:dim])):
+    is_longer_cache = longest < now.shape[dim] and dim == len(now.shape) - 2 and index in after.cached_nodes
+    if is_longer_cache and _ends_agree(old, new, added_rows=now.shape[dim] - longest):
         after.context.digest_cache.discard(old)
         return Growth(source, dim, longest)
+    if isinstance(old, ReleasedTensor):
+        return None
     integers = _INTEGERS[old.itemsize]
     for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
         if torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length)):
@@ -81,16 +82,13 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     return None
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory can be read directly, in the order of its elements. That is far quicker than torch's views."""
-    return tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 0
-
-
-def _ends_agree(old: torch.Tensor, new: torch.Tensor, rows: int) -> bool:
-    """Whether the first and the last bytes of `old` are where they belong in `new`. A row is one head's, in a cache.
+def _ends_agree(old: torch.Tensor | ReleasedTensor, new: torch.Tensor, added_rows: int) -> bool:
+    """Whether the first and the last row of `old` are where they belong in `new`.
 
     That is evidence enough: a replay checks the digest of the whole, and runs the call again if that is wrong.
     """
-    was, now = tensors.memory(old), tensors.memory(new)
-    size, end = min(_EVIDENCE_BYTES, len(was) // rows), len(now) - (len(now) - len(was)) // rows
-    return was[:size] == now[:size] and was[-size:] == now[end - size : end]
+    if not (tensors.is_plain(new) and (isinstance(old, ReleasedTensor) or tensors.is_plain(old))):
+        return False
+    first, last = old.ends if isinstance(old, ReleasedTensor) else tensors.ends(old)
+    data, size = tensors.memory(new), len(first)
+    return (bytes(data[:size]), bytes(data[-(added_rows + 1) * size : -added_rows * size])) == (first, last)

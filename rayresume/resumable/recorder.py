@@ -119,6 +119,8 @@ class CallRecorder:
         if frame.before:
             self._policy.spent += started - entered  # Before the inner calls check the budget.
         is_ignored = frame.ignored and not self._saver.records.holds_any_of(frame.address)
+        if is_ignored and frame.before:
+            frame.before.release_caches()
         self._stack.append(frame)
         try:
             with self._interceptor.suspended_inside(module) if is_ignored else nullcontext():

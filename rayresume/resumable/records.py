@@ -6,10 +6,12 @@ their ordinal, so `3f…-0.2.5` is the sixth call in the third call of `3f…-0`
 
 import json
 import logging
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,9 @@ VERSION = 1
 MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
 _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
+WRITERS = 16
+
+Copier = Callable[[np.ndarray | memoryview], np.ndarray]
 
 
 @dataclass
@@ -48,19 +53,20 @@ class CallRecord:
         copied = sum(each.nbytes for each in self.copies.values())
         return copied + sum(view.nbytes for view, _ in self.views.values()) + len(self.body)
 
-    def copy_tensors(self, budget: float) -> None:
+    def copy_tensors(self, budget: float, copy: Copier) -> None:
         """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
+        self.copies = {name: copy(data) for name, data in self.copies.items()}
         for name, (view, _) in sorted(self.views.items(), key=lambda item: item[1][0].nbytes):
             budget -= view.nbytes
             if budget >= 0 or not view.is_cpu or view.untyped_storage().nbytes() > 2 * view.nbytes:
-                self.copies[name] = _copy(view)
+                self.copies[name] = _copy(view, copy)
                 del self.views[name]
 
     def serialize(self) -> bytes | None:
         """None if a tensor has been changed since the call returned."""
         if not all(is_ordinary(view) for view, _ in self.views.values()):
             return None
-        data = self.copies | {name: _copy(view) for name, (view, _) in self.views.items()}
+        data = self.copies | {name: _copy(view, np.array) for name, (view, _) in self.views.items()}
         checksums = {name: xxhash.xxh3_128_hexdigest(each.data) for name, each in data.items()}
         if any(checksums[name] != seen for name, (_, seen) in self.views.items()):
             return None
@@ -133,19 +139,31 @@ class RecordStore:
 
     def save(self) -> None:
         """Write the new records before deleting those that they replace, so that a crash loses no work."""
-        for address, record in list(self.unsaved.items()):
-            if (data := record.serialize()) is None:
-                log.info("Not saving call %s: its output has since been changed in place.", address)
-            else:
-                self._retry(self._store.put, address + _SUFFIX, data)
-                self.supersede(address)
-            self.drop([address])
+        while addresses := list(islice(self.unsaved, WRITERS)):
+            self._write(addresses)
         self._delete_obsolete()
 
     def remove(self, outermost: Iterable[str]) -> None:
         for address in outermost:
             self._obsolete |= self._saved.pop(address, set())
         self._delete_obsolete()
+
+    def _write(self, addresses: list[str]) -> None:
+        """All at once: each generated token has a record, and a write to an object store is as slow as a token."""
+        puts = {}
+        for address in addresses:
+            if (data := self.unsaved[address].serialize()) is None:
+                log.info("Not saving call %s: its output has since been changed in place.", address)
+                self.drop([address])
+            else:
+                puts[address] = partial(self._retry, self._store.put, address + _SUFFIX, data)
+        failures = _run_together(puts)
+        for address in puts:
+            if address not in failures:
+                self.supersede(address)
+                self.drop([address])
+        for failure in failures.values():
+            raise failure
 
     def _delete_obsolete(self) -> None:
         self._retry(self._store.delete, [address + _SUFFIX for address in self._obsolete])
@@ -156,6 +174,24 @@ def _outermost(address: str) -> str:
     return address.partition(".")[0]
 
 
-def _copy(tensor: torch.Tensor) -> np.ndarray:
+def _run_together(calls: Mapping[str, Callable[[], None]]) -> dict[str, Exception]:
+    """Gives those that failed. Not an executor, whose lock a signal handler may find taken by its own thread."""
+    failures = {}
+
+    def run(name: str) -> None:
+        try:
+            calls[name]()
+        except Exception as error:
+            failures[name] = error
+
+    threads = [threading.Thread(target=run, args=[name]) for name in calls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return failures
+
+
+def _copy(tensor: torch.Tensor, copy: Copier) -> np.ndarray:
     dense = tensor.contiguous().cpu()
-    return np.frombuffer(bytes(memory(dense)), np.uint8)
+    return copy(memory(dense))

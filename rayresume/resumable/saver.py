@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from torch import nn
 
 from rayresume.errors import StoreError
+from rayresume.resumable.arena import Arena
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.policy import MIB
 from rayresume.resumable.records import CallRecord, RecordStore
@@ -41,6 +43,7 @@ class Saver:
         self._in_full: dict[str, str] | None = None
         self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
         self._passes_put_off = 0
+        self._arena = Arena()  # For outermost calls. The records inside one are soon dropped, and would leave holes.
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False
@@ -57,7 +60,8 @@ class Saver:
                 self._save()
             if address in self.records.unsaved:
                 # Copy more after a longer call. Without a copy, a later change in place loses the record.
-                record.copy_tensors(budget=MIB + seconds * COPY_BYTES_PER_SECOND)
+                budget = MIB + seconds * COPY_BYTES_PER_SECOND
+                record.copy_tensors(budget, np.array if "." in address else self._arena.copy)
 
     def weights_in_full(self) -> dict[str, str]:
         if (in_full := self._in_full) is None:

@@ -24,13 +24,14 @@ from torch.nn.modules import module as torch_module
 
 from rayresume.resumable import code, hooks, randomness, tensors, values
 from rayresume.resumable.module_part import ModulePart
-from rayresume.resumable.nodes import BOOKKEEPING, SnapshotNode, TensorLayout
+from rayresume.resumable.nodes import BOOKKEEPING, ReleasedTensor, SnapshotNode, TensorLayout
 from rayresume.resumable.tensors import to_json
 from rayresume.resumable.values import PLAIN
 from rayresume.resumable.weights import WeightsFingerprint, accelerate_hooks
 
 _MOST_NODES = 1_000_000
-_GROWING_CACHES = {f"transformers.cache_utils:{name}" for name in ("DynamicLayer", "DynamicSlidingWindowLayer")}
+_FULL_CACHE = "transformers.cache_utils:DynamicLayer"
+_GROWING_CACHES = {_FULL_CACHE, "transformers.cache_utils:DynamicSlidingWindowLayer"}
 _KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
 
 
@@ -47,6 +48,8 @@ class SnapshotContext:
     """Of the latest pass."""
     last_random: dict[str, Any] = field(default_factory=dict)
     """Python's and NumPy's generators after the latest call: slow to read, and left alone by `generate`."""
+    may_release: bool = True
+    """False once a call has replaced a released tensor by one that doesn't extend it."""
 
 
 class Snapshot:
@@ -65,8 +68,11 @@ class Snapshot:
         self.argument_nodes = 0
         self.unsupported: str | None = None
         """Why the call can't be described fully, or None."""
-        self._classes: set[str] = set()
         self.cached_nodes: set[int] = set()
+        """The tensors that are not expected to change in place."""
+        self.released: dict[int, ReleasedTensor] = {}
+        self._releasable: set[int] = set()
+        self._classes: set[str] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
         self._part: ModulePart | None = None
         self._lowest_reference = 0
@@ -99,14 +105,26 @@ class Snapshot:
         self.roots.append((*autocast, str(torch.get_default_dtype())))
         return self
 
+    def release_caches(self) -> None:
+        """Let the call free each KV tensor as it replaces it. Holding them all would double the cache's memory."""
+        for index in self._releasable if self.context.may_release else ():
+            if index in self.digests and tensors.is_plain(tensor := self.objects[index]):
+                entry = self.context.digest_cache.discard(tensor)
+                self.objects[index] = self.released[index] = ReleasedTensor(tensor, self.nodes[index], entry)
+                del self.indices[id(tensor)]
+
     def after(self, output: Any) -> Snapshot:
         """The same objects under the same indices, and then the new ones. Its one root is the output."""
         later = Snapshot(self.context)
-        later.objects, later.indices, later.cached_nodes = (
-            self.objects.copy(),
-            self.indices.copy(),
-            self.cached_nodes.copy(),
-        )
+        later.objects, later.indices = self.objects.copy(), self.indices.copy()
+        later.cached_nodes = self.cached_nodes.copy()
+        for index, released in self.released.items():
+            if (tensor := released.reference()) is None:  # What became of it can no longer be seen.
+                later.released[index] = released
+                later.pointers[index], later.digests[index] = self.pointers[index], self.digests[index]
+            else:
+                later.objects[index], later.indices[id(tensor)] = tensor, index
+                self.context.digest_cache.restore(tensor, released.entry)
         later.random = randomness.global_states(known={})
         self.context.last_random = randomness.outside_torch(later.random)
         if self._part and self._part.holds(self.context.weights):
@@ -218,6 +236,8 @@ class Snapshot:
 
     def _node(self, value: Any) -> SnapshotNode:
         cls = type(value)
+        if cls is ReleasedTensor:
+            return value.node
         if isinstance(value, torch.Tensor) and tensors.is_ordinary(value):
             return self._tensor(value)
         name = code.name_of(cls)
@@ -231,7 +251,9 @@ class Snapshot:
             encoded = sorted(map(self._value, items), key=repr) if isinstance(value, set) else map(self._value, items)
             node = SnapshotNode("object", name, self._value(built_with), tuple(encoded), self._attributes(attributes))
             if name in _GROWING_CACHES:
-                self.cached_nodes.update(self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values"))
+                held = [self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values")]
+                self.cached_nodes.update(held)
+                self._releasable.update(held if name == _FULL_CACHE else ())
             return node
         if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
             return SnapshotNode("generator", name, None, randomness.as_json(randomness.state_of(value)), {})
@@ -260,6 +282,8 @@ class Snapshot:
         index, device, shape = len(self.nodes), tensor.device, tuple(tensor.shape)
         pointer = self.pointers[index] = tensor.data_ptr()
         base = index if 0 in shape else self._bases.setdefault(tensors.storage_of(tensor), index)
+        if base != index:
+            self._releasable -= {base, index}
         layout = TensorLayout(values.torch_name(device), shape, tensor.stride(), base, pointer - self.pointers[base])
         attributes = self._attributes(state) if (state := vars(tensor)) else {}
         return SnapshotNode("tensor", values.torch_name(tensor.dtype), layout, None, attributes)
