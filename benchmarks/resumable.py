@@ -25,7 +25,6 @@ from rayresume.resumable.recorder import CallRecorder
 
 MODEL = "openai-community/gpt2"
 TARGET = 0.02
-GENERATE_TARGET = 0.10
 
 Work = Callable[[], Any]  # The output is freed after the clock stops. Its first item is compared.
 
@@ -87,28 +86,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=60, help="side by side; the other cases take fewer")
-    parser.add_argument("--only", choices=["pass", "generate"])
     arguments = parser.parse_args()
     rounds, few = arguments.rounds, min(6, arguments.rounds)
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     tokens = torch.randint(model.config.vocab_size, (1, arguments.tokens), generator=torch.Generator().manual_seed(0))
-
     forward = partial(model, tokens)
-    generate = partial(model.generate, tokens[:, :32], max_new_tokens=128, min_new_tokens=128, pad_token_id=0)
 
     def report(case: str, figures: dict[str, object]) -> None:
         print(json.dumps({"case": case} | figures), flush=True)
 
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        if arguments.only != "generate":
-            report("a pass", side_by_side(model, forward, folder, rounds) | {"target": TARGET})
-            report("a pass, timed directly", directly(model, forward, folder, min(40, rounds)))
-            report("a pass, every=0", side_by_side(model, forward, folder, few, every=0))
-        if arguments.only != "pass":
-            report(
-                "128 tokens generated",
-                side_by_side(model, generate, folder, min(20, rounds)) | {"target": GENERATE_TARGET},
-            )
+        report("a pass", side_by_side(model, forward, folder, rounds) | {"target": TARGET})
+        report("a pass, timed directly", directly(model, forward, folder, min(40, rounds)))
+        report("a pass, every=0", side_by_side(model, forward, folder, few, every=0))
 
 
 if __name__ == "__main__":

@@ -9,14 +9,19 @@ class Arena:
     """In the heap, the copies would split the gaps that a growing KV cache needs, and waste twice their own size."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        self._free = memoryview(b"")  # Even a view of an array has a block in the heap.
 
-    def copy(self, data: np.ndarray | memoryview) -> np.ndarray:
-        """Of bytes in one dimension. A chunk is freed with the last copy in it."""
-        if (size := len(data)) > CHUNK_BYTES // 4:
-            return np.array(data)
+    def copy(self, data: memoryview) -> memoryview:
+        """A chunk is freed with the last copy in it."""
+        if not 0 < (size := len(data)) <= CHUNK_BYTES // 4:
+            return on_its_own(data)
         if size > len(self._free):
-            self._free = np.empty(CHUNK_BYTES, np.uint8)
+            self._free = np.empty(CHUNK_BYTES, np.uint8).data
         copy, self._free = self._free[:size], self._free[size:]
         copy[:] = data
         return copy
+
+
+def on_its_own(data: memoryview) -> memoryview:
+    """A copy in no arena."""
+    return np.array(data).data

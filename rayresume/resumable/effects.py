@@ -59,7 +59,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         raise UncapturableError("it makes too much data outside tensors")
     record = CallRecord(body)
     for index, part in parts.items():
-        if isinstance(part, np.ndarray):
+        if isinstance(part, memoryview):
             record.copies[str(index)] = part
         else:
             record.views[str(index)] = part, tensors.digest(part) if index in grown else after.digests[index]

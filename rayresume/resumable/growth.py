@@ -41,7 +41,7 @@ def find(
     return found
 
 
-def to_store(after: Snapshot, index: int, growth: Growth | None) -> torch.Tensor | np.ndarray:
+def to_store(after: Snapshot, index: int, growth: Growth | None) -> torch.Tensor | memoryview:
     """A view of the elements that a record must hold or, where that is quicker than a view, a copy of their bytes."""
     tensor = after.objects[index]
     if growth is None or not tensors.is_plain(tensor):
@@ -50,7 +50,7 @@ def to_store(after: Snapshot, index: int, growth: Growth | None) -> torch.Tensor
     rows = np.frombuffer(tensors.memory(tensor), np.uint8).reshape(
         math.prod(shape[: growth.dim]), shape[growth.dim], -1
     )
-    return rows[:, growth.length :].flatten()
+    return rows[:, growth.length :].flatten().data
 
 
 def new_elements(tensor: torch.Tensor, growth: Any) -> torch.Tensor:

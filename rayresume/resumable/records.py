@@ -20,6 +20,7 @@ import safetensors.torch
 import torch
 import xxhash
 
+from rayresume.resumable.arena import on_its_own
 from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory, to_json
 from rayresume.resumable.weights import safetensors_header
 from rayresume.storage.retry import Retrier
@@ -34,14 +35,14 @@ _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
 WRITERS = 16
 
-Copier = Callable[[np.ndarray | memoryview], np.ndarray]
+Copier = Callable[[memoryview], memoryview]
 
 
 @dataclass
 class CallRecord:
     body: str
     """JSON text. Python objects would take several times the memory."""
-    copies: dict[str, np.ndarray] = field(default_factory=dict)
+    copies: dict[str, memoryview] = field(default_factory=dict)
     """The bytes to store, by name."""
     views: dict[str, tuple[torch.Tensor, str]] = field(default_factory=dict)
     """Those that are still part of a live tensor, which the model may change, each with its digest."""
@@ -66,13 +67,13 @@ class CallRecord:
         """None if a tensor has been changed since the call returned."""
         if not all(is_ordinary(view) for view, _ in self.views.values()):
             return None
-        data = self.copies | {name: _copy(view, np.array) for name, (view, _) in self.views.items()}
-        checksums = {name: xxhash.xxh3_128_hexdigest(each.data) for name, each in data.items()}
+        data = self.copies | {name: _copy(view, on_its_own) for name, (view, _) in self.views.items()}
+        checksums = {name: xxhash.xxh3_128_hexdigest(each) for name, each in data.items()}
         if any(checksums[name] != seen for name, (_, seen) in self.views.items()):
             return None
         body = f"{self.body[:-1]},{to_json({'weights': self.weights, 'checksums': checksums})[1:]}"
         metadata = {"format": FORMAT, "version": str(VERSION), "record": body, "checksum": digest_json(body)}
-        return safetensors.numpy.save(data, metadata)
+        return safetensors.numpy.save({name: np.asarray(each) for name, each in data.items()}, metadata)
 
 
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -192,6 +193,6 @@ def _run_together(calls: Mapping[str, Callable[[], None]]) -> dict[str, Exceptio
     return failures
 
 
-def _copy(tensor: torch.Tensor, copy: Copier) -> np.ndarray:
+def _copy(tensor: torch.Tensor, copy: Copier) -> memoryview:
     dense = tensor.contiguous().cpu()
     return copy(memory(dense))

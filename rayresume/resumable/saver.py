@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 from torch import nn
 
 from rayresume.errors import StoreError
-from rayresume.resumable.arena import Arena
+from rayresume.resumable.arena import Arena, on_its_own
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.policy import MIB
 from rayresume.resumable.records import CallRecord, RecordStore
@@ -23,7 +22,7 @@ COPY_BYTES_PER_SECOND = 4 * MIB
 MOST_UNSAVED_BYTES = 1024 * MIB
 PAUSE_AFTER_FAILURE = 30.0
 MAX_UNVERIFIED_SECONDS = 10.0
-MOST_PASSES_PUT_OFF = 16
+MOST_PASSES_PUT_OFF = 32
 
 
 class Saver:
@@ -61,7 +60,7 @@ class Saver:
             if address in self.records.unsaved:
                 # Copy more after a longer call. Without a copy, a later change in place loses the record.
                 budget = MIB + seconds * COPY_BYTES_PER_SECOND
-                record.copy_tensors(budget, np.array if "." in address else self._arena.copy)
+                record.copy_tensors(budget, on_its_own if "." in address else self._arena.copy)
 
     def weights_in_full(self) -> dict[str, str]:
         if (in_full := self._in_full) is None:

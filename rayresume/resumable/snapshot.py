@@ -216,6 +216,8 @@ class Snapshot:
             return value
         index = self.indices.get(id(value))
         if index is None:
+            if type(value) in values.TORCH_VALUES:  # Each layer of a KV cache has two.
+                return values.encode_torch(value)
             if type(value) is nn.Parameter and (weight := self.context.weights.in_memory.get(id(value))):
                 self.modules.add(weight[2])
                 return "name", weight[0]

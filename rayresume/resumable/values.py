@@ -21,9 +21,9 @@ import torch
 from rayresume.resumable.code import find, name_of
 
 PLAIN = frozenset({type(None), bool, int, str})
+TORCH_VALUES = frozenset({torch.dtype, torch.layout, torch.memory_format, torch.device})
 
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, SimpleNamespace, object)
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -31,16 +31,12 @@ Encoder = Callable[[Any], Any]
 
 
 def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
-    """None for what is not immutable. `encode` is for the parts."""
+    """None for what is not immutable. It is not for `PLAIN` or `TORCH_VALUES`. `encode` is for the parts."""
     cls = type(value)
     if cls is tuple:
         return ("tuple", *map(encode, value))
     if cls in (float, complex):
         return cls.__name__, repr(value)
-    if cls in _TORCH_CONSTANTS:
-        return "torch", torch_name(value)
-    if cls is torch.device:
-        return "device", torch_name(value)
     if isinstance(value, Enum):
         return "enum", name_of(cls), encode(value.value)
     if isinstance(value, tuple) and not getattr(value, "__dict__", None):
@@ -67,6 +63,11 @@ def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
     if isinstance(value, re.Pattern | np.dtype):
         return "name", str(getattr(value, "pattern", value)), getattr(value, "flags", 0)
     return ("name", cls.__name__) if isinstance(value, _STATELESS) else None
+
+
+@cache
+def encode_torch(value: Any) -> tuple[str, str]:
+    return "device" if type(value) is torch.device else "torch", torch_name(value)
 
 
 @cache

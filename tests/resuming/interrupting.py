@@ -36,7 +36,11 @@ def send(number):
 
 def on_call(module, action):
     """Act whenever the module really runs, without keeping it from being skipped."""
-    module.register_forward_pre_hook(lambda *_: action())
+
+    def hook(*_):
+        action()
+
+    module.register_forward_pre_hook(hook)
 
 
 @contextmanager

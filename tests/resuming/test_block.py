@@ -4,9 +4,11 @@ import copy
 import logging
 import os
 import pickle
+import random
 import shutil
 import signal
 import sys
+import threading
 import time
 import tracemalloc
 from contextlib import suppress
@@ -21,7 +23,7 @@ from torch import nn
 
 from rayresume import resumable
 from rayresume.errors import StoreError, StoreRefusedError, UsageError
-from rayresume.resumable import policy, saver
+from rayresume.resumable import arena, policy, saver
 from rayresume.resumable import records as stored
 from rayresume.resumable.snapshot import Snapshot
 from rayresume.storage.local_store import LocalStore
@@ -267,6 +269,33 @@ def test_a_store_that_goes_away(tmp_path, monkeypatch, caplog):
         patch.setattr(LocalStore, "get", fail)
         run(network, work, tmp_path)
     assert run(network, work, tmp_path)[1] == REST
+
+
+def test_records_are_written_together_and_only_those_that_failed_are_written_again(tmp_path, monkeypatch):
+    def put(store, key, data):
+        keys.append(key)
+        if len(keys) <= 3 and together.wait() == 0:
+            raise StoreRefusedError("Not now.")
+        real_put(store, key, data)
+
+    keys, together, real_put = [], threading.Barrier(3, timeout=60), LocalStore.put
+    monkeypatch.setattr(LocalStore, "put", put)
+    with resumable(model := network(), tmp_path, keep=True), torch.no_grad():
+        for value in (1, 2, 3):
+            work(model, value)
+        with pytest.raises(TypeError):
+            model()  # An exception saves.
+        assert len(records(tmp_path)) == 2
+    assert len(records(tmp_path)) == 3 and len(keys) == 4
+
+
+def test_copies_in_an_arena_stay_whole(monkeypatch):
+    monkeypatch.setattr(arena, "CHUNK_BYTES", 64)
+    generator, copier = random.Random(0), arena.Arena()
+    originals = [generator.randbytes(generator.randrange(24)) for _ in range(200)]
+    copies = [copier.copy(memoryview(each)) for each in originals]
+    assert list(map(bytes, copies)) == originals
+    assert len({id(each.obj) for each in copies if 0 < len(each) <= 16}) < 30
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):
