@@ -69,7 +69,7 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     if len(dims) > 1 or (dim := dims[0]) < 0 or new.itemsize not in _INTEGERS:
         return None
     longest = min(was.shape[dim], now.shape[dim])
-    is_longer_cache = longest < now.shape[dim] and dim == len(now.shape) - 2 and index in after.cached_nodes
+    is_longer_cache = longest < now.shape[dim] and dim == len(now.shape) - 2 and index in after.growing_nodes
     if is_longer_cache and _ends_agree(old, new, added_rows=now.shape[dim] - longest):
         after.context.digest_cache.discard(old)
         return Growth(source, dim, longest)

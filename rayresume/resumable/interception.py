@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 from torch import nn
@@ -41,7 +40,7 @@ class Interceptor:
         pairs = list(zip(self._modules, self._originals, strict=True))
         try:
             self._interceptions = [_Interception(call, each, original or each._call_impl) for each, original in pairs]
-            _assign(self._states, self._interceptions)
+            _swap(self._states, self._originals, self._interceptions)
             yield
         finally:
             self._interceptions = []
@@ -55,14 +54,12 @@ class Interceptor:
     def suspended_inside(self, module: nn.Module) -> Iterator[None]:
         """The module's parts run as they would outside the block, and as quickly."""
         parts = self._parts_of(module)
-        states = self._states[parts]
-        if list(map(dict.get, states, repeat(_CALL))) != self._interceptions[parts]:  # One was compiled in the block.
-            states = []
+        states, originals = self._states[parts], self._originals[parts]
         try:
-            _assign(states, self._originals[parts])
+            _swap(states, self._interceptions[parts], originals)
             yield
         finally:
-            _assign(states, self._interceptions[parts])
+            _swap(states, originals, self._interceptions[parts])
 
     def _parts_of(self, module: nn.Module) -> slice:
         if id(module) not in self._parts:
@@ -74,6 +71,8 @@ class Interceptor:
         return self._parts[id(module)]
 
 
-def _assign(states: list[dict[str, Any]], calls: Sequence[Any]) -> None:
-    for state, call in zip(states, calls, strict=False):  # There are none once the block has ended.
-        state[_CALL] = call
+def _swap(states: list[dict[str, Any]], old: Sequence[Any], new: Sequence[Any]) -> None:
+    """A module that was compiled meanwhile keeps its `_CALL`. Once the block has ended, there are no interceptions."""
+    for state, expected, call in zip(states, old, new, strict=False):
+        if state.get(_CALL) is expected:
+            state[_CALL] = call

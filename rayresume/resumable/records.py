@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ import xxhash
 from rayresume.resumable.arena import on_its_own
 from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory, to_json
 from rayresume.resumable.weights import safetensors_header
+from rayresume.storage.local_store import LocalStore
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
 
@@ -34,6 +35,7 @@ MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safete
 _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
 WRITERS = 16
+MOST_BYTES_TOGETHER = 4 * 2**20  # Writes share the link, and each has a time limit for its own size only.
 
 Copier = Callable[[memoryview], memoryview]
 
@@ -97,6 +99,9 @@ class RecordStore:
         self.unsaved_bytes = 0
         self._store = store.child("calls")
         self._retry = Retrier(RETRY_SECONDS, quiet=True, min_attempts=3).blocking
+        # A write to an object store is as slow as a token, and each token has a record. A folder needs no threads, and
+        # a signal handler can't always start one.
+        self._writers = 1 if isinstance(store, LocalStore) else WRITERS
         self._saved: defaultdict[str, set[str]] = defaultdict(set)  # By outermost call.
         self._obsolete: set[str] = set()
         for key in self._retry(self._store.list):
@@ -140,8 +145,9 @@ class RecordStore:
 
     def save(self) -> None:
         """Write the new records before deleting those that they replace, so that a crash loses no work."""
-        while addresses := list(islice(self.unsaved, WRITERS)):
-            self._write(addresses)
+        while oldest := list(islice(self.unsaved, self._writers)):
+            totals = accumulate(self.unsaved[address].nbytes for address in oldest)
+            self._write(oldest[: max(1, sum(total <= MOST_BYTES_TOGETHER for total in totals))])
         self._delete_obsolete()
 
     def remove(self, outermost: Iterable[str]) -> None:
@@ -150,7 +156,6 @@ class RecordStore:
         self._delete_obsolete()
 
     def _write(self, addresses: list[str]) -> None:
-        """All at once: each generated token has a record, and a write to an object store is as slow as a token."""
         puts = {}
         for address in addresses:
             if (data := self.unsaved[address].serialize()) is None:
@@ -185,9 +190,12 @@ def _run_together(calls: Mapping[str, Callable[[], None]]) -> dict[str, Exceptio
         except Exception as error:
             failures[name] = error
 
-    threads = [threading.Thread(target=run, args=[name]) for name in calls]
+    names = list(calls)
+    threads = [threading.Thread(target=run, args=[name], daemon=True) for name in names[1:]]
     for thread in threads:
         thread.start()
+    for name in names[:1]:
+        run(name)
     for thread in threads:
         thread.join()
     return failures

@@ -70,8 +70,9 @@ class Snapshot:
         """Why the call can't be described fully, or None."""
         self.cached_nodes: set[int] = set()
         """The tensors that are not expected to change in place."""
+        self.growing_nodes: set[int] = set()
+        """Those of them that are expected to be replaced only by longer ones, and that share no memory."""
         self.released: dict[int, ReleasedTensor] = {}
-        self._releasable: set[int] = set()
         self._classes: set[str] = set()
         self._bases: dict[tuple[torch.device, int], int] = {}
         self._part: ModulePart | None = None
@@ -107,7 +108,7 @@ class Snapshot:
 
     def release_caches(self) -> None:
         """Let the call free each KV tensor as it replaces it. Holding them all would double the cache's memory."""
-        for index in self._releasable if self.context.may_release else ():
+        for index in self.growing_nodes if self.context.may_release else ():
             if index in self.digests and tensors.is_plain(tensor := self.objects[index]):
                 entry = self.context.digest_cache.discard(tensor)
                 self.objects[index] = self.released[index] = ReleasedTensor(tensor, self.nodes[index], entry)
@@ -255,7 +256,7 @@ class Snapshot:
             if name in _GROWING_CACHES:
                 held = [self.indices.get(id(attributes.get(part)), -1) for part in ("keys", "values")]
                 self.cached_nodes.update(held)
-                self._releasable.update(held if name == _FULL_CACHE else ())
+                self.growing_nodes.update(held if name == _FULL_CACHE else ())
             return node
         if isinstance(value, randomness.GENERATORS) and not isinstance(value, random.SystemRandom):
             return SnapshotNode("generator", name, None, randomness.as_json(randomness.state_of(value)), {})
@@ -285,7 +286,7 @@ class Snapshot:
         pointer = self.pointers[index] = tensor.data_ptr()
         base = index if 0 in shape else self._bases.setdefault(tensors.storage_of(tensor), index)
         if base != index:
-            self._releasable -= {base, index}
+            self.growing_nodes -= {base, index}
         layout = TensorLayout(values.torch_name(device), shape, tensor.stride(), base, pointer - self.pointers[base])
         attributes = self._attributes(state) if (state := vars(tensor)) else {}
         return SnapshotNode("tensor", values.torch_name(tensor.dtype), layout, None, attributes)

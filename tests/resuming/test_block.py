@@ -27,6 +27,7 @@ from rayresume.resumable import arena, policy, saver
 from rayresume.resumable import records as stored
 from rayresume.resumable.snapshot import Snapshot
 from rayresume.storage.local_store import LocalStore
+from rayresume.storage.remote_store import RemoteStore
 from rayresume.storage.store import open_store
 from tests.resuming.interrupting import (
     Interrupted,
@@ -271,22 +272,49 @@ def test_a_store_that_goes_away(tmp_path, monkeypatch, caplog):
     assert run(network, work, tmp_path)[1] == REST
 
 
-def test_records_are_written_together_and_only_those_that_failed_are_written_again(tmp_path, monkeypatch):
+def test_small_records_go_to_a_remote_store_together_and_only_those_that_failed_go_again(tmp_path, monkeypatch):
     def put(store, key, data):
-        keys.append(key)
-        if len(keys) <= 3 and together.wait() == 0:
+        keys.extend([key] * key.endswith(".safetensors"))
+        if 0 < len(keys) <= 3 and together.wait() == 0:
             raise StoreRefusedError("Not now.")
         real_put(store, key, data)
 
-    keys, together, real_put = [], threading.Barrier(3, timeout=60), LocalStore.put
-    monkeypatch.setattr(LocalStore, "put", put)
-    with resumable(model := network(), tmp_path, keep=True), torch.no_grad():
+    keys, together, real_put, url = [], threading.Barrier(3, timeout=60), RemoteStore.put, f"memory://{tmp_path.name}"
+    monkeypatch.setattr(RemoteStore, "put", put)
+    with resumable(model := network(), url, keep=True), torch.no_grad():
         for value in (1, 2, 3):
             work(model, value)
         with pytest.raises(TypeError):
             model()  # An exception saves.
-        assert len(records(tmp_path)) == 2
-    assert len(records(tmp_path)) == 3 and len(keys) == 4
+        assert len(open_store(url).list()) == 2
+    assert len(open_store(url).list()) == 3 and len(keys) == 4
+
+
+@pytest.mark.parametrize(("store", "size"), [(LocalStore, 1), (RemoteStore, 3 * 2**20)])
+def test_records_for_a_folder_and_large_ones_are_written_in_turn(store, size, tmp_path, monkeypatch):
+    writers, real_put = [], store.put
+
+    def put(self, key, data):
+        writers.extend([threading.current_thread()] * key.endswith(".safetensors"))
+        real_put(self, key, data)
+
+    monkeypatch.setattr(store, "put", put)
+    url = tmp_path if store is LocalStore else f"memory://{tmp_path.name}"
+    with resumable(model := nn.ReLU(), url, keep=True), torch.no_grad():
+        for value in range(3):
+            model(torch.full([size], value, dtype=torch.int8))
+    assert writers == [threading.current_thread()] * 3
+
+
+def test_a_part_that_is_compiled_while_unwatched_stays_compiled(tmp_path, monkeypatch):
+    for name, value in {"SHARE_OF_TIME": 0, "SMALL_CALLS": 0, "SLOW_CALL_SECONDS": 600}.items():
+        monkeypatch.setattr(policy, name, value)
+    monkeypatch.setattr(torch, "compile", partial)  # The real one takes seconds.
+    model = nn.Sequential(*[Residual() for _ in range(9)])
+    for layer in model:
+        on_call(layer, layer.body.compile)
+    run(lambda: model, work, tmp_path)
+    assert all(type(layer.body._compiled_call_impl) is partial for layer in model)
 
 
 def test_copies_in_an_arena_stay_whole(monkeypatch):

@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume import resumable
@@ -365,3 +365,17 @@ def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(holde
 
     assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == [*run_again, "1"]
     assert ("it extends another tensor" in caplog.text) == bool(run_again)
+
+
+def test_a_window_that_slides_over_equal_rows_is_not_taken_to_have_grown(tmp_path):
+    class Appending(nn.Module):
+        def forward(self, layer, rows):
+            layer.update(*[torch.tensor(rows).view(1, 1, -1, 1)] * 2)
+
+    def slide(model):
+        layer = DynamicSlidingWindowLayer(6)
+        for rows in ([5.0, 5.0, 7.0], [7.0, 8.0, 9.0]):
+            model[0](layer, rows)
+        return model[1](layer.values)
+
+    assert resume(lambda: nn.ModuleList([Appending(), nn.Identity()]), slide, tmp_path, ("1", 0)) == ["1"]
