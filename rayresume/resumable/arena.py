@@ -5,7 +5,7 @@ import numpy as np
 CHUNK_BYTES = 32 * 2**20  # glibc maps a block this large apart from its heap, and NumPy asks for huge pages for it.
 
 
-class Arena:
+class CopyArena:
     """In the heap, the copies would split the gaps that a growing KV cache needs, and waste twice their own size."""
 
     def __init__(self) -> None:

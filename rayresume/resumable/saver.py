@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from rayresume.errors import StoreError
-from rayresume.resumable.arena import Arena, on_its_own
+from rayresume.resumable.arena import CopyArena, on_its_own
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.policy import MIB
 from rayresume.resumable.records import CallRecord, RecordStore
@@ -42,7 +42,7 @@ class Saver:
         self._in_full: dict[str, str] | None = None
         self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
         self._passes_put_off = 0
-        self._arena = Arena()  # For outermost calls. The records inside one are soon dropped, and would leave holes.
+        self._arena = CopyArena()  # For outermost calls. Inner records are soon dropped, and would leave holes.
         self._closed = False
         self._lock = threading.RLock()
         self._busy = False

@@ -319,7 +319,7 @@ def test_a_part_that_is_compiled_while_unwatched_stays_compiled(tmp_path, monkey
 
 def test_copies_in_an_arena_stay_whole(monkeypatch):
     monkeypatch.setattr(arena, "CHUNK_BYTES", 64)
-    generator, copier = random.Random(0), arena.Arena()
+    generator, copier = random.Random(0), arena.CopyArena()
     originals = [generator.randbytes(generator.randrange(24)) for _ in range(200)]
     copies = [copier.copy(memoryview(each)) for each in originals]
     assert list(map(bytes, copies)) == originals
