@@ -176,6 +176,10 @@ class RecordStore:
         self._obsolete.clear()
 
 
+def is_outermost(address: str) -> bool:
+    return _outermost(address) == address
+
+
 def _outermost(address: str) -> str:
     return address.partition(".")[0]
 

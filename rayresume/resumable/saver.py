@@ -12,7 +12,7 @@ from rayresume.errors import StoreError
 from rayresume.resumable.arena import CopyArena, on_its_own
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.policy import MIB
-from rayresume.resumable.records import CallRecord, RecordStore
+from rayresume.resumable.records import CallRecord, RecordStore, is_outermost
 from rayresume.resumable.snapshot import Snapshot, SnapshotContext
 from rayresume.resumable.weights import WeightsFingerprint
 
@@ -60,7 +60,7 @@ class Saver:
             if address in self.records.unsaved:
                 # Copy more after a longer call. Without a copy, a later change in place loses the record.
                 budget = MIB + seconds * COPY_BYTES_PER_SECOND
-                record.copy_tensors(budget, on_its_own if "." in address else self._arena.copy)
+                record.copy_tensors(budget, self._arena.copy if is_outermost(address) else on_its_own)
 
     def weights_in_full(self) -> dict[str, str]:
         if (in_full := self._in_full) is None:
