@@ -63,12 +63,12 @@ def resumable(
             yield
             finished = not recorder.unfinished
         finally:
-            saver.close(remove=recorder.visited if finished and not keep else None)
-            if not finished and records.outermost() & recorder.visited:
+            saver.close(remove=recorder.passes.visited if finished and not keep else None)
+            if not finished and records.outermost() & recorder.passes.visited:
                 log.warning("Finished calls are saved in %s. Run this again to continue.", records.url)
             if recorder.skipped:
                 log.info("Skipped %d calls in all.", recorder.skipped)
-            if others := records.outermost() - recorder.visited:
+            if others := records.outermost() - recorder.passes.visited:
                 log.info("%s also holds %d passes with other inputs, weights or seeds.", records.url, len(others))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rayresume.resumable import growth, randomness, tensors, values
+from rayresume.resumable.kv_rows import KVRows
 from rayresume.resumable.nodes import SnapshotNode
 from rayresume.resumable.records import MOST_BODY_BYTES, CallRecord
 from rayresume.resumable.snapshot import Snapshot
@@ -31,17 +32,17 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         raise UncapturableError("it is the first to use a device")
     changed = {index: after.nodes[index] for index, node in enumerate(before.nodes) if node != after.nodes[index]}
     new = dict(enumerate(after.nodes[known:], known))
+    if before.kv and not _only_added_rows(before.kv, before, after, changed):
+        before.context.kv_tracker.is_usable = False  # The next passes are described tensor by tensor.
+        return None
     _check(before, after, changed, new)
 
     after.read(0, known)
     overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
     allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
     grown = growth.find(before, after, changed, set(allocated))
-    if not after.released.keys() <= {each.source for each in grown.values()}:
-        before.context.may_release = False  # Only its growth would prove that it held what its digest says.
-        return None
-    parts = {index: growth.to_store(after, index, grown.get(index)) for index in overwritten + allocated}
-    if not worth_saving(sum(part.nbytes for part in parts.values())):
+    parts = {index: growth.new_elements(after.objects[index], grown.get(index)) for index in overwritten + allocated}
+    if not worth_saving(sum(part.nbytes for part in parts.values()) + (before.kv.added_bytes() if before.kv else 0)):
         return None
 
     after.read(known, len(after.nodes))
@@ -55,15 +56,21 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         "writes": [(index, after.digests[index], grown.get(index)) for index in parts],
         "random": {name: (randomness.digest(before.random[name]), state) for name, state in drawn.items()},
     }
+    copies = {}
+    if before.kv:
+        fields["kv"], rows = before.context.kv_tracker.extend(before.kv)
+        copies["kv"] = memoryview(rows)
     if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
         raise UncapturableError("it makes too much data outside tensors")
-    record = CallRecord(body)
-    for index, part in parts.items():
-        if isinstance(part, memoryview):
-            record.copies[str(index)] = part
-        else:
-            record.views[str(index)] = part, tensors.digest(part) if index in grown else after.digests[index]
-    return record
+    digests = {index: tensors.digest(part) if index in grown else after.digests[index] for index, part in parts.items()}
+    return CallRecord(body, copies, {str(index): (part, digests[index]) for index, part in parts.items()})
+
+
+def _only_added_rows(kv: KVRows, before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]) -> bool:
+    """As far as can be seen at a glance. That the earlier rows are as they were is checked later."""
+    if before.shares_kv or not changed.keys().isdisjoint(before.kv_layers):
+        return False
+    return kv.seems_extended() and not kv.shares_memory(after.bases)
 
 
 def _check(before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode], new: dict[int, SnapshotNode]) -> None:

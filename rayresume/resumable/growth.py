@@ -3,15 +3,13 @@
 A record holds only what such a tensor adds. Otherwise each generated token's would hold the whole cache.
 """
 
-import math
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from rayresume.resumable import tensors
-from rayresume.resumable.nodes import ReleasedTensor, SnapshotNode
+from rayresume.resumable.nodes import SnapshotNode
 from rayresume.resumable.snapshot import Snapshot
 
 _LONGEST_SLIDE = 8
@@ -41,18 +39,6 @@ def find(
     return found
 
 
-def to_store(after: Snapshot, index: int, growth: Growth | None) -> torch.Tensor | memoryview:
-    """A view of the elements that a record must hold or, where that is quicker than a view, a copy of their bytes."""
-    tensor = after.objects[index]
-    if growth is None or not tensors.is_plain(tensor):
-        return new_elements(tensor, growth)
-    shape = after.nodes[index].form.shape
-    rows = np.frombuffer(tensors.memory(tensor), np.uint8).reshape(
-        math.prod(shape[: growth.dim]), shape[growth.dim], -1
-    )
-    return rows[:, growth.length :].flatten().data
-
-
 def new_elements(tensor: torch.Tensor, growth: Any) -> torch.Tensor:
     if growth:
         _, dim, length = growth
@@ -69,26 +55,8 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     if len(dims) > 1 or (dim := dims[0]) < 0 or new.itemsize not in _INTEGERS:
         return None
     longest = min(was.shape[dim], now.shape[dim])
-    is_longer_cache = longest < now.shape[dim] and dim == len(now.shape) - 2 and index in after.growing_nodes
-    if is_longer_cache and _ends_agree(old, new, added_rows=now.shape[dim] - longest):
-        after.context.digest_cache.discard(old)
-        return Growth(source, dim, longest)
-    if isinstance(old, ReleasedTensor):
-        return None
     integers = _INTEGERS[old.itemsize]
     for length in range(longest, max(0, longest - _LONGEST_SLIDE - 1), -1):
         if torch.equal(old.view(integers).narrow(dim, -length, length), new.view(integers).narrow(dim, 0, length)):
             return Growth(source, dim, length)
     return None
-
-
-def _ends_agree(old: torch.Tensor | ReleasedTensor, new: torch.Tensor, added_rows: int) -> bool:
-    """Whether the first and the last row of `old` are where they belong in `new`.
-
-    That is evidence enough: a replay checks the digest of the whole, and runs the call again if that is wrong.
-    """
-    if not (tensors.is_plain(new) and (isinstance(old, ReleasedTensor) or tensors.is_plain(old))):
-        return False
-    first, last = old.ends if isinstance(old, ReleasedTensor) else tensors.ends(old)
-    data, size = tensors.memory(new), len(first)
-    return (bytes(data[:size]), bytes(data[-(added_rows + 1) * size : -added_rows * size])) == (first, last)

@@ -1,12 +1,8 @@
 """How a snapshot describes one object."""
 
-import weakref
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-
-from rayresume.resumable import tensors
 
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "_hf_hook", "_old_forward"}
 """The attributes of a module that its node leaves out."""
@@ -30,13 +26,3 @@ class TensorLayout(NamedTuple):
     """The first node that is a view of the same allocation."""
     offset: int
     """In bytes, from that node's first element."""
-
-
-class ReleasedTensor:
-    """Stands for a tensor that a snapshot lets die during the call, with all that is needed of it afterwards."""
-
-    __slots__ = ("ends", "entry", "node", "reference")
-
-    def __init__(self, tensor: torch.Tensor, node: SnapshotNode, entry: tuple[int, str] | None) -> None:
-        """`entry` is the one that it had in the `DigestCache`."""
-        self.reference, self.node, self.entry, self.ends = weakref.ref(tensor), node, entry, tensors.ends(tensor)

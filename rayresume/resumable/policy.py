@@ -50,8 +50,8 @@ class RecordingPolicy:
         least = LARGE_SHARE_OF_MODULES * len(paths)
         self._large = {key for key, path in paths.items() if not path or sizes[path] >= least}
 
-    def may_put_off_checks(self) -> bool:
-        """Call it before `begin_pass`. Only where passes follow each other quickly do the checks cost much."""
+    def follows_quick_pass(self) -> bool:
+        """Call it before `begin_pass`. Only where passes follow each other quickly are short cuts worth taking."""
         return not (self._watch_all or self._small_model) and time.monotonic() - self._pass_started < QUICK_STEP_SECONDS
 
     def begin_pass(self) -> None:

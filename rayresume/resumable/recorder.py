@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -20,11 +19,12 @@ from rayresume.errors import StoreError, UsageError
 from rayresume.resumable import effects, replay
 from rayresume.resumable.decoding import own_loop
 from rayresume.resumable.interception import Interceptor
+from rayresume.resumable.passes import PassAddresses
 from rayresume.resumable.policy import RecordingPolicy, bytes_in
 from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.records import parse
 from rayresume.resumable.saver import Saver
-from rayresume.resumable.snapshot import Snapshot
+from rayresume.resumable.snapshot import ModuleCall, Snapshot
 
 log = logging.getLogger("rayresume")
 
@@ -56,16 +56,13 @@ class CallRecorder:
         self._names = paths | {id(model): type(model).__name__}
         self.unfinished = False
         """Whether the latest outermost call is still running, or ended in an exception."""
-        self.visited: set[str] = set()
+        self.passes = PassAddresses(saver.context, saver.records)
         self.skipped = 0
         self._interceptor, self._saver = interceptor, saver
         self._policy = RecordingPolicy(model, paths, watch_all=every == 0)
         self._progress = progress
         self._stack: list[CallFrame] = []
-        self._pass = ""
         self._loop: object = None  # The `own_loop` that made the last pass.
-        self._is_step = False  # This pass is a quick step of that loop, and so is not looked into.
-        self._occurrences: Counter[str] = Counter()
         self._pid = os.getpid()
         self._thread_lock = threading.Lock()
         self._thread: int | None = None
@@ -78,7 +75,7 @@ class CallRecorder:
         if os.getpid() != self._pid or torch.jit.is_tracing() or forward_ad._current_level >= 0:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
-            return self._call(module, run, args, kwargs)
+            return self._call(ModuleCall(module, args, kwargs), run)
         if not self._thread_lock.acquire(blocking=False):  # Calls are matched by order, and threads have none.
             return run(*args, **kwargs)
         try:
@@ -87,29 +84,28 @@ class CallRecorder:
                 raise UsageError(
                     "resumable() can't record gradients. Use torch.no_grad() or torch.inference_mode() around the call."
                 )
-            loop = own_loop() if self._policy.may_put_off_checks() else None
-            self._is_step = self._saver.begin_pass(is_undisturbed=loop is not None and loop is self._loop)
-            self._loop, skipped = None, self.skipped
-            self._policy.begin_pass()
-            if self._progress:
-                self._progress.begin_pass()
-            output = self._call(module, run, args, kwargs)
-            self._occurrences[self._pass] += 1  # Only now, so that a retry finds a failed pass's records.
+            skipped = self.skipped
+            output = self._call(ModuleCall(module, args, kwargs), run)
+            self.passes.finish()
             self.unfinished = False
-            self._loop = loop if self.skipped == skipped else None  # A replay may have changed the model.
+            if self.skipped != skipped:
+                self._loop = None  # A replay may have changed the model.
             self._saver.end_pass()
             return output
         except BaseException:
+            self._loop = None
             self._saver.save()  # The exception may be caught, or end a thread, before it reaches the end of the block.
+            self.passes.fail()
             raise
         finally:
             self._stack.clear()
             self._thread = None
             self._thread_lock.release()
 
-    def _call(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        entered = time.monotonic()
-        frame, epoch = self._enter(module, args, kwargs), self._saver.epoch
+    def _call(self, call: ModuleCall, run: Callable[..., Any]) -> Any:
+        module, entered = call.module, time.monotonic()
+        frame = self._enter_inner(call) if self._stack else self._enter_pass(call)
+        epoch = self._saver.epoch
         if frame.before and frame.address in self._saver.records and (apply := self._look_up(frame, frame.before)):
             output = apply()
             self._report(module, skipped=True)
@@ -119,12 +115,12 @@ class CallRecorder:
         if frame.before:
             self._policy.spent += started - entered  # Before the inner calls check the budget.
         is_ignored = frame.ignored and not self._saver.records.holds_any_of(frame.address)
-        if is_ignored and frame.before:
-            frame.before.release_caches()
+        if frame.before and frame.before.kv:
+            frame.before.kv.release()
         self._stack.append(frame)
         try:
             with self._interceptor.suspended_inside(module) if is_ignored else nullcontext():
-                output = run(*args, **kwargs)
+                output = run(*call.args, **call.kwargs)
         finally:
             self._stack.pop()
         finished = time.monotonic()
@@ -136,34 +132,44 @@ class CallRecorder:
         self._report(module, skipped=False)
         return output
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> CallFrame:
-        if self._stack:
-            for outer in self._stack:
-                if outer.before and id(module) not in outer.before.indices:
-                    self._do_not_record(outer, f"it calls {self._names[id(module)]}, which is not part of it")
-            parent = self._stack[-1]
-            frame = CallFrame(module, f"{parent.address}.{parent.children}")
-            parent.children += 1
-            inputs = (*args, *kwargs.values())
-            watched = frame.address in self._saver.records or self._policy.watches(module, parent.module, inputs)
-            if torch.is_grad_enabled() or not watched:
-                frame.ignored = not watched and self._policy.is_quick_part(module)
-                return frame
-            before = Snapshot.before(self._saver.context, module, args, kwargs)
-            # The weights were sampled as the pass began, and what runs around this call may have changed them since.
-            is_in_doubt = frame.address in self._saver.records or self._stack[0].before is None
-            if is_in_doubt and self._saver.context.weights.changed(before.modules):
-                before.unsupported = "its weights have changed during the pass"
-        else:
-            before = Snapshot.before(self._saver.context, module, args, kwargs, is_pass=True)
-            self._saver.entered_pass(before)
-            self._pass = before.pass_digest(self._names[id(module)])
-            frame = CallFrame(module, f"{self._pass}-{self._occurrences[self._pass]}")
-            if self._is_step and self._saver.records.holds_any_of(frame.address):  # A replay can't be taken back.
-                self._is_step = self._saver.begin_pass(is_undisturbed=False)
-                return self._enter(module, args, kwargs)
-            frame.ignored = self._is_step and not (before.unsupported or self._progress)
-            self.visited.add(frame.address)
+    def _enter_pass(self, call: ModuleCall) -> CallFrame:
+        is_quick, context = self._policy.follows_quick_pass(), self._saver.context
+        last_loop, self._loop = self._loop, own_loop() if is_quick else None
+        is_step = self._saver.begin_pass(is_undisturbed=self._loop is not None and self._loop is last_loop)
+        self._policy.begin_pass()
+        if self._progress:
+            self._progress.begin_pass()
+        find = partial(self.passes.find, self._names[id(call.module)], call, is_quick and context.kv_tracker.is_usable)
+        address, arguments = find()
+        if is_step and self._saver.records.holds_any_of(address):  # A replay can't be taken back.
+            is_step = self._saver.begin_pass(is_undisturbed=False)
+            address, arguments = find()
+        self.passes.begin(address)
+        before = arguments.completed(call, is_pass=True, is_step=is_step)
+        self._saver.entered_pass(before)
+        is_ignored = is_step and not (before.unsupported or self._progress)
+        return self._watch(CallFrame(call.module, address, ignored=is_ignored), before)
+
+    def _enter_inner(self, call: ModuleCall) -> CallFrame:
+        module, parent, context = call.module, self._stack[-1], self._saver.context
+        for outer in self._stack:
+            if outer.before and id(module) not in outer.before.indices:
+                self._do_not_record(outer, f"it calls {self._names[id(module)]}, which is not part of it")
+        frame = CallFrame(module, f"{parent.address}.{parent.children}")
+        parent.children += 1
+        inputs = (*call.args, *call.kwargs.values())
+        watched = frame.address in self._saver.records or self._policy.watches(module, parent.module, inputs)
+        if torch.is_grad_enabled() or not watched:
+            frame.ignored = not watched and self._policy.is_quick_part(module)
+            return frame
+        before = Snapshot.of_arguments(context, call).completed(call)
+        # The weights were sampled as the pass began, and what runs around this call may have changed them since.
+        is_in_doubt = frame.address in self._saver.records or self._stack[0].before is None
+        if is_in_doubt and context.weights.changed(before.modules):
+            before.unsupported = "its weights have changed during the pass"
+        return self._watch(frame, before)
+
+    def _watch(self, frame: CallFrame, before: Snapshot) -> CallFrame:
         if before.unsupported:
             self._do_not_record(frame, before.unsupported)
         else:

@@ -30,7 +30,8 @@ from rayresume.storage.store import Store
 log = logging.getLogger("rayresume")
 
 FORMAT = "rayresume-call"
-VERSION = 1
+VERSION = 2
+_READABLE = ("1", "2")  # Version 1 never describes a KV cache by rows, and is otherwise the same.
 MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
 _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
@@ -81,7 +82,7 @@ class CallRecord:
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """A record's body and its tensors' bytes. A damaged record can raise any exception."""
     metadata = safetensors_header(lambda offset, size: stored[offset : offset + size])[0]["__metadata__"]
-    if (metadata["format"], metadata["version"]) != (FORMAT, str(VERSION)):
+    if metadata["format"] != FORMAT or metadata["version"] not in _READABLE:
         raise ValueError(f"this release can't read version {metadata['version']} of {metadata['format']}")
     body, data = json.loads(metadata["record"]), safetensors.torch.load(stored)
     checksums = {name: digest(tensor) for name, tensor in data.items()}

@@ -20,6 +20,8 @@ def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor
     for name, (digest, _) in body["random"].items():
         if randomness.digest(before.random.get(name)) != digest:
             raise MismatchError("it drew random numbers from another state")
+    if before.shares_kv:
+        raise MismatchError("its KV cache shares memory")
     objects, known = before.objects.copy(), len(before.objects)
     new = [SnapshotNode(*node) for node in body["new"]]
     allocations = {base: (size, offset) for base, size, offset in body["allocations"]}
@@ -46,6 +48,8 @@ def prepare(before: Snapshot, body: dict[str, Any], data: dict[str, torch.Tensor
     updates = [
         _update(objects[index], before.nodes[index], SnapshotNode(*node), objects) for index, node in body["changed"]
     ]
+    if before.kv:
+        updates.append(before.kv.prepare(body["kv"], data["kv"]))
     output = values.decode(body["output"], objects)
 
     def apply() -> Any:

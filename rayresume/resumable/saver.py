@@ -86,6 +86,7 @@ class Saver:
         """The pass's first snapshot has used the digests that `begin_pass` checked. The others are done with."""
         with self._exclusive():
             self.context.digest_cache.forget(but=before.indices)
+            self.context.kv_tracker.follow(before.kv)
 
     def end_pass(self) -> None:
         """The script may change the weights next, which would discard the records that are not verified."""
@@ -131,6 +132,7 @@ class Saver:
             finally:
                 self.records.drop(list(self.records.unsaved))
                 self.context.digest_cache.forget()
+                self.context.kv_tracker.forget()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -158,7 +160,8 @@ class Saver:
         elif old.changed(self._reached):
             weights = WeightsFingerprint(self._model)
         weights_changed = (weights.digest, weights.versions) != (old.digest, old.versions)
-        if self._assumption_failed() | self.context.digest_cache.changed() or weights_changed:
+        caches_changed = self.context.digest_cache.changed() | self.context.kv_tracker.changed()
+        if self._assumption_failed() or caches_changed or weights_changed:
             self._discard(self._unchecked)
             self.epoch += 1
         if weights_changed:

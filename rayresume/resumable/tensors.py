@@ -42,17 +42,6 @@ def memory(tensor: torch.Tensor) -> memoryview:
     return _memory_at(tensor.data_ptr(), tensor.nbytes, _READ_ONLY) if tensor.nbytes else memoryview(b"")
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether `memory` has its elements, in their order. Reading that is far quicker than torch's views."""
-    return tensor.is_cpu and tensor.is_contiguous() and tensor.numel() > 0
-
-
-def ends(tensor: torch.Tensor) -> tuple[bytes, bytes]:
-    """The first and the last row of a plain tensor."""
-    data, size = memory(tensor), tensor.shape[-1] * tensor.itemsize
-    return bytes(data[:size]), bytes(data[-size:])
-
-
 def digest(tensor: torch.Tensor) -> str:
     dense = tensor if tensor.is_contiguous() and tensor.is_cpu else compact(tensor).contiguous().cpu()
     return xxhash.xxh3_128_hexdigest(memory(dense))
@@ -102,15 +91,6 @@ class DigestCache:
             self._trusting, self._known = False, {}
             return True
         return False
-
-    def discard(self, tensor: torch.Tensor) -> tuple[int, str] | None:
-        """Gives what `restore` needs."""
-        entry = self._known.pop(id(tensor), None)
-        return entry and entry[1:]
-
-    def restore(self, tensor: torch.Tensor, entry: tuple[int, str] | None) -> None:
-        if entry:
-            self._known[id(tensor)] = tensor, *entry
 
     def forget(self, but: Container[int] = ()) -> None:
         """`but` holds the ids of the tensors to go on with."""

@@ -1,10 +1,13 @@
-"""A small network that is no transformer, with a skip connection and an output changed in place."""
+"""Small networks that are not transformers' models."""
 
 import torch
 from torch import nn
+from transformers.cache_utils import DynamicLayer
 
 
 class Residual(nn.Module):
+    """It has a skip connection, and changes an output in place."""
+
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.ReLU(inplace=True))
@@ -26,3 +29,27 @@ def work(model, value=1.0):
 
 LAST = ("2.body.1", 0)
 REST = ["", "2", "2.body", "2.body.1", "2.body.2", "3"]
+
+
+class Decoder(nn.Module):
+    """Keeps a KV cache, with values of another type and width than the keys. Its arithmetic is exact on any CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding.from_pretrained(torch.arange(64.0).view(8, 8) % 11)
+        self.head = nn.Identity()
+
+    def forward(self, tokens, layers):
+        states = self.embedding(tokens).unflatten(-1, (2, 4)).transpose(1, 2).contiguous()
+        for layer in layers:
+            keys, values = layer.update(states, states[..., :3].to(torch.int8))
+            states = (states + keys.sum(-2, keepdim=True) + values.sum()) % 101
+        return self.head(states)
+
+
+def decode(model, steps=6, between=lambda step, layers: None):
+    layers, outputs = [DynamicLayer(), DynamicLayer()], []
+    for step in range(steps):
+        between(step, layers)
+        outputs.append(model(torch.tensor([[step, 1], [2, step]])[:, : 1 + (step % 3 == 0)] % 8, layers))
+    return outputs, layers

@@ -353,18 +353,15 @@ class Growing(nn.Module):
         layer.keys = torch.cat([layer.keys * torch.tensor([1, 5, 1]).view(3, 1, 1), torch.zeros(1, 3, 1, 2)], 2)
 
 
-@pytest.mark.parametrize(("holder", "run_again"), [(DynamicLayer, ["0"]), (SimpleNamespace, [])])
-def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(holder, run_again, tmp_path, caplog):
-    """Only a KV cache's growth is taken on slight evidence."""
-
+@pytest.mark.parametrize("holder", [DynamicLayer, SimpleNamespace])
+def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(holder, tmp_path):
     def grow(model):
         layer = holder()
         layer.keys = torch.ones(1, 3, 4, 2)
         model[0](layer)
         return model[1](layer.keys)
 
-    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == [*run_again, "1"]
-    assert ("it extends another tensor" in caplog.text) == bool(run_again)
+    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == ["1"]
 
 
 def test_a_window_that_slides_over_equal_rows_is_not_taken_to_have_grown(tmp_path):

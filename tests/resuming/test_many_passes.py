@@ -76,8 +76,8 @@ def test_reuse_does_not_alter_the_records(shared, tmp_path, monkeypatch):
             module.notes += [[]] * (step == 3)
 
     run(model, calls, tmp_path, keep=True)
-    before = Snapshot.before
-    monkeypatch.setattr(Snapshot, "before", lambda *args, is_pass=False: before(*args))
+    completed = Snapshot.completed
+    monkeypatch.setattr(Snapshot, "completed", lambda *args, **_: completed(*args))
     assert run(model, calls, tmp_path)[1] == []
 
 

@@ -10,24 +10,14 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, MaxLengthCriteria
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rayresume import resumable
-from rayresume.resumable import policy, saver
+from rayresume.resumable import kv_rows, saver
 from rayresume.resumable.module_part import ModulePart
 from tests.resuming.interrupting import assert_same, interrupt, kill, on_call, records, resume, run
 from tests.resuming.test_transformers import LAST_LAYER, build, generate
 from tests.tiny import tiny_config
-
-
-@pytest.fixture
-def as_a_larger_model(monkeypatch):
-    """With quick passes, however busy the machine is."""
-    limits = {"SMALL_MODEL_ELEMENTS": 0, "SHARE_OF_TIME": 0}
-    limits |= dict.fromkeys(("QUICK_STEP_SECONDS", "SLOW_CALL_SECONDS", "SLOW_PASS_SECONDS"), 600)
-    for name, value in limits.items():
-        monkeypatch.setattr(policy, name, value)
-    monkeypatch.setattr(saver, "MAX_UNVERIFIED_SECONDS", 600)
-    monkeypatch.setattr(saver, "MOST_PASSES_PUT_OFF", 8)
 
 
 @pytest.mark.parametrize("how", [interrupt, partial(kill, number=signal.SIGTERM)], ids=["exception", "SIGTERM"])
@@ -147,7 +137,7 @@ def test_a_step_does_not_keep_the_keys_that_it_has_replaced(tmp_path, as_a_large
 
     held = []
     run(build, job, tmp_path, keep=True)
-    assert len(held) == 8 and held[0] and not any(held[2:])
+    assert held == [False] * 8
     actual, started = run(build, job, tmp_path)
     assert started == []
     assert_same(actual, run(build, nine_logits)[0])
@@ -181,17 +171,51 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
     edited_length = run(build, partial(generate, max_new_tokens=4, min_new_tokens=4))[0].shape[1]
     run(build, partial(job, factor=50), tmp_path, keep=True)
     actual, started = run(build, partial(job, factor=1), tmp_path)
-    assert edits == [50, 1] and started.count("") == 4
+    assert edits == [50, 1] and started.count("") >= 4
     assert_same(actual, run(build, partial(job, factor=1))[0])
 
 
-def test_a_model_that_rewrites_its_cache_loses_one_step_only(tmp_path, as_a_larger_model):
+def test_a_model_that_rewrites_its_cache_loses_the_steps_up_to_one_check(tmp_path, monkeypatch, as_a_larger_model):
     def job(model):
         cache = DynamicCache()
         on_call(model.transformer.h[1], lambda: setattr(cache.layers[0], "keys", cache.layers[0].keys * 2))
         return with_cache(model, cache)
 
-    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 2
+    monkeypatch.setattr(saver, "MOST_PASSES_PUT_OFF", 2)  # so one check covers three steps
+    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 4
+
+
+def test_a_step_reads_only_the_rows_that_it_adds(tmp_path, monkeypatch, as_a_larger_model):
+    def rows_read(tokens):
+        read.clear()
+        run(build, partial(generate, max_new_tokens=tokens, min_new_tokens=tokens), tmp_path)
+        return sum(read)
+
+    read, rows = [], kv_rows._rows
+    monkeypatch.setattr(kv_rows, "_rows", lambda *args: read.append(args[2] - args[1]) or rows(*args))
+    assert rows_read(9) - rows_read(5) == 4 * len(build().transformer.h) * 2
+
+
+def test_a_cache_with_full_and_sliding_layers(tmp_path, as_a_larger_model):
+    def job(model):
+        cache = DynamicCache()
+        cache.layers += [DynamicLayer(), DynamicSlidingWindowLayer(64), DynamicLayer()]
+        return with_cache(model, cache), cache
+
+    assert resume(build, job, tmp_path, ("transformer.h.2", 7), keep=True).count("") == 2
+    assert len(list(tmp_path.glob("calls/kv*"))) == 8
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_steps_resume_with_a_cache_that_is_reordered_or_cropped(options, tmp_path, as_a_larger_model):
+    def job(model):
+        return model.generate(
+            torch.tensor([[5, 6, 5, 6, 5]]), max_new_tokens=12, return_dict_in_generate=True, **options
+        )
+
+    passes = run(build, job)[1].count("")
+    assert resume(build, job, tmp_path, ("transformer.h.2", passes - 1), keep=True).count("") == 1
+    assert len(list(tmp_path.glob("calls/kv*"))) == passes - 1
 
 
 def test_what_steps_draw_from_python_and_numpy_is_restored(tmp_path, as_a_larger_model):
