@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from rayresume.resumable import kv_rows, policy
+from rayresume.resumable import kv_rows, policy, saver
 from tests.resuming.interrupting import Interrupted, assert_same, interrupt, on_call, records, resume, run, throw
 from tests.resuming.networks import Decoder, decode
 
@@ -23,10 +23,11 @@ EDITS = {
     "the keys get other strides": lambda layer: setattr(layer, "keys", layer.keys.mT.contiguous().mT),
     "the keys get another type": lambda layer: setattr(layer, "keys", layer.keys.double()),
     "the keys get an attribute": lambda layer: setattr(layer.keys, "note", 1),
+    "the keys are broadcast": lambda layer: setattr(layer, "keys", layer.keys[:1].expand_as(layer.keys)),
     "it is cropped": lambda layer: layer.crop(-1),
     "it is reordered": lambda layer: layer.reorder_cache(torch.tensor([1, 0])),
     "it is reset": DynamicLayer.reset,
-    "it gets an attribute": lambda layer: setattr(layer, "note", 1),
+    "it gets an attribute": lambda layer: setattr(layer, "note", layer.get_seq_length()),
 }
 
 
@@ -61,11 +62,21 @@ def test_a_loop_of_your_own_resumes(stop_at, mode, tmp_path):
     assert by_rows(tmp_path) == 5
 
 
+@pytest.mark.parametrize("steps", [[3], range(8)], ids=["once", "each time"])
 @pytest.mark.parametrize("where", ["between", "inside"])
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_costs_one_step_at_most(edit, where, tmp_path):
-    work = partial(edited, **{where: {3: edit}})
-    assert resume(Editing, work, tmp_path, ("embedding", 7)).count("") <= 2
+def test_edits_cost_two_steps_at_most(edit, where, steps, tmp_path):
+    """One shows that rows can't be trusted, and another may show the same of whole tensors' digests."""
+    work = partial(edited, **{where: dict.fromkeys(steps, edit)})
+    assert resume(Editing, work, tmp_path, ("embedding", 7)).count("") <= 1 + 2
+
+
+def test_an_edit_that_follows_the_check_gets_no_stale_output(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "MAX_UNVERIFIED_SECONDS", 0)
+    run(Decoder, decode, tmp_path, keep=True)
+    run(Decoder, partial(decode, steps=3), tmp_path)  # Its clean exit removes the records that it has used.
+    work = partial(decode, between=partial(edit_by, {3: "a row is changed unseen"}))
+    assert_same(run(Decoder, work, tmp_path)[0], run(Decoder, work)[0])
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -128,13 +139,11 @@ class Exposing(Decoder):
 def test_an_output_that_is_a_view_of_the_cache_stays_one(tmp_path):
     def work(model):
         outputs, layers = decode(model)
-        outputs[-1][1].zero_()
-        return layers
+        return outputs[-1][1].data_ptr() == layers[0].keys.data_ptr()
 
     run(Exposing, work, tmp_path, keep=True)
-    actual, started = run(Exposing, work, tmp_path)
-    assert started.count("") == 1
-    assert_same(actual, run(Exposing, work)[0])
+    is_a_view, started = run(Exposing, work, tmp_path)
+    assert is_a_view and started.count("") == 1
 
 
 class Erasing(Decoder):
@@ -157,8 +166,17 @@ def test_an_argument_that_is_a_view_of_the_cache_is_told_from_a_copy(first, tmp_
 
 
 class Reading(Decoder):
-    def forward(self, layer):
+    def forward(self, layer, *_):
         return layer.keys.sum()
+
+
+def test_calls_that_are_handed_a_view_of_the_cache_are_recorded_after_the_first(tmp_path):
+    def work(model):
+        layer = DynamicLayer()
+        return [model(layer, layer.update(torch.ones(1, 2, 1, 4), torch.ones(1, 2, 1, 4))[0][0]) for _ in range(4)]
+
+    run(Reading, work, tmp_path, keep=True)
+    assert run(Reading, work, tmp_path) == ([8, 16, 24, 32], [""])
 
 
 def test_a_cache_that_is_only_read_keeps_its_tensors(tmp_path):

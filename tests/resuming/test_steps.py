@@ -123,9 +123,9 @@ def nine_logits(model):
     return generate(model, max_new_tokens=9, min_new_tokens=9, output_logits=True, return_dict_in_generate=True).logits
 
 
-def with_cache(model, cache):
+def with_cache(model, cache, **search):
     options = {"max_new_tokens": 9, "min_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
-    return generate(model, cache=cache, **options).logits
+    return generate(model, cache=cache, **options, **search).logits
 
 
 def test_a_step_does_not_keep_the_keys_that_it_has_replaced(tmp_path, as_a_larger_model):
@@ -175,11 +175,18 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
     assert_same(actual, run(build, partial(job, factor=1))[0])
 
 
-def test_a_model_that_rewrites_its_cache_loses_the_steps_up_to_one_check(tmp_path, monkeypatch, as_a_larger_model):
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_model_that_rewrites_its_cache_loses_the_steps_up_to_one_check(
+    beams, tmp_path, monkeypatch, as_a_larger_model
+):
     def job(model):
+        def rewrite():
+            if cache.get_seq_length() < 10:
+                cache.layers[0].keys = cache.layers[0].keys * 2
+
         cache = DynamicCache()
-        on_call(model.transformer.h[1], lambda: setattr(cache.layers[0], "keys", cache.layers[0].keys * 2))
-        return with_cache(model, cache)
+        on_call(model.transformer.h[1], rewrite)
+        return with_cache(model, cache, num_beams=beams)
 
     monkeypatch.setattr(saver, "MOST_PASSES_PUT_OFF", 2)  # so one check covers three steps
     assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 4
