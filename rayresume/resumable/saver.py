@@ -159,7 +159,7 @@ class Saver:
             weights = old.refreshed(self._model)
         elif old.changed(self._reached):
             weights = WeightsFingerprint(self._model)
-        weights_changed = (weights.digest, weights.versions) != (old.digest, old.versions)
+        weights_changed = (weights.digest, weights.versions, weights.strides) != (old.digest, old.versions, old.strides)
         caches_changed = self.context.digest_cache.changed() | self.context.kv_tracker.changed()
         if self._assumption_failed() or caches_changed or weights_changed:
             self._discard(self._unchecked)
@@ -167,7 +167,7 @@ class Saver:
         if weights_changed:
             if self._in_full is None and old.to_read_in_full():  # It is too late to read them.
                 self._discard([address for address, record in self.records.unsaved.items() if record.weights is None])
-            self._attach_weights(self._in_full or {})
+            self._attach_weights(self._in_full or old.strides)
             self._in_full = None
         self._unchecked = []
         self.context.weights = weights

@@ -37,6 +37,8 @@ class WeightSample(NamedTuple):
     """None if it can't be read."""
     version: int
     """Grows with each change in place, even one that the samples miss. Only meaningful within a process."""
+    strides: tuple[int, ...] | None
+    """None if it is contiguous. Samples are in memory order, so a square weight and its transpose have the same."""
 
 
 class WeightsFingerprint:
@@ -52,7 +54,11 @@ class WeightsFingerprint:
         if model is not None:
             self._visit(WeightOwner(model, ""))
         weights = [(self.owners[key].path, weight) for key, held in self.held.items() for weight in held]
-        self.digest = digest_json([(path, *weight[:-1]) for path, weight in weights])
+        self.digest = digest_json([(path, *weight[:4]) for path, weight in weights])
+        self.strides = {
+            "strides": digest_json([(path, each.name, each.strides) for path, each in weights if each.strides])
+        }
+        """For a record's `weights`. In `digest` it would change the addresses that version 1 gave."""
         self.versions = sum(weight.version for _, weight in weights)
         self._watches: list[ModuleWatch | MemoryWatch] = []
 
@@ -78,12 +84,13 @@ class WeightsFingerprint:
         )
 
     def in_full(self) -> dict[str, str]:
-        """The sampled weights that are in memory, read in full if there are few. Too slow to do for every pass.
+        """`strides`, and the sampled weights in memory read in full, if there are few. Too slow to do for every pass.
 
-        The key is a digest of their names. Two results are compared only if their keys are equal.
+        Their key is a digest of their names. Two results are compared only under the keys that both have.
         """
         large = self.to_read_in_full()
-        return {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])} if large else {}
+        read = {digest_json(list(large)): digest_json([digest(tensor) for tensor in large.values()])} if large else {}
+        return self.strides | read
 
     def to_read_in_full(self) -> dict[str, torch.Tensor]:
         ordinary = {name: tensor for name, tensor, _ in self.in_memory.values() if is_ordinary(tensor)}
@@ -141,7 +148,8 @@ def _read(owner: WeightOwner, name: str, tensor: torch.Tensor, offloaded: bool) 
         sample, edits = _sample_offloaded(owner.hook.weights_map, key), 0
     else:
         sample, edits = _sample_tensor(tensor), version(tensor)
-    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, edits)
+    strides = tensor.stride() if not offloaded and is_ordinary(tensor) and not tensor.is_contiguous() else None
+    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, edits, strides)
 
 
 def accelerate_hooks(module: nn.Module) -> Iterator[Any]:

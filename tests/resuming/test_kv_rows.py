@@ -165,18 +165,21 @@ def test_an_argument_that_is_a_view_of_the_cache_is_told_from_a_copy(first, tmp_
         assert_same(run(Erasing, job, tmp_path, keep=True)[0], run(Erasing, job)[0])
 
 
-class Reading(Decoder):
-    def forward(self, layer, *_):
-        return layer.keys.sum()
+class Ignoring(Decoder):
+    def forward(self, tokens, layers, _):
+        return super().forward(tokens, layers)
 
 
 def test_calls_that_are_handed_a_view_of_the_cache_are_recorded_after_the_first(tmp_path):
     def work(model):
-        layer = DynamicLayer()
-        return [model(layer, layer.update(torch.ones(1, 2, 1, 4), torch.ones(1, 2, 1, 4))[0][0]) for _ in range(4)]
+        return decode(lambda tokens, layers: model(tokens, layers, layers[0].keys))
 
-    run(Reading, work, tmp_path, keep=True)
-    assert run(Reading, work, tmp_path) == ([8, 16, 24, 32], [""])
+    assert resume(Ignoring, work, tmp_path, ("embedding", 5)).count("") == 2
+
+
+class Reading(Decoder):
+    def forward(self, layer):
+        return layer.keys.sum()
 
 
 def test_a_cache_that_is_only_read_keeps_its_tensors(tmp_path):

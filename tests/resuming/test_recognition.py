@@ -196,3 +196,17 @@ def test_slow_passes_outlive_a_change_of_weights(tmp_path, monkeypatch):
 
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
     assert resume(build, checkpoints, tmp_path, ("1", 0), every=3600) == ["1"]
+
+
+@pytest.mark.parametrize("transposes", [[(False,), (True,)], [(False, True), (True, False)]], ids=["runs", "passes"])
+def test_a_square_weight_is_told_from_its_transposed_view(transposes, tmp_path):
+    def job(model, transposed):
+        weight, outputs = model.weight.data, []
+        for each in transposed:
+            model.weight.data = weight.T if each else weight
+            outputs.append(model(torch.arange(4.0)))
+        return outputs
+
+    for transposed in transposes:
+        linear, each = partial(nn.Linear, 4, 4), partial(job, transposed=transposed)
+        assert_same(run(linear, each, tmp_path, keep=True, every=0)[0], run(linear, each)[0])

@@ -181,7 +181,7 @@ def test_a_model_that_rewrites_its_cache_loses_the_steps_up_to_one_check(
 ):
     def job(model):
         def rewrite():
-            if cache.get_seq_length() < 10:
+            if cache.get_seq_length() == 7:
                 cache.layers[0].keys = cache.layers[0].keys * 2
 
         cache = DynamicCache()
