@@ -25,7 +25,8 @@ from rayresume.entrypoints.openai.protocol import CHAT
 from rayresume.entrypoints.server import limits
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.config import ServerConfig, options_of
-from rayresume.entrypoints.server.files import FileStore, load_objects, save_object
+from rayresume.entrypoints.server.files import FileStore
+from rayresume.entrypoints.server.objects import ObjectTable
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.format import RUN
 from rayresume.journal.reader import read_run, read_state
@@ -46,19 +47,17 @@ class BatchQueue:
 
     def __init__(self, driver: Driver, config: ServerConfig, store: Store, files: FileStore) -> None:
         self._driver, self._config, self._store, self._files = driver, config, store, files
-        self._batches = load_objects(store, FOLDER)
+        self._batches = ObjectTable(store, FOLDER, "batch")
         self._changed, self._closed = threading.Condition(), threading.Event()
         self._running: tuple[str, Call] | None = None
         self._thread = threading.Thread(target=self._work, name="rayresume-batches", daemon=True)
         self._thread.start()
 
     def all(self) -> list[Json]:
-        return [each["object"] for each in list(self._batches.values())]
+        return self._batches.all()
 
     def get(self, id: str) -> Json:
-        if (found := self._batches.get(id)) is None:
-            raise HttpError(404, f"There is no batch {id!r:.80}.", "batch_id", "not_found")
-        return found["object"]
+        return self._batches.get(id)
 
     def create(self, given: Json) -> Json:
         batch = {"id": f"batch_{secrets.token_hex(12)}", "object": "batch", **given, "model": self._config.name}
@@ -66,7 +65,7 @@ class BatchQueue:
         batch |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
         with self._changed:
             self._files.get(batch["input_file_id"])
-            self._batches[batch["id"]] = save_object(self._store, FOLDER, batch, time.time())
+            self._batches.put(batch)
             self._changed.notify()
         return batch
 
@@ -96,8 +95,7 @@ class BatchQueue:
 
     def _set_status(self, id: str, status: str, **fields: object) -> None:
         with self._changed:
-            batch = self.get(id) | {"status": status, f"{status}_at": int(time.time()), **fields}
-            self._batches[id] = save_object(self._store, FOLDER, batch, self._batches[id]["time"])
+            self._batches.put(self.get(id) | {"status": status, f"{status}_at": int(time.time()), **fields})
 
     # The worker
 
