@@ -3,74 +3,40 @@
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.block_names import BlockNames
 from rayresume.core.messages import (
     PLACEHOLDER,
     Answer,
     Boundary,
     Continuation,
-    Extend,
     Extent,
     Failure,
-    Fork,
     Free,
-    MapWindow,
-    Op,
     Open,
-    Origin,
     Read,
-    Reuse,
     RunRef,
     Sampled,
     StageStatus,
     Step,
     StepOutput,
 )
-from rayresume.core.recovery import common_prefix, cut
-from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Pool, Rows, Sample, SequenceInfo, Span
+from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sample, Span
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
 from rayresume.sample.drafts import prompt_lookup
 from rayresume.storage.store import Store
-from rayresume.worker.replay import PositionError, RecordError, gather_rows, read_records
+from rayresume.worker.replay import RecordError, gather_rows, read_records
+from rayresume.worker.sequences import UNKNOWN, CachedSequence, SequenceTable
 
 # Waits for a step's inputs. These are the answer of the stage before, or for the first stage, the last stage's answers
 # to the steps that its placeholders follow.
 Fetch = Callable[[], Sequence[Answer]]
 
-(UNKNOWN,) = PLACEHOLDER
 _NO_DETAILS = Sample()[1:]
-
-
-@dataclass(slots=True)
-class CachedSequence:
-    context: SequenceInfo
-    tokens: list[int]
-    tables: list[list[int]]  # of blocks, by pool
-    origin: Origin | None
-    slot: int
-    num_cached: int = 0
-    matcher: Any = None
-    following: int | Continuation | None = None  # if this stage has sampled it
-    exact_stop: int | None = None  # of its last span, once drafts have made the engine's idea of that a guess
-    names: BlockNames = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.names = BlockNames(self.origin.root if self.origin else b"")
-
-    def map_window(self, pool: Pool, blocks: Mapping[int, int]) -> None:
-        table = self.tables[pool]
-        if min(blocks) < len(table):  # a runner may assume that a list only grows
-            table = self.tables[pool] = list(table)
-        table += [0] * (max(blocks) + 1 - len(table))
-        for index, block in blocks.items():
-            table[index] = block
 
 
 @dataclass(eq=False, slots=True)
@@ -103,8 +69,8 @@ class Stage:
         self._cores, self._ranks, self._stages_on_host = cores // ranks, ranks, 1
         self.recorder = ActivationRecorder(output, writer, stores) if output else None
         self.epoch = 0  # steps of an earlier one are dropped
-        self.sequences: dict[int, CachedSequence] = {}
-        self._cache_kind, self._reruns_in_place = runner.info.cache_kind, runner.info.reruns_in_place
+        self._table = SequenceTable(index, runner, self.recorder)
+        self.sequences = self._table.by_key
         self._has_failed = False  # in the middle of a step, on whose blocks any sequence may have counted
         self._activity: Literal["idle", "waiting", "working"] = "idle"
         self._progress = self._computed = self._replayed = 0
@@ -156,9 +122,11 @@ class Stage:
             return earlier
         with self._changing:
             for op in step.ops:
-                self._apply(op)
+                self._table.apply(op)
             unfinished = self._latest if self._latest and self._latest.answer is None else None
-            spans = [self._span(*piece, sampled, unfinished.sequences if unfinished else ()) for piece in step.pieces]
+            spans = [
+                self._table.span(*piece, sampled, unfinished.sequences if unfinished else ()) for piece in step.pieces
+            ]
         if not spans:
             return Boundary({}, [], None)
         if unfinished and any(span.tokens[span.start] == UNKNOWN for span in spans):
@@ -208,86 +176,6 @@ class Stage:
     def _count_progress(self) -> None:
         self._progress += 1
 
-    def _apply(self, op: Op) -> None:
-        match op:
-            case Extend(key, blocks):
-                self.sequences[key].tables[Pool.FULL] += blocks
-            case Free(key):
-                self.runner.free(key)
-                self.sequences.pop(key, None)
-            case MapWindow(key, pool, window_blocks):
-                self.sequences[key].map_window(pool, window_blocks)
-            case Reuse(key, length):
-                self.sequences[key].num_cached = max(length, self.sequences[key].num_cached)
-            case Open():
-                self._open(op)
-            case Fork(child, parent, length, copies) if self._cache_kind is not CacheKind.NOTHING:
-                if matcher := self.sequences[parent].matcher:  # or each new beam would read its whole output again
-                    self.sequences[child].matcher = matcher.copy()
-                if (length := self._cut(self.sequences[parent], length)) > self.sequences[child].num_cached:
-                    self.runner.fork(child, parent, length, copies)
-                    self.sequences[child].num_cached = length
-
-    def _open(self, op: Open) -> None:
-        key, context, num_cached = op.key, op.context, 0
-        if old := self.sequences.get(key):
-            same = common_prefix(old.tokens, op.tokens) if op.slot == old.slot else 0
-            if not context.window:  # or else the engine knows which blocks it has released
-                same = min(same, BLOCK_SIZE * common_prefix(old.tables[Pool.FULL], op.blocks))
-            if not (num_cached := self._cut(old, same)):
-                self.runner.free(key)
-        matcher = context.grammar and (old.matcher if old else self.runner.matcher(context))
-        tables = [list(op.blocks), []]
-        self.sequences[key] = CachedSequence(context, list(op.tokens), tables, op.origin, op.slot, num_cached, matcher)
-        for window in op.windows:
-            self._apply(window)
-        if self.recorder:
-            self.recorder.interrupt(key)
-
-    def _cut(self, seq: CachedSequence, length: int) -> int:
-        """The most positions, up to `length`, that a sequence can go on from."""
-        return cut(self._cache_kind, seq.num_cached, min(seq.num_cached, length))
-
-    def _span(
-        self,
-        key: int,
-        start: int,
-        tokens: list[int],
-        samples: int,
-        scored: int,
-        sampled: Sampled,
-        coming: Container[int],
-    ) -> Span:
-        """Check a piece, and add its tokens to its sequence. The runner is still sampling for those in `coming`."""
-        if (seq := self.sequences.get(key)) is None:
-            raise PositionError(f"Stage {self.index} was sent positions of a sequence that it doesn't hold.")
-        has_drafts = samples > 1 or seq.exact_stop is not None
-        if tokens == PLACEHOLDER:
-            start, tokens = self._fill_in(seq, start, sampled.get(key, UNKNOWN if key in coming else seq.following))
-            tokens, samples = tokens[:samples], min(samples, len(tokens))
-        continues = start == seq.num_cached or self._cache_kind is CacheKind.NOTHING
-        if not continues and start != self._cut(seq, start):
-            raise PositionError(f"Stage {self.index} holds {seq.num_cached} positions, and can't go on from {start}.")
-        stop, seq.following = start + len(tokens), None
-        seq.exact_stop = stop if has_drafts else None
-        if not (continues or (self._reruns_in_place and seq.tokens[start:stop] == tokens)):
-            seq.num_cached = start
-        seq.tokens[start:stop] = tokens
-        caches = seq.tables[Pool.FULL], seq.slot, seq.tables[Pool.WINDOWED], seq.matcher
-        return Span(key, seq.context, seq.tokens, start, stop, samples, scored, *caches)
-
-    def _fill_in(self, seq: CachedSequence, latest: int, following: int | Continuation | None) -> tuple[int, list[int]]:
-        """The position and the tokens of a placeholder, which the engine expects at `latest` or before."""
-        if isinstance(following, int):
-            following = Continuation(latest if seq.exact_stop is None else seq.exact_stop, [following])
-        if (
-            following is None
-            or following.start > latest
-            or (seq.exact_stop is None and following.start < seq.num_cached)
-        ):
-            raise PositionError(f"Stage {self.index} has no token for the placeholder at position {latest}.")
-        return following
-
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
         if not isinstance(output, list):
             if self.recorder:
@@ -314,7 +202,7 @@ class Stage:
         return StepOutput(tokens, details)
 
     def _to_record(self, started: StartedStep) -> Iterator[Recorded]:
-        row, unrecorded, is_encoder = 0, started.step.unrecorded, self._cache_kind is CacheKind.NOTHING
+        row, unrecorded, is_encoder = 0, started.step.unrecorded, self.runner.info.cache_kind is CacheKind.NOTHING
         for span in started.spans:
             seq, parts = started.sequences[span.key], unrecorded.get(span.key, (span,))
             for part in parts:
@@ -334,9 +222,9 @@ class Stage:
         self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host
         kept, self._has_failed = set() if self._has_failed else {entry.key for entry in sequences}, False
         for key in self.sequences.keys() - kept:
-            self._apply(Free(key))
+            self._table.apply(Free(key))
         for entry in sequences:
-            self._apply(entry)
+            self._table.apply(entry)
         return {key: seq.num_cached for key, seq in self.sequences.items()}
 
     def ping(self, epoch: int = 0) -> StageStatus:

@@ -11,7 +11,7 @@ from rayresume.core.runner import CacheKind
 from rayresume.core.window_manager import WindowManager
 from rayresume.engine.run import ActiveRun
 from rayresume.journal import activations, span_index
-from rayresume.worker import stage
+from rayresume.worker import sequences
 from rayresume.worker.stage import Stage
 from tests.simulation import faults, world
 from tests.simulation.faults import FAULTS
@@ -83,7 +83,7 @@ def records_trusted_whatever_their_tokens(patch):
 
 
 def recurrent_state_cut_back(patch):
-    for module in (recovery, stage):
+    for module in (recovery, sequences):
         patch.setattr(module, "cut", lambda kind, filled, length, atomic=0: 0 if length < atomic else length)
     patch.setattr(World, "cache_kind", lambda _: CacheKind.STATE)
     often(patch, faults.damage_activations)
