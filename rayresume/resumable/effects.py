@@ -58,8 +58,9 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     }
     copies = {}
     if before.kv:
-        fields["kv"], rows = before.context.kv_tracker.extend(before.kv)
-        copies["kv"] = memoryview(rows)
+        if (added := before.context.kv_tracker.extend(before.kv)) is None:
+            return None
+        fields["kv"], copies["kv"] = added[0], memoryview(added[1])
     if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
         raise UncapturableError("it makes too much data outside tensors")
     digests = {index: tensors.digest(part) if index in grown else after.digests[index] for index, part in parts.items()}
@@ -67,7 +68,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
 
 
 def _only_added_rows(kv: KVRows, before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]) -> bool:
-    """As far as can be seen at a glance. That the earlier rows are as they were is checked later."""
+    """As far as can be seen at a glance. The tracker checks that the earlier rows are as they were."""
     if before.shares_kv or not changed.keys().isdisjoint(before.kv_layers):
         return False
     return kv.seems_extended() and not kv.shares_memory(after.bases)

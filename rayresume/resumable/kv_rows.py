@@ -1,7 +1,7 @@
 """Describes a KV cache by its rows, one for each position, so that a decoding step reads only those that it adds.
 
 A tensor's digest takes its rows in order, and so can be extended. That assumes that the earlier rows have stayed as
-they were, which is checked before a record that relies on it is saved.
+they were, which is checked after the pass or, in a run of steps, before their records are saved.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class KVRows:
 
     def __init__(self, layers: list[Any], hashed: list[HashedTensor] | None = None) -> None:
         self._layers = layers
-        self._held = _tensors_of(layers)  # For the check: beam search replaces them between steps.
+        self._held = _tensors_of(layers)  # For the check: the script may reset the cache first.
         self._hashed = hashed or [HashedTensor.of(each) for each in self._held]
         self._nbytes = sum(each.nbytes for each in self._held)
 
@@ -85,9 +85,9 @@ class KVRows:
         return tensors.digest_json([(each.layout, each.hashed.hexdigest()) for each in self._hashed])
 
     def is_of(self, layers: list[Any]) -> bool:
-        """Whether these layers hold the very same tensors."""
-        is_held = list(map(id, _tensors_of(layers))) == list(map(id, self._held))
-        return is_held and layers == self._layers
+        """Whether these layers hold the very same tensors, laid out as they were."""
+        is_held = layers == self._layers and list(map(id, _tensors_of(layers))) == list(map(id, self._held))
+        return is_held and list(map(RowsLayout.of, self._held)) == [each.layout for each in self._hashed]
 
     def shares_memory(self, allocations: Iterable[tuple[torch.device, int]]) -> bool:
         """Whether the layers' present tensors do, with each other or with these."""
@@ -149,22 +149,28 @@ class KVTracker:
         """False once a cache has been changed in any other way than by adding rows."""
         self._latest: KVRows | None = None
         self._unchecked: KVRows | None = None
-        self._has_failed = False
+        self._has_failed = self._may_put_off = False
 
     def describe(self, layers: list[Any]) -> KVRows:
         latest = self._latest
         return latest if latest and latest.is_of(layers) else KVRows(layers)
 
-    def follow(self, rows: KVRows | None) -> None:
-        """A pass begins with these."""
+    def follow(self, rows: KVRows | None, is_step: bool) -> None:
+        """A pass begins with these. A cache's first pass is checked at once, as a model may rewrite it in each."""
+        self._may_put_off = is_step and rows is self._latest
         if rows is not self._latest:
             self._check()
             self._latest = rows
+        if rows:
+            rows.release()
 
-    def extend(self, rows: KVRows) -> tuple[list[Any], bytes]:
-        """What `KVRows.prepare` needs to repeat the pass that has just ended."""
+    def extend(self, rows: KVRows) -> tuple[list[Any], bytes] | None:
+        """What `KVRows.prepare` needs to repeat the pass that has just ended. None if that changed an earlier row."""
+        if not (self._may_put_off or rows.intact()):
+            self.is_usable = False
+            return None
         later, added = rows.extended()
-        self._latest = self._unchecked = later
+        self._latest, self._unchecked = later, later if self._may_put_off else None
         return later.shapes_and_strides(), added
 
     def changed(self) -> bool:

@@ -24,7 +24,7 @@ from rayresume.resumable.policy import RecordingPolicy, bytes_in
 from rayresume.resumable.progress import LayerProgressBar
 from rayresume.resumable.records import parse
 from rayresume.resumable.saver import Saver
-from rayresume.resumable.snapshot import ModuleCall, Snapshot
+from rayresume.resumable.snapshot import Invocation, Snapshot
 
 log = logging.getLogger("rayresume")
 
@@ -75,7 +75,7 @@ class CallRecorder:
         if os.getpid() != self._pid or torch.jit.is_tracing() or forward_ad._current_level >= 0:
             return run(*args, **kwargs)
         if self._thread == threading.get_ident():
-            return self._call(ModuleCall(module, args, kwargs), run)
+            return self._call(Invocation(module, args, kwargs), run)
         if not self._thread_lock.acquire(blocking=False):  # Calls are matched by order, and threads have none.
             return run(*args, **kwargs)
         try:
@@ -85,7 +85,7 @@ class CallRecorder:
                     "resumable() can't record gradients. Use torch.no_grad() or torch.inference_mode() around the call."
                 )
             skipped = self.skipped
-            output = self._call(ModuleCall(module, args, kwargs), run)
+            output = self._call(Invocation(module, args, kwargs), run)
             self.passes.finish()
             self.unfinished = False
             if self.skipped != skipped:
@@ -102,7 +102,7 @@ class CallRecorder:
             self._thread = None
             self._thread_lock.release()
 
-    def _call(self, call: ModuleCall, run: Callable[..., Any]) -> Any:
+    def _call(self, call: Invocation, run: Callable[..., Any]) -> Any:
         module, entered = call.module, time.monotonic()
         frame = self._enter_inner(call) if self._stack else self._enter_pass(call)
         epoch = self._saver.epoch
@@ -115,8 +115,6 @@ class CallRecorder:
         if frame.before:
             self._policy.spent += started - entered  # Before the inner calls check the budget.
         is_ignored = frame.ignored and not self._saver.records.holds_any_of(frame.address)
-        if frame.before and frame.before.kv:
-            frame.before.kv.release()
         self._stack.append(frame)
         try:
             with self._interceptor.suspended_inside(module) if is_ignored else nullcontext():
@@ -132,25 +130,26 @@ class CallRecorder:
         self._report(module, skipped=False)
         return output
 
-    def _enter_pass(self, call: ModuleCall) -> CallFrame:
-        is_quick, context = self._policy.follows_quick_pass(), self._saver.context
+    def _enter_pass(self, call: Invocation) -> CallFrame:
+        is_quick, tracker = self._policy.follows_quick_pass(), self._saver.context.kv_tracker
         last_loop, self._loop = self._loop, own_loop() if is_quick else None
         is_step = self._saver.begin_pass(is_undisturbed=self._loop is not None and self._loop is last_loop)
+        if self._loop is not None and self._loop is not last_loop:
+            tracker.is_usable = True  # What was done to the last generation's cache says little about this one's.
         self._policy.begin_pass()
         if self._progress:
             self._progress.begin_pass()
-        find = partial(self.passes.find, self._names[id(call.module)], call, is_quick and context.kv_tracker.is_usable)
-        address, arguments = find()
-        if is_step and self._saver.records.holds_any_of(address):  # A replay can't be taken back.
-            is_step = self._saver.begin_pass(is_undisturbed=False)
-            address, arguments = find()
-        self.passes.begin(address)
-        before = arguments.completed(call, is_pass=True, is_step=is_step)
+        find = partial(self.passes.find, self._names[id(call.module)], call, is_quick and tracker.is_usable)
+        found = find()
+        if is_step and self._saver.records.holds_any_of(found.address):  # A replay can't be taken back.
+            is_step, found = self._saver.begin_pass(is_undisturbed=False), find()
+        self.passes.begin(found)
+        before = found.arguments.completed(call, is_pass=True, is_step=is_step)
         self._saver.entered_pass(before)
         is_ignored = is_step and not (before.unsupported or self._progress)
-        return self._watch(CallFrame(call.module, address, ignored=is_ignored), before)
+        return self._watch(CallFrame(call.module, found.address, ignored=is_ignored), before)
 
-    def _enter_inner(self, call: ModuleCall) -> CallFrame:
+    def _enter_inner(self, call: Invocation) -> CallFrame:
         module, parent, context = call.module, self._stack[-1], self._saver.context
         for outer in self._stack:
             if outer.before and id(module) not in outer.before.indices:

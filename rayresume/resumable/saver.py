@@ -86,7 +86,7 @@ class Saver:
         """The pass's first snapshot has used the digests that `begin_pass` checked. The others are done with."""
         with self._exclusive():
             self.context.digest_cache.forget(but=before.indices)
-            self.context.kv_tracker.follow(before.kv)
+            self.context.kv_tracker.follow(before.kv, is_step=self._assumed is not None)
 
     def end_pass(self) -> None:
         """The script may change the weights next, which would discard the records that are not verified."""

@@ -27,7 +27,7 @@ from rayresume.resumable.weights import WeightsFingerprint
 _KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
 
 
-class ModuleCall(NamedTuple):
+class Invocation(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -63,7 +63,7 @@ class Snapshot(ObjectGraph):
         self._part: ModulePart | None = None
 
     @classmethod
-    def of_arguments(cls, context: SnapshotContext, call: ModuleCall, by_rows: bool = False) -> Snapshot:
+    def of_arguments(cls, context: SnapshotContext, call: Invocation, by_rows: bool = False) -> Snapshot:
         """Enough for a `pass_digest`. `by_rows` leaves the arguments' KV caches to `kv_rows`, as far as it can."""
         self = cls(context)
         self._finds_kv_layers = by_rows
@@ -75,7 +75,7 @@ class Snapshot(ObjectGraph):
             self._mark_unsupported("it is handed a function")
         return self
 
-    def completed(self, call: ModuleCall, is_pass: bool = False, is_step: bool = False) -> Snapshot:
+    def completed(self, call: Invocation, is_pass: bool = False, is_step: bool = False) -> Snapshot:
         """With the rest of what the call starts from. Only `generate` has run between the last pass and a step."""
         context = self.context
         self.random = randomness.global_states(known=context.last_random if is_step else {})

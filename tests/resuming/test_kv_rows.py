@@ -1,15 +1,18 @@
 """A KV cache that is described by its rows, in a decoding loop that does anything to it."""
 
+import copy
 import itertools
 import random
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from rayresume.resumable import kv_rows, policy, saver
+from rayresume.resumable import policy, saver
+from rayresume.resumable.snapshot import Snapshot
 from tests.resuming.interrupting import Interrupted, assert_same, interrupt, on_call, records, resume, run, throw
 from tests.resuming.networks import Decoder, decode
 
@@ -24,6 +27,9 @@ EDITS = {
     "the keys get another type": lambda layer: setattr(layer, "keys", layer.keys.double()),
     "the keys get an attribute": lambda layer: setattr(layer.keys, "note", 1),
     "the keys are broadcast": lambda layer: setattr(layer, "keys", layer.keys[:1].expand_as(layer.keys)),
+    "rows are added unseen": lambda layer: [
+        setattr(each, "data", torch.cat([each, each], -2)) for each in (layer.keys, layer.values)
+    ],
     "it is cropped": lambda layer: layer.crop(-1),
     "it is reordered": lambda layer: layer.reorder_cache(torch.tensor([1, 0])),
     "it is reset": DynamicLayer.reset,
@@ -121,14 +127,35 @@ def test_a_retry_at_another_pace_finds_the_calls_inside_the_failed_pass(was_quic
     assert_same(actual, run(Decoder, partial(decode, steps=2))[0])
 
 
-def test_once_all_is_resumed_a_pass_is_described_in_one_way_only(tmp_path, monkeypatch):
-    monkeypatch.setattr(policy.RecordingPolicy, "follows_quick_pass", lambda _: True)
-    interrupt(Decoder, decode, tmp_path, stop_at=("embedding", 3))
+def test_once_all_is_resumed_a_pass_is_described_by_rows_only(tmp_path, monkeypatch):
     monkeypatch.setattr(policy.RecordingPolicy, "follows_quick_pass", lambda _: False)
-    described, describe = [], kv_rows.KVTracker.describe
-    monkeypatch.setattr(kv_rows.KVTracker, "describe", lambda *args: described.append(1) or describe(*args))
-    run(Decoder, decode, tmp_path)
-    assert len(described) == 2
+    interrupt(Decoder, decode, tmp_path, stop_at=("embedding", 3))
+    monkeypatch.setattr(policy.RecordingPolicy, "follows_quick_pass", lambda _: True)
+    with mock.patch.object(Snapshot, "pass_digest", autospec=True, side_effect=Snapshot.pass_digest) as described:
+        run(Decoder, decode, tmp_path)
+    assert [call.args[0].kv is None for call in described.call_args_list].count(True) == 3
+
+
+def test_equal_passes_that_draw_numbers_keep_their_order_at_any_pace(tmp_path, monkeypatch):
+    def repeated(model):
+        model.head = torch.nn.Dropout()
+        _, layers = decode(Decoder(), 2)
+        return [model(torch.tensor([[1], [2]]), copy.deepcopy(layers)) for _ in range(7)]
+
+    pace = iter([False, False, True, False, True, False, False] + [True] * 7)
+    monkeypatch.setattr(policy.RecordingPolicy, "follows_quick_pass", lambda _: next(pace))
+    actual, _ = run(Decoder, repeated, tmp_path, keep=True)
+    again, started = run(Decoder, repeated, tmp_path)
+    assert started == [] and by_rows(tmp_path) == 0 and not torch.equal(*actual[:2])
+    assert_same(again, run(Decoder, repeated)[0])
+
+
+def test_an_edit_that_the_script_undoes_after_the_pass_is_part_of_the_pass(tmp_path):
+    def work(model):
+        model.inside = {3: "a row is changed in place"}
+        return decode(model, between=lambda step, layers: step == 4 and layers[1].keys[1, 1, 0].sub_(1))
+
+    resume(Editing, work, tmp_path, ("embedding", 5))
 
 
 class Exposing(Decoder):

@@ -123,9 +123,9 @@ def nine_logits(model):
     return generate(model, max_new_tokens=9, min_new_tokens=9, output_logits=True, return_dict_in_generate=True).logits
 
 
-def with_cache(model, cache, **search):
+def with_cache(model, cache):
     options = {"max_new_tokens": 9, "min_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
-    return generate(model, cache=cache, **options, **search).logits
+    return generate(model, cache=cache, **options).logits
 
 
 def test_a_step_does_not_keep_the_keys_that_it_has_replaced(tmp_path, as_a_larger_model):
@@ -175,21 +175,60 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
     assert_same(actual, run(build, partial(job, factor=1))[0])
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_a_model_that_rewrites_its_cache_loses_the_steps_up_to_one_check(
-    beams, tmp_path, monkeypatch, as_a_larger_model
-):
+def test_a_model_that_rewrites_its_cache_loses_one_step_only(tmp_path, as_a_larger_model):
     def job(model):
-        def rewrite():
-            if cache.get_seq_length() == 7:
-                cache.layers[0].keys = cache.layers[0].keys * 2
+        cache = DynamicCache()
+        on_call(model.transformer.h[1], lambda: setattr(cache.layers[0], "keys", cache.layers[0].keys * 2))
+        return with_cache(model, cache)
+
+    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 2
+
+
+@pytest.mark.parametrize("is_copied", [False, True], ids=["kept", "then copied between steps"])
+def test_a_cache_that_is_rewritten_late_gets_no_stale_output(is_copied, tmp_path, monkeypatch, as_a_larger_model):
+    def job(model):
+        def change(length, factor):
+            if cache.get_seq_length() == length:
+                cache.layers[0].keys = cache.layers[0].keys * factor
+
+        def between_steps(*args, **kwargs):
+            change(11 if is_copied else None, 1)
+            return is_long_enough(*args, **kwargs)
 
         cache = DynamicCache()
-        on_call(model.transformer.h[1], rewrite)
-        return with_cache(model, cache, num_beams=beams)
+        monkeypatch.setattr(MaxLengthCriteria, "__call__", between_steps)
+        on_call(model.transformer.h[1], partial(change, 10, 2))
+        return with_cache(model, cache)
 
-    monkeypatch.setattr(saver, "MOST_PASSES_PUT_OFF", 2)  # so one check covers three steps
-    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 4
+    is_long_enough = MaxLengthCriteria.__call__
+    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") > 1
+
+
+def test_an_edit_of_one_generations_cache_does_not_slow_the_next(tmp_path, as_a_larger_model):
+    def twice(model):
+        with_cache(model, cache := DynamicCache())
+        cache.layers[0].keys.zero_()
+        return nine_logits(model)
+
+    run(build, twice, tmp_path, keep=True)
+    assert len(list(tmp_path.glob("calls/kv*"))) == 8
+
+
+def test_rows_added_unseen_between_steps_get_no_stale_output(tmp_path, monkeypatch, as_a_larger_model):
+    def job(model, adds):
+        def between_steps(*args, **kwargs):  # as another thread might
+            for layer in cache.layers if adds and cache.get_seq_length() == 9 else ():
+                for each in (layer.keys, layer.values):
+                    each.data = torch.cat([each, each[..., :1, :]], -2)
+            return is_long_enough(*args, **kwargs)
+
+        cache = DynamicCache()
+        monkeypatch.setattr(MaxLengthCriteria, "__call__", between_steps)
+        return with_cache(model, cache)
+
+    is_long_enough = MaxLengthCriteria.__call__
+    run(build, partial(job, adds=True), tmp_path, keep=True)
+    assert_same(run(build, partial(job, adds=False), tmp_path)[0], run(build, nine_logits)[0])
 
 
 def test_a_step_reads_only_the_rows_that_it_adds(tmp_path, monkeypatch, as_a_larger_model):
