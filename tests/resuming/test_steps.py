@@ -175,13 +175,30 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
     assert_same(actual, run(build, partial(job, factor=1))[0])
 
 
-def test_a_model_that_rewrites_its_cache_loses_one_step_only(tmp_path, as_a_larger_model):
+def test_a_model_that_rewrites_its_cache_loses_one_step_of_each_generation(tmp_path, as_a_larger_model):
     def job(model):
-        cache = DynamicCache()
-        on_call(model.transformer.h[1], lambda: setattr(cache.layers[0], "keys", cache.layers[0].keys * 2))
-        return with_cache(model, cache)
+        caches = []
+        on_call(model.transformer.h[1], lambda: setattr(caches[-1].layers[0], "keys", caches[-1].layers[0].keys * 2))
+        return [caches.append(DynamicCache()) or with_cache(model, caches[-1]) for _ in range(2)]
 
-    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 2
+    assert resume(build, job, tmp_path, ("transformer.h.2", 17)).count("") == 2 + 1
+
+
+def test_a_pass_of_your_own_after_a_generation_is_checked_at_once(tmp_path, as_a_larger_model):
+    def job(model):
+        def edit():
+            if cache.get_seq_length() == 15:
+                cache.layers[0].keys.mul_(2)
+
+        cache = DynamicCache()
+        on_call(model.transformer.h[1], edit)
+        with_cache(model, cache)
+        model(torch.tensor([[1], [2]]), cache=cache)
+        cache.layers[0].keys[..., :14, :].div_(2)
+        return cache.layers[0].keys
+
+    run(build, job, tmp_path, keep=True)
+    assert_same(run(build, job, tmp_path)[0], run(build, job)[0])
 
 
 @pytest.mark.parametrize("is_copied", [False, True], ids=["kept", "then copied between steps"])
