@@ -6,7 +6,6 @@ they were, which is checked after the pass or, in a run of steps, before their r
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -36,12 +35,10 @@ class RowsLayout(NamedTuple):
     def length(self) -> int:
         return self.shape[_POSITIONS]
 
-    def has_rows_like(self, other: RowsLayout) -> bool:
-        return (self[:2], self.shape[:_POSITIONS], self.shape[-1]) == (
-            other[:2],
-            other.shape[:_POSITIONS],
-            other.shape[-1],
-        )
+    @property
+    def row(self) -> tuple[Any, ...]:
+        """What adding rows leaves as it is."""
+        return self.dtype, self.device, self.shape[:_POSITIONS], self.shape[-1]
 
 
 class HashedTensor(NamedTuple):
@@ -56,7 +53,7 @@ class HashedTensor(NamedTuple):
 
     def is_start_of(self, tensor: Any) -> bool:
         """This reads all the rows again."""
-        if not _has_rows(tensor) or not self.layout.has_rows_like(now := RowsLayout.of(tensor)):
+        if not _has_rows(tensor) or (now := RowsLayout.of(tensor)).row != self.layout.row:
             return False
         return now.length >= self.layout.length and _hash(tensor, self.layout.length).digest() == self.hashed.digest()
 
@@ -67,7 +64,7 @@ class HashedTensor(NamedTuple):
         now = RowsLayout.of(tensor)
         if tensor is self.reference():
             return now == self.layout
-        is_longer = now.length > self.layout.length and self.layout.has_rows_like(now)
+        is_longer = now.length > self.layout.length and now.row == self.layout.row
         return is_longer and tensor.is_contiguous() and tensor.storage_offset() == 0
 
 
@@ -130,7 +127,7 @@ class KVRows:
                 new = old.new_empty_strided(shape, strides)
                 new.narrow(_POSITIONS, 0, start).copy_(old)
                 rows = _rows(new, start, shape[_POSITIONS])
-                data, added = added.tensor_split([math.prod(rows.shape) * rows.itemsize])
+                data, added = added.tensor_split([rows.nbytes])
                 rows.copy_(data.clone().view(rows.dtype).view(rows.shape))  # The clone is aligned.
             made.append(new)
 
