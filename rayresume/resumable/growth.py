@@ -52,7 +52,7 @@ def _growth(after: Snapshot, source: int, index: int) -> Growth | None:
     if (old_type, was.device, len(was.shape)) != (new_type, now.device, len(now.shape)) or 0 in now.strides:
         return None
     dims = [dim for dim, size in enumerate(was.shape) if size != now.shape[dim]] or [len(was.shape) - 2]
-    if len(dims) > 1 or (dim := dims[0]) < 0 or new.itemsize not in _INTEGERS:
+    if len(dims) > 1 or (dim := dims[0]) < 0 or old.itemsize not in _INTEGERS:
         return None
     longest = min(was.shape[dim], now.shape[dim])
     integers = _INTEGERS[old.itemsize]

@@ -20,7 +20,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume import resumable
-from rayresume.resumable import saver
+from rayresume.resumable import growth, saver
 from tests.resuming.interrupting import assert_same, interrupt, records, resume, run
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -362,6 +362,18 @@ def test_a_tensor_that_only_seems_to_extend_another_is_not_rebuilt_from_it(holde
         return model[1](layer.keys)
 
     assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == ["1"]
+
+
+def test_a_record_that_is_wrong_about_a_tensors_growth_is_not_used(tmp_path, monkeypatch, caplog):
+    """Version 1 may have taken it on slight evidence."""
+
+    def grow(model):
+        model[0](layer := SimpleNamespace(keys=torch.ones(1, 3, 4, 2)))
+        return model[1](layer.keys)
+
+    monkeypatch.setattr(growth, "_growth", lambda _, source, __: growth.Growth(source, 2, 4))
+    assert resume(lambda: nn.ModuleList([Growing(), nn.Identity()]), grow, tmp_path, ("1", 0)) == ["0", "1"]
+    assert "it extends another tensor" in caplog.text
 
 
 def test_a_window_that_slides_over_equal_rows_is_not_taken_to_have_grown(tmp_path):

@@ -171,7 +171,7 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
     edited_length = run(build, partial(generate, max_new_tokens=4, min_new_tokens=4))[0].shape[1]
     run(build, partial(job, factor=50), tmp_path, keep=True)
     actual, started = run(build, partial(job, factor=1), tmp_path)
-    assert edits == [50, 1] and started.count("") >= 4
+    assert edits == [50, 1] and started.count("") == 8  # every step since the last check
     assert_same(actual, run(build, partial(job, factor=1))[0])
 
 
@@ -218,7 +218,7 @@ def test_a_cache_that_is_rewritten_late_gets_no_stale_output(is_copied, tmp_path
         return with_cache(model, cache)
 
     is_long_enough = MaxLengthCriteria.__call__
-    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") > 1
+    assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 8
 
 
 def test_an_edit_of_one_generations_cache_does_not_slow_the_next(tmp_path, as_a_larger_model):
