@@ -31,7 +31,7 @@ log = logging.getLogger("rayresume")
 
 FORMAT = "rayresume-call"
 VERSION = 2
-_READABLE = ("1", "2")  # Version 1 never describes a KV cache by rows, and is otherwise the same.
+_READABLE = ("1", "2")  # Version 2 only adds to version 1.
 MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
 _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
