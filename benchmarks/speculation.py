@@ -12,18 +12,28 @@ from typing import Any
 import rayresume
 from benchmarks.decoding import MIXED, MODEL
 
-# The heads are trained on questions that the model made up, and none of these is among them.
+# The heads were neither trained nor designed on these. Tune with other prompts, or the figure flatters them.
 HELD_OUT = [
-    "Explain how vaccines work.",
-    "Why is the sky blue?",
-    "Write a short story about a lighthouse keeper.",
-    "Write a Python function that checks whether a number is prime.",
-    "What should I see on a weekend in Lisbon?",
-    "Summarize the causes of the French Revolution.",
-    "Draft an email asking my landlord to fix the heating.",
-    "How do I keep a sourdough starter alive?",
-    "What is the difference between a stock and a bond?",
-    "Give me advice for my first marathon.",
+    "How does a refrigerator keep food cold?",
+    "Why do leaves change colour in autumn?",
+    "Tell me a bedtime story about a fox who is afraid of the dark.",
+    "Write a limerick about a forgetful wizard.",
+    "Write a JavaScript function that removes duplicates from an array.",
+    "Give me a SQL query for the five customers who spent the most.",
+    "Plan three days in Kyoto for a family with small children.",
+    "What led to the fall of the Western Roman Empire?",
+    "Compose a polite note that declines a job offer.",
+    "My basil keeps wilting on the windowsill. What am I doing wrong?",
+    "How do I cook a risotto without it turning to glue?",
+    "Should I pay off my loan early or build up savings first?",
+    "A train covers 180 km in two and a half hours. What is its average speed?",
+    "Argue for and against a four-day working week.",
+    "Pretend that you are a museum guide, and introduce a dinosaur skeleton.",
+    "Rewrite this more formally: sorry, can't make it tomorrow, something came up.",
+    "What is the difference between a virus and a bacterium?",
+    "I have an interview on Monday and I am nervous. Any tips?",
+    "Explain the offside rule to someone who has never watched football.",
+    "Come up with names for a bakery that opens only at night.",
 ]
 SINGLE = [[rayresume.Request([{"role": "user", "content": text}], max_new_tokens=128)] for text in HELD_OUT]
 CASES = {
