@@ -66,19 +66,25 @@ def fp8_checkpoint(folder, model_type):
     return as_fp8(tiny_model(folder, model_type, intermediate_size=128))
 
 
-def as_fp8(folder):
+def as_fp8(folder, keys=r"(proj|\.w\d)\.weight"):
     """In DeepSeek's layout, with blocks of 32 by 32."""
 
     def quantize(tensors):
-        for key in [key for key in tensors if re.search(r"(proj|\.w\d)\.weight", key)]:
-            grid = [size // 32 for size in tensors[key].shape]
-            scales = (1 + torch.rand(grid, generator=torch.Generator().manual_seed(len(key)))) / 256
-            spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)
-            tensors[key], tensors[f"{key}_scale_inv"] = (tensors[key] / spread).to(torch.float8_e4m3fn), scales
+        for key in [key for key in tensors if re.search(keys, key)]:
+            *experts, rows, columns = tensors[key].shape
+            generator = torch.Generator().manual_seed(len(key))
+            tensors[f"{key}_scale_inv"] = (
+                1 + torch.rand(*experts, rows // 32, columns // 32, generator=generator)
+            ) / 256
+            tensors[key] = (tensors[key] / block_scales(tensors, key)).to(torch.float8_e4m3fn)
 
     edit_tensors(folder, quantize)
     edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
     return folder
+
+
+def block_scales(tensors, key):
+    return tensors[f"{key}_scale_inv"].repeat_interleave(32, -2).repeat_interleave(32, -1)
 
 
 def dequantized_by_stock(folder, target):

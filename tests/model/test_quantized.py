@@ -29,6 +29,8 @@ from tests.chain import load_stages, stock_model
 from tests.decoding import save_adapter
 from tests.quantized import (
     PUBLISHED,
+    as_fp8,
+    block_scales,
     dequantized_by_stock,
     edit_config,
     edit_tensors,
@@ -239,6 +241,46 @@ def test_experts_that_could_only_be_merged_by_widening_them_are_refused(tmp_path
     edit_tensors(fp8_checkpoint(tmp_path, "mixtral"), lambda tensors: tensors.update({gate: torch.ones(1)}))
     with pytest.raises(ModelError, match="can't stay quantized"):
         load_stages(tmp_path)
+
+
+EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+def test_llama_4s_experts_load_in_fp8_if_they_lie_as_the_model_has_them(tmp_path):
+    quantized, plain = (tiny_model(tmp_path / name, "llama4_text", intermediate_size=64) for name in ("fp8", "plain"))
+    stored = load_file(as_fp8(quantized, r"experts\.\w+$") / "model.safetensors")
+    values = {key: each.float() * block_scales(stored, key) for key, each in stored.items() if key.endswith(EXPERTS)}
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    assert len(values) == 8
+    assert_like_stock(logits_of(load_stages(quantized, [1, 3])), plain, True)
+
+
+def one_by_one(key, experts):
+    stem, _, name = key.rpartition(".")
+    parts = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+    return {
+        f"{stem}.{index}.{part}.weight": matrix
+        for index, expert in enumerate(experts)
+        for part, matrix in zip(parts, expert.T.chunk(len(parts)), strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored_as", "reason"),
+    [
+        ("llama4_text", one_by_one, "lacks .*experts.* Its fp8 weights may be"),
+        ("qwen3_vl_moe", lambda key, experts: {key: experts.mT}, "can't stay quantized"),
+        ("gpt_oss", lambda key, experts: {key: experts}, "can't stay quantized"),
+    ],
+)
+def test_fp8_experts_that_would_have_to_be_transposed_are_refused(tmp_path, model_type, stored_as, reason):
+    def rearrange(tensors):
+        for key in [key for key in tensors if key.endswith(EXPERTS)]:
+            tensors |= stored_as(key, tensors.pop(key))
+
+    edit_tensors(tiny_model(tmp_path, model_type, towers=True), rearrange)
+    with pytest.raises(ModelError, match=reason):
+        load_stages(as_fp8(tmp_path, r"experts\..*proj(\.weight)?$"))
 
 
 def test_a_quantized_checkpoint_is_not_quantized_again():
