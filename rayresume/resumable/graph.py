@@ -16,6 +16,7 @@ from torch.jit import ScriptModule
 
 from rayresume.resumable import code, hooks, kv_rows, randomness, tensors, values
 from rayresume.resumable.nodes import BOOKKEEPING, SnapshotNode, TensorLayout
+from rayresume.resumable.tokenizer import TokenizerDigests, is_fast_tokenizer
 from rayresume.resumable.values import PLAIN
 from rayresume.resumable.weights import WeightsFingerprint, accelerate_hooks
 
@@ -28,7 +29,9 @@ _KV = frozenset(kv_rows.ATTRIBUTES)
 class ObjectGraph:
     """A breadth-first walk. It takes note of tensors' layouts, but reads none of their bytes."""
 
-    def __init__(self, weights: WeightsFingerprint, class_digest: Callable[[type], str]) -> None:
+    def __init__(
+        self, weights: WeightsFingerprint, class_digest: Callable[[type], str], tokenizers: TokenizerDigests
+    ) -> None:
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
         self.nodes: list[SnapshotNode] = []
@@ -45,7 +48,7 @@ class ObjectGraph:
         """The tensors that are not expected to change in place."""
         self.kv_layers: dict[int, Any] = {}
         """The layers of a KV cache whose keys and values are left to `kv_rows`, by index."""
-        self._weights, self._class_digest = weights, class_digest
+        self._weights, self._class_digest, self._tokenizers = weights, class_digest, tokenizers
         self._classes: set[str] = set()
         self._settled: dict[int, SnapshotNode] = {}  # Nodes that are known already.
         self._lowest_reference = 0
@@ -109,6 +112,8 @@ class ObjectGraph:
             self.kv_layers[len(self.nodes)] = value
         if len(self.nodes) in self.kv_layers:
             return SnapshotNode("fixed", self._code(cls), self._attributes(vars(value), _KV), None, {})
+        if is_fast_tokenizer(cls):  # type: ignore[arg-type]
+            return SnapshotNode("fixed", self._code(cls), self._tokenizers.of(value), None, {})
         if values.container_and_slots(cls):  # type: ignore[arg-type]
             self._code(cls)
             items, attributes, built_with = values.contents(value)

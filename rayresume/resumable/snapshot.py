@@ -22,6 +22,7 @@ from rayresume.resumable.graph import ObjectGraph
 from rayresume.resumable.kv_rows import KVRows, KVTracker
 from rayresume.resumable.module_part import ModulePart
 from rayresume.resumable.tensors import to_json
+from rayresume.resumable.tokenizer import TokenizerDigests
 from rayresume.resumable.weights import WeightsFingerprint
 
 _KEYED_BY_ADDRESS = {"_ACTIVE_KERNEL_FUNCS"}  # Context variables that differ in every process, and collect nothing.
@@ -40,6 +41,7 @@ class SnapshotContext:
     weights: WeightsFingerprint = field(default_factory=WeightsFingerprint)
     digest_cache: tensors.DigestCache = field(default_factory=tensors.DigestCache)
     kv_tracker: KVTracker = field(default_factory=KVTracker)
+    tokenizers: TokenizerDigests = field(default_factory=TokenizerDigests)
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)
     class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
     """Cached for this block only: a notebook may patch a class between two blocks."""
@@ -51,7 +53,7 @@ class SnapshotContext:
 
 class Snapshot(ObjectGraph):
     def __init__(self, context: SnapshotContext) -> None:
-        super().__init__(context.weights, context.class_digest)
+        super().__init__(context.weights, context.class_digest, context.tokenizers)
         self.context = context
         self.digests: dict[int, str] = {}
         self.random: dict[str, Any] = {}

@@ -1,0 +1,27 @@
+"""Describes transformers' fast tokenizers, whose state Python can't walk. `generate` hands its own to the model."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+from rayresume.resumable.code import in_library
+from rayresume.resumable.tensors import digest_json, digest_text
+from rayresume.resumable.values import PLAIN
+
+_PATHS = ("name_or_path", "vocab_file")  # They differ between machines.
+
+
+@lru_cache(maxsize=1024)
+def is_fast_tokenizer(cls: type) -> bool:
+    return in_library(cls) and hasattr(cls, "backend_tokenizer")
+
+
+class TokenizerDigests:
+    """The backend takes as long to read as a small model's step, so it is read again only when tokens are added."""
+
+    def __init__(self) -> None:
+        self._backend = cache(lambda backend, _size: digest_text(backend.to_str()))
+
+    def of(self, tokenizer: Any) -> str:
+        settings = {name: each for name, each in vars(tokenizer).items() if type(each) in PLAIN and name not in _PATHS}
+        backend = self._backend(tokenizer.backend_tokenizer, len(tokenizer))
+        return digest_json([backend, settings, tokenizer.special_tokens_map])
