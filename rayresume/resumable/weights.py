@@ -19,6 +19,8 @@ SAMPLES = 32
 SAMPLE_BYTES = 512
 MOST_BYTES_IN_FULL = 4 * 2**30
 
+Strides = tuple[int, ...] | None
+
 
 class WeightOwner(NamedTuple):
     """A module that may hold weights, and the accelerate hook that offloads them, with that hook's own path."""
@@ -35,9 +37,9 @@ class WeightSample(NamedTuple):
     shape: tuple[int, ...]
     sample: str | None
     """None if it can't be read."""
-    version: int
-    """Grows with each change in place, even one that the samples miss. Only meaningful within a process."""
-    strides: tuple[int, ...] | None
+    version: tuple[int, int]
+    """Tells of a replacement, or a change in place, that the samples miss. Only meaningful within a process."""
+    strides: Strides
     """None if it is contiguous. Samples are in memory order, so a square weight and its transpose have the same."""
 
 
@@ -53,13 +55,12 @@ class WeightsFingerprint:
         self.owners: dict[int, WeightOwner] = {}
         if model is not None:
             self._visit(WeightOwner(model, ""))
-        weights = [(self.owners[key].path, weight) for key, held in self.held.items() for weight in held]
+        weights = self._all = [(self.owners[key].path, each) for key, held in self.held.items() for each in held]
         self.digest = digest_json([(path, *weight[:4]) for path, weight in weights])
         self.strides = {
             "strides": digest_json([(path, each.name, each.strides) for path, each in weights if each.strides])
         }
         """For a record's `weights`. In `digest` it would change the addresses that version 1 gave."""
-        self.versions = sum(weight.version for _, weight in weights)
         self._watches: list[ModuleWatch | MemoryWatch] = []
 
     def refreshed(self, model: nn.Module) -> "WeightsFingerprint":
@@ -70,6 +71,9 @@ class WeightsFingerprint:
         if fresh.digest == self.digest:  # Watching pays only from the second pass on.
             fresh._watch()
         return fresh
+
+    def is_like(self, other: "WeightsFingerprint") -> bool:
+        return self is other or self._all == other._all
 
     @cached_property
     def storages(self) -> set[tuple[torch.device, int]]:
@@ -145,11 +149,16 @@ def _weights_of(owner: WeightOwner) -> Iterator[tuple[str, torch.Tensor, bool]]:
 def _read(owner: WeightOwner, name: str, tensor: torch.Tensor, offloaded: bool) -> WeightSample:
     if offloaded:
         key = (owner.path + name).removeprefix(owner.hook_path)
-        sample, edits = _sample_offloaded(owner.hook.weights_map, key), 0
+        (sample, strides), stamp = _sample_offloaded(owner.hook.weights_map, key), (0, 0)
     else:
-        sample, edits = _sample_tensor(tensor), version(tensor)
-    strides = tensor.stride() if not offloaded and is_ordinary(tensor) and not tensor.is_contiguous() else None
-    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, edits, strides)
+        is_read_whole = is_ordinary(tensor) and tensor.nbytes <= WHOLE_BYTES
+        sample, strides = _sample_tensor(tensor), _strides(tensor)
+        stamp = 0 if is_read_whole else id(tensor), version(tensor)  # `in_memory` keeps the id from being reused.
+    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, stamp, strides)
+
+
+def _strides(tensor: torch.Tensor) -> Strides:
+    return tensor.stride() if is_ordinary(tensor) and not tensor.is_contiguous() else None
 
 
 def accelerate_hooks(module: nn.Module) -> Iterator[Any]:
@@ -196,7 +205,7 @@ def _sample_subclass(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> str | None:
+def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> tuple[str | None, Strides]:
     from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
 
     source: Any = weights
@@ -210,10 +219,11 @@ def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> str | No
             else:
                 path, name = Path(entry["safetensors_file"]), entry.get("weight_name", key)
             status = path.stat()
-            return _sample_file(path, name, (status.st_ino, status.st_ctime_ns))
-        return _sample_tensor((source.state_dict if isinstance(source, OffloadedWeightsLoader) else source)[key])
+            return _sample_file(path, name, (status.st_ino, status.st_ctime_ns)), None
+        tensor = (source.state_dict if isinstance(source, OffloadedWeightsLoader) else source)[key]
     except (KeyError, OSError):
-        return None
+        return None, None
+    return _sample_tensor(tensor), _strides(tensor)
 
 
 @lru_cache(maxsize=2**17)

@@ -186,6 +186,29 @@ def test_records_are_not_saved_once_it_is_too_late_to_read_their_weights(tmp_pat
     assert_same(run(partial(large, 5), checkpoints, tmp_path), run(partial(large, 5), checkpoints))
 
 
+@pytest.mark.parametrize("when", ["between passes", "during a pass"])
+def test_a_weight_that_is_replaced_by_one_with_the_same_samples_gets_no_stale_output(when, tmp_path):
+    def build():
+        model = nn.Sequential(nn.Identity(), large()[0], nn.Identity())
+        model[1].weight = nn.Parameter(model[1].weight.detach().clone())  # with no edits for torch to count
+        return model
+
+    def job(model, row):
+        def replace():
+            model[1].weight = nn.Parameter(model[1].weight.index_fill(0, torch.tensor(row), 0).clone())
+
+        model(torch.zeros(1024))
+        if when == "between passes":
+            replace()
+        else:
+            model[0].register_forward_pre_hook(lambda *_: replace())
+        return model(torch.ones(1024))
+
+    interrupt(build, partial(job, row=5), tmp_path, stop_at=("2", 1), every=0)
+    other = partial(job, row=6)
+    assert_same(run(build, other, tmp_path, every=0)[0], run(build, other)[0])
+
+
 def test_slow_passes_outlive_a_change_of_weights(tmp_path, monkeypatch):
     now = [0.0]
 

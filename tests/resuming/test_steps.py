@@ -96,6 +96,17 @@ def test_steps_are_saved_when_the_block_ends_and_a_later_change_drops_only_the_l
     assert len(records(tmp_path / "once")) == 9 and 22 - saver.MOST_PASSES_PUT_OFF < len(records(tmp_path)) < 22
 
 
+def test_a_change_after_each_generation_drops_steps_only_once(tmp_path, as_a_larger_model):
+    def sweep(model):
+        outputs = []
+        for penalty in (1.1, 1.2, 1.3, 1.4):
+            model.generation_config.repetition_penalty = penalty
+            outputs.append(nine_logits(model))
+        return outputs
+
+    assert resume(build, sweep, tmp_path, ("transformer.h.2", 35)).count("") == saver.MOST_PASSES_PUT_OFF + 1
+
+
 def test_no_record_is_used_while_a_check_is_put_off(tmp_path, as_a_larger_model):
     def logits(model, change=False, count=8):
         def changing(*_):
@@ -221,7 +232,7 @@ def test_a_cache_that_is_rewritten_late_gets_no_stale_output(is_copied, tmp_path
     assert resume(build, job, tmp_path, ("transformer.h.2", 8)).count("") == 8
 
 
-def test_an_edit_of_one_generations_cache_does_not_slow_the_next(tmp_path, as_a_larger_model):
+def test_an_edit_of_one_generations_cache_leaves_the_next_described_by_rows(tmp_path, as_a_larger_model):
     def twice(model):
         with_cache(model, cache := DynamicCache())
         cache.layers[0].keys.zero_()

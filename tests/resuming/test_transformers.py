@@ -296,16 +296,64 @@ def test_other_offloaded_weights_get_no_stale_output(how, tmp_path):
     assert "model.layers.0" in started
 
 
+def test_an_offloaded_square_weight_is_told_from_its_transposed_view(tmp_path):
+    def transposed():
+        model = build("llama")
+        weight = model.model.layers[0].self_attn.o_proj.weight
+        weight.data = weight.data.T
+        return offloaded("cpu", tmp_path, model)
+
+    run(partial(offloaded, "cpu", tmp_path), forward, tmp_path, keep=True)
+    assert_same(run(transposed, forward, tmp_path)[0], run(transposed, forward)[0])
+
+
 def test_weights_may_be_offloaded_differently_on_resuming(tmp_path):
     interrupt(partial(build, "llama"), generate, tmp_path, stop_at=("model.layers.2", 0))
     _, started = run(partial(offloaded, "disk", tmp_path / "weights"), generate, tmp_path)
     assert_continued(started, "llama", 6)
 
 
+def tokenizer(letter="w", **settings):
+    vocabulary = {f"{letter}{number}": number for number in range(63)} | {"abcdef": 63}  # which stop strings need
+    words = Tokenizer(WordLevel(vocabulary, unk_token=f"{letter}9"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **settings)
+
+
+def test_a_generation_with_stop_strings_resumes(tmp_path):
+    def job(model):  # transformers hands the tokenizer on to every layer
+        return generate(model, stop_strings=["w1 w1 w1 w1 w1 w1"], tokenizer=tokenizer())
+
+    assert_continued(resume(partial(build, "llama"), job, tmp_path, ("model.layers.2", 3)), "llama", 3)
+
+
+class Tokenizing(torch.nn.Module):
+    def forward(self, words):
+        return torch.tensor(words(["w1 w2 new", "w3"], padding=True).input_ids)
+
+
+@pytest.mark.parametrize("other", [{"letter": "v"}, {"padding_side": "left"}, {"pad_token": "w4"}], ids=str)
+def test_another_tokenizer_gets_no_stale_output(other, tmp_path):
+    def job(model, **settings):
+        return model(tokenizer(**{"pad_token": "w0"} | settings))
+
+    assert [run(Tokenizing, job, tmp_path, keep=True)[1] for _ in range(2)] == [[""], []]
+    assert_same(run(Tokenizing, partial(job, **other), tmp_path), run(Tokenizing, partial(job, **other)))
+
+
+def test_a_tokenizer_is_read_again_when_it_gains_a_token(tmp_path):
+    def job(model, token):
+        model(words := tokenizer(pad_token="w0"))
+        words.add_tokens(token)
+        return model(words)
+
+    run(Tokenizing, partial(job, token="old"), tmp_path, keep=True)
+    other = partial(job, token="new")
+    assert_same(run(Tokenizing, other, tmp_path)[0], run(Tokenizing, other)[0])
+
+
 def test_the_example(tmp_path, monkeypatch, capsys):
     original("llama").save_pretrained(tmp_path / "model")
-    words = Tokenizer(WordLevel({f"w{number}": number for number in range(64)}, unk_token="w9"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", "--model", "model", "--max-new-tokens", "3"])
     example = partial(runpy.run_path, str(ROOT / "examples/resumable_forward.py"), run_name="__main__")
