@@ -11,6 +11,7 @@ import torch
 
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import linear as cpu_linear
+from rayresume.kernels.cpu import product
 from rayresume.kernels.cpu.linear import FORMS, Arena, Panels
 from tests.kernels.threads import threads
 
@@ -106,8 +107,12 @@ def test_idle_helpers_go_to_sleep():
 
 
 @pytest.mark.slow
-def test_the_tiles_of_wider_machines_give_the_same_bits(tmp_path):
-    """AVX-512's tile shapes, compiled for whatever this machine has."""
-    script = "from rayresume.kernels import native; native.WIDE = True; import pytest; raise SystemExit(pytest.main())"
+def test_the_tiles_of_other_machines_give_the_same_bits(tmp_path):
+    """AVX-512's tile shapes on a machine without it, and AVX2's on one with it."""
+    script = (
+        "from rayresume.kernels.cpu import native; native.WIDE = not native.WIDE;"
+        f"from rayresume.kernels.cpu import product; assert product.ROWS != {product.ROWS};"
+        "import pytest; raise SystemExit(pytest.main())"
+    )
     tests = [__file__, __file__.replace("linear", "attention"), "-k", "matches or any_threads or neither"]
     subprocess.run([sys.executable, "-c", script, *tests], env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}, check=True)
