@@ -1,6 +1,6 @@
 """Describes transformers' fast tokenizers, whose state Python can't walk. `generate` hands its own to the model."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from rayresume.resumable.code import in_library
@@ -19,7 +19,8 @@ class TokenizerDigests:
     """The backend takes as long to read as a small model's step, so it is read again only when tokens are added."""
 
     def __init__(self) -> None:
-        self._backend = cache(lambda backend, _size: digest_text(backend.to_str()))
+        # It keeps its keys alive, and a script may load a tokenizer for each prompt.
+        self._backend = lru_cache(maxsize=8)(lambda backend, _size: digest_text(backend.to_str()))
 
     def of(self, tokenizer: Any) -> str:
         settings = {name: each for name, each in vars(tokenizer).items() if type(each) in PLAIN and name not in _PATHS}
