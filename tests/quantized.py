@@ -72,10 +72,8 @@ def as_fp8(folder, keys=r"(proj|\.w\d)\.weight"):
     def quantize(tensors):
         for key in [key for key in tensors if re.search(keys, key)]:
             *experts, rows, columns = tensors[key].shape
-            generator = torch.Generator().manual_seed(len(key))
-            tensors[f"{key}_scale_inv"] = (
-                1 + torch.rand(*experts, rows // 32, columns // 32, generator=generator)
-            ) / 256
+            noise = torch.rand(*experts, rows // 32, columns // 32, generator=torch.Generator().manual_seed(len(key)))
+            tensors[f"{key}_scale_inv"] = (1 + noise) / 256
             tensors[key] = (tensors[key] / block_scales(tensors, key)).to(torch.float8_e4m3fn)
 
     edit_tensors(folder, quantize)

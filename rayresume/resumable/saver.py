@@ -42,7 +42,7 @@ class Saver:
         self._in_full: dict[str, str] | None = None
         self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
         self._passes_put_off = 0
-        self._may_put_off = True
+        self._has_lost_steps = False  # To a change after one `generate`, which may follow each.
         self._arena = CopyArena()  # For outermost calls. Inner records are soon dropped, and would leave holes.
         self._closed = False
         self._lock = threading.RLock()
@@ -164,7 +164,7 @@ class Saver:
         caches_changed = self.context.digest_cache.changed() | self.context.kv_tracker.changed()
         was_put_off = self._assumed is not None
         if self._assumption_failed() or caches_changed or weights_changed:
-            self._may_put_off &= not was_put_off  # A script that did this after one `generate` may do it after each.
+            self._has_lost_steps |= was_put_off
             self._discard(self._unchecked)
             self.epoch += 1
         if weights_changed:
@@ -177,7 +177,7 @@ class Saver:
 
     def _may_assume(self, part: ModulePart) -> bool:
         """A model that changed in its last pass may do so in each."""
-        if not self._may_put_off or self._passes_put_off >= MOST_PASSES_PUT_OFF:
+        if self._has_lost_steps or self._passes_put_off >= MOST_PASSES_PUT_OFF:
             return False
         return part is self._assumed if self._assumed else part.intact()
 

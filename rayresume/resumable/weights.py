@@ -147,14 +147,15 @@ def _weights_of(owner: WeightOwner) -> Iterator[tuple[str, torch.Tensor, bool]]:
 
 
 def _read(owner: WeightOwner, name: str, tensor: torch.Tensor, offloaded: bool) -> WeightSample:
+    identity = edits = 0
     if offloaded:
         key = (owner.path + name).removeprefix(owner.hook_path)
-        (sample, strides), stamp = _sample_offloaded(owner.hook.weights_map, key), (0, 0)
+        sample, strides = _sample_offloaded(owner.hook.weights_map, key)
     else:
-        is_read_whole = is_ordinary(tensor) and tensor.nbytes <= WHOLE_BYTES
-        sample, strides = _sample_tensor(tensor), _strides(tensor)
-        stamp = 0 if is_read_whole else id(tensor), version(tensor)  # `in_memory` keeps the id from being reused.
-    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, stamp, strides)
+        sample, strides, edits = _sample_tensor(tensor), _strides(tensor), version(tensor)
+        if not is_ordinary(tensor) or tensor.nbytes > WHOLE_BYTES:
+            identity = id(tensor)  # `in_memory` keeps it from being reused.
+    return WeightSample(name, str(tensor.dtype), tuple(tensor.shape), sample, (identity, edits), strides)
 
 
 def _strides(tensor: torch.Tensor) -> Strides:
