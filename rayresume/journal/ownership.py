@@ -12,6 +12,7 @@ from rayresume.errors import JournalError, OwnershipError, UsageError
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, digest, encode_run
 from rayresume.journal.log import Log
 from rayresume.journal.reader import read_run, read_state, read_status
+from rayresume.journal.rules import CURRENT_RULES, rules_of
 from rayresume.journal.state import State
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
@@ -108,6 +109,7 @@ class RunFinder:
             "identity": self.identity,
             "seed": self._rng.getrandbits(63) if seed is None else seed,
             "generator": GENERATOR,
+            "rules": CURRENT_RULES,
             "named": named,
             "created": round(time.time(), 3),
             **self.about,
@@ -133,6 +135,8 @@ class RunFinder:
     def _compare(self, store: Store, fields: Json, any_inputs: bool) -> None:
         if fields["generator"] != GENERATOR:
             raise JournalError(f"{store.url} samples with {fields['generator']!r}, which this release lacks.")
+        if rules_of(fields) > CURRENT_RULES:
+            raise JournalError(f"{store.url} was begun by a later release. Please upgrade.")
         old, new = _flatten(fields["identity"]), _flatten(self.identity)
         changes = []
         for name in dict.fromkeys([*old, *new]):
