@@ -56,7 +56,7 @@ class CrashTracker(RequestListener):
 
     def isolate(self) -> None:
         """Tell the scheduler which request runs alone next, if any."""
-        if self._canary or not self._suspects:
+        if self._canary or not (self._suspects or self._scheduler.isolated):
             return
         self._clear_those_that_progressed()
         suspect = next((request for request, each in self._suspects.items() if each.crashes >= ISOLATE_AFTER), None)

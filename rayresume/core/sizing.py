@@ -79,6 +79,20 @@ class Sizing:
         values = sum(self.shape.layers[index].kv_values for index in layers)
         return values * ITEM_BYTES[self.arithmetic] // self.ranks
 
+    def sequence_bytes(self, layers: range, length: int) -> int:
+        """The KV cache and the recurrent state of one sequence. State is kept in float32."""
+        state_values = sum(self.shape.layers[index].state_values for index in layers)
+        return length * self.kv_bytes(layers) + state_values * ITEM_BYTES["float32"] // self.ranks
+
+    def activation_bytes(self, layers: range) -> int:
+        """About what one position takes during a step: the outputs of one layer's matrices, and any logits."""
+        shape = self.shape
+        widest = max(shape.layers[index].active_parameters for index in layers)
+        values = max(widest // shape.boundary_values // self.ranks, shape.boundary_values)
+        if layers.stop == len(shape.layers):
+            values += shape.vocab_size
+        return values * ITEM_BYTES[self.arithmetic]
+
     def spare_bytes(self, layers: range, gpu_bytes: float) -> int:
         """What is left for caches. Negative if the stage doesn't fit."""
         return round((gpu_bytes * USABLE - RESERVE) * self.share - self.weight_bytes(layers))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from rayresume.aio import best_effort, race
+from rayresume.aio import best_effort, now, race
 from rayresume.core.crashes import MAX_CRASHES, backoff
 from rayresume.core.messages import StageStatus
 from rayresume.core.topology import Part
@@ -97,7 +97,8 @@ class Supervisor:
         return self.listener.name_of(self.part.stage if self.part else 0)
 
     async def _keep(self, part: Part) -> NoReturn:
-        crashes = 0
+        failed_loads = 0  # in a row
+        loading_since = now()
         while True:
             handle, self.needs_to = self.reservation.launch(part), "start"
             self._lost.clear()
@@ -107,14 +108,23 @@ class Supervisor:
             except StageLostError as error:
                 self.lose(handle, error)
                 if not self._lost.is_set():
-                    crashes, name = crashes + error.crashed, self._name().capitalize()
-                    if crashes >= MAX_CRASHES:
-                        raise StageError(f"{name} crashed {crashes} times while loading: {error}") from None
-                    log.warning("%s was lost while loading (%s): starting it again.", name, error)
+                    failed_loads += 1
+                    self._check_loading(failed_loads, now() - loading_since, error)
             finally:
                 handle.stop()
-            crashes = 0 if self._lost.is_set() else crashes
-            await asyncio.sleep(backoff(crashes))
+            if self._lost.is_set():  # it had been up
+                failed_loads = 0
+                loading_since = now()
+            await asyncio.sleep(backoff(failed_loads))
+
+    def _check_loading(self, failures: int, seconds: float, error: StageLostError) -> None:
+        """Give up on a stage that is lost at every load, whatever the cause."""
+        name = self._name().capitalize()
+        if failures >= MAX_CRASHES:
+            raise StageError(f"{name} was lost {failures} times in a row while loading: {error}") from None
+        if seconds >= self._timeouts.load:
+            raise StageError(f"{name} did not load in {self._timeouts.load:.0f} s. Its last try: {error}") from None
+        log.warning("%s was lost while loading (%s): starting it again.", name, error)
 
     async def _serve(self, handle: StageHandle) -> None:
         self.needs_to = "load"

@@ -35,6 +35,7 @@ from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from rayresume.executor.ray.executor import RayExecutor
+    from rayresume.executor.ray.fitting import Fit
     from rayresume.model.loader.medusa import MedusaSource
     from rayresume.worker.adapters import AdapterInfo
 
@@ -54,6 +55,7 @@ class Driver:
     ) -> None:
         """If `run_dir` holds a run of this Hub model, the model is opened at that run's commit."""
         self.settings = settings
+        self.limits = settings.batch_limits()  # until the cards are known
         on_hub = any(map(is_hub_id, [model, *settings.adapters.values()]))
         run = recorded_run(run_dir if on_hub else None, settings.storage_options)
         self._recorded = run.get("identity", {})
@@ -131,18 +133,20 @@ class Driver:
             atexit.register(self.close)
             self._undo.callback(atexit.unregister, self.close)
             self._undo.enter_context(signals.handled())
-            config = self.fleet_config(self._splits())
+            splits, default_limits = self._fit()
+            self.limits = self.settings.batch_limits(default_limits)
+            config = self.fleet_config(splits)
             self.fleet = self.background.wait(self._start_fleet(self._executor.result(), config))
         return self.fleet
 
-    def _splits(self) -> list[list[range]]:
+    def _fit(self) -> "Fit":
         settings, processor = self.settings, self.processor
         sizing = Sizing(processor.shape, processor.max_model_len, settings.dtype, 0, settings.tensor_parallel)
         sizing.splits(settings.stages, settings.min_stages, None)  # a bad split is refused without waiting for Ray
         from rayresume.executor.ray.fitting import fit
 
         assert self._executor is not None
-        sizing = replace(sizing, share=self._executor.result().gpus, max_sequences=settings.max_live_requests)
+        sizing = replace(sizing, share=self._executor.result().gpus, max_sequences=self.limits.max_live_requests)
         return fit(sizing, settings.stages, settings.capacity_timeout, settings.min_stages)
 
     async def _connect(self, connected: Future[None]) -> "RayExecutor":
@@ -174,8 +178,8 @@ class Driver:
             quantization=settings.quantization,
             exact=settings.exact,
             max_model_len=self.processor.max_model_len,
-            max_sequences=settings.max_live_requests,
-            max_batch_tokens=settings.max_batch_tokens,
+            max_sequences=self.limits.max_live_requests,
+            max_batch_tokens=self.limits.max_batch_tokens,
             kv_cache_bytes=settings.kv_cache_bytes,
             device_share=device_share,
             adapters=self.adapters,
@@ -185,7 +189,7 @@ class Driver:
 
     def fleet_config(self, splits: list[list[range]]) -> FleetConfig:
         settings = self.settings
-        engine = EngineConfig(settings.max_live_requests, settings.max_batch_tokens, settings.prefix_cache)
+        engine = EngineConfig(self.limits.max_live_requests, self.limits.max_batch_tokens, settings.prefix_cache)
         return FleetConfig(splits, engine, settings.replicas, settings.timeouts)
 
     async def _start_fleet(self, executor: "RayExecutor", config: FleetConfig) -> Fleet:
@@ -235,7 +239,7 @@ class Driver:
     @property
     def window(self) -> int:
         """The most requests that a call keeps unanswered: enough for every replica, and for the next commit."""
-        return 2 * (1 + (len(self.fleet.replicas) if self.fleet else 1)) * self.settings.max_live_requests
+        return 2 * (1 + (len(self.fleet.replicas) if self.fleet else 1)) * self.limits.max_live_requests
 
     def stats(self) -> Stats:
         async def ask(fleet: Fleet) -> Stats:

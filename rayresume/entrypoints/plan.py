@@ -2,6 +2,7 @@
 
 import math
 
+from rayresume.core.batch_limits import default_limits
 from rayresume.core.request import Json
 from rayresume.core.shape import ModelShape
 from rayresume.core.sizing import GIB, GPU_GIB, Gpus, Sizing
@@ -61,9 +62,10 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
     shape = describe(source, ranks, settings.quantization, _speculator(source, settings))
     length = shape.length_limit(settings.max_model_len)
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
-    sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.max_live_requests)
+    sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.batch_limits().max_live_requests)
     gpus = gpus if share else None
     *shorter, split = sizing.splits(settings.stages, settings.min_stages, gpus)
+    limits = settings.batch_limits(default_limits(sizing, [*shorter, split], gpus))
     workers, per_gpu = len(split) * ranks, math.floor(1 / share + 1e-9) if share else 0
     replicas = settings.replicas
     if replicas == "auto":
@@ -76,6 +78,7 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
         "model": source.name,
         "dtype": sizing.arithmetic,
         "max_model_len": length,
+        **limits._asdict(),
         "replicas": replicas,
         "min_stages": len(split) - len(shorter),
         "gpus": needed,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rayresume.core.batch_limits import SMALLEST, BatchLimits
 from rayresume.core.options import Count, Positive, Real, check_names
 from rayresume.core.validation import invalid, validated
 from rayresume.engine.timeouts import Timeouts
@@ -34,8 +35,8 @@ class Settings(BaseModel):
     prefix_cache: bool = True
 
     max_model_len: Positive | None = None
-    max_live_requests: Positive = 256
-    max_batch_tokens: Positive = 512
+    max_live_requests: Positive | None = None
+    max_batch_tokens: Positive | None = None
     kv_cache_bytes: Annotated[int, Field(gt=0)] | None = None
 
     revision: str | None = None
@@ -74,6 +75,12 @@ class Settings(BaseModel):
         if self.stages == "auto":
             return self.min_stages or 1
         return self.stages if isinstance(self.stages, int) else len(self.stages)
+
+    def batch_limits(self, defaults: BatchLimits = SMALLEST) -> BatchLimits:
+        return BatchLimits(
+            max_batch_tokens=self.max_batch_tokens or defaults.max_batch_tokens,
+            max_live_requests=self.max_live_requests or defaults.max_live_requests,
+        )
 
     @property
     def timeouts(self) -> Timeouts:

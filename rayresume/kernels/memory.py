@@ -39,3 +39,9 @@ def to_host(tensor: Tensor) -> Callable[[], Tensor]:
         return host
 
     return wait
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed, as torch, its CPU allocator, the driver or cuBLAS says it."""
+    signs = ("can't allocate memory", "CUDA error: out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

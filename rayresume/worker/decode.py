@@ -19,7 +19,7 @@ from rayresume.core.runner import RunnerInfo, Span, WorkerConfig
 from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.cuda import sampling
 from rayresume.kernels.cuda.graphs import GraphPool
-from rayresume.kernels.memory import staged, to_device
+from rayresume.kernels.memory import is_out_of_memory, staged, to_device
 from rayresume.kernels.metadata import WHOLE, DecodeMetadata
 from rayresume.sample.draws import kernel_settings
 from rayresume.sample.rules import Choice
@@ -31,7 +31,9 @@ TABLE, ROW, POSITION, LENGTH, _, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT,
 MIN_TABLE_WIDTH = 1 << 13  # blocks, if the model is as long: under a window, a sequence may be longer than the pool
 CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
 MIN_ROWS = 16  # for the largest graph, so that a lone sequence's drafts fit
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # batch sizes, to which a step is padded
+# The batch sizes to which a step is padded
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+FIRST_WAIT = 16  # steps of one size that run without a graph after its capture ran out of memory. It doubles each time.
 
 
 class DecodeModel(Protocol):
@@ -66,6 +68,8 @@ class _Bucket:
     integers: Tensor
     hidden: Tensor | None
     replay: Callable[[], Decoded] | None = None
+    failed_captures: int = 0  # for lack of memory
+    steps_to_wait: int = 0  # before the next capture
 
 
 @dataclass(slots=True)
@@ -140,8 +144,11 @@ class DecodeGraphs:
         bucket = self._buckets.get(self._sizes[bisect_left(self._sizes, rows)])
         return bool(bucket and bucket.replay)
 
-    def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded:
-        """A token of -1 stands for the one that this stage chose for the sequence in its last step."""
+    def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded | None:
+        """Returns None, having run nothing, while there is no memory to capture this size.
+
+        A token of -1 stands for the one that this stage chose for the sequence in its last step.
+        """
         spans = [row for span in spans for row in _rows(span)]
         size = self._sizes[bisect_left(self._sizes, len(spans))]
         if size not in self._buckets:
@@ -149,7 +156,9 @@ class DecodeGraphs:
             self._buckets[size] = _Bucket(integers, None if hidden is None else hidden.new_zeros(size, hidden.shape[1]))
         bucket = self._buckets[size]
         if bucket.replay is None:
-            bucket.replay = self._capture(bucket, spans, hidden)
+            self._capture_if_due(bucket, spans, hidden)
+        if bucket.replay is None:
+            return None
         self._load(bucket, spans, hidden)
         output, tokens, watched = bucket.replay()
         return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)], watched)
@@ -188,12 +197,26 @@ class DecodeGraphs:
         self._last_tokens.index_copy_(0, integers[TABLE], tokens.clamp(min=0))
         return Decoded(output, tokens, watched)
 
+    def _capture_if_due(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
+        """A lack of memory may pass, so it only puts this size's capture off."""
+        if bucket.steps_to_wait:
+            bucket.steps_to_wait -= 1
+            return
+        try:
+            bucket.replay = self._capture(bucket, spans, hidden)
+        except MemoryError:
+            bucket.steps_to_wait = FIRST_WAIT * 2**bucket.failed_captures
+            bucket.failed_captures += 1
+
     def _capture(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> Callable[[], Decoded]:
         """Capture on padding alone, and check on the real step. A value that was baked in shows as a difference."""
         try:
             self._load(bucket, [], None)
             replay = self._pool.capture(partial(self._step, bucket))
-        except Exception as error:  # the model's own code may wait for the device, or need too much memory
+        except Exception as error:  # the model's own code may wait for the device
+            # Ending a capture that has failed can raise an error of its own, on top of the first.
+            if is_out_of_memory(error) or is_out_of_memory(error.__context__):
+                raise MemoryError from error
             raise GraphError(describe_failure(error)) from error
         spans, hidden = spans[:CHECKED_ROWS], None if hidden is None else hidden[:CHECKED_ROWS]
         self._load(bucket, spans, hidden)

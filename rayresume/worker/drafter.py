@@ -63,12 +63,12 @@ class Drafter:
                 samples[index] = samples[index]._replace(drafts=drafts[: self._limit(spans[index])])
         return samples
 
-    def probe(self, span: Span, watched: list[Tensor]) -> None:
-        """Guess after a made-up span, which also shows a speculator's attention the sizes of its cache."""
+    def probe(self, spans: list[Span], watched: list[Tensor]) -> None:
+        """Guess after made-up spans, which also shows a speculator's attention the sizes of its cache."""
         if not watched:
             raise ModelError("This model computes its logits in a way that shows a speculator no hidden states.")
         try:
-            self.speculator.propose([span], [Sample()], torch.cat(watched), {0: 0}, self.speculator.depth)
+            self.speculator.propose(spans, [Sample()] * len(spans), torch.cat(watched), {0: 0}, self.speculator.depth)
         except NotPageableError as error:
             raise ModelError(f"A prediction layer can't use paged attention, because {error}.") from error
 

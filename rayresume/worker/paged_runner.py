@@ -51,7 +51,7 @@ class PagedRunner(BaseRunner):
         self._attentions = [self._attention, drafting] if drafting else [self._attention]
 
         if self.device.type == "cuda" or self.drafter:
-            self.probe(0, self.probe_size, scored=self.probe_size, drafts=True)
+            self.probe(0, self.probe_size, scored=self.probe_size, drafts=True, count=self.probe_count)
         if not kinds & RECURRENT:  # its beams fork by copying, which would take twice the window
             self._attention.free_outside_windows(config.max_model_len)
         sizes = self._allocate()

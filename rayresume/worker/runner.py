@@ -1,6 +1,7 @@
 """What the model runners have in common: rows in and out, adapters, sampling, and the meaning of errors."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,7 @@ from torch import Tensor
 from rayresume.core.block_manager import blocks_for
 from rayresume.core.options import Options
 from rayresume.core.runner import Copies, DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
-from rayresume.kernels.memory import to_device, to_host
+from rayresume.kernels.memory import is_out_of_memory, to_device, to_host
 from rayresume.kernels.threads import set_threads
 from rayresume.model.fusion.optimize import Optimized
 from rayresume.model.split.layer_slice import LayerSlice
@@ -67,9 +68,10 @@ class BaseRunner(ABC):
         self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
         arguments = inspect.signature(self.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
-        # A GPU's KV budget is what the largest micro-batch leaves free.
+        # A GPU's KV budget is what the largest micro-batch leaves free. That may hold several whole sequences.
         largest = loaded.worker_config.max_batch_tokens if self.device.type == "cuda" else 3
         self.probe_size = min(largest, loaded.worker_config.max_model_len)
+        self.probe_count = math.ceil(largest / self.probe_size)
 
     def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
         with device_errors(self.loaded.worker_config), torch.inference_mode():
@@ -146,16 +148,18 @@ class BaseRunner(ABC):
         return results[0] if len(results) == 1 else torch.cat(results)
 
     @torch.inference_mode()
-    def probe(self, start: int, stop: int, prefix: int = 0, scored: int = 1, drafts: bool = False) -> None:
-        """Run a made-up span, to learn the cache's sizes and to fail now rather than on the first request."""
+    def probe(
+        self, start: int, stop: int, prefix: int = 0, scored: int = 1, drafts: bool = False, count: int = 1
+    ) -> None:
+        """Run `count` made-up spans, to learn the cache's sizes and to fail now rather than on the first request."""
         span = Span(
             PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, 0, scored, range(blocks_for(stop))
         )
         ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
         with self.watching_head(drafts) as watched:
-            self.step([span], None if self.first else ramp.repeat(stop - start, 1))
+            self.step([span] * count, None if self.first else ramp.repeat(count * (stop - start), 1))
         if self.drafter and drafts:
-            self.drafter.probe(span, watched)
+            self.drafter.probe([span] * count, watched)
 
     def describe(self, **info: Any) -> RunnerInfo:
         parts = [self.model, *([self.drafter.speculator.module] if self.drafter else [])]
@@ -212,7 +216,7 @@ def device_errors(worker_config: WorkerConfig) -> Iterator[None]:
         yield
     except RuntimeError as error:
         text = str(error)
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text or "ALLOC_FAILED" in text:
+        if is_out_of_memory(error):
             # One rank can't retry alone: the others are still inside this step's collectives.
             raise (MemoryError if worker_config.world_size == 1 else DeviceError)(text) from error
         broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)

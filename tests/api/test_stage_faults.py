@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import ray
 
 import rayresume
 from rayresume import RayResumeError, Request, chaos
+from rayresume.entrypoints.driver import Driver
 from tests.gate import until
 from tests.pipelines import disturbed, kill, killed, stage_actors, stock_tokens
 from tests.tiny import tiny_model
@@ -148,7 +150,7 @@ def spared(model, pipe):
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(rayresume.Pipeline, model, **settings)
         (name,) = until(lambda: [name for name in set(stage_actors()) - others if "-stage0-" in name])
-        frozen = psutil.Process(ray.get(ray.get_actor(name, namespace="rayresume").location.remote()).pid)
+        frozen = psutil.Process(ray.get(ray.get_actor(name, namespace="rayresume").location.remote()).process.pid)
         until(lambda: any("libtorch" in each.path for each in frozen.memory_maps()))
         frozen.suspend()
         with starting.result() as pipe:
@@ -160,6 +162,33 @@ def test_a_stage_that_freezes_in_its_first_warm_up_is_replaced(spared):
     assert spared.stats().stages[0].workers[0].pid != spared.frozen_at_first.pid
     with contextlib.suppress(psutil.NoSuchProcess):
         spared.frozen_at_first.kill()
+
+
+def test_a_spare_loads_only_once_the_frozen_process_has_let_go_of_its_memory(spared, clean):
+    until(lambda: spared.stats().spares_ready)
+    before = spared.stats()
+    (frozen,) = before.stages[0].workers
+    os.kill(frozen.pid, signal.SIGSTOP)
+    until(lambda: spared.stats().stages[0].workers not in ([], [frozen]))
+    assert is_gone(frozen.pid)
+    assert spared.generate(PROMPTS, **OPTIONS) == clean
+    assert causes(spared, before) == [(0, "frozen: no answer for 4 s")]
+    until(lambda: spared.stats().spares_ready)
+
+
+class SlowToUnpickle:
+    """Stands for a speculator or an adapter, whose class imports torch. It unpickles as None."""
+
+    def __reduce__(self):
+        return time.sleep, (4,)
+
+
+def test_a_stage_answers_pings_while_it_unpickles_what_it_is_to_load(pipe, model, caplog, monkeypatch):
+    config = Driver.worker_config
+    monkeypatch.setattr(Driver, "worker_config", lambda *args: replace(config(*args), speculator=SlowToUnpickle()))
+    with rayresume.Pipeline(model, stages=1, frozen_timeout=3, load_timeout=60) as slow:
+        assert slow.stats().waiting_for is None
+    assert "frozen" not in caplog.text
 
 
 def test_a_slow_stage_is_left_alone_and_a_stuck_one_gives_way_to_a_spare(spared, clean, tmp_path):

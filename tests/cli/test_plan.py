@@ -52,6 +52,25 @@ def test_a_70b_model_from_its_config(llama_70b):
     assert "2 stages on 2 GPUs of 80.0 GiB, in bfloat16" in text and "fewer than the longest" in text
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--gpu", "H100"], [8192, 1024]),
+        (["--gpu", "L40S"], [4096, 512]),
+        (["--gpu", "L4", "--stages", 1], [512, 256]),
+        (["--gpu", "L4", "--stages", 1, "--quantization", "int4"], [2048, 256]),
+        (["--gpu", "H100", "--setting", "max_batch_tokens=100"], [100, 1024]),
+        (["--gpus-per-stage", 0], [512, 256]),
+    ],
+)
+def test_batches_are_sized_by_the_card_and_the_model(tmp_path, flags, expected):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    LlamaConfig(**sizes, num_key_value_heads=8, dtype="bfloat16").save_pretrained(tmp_path)
+    made = plan(tmp_path, *flags)
+    assert [made["max_batch_tokens"], made["max_live_requests"]] == expected
+    assert f"up to {expected[0]:,} positions" in rayresume("plan", "-m", tmp_path, *flags).out
+
+
 def test_a_fleet(llama_70b):
     flags = ["--gpu", "L40S", "--max-model-len", 8192, "--replicas"]
     assert [plan(llama_70b, *flags, "auto", "--gpus", 30)[name] for name in ("replicas", "gpus")] == [7, 28]

@@ -79,7 +79,7 @@ def test_a_pipeline_may_resplit_down_to_what_fits(world):
     roomy = Sizing(SIXTY_GIB, 4096)
 
     def counts(sizing, stages, min_stages=None):
-        return list(map(len, fitting.fit(sizing, stages, 0, min_stages)))
+        return list(map(len, fitting.fit(sizing, stages, 0, min_stages).splits))
 
     assert [counts(roomy, 6), counts(roomy, 6, 4), counts(roomy, "auto", 5)] == [[6], [4, 5, 6], [5]]
     assert counts(Sizing(SIXTY_GIB, 1 << 23), "auto") == [4, 5]  # the longer a sequence, the more room it wants
@@ -89,18 +89,26 @@ def test_a_pipeline_may_resplit_down_to_what_fits(world):
 
 def test_auto_goes_by_the_declared_gpus(world):
     world.limits = Limits(HEAD, [NodeType(8, 1, "L4"), NodeType(2, 0)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)[-1]) == 4
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0).splits[-1]) == 4
     with pytest.raises(UsageError, match="does not fit"):
         fitting.fit(Sizing(SIXTY_GIB, 4096), 2, 0)
 
 
+def test_batches_follow_the_cards_of_the_cluster(world):
+    sizing = Sizing(SIXTY_GIB, 4096)
+    world.limits = Limits(HEAD, [NodeType(8, 1)])
+    assert fitting.fit(sizing, 3, 0).limits == (512, 256)
+    world.limits = Limits(HEAD, [NodeType(8, 1, "H200")])
+    assert fitting.fit(sizing, 3, 0).limits.max_live_requests == 1024
+
+
 def test_auto_waits_to_see_a_gpu_of_unknown_size(world, monkeypatch):
     world.limits = Limits(HEAD, [NodeType(8, 1)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), 3, 0)[-1]) == 3
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), 3, 0).splits[-1]) == 3
     with pytest.raises(ResumableError, match="for a node with a GPU"):
         fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 0)
     monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: world.add(GPU=1)))
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 60)[-1]) == 2
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096), "auto", 60).splits[-1]) == 2
 
 
 def test_cpus_with_too_little_memory_are_refused_unless_more_may_come(world):
@@ -108,7 +116,7 @@ def test_cpus_with_too_little_memory_are_refused_unless_more_may_come(world):
     with pytest.raises(UsageError, match=r"60\.0 GiB, for 40\.0 GiB"):
         fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)
     world.limits = Limits(HEAD, [NodeType(8, 0)])
-    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0)[-1]) == 2
+    assert len(fitting.fit(Sizing(SIXTY_GIB, 4096, share=0), 2, 0).splits[-1]) == 2
 
 
 def test_kuberay_s_groups_come_from_the_api_server(tmp_path, monkeypatch):

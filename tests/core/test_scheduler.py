@@ -2,6 +2,7 @@
 
 import pytest
 
+from rayresume.core.crashes import ISOLATE_AFTER, CrashTracker
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
@@ -168,3 +169,19 @@ def test_requests_wait_for_slots_and_one_that_needs_more_than_all_is_set_aside()
     wide.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     assert [op.slot for op in scheduler.schedule().ops] == [0, 1] and scheduler.running == others[:2]
     assert "recurrent state for 3 sequences" in reasons[0] and "kv_cache_bytes to 30000" in reasons[0]
+
+
+def test_the_others_run_again_once_the_last_suspect_is_cancelled():
+    scheduler = scheduler_of()
+    suspect = add(scheduler)
+    crashes = CrashTracker(scheduler)
+    for _ in range(ISOLATE_AFTER):
+        crashes.crashed([suspect], "a cause", evidence=False)
+    crashes.isolate()
+    others = [add(scheduler), add(scheduler)]
+    assert scheduler.isolated is suspect
+
+    scheduler.abort(suspect)
+    crashes.crashed([], "another cause", evidence=False)
+    crashes.isolate()
+    assert [seq.request for seq in scheduler.schedule().sequences] == others

@@ -9,7 +9,7 @@ from rayresume.core.runner import DeviceError
 from rayresume.errors import StageError, StoreError
 from rayresume.journal.activations import read_index
 from rayresume.journal.view import RunView
-from tests.simulation import executor, model
+from tests.simulation import driver, executor, model
 from tests.simulation.driver import FakeDriver
 from tests.simulation.stories import ask, tell, until
 
@@ -120,7 +120,25 @@ def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
     async def story():
         return await FakeDriver(world, stages=1).outcome
 
-    assert "10 times while loading: killed because its node ran out of memory" in str(tell(world, story))
+    assert "10 times in a row while loading: killed because its node ran out of memory" in str(tell(world, story))
+
+
+@pytest.mark.parametrize(
+    ("load_timeout", "message"), [(3600, "10 times in a row while loading"), (12, "did not load in 12 s. Its last try")]
+)
+def test_a_stage_that_freezes_whenever_it_loads_stops_the_run(world, monkeypatch, load_timeout, message):
+    async def load(handle):
+        handle.process.halted = True
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(executor.FakeHandle, "load", load)
+    monkeypatch.setattr(driver, "TIMEOUTS", replace(driver.TIMEOUTS, load=load_timeout))
+    ask(world, [[1]], max_new_tokens=5)
+
+    async def story():
+        return await asyncio.wait_for(FakeDriver(world, stages=1).outcome, 1000)
+
+    assert f"{message}: frozen" in str(tell(world, story))
 
 
 def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(world, monkeypatch):

@@ -1,5 +1,6 @@
 """Stages in one process, driven by the scheduler."""
 
+import asyncio
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,6 +10,8 @@ from rayresume.core.messages import PLACEHOLDER, Boundary, Failure, Open, RunRef
 from rayresume.core.options import Options
 from rayresume.core.runner import CacheKind, SequenceInfo
 from rayresume.errors import StoreError, StoreRefusedError
+from rayresume.executor.ray.stage_handle import RayStageClient
+from rayresume.executor.ray.wire import unpack
 from rayresume.worker.stage import Stage
 from tests.simulation.model import FakeRunner, shape
 
@@ -72,3 +75,19 @@ def test_an_encoder_stage_takes_a_placeholder_at_any_position():
     stage = Stage(0, FakeRunner(shape(encoder_layers=2), range(1)), None, None, "writer")
     step = Step(0, [OPEN], [(1, 6, PLACEHOLDER, 1, 0)], {}, {}, 1)
     assert stage.step(step, lambda: [StepOutput({1: 5}, {})]).layout == [(1, 6, 7)]
+
+
+def test_a_stage_holds_only_what_all_of_its_ranks_hold():
+    healthy, failed = stage_holding_four(), stage_holding_four()
+
+    def actor(stage):
+        async def call(method, epoch, packed, stages_on_host):
+            return stage.sync(epoch, unpack(packed), stages_on_host)
+
+        return Mock(call=call)
+
+    client = RayStageClient([actor(healthy), actor(failed)], [], healthy.runner.info)
+    assert asyncio.run(client.sync(1, [OPEN], 1)) == {1: 4}
+    assert run(failed, 5, 6, epoch=1).kind == "error"
+    assert asyncio.run(client.sync(2, [OPEN], 1)) == {1: 0}
+    assert all(isinstance(run(rank, 0, 6, epoch=2), Boundary) for rank in (healthy, failed))

@@ -1,5 +1,7 @@
 """Whole stages on the GPU's path: fused layers, exact bits, graphs, and two steps in flight."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
-from rayresume.worker import invariance
+from rayresume.worker import decode, invariance
 from rayresume.worker.doctor import examine
 from rayresume.worker.inspection import describe, open_speculator
 from rayresume.worker.stage import Stage
@@ -188,6 +190,17 @@ def test_a_step_that_a_graph_cannot_repeat_runs_eagerly_with_a_warning(load, ove
     stage.model.model.embed_tokens.register_forward_hook(hook)
     assert len(stages.run([decoding(0, 3)])[0].tokens) == 1
     assert not stage.has_graphs and reason in stage.info.notes[-1]
+
+
+def test_a_capture_that_runs_out_of_memory_is_tried_again_later(load, monkeypatch):
+    (stage,) = stages = load("llama", num_hidden_layers=1)
+    stages.logits([span_of(0, TOKENS[0], 0, 3)])
+    monkeypatch.setattr(decode, "FIRST_WAIT", 1)
+    with mock.patch.object(GraphPool, "capture", side_effect=torch.OutOfMemoryError) as failing:
+        eager = [stages.run([decoding(0, 3)]) for _ in range(2)]
+    assert failing.call_count == 1 and not stage._graphs.has(1)
+    assert eager == [stages.run([decoding(0, 3)])] * 2
+    assert stage._graphs.has(1) and not stage.info.notes
 
 
 def test_a_device_whose_bits_follow_the_batch_is_not_called_exact(load, monkeypatch):

@@ -13,7 +13,9 @@ from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker import assembly, budget
+from rayresume.worker.paged_runner import PagedRunner
 from tests.chain import greedy, load_stages, stock_model
+from tests.speculators import model_with_mtp
 from tests.tiny import ENCODER_DECODERS, REPRESENTATIVE, tiny_config, tiny_model
 
 TOKENS = list(range(30, 50))
@@ -87,6 +89,23 @@ def test_a_gpu_budget_is_what_weights_and_activations_leave(monkeypatch, share, 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * GIB, 80 * GIB))
     worker_config = WorkerConfig(range(1), "cuda:0", device_share=share)
     assert budget.cache_budget(worker_config, GIB // 64).num_blocks == pytest.approx(expected * 64, abs=1)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "glm4_moe"])
+def test_a_probe_fills_the_largest_batch_with_several_sequences(tmp_path, monkeypatch, model_type):
+    """As on a GPU, where the probe's peak decides how much memory the cache may take."""
+    has_mtp = model_type == "glm4_moe"
+    model = (model_with_mtp if has_mtp else tiny_model)(tmp_path, model_type)
+    allocate, rows = PagedRunner._allocate, []
+
+    def probe_first(runner):
+        with runner.parts[0].modules[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1])):
+            runner.probe(0, 8, scored=8, drafts=True, count=3)
+        return allocate(runner)
+
+    monkeypatch.setattr(PagedRunner, "_allocate", probe_first)
+    stages = load_stages(model, [2], max_model_len=8, speculator="mtp" if has_mtp else None)
+    assert rows == [24, 24] and len(greedy(stages, [1, 2], 3)) == 3
 
 
 def test_the_last_of_four_stages_in_one_process_has_its_own_share(monkeypatch):

@@ -23,6 +23,8 @@ def plan_text(plan: Json) -> str:
         "",
         *table([row if plan["gpu_bytes"] else row[:4] for row in rows]),
         "",
+        f"A step takes up to {plan['max_batch_tokens']:,} positions (max_batch_tokens).",
+        f"A replica runs up to {plan['max_live_requests']:,} sequences at once (max_live_requests).",
         "The prefix cache is on." if cache["enabled"] else f"The prefix cache is off: {cache['reason']}.",
         "",
         f"The journal, at {journal['tokens_per_second']:,.0f} tokens/s of prompts and answers together:",

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from rayresume.core.messages import Answer, Failure, Open, RunRef, StageStatus, Step
+from rayresume.core.messages import Answer, Failure, RunRef, StageStatus, Step
 from rayresume.core.runner import RunnerInfo, WorkerConfig
 from rayresume.errors import RayResumeError
+from rayresume.executor.ray.processes import ProcessId, end_processes, own_process
 from rayresume.executor.ray.wire import pack, unpack
 from rayresume.kernels.environment import WORKER_ENV, device_index, skip_gpu_imports
 from rayresume.model.loader.source import ModelSource
@@ -27,7 +28,7 @@ QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 class ActorLocation(NamedTuple):
-    pid: int
+    process: ProcessId
     node: str
     host: str
     ip: str
@@ -44,9 +45,11 @@ class StageSpec(NamedTuple):
     output: str | None  # the boundary that it records
     gpus: str | None  # None: run on the CPU
     storage_options: dict[str, Any] | None
+    predecessors: Sequence[ProcessId] = ()  # stopped stages on its node, which may still hold memory
 
 
 # No method is async, and steps share one thread, or Ray would reorder them. Pings must never wait behind anything.
+# Ray unpickles arguments under a lock that the pings need too, so any argument that may import a module comes as bytes.
 @ray.remote(max_restarts=0, max_task_retries=0, num_cpus=0, concurrency_groups={"pings": 1, "store": 2, "answers": 1})
 class StageActor:
     def __init__(self) -> None:
@@ -71,7 +74,8 @@ class StageActor:
             probe.bind((ip, 0))
             port = probe.getsockname()[1]
         node = ray.get_runtime_context().get_node_id()
-        return ActorLocation(os.getpid(), node, socket.gethostname(), ip, ",".join(map(str, ray.get_gpu_ids())), port)
+        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        return ActorLocation(own_process(), node, socket.gethostname(), ip, gpus, port)
 
     def warm_up(self, source: ModelSource) -> None:
         with _importing():
@@ -79,17 +83,20 @@ class StageActor:
 
             stage.warm_up(source)
 
-    def load(self, spec: StageSpec) -> RunnerInfo | RayResumeError:
-        """Returns, and doesn't raise, an error that is meant for the user."""
+    def load(self, packed: bytes) -> RunnerInfo | RayResumeError:
+        """Takes a `StageSpec`. Returns, and doesn't raise, an error that is meant for the user."""
         with _importing():
             import torch
 
             from rayresume.worker.loading import load
 
+            spec: StageSpec = unpack(packed)
+
         worker_config = spec.worker_config
         if spec.gpus is not None and torch.cuda.is_available():
             worker_config = replace(worker_config, device=f"cuda:{device_index(spec.gpus)}")
         try:
+            end_processes(spec.predecessors)
             runner = load(spec.source, worker_config)
         except RayResumeError as error:
             return RayResumeError(str(error)) if len(error.args) != 1 else error
@@ -143,8 +150,8 @@ class StageActor:
                 return [Failure(self.stage.index - 1, "upstream", str(error))]
         return [Failure(self.stage.index, "stale")]
 
-    def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
-        return self.stage.sync(epoch, sequences, stages_on_host)
+    def sync(self, epoch: int, packed_sequences: bytes, stages_on_host: int) -> dict[int, int]:
+        return self.stage.sync(epoch, unpack(packed_sequences), stages_on_host)
 
     @ray.method(concurrency_group="pings")
     def ping(self, epoch: int) -> StageStatus:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rayresume.aio import best_effort, spawn
 from rayresume.core.topology import Part
 from rayresume.executor.ray import placement_groups, ray_private
-from rayresume.executor.ray.actor import StageSpec
+from rayresume.executor.ray.actor import ActorLocation, StageSpec
 from rayresume.executor.ray.actor_handle import ActorHandle
 from rayresume.executor.ray.allocator import ANSWER_WITHIN, Allocator
 from rayresume.executor.ray.engine_actor import MakeServer, RayEngineHandle
@@ -23,6 +24,7 @@ from rayresume.model.loader.source import ModelSource
 from rayresume.storage.retry import attempt
 
 NODES_EVERY = 1.0  # seconds between looks at the cluster's nodes, unless a stage has just been lost
+MAX_STOPPED = 4096  # actors that are remembered, in case their processes linger
 
 
 class RayExecutor:
@@ -31,6 +33,7 @@ class RayExecutor:
         self.spec: Callable[[Part], StageSpec]  # set before the first load
         self.spares = Spares(spares, source, self.name, self._nodes)
         self.reservations: list[RayReservation] = []
+        self.stopped: deque[ActorLocation] = deque(maxlen=MAX_STOPPED)
         self.lost_nodes: dict[str, str] = {}  # with the cause
         self.nodes_changed, self.nodes_in_doubt = asyncio.Condition(), asyncio.Event()
         self._source, self._id, self._lives = source, secrets.token_hex(3), count()
@@ -156,7 +159,7 @@ class RayReservation:
                 ActorHandle(executor.name(name), num_gpus=executor.gpus, scheduling_strategy=strategy)
                 for strategy in strategies
             ]
-        self._handle = RayStageHandle(actors, self._specs)
+        self._handle = RayStageHandle(actors, self._specs, executor.stopped)
         return self._handle
 
     def _suits(self, node: str) -> bool:

@@ -4,13 +4,14 @@ import logging
 import subprocess
 import time
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import psutil
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayresume.core.batch_limits import SMALLEST, BatchLimits, default_limits
 from rayresume.core.request import Json
 from rayresume.core.sizing import GIB, Gpus, Sizing
 from rayresume.errors import ResumableError
@@ -19,30 +20,36 @@ from rayresume.executor.ray.cluster import autoscaler_limits, possible_gpus
 
 log = logging.getLogger("rayresume")
 
-ANY_GPU = 6 * GIB  # what is roomy in this much is not worth asking the nodes about
+ANY_GPU = 6 * GIB  # what is roomy in this much is not worth waiting to see a GPU for
 ANSWER_WITHIN = 30.0
+
+
+class Fit(NamedTuple):
+    splits: list[list[range]]  # as `Sizing.splits` gives them
+    limits: BatchLimits  # the defaults for these cards
 
 
 def fit(
     sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], timeout: float, min_stages: int | None = None
-) -> list[list[range]]:
-    """As `Sizing.splits`. Call it with the first stage's placement pending, which has an autoscaler start a node."""
+) -> Fit:
+    """Call it with the first stage's placement pending, which has an autoscaler start a node."""
     splits = sizing.splits(stages, min_stages, None)
     if not sizing.share:
         if autoscaler_limits() is None and (memories := _host_memories()):
             for split in splits:
                 sizing.check_hosts(split, memories)
-        return splits
-    if sizing.is_roomy(splits[0], ANY_GPU):
-        return splits
+        return Fit(splits, SMALLEST)
     gpus = _gpus()
+    if sizing.is_roomy(splits[0], ANY_GPU):
+        return Fit(splits, default_limits(sizing, splits, gpus))
     if gpus is None and stages == "auto" and not _gpu_nodes():
         _wait_for_gpu(timeout)
         gpus = _gpus()
     if gpus is None and stages == "auto":
         count = len(splits[0])
         log.warning("The size of this cluster's GPUs is unknown, so stages=%d. If that is wrong, set stages.", count)
-    return sizing.splits(stages, min_stages, gpus)
+    splits = sizing.splits(stages, min_stages, gpus)
+    return Fit(splits, default_limits(sizing, splits, gpus))
 
 
 def _gpus() -> Gpus | None:

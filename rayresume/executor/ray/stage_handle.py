@@ -1,10 +1,12 @@
-"""One instance of one stage: an actor for each tensor-parallel rank. Only the first one's answers are used."""
+"""One instance of one stage: an actor for each tensor-parallel rank. Steps are answered by the first."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ray import cloudpickle
 from ray.exceptions import RayTaskError
 
 from rayresume.aio import spawn
@@ -42,15 +44,21 @@ class RayStageClient:
         return result(ref)
 
     async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
-        return (await _on_all(self.actors, "sync", epoch, sequences, stages_on_host))[0]
+        """A stage holds a sequence only if its ranks agree on it. One that has failed has dropped its caches."""
+        first, *others = await _on_all(self.actors, "sync", epoch, pack(sequences), stages_on_host)
+        return {key: length if all(rank.get(key) == length for rank in others) else 0 for key, length in first.items()}
 
 
 class RayStageHandle:
     client: StageClient
 
-    def __init__(self, actors: list[ActorHandle], specs: Callable[[], list[StageSpec]]) -> None:
-        """`specs` gives each rank's, once the actors have answered."""
-        self.actors, self._specs = actors, specs
+    def __init__(
+        self, actors: list[ActorHandle], specs: Callable[[], list[StageSpec]], stopped: deque[ActorLocation]
+    ) -> None:
+        """`specs` gives each rank's, once the actors have answered. `stopped` is shared by all of a driver's stages."""
+        self.actors = actors
+        self._specs = specs
+        self._stopped_actors = stopped
         self._where: list[ActorLocation] = []
         self._stopped = False
 
@@ -59,20 +67,23 @@ class RayStageHandle:
 
     async def load(self) -> None:
         rendezvous = f"{self._where[0].ip}:{self._where[0].port}" if self.actors[1:] else None
+        predecessors = [each.process for each in self._stopped_actors if each.node == self._where[0].node]
         loads = []
         for rank, (each, spec) in enumerate(zip(self.actors, self._specs(), strict=True)):
             worker_config = replace(spec.worker_config, rank=rank, rendezvous=rendezvous)
-            own = spec._replace(worker_config=worker_config, output=None if rank else spec.output)
+            own = spec._replace(
+                worker_config=worker_config, output=None if rank else spec.output, predecessors=predecessors
+            )
             loads.append(spawn(self._load(each, own)))
         info = await asyncio.gather(*loads)
         ranks = zip(self.actors, self._where, info, strict=True)
-        workers = [Worker(at.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
+        workers = [Worker(at.process.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
         least = replace(info[0], num_blocks=min(rank.num_blocks for rank in info))
         self.client = RayStageClient(self.actors, workers, least)
 
     async def _load(self, each: ActorHandle, spec: StageSpec) -> RunnerInfo:
         try:
-            loaded = await each.call("load", spec)
+            loaded = await each.call("load", cloudpickle.dumps(spec))
         except StageLostError as lost:
             error = lost.__cause__
             # Another try is no use against a plain exception, unless it may come from a rank that died.
@@ -89,6 +100,7 @@ class RayStageHandle:
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
+            self._stopped_actors += self._where
             for each in self.actors:
                 each.kill()
 

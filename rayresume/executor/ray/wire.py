@@ -3,12 +3,12 @@
 import pickle
 from typing import Any
 
-from rayresume.core.messages import Answer, Boundary, Step
+from rayresume.core.messages import Answer, Boundary, Open, Step
 
 LARGE = 1 << 18  # bytes of rows that are left to Ray, which sends large arrays with fewer copies
 
 
-def pack(message: Step | Answer) -> Any:
+def pack(message: Step | Answer | list[Open]) -> Any:
     if isinstance(message, Boundary) and message.rows is not None and message.rows.nbytes >= LARGE:
         return message
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
