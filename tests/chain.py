@@ -50,13 +50,13 @@ def free_rendezvous():
 
 
 @torch.no_grad()
-def masked_logits(model, tokens, max_attention_window_size, sink_token_length=0):
+def masked_logits(model, tokens, max_attention_window_size, sink_token_length=0, dtype=torch.float32):
     """Stock logits where a token sees only the sink and the latest tokens, within any window of the layer's own."""
-    stock, key = stock_model(model), torch.arange(len(tokens))
+    stock, key = stock_model(model, dtype), torch.arange(len(tokens))
     back = key[:, None] - key
     seen = (back >= 0) & ((key < sink_token_length) | (back < max_attention_window_size - sink_token_length))
     sliding = seen & (back < (getattr(stock.config, "sliding_window", None) or len(tokens)))
-    full, sliding = (torch.where(each, 0.0, -torch.inf)[None, None] for each in (seen, sliding))
+    full, sliding = (torch.where(each, 0.0, -torch.inf).to(dtype)[None, None] for each in (seen, sliding))
     by_kind = {"full_attention": full, "sliding_attention": sliding, "linear_attention": None}
     mask = by_kind if getattr(stock.config, "layer_types", None) else sliding
     return stock(torch.tensor([tokens]), attention_mask=mask, use_cache=False).logits[0]

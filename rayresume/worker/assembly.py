@@ -1,6 +1,7 @@
 """Puts a stage together: weights, adapters, fusion, and the runner that its architecture is known to be right on."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from rayresume.core.runner import WorkerConfig
 from rayresume.errors import ModelError, UsageError
 from rayresume.kernels.environment import uses_triton
-from rayresume.model.fusion.optimize import Optimized, optimize
+from rayresume.model.fusion.optimize import Attached, Optimized, attach_kernels, fuse
 from rayresume.model.loader.layers import load_layers
 from rayresume.model.loader.quantized import published
 from rayresume.model.loader.quantizing import coverage_notes
@@ -95,10 +96,13 @@ def load_stage(
 
     optimized: list[Optimized] = []
 
+    @cache
+    def attach_once() -> Attached:
+        return attach_kernels(model, device, dtype, worker_config.exact) if optimizable else Attached()
+
     def optimize_once(probe: Callable[[], None] | None) -> Optimized:
         if not optimized:
-            arguments = (model, device, adapters.names if adapters else (), probe, dtype, worker_config.exact)
-            optimized.append(optimize(*arguments) if optimizable else Optimized(exact=False))
+            optimized.append(fuse(model, attach_once(), adapters.names if adapters else (), probe))
         return optimized[0]
 
     parts = {
@@ -118,4 +122,4 @@ def load_stage(
         loaded = load_speculator(speculator, architecture, tensors, model, dtype, device, optimizable)
         drafter = Drafter(loaded, decoder, worker_config)
     extras = adapters, others_bytes, (*notes, *uncovered), architecture.prefix_type, drafter
-    return LoadedStage(model, worker_config, dtype, encoder, decoder, Rope(model), optimize_once, *extras)
+    return LoadedStage(model, worker_config, dtype, encoder, decoder, Rope(model), attach_once, optimize_once, *extras)

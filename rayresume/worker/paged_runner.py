@@ -160,6 +160,7 @@ class PagedRunner(BaseRunner):
                 self._model_cache = None
 
         if is_hybrid:
+            self.loaded.attach_kernels()
             try:
                 self._states.discover(self.parts[0].modules, probe)
             except NotPageableError as error:

@@ -43,6 +43,7 @@ class LoadedStage:
     encoder: LayerSlice | None
     decoder: LayerSlice | None
     rope: Rope
+    attach_kernels: Callable[[], object]  # for a runner that must run the model before `optimize`, which does it too
     optimize: Callable[[Callable[[], None] | None], Optimized]  # takes a probe to watch; only the first call acts
     adapters: Any = None
     others_bytes: int = 0  # of the GPU, that this process held before

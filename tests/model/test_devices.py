@@ -45,6 +45,16 @@ def test_16_bit_arithmetic(tmp_path, model_type, dtype, boundary_bytes):
     assert stages[0].run(stages.allocate([span_of(1, TOKENS, 0, 7, 7, prefix)]), None).shape == (7, 64 * boundary_bytes)
 
 
+@pytest.mark.parametrize("model_type", [*REPRESENTATIVE, "lfm2", "t5"])
+def test_a_16_bit_checkpoint_runs_in_float32_on_a_cpu(tmp_path, model_type):
+    folder = tiny_model(tmp_path, model_type, dtype="bfloat16", **REPRESENTATIVE.get(model_type, {}))
+    stages = load_stages(folder, [2], max_sequences=4, max_model_len=64)
+    prefix = 5 * (model_type == "t5")
+    got = torch.cat([stages.logits([span_of(0, TOKENS, *each, 9, prefix)]) for each in [(0, 9), (9, 20)]])
+    torch.testing.assert_close(got, stock_logits(stock_model(folder), TOKENS, prefix), atol=1e-3, rtol=0)
+    assert not any(stage.why_not_paged for stage in stages)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "minicpm3"])
 def test_a_step_stays_on_its_device_and_reads_no_value_back(tmp_path, model_type):
     """A meta tensor has no values to read, and can't be mixed with the host's."""

@@ -21,6 +21,12 @@ class Optimized(NamedTuple):
     notes: tuple[str, ...] = ()  # warnings for the user
 
 
+class Attached(NamedTuple):
+    backend: Backend | None = None  # None: the module keeps torch's kernels
+    exact: bool = False
+    notes: tuple[str, ...] = ()
+
+
 def optimize(
     module: nn.Module,
     device: torch.device | str,
@@ -34,6 +40,11 @@ def optimize(
     `probe` runs it once on a few rows. Without one, no layer is fused and nothing is known to be exact. The
     submodules named in `keep` are still called, so that hooks can be put on them later.
     """
+    return fuse(module, attach_kernels(module, device, dtype, exact), keep, probe)
+
+
+def attach_kernels(module: nn.Module, device: torch.device | str, dtype: torch.dtype, exact: bool) -> Attached:
+    """The first half of `optimize`. Until then a CPU's module can't run, as some of its weights may be in 16 bits."""
     device = torch.device(device)
     backend: Backend
     schemes = {weight.scheme for weight in module.parameters() if isinstance(weight, QuantizedTensor)}
@@ -56,13 +67,20 @@ def optimize(
 
         backend, exact = CpuBackend(), True  # the exact kernels are also the fastest
     else:
-        return Optimized(exact=False)
+        return Attached()
 
     backend.attach(module)
     with torch.inference_mode():
         replace_rows(module, backend)
-        if probe is None:
-            return Optimized(exact=False)
+    return Attached(backend, exact)
+
+
+def fuse(module: nn.Module, attached: Attached, keep: Collection[str], probe: Callable[[], object] | None) -> Optimized:
+    """The second half of `optimize`."""
+    backend, exact, notes = attached
+    if backend is None or probe is None:
+        return Optimized(False, notes)
+    with torch.inference_mode():
         calls = trace(module, probe)
         fuse_layers(calls, {part for name, part in module.named_modules() if name in keep}, backend)
         inexact = make_exact(calls, backend) if exact else []
@@ -75,5 +93,5 @@ def _first(obstacles: Iterable[str | None]) -> str | None:
     return next(filter(None, obstacles), None)
 
 
-def _without_kernels(which: str, obstacle: str) -> Optimized:
-    return Optimized(False, (f"The {which} kernels are off, so this run is slower and not bit-exact: {obstacle}.",))
+def _without_kernels(which: str, obstacle: str) -> Attached:
+    return Attached(notes=(f"The {which} kernels are off, so this run is slower and not bit-exact: {obstacle}.",))

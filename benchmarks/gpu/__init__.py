@@ -1,0 +1,1 @@
+"""The whole product on one card: `python -m benchmarks.gpu`."""

@@ -1,0 +1,93 @@
+"""Each feature once, on a small model: against stock transformers, and across a kill."""
+
+import os
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+import rayresume
+from benchmarks.gpu.bench import Bench, print_header, print_row, share_of_card
+from benchmarks.gpu.feature_models import PROMPTS, Feature, Setup, setups
+from rayresume.core.stats import Stats
+from tests.pipelines import killed
+
+NEW_TOKENS = 24
+KILL_AT = 16  # tokens that the decoding rules see
+CORES_FOR_A_PIPELINE = 2
+FLOAT32_ERROR = 1e-3  # of a log-probability
+ROUNDING_FACTOR = 3  # times the error of stock transformers in the same dtype
+
+
+def report(bench: Bench) -> None:
+    """Nothing is timed, so the pipelines share the card and run side by side."""
+    all_setups = setups(bench.scratch / "features")
+    share = share_of_card(0.9 / (2 * len(all_setups)))
+    print_header("Feature", "Log-probabilities off by", "Allowed", "After a kill")
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CORES_FOR_A_PIPELINE)) as threads:
+        runs = [threads.submit(_run_setup, setup, round(share, 2)) for setup in all_setups]
+        failed = []
+        # Building a stock model changes torch's global state, so the references are computed on this thread alone.
+        for setup, run in zip(all_setups, runs, strict=True):
+            for feature in setup.features:
+                try:
+                    _report_feature(feature, run.result()[feature.name])
+                except Exception:
+                    print_row(feature.name, "FAILED", "", "")
+                    print(traceback.format_exc())
+                    failed.append(feature.name)
+    assert not failed, f"These features failed: {', '.join(failed)}."
+
+
+class Outcome(NamedTuple):
+    clean: list[rayresume.Result]
+    struck: list[rayresume.Result]
+    stats: Stats
+    dtype: torch.dtype
+
+
+def _run_setup(setup: Setup, share: float) -> dict[str, Outcome | Exception]:
+    outcomes: dict[str, Outcome | Exception] = {}
+    with rayresume.Pipeline(setup.model, stages=2, gpus_per_stage=share, progress=False, **setup.settings) as pipe:
+        for feature in setup.features:
+            options = {"max_new_tokens": NEW_TOKENS, "logprobs": 0} | feature.options
+            try:
+                clean = pipe.generate(PROMPTS, cache_salt=feature.name, **options)
+                struck = killed(pipe, 1, PROMPTS, at=KILL_AT, cache_salt=f"{feature.name}, struck", **options)
+                outcomes[feature.name] = Outcome(clean, struck, pipe.stats(), pipe.dtype)
+            except Exception as error:
+                outcomes[feature.name] = error
+    return outcomes
+
+
+def _report_feature(feature: Feature, outcome: Outcome | Exception) -> None:
+    if isinstance(outcome, Exception):
+        raise outcome
+    errors = []
+    allowed = FLOAT32_ERROR
+    for result in [*outcome.clean, *outcome.struck]:
+        assert not result.error, result.error
+        expected = _reference_logprobs(feature, result, outcome.dtype, torch.float32)
+        rounded = _reference_logprobs(feature, result, outcome.dtype, feature.rounding or outcome.dtype)
+        allowed = max(allowed, ROUNDING_FACTOR * float((rounded - expected).abs().max()))
+        chosen = expected[range(len(expected)), result.token_ids]
+        errors.append(float((chosen - torch.tensor(result.logprobs)).abs().max()))
+        if feature.is_greedy:
+            errors.append(float((expected.amax(1) - chosen).max()) / 2)  # a near-tie has an error on either side
+        feature.check(result, outcome.stats, outcome.dtype)
+    assert max(errors) <= allowed, f"A log-probability is off by {max(errors):.1e}, where {allowed:.1e} is allowed."
+
+    has_same_bits = outcome.struck == outcome.clean
+    if feature.is_exact:
+        assert outcome.stats.exact, "The pipeline is not exact."
+        assert has_same_bits, "The kill changed a token or a log-probability."
+    print_row(feature.name, f"{max(errors):.1e}", f"{allowed:.1e}", "same bits" if has_same_bits else "within rounding")
+
+
+def _reference_logprobs(
+    feature: Feature, result: rayresume.Result, stage_dtype: torch.dtype, dtype: torch.dtype
+) -> torch.Tensor:
+    """`[new tokens, vocabulary]`, from stock transformers in `dtype`, given the result's own tokens."""
+    logits = feature.logits(result.prompt_token_ids, result.token_ids[:-1], stage_dtype, dtype)
+    return logits[-len(result.token_ids) :].float().log_softmax(-1)

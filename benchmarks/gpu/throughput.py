@@ -1,0 +1,90 @@
+"""One stage's tokens a second, as a share of the ceilings and beside transformers' continuous batching."""
+
+import time
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig, logging
+
+import rayresume
+from benchmarks.gpu.bench import Bench, Workload, print_header, print_row
+from benchmarks.gpu.device import best_device, in_own_process, watching_idleness
+
+LONE_TOKENS = 128
+
+
+def report(bench: Bench) -> None:
+    with bench.pipeline(stages=1) as pipe:
+        bench.warm_up(pipe)
+        stats = pipe.stats()
+        print(
+            f"One stage in {pipe.dtype}, with exact={stats.exact} and a KV cache of {16 * stats.kv_pages:,} tokens.\n"
+        )
+        print_header("In / out", "Rows", "Tokens/s, in and out", "Of the matmul's FLOP/s", "Idle")
+        for workload in [*bench.size.workloads, _peer_workload(bench)]:
+            with watching_idleness() as idleness:
+                speed = bench.one_stage_speeds[workload] = bench.speed(pipe, workload)
+            flops = speed * flops_per_token(bench.config, workload)
+            share = f"{flops / bench.ceilings.flops:.0%}" if bench.ceilings else "-"
+            print_row(workload, workload.rows, f"{speed:,.0f}", share, f"{idleness.share:.0%}")
+        _report_lone_request(bench, pipe)
+
+
+def flops_per_token(config: LlamaConfig, workload: Workload) -> float:
+    """The arithmetic that the model needs, averaged over a row's tokens. Only new tokens need the head."""
+    width = config.hidden_size
+    length = workload.prompt_tokens + workload.new_tokens
+    key_width = config.num_key_value_heads * config.head_dim
+    matrices = 2 * width * (2 * width + 2 * key_width + 3 * config.intermediate_size)
+    attention = 4 * width * length / 2  # the average position sees half of its row
+    head = 2 * width * config.vocab_size * workload.new_tokens / length
+    return config.num_hidden_layers * (matrices + attention) + head
+
+
+def _report_lone_request(bench: Bench, pipe: rayresume.Pipeline) -> None:
+    for _ in range(2):  # the first captures the graph
+        chunks = pipe.stream(bench.prompts(1, 32), max_new_tokens=LONE_TOKENS)
+        times = [time.perf_counter() for chunk in chunks if not chunk.finish_reason for _ in chunk.token_ids]
+    seconds = (times[-1] - times[0]) / (len(times) - 1)
+    print(f"\nOne request: {seconds * 1e3:.2f} ms a token.")
+    if bench.ceilings:
+        embedding_bytes = 2 * bench.config.vocab_size * bench.config.hidden_size  # of which a step reads one row
+        read_bytes = pipe.stats().stages[0].workers[0].weight_bytes - embedding_bytes
+        print(f"It reads its weights at {read_bytes / seconds / bench.ceilings.bandwidth:.0%} of the copy's bandwidth.")
+
+
+def _peer_workload(bench: Bench) -> Workload:
+    return bench.size.workloads[0]._replace(rows=bench.size.peer_rows)
+
+
+def report_peer(bench: Bench) -> None:
+    workload = _peer_workload(bench)
+    ours = bench.one_stage_speed(workload)
+    warm_up = bench.prompts(workload.rows, workload.prompt_tokens)
+    prompts = bench.prompts(workload.rows, workload.prompt_tokens)
+    theirs = workload.tokens / in_own_process(_continuous_batching, bench.model, warm_up, prompts, workload.new_tokens)
+    print_header("In / out", "Rows", "Our tokens/s", "transformers' continuous batching", "Ours over theirs")
+    print_row(workload, workload.rows, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}")
+
+
+def _continuous_batching(folder: Path, warm_up: list[list[int]], prompts: list[list[int]], new_tokens: int) -> float:
+    """The seconds that `prompts` take."""
+    logging.disable_progress_bar()
+    device, dtype = best_device()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": device}, use_kernels=False)
+    generation = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    # It sizes its own cache by a card's memory, and on a CPU it would take most of the machine's.
+    sizes = {} if device.type == "cuda" else {"num_blocks": 64, "max_batch_tokens": 256}
+    batching = ContinuousBatchingConfig(**sizes)
+    with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
+
+        def run(rows: list[list[int]], count: int) -> float:
+            began = time.perf_counter()
+            for row in rows:
+                manager.add_request(row, max_new_tokens=count)
+            for _ in rows:
+                result = manager.get_result(timeout=120)
+                assert result and len(result.generated_tokens) == count, result and result.error
+            return time.perf_counter() - began
+
+        run(warm_up, 4)
+        return run(prompts, new_tokens)
