@@ -140,7 +140,9 @@ def test_a_bad_destination_is_refused_before_the_work(tmp_path, minio):
 
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
 def test_a_spreadsheet_takes_no_text_for_a_formula(tmp_path, name, delimiter):
-    risky, safe = ["=1+1", "+1", "-x", "@SUM(A1)", "\t=1", " =1", "\r=1", "'=1"], ["a=1", "'a", " a", ""]
+    risky = ["=1+1", "+A1", "-x", "@SUM(A1)", "\t=1", " =1", "\r=1", "'=1", "'-1", "-", "=-1"]
+    risky += ["-1+1", "-1e", "-E1", "-1\n=A1", "-1,=A1", "-2+3+cmd|' /C calc'!A0"]
+    safe = ["a=1", "'a", " a", "", "-1", " -1\n", "+1", "-.5", "-0,5", "-1,234.50", "-1e-3", "-5%"]
     rows = [{"id": text, "text": text, "number": -1} for text in risky + safe]
     OutputFile(tmp_path / name).write(rows)
     with (tmp_path / name).open(newline="") as file:

@@ -21,7 +21,7 @@ log = logging.getLogger("rayresume")
 
 GROUP_ROWS, GROUP_BYTES = 4096, 32 << 20
 FORMULA = re.compile(r"'*\s*[=+\-@]")  # also after apostrophes, so that ours can always be taken off again
-NEGATIVE = re.compile(r"-\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
+SIGNED_NUMBER = re.compile(r"\s*[+-](\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?\s*", re.ASCII)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
@@ -47,7 +47,7 @@ def encode(format: str, rows: Iterable[Json], columns: OutputColumns, stream: IO
             if format == "parquet":
                 _write_parquet(_groups(spool), _parquet_types(kinds, columns, spool), stream)
             else:
-                _write_csv(_groups(spool), list(kinds), columns, stream, "," if format == "csv" else "\t")
+                _write_csv(_groups(spool), list(kinds), stream, "," if format == "csv" else "\t")
 
 
 def _groups(spool: IO[bytes]) -> Iterator[list[Json]]:
@@ -85,21 +85,19 @@ def _text(value: Any) -> str | None:
     return None if value is None else json_bytes(value).decode()
 
 
-def _spreadsheet_cell(value: Any, is_kept: bool = False) -> str | None:
-    """An apostrophe keeps a spreadsheet from running text as a formula. A kept CSV's numbers are text too."""
+def _spreadsheet_cell(value: Any) -> str | None:
+    """An apostrophe keeps a spreadsheet from running text as a formula. A plain number is no formula."""
     text = _text(value)
-    is_number = isinstance(value, int | float) or (is_kept and NEGATIVE.fullmatch(text or ""))
+    is_number = isinstance(value, int | float) or SIGNED_NUMBER.fullmatch(text or "")
     return f"'{text}" if text and FORMULA.match(text) and not is_number else text
 
 
-def _write_csv(
-    groups: Iterator[list[Json]], names: list[str], columns: OutputColumns, stream: IO[bytes], delimiter: str
-) -> None:
-    text, kept = io.TextIOWrapper(stream, "utf-8", newline=""), columns.parquet_types
+def _write_csv(groups: Iterator[list[Json]], names: list[str], stream: IO[bytes], delimiter: str) -> None:
+    text = io.TextIOWrapper(stream, "utf-8", newline="")
     writer = csv.writer(text, delimiter=delimiter)
     writer.writerow(map(_spreadsheet_cell, names))
     for group in groups:
-        writer.writerows([_spreadsheet_cell(row.get(name), name in kept) for name in names] for row in group)
+        writer.writerows([_spreadsheet_cell(row.get(name)) for name in names] for row in group)
     text.detach()
 
 
