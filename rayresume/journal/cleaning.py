@@ -20,6 +20,8 @@ OURS = re.compile(
     rf"|{ACTIVATIONS}/(?:en|de)coder-\d+/[^/]+\.safetensors)"
 )
 UNNAMED = re.compile(r"(?:.*/)?[0-9a-f]{32}/[0-9a-f]{16}/")
+# An unnamed run that stopped less than so many seconds ago is probably about to be resumed.
+ABANDONED_AFTER = 24 * 3600
 
 
 class CleanResult(NamedTuple):
@@ -30,11 +32,12 @@ class CleanResult(NamedTuple):
 
 
 def clean(
-    root: Store, older_than: float = 0, uncollected: bool = False, dry_run: bool = False
+    root: Store, older_than: float | None = None, uncollected: bool = False, dry_run: bool = False
 ) -> Iterator[CleanResult]:
     """Remove, at any depth under `root`, abandoned unnamed runs and the activations of other idle runs.
 
     An unnamed run that holds results goes only if `uncollected`. A named run's results always stay.
+    A run that was active in the last `older_than` seconds stays whole. By default, so does a recent unnamed run.
     """
     runs: dict[str, dict[str, int]] = defaultdict(dict)
     for key, size in root.list().items():
@@ -59,7 +62,7 @@ def clean(
 
 
 def _judge(
-    store: Store, keys: dict[str, int], first: Json, older_than: float, uncollected: bool
+    store: Store, keys: dict[str, int], first: Json, older_than: float | None, uncollected: bool
 ) -> tuple[CleanResult, list[str]]:
     fields = read_run(store)
     if fields is None:
@@ -70,8 +73,10 @@ def _judge(
     # The clock may only add doubt: a heartbeat that has moved is alive whatever it says.
     if status.get("beat") != first.get("beat") or (state.closed is None and idle < STALE):
         return CleanResult(store.url, None, kept_because="it is running"), []
+    if older_than is None:
+        older_than = 0 if fields["named"] else ABANDONED_AFTER
     if older_than and idle < older_than:
-        return CleanResult(store.url, None, kept_because="it is too recent"), []
+        return CleanResult(store.url, None, kept_because="it is too recent. --older-than 0 overrides that"), []
     if not fields["named"] and (uncollected or not state.done):
         return CleanResult(store.url, "an abandoned unnamed run", sum(keys.values())), list(keys)
     reason = None

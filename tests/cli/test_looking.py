@@ -182,13 +182,25 @@ def test_clean_removes_leftovers_and_no_result(copy):
     assert "would remove" in rayresume("clean", copy, "--dry-run").out and files(copy) == before
     assert "too recent" in rayresume("clean", copy / "done", "--older-than", 1).out and files(copy) == before
 
-    said = rayresume("clean", copy).out
+    said = rayresume("clean", copy, "--older-than", 0).out
     gone = re.compile(r"(empty|half)/|(done|interrupted|fruitful)/.*safetensors")
     assert files(copy) == {name: data for name, data in before.items() if not gone.match(name)}
     assert "results that nobody collected" in said
 
-    assert rayresume("clean", copy, "--uncollected").code == 0
+    assert rayresume("clean", copy, "--uncollected", "--older-than", 0).code == 0
     assert not files(copy / "fruitful") and len(rayresume("export", copy / "done").rows) == 2
+
+
+@pytest.mark.parametrize("name", ["empty", "fruitful"])
+def test_clean_takes_an_unnamed_run_for_abandoned_only_after_a_day(copy, name):
+    (run,) = (copy / name).glob("*/*")
+    leave_activations(run)
+    for seconds in (60, 23 * 3600):
+        say(run, updated=time.time() - seconds)
+        before = files(run)
+        assert "too recent" in rayresume("clean", copy, "--uncollected").out and files(run) == before
+    say(run, updated=time.time() - 25 * 3600)
+    assert "removed an abandoned" in rayresume("clean", copy, "--uncollected").out and not files(run)
 
 
 def test_clean_leaves_a_run_whose_heartbeat_advances_whatever_the_clocks_say(copy, monkeypatch):

@@ -9,7 +9,10 @@ def clean(
     folder: Annotated[
         str | None, Argument(help="A run, or a folder or URL with runs in it. Default: where unnamed runs go.")
     ] = None,
-    older_than: Annotated[float, Option(metavar="HOURS", min=0, help="Spare runs that were active since.")] = 0,
+    older_than: Annotated[
+        float | None,
+        Option(metavar="HOURS", min=0, help="Spare runs that were active since. Default: 24 if unnamed, 0 if named."),
+    ] = None,
     uncollected: Annotated[
         bool, Option("--uncollected", help="Remove abandoned unnamed runs even if some requests had finished.")
     ] = False,
@@ -26,7 +29,8 @@ def clean(
 
     root = open_store(default_store() if folder is None else folder, flags.storage_options(storage_option))
     freed = 0
-    for verdict in clean(root, older_than * 3600, uncollected, dry_run):
+    seconds = None if older_than is None else older_than * 3600
+    for verdict in clean(root, seconds, uncollected, dry_run):
         freed += verdict.size
         if verdict.removed:
             verb = "would remove" if dry_run else "removed"
