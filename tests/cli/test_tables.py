@@ -203,6 +203,8 @@ def test_a_hugging_face_dataset(folder, tmp_path, monkeypatch):
         for location in ("hf://datasets/org/name", "hf://datasets/org/name/**/*.parquet"):
             assert partitioned(location) == PARTS
         assert len(requests("hf://datasets/org/name/day=9/lang=e%20n/part-2.parquet", template="{text}")) == 1
+        write_csv(folder / "tickets.csv", TICKETS)
+        assert [each.prompt for each in requests("hf://datasets/org/name/tickets.csv")] == PROMPTS
 
 
 def test_remote_parquet_is_read_by_column_and_a_change_is_noticed(tmp_path, minio):

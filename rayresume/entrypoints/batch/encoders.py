@@ -25,7 +25,7 @@ SIGNED_NUMBER = re.compile(r"\s*[+-](\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?\
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
-def encode(format: str, rows: Iterable[Json], columns: OutputColumns, stream: IO[bytes], folder: Path) -> None:
+def encode(format: str, rows: Iterable[Json], columns: OutputColumns, stream: IO[bytes], folder: Path | None) -> None:
     if format in ("jsonl", "text"):
         for row in rows:
             stream.write(json_bytes(row) + b"\n")

@@ -17,6 +17,7 @@ from rayresume.core.request import Json
 from rayresume.entrypoints.batch.compression import decompressed, split_name
 from rayresume.entrypoints.batch.formats import FORMATS, PARQUET, choose_reader, parquet_reader
 from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.entrypoints.batch.text import RawRow
 from rayresume.errors import MissingObjectError, UsageError
 from rayresume.storage.urls import Url, local_path
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 DAMAGE = (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 CHANGED = "it was changed while the job was reading it"
+HUB_RANGE = 2**25  # bytes that one request takes of a file on the Hugging Face Hub
 MAX_OPEN = 64  # local files that stay open, and so can still be read if they are deleted or replaced
 
 
@@ -127,19 +129,30 @@ class InputFile:
 
 
 def _opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], Ranges]:
-    if (path := local_path(url.text)) and path.is_file():
+    path = local_path(url.text)
+    if path is None:
+        return _remote_opener(url, is_parquet, holder)
+    if path.is_file():
         return holder.hold(path)
-    with tempfile.TemporaryDirectory(prefix="rayresume-") as folder:
-        if not path:
-            size, _ = version = url.status()
-            if is_parquet and size and url.read(0, len(PARQUET)) == PARQUET:  # the server knows ranges
+    with path.open("rb") as pipe:
+        return holder.copy(pipe)
 
-                def read(start: int, stop: int) -> bytes:
-                    if len(data := url.read(start, stop)) != stop - start or url.status() != version:
-                        raise UsageError(CHANGED)
-                    return data
 
-                return lambda: Ranges(read, size)
-            url.download(path := Path(folder, "input"), size)
-        with path.open("rb") as stream:
-            return holder.copy(stream)
+def _remote_opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], Ranges]:
+    version = url.status()
+    size = version[0]
+
+    def read(start: int, stop: int) -> bytes:
+        data = url.read(start, stop)
+        if len(data) != stop - start or url.status() != version:
+            raise UsageError(CHANGED)
+        return data
+
+    if is_parquet and size and url.read(0, len(PARQUET)) == PARQUET:  # the server knows ranges
+        return lambda: Ranges(read, size)
+    if url.protocol == "hf" and size:  # the Hub's client hands a download's path to a library that may need a real one
+        return holder.copy(io.BufferedReader(Ranges(read, size), HUB_RANGE))
+    with tempfile.TemporaryFile() as download:
+        url.download(path_of(download), size)
+        download.seek(0)
+        return holder.copy(download)

@@ -14,6 +14,7 @@ from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.compression import compressing, split_name
 from rayresume.entrypoints.batch.encoders import encode
 from rayresume.entrypoints.batch.formats import FORMATS
+from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.errors import StoreError, UsageError
 from rayresume.storage.atomic import atomic_write, remove_abandoned
 from rayresume.storage.urls import Url, local_path
@@ -48,9 +49,19 @@ class OutputFile:
 
     def write(self, rows: Iterable[Json], columns: OutputColumns | None = None) -> None:
         """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
+        with self._writing() as file, compressing(file, self._compression, self._member()) as stream:
+            encode(self._format, rows, columns or OutputColumns(), stream, self._folder())
+
+    def write_bytes(self, data: bytes) -> None:
+        """As they are, whatever the name's suffixes."""
+        with self._writing() as file:
+            file.write(data)
+
+    @contextmanager
+    def _writing(self) -> Iterator[IO[bytes]]:
         try:
-            with self._publishing() as file, compressing(file, self._compression, self._member()) as stream:
-                encode(self._format, rows, columns or OutputColumns(), stream, Path(file.name).parent)
+            with self._publishing() as file:
+                yield file
         except OSError as error:
             raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
 
@@ -69,17 +80,21 @@ class OutputFile:
                     shutil.copymode(path, file.name)
                 yield file
             return
-        with tempfile.NamedTemporaryFile() as file:
+        with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
             if self._path is None:
-                self._url.upload(Path(file.name))
+                self._url.upload(path_of(file))
             elif self._url.text in ("-", "/dev/stdout"):
                 shutil.copyfileobj(file, sys.stdout.buffer)
                 sys.stdout.buffer.flush()
             else:
                 with self._path.open("wb") as device:
                     shutil.copyfileobj(file, device)
+
+    def _folder(self) -> Path | None:
+        """Where the output is put together. None is the temporary folder."""
+        return self._path.resolve().parent if self._path and not self._is_stream() else None
 
     def _is_stream(self) -> bool:
         """A pipe or a device, which must be written to and not replaced."""
