@@ -54,6 +54,13 @@ def interrupted(after, *arguments):
     return outcome
 
 
+def real_stages():
+    """Within this, the command's stages run the model's own weights."""
+    from tests.in_process import LocalDriver  # it imports torch
+
+    return mock.patch.object(instant, "InstantDriver", LocalDriver)
+
+
 def say(run, **fields):
     """Change a run's status.json, as its driver would."""
     (new := run / "status.new").write_text(json.dumps(json.loads((run / "status.json").read_text()) | fields))

@@ -15,7 +15,7 @@ from rayresume.core.request import Chunk, Json, Result
 from rayresume.core.request_state import RequestListener, RequestState, SequenceState
 from rayresume.engine.fleet import Fleet
 from rayresume.engine.heartbeat import Heartbeat, encode
-from rayresume.engine.tracker import RequestTracker, TrackedRequest
+from rayresume.engine.tracker import RequestTracker, ResultCheck, TrackedRequest
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.catalog import ActivationIndex
 from rayresume.journal.format import ACTIVATIONS, STATUS, digest
@@ -43,13 +43,14 @@ class RunClient:
     window: int = 1024  # the most requests that it keeps unanswered
     owner: Json = field(default_factory=dict)
     is_background: bool = False
+    check_result: ResultCheck | None = None
 
 
 class ActiveRun(RequestListener):
     def __init__(self, fleet: Fleet, processor: InputProcessor, run: Run, journal: Log, client: RunClient) -> None:
         self._fleet, self._processor, self._run, self._log, self._client = fleet, processor, run, journal, client
         self._ref = RunRef(run.id, run.store.url, journal.writer)
-        self._tracker = RequestTracker(processor)
+        self._tracker = RequestTracker(processor, client.check_result)
         self._activations = ActivationIndex(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, client.owner, fleet.stats())
         self._scope: str | None = None  # known once the stages are up; until then requests wait

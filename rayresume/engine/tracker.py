@@ -1,6 +1,7 @@
 """A run's requests between admission and commit: the engine's state on one side, log records on the other."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from rayresume.core.admission import Admission, InputProcessor
 from rayresume.core.chunks import StreamChunker
@@ -11,6 +12,9 @@ from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
 
+# Gives the error of a result that its caller counts as failed. The result keeps its outputs.
+ResultCheck = Callable[[Options, Result], str | None]
+
 
 @dataclass(slots=True)
 class TrackedRequest:
@@ -18,17 +22,20 @@ class TrackedRequest:
     state: RequestState | None  # None if it failed at admission
     chunker: StreamChunker | None = None
 
-    def result(self) -> Result:
+    def result(self, check: ResultCheck | None) -> Result:
         admission, state = self.admission, self.state
         if state is None or state.error:
             return failure(admission.id, (state.error if state else admission.error) or "", admission.prompt)
         scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
-        return Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
+        result = Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
+        error = check(state.options, result) if check else None
+        return replace(result, error=error) if error else result
 
 
 class RequestTracker:
-    def __init__(self, processor: InputProcessor) -> None:
+    def __init__(self, processor: InputProcessor, check: ResultCheck | None = None) -> None:
         self._processor = processor
+        self._check = check
         self.live: dict[int, TrackedRequest] = {}
         self.by_state: dict[RequestState, TrackedRequest] = {}  # the same, for the engine's callbacks
         self.finished: list[TrackedRequest] = []  # and not yet committed
@@ -75,7 +82,7 @@ class RequestTracker:
         for number, tracked in self.live.items():
             if tracked.state is not None:
                 records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}), final)
-        results = [(tracked, tracked.result()) for tracked in self.finished]
+        results = [(tracked, tracked.result(self._check)) for tracked in self.finished]
         records += [finish_record(each.admission.number, result) | _source(each.admission) for each, result in results]
         self._admitted, self.finished = [], []
         return records, results

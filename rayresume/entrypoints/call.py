@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 
 from rayresume.aio import spawn
 from rayresume.core.admission import Admission
-from rayresume.core.options import resolve
+from rayresume.core.options import Options, resolve
 from rayresume.core.request import Chunk, Json, Request, Result
 from rayresume.engine.background import CLOSED
 from rayresume.engine.run import ActiveRun, RunClient
@@ -78,6 +78,8 @@ class CallSpec:
     # With this, a named run may be given other inputs. It refuses them, or returns the log's record of the change.
     revise: Callable[[Run, State], Json | None] | None = None
     is_background: bool = False  # other calls' requests go first
+    # Given run.json, a request's options and its result, the error to commit with that result, if any.
+    check_result: Callable[[Json, Options, Result], str | None] | None = None
 
 
 def default_store() -> str:
@@ -189,6 +191,7 @@ class Call:
             window=driver.window,
             owner=owner,
             is_background=spec.is_background,
+            check_result=partial(spec.check_result, self.run.fields) if spec.check_result else None,
         )
         self._active_run = active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
         if driver.error:

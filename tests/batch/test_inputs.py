@@ -27,6 +27,7 @@ from rayresume.entrypoints.batch.rows import ENVELOPE
 from rayresume.entrypoints.batch.text import MAX_ROW
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.errors import StoreError, UsageError
+from rayresume.journal.rules import FIRST_RULES
 from rayresume.storage.urls import Url
 from tests.web import Web
 
@@ -35,10 +36,11 @@ ROWS = [
     {"id": "b", "prompt": "[{🦙", "max_new_tokens": 1200},
 ]
 REQUESTS = [Request(**row) for row in ROWS]
+TABLE_ROWS = [{name.replace("temp", "option.temp"): value for name, value in row.items()} for row in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def table(delimiter=",", header=("id", "prompt", "temperature", "max_new_tokens")):
+def table(delimiter=",", header=("id", "prompt", "option.temperature", "max_new_tokens")):
     text = io.StringIO()
     cells = [[row["id"], row["prompt"], row.get("temperature"), row.get("max_new_tokens")] for row in ROWS]
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *cells])
@@ -87,7 +89,7 @@ TEXTS = {
     "in.tsv": table("\t"),
     "semicolons.csv": table(";").replace("0.5", "0,5"),
     "titled.CSV": "Prompt\nExported today, by me\n\n"
-    + table(header=(" ID", "Prompt ", "TEMPERATURE", "Max new tokens")),
+    + table(header=(" ID", "Prompt ", "OPTION.TEMPERATURE", "Max new tokens")),
     "excel.csv": "sep=;\n" + table(";").replace("1200", "1.2E+03") + ";;;\n",
     "no-suffix-json": JSONL,
     "no-suffix-table": table(),
@@ -117,7 +119,7 @@ def test_files_as_people_save_them(read, name):
 def test_every_compression_is_recognised_without_its_name(read):
     codecs = [lambda data, name=name: pyarrow.compress(data, name, asbytes=True) for name in ("zstd", "lz4")]
     for compress in (bytes, gzip.compress, bz2.compress, lzma.compress, zipped, *codecs):
-        for data in (JSONL.encode("utf-16"), parquet(ROWS)):
+        for data in (JSONL.encode("utf-16"), parquet(TABLE_ROWS)):
             assert outcomes(read("input", compress(data))) == REQUESTS
     assert outcomes(read("in.csv.gz", gzip.compress(("Title\n" + table()).encode()))) == REQUESTS
 
@@ -137,7 +139,7 @@ def test_tables_hold_messages_token_ids_and_lists(read, caplog):
     rows = [{"Messages": chat, "id": 7.0, "topic": "x"}, {"prompt": [1, 2], "id": float("nan")}]
     assert outcomes(read("in.parquet", parquet(rows))) == [Request(chat, 7), Request([1, 2], 1)]
     assert "Ignoring the input's columns 'topic'" in caplog.text
-    text = 'messages\tstop\tdo_sample\n[{"role": "User", "content": "Hi"}]\t["a", "b"]\tTRUE\n'
+    text = 'messages\toption.stop\tdo_sample\n[{"role": "User", "content": "Hi"}]\t["a", "b"]\tTRUE\n'
     assert outcomes(read("in.tsv", text)) == [Request(chat[:1], 0, stop=["a", "b"], do_sample=True)]
     one_column = 'prompt\nHello, world\n"Quoted, too"\n"Well" she said\n'
     assert prompts(read("in.csv", one_column)) == ["Hello, world", "Quoted, too", '"Well" she said']
@@ -200,12 +202,12 @@ def test_no_value_in_any_field_stops_the_file(tmp_path_factory, value):
 def test_a_bad_row_of_an_array_or_a_table_fails_alone(read):
     rows = read("in.json", '[{"prompt": "a"},\n{"prompt" "]"},\n7, nope,\n{"prompt": "b"},]')
     assert [(row.line, bool(row.error)) for row in rows] == [(1, False), (2, True), (3, True), (3, True), (4, False)]
-    text = b'id,prompt,top_k\n1,"stray\n2,fine\n3,a,1,b\n4,caf\xe9\n5,a,1.000\n6,"two\nlines"\n7,"open'
+    text = b'id,prompt,top_k\n1,"stray\n2,fine\n3,a,1,b\n4,ca\0f\n5,a,1.000\n6,"two\nlines"\n7,"open'
     expected = ["line 2: A quoted cell", "fine", "line 4: The row has more cells", "line 5: The row has bytes"]
     expected += ["line 6: Invalid top_k='1.000': the separator", "two\nlines", "line 9: A quoted cell"]
     for row, start in zip(read("in.csv", text), expected, strict=True):
         assert (row.error or row.request.prompt).startswith(start)
-    assert read("in.csv", text, encoding="cp1252")[3].request.prompt == "café"
+    assert read("in.csv", text.replace(b"\0f", b"f\xe9"), encoding="cp1252")[3].request.prompt == "café"
 
 
 def test_ids(read):
@@ -292,7 +294,7 @@ def test_the_digest_follows_the_rows_and_a_changed_file_is_noticed(tmp_path):
 
     assert digest(JSONL.encode()) == digest(gzip.compress(JSONL.encode("utf-16")))
     assert digest(JSONL.encode()) != digest(JSONL.replace("1200", "1201").encode())
-    assert digest(b"prompt,top_k\na,1", "csv") != digest(b"prompt,seed\na,1", "csv")
+    assert digest(b"prompt,top_k\na,1", "csv") != digest(b"prompt,top_p\na,1", "csv")
     assert digest(JSONL.encode(), "text") != digest(JSONL.encode())
     with Input(tmp_path / "in.jsonl") as source, pytest.raises(UsageError, match="changed while"):
         (tmp_path / "in.jsonl").write_text(JSONL * 2)
@@ -351,7 +353,7 @@ def test_utf_16_with_no_mark_may_start_with_any_letter(read, encoding):
 @pytest.mark.parametrize("prompt", ["Привет" * 9, "二三四" * 9])
 def test_utf_16_that_shows_no_byte_order_needs_its_encoding(read, prompt):
     data = f"{prompt}\nb\n".encode("utf-16-le")
-    with pytest.raises(UsageError, match="give its encoding, such as utf-16-le"):
+    with pytest.raises(UsageError, match="give its --encoding, such as utf-16-le"):
         read("in.txt", data)
     assert outcomes(read("in.txt", data, encoding="utf-16-le")) == [Request(prompt, 0), Request("b", 1)]
     assert outcomes(read("in.txt", "Привет".encode("utf-16-le"), encoding="utf-16")) == [Request("Привет", 0)]
@@ -366,14 +368,14 @@ def test_a_byte_order_mark_overrules_the_given_encoding(read):
 RELEASED_DIGESTS = [
     ("in.jsonl", JSONL.encode() + b'{"id": "torn\r\n{"prompt": "caf\xe9"},\r\n', "a57c73390da85cdbfa79b87395325c22"),
     ("in.json", TEXTS["array.json"].replace("\n", "\r\n").encode("utf-16"), "6f3d98f1ec1a62cd23d6143cad052f33"),
-    ("in.csv", TEXTS["titled.CSV"].encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
+    ("in.csv", TEXTS["titled.CSV"].replace("OPTION.", "").encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
     (
         "in.csv",
         b'ID;prompt;x\r\n1;"a\nb";\r\n;;\r\nID;prompt;x\r\n2;"stray\r\n3;caf\xe9\r\n',
         "c4d33acb0f7c501d3368e8dd982319f6",
     ),
     ("in.csv", b'prompt\r\nHello, world\r\n\r\n"Well" she said\r\n', "2d2a9a65a6c11f8a764a2dddeb37fb6d"),
-    ("in.tsv", TEXTS["in.tsv"].encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
+    ("in.tsv", TEXTS["in.tsv"].replace("option.", "").encode(), "e6c5fbe1b0d6eee516db52fce56c6364"),
     ("in.txt", b"one \r\n\r\ntwo", "282b9819e20872e9486a8d9486073b59"),
     ("in.parquet", parquet(ROWS), "cd1d139269456abbc351a83b574c289e"),
 ]
@@ -382,7 +384,7 @@ RELEASED_DIGESTS = [
 def test_digests_are_those_of_the_last_release(tmp_path):
     for name, data, digest in RELEASED_DIGESTS:
         (tmp_path / name).write_bytes(data)
-        with Input(tmp_path / name) as source:
+        with Input(tmp_path / name, rules=FIRST_RULES) as source:
             assert source.digest == digest, data
 
 
@@ -476,14 +478,14 @@ def test_rows_of_a_tsv_with_no_quoting_never_merge_silently(read, caplog):
 @pytest.mark.parametrize("id", ["[a]-1", "{4F2A}", "[1]", "NaN", "007"])
 def test_an_id_or_a_name_in_a_table_is_never_parsed(read, id):
     for column in ("id", "custom_id"):
-        csv_file = read("in.csv", f"{column},prompt,adapter\n{id},a,[v2]\n")
-        parquet_file = read("in.parquet", parquet([{column: id, "prompt": "a", "adapter": "[v2]"}]))
+        csv_file = read("in.csv", f"{column},prompt,option.adapter\n{id},a,[v2]\n")
+        parquet_file = read("in.parquet", parquet([{column: id, "prompt": "a", "option.adapter": "[v2]"}]))
         assert outcomes(csv_file) == outcomes(parquet_file) == [Request("a", id, adapter="[v2]")]
     (row,) = read("in.parquet", parquet([{"custom_id": id, "body": '{"prompt": "a"}'}]))
     assert (row.id, row.error) == (id, None)
 
 
-@pytest.mark.parametrize("column", ["stop", "stop_strings", "adapter", "top_k", "messages"])
+@pytest.mark.parametrize("column", ["option.stop", "stop_strings", "option.adapter", "top_k", "messages"])
 def test_a_missing_value_leaves_any_column_unset(read, column):
     cells = ["NaN", "n/a", " N/A ", "#N/A", ""]
     rows = read("in.csv", f"prompt,{column}\n" + "".join(f"a,{cell}\n" for cell in cells))
@@ -491,7 +493,7 @@ def test_a_missing_value_leaves_any_column_unset(read, column):
 
 
 def test_other_stop_cells_are_stop_strings(read):
-    *rows, python_list = read("in.tsv", """prompt\tstop\na\t-\na\tNone\na\t[END]\na\t[ "NaN" ]\na\t['x']\n""")
+    *rows, python_list = read("in.tsv", """prompt\toption.stop\na\t-\na\tNone\na\t[END]\na\t[ "NaN" ]\na\t['x']\n""")
     assert outcomes(rows) == [Request("a", id, stop=stop) for id, stop in enumerate(["-", "None", "[END]", ["NaN"]])]
     assert "Not valid JSON" in python_list.error
 

@@ -198,13 +198,13 @@ def test_folders_globs_and_partitions_come_in_a_fixed_order(folder, minio, caplo
 
 
 def test_a_hugging_face_dataset(folder, tmp_path, monkeypatch):
+    write_csv(folder / "_tickets.csv", TICKETS)
     with Web(tmp_path / "web") as web:
         web.pose_as_the_hub(monkeypatch, tmp_path / "cache")
         for location in ("hf://datasets/org/name", "hf://datasets/org/name/**/*.parquet"):
             assert partitioned(location) == PARTS
         assert len(requests("hf://datasets/org/name/day=9/lang=e%20n/part-2.parquet", template="{text}")) == 1
-        write_csv(folder / "tickets.csv", TICKETS)
-        assert [each.prompt for each in requests("hf://datasets/org/name/tickets.csv")] == PROMPTS
+        assert [each.prompt for each in requests("hf://datasets/org/name/_tickets.csv")] == PROMPTS
 
 
 def test_remote_parquet_is_read_by_column_and_a_change_is_noticed(tmp_path, minio):

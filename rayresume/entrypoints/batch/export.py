@@ -9,9 +9,11 @@ from itertools import repeat
 from typing import Any
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.protected import check_job_files, check_output_of_run
 from rayresume.entrypoints.batch.revising import check_rows, recorded_input
 from rayresume.entrypoints.batch.rows import answer, plain_answer
 from rayresume.entrypoints.batch.spec import InputSpec
@@ -20,6 +22,7 @@ from rayresume.entrypoints.revisions import recorded_commit
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run
+from rayresume.journal.rules import rules_of
 from rayresume.journal.state import State
 from rayresume.storage.store import Store
 from rayresume.storage.urls import local_path
@@ -37,13 +40,14 @@ def answers(
     columns = OutputColumns(schema, file.columns if file.keep_columns else None, file.has_openai_rows, file.id_columns)
 
     def shaped() -> Iterator[Json]:
+        names = ModelNames.of_run(fields)
         rows = zip(file.rows(), file.cells() if file.keep_columns else repeat({}), strict=False)
         for record in records:
             row, cells = next(pair for pair in rows if pair[0].index == record["request"])
             result = result_of(record)
             needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
             yield columns.with_cells(
-                answer(row, result, fields["model"], vocabulary() if needs_tokens else None), cells
+                answer(row, result, names.answering(row), vocabulary() if needs_tokens else None), cells
             )
 
     return shaped(), columns
@@ -58,7 +62,9 @@ def export(
 ) -> tuple[int, int]:
     """Write the results so far. Returns their count and the run's total. `moved` is where the inputs are now."""
     fields, target = require_run(store), OutputFile(output, storage_options)
+    check_output_of_run(output, store, storage_options)
     state = read_state(store, fields["id"])
+    rules = rules_of(fields)
 
     @functools.cache
     def vocabulary() -> Vocabulary | None:
@@ -76,14 +82,14 @@ def export(
             spec = InputSpec.from_json(batch)
             keeps = spec.keep_columns if keep_columns is None else keep_columns
             spec = replace(spec, locations=moved or spec.locations, keep_columns=keeps)
-            target.check(*spec.locations)
-            spec.check_apart(output=output)
+            if moved:
+                check_job_files(output, spec, batch["options"], storage_options)
+            target.check()
             try:
-                file = opened.enter_context(_reopen(spec, batch["options"], storage_options, bool(moved)))
-                target.check(*(location.url.text for location in file.locations))
+                file = opened.enter_context(_reopen(spec, batch["options"], storage_options, bool(moved), rules))
                 _check_same(store, fields, state, file)
             except (UsageError, StoreError, PermissionError) as error:
-                if moved or keeps or (file and target.is_among(*(one.url.text for one in file.locations))):
+                if moved or keeps:
                     raise
                 file = None
                 log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
@@ -95,11 +101,13 @@ def export(
     return state.done, recorded["total"] or state.cursor
 
 
-def _reopen(spec: InputSpec, options: Json, storage_options: dict[str, Any] | None, is_given: bool) -> Input:
+def _reopen(
+    spec: InputSpec, options: Json, storage_options: dict[str, Any] | None, is_given: bool, rules: int
+) -> Input:
     for path in filter(None, map(local_path, () if is_given else spec.locations)):
         if not (path.is_file() or path.is_dir()) and (path.exists() or not set("*?[") & set(str(path))):
             raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
-    return spec.open(options, storage_options)
+    return spec.open(options, storage_options, rules)
 
 
 def _check_same(store: Store, fields: Json, state: State, file: Input) -> None:

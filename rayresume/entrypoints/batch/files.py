@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch import screening
 from rayresume.entrypoints.batch.compression import decompressed, split_name
 from rayresume.entrypoints.batch.formats import FORMATS, PARQUET, choose_reader, parquet_reader
 from rayresume.entrypoints.batch.prompting import Prompting
@@ -88,7 +89,15 @@ class Holder(ExitStack):
 class InputFile:
     """Remote Parquet is read by byte range. Any other URL, or a pipe, is copied: a job outlasts a connection."""
 
-    def __init__(self, url: Url, format: str | None, encoding: str | None, prompting: Prompting, holder: Holder):
+    def __init__(
+        self,
+        url: Url,
+        format: str | None,
+        encoding: str | None,
+        prompting: Prompting,
+        holder: Holder,
+        is_screened: bool,
+    ) -> None:
         self.name, self.prompting, suffix = str(url), prompting, split_name(url.file_name)[0]
         with self.explain_errors():
             self._open = _opener(url, (format or FORMATS.get(suffix)) == "parquet", holder)
@@ -99,7 +108,9 @@ class InputFile:
             if self._is_parquet:
                 self.reader = parquet_reader(self._stream(), prompting)
             else:
-                self.reader = choose_reader(self._stream(), suffix, format, encoding, prompting)
+                self.reader = choose_reader(self._stream(), suffix, format, encoding, prompting, is_screened)
+            if is_screened and not prompting.template:
+                screening.check_columns(self.reader.columns or ())
 
     def raw_rows(self) -> Iterator[RawRow]:
         return self._read(self.reader.split)
@@ -107,6 +118,16 @@ class InputFile:
     def cells(self) -> Iterator[Json]:
         """All the columns of each row."""
         return (self.prompting.partition | cells for cells in self._read(self.reader.cells))
+
+    def screen(self, raw: RawRow, json_row: Json) -> None:
+        """Refuse the file if this row shows that it would be misread. `json_row` is empty in a table."""
+        try:
+            screening.check_text(raw)
+            if not self.prompting.template:
+                screening.check_keys(json_row, raw.line, self.prompting.id_column)
+        except UsageError:
+            with self.explain_errors():  # too slow to enter for every row
+                raise
 
     def _read(self, rows: Callable[[IO[bytes]], Iterator[T]]) -> Iterator[T]:
         with self.explain_errors():

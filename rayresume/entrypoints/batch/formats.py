@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch import csv_files, json_files, parquet_files, tables
+from rayresume.entrypoints.batch import csv_files, json_files, parquet_files, screening, tables
 from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.text import RawRow, check_decoded, filled_lines, open_text, text_encoding
 from rayresume.errors import UsageError
@@ -54,7 +54,7 @@ def _object_reader(layout: str, split: Callable[[IO[bytes]], Iterator[RawRow]], 
 
 
 def choose_reader(
-    stream: IO[bytes], suffix: str, format: str | None, encoding: str | None, prompting: Prompting
+    stream: IO[bytes], suffix: str, format: str | None, encoding: str | None, prompting: Prompting, is_screened: bool
 ) -> FormatReader:
     start, named = stream.read(HEAD), format or FORMATS.get(suffix)
     if named == "parquet" or (start.startswith(PARQUET + b"\x15") and not format):
@@ -64,8 +64,12 @@ def choose_reader(
     head = text(io.BytesIO(start)).read()
     if not head.strip() and len(start) < HEAD:
         raise UsageError("it is empty")
+    if is_screened:
+        screening.check_not_binary(start, head)
     if NOT_TEXT.match(head):
-        raise UsageError("it is not text. If it is, give its encoding, such as utf-16-le")
+        raise UsageError("it is not text. If it is, give its --encoding, such as utf-16-le")
+    if is_screened:
+        screening.check_head(head)
     if not format and named in (None, "text"):
         apparent = _apparent_format(head, prompting, strictly=bool(named))
         if named and apparent != named:

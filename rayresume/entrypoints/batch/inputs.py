@@ -19,7 +19,7 @@ from rayresume.core.request import Json
 from rayresume.entrypoints.batch import json_files, tables
 from rayresume.entrypoints.batch.files import Holder, InputFile
 from rayresume.entrypoints.batch.formats import FORMATS
-from rayresume.entrypoints.batch.locations import expand
+from rayresume.entrypoints.batch.locations import Location, expand
 from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.rows import (
     Rival,
@@ -33,6 +33,7 @@ from rayresume.entrypoints.batch.rows import (
 )
 from rayresume.entrypoints.batch.text import UNDECODABLE, RawRow
 from rayresume.errors import UsageError
+from rayresume.journal.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.storage.names import public_url
 
 log = logging.getLogger("rayresume")
@@ -46,6 +47,7 @@ class Input:
     """Opening reads each file, for `count`, `digest` and repeated ids, and refuses one that can't be read through.
 
     `job_options` are the options of the whole job, which override OpenAI's defaults. It ends after `limit` rows.
+    `rules` is the edition that its run follows.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Input:
         limit: int | None = None,
         keep_columns: bool = False,
         only_openai: bool = False,
+        rules: int = CURRENT_RULES,
     ) -> None:
         if format not in (None, *FORMATS.values()):
             raise UsageError(f"Unknown format {format!r}. The formats are {', '.join(sorted({*FORMATS.values()}))}.")
@@ -73,17 +76,20 @@ class Input:
             keep_columns,
         )
         self._only_openai = only_openai
+        # A server's batch has no flags that could settle a refusal, so there a bad row fails alone.
+        self._is_screened = rules > FIRST_RULES and not only_openai
         self.name = " + ".join(public_url(os.fspath(given)) for given in locations)
         self.locations = [one for given in locations for one in expand(os.fspath(given), format, storage_options or {})]
         self.columns: dict[str, set[Any]] = {}  # with each file's Parquet type for it, or None
         self._files: list[InputFile] = []
         self._ignored: dict[str, None] = {}
         with Holder() as holder:
-            files = (
-                InputFile(one.url, format, encoding, replace(self._prompting, partition=one.partition), holder)
-                for one in self.locations
-            )
-            self._scan(files, limit)
+
+            def open_file(location: Location) -> InputFile:
+                own = replace(self._prompting, partition=location.partition)
+                return InputFile(location.url, format, encoding, own, holder, self._is_screened)
+
+            self._scan(map(open_file, self.locations), limit)
             self.id_columns = self._scan_cells() if keep_columns else set()
             self.close = holder.pop_all().close
 
@@ -164,13 +170,17 @@ class Input:
             self._starts.append(start := len(self._lines))
             self._note_columns(file)
             for index, raw in enumerate(_digested(file, start, limit, digest), start):
+                json_row: Json = {}
                 try:
-                    fields = _fields(file, raw, self._note_keys)
+                    fields = _fields(file, raw, json_row.update)
                     kinds[is_openai(fields)] += 1
                     id = id_of(fields)
                     origin = INDEX if id is None else GIVEN
                 except UsageError:
                     id, origin = None, UNKNOWN
+                self._note_keys(json_row)
+                if self._is_screened:
+                    file.screen(raw, json_row)
                 if self.keep_columns:
                     self._check_keepable(file, raw)
                 hashes += xxhash.xxh3_128_digest(str(index if id is None else id).encode())

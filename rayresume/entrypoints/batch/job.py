@@ -7,16 +7,23 @@ from typing import NamedTuple
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch import protected
+from rayresume.entrypoints.batch.adapters import ModelNames
+from rayresume.entrypoints.batch.cut_outputs import cut_error
 from rayresume.entrypoints.batch.export import answers
 from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.opening import open_unnamed
 from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.retry_limit import split_limit, with_limit
 from rayresume.entrypoints.batch.revising import check_rows, failed_rows, recorded_input
 from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.entrypoints.call import Call, CallSpec
 from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.revisions import recorded_run
 from rayresume.errors import UsageError
 from rayresume.journal.ownership import Run
 from rayresume.journal.reader import read_state
+from rayresume.journal.rules import FIRST_RULES, rules_of
 from rayresume.journal.state import State
 
 log = logging.getLogger("rayresume")
@@ -43,12 +50,25 @@ def run_batch(
     """Answer the rows that the run has not yet answered, close `driver`, and write one output row for each."""
     storage = driver.settings.storage_options
     target = None if output is None else OutputFile(output, storage)
-    input.check_apart(output, run_dir)
+    if run_dir is not None:
+        protected.check_run_dir(run_dir, input, options, storage)
+    if output is not None:
+        protected.check_job_files(output, input, options, storage)
+        protected.check_run_files(output, run_dir, storage)
     if target:
-        target.check(*input.locations)
-    with input.open(options, storage) as file:
-        if target:
-            target.check(*(location.url.text for location in file.locations))
+        target.check()
+
+    fields = recorded_run(run_dir, storage)
+    retry_limit = None
+    if retry_failed:
+        options, retry_limit = split_limit(options, fields)
+    if run_dir is None:
+        file, refusal = open_unnamed(input, options, storage)
+    else:
+        file = input.open(options, storage, rules_of(fields))
+        refusal = None
+
+    with file:
         batch = input.to_json(options)
 
         def revise(run: Run, state: State) -> Json | None:
@@ -63,9 +83,14 @@ def run_batch(
             return None
 
         how: Json = {"about": {"batch": batch}, "identity": input.prompting.to_json(), "revise": revise}
-        with Call(driver, CallSpec(options, file.digest, file.count, run_dir, take_over, **how)) as call:
+        spec = CallSpec(options, file.digest, file.count, run_dir, take_over, check_result=cut_error, **how)
+        with Call(driver, spec) as call:
             run = call.run
-            for _ in call.drive(_admissions(call, file)):
+            if refusal and rules_of(run.fields) > FIRST_RULES:  # the old run with this input is another call's
+                raise UsageError(refusal)
+            if retry_limit is not None:
+                log.warning("--max-new-tokens %d is for the rows that are redone. Others keep the run's.", retry_limit)
+            for _ in call.drive(_admissions(call, file, retry_limit)):
                 pass  # the results are in the journal, which gives them back in order
             driver.close()  # no GPU need wait for the output
 
@@ -75,11 +100,15 @@ def run_batch(
     return BatchSummary(run.store.url, state.done, state.failed, state.tokens, state.failures.by_count(state.failed))
 
 
-def _admissions(call: Call, file: Input) -> Iterator[Admission]:
+def _admissions(call: Call, file: Input, retry_limit: int | None) -> Iterator[Admission]:
     before, warned = call.before, False
+    names = ModelNames.of_run(call.run.fields)
     for row in file.rows(min(before.redo, default=before.cursor)):
         if not before.wants(row.index):
             continue
+        row = names.applied(row)
+        if retry_limit is not None and row.index in before.redo:
+            row = with_limit(row, retry_limit)
         admission = row.admission(call.prepare)
         if admission.error and not warned:  # a mistake in every row should show before the job is over
             log.warning("A row failed, and the job goes on: %s", row.error or f"{row.place}: {admission.error}")

@@ -34,8 +34,7 @@ class OutputFile:
 
     def check(self, *inputs: str | os.PathLike[str]) -> None:
         """Refuse now what would otherwise fail, or destroy the input, after hours of work."""
-        if self.is_among(*inputs):
-            raise UsageError(f"The output {self.name} is the input. Give it another name.")
+        self.check_is_not(*inputs)
         try:
             if self._path is None:
                 self._url.check_writable()
@@ -46,6 +45,16 @@ class OutputFile:
                 tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
+
+    def first_bytes(self, count: int) -> bytes:
+        """Of the local file that writing would replace, if there is one."""
+        if self._path is None or self._is_stream() or not self._path.exists():
+            return b""
+        try:
+            with self._path.open("rb") as file:
+                return file.read(count)
+        except OSError as error:
+            raise UsageError(f"Can't replace {self.name}: {error.strerror}.") from None
 
     def write(self, rows: Iterable[Json], columns: OutputColumns | None = None) -> None:
         """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
@@ -65,8 +74,9 @@ class OutputFile:
         except OSError as error:
             raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
 
-    def is_among(self, *inputs: str | os.PathLike[str]) -> bool:
-        return any(self._is(os.fspath(location)) for location in inputs)
+    def check_is_not(self, *inputs: str | os.PathLike[str]) -> None:
+        if any(self._is(os.fspath(location)) for location in inputs):
+            raise UsageError(f"The output {self.name} is the input. Give it another name.")
 
     @contextmanager
     def _publishing(self) -> Iterator[IO[bytes]]:

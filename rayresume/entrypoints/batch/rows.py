@@ -10,7 +10,7 @@ from rayresume.core.admission import Admission
 from rayresume.core.fields import OPTION_NAMES, checked_option, checked_prompt, invalid, suggestion
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Output, Request, Result
-from rayresume.entrypoints.batch.tables import misspelling, normal
+from rayresume.entrypoints.batch.tables import OPTION_COLUMNS, misspelling, normal
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai import responses
 from rayresume.errors import UsageError
@@ -86,11 +86,14 @@ def id_of(fields: Json) -> str | int | None:
 
 
 def plain_request(fields: Json, id: str | int) -> Request:
-    options = {
-        name: checked_option(name, value, PLAIN)
-        for name, value in fields.items()
-        if name not in PLAIN and value is not None
-    }
+    options = {}
+    for key, value in fields.items():
+        if key in PLAIN or value is None:
+            continue
+        name = OPTION_COLUMNS.get(key, key)  # without its prefix
+        if name in options:
+            raise UsageError(f"The option {name!r} is given twice.")
+        options[name] = checked_option(name, value, PLAIN)
     names = [name for name in ("prompt", "messages") if fields.get(name) is not None]
     if len(names) != 1:
         raise UsageError("The row has both a prompt and messages." if names else "The row has no prompt or messages.")
@@ -120,11 +123,14 @@ def answer(row: Row, result: Result, model: str, vocabulary: responses.Vocabular
         return plain_answer(result) | {"id": row.id, "error": error}
     tag = xxhash.xxh3_128_hexdigest(repr((row.index, row.id, result.prompt_token_ids, result.token_ids)).encode())
     head = {"id": f"batch_req_{tag}", "custom_id": row.id}
-    if error:
-        return head | {"response": None, "error": {"code": "invalid_request", "message": error, "line": row.line}}
+    has_output = not row.error and result.finish_reason in ("stop", "length")  # one that was cut off has an error too
+    failure = {"code": "incomplete_output" if has_output else "invalid_request", "message": error, "line": row.line}
+    if error and not has_output:
+        return head | {"response": None, "error": failure}
     assert row.call
     body = responses.ResponseBuilder(row.call, tag, model, vocabulary, reports_cache=False).body([result])
-    return head | {"response": {"status_code": 200, "request_id": f"req_{tag}", "body": body}, "error": None}
+    response = {"status_code": 200, "request_id": f"req_{tag}", "body": body}
+    return head | {"response": response, "error": failure if error else None}
 
 
 def plain_answer(result: Result) -> Json:

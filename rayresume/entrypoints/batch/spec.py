@@ -10,6 +10,7 @@ from rayresume.entrypoints.batch.locations import would_include
 from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.errors import UsageError
 from rayresume.journal.format import LOG, RESULTS, RUN, SNAPSHOTS, numbered
+from rayresume.journal.rules import CURRENT_RULES
 from rayresume.storage.names import public_url
 from rayresume.storage.urls import local_path
 
@@ -23,9 +24,9 @@ class InputSpec:
     limit: int | None = None
     keep_columns: bool = False
 
-    def open(self, options: Json, storage_options: dict[str, Any] | None) -> Input:
+    def open(self, options: Json, storage_options: dict[str, Any] | None, rules: int = CURRENT_RULES) -> Input:
         how = {name: value for name, value in vars(self).items() if name != "locations"}
-        return Input(*self.locations, storage_options=storage_options, job_options=options, **how)
+        return Input(*self.locations, storage_options=storage_options, job_options=options, rules=rules, **how)
 
     def check_apart(self, output: str | None = None, run_dir: str | os.PathLike[str] | None = None) -> None:
         """Refuse to write where the same command, when it is repeated, would look for rows."""

@@ -2,17 +2,14 @@
 
 import functools
 import inspect
-import io
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from rayresume.entrypoints.batch.small_files import read_text
 from rayresume.errors import UsageError
-
-MAX_TEXT_BYTES = 8 << 20
 
 Model = Annotated[str, Option("--model", "-m", help="A Hub id, a folder or a URL.")]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run directory: a path or a URL.")]
@@ -35,20 +32,6 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, Any]:
         except ValueError:
             parsed[name] = value
     return parsed
-
-
-def read_text(flag: str, path: str) -> str:
-    """A small text file, as any editor saves it."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise UsageError(f"{flag}: {path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes.")
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except OSError as error:
-        raise UsageError(f"{flag} takes a file, and {path!r:.80} can't be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UsageError(f"{flag}: {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
 def storage_options(given: list[str] | None) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ def generate(
     take_over: flags.TakeOver = False,
 ) -> None:
     """Print the model's answer to each prompt. A lone answer is printed as it grows."""
+    from rayresume.core.options import resolve
     from rayresume.entrypoints.driver import Driver
     from rayresume.entrypoints.prompts import Prompts
     from rayresume.entrypoints.settings import parse_settings
@@ -31,15 +32,21 @@ def generate(
         inputs = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
         lone = len(prompts) == 1 and options.get("num_return_sequences", 1) == 1
         call = Prompts(driver, inputs, options, run_dir=run_dir, take_over=take_over, streams=lone)
+        constraint = resolve(driver.defaults, options).constraint
         errors = []
+        endings = []
         if lone:
             for chunk in call.chunks():
                 print(chunk.text, end="\n" if chunk.finish_reason and not chunk.error else "", flush=True)
                 errors += [chunk.error] if chunk.error else []
+                endings.append(chunk.finish_reason)
         else:
             results = call.results()
             print("\n\n".join(output.text for result in results for output in result.outputs))
             errors = [f"Prompt {result.id}: {result.error}" for result in results if result.error]
+            endings = [output.finish_reason for result in results for output in result.outputs]
+    if constraint and "length" in endings:
+        errors.append(f"An output under {constraint} was cut off. Raise --max-new-tokens, or leave out any --stop.")
     for error in errors:
         logging.getLogger("rayresume").error("%s", error)
     if errors:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from rayresume.entrypoints.cli.flags import read_text
+from rayresume.entrypoints.batch.small_files import read_text
 from rayresume.errors import UsageError
 
 if TYPE_CHECKING:

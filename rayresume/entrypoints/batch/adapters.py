@@ -1,0 +1,46 @@
+"""The adapter that an OpenAI row chooses with its `model`, as it would on the server."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self
+
+from rayresume.core.request import Json, Request
+from rayresume.entrypoints.batch.rows import Row
+from rayresume.journal.rules import FIRST_RULES, rules_of
+
+
+@dataclass(frozen=True)
+class ModelNames:
+    base: str
+    adapters: Collection[str]
+    default_adapter: str | None  # from the job's options
+
+    @classmethod
+    def of_run(cls, fields: Json) -> Self:
+        """From run.json. Under the first rules, a row's `model` is ignored."""
+        identity = fields["identity"]
+        adapters = identity["adapters"] if rules_of(fields) > FIRST_RULES else {}
+        return cls(fields["model"], list(adapters), identity["options"].get("adapter"))
+
+    def answering(self, row: Row) -> str:
+        """The name for the row's response."""
+        name = row.call.body.model if row.call else None
+        return name if name and name in self.adapters else self.base
+
+    def applied(self, row: Row) -> Row:
+        """The row with the adapter that it names, or with an error if it may have meant one."""
+        if not (self.adapters and row.call and row.request):
+            return row
+        name = row.call.body.model
+        request = row.request
+        if name in self.adapters:
+            return replace(row, request=Request(request.prompt, request.id, **request.options | {"adapter": name}))
+        is_base = name is None or _last_part(name) == _last_part(self.base)
+        if is_base or self.default_adapter or request.options.get("adapter"):
+            return row
+        known = ", ".join([_last_part(self.base), *self.adapters])
+        return replace(row, request=None, error=f"{row.place}: Unknown model {name!r:.80}. This job has {known}.")
+
+
+def _last_part(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2]
