@@ -28,6 +28,7 @@ from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
+from rayresume.journal.rules import FIRST_RULES
 from rayresume.storage.urls import Url
 from tests.commands import interrupted, questions, rayresume, write_rows
 from tests.tiny import tiny_model
@@ -361,10 +362,10 @@ def test_a_title_may_be_as_wide_as_the_table(tmp_path):
 
 
 def test_a_column_may_be_an_option_and_be_named_by_a_flag(tmp_path, caplog):
-    rows = [{"option.seed": 3, "option.zzzzzzzz": 1}, {"option.seed": None, "option.zzzzzzzz": 1}]
+    rows = [{"q": "a", "option.seed": seed, "option.zzzzzzzz": 1} for seed in (3, None)]
     for table in (write_csv(tmp_path / "a.csv", rows), write_rows(tmp_path / "a.jsonl", rows)):
-        found = [(each.prompt, str(each.options.get("seed"))) for each in requests(table, template="n{option.seed}")]
-        assert found == [("n3", "3"), ("n", "None")]
+        found = [(each.prompt, str(each.options.get("seed"))) for each in requests(table, template="n{option.seed}{q}")]
+        assert found == [("n3a", "3"), ("na", "None")]
     assert caplog.text.count("'option.zzzzzzzz' are not options") == 2
     (request,) = requests(write_csv(tmp_path / "b.csv", [{"prompt": "Hi"}]), template=None, id_column="prompt")
     assert (request.id, request.prompt) == ("Hi", "Hi")
@@ -374,6 +375,13 @@ def test_a_column_may_be_an_option_and_be_named_by_a_flag(tmp_path, caplog):
     with pytest.raises(UsageError, match=r"Did you mean .option\.temperature"):
         requests(write_csv(tmp_path / "c.csv", rows), template="{q}")
     assert requests(tmp_path / "c.csv", template="{option.temprature}")[0].prompt == "1"
+
+
+def test_a_row_that_adds_nothing_to_the_template_fails(tmp_path):
+    (table := tmp_path / "a.csv").write_text("id,q,r,n\n1,a,,2\nTotal, ,,2\n")
+    first, total = requests(table, template="Say {q} {r}")
+    assert (first.prompt, total) == ("Say a ", "line 3: Every cell that the template names is empty.")
+    assert requests(table, template="Say {q}{r}", rules=FIRST_RULES)[1].prompt == "Say  "
 
 
 def test_unusual_ids(tmp_path):

@@ -76,6 +76,7 @@ class Input:
             keep_columns,
         )
         self._only_openai = only_openai
+        self.rules = rules  # a job corrects this once it has found its run
         # A server's batch has no flags that could settle a refusal, so there a bad row fails alone.
         self._is_screened = rules > FIRST_RULES and not only_openai
         self.name = " + ".join(public_url(os.fspath(given)) for given in locations)
@@ -143,6 +144,8 @@ class Input:
                 problem = f"The id {id!r:.80}" if given is not None else f"The row has no id, and its index {index}"
                 content, rival = [fields, "repeated"], Rival(self._place(owner), _fingerprint(fields))
                 raise UsageError(f"{problem} is already the id of {self._place(owner)}.")
+            if self.rules > FIRST_RULES and self._prompting.is_unfilled(fields.get("prompt")):
+                raise UsageError("Every cell that the template names is empty.")  # as in a row of totals or units
             if file.reader.columns:
                 fields = {name: tables.typed(name, cell) for name, cell in fields.items()}
             if not openai:

@@ -86,7 +86,8 @@ def run_batch(
         spec = CallSpec(options, file.digest, file.count, run_dir, take_over, check_result=cut_error, **how)
         with Call(driver, spec) as call:
             run = call.run
-            if refusal and rules_of(run.fields) > FIRST_RULES:  # the old run with this input is another call's
+            file.rules = rules_of(run.fields)
+            if refusal and file.rules > FIRST_RULES:  # the old run with this input is another call's
                 raise UsageError(refusal)
             if retry_limit is not None:
                 log.warning("--max-new-tokens %d is for the rows that are redone. Others keep the run's.", retry_limit)

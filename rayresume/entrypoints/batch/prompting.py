@@ -108,6 +108,15 @@ class Prompting:
                 fields |= {"custom_id" if is_openai(fields) else "id": _id(_cell(column, cells), column)}
         return fields
 
+    def is_unfilled(self, prompt: Any) -> bool:
+        """Whether a row's cells have added nothing but white space to the template."""
+        return self._template is not None and "".join(prompt.split()) == self._words_of_template
+
+    @cached_property
+    def _words_of_template(self) -> str:
+        assert self._template
+        return "".join(self._template.render(lambda _: "").split())
+
     def as_chat(self, fields: Json) -> Json:
         """Called with a row's typed fields, or an OpenAI row's body."""
         if self.chat and isinstance(prompt := fields.get("prompt"), str) and prompt and not fields.get("messages"):
