@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch import screening
 from rayresume.entrypoints.batch.compression import decompressed, split_name
 from rayresume.entrypoints.batch.formats import FORMATS, PARQUET, choose_reader, parquet_reader
 from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.entrypoints.batch.text import RawRow
 from rayresume.errors import MissingObjectError, UsageError
 from rayresume.storage.urls import Url, local_path
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 DAMAGE = (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 CHANGED = "it was changed while the job was reading it"
+HUB_RANGE = 2**25  # bytes that one request takes of a file on the Hugging Face Hub
 MAX_OPEN = 64  # local files that stay open, and so can still be read if they are deleted or replaced
 
 
@@ -86,7 +89,15 @@ class Holder(ExitStack):
 class InputFile:
     """Remote Parquet is read by byte range. Any other URL, or a pipe, is copied: a job outlasts a connection."""
 
-    def __init__(self, url: Url, format: str | None, encoding: str | None, prompting: Prompting, holder: Holder):
+    def __init__(
+        self,
+        url: Url,
+        format: str | None,
+        encoding: str | None,
+        prompting: Prompting,
+        holder: Holder,
+        is_screened: bool,
+    ) -> None:
         self.name, self.prompting, suffix = str(url), prompting, split_name(url.file_name)[0]
         with self.explain_errors():
             self._open = _opener(url, (format or FORMATS.get(suffix)) == "parquet", holder)
@@ -97,7 +108,9 @@ class InputFile:
             if self._is_parquet:
                 self.reader = parquet_reader(self._stream(), prompting)
             else:
-                self.reader = choose_reader(self._stream(), suffix, format, encoding, prompting)
+                self.reader = choose_reader(self._stream(), suffix, format, encoding, prompting, is_screened)
+            if is_screened and not prompting.template:
+                screening.check_columns(self.reader.columns or ())
 
     def raw_rows(self) -> Iterator[RawRow]:
         return self._read(self.reader.split)
@@ -105,6 +118,16 @@ class InputFile:
     def cells(self) -> Iterator[Json]:
         """All the columns of each row."""
         return (self.prompting.partition | cells for cells in self._read(self.reader.cells))
+
+    def screen(self, raw: RawRow, json_row: Json) -> None:
+        """Refuse the file if this row shows that it would be misread. `json_row` is empty in a table."""
+        try:
+            screening.check_text(raw)
+            if not self.prompting.template:
+                screening.check_keys(json_row, raw.line, self.prompting.id_column)
+        except UsageError:
+            with self.explain_errors():  # too slow to enter for every row
+                raise
 
     def _read(self, rows: Callable[[IO[bytes]], Iterator[T]]) -> Iterator[T]:
         with self.explain_errors():
@@ -127,19 +150,30 @@ class InputFile:
 
 
 def _opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], Ranges]:
-    if (path := local_path(url.text)) and path.is_file():
+    path = local_path(url.text)
+    if path is None:
+        return _remote_opener(url, is_parquet, holder)
+    if path.is_file():
         return holder.hold(path)
-    with tempfile.TemporaryDirectory(prefix="rayresume-") as folder:
-        if not path:
-            size, _ = version = url.status()
-            if is_parquet and size and url.read(0, len(PARQUET)) == PARQUET:  # the server knows ranges
+    with path.open("rb") as pipe:
+        return holder.copy(pipe)
 
-                def read(start: int, stop: int) -> bytes:
-                    if len(data := url.read(start, stop)) != stop - start or url.status() != version:
-                        raise UsageError(CHANGED)
-                    return data
 
-                return lambda: Ranges(read, size)
-            url.download(path := Path(folder, "input"), size)
-        with path.open("rb") as stream:
-            return holder.copy(stream)
+def _remote_opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], Ranges]:
+    version = url.status()
+    size = version[0]
+
+    def read(start: int, stop: int) -> bytes:
+        data = url.read(start, stop)
+        if len(data) != stop - start or url.status() != version:
+            raise UsageError(CHANGED)
+        return data
+
+    if is_parquet and size and url.read(0, len(PARQUET)) == PARQUET:  # the server knows ranges
+        return lambda: Ranges(read, size)
+    if url.protocol == "hf" and size:  # the Hub's client hands a download's path to a library that may need a real one
+        return holder.copy(io.BufferedReader(Ranges(read, size), HUB_RANGE))
+    with tempfile.TemporaryFile() as download:
+        url.download(path_of(download), size)
+        download.seek(0)
+        return holder.copy(download)

@@ -14,6 +14,7 @@ from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.compression import compressing, split_name
 from rayresume.entrypoints.batch.encoders import encode
 from rayresume.entrypoints.batch.formats import FORMATS
+from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.errors import StoreError, UsageError
 from rayresume.storage.atomic import atomic_write, remove_abandoned
 from rayresume.storage.urls import Url, local_path
@@ -33,8 +34,7 @@ class OutputFile:
 
     def check(self, *inputs: str | os.PathLike[str]) -> None:
         """Refuse now what would otherwise fail, or destroy the input, after hours of work."""
-        if self.is_among(*inputs):
-            raise UsageError(f"The output {self.name} is the input. Give it another name.")
+        self.check_is_not(*inputs)
         try:
             if self._path is None:
                 self._url.check_writable()
@@ -46,16 +46,37 @@ class OutputFile:
         except OSError as error:
             raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
 
+    def first_bytes(self, count: int) -> bytes:
+        """Of the local file that writing would replace, if there is one."""
+        if self._path is None or self._is_stream() or not self._path.exists():
+            return b""
+        try:
+            with self._path.open("rb") as file:
+                return file.read(count)
+        except OSError as error:
+            raise UsageError(f"Can't replace {self.name}: {error.strerror}.") from None
+
     def write(self, rows: Iterable[Json], columns: OutputColumns | None = None) -> None:
         """Nothing is written if `rows` raises. A remote file is put together on the local disk first."""
+        with self._writing() as file, compressing(file, self._compression, self._member()) as stream:
+            encode(self._format, rows, columns or OutputColumns(), stream, self._folder())
+
+    def write_bytes(self, data: bytes) -> None:
+        """As they are, whatever the name's suffixes."""
+        with self._writing() as file:
+            file.write(data)
+
+    @contextmanager
+    def _writing(self) -> Iterator[IO[bytes]]:
         try:
-            with self._publishing() as file, compressing(file, self._compression, self._member()) as stream:
-                encode(self._format, rows, columns or OutputColumns(), stream, Path(file.name).parent)
+            with self._publishing() as file:
+                yield file
         except OSError as error:
             raise StoreError(f"Could not write {self.name}: {error.strerror or error}.") from error
 
-    def is_among(self, *inputs: str | os.PathLike[str]) -> bool:
-        return any(self._is(os.fspath(location)) for location in inputs)
+    def check_is_not(self, *inputs: str | os.PathLike[str]) -> None:
+        if any(self._is(os.fspath(location)) for location in inputs):
+            raise UsageError(f"The output {self.name} is the input. Give it another name.")
 
     @contextmanager
     def _publishing(self) -> Iterator[IO[bytes]]:
@@ -69,17 +90,21 @@ class OutputFile:
                     shutil.copymode(path, file.name)
                 yield file
             return
-        with tempfile.NamedTemporaryFile() as file:
+        with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
             if self._path is None:
-                self._url.upload(Path(file.name))
+                self._url.upload(path_of(file))
             elif self._url.text in ("-", "/dev/stdout"):
                 shutil.copyfileobj(file, sys.stdout.buffer)
                 sys.stdout.buffer.flush()
             else:
                 with self._path.open("wb") as device:
                     shutil.copyfileobj(file, device)
+
+    def _folder(self) -> Path | None:
+        """Where the output is put together. None is the temporary folder."""
+        return self._path.resolve().parent if self._path and not self._is_stream() else None
 
     def _is_stream(self) -> bool:
         """A pipe or a device, which must be written to and not replaced."""
