@@ -38,7 +38,11 @@ def find(name: str) -> Any:
 def in_library(definition: Any) -> bool:
     # A function's own `__module__` may be copied from one that it wraps.
     module = definition.__globals__.get("__name__") if isinstance(definition, FunctionType) else definition.__module__
-    return str(module).partition(".")[0] in _LIBRARIES
+    return is_library(str(module))
+
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def class_digest(cls: type) -> str:

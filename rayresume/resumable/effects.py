@@ -49,6 +49,7 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
     drawn = {name: randomness.as_json(state) for name, state in after.random.items() if state != before.random[name]}
     fields = {
         "call": before.digest(),
+        "helpers": before.helpers_digest(),
         "output": after.roots[0],
         "changed": list(changed.items()),
         "new": list(new.values()),

@@ -30,7 +30,11 @@ class ObjectGraph:
     """A breadth-first walk. It takes note of tensors' layouts, but reads none of their bytes."""
 
     def __init__(
-        self, weights: WeightsFingerprint, class_digest: Callable[[type], str], tokenizers: TokenizerDigests
+        self,
+        weights: WeightsFingerprint,
+        class_digest: Callable[[type], str],
+        helpers_digest: Callable[[Any], str],
+        tokenizers: TokenizerDigests,
     ) -> None:
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}
@@ -49,7 +53,9 @@ class ObjectGraph:
         self.kv_layers: dict[int, Any] = {}
         """The layers of a KV cache whose keys and values are left to `kv_rows`, by index."""
         self._weights, self._class_digest, self._tokenizers = weights, class_digest, tokenizers
+        self._helpers_digest = helpers_digest
         self._classes: set[str] = set()
+        self._helpers: set[str] = set()  # For each class and function, a digest of the code that it refers to.
         self._settled: dict[int, SnapshotNode] = {}  # Nodes that are known already.
         self._lowest_reference = 0
         self._finds_kv_layers = False
@@ -69,6 +75,7 @@ class ObjectGraph:
     def _code(self, cls: type) -> str:
         """The call can reach this class's methods, so an edit to them makes it another call."""
         self._classes.add(digest := self._class_digest(cls))
+        self._helpers.add(self._helpers_digest(cls))
         return digest
 
     def _mark_unsupported(self, reason: str) -> None:
@@ -131,6 +138,7 @@ class ObjectGraph:
             if code.in_library(value):
                 numbers = [each for each in code.closure(value) if isinstance(each, int | float)]
                 return code.name_of(value), getattr(value, "__wrapped__", None), *numbers
+            self._helpers.add(self._helpers_digest(value))
             defaults = value.__defaults__, value.__kwdefaults__
             return code.code_digest(value.__code__), defaults, *code.closure(value)
         if isinstance(value, MethodType):

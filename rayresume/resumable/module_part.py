@@ -23,9 +23,11 @@ class ModulePart:
         nodes: list[SnapshotNode],
         modules: set[int],
         classes: set[str],
+        helpers: set[str],
     ) -> None:
-        """The nodes from index `start` on, with the modules and the classes that describing them reached."""
+        """The nodes from index `start` on, with the modules, classes and helpers that describing them reached."""
         self.start, self.objects, self.nodes, self.modules, self.classes = start, objects, nodes, modules, classes
+        self.helpers = helpers
         self.indices = {id(each): index for index, each in enumerate(objects, start)}
         simple = {index: each for index, each in enumerate(objects) if isinstance(each, nn.Module) and _is_simple(each)}
         plain = {index: each for index, each in enumerate(objects) if _is_plain(nodes[index])}

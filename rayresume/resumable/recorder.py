@@ -182,6 +182,8 @@ class CallRecorder:
             body, data = parse(self._saver.records.read(frame.address))
             if body["call"] != before.digest():
                 raise replay.MismatchError("its inputs, settings or code have changed")
+            if "helpers" in body and body["helpers"] != before.helpers_digest():  # Old records don't have it.
+                raise replay.MismatchError("code that it calls has changed")
             weights = self._saver.weights_in_full()
             if any(weights.get(names, digest) != digest for names, digest in body["weights"].items()):
                 raise replay.MismatchError("the weights have changed")

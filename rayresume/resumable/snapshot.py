@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from rayresume.resumable import code, randomness, tensors
 from rayresume.resumable.graph import ObjectGraph
 from rayresume.resumable.kv_rows import KVRows, KVTracker
 from rayresume.resumable.module_part import ModulePart
+from rayresume.resumable.reach import reachable_code_digest
 from rayresume.resumable.tensors import to_json
 from rayresume.resumable.tokenizer import TokenizerDigests
 from rayresume.resumable.weights import WeightsFingerprint
@@ -45,6 +46,7 @@ class SnapshotContext:
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)
     class_digest: Callable[[type], str] = field(default_factory=lambda: cache(code.class_digest))
     """Cached for this block only: a notebook may patch a class between two blocks."""
+    helpers_digest: Callable[[Any], str] = field(default_factory=lambda: lru_cache(4096)(reachable_code_digest))
     last_part: ModulePart | None = None
     """Of the latest pass."""
     last_random: dict[str, Any] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class SnapshotContext:
 
 class Snapshot(ObjectGraph):
     def __init__(self, context: SnapshotContext) -> None:
-        super().__init__(context.weights, context.class_digest, context.tokenizers)
+        super().__init__(context.weights, context.class_digest, context.helpers_digest, context.tokenizers)
         self.context = context
         self.digests: dict[int, str] = {}
         self.random: dict[str, Any] = {}
@@ -137,6 +139,10 @@ class Snapshot(ObjectGraph):
         rest = to_json([self._digests(len(self.nodes)), sorted(self._classes)])[1:-1]
         return tensors.digest_text(f"[{to_json(self.roots)},[{','.join(runs)}],{rest}]")
 
+    def helpers_digest(self) -> str:
+        """Of the code that its classes and functions refer to. It is apart from `digest`, as old records lack it."""
+        return tensors.digest_json(sorted(self._helpers))
+
     @cached_property
     def _arguments(self) -> str:
         """Both digests are of JSON text, which is put together from pieces so that each is encoded once."""
@@ -161,13 +167,17 @@ class Snapshot(ObjectGraph):
             self.hooks += part.hooks
             self.modules |= part.modules
             self._classes |= part.classes
+            self._helpers |= part.helpers
             return self.nodes[start:] == part.nodes
         modules, classes = self.modules, self._classes
+        helpers = self._helpers
+        self._helpers = set()
         self.modules, self._classes, self._lowest_reference = set(), set(), start
         self._add(module)
         if not self.unsupported and self._lowest_reference == start:  # It shares nothing with the arguments.
             objects, nodes = self.objects[start:], self.nodes[start:]
-            part = ModulePart(context.weights, start, objects, nodes, self.modules, self._classes)
+            part = ModulePart(context.weights, start, objects, nodes, self.modules, self._classes, self._helpers)
             self._part = context.last_part = part
         self.modules, self._classes = modules | self.modules, classes | self._classes
+        self._helpers = helpers | self._helpers
         return True
