@@ -30,11 +30,11 @@ def edit_config(folder, **fields):
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
-def edit_tensors(folder, change):
+def edit_tensors(folder, change, file="model.safetensors"):
     """`change` takes the dict of tensors, and changes it in place."""
-    change(tensors := load_file(folder / "model.safetensors"))
+    change(tensors := load_file(folder / file))
     save_file({key: each.contiguous() for key, each in tensors.items()}, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
+    (folder / "new").replace(folder / file)
 
 
 def published_copy(name, folder):

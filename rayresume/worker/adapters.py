@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from rayresume.core.request import Json
 from rayresume.core.runner import Span, WorkerConfig
 from rayresume.errors import ModelError
-from rayresume.kernels.quantized import quantize
+from rayresume.kernels.quantized import SLAB, quantize
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.optimize import optimize
 from rayresume.model.loader.source import ModelSource, open_source
+from rayresume.model.split.wrappers import is_in_tower, own_path
 
 CONFIG = "adapter_config.json"
 TABLE = "prompt_embeddings"
@@ -30,7 +31,7 @@ LORA_SETTINGS = frozenset(
     {
         *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
         *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_dropout"),
-        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
         *("inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
     }
 )
@@ -159,11 +160,12 @@ class Adapters:
             self._tables[name] = table[...].to(self._device)
 
     def _load_lora(self, name: str, source: ModelSource) -> None:
-        config, parts = source.read_json(CONFIG), defaultdict[str, dict[str, Any]](dict)
-        for key, tensor in source.tensors().items():
-            if match := LORA_KEY.fullmatch(key):
-                parts[match[1]][match[2] or match[3] or key.rpartition(".")[2]] = tensor
-        for path, tensors in parts.items():
+        config = source.read_json(CONFIG)
+        parts = _text_parts(source)
+        if config.get("ensure_weight_tying"):
+            self._require_tied(parts, source)
+        for saved_path, tensors in parts.items():
+            path = own_path(self._module, saved_path)
             if (target := _find(self._module, path, source)) is None:
                 continue
             down, up = tensors.pop("A", None), tensors.pop("B", None)
@@ -174,9 +176,41 @@ class Adapters:
             for field, tensor in tensors.items():
                 if not _is_copy(tensor[...], getattr(target, field)):
                     raise _misfit(source, f"it replaces {path}.{field}")
-            scale = _scale(config, path, down.shape[0]) * float(getattr(target, "embed_scale", 1))
+            scale = _scale(config, saved_path, down.shape[0]) * float(getattr(target, "embed_scale", 1))
             lora = _Lora(down[...].float(), up[...].float(), scale, isinstance(target, nn.Embedding))
             self._loras[path][name] = lora.to(self._device)
+
+    def _require_tied(self, parts: Mapping[str, Mapping[str, Any]], source: ModelSource) -> None:
+        """peft saves tied matrices under both names. Moving the model while it trains can untie them unnoticed."""
+        by_path = {own_path(self._module, path): tensors for path, tensors in parts.items()}
+        embedding_path = _tied_embedding(self._module)
+        if self._head not in by_path or embedding_path not in by_path:
+            return
+        head = by_path[self._head]
+        embedding = by_path[embedding_path]
+        for own, other in ("AB", "BA"):
+            if not (own in head and other in embedding and torch.equal(head[own][...], embedding[other][...].T)):
+                raise _misfit(source, "it has ensure_weight_tying, but its head and its embedding differ")
+
+
+def _tied_embedding(model: Any) -> str | None:
+    """The path of the embedding, on whichever stage it is, if the head is tied to it."""
+    if not getattr(model.config, "tie_word_embeddings", False):
+        return None
+    embedding = _part(model, "get_input_embeddings")
+    return next((path for path, module in model.named_modules() if module is embedding), None)
+
+
+def _text_parts(source: ModelSource) -> dict[str, dict[str, Any]]:
+    """A LoRA's tensors, by the path of their module. What it does to images and sound has no effect on text."""
+    parts = defaultdict[str, dict[str, Any]](dict)
+    for key, tensor in source.tensors().items():
+        match = LORA_KEY.fullmatch(key)
+        if match and not is_in_tower(match[1]):
+            parts[match[1]][match[2] or match[3] or key.rpartition(".")[2]] = tensor
+    if not parts:
+        raise _misfit(source, "it adapts no module that text passes through")
+    return parts
 
 
 def _add_loras(
@@ -201,10 +235,18 @@ def _add_loras(
 
 
 def _is_copy(saved: Tensor, loaded: Tensor) -> bool:
-    saved = saved.to(loaded.device, loaded.dtype)
-    if isinstance(loaded, QuantizedTensor):
-        return torch.equal(quantize(loaded.scheme, saved), loaded.words)
-    return torch.equal(saved, loaded)
+    """It is compared a few rows at a time, since an embedding takes gigabytes of a GPU's memory."""
+    if saved.shape != loaded.shape:
+        return False
+    step = math.ceil(SLAB / saved.shape[-1])
+    held = loaded.words if isinstance(loaded, QuantizedTensor) else loaded
+    for rows, expected in zip(saved.split(step), held.split(step), strict=True):
+        found = rows.to(loaded.device, loaded.dtype)
+        if isinstance(loaded, QuantizedTensor):
+            found = quantize(loaded.scheme, found)
+        if not torch.equal(found, expected):
+            return False
+    return True
 
 
 def _find(module: nn.Module, path: str, source: ModelSource) -> nn.Module | None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
@@ -15,6 +15,7 @@ from rayresume.model.verify.chain import Chain
 from rayresume.worker.adapters import describe_adapter
 from rayresume.worker.loading import load
 from tests.decoding import save_adapter
+from tests.quantized import edit_tensors
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -99,6 +100,57 @@ def test_an_encoder_decoder_takes_lora(tmp_path):
     span = Span(0, SequenceInfo(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2)
     flow = stages_of(folder, {"a": describe_adapter(tmp_path / "lora")}, (0, 2, 6, 8)).run([span])
     torch.testing.assert_close(torch.from_numpy(flow[0].logits), expected, atol=2e-4, rtol=1e-3)
+
+
+def assert_like_peft(folder, adapter, reference):
+    expected = reference(input_ids=torch.tensor([PROMPT])).logits[0, -3:].detach()
+    adapters = {"a": describe_adapter(adapter)}
+    adapted, plain = logits_of(stages_of(folder, adapters, (0, 2, 4)), adapters, ["a", None])
+    torch.testing.assert_close(adapted, expected, atol=2e-4, rtol=1e-3)
+    assert not torch.allclose(plain, expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama4", "mllama", "gemma3"])
+def test_a_lora_that_was_trained_on_a_multimodal_model_adapts_its_text_part(tmp_path, family):
+    folder = tiny_model(tmp_path / "model", family, towers=True)
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=["q_proj", "o_proj", "qkv", "in_proj_z", "lm_head"],  # the image tower has some of these
+        alpha_pattern={r"language_model\..*q_proj": 3},
+    )
+    reference = save_adapter(folder, tmp_path / "lora", config, AutoModelForImageTextToText)
+    assert any(".vis" in key for key in open_source(tmp_path / "lora").tensors())
+    assert_like_peft(folder, tmp_path / "lora", reference)
+
+
+def test_a_lora_for_the_image_tower_alone_is_refused(tmp_path):
+    folder = tiny_model(tmp_path / "model", "qwen3_5", towers=True)
+    save_adapter(folder, tmp_path / "lora", peft.LoraConfig(target_modules=["qkv"]), AutoModelForImageTextToText)
+    with pytest.raises(ModelError, match="adapts no module that text passes through"):
+        stages_of(folder, {"a": describe_adapter(tmp_path / "lora")})
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "targets"),
+    [(True, ["embed_tokens"]), (True, ["lm_head", "q_proj"]), (True, ["q_proj"]), (False, ["embed_tokens", "lm_head"])],
+)
+def test_ensure_weight_tying_is_as_in_peft(tmp_path, is_tied, targets):
+    folder = tiny_model(tmp_path / "model", "llama", tie_word_embeddings=is_tied)
+    config = peft.LoraConfig(r=2, target_modules=targets, ensure_weight_tying=True)
+    assert_like_peft(folder, tmp_path / "lora", save_adapter(folder, tmp_path / "lora", config))
+
+
+def test_tied_matrices_that_have_come_apart_are_refused(tmp_path):
+    folder = tiny_model(tmp_path / "model", "llama", tie_word_embeddings=True)
+    config = peft.LoraConfig(r=2, target_modules=["embed_tokens"], ensure_weight_tying=True)
+    save_adapter(folder, tmp_path / "lora", config)
+    edit_tensors(
+        tmp_path / "lora",
+        lambda tensors: tensors["base_model.model.lm_head.lora_A.weight"].mul_(2),
+        "adapter_model.safetensors",
+    )
+    with pytest.raises(ModelError, match="its head and its embedding differ"):
+        stages_of(folder, {"a": describe_adapter(tmp_path / "lora")})
 
 
 @pytest.fixture(scope="module")
