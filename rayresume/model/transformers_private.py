@@ -1,7 +1,8 @@
 """Every use of a private transformers name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -77,6 +78,25 @@ def on_own_mesh(device: torch.device, ranks: int, experts: bool) -> tuple[dict[s
     config = DistributedConfig(tp_size=ranks, ep_size=ranks if experts else 1, ep_implementation="all_reduce")
     mesh = _mesh(device.type, ranks)
     return {"prepare_distribute_model": staticmethod(lambda *_, **__: (config, device, mesh))}, config
+
+
+def loading_packed(base: Any, on_host: Collection[str]) -> dict[str, Any]:
+    """Class attributes that keep `from_pretrained` from taking a GPU's memory for weights in their unpacked size.
+
+    It would first allocate that much for all its `expected_keys`, to warm the allocator up. The weights named in
+    `on_host` are read, merged and handed to their modules in the host's memory.
+    """
+
+    def load(model: Any, state_dict: Any, files: Any, config: LoadStateDictConfig) -> Any:
+        if config.device_map:
+            # A name in a device map is a prefix. So each tensor is named, or `down_proj_bias` would follow `down_proj`.
+            device = config.device_map[""]
+            names = [*model.state_dict(), *dict(model.named_buffers())]
+            places = {name: "cpu" if name in on_host else device for name in names}
+            config = replace(config, device_map=config.device_map | places)
+        return base._load_pretrained_model(model, state_dict, files, config, expected_keys=[])
+
+    return {"_load_pretrained_model": staticmethod(load)}
 
 
 def keys_shared_with_mtp(model: Any) -> list[str]:

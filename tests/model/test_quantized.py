@@ -14,12 +14,14 @@ from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError, UsageError
-from rayresume.kernels.quantized import ON_LOAD
+from rayresume.kernels.quantized import ON_LOAD, unpack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.fusion.weights import PackedWeight
 from rayresume.model.loader import weights
-from rayresume.model.loader.quantized import LazyMatrix, gather_matrices, published
+from rayresume.model.loader.quantized import planned_schemes, published
+from rayresume.model.loader.quantized_keys import KEYS
+from rayresume.model.loader.quantized_matrices import LazyMatrix, gather_matrices
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
@@ -41,6 +43,7 @@ from tests.quantized import (
 from tests.tiny import tiny_model
 
 TOKENS = [(7 * at + 3) % 13 + 3 for at in range(24)]
+CONFIGS = json.loads((PUBLISHED / "configs.json").read_text())
 LAYOUTS = sorted(each.parent.name for each in PUBLISHED.glob("*/digests.json"))
 
 
@@ -141,12 +144,16 @@ def matrices_of(folder):
     return {key: each for key, each in gathered.items() if isinstance(each, LazyMatrix)}
 
 
+def digests_of(folder):
+    values = {key: each[...].dequantized() + 0 for key, each in matrices_of(folder).items()}
+    return {key: hashlib.sha256(each.numpy()).hexdigest() for key, each in values.items()}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_published_layout_is_read_as_its_makers_read_it(layout, tmp_path):
     lazy = matrices_of(PUBLISHED / layout)
     values = {key: each[...].dequantized() for key, each in lazy.items()}
-    digests = {key: hashlib.sha256((each + 0).numpy()).hexdigest() for key, each in values.items()}
-    assert digests == json.loads((PUBLISHED / layout / "digests.json").read_text())
+    assert digests_of(PUBLISHED / layout) == json.loads((PUBLISHED / layout / "digests.json").read_text())
     assert all(lazy[key].get_shape() == list(each.shape) for key, each in values.items())
 
     edit_config(plain := published_copy(layout, tmp_path), quantization_config=None)
@@ -205,16 +212,87 @@ NVFP4 = {"format": "nvfp4-pack-quantized", "weights": {"type": "float", "num_bit
         ({"quant_method": "novel"}, "quantized with 'novel'"),
         ({"group_size": 64, "bits": 4}, "no quant_method"),
         ({"quant_method": "gptq", "bits": 3}, "gptq checkpoint can't be loaded"),
-        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "4-bit AWQ in the gemv layout"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "AWQ in the gemv layout"),
         ({"quant_method": "compressed-tensors", "config_groups": {"all": NVFP4}}, "nvfp4-pack-quantized"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transforms"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config="),
+        ({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}, "config_groups.W4A16="),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"new": 0}}}}, "a.weights.new=0"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "gptq and rotation='hadamard'"),
+        ({"quant_method": "gptq", "bits": 3, "rotation": "random"}, "gptq and rotation='random'"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {".*": {"new": False}}}, r"dynamic\.\.\*\.new=False"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {".*": {"bits": 3}}}, "gptq checkpoint can't be loaded"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}}, "the pattern"),
+        ({"quant_method": "gptq", "bits": 4, "format": "gptq", "checkpoint_format": "gptq_v2"}, "gptq and gptq_v2"),
+        ({"quant_method": "awq", "bits": 8}, "awq and bits=8"),
+        ({"quant_method": "awq", "version": "gemm", "backend": "llm-awq"}, "llm-awq layout"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "other"}, "weight_scale_semantics='other'"),
+        *(({"quant_method": method, "new": 1}, f"{method} and new=1") for method in KEYS),
     ],
 )
 def test_another_scheme_is_refused_by_name(tmp_path, config, reason):
     edit_config(tiny_model(tmp_path, "llama"), quantization_config=config)
     with pytest.raises(ModelError, match=reason):
         load_stages(tmp_path)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_configs_that_ordinary_tools_write_are_understood(tmp_path, name):
+    edit_config(tiny_model(tmp_path, "llama"), quantization_config=CONFIGS[name])
+    assert published(inspect_model(open_source(tmp_path))[0])
+
+
+def edit_quantization(folder, **fields):
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=config | fields)
+
+
+@pytest.mark.parametrize(("form", "byte"), [("gptq", 0x88), ("gptq_v2", 0x88), ("gptq_v2", 0x77)])
+def test_symmetric_zero_points_are_in_the_middle_whichever_format_stores_them(tmp_path, form, byte):
+    def store(tensors):
+        for key in tensors:
+            if key.endswith("qzeros"):
+                tensors[key].view(torch.uint8).fill_(byte)
+
+    folder = published_copy("gptq", tmp_path)
+    edit_tensors(folder, store)
+    edit_quantization(folder, checkpoint_format=form)
+    assert digests_of(folder) == json.loads((folder / "digests.json").read_text())
+
+
+def test_zero_points_that_may_have_borrowed_are_refused_if_the_config_names_no_tool(tmp_path):
+    folder = published_copy("gptq-borrowing", tmp_path)
+    edit_quantization(folder, meta=None)
+    with pytest.raises(ModelError, match="has a zero point of 0"):
+        load_stages(folder)
+
+
+def test_autogptqs_zero_points_of_0_borrow_nothing(tmp_path):
+    """Its packer stores one as all ones, and so it does those after it in the word."""
+    folder = published_copy("gptq-act-order", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors[UP + "qzeros"].fill_(-1))
+    matrix = matrices_of(folder)[UP + "weight"][...]
+    _, _, zeros = unpack(matrix.scheme, matrix.words, matrix.depth)
+    assert zeros.unique().tolist() == [-8]  # counted from the middle
+
+
+def test_the_plan_has_the_scheme_that_dynamic_gives_each_matrix():
+    folder = PUBLISHED / "gptq-dynamic"
+    planned = planned_schemes(inspect_model(open_source(folder))[0])
+    loaded = {key: each[...] for key, each in matrices_of(folder).items()}
+    assert {key: (planned[key].bits, planned[key].sections(each.depth)) for key, each in loaded.items()} == {
+        key: (each.scheme.bits, each.scheme.sections(each.depth)) for key, each in loaded.items()
+    }
+    assert planned.keys() == loaded.keys()
+    assert {each.bits for each in planned.values()} == {4, 8}
+
+
+def test_dynamic_names_modules_as_the_checkpoint_does(tmp_path):
+    dynamic = {r"+:model\.language_model\.layers\.1\.mlp\.experts\.\d+\.down_proj": {"bits": 8}}
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": dynamic}
+    edit_config(tiny_model(tmp_path, "qwen3_5_moe", towers=True), quantization_config=config)
+    planned = planned_schemes(inspect_model(open_source(tmp_path))[0])
+    assert [name for name, each in planned.items() if each.bits == 8] == ["model.layers.1.mlp.experts.down_proj"]
 
 
 UP = "model.layers.1.mlp.up_proj."

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from rayresume.errors import ModelError, RayResumeError
-from rayresume.model.loader.quantized import config_to_load, gather_matrices, published, require_packed, require_plain
+from rayresume.model.loader.quantized import published
+from rayresume.model.loader.quantized_matrices import config_to_load, gather_matrices, require_packed, require_plain
 from rayresume.model.loader.quantizing import one_at_a_time, quantize_when_set, schemes_on_load, settle
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.parallel_plan import splits_experts
 from rayresume.model.split.pruning import MissingModule, children, fill_with_dummies, named_tensors, prune
-from rayresume.model.transformers_private import on_own_mesh
+from rayresume.model.transformers_private import loading_packed, on_own_mesh
 
 HALVES = (torch.bfloat16, torch.float16)
 BIAS_TABLE = "relative_attention_bias"
@@ -68,10 +69,12 @@ def load_layers(
                 found = stored(name)
                 kind = architecture.dtype if found is None else found.dtype
                 parameter.data = parameter.data.to(kind if kind in HALVES else parameter.dtype)
-        quantize_when_set(self, schemes)
+        quantize_when_set(self, schemes, device)
 
     # Under another module's name it would count as custom code, whose keys are not renamed.
     attributes = {"__init__": initialize, "__module__": base.__module__}
+    if layout or schemes:
+        attributes |= loading_packed(base, on_host=schemes if ranks == 1 else ())  # a shard is made on its device
     if ranks > 1:
         sharding, options["distributed_config"] = on_own_mesh(device, ranks, splits_experts(architecture, ranks))
         attributes |= sharding

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from rayresume.errors import ModelError
-from rayresume.model.loader.quantized import gather_matrices, published, require_packed
+from rayresume.model.loader.quantized import published
+from rayresume.model.loader.quantized_matrices import gather_matrices, require_packed
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.transformers_private import empty_mtp, fill_mtp, keys_shared_with_mtp
 

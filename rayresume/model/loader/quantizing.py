@@ -1,15 +1,17 @@
 """Quantizes a model's matrices one at a time, as transformers hands each to its module."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rayresume.errors import UsageError
-from rayresume.kernels.quantized import ON_LOAD, Scheme
+from rayresume.kernels.quantized import ON_LOAD, SLAB, Scheme, quantize
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.split.architecture import Architecture
 from rayresume.model.split.matrices import is_transposed, matrices
@@ -32,21 +34,36 @@ def schemes_on_load(architecture: Architecture, quantization: str | None, ranks:
     return {name: outer if matrix.is_outer else inner for name, matrix in found.items()}
 
 
-def quantize_when_set(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
+def quantize_when_set(model: nn.Module, schemes: Mapping[str, Scheme], device: torch.device) -> None:
     """Call this on the empty model, and `settle` on the loaded one."""
     for name, _ in named_tensors(model):
         if name in schemes:
             path = name.rpartition(".")[0]
             module = model.get_submodule(path)
-            vars(module)["register_parameter"] = partial(_register, module, path, schemes)
+            vars(module)["register_parameter"] = partial(_register, module, path, schemes, device)
 
 
-def _register(module: nn.Module, path: str, schemes: Mapping[str, Scheme], name: str, weight: nn.Parameter) -> None:
+def _register(
+    module: nn.Module, path: str, schemes: Mapping[str, Scheme], device: torch.device, name: str, weight: nn.Parameter
+) -> None:
     if (scheme := schemes.get(f"{path}.{name}")) and not (weight.is_meta or isinstance(weight, QuantizedTensor)):
         own = weight.to_local() if isinstance(weight, DTensor) else weight
-        weight = nn.Parameter(QuantizedTensor.of(own, scheme, is_transposed(module)), requires_grad=False)
+        weight = nn.Parameter(_quantized_on(device, own, scheme, is_transposed(module)), requires_grad=False)
         vars(weight)["_is_hf_initialized"] = True  # or it is filled in at random
     nn.Module.register_parameter(module, name, weight)
+
+
+def _quantized_on(device: torch.device, weight: Tensor, scheme: Scheme, transposed: bool) -> QuantizedTensor:
+    """The weight goes to the device a few rows at a time, so it is never there whole in its unpacked size."""
+    rows = weight.detach().mT if transposed else weight.detach()
+    *stack, width, depth = rows.shape
+    stride = scheme.sections(depth).stride
+    words = torch.empty(*stack, width, stride, dtype=torch.int32, device=device)
+    step = math.ceil(SLAB / depth)
+    for matrix, target in zip(rows.view(-1, width, depth), words.view(-1, width, stride), strict=True):
+        for slab, part in zip(matrix.split(step), target.split(step), strict=True):
+            part.copy_(quantize(scheme, slab.to(device)))
+    return QuantizedTensor(words, scheme, depth, None, transposed, weight.dtype)
 
 
 @contextmanager
