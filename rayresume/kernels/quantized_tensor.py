@@ -112,6 +112,9 @@ def _packed(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             dim = (rest[0] if rest else kwargs.get("dim", 0)) % weight.ndim
             size = -(-weight.shape[dim] // count)
             return tuple(_slice(weight, dim, slice(i, i + size)) for i in range(0, weight.shape[dim], size))
+        case "equal", (QuantizedTensor(order=None) as a, QuantizedTensor(order=None) as b):
+            if (a.scheme, a.shape, a.transposed) == (b.scheme, b.shape, b.transposed):
+                return torch.equal(a.words, b.words)
         case "cat" | "stack", (parts, *rest):
             return _join(function, parts, rest[0] if rest else kwargs.get("dim", 0))
         case "embedding", (index, QuantizedTensor(transposed=False, order=None) as table, *_):

@@ -122,6 +122,8 @@ def _joined(modules: Sequence[Any]) -> Matrix:
         return matrices[0]
     if any(isinstance(module, Conv1D) for module in modules) or len({m.weight.shape[1] for m in matrices}) > 1:
         raise UnfitError
+    if len({getattr(each.weight, "scheme", None) for each in matrices}) > 1:
+        raise UnfitError  # joining them would dequantize them
     with torch.inference_mode(False):
         weight = torch.cat([each.weight for each in matrices])
         is_quantized = isinstance(weight, QuantizedTensor)
