@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from rayresume.errors import MissingObjectError, StoreError, StoreRefusedError
 from rayresume.storage.atomic import atomic_write, remove_abandoned, sync_folder
@@ -15,6 +17,7 @@ from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_wri
 _REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 _PRUNING_RACES = 100
+_COPY_BYTES = 1 << 20
 
 
 class LocalStore:
@@ -40,7 +43,14 @@ class LocalStore:
                 raise MissingObjectError(f"{path} does not exist.") from None
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(key, data, durable, Path.replace)
+        self._write(key, lambda target: target.write(data), durable, Path.replace)
+
+    def put_file(self, key: str, file: IO[bytes]) -> None:
+        def copy(target: IO[bytes]) -> None:
+            file.seek(0)
+            shutil.copyfileobj(file, target, _COPY_BYTES)
+
+        self._write(key, copy, True, Path.replace)
 
     def create(self, key: str, data: bytes) -> bool:
         holds_data = True
@@ -60,7 +70,7 @@ class LocalStore:
                     temporary.replace(path)
                 holds_data = path.read_bytes() == data
 
-        self._write(key, data, True, link)
+        self._write(key, lambda target: target.write(data), True, link)
         return holds_data
 
     def list(self, prefix: str = "") -> dict[str, int]:
@@ -95,14 +105,16 @@ class LocalStore:
     def child(self, name: str) -> LocalStore:
         return LocalStore(self._root / folder(name), self._single_writer)
 
-    def _write(self, key: str, data: bytes, durable: bool, publish: Callable[[Path, Path], object]) -> None:
+    def _write(
+        self, key: str, fill: Callable[[IO[bytes]], object], durable: bool, publish: Callable[[Path, Path], object]
+    ) -> None:
         path = self._root / checked(key)
         with _reporting("write", path):
             for _ in range(_PRUNING_RACES):
                 with suppress(FileNotFoundError):  # A `delete` pruned the folder between two of these steps.
                     _make_folder(path.parent)
                     with atomic_write(path, durable=durable, mode=0o600, publish=publish) as file:
-                        file.write(data)
+                        fill(file)
                     return
         raise StoreRefusedError(f"Could not write {path}: its folder can't be made.")
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import IO, Any, ClassVar, Self, TypeVar
 
 from rayresume.errors import MissingObjectError, StoreError
 from rayresume.storage.failures import classify, response_of
 from rayresume.storage.filesystem import Connection, Filesystem
 from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_writer, public_url, temporary_name
+from rayresume.storage.scratch import path_from_start
 
 T = TypeVar("T")
 
@@ -21,6 +23,8 @@ _CONDITIONAL_WRITES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory"
 
 
 class RemoteStore:
+    _upload_options: ClassVar[dict[str, Any]] = {}  # for the backend's `put_file`
+
     def __init__(self, url: str, options: dict[str, Any], single_writer: bool, timeout: float) -> None:
         protocol, _, rest = public_url(url).partition("://")
         self.url = f"{protocol}://{rest.rstrip('/')}"
@@ -37,6 +41,9 @@ class RemoteStore:
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
         self._run("write", checked(key), self._put, bytes(data))
+
+    def put_file(self, key: str, file: IO[bytes]) -> None:
+        self._run("write", checked(key), self._put_file, file)
 
     def create(self, key: str, data: bytes) -> bool:
         if self._run("write", checked(key), self._create, bytes(data)):
@@ -83,6 +90,11 @@ class RemoteStore:
 
     def _put(self, connection: Connection, path: str, data: bytes) -> None:
         connection.write(path, lambda target: connection.call("pipe_file", target, data, size=len(data)))
+
+    def _put_file(self, connection: Connection, path: str, file: IO[bytes]) -> None:
+        source = str(path_from_start(file))
+        options = {"size": os.fstat(file.fileno()).st_size, **self._upload_options}
+        connection.write(path, lambda target: connection.call("put_file", source, target, **options))
 
     def _create(self, connection: Connection, path: str, data: bytes) -> bool:
         if self._create_is_atomic(connection, path):

@@ -1,7 +1,7 @@
 """The store on S3. Reads are plain requests: s3fs's own add a HEAD, and take a missing bucket for a missing key."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from fsspec.asyn import sync
 
@@ -16,6 +16,9 @@ _DELETE_COST = 40_000  # Deleting an object gets as much time as sending this ma
 
 
 class S3Store(RemoteStore):
+    # By default s3fs holds ten parts of 50 MiB at once.
+    _upload_options: ClassVar[dict[str, Any]] = {"chunksize": 8 << 20, "max_concurrency": 1}
+
     def __init__(self, url: str, options: dict[str, Any], single_writer: bool, timeout: float) -> None:
         bucket = url.partition("://")[2].partition("/")[0]
         if not bucket or "@" in bucket or public_url(url) != url:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from rayresume.errors import UsageError
 from rayresume.storage.local_store import LocalStore
@@ -29,6 +29,9 @@ class Store(Protocol):
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
         """Write or replace an object, whole or not at all. Unless `durable`, a power cut may lose or damage it."""
+
+    def put_file(self, key: str, file: IO[bytes]) -> None:
+        """Like `put`, with the whole content of an open file on disk. It is not read into memory at once."""
 
     def create(self, key: str, data: bytes) -> bool:
         """Write an object durably if it is absent. True if it now holds `data`, so a repeated call is harmless."""

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import math
+import tempfile
 from unittest import mock
 
 import openai
@@ -158,11 +159,41 @@ def test_a_batch_outlives_its_server_and_a_cancelled_one_keeps_what_it_has(llama
     assert not list(tmp_path.glob("batches/*/run.json"))
 
 
-def test_a_row_that_can_never_fit_fails_the_batch_and_spares_the_others(llama):
-    with Local(llama, settings={"kv_cache_bytes": 4096}) as server:
-        batch = ended(server, submit(server, [*rows(2), {"custom_id": "big", "body": {"prompt": "a" * 200}}]))
-        assert batch.status == "failed" and "kv_cache_bytes" in batch.errors.data[0].message
-        assert len(texts(server, batch)) == 2
+def too_large(name):
+    return {"custom_id": name, "body": {"prompt": "a" * 200}}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_row_that_does_not_fit_fails_alone_and_says_why(llama, monkeypatch, replicas):
+    monkeypatch.setattr("rayresume.engine.run.MAX_SET_ASIDE", 2)  # so that the run stops several times
+    grows = {"custom_id": "grows", "body": {"prompt": "a", "max_tokens": 300}}
+    large = [too_large(f"large {n}") for n in range(20)]
+    with Local(llama, settings={"kv_cache_bytes": 4096, "max_live_requests": 2, "replicas": replicas}) as server:
+        batch = ended(server, submit(server, [grows, *large[:10], *rows(3), *large[10:]]))
+        assert (batch.status, batch.errors) == ("completed", None)
+        assert batch.request_counts.model_dump() == {"total": 24, "completed": 3, "failed": 21}
+        assert texts(server, batch) == [server.expected(f"Hi {n}", 5) for n in range(3)]
+        failed = lines(server, batch.error_file_id)
+        assert [row["custom_id"] for row in failed] == [row["custom_id"] for row in [grows, *large]]
+        assert all("kv_cache_bytes" in row["error"]["message"] for row in failed)
+
+
+def test_the_cause_of_a_row_that_does_not_fit_outlives_the_server(llama, tmp_path):
+    how = {"run_dir": str(tmp_path), "settings": {"kv_cache_bytes": 4096}}
+    with mock.patch.object(batches, "answers", side_effect=StoreError("down")) as fault, Local(llama, **how) as server:
+        batch = submit(server, [too_large("large"), *rows(1)])
+        until(lambda: fault.called)
+    with Local(llama, **how) as server:
+        (failed,) = lines(server, ended(server, batch).error_file_id)
+    assert failed["error"]["code"] == "cannot_run" and "kv_cache_bytes" in failed["error"]["message"]
+
+
+def test_a_running_batch_has_no_temporary_file_that_a_kill_would_leave(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with Local(llama, steps=1) as server:
+        submit(server, rows(2))
+        until(lambda: server.steps <= 0)
+        assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """OpenAI's Files and Batch endpoints."""
 
 import asyncio
+import contextlib
 import secrets
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -17,10 +18,11 @@ from starlette.routing import Route
 from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, invalid, validated
 from rayresume.entrypoints.server import http
+from rayresume.entrypoints.server.bodies import read_pieces
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.manager import RequestManager
 
-PIECE_BYTES = 1 << 18  # of an upload, parsed between two turns of the event loop
+FORM_BYTES = 1 << 12  # that an upload may have around its file
 MAX_PAGE = 10_000
 
 
@@ -102,30 +104,32 @@ class BatchRoutes:
         return StreamingResponse(content, media_type="application/octet-stream")
 
     async def _upload(self, request: Request) -> Response:
-        await self._manager.opened()
+        """The parser writes the file to a temporary file that has no name. Closing or dropping it frees the space."""
+        most = self._manager.config.max_file_bytes
+        pieces = read_pieces(request, most, allowance=FORM_BYTES)
         try:
-            form = await MultiPartParser(request.headers, _pieces(http.body_of(request)), max_files=1).parse()
+            form = await MultiPartParser(request.headers, pieces, max_files=1, max_part_size=FORM_BYTES).parse()
         except (MultiPartException, KeyError, ValueError):
             raise FieldError("The body must be a multipart form, with one file and its purpose.", "file") from None
-        try:
-            file, most = form.get("file"), self._manager.config.max_file_bytes
+        async with contextlib.AsyncExitStack() as unless_kept:
+            unless_kept.push_async_callback(form.close)
+            file = form.get("file")
             if not isinstance(file, UploadFile):
                 raise FieldError("The field file is required.", "file")
             if form.get("purpose") != "batch":
                 raise invalid("purpose", form.get("purpose"), "expected batch")
-            if len(data := await file.read()) > most:
+            if (file.size or 0) > most:
                 raise HttpError(413, f"The file is larger than this server's limit of {most} bytes.")
-        finally:
-            await form.close()
-        id, name = f"file-{secrets.token_hex(12)}", (file.filename or "")[:512]
-        return http.respond(await asyncio.to_thread(self._manager.files.add, id, name, "batch", data))
+            await self._manager.opened()
+            unless_kept.pop_all()
+        return http.respond(await asyncio.to_thread(self._keep, file))
+
+    def _keep(self, upload: UploadFile) -> Json:
+        """The thread closes the file, because it goes on reading when the request is cancelled."""
+        name = (upload.filename or "")[:512]
+        with upload.file as content:
+            return self._manager.files.add(f"file-{secrets.token_hex(12)}", name, "batch", content)
 
 
 def _page(request: Request, objects: list[Json], limit: int) -> Json:
     return validated(PageQuery, {"limit": limit, **request.query_params}).page(objects)
-
-
-async def _pieces(body: bytes) -> AsyncGenerator[bytes, None]:
-    for start in range(0, len(body), PIECE_BYTES):
-        yield body[start : start + PIECE_BYTES]
-        await asyncio.sleep(0)

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import IO
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json, Request
@@ -22,7 +22,7 @@ from rayresume.entrypoints.batch.rows import Row
 from rayresume.entrypoints.call import Abandoned, Call, CallSpec, Finished, SetAside
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.openai.protocol import CHAT
-from rayresume.entrypoints.server import limits
+from rayresume.entrypoints.server import limits, set_aside
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.config import ServerConfig, options_of
 from rayresume.entrypoints.server.files import FileStore
@@ -30,6 +30,7 @@ from rayresume.entrypoints.server.objects import ObjectTable
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.format import RUN
 from rayresume.journal.reader import read_run, read_state
+from rayresume.storage.scratch import path_from_start
 from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
@@ -117,9 +118,11 @@ class BatchQueue:
 
     def _process(self, id: str) -> None:
         run = self._store.child(f"{FOLDER}/{id}")
+        problem = None
         try:
-            with tempfile.TemporaryDirectory(prefix="rayresume-") as folder, self._open(id, Path(folder)) as file:
-                problem = self._run(id, run, file)
+            with tempfile.TemporaryFile() as copy, self._open(id, copy) as file:
+                while causes := self._run(id, run, file):
+                    set_aside.add_causes(run, causes)
                 if self._closed.is_set() or self.get(id)["status"] not in OPEN:
                     return
                 results = self._write_results(id, run, file)
@@ -141,13 +144,14 @@ class BatchQueue:
             run.delete([RUN])
             run.delete(run.list())
 
-    def _open(self, id: str, folder: Path) -> Input:
+    def _open(self, id: str, copy: IO[bytes]) -> Input:
+        """The batch's rows, read from a local `copy` of its file."""
         file_id = self.get(id)["input_file_id"]
-        with (path := folder / file_id).open("wb") as copy:
-            for part in self._files.content(file_id):
-                if not (copy.tell() or part.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")):
-                    raise UsageError("The file is not JSON Lines.")  # compressed, it could be of any size
-                copy.write(part)
+        for part in self._files.content(file_id):
+            if not (copy.tell() or part.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")):
+                raise UsageError("The file is not JSON Lines.")  # compressed, it could be of any size
+            copy.write(part)
+        path = path_from_start(copy)
         try:
             file = Input(path, format="jsonl", job_options=self._config.options, limit=MAX_ROWS + 1, only_openai=True)
         except UsageError as error:
@@ -157,31 +161,41 @@ class BatchQueue:
             raise UsageError(f"The file has more than the limit of {MAX_ROWS:,} requests.")
         return file
 
-    def _run(self, id: str, run: Store, file: Input) -> str | None:
-        """Until the batch is done or cancelled, or the server stops. Returns why it can't be done, if so."""
+    def _run(self, id: str, run: Store, file: Input) -> dict[int, str]:
+        """Run until the batch is done or cancelled, the server stops, or rows that were set aside stop the run.
+
+        Returns the cause for each of those rows. Once the causes are stored, the next call ends the rows.
+        """
         spec = CallSpec(self._config.options, file.digest, file.count, run.url, take_over=True, is_background=True)
+        given_up = set_aside.read_causes(run)
         with self._changed:
             if self.get(id)["status"] == "validating":
                 self._set_status(id, "in_progress")
             if self._closed.is_set() or self.get(id)["status"] != "in_progress":
-                return None
+                return {}
             self._running = id, (call := Call(self._driver, spec))
-        problem = None
+        causes = {}
         try:
             with contextlib.suppress(Abandoned), call:
-                counts, before = self.get(id)["request_counts"], call.before
-                counts |= {"total": file.count, "completed": before.done - before.failed, "failed": before.failed}
+                before = call.before
+                for number in given_up.keys() & before.live.keys():
+                    call.cancel(number)
+                counts = self.get(id)["request_counts"]
+                failed = before.failed + len(given_up.keys() - before.live.keys())
+                counts |= {"total": file.count, "completed": before.done - failed, "failed": failed}
                 for event in call.drive(self._admissions(call, file, self.get(id)["endpoint"])):
                     if isinstance(event, Finished):
-                        counts["failed" if event.result.error else "completed"] += 1
+                        has_failed = event.result.error or event.number in given_up
+                        counts["failed" if has_failed else "completed"] += 1
                     elif isinstance(event, SetAside):
-                        problem = f"Request {event.number + 1} can't run on this server. {event.reason}"
+                        causes[event.number] = event.reason
         except ResumableError as error:
-            if not problem or isinstance(error, StoreError) or self._driver.error:
+            if not causes or isinstance(error, StoreError) or self._driver.error:
                 raise
+            return causes
         finally:
             self._running = None
-        return problem
+        return {}
 
     def _admissions(self, call: Call, file: Input, endpoint: str) -> Iterator[Admission]:
         for row in file.rows(call.before.cursor):
@@ -207,14 +221,25 @@ class BatchQueue:
 
     def _write_results(self, id: str, run: Store, file: Input) -> Json:
         """The files of the requests that have finished, and their counts."""
-        lines: dict[str, list[bytes]] = {"output": [], "error": []}
-        if fields := read_run(run):
-            fields["model"], state = self._config.name, read_state(run, fields["id"])
-            for row in answers(run, fields, state, file, lambda: self._driver.tokenizer)[0]:
-                lines["error" if row["error"] else "output"].append(json_bytes(row) + b"\n")
-        counts = {"total": file.count, "completed": len(lines["output"]), "failed": len(lines["error"])}
-        results: Json = {"request_counts": counts}
-        for kind in filter(lines.__getitem__, lines):
-            added = self._files.add(f"file-{id}-{kind}", f"{id}_{kind}.jsonl", "batch_output", b"".join(lines[kind]))
-            results[f"{kind}_file_id"] = added["id"]
+        counts = {"output": 0, "error": 0}
+        results: Json = {}
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+            contents = {"output": output, "error": errors}
+            for row in self._answers(run, file):
+                kind = "error" if row["error"] else "output"
+                contents[kind].write(json_bytes(row) + b"\n")
+                counts[kind] += 1
+            for kind, content in contents.items():
+                if counts[kind]:
+                    added = self._files.add(f"file-{id}-{kind}", f"{id}_{kind}.jsonl", "batch_output", content)
+                    results[f"{kind}_file_id"] = added["id"]
+        results["request_counts"] = {"total": file.count, "completed": counts["output"], "failed": counts["error"]}
         return results
+
+    def _answers(self, run: Store, file: Input) -> Iterator[Json]:
+        fields = read_run(run)
+        if fields is None:  # The batch was cancelled before its run began.
+            return
+        fields["model"] = self._config.name
+        rows, _ = answers(run, fields, read_state(run, fields["id"]), file, lambda: self._driver.tokenizer)
+        yield from set_aside.with_causes(rows, run, file)

@@ -1,13 +1,16 @@
 """The files of OpenAI's Files API, kept in the server's run directory. A key is made of our own id, never of a name."""
 
+import os
 import time
 from collections.abc import Iterator
+from typing import IO
 
 from rayresume.core.request import Json
 from rayresume.entrypoints.server.objects import ObjectTable, retry
 from rayresume.storage.store import Store
 
-FOLDER, PART_BYTES = "files", 8 << 20
+FOLDER = "files"
+PART_BYTES = 1 << 20  # read from the store at once
 
 
 class FileStore(ObjectTable):
@@ -16,10 +19,11 @@ class FileStore(ObjectTable):
     def __init__(self, store: Store) -> None:
         super().__init__(store, FOLDER, "file")
 
-    def add(self, id: str, filename: str, purpose: str, data: bytes) -> Json:
-        about = {"id": id, "object": "file", "bytes": len(data), "created_at": int(time.time())}
+    def add(self, id: str, filename: str, purpose: str, content: IO[bytes]) -> Json:
+        size = content.seek(0, os.SEEK_END)
+        about = {"id": id, "object": "file", "bytes": size, "created_at": int(time.time())}
         about |= {"filename": filename, "purpose": purpose, "status": "processed"}
-        retry(self._store.put, f"{FOLDER}/{id}.jsonl", data)
+        retry(self._store.put_file, f"{FOLDER}/{id}.jsonl", content)
         self.put(about)
         return about
 
