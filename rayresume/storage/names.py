@@ -12,7 +12,18 @@ TEMPORARY = ".rayresume-tmp-"
 
 _SECRET_NAME = re.compile(r"key|secret|token|passw|passphrase|credential|auth|signature|connection_string", re.I)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
-_URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)(\S*)@")
+_URL_PASSWORD = re.compile(
+    r"""
+    (?<=://) (?!\[) [^\s/:?]* :  # a user name, which may be an email address. A bracket starts an IPv6 host.
+    (?! \d+[/?] )                # not a port
+    (?! :\w+:// )                # not the next part of a chained URL
+    (\S*) @                      # the password, which may hold any character
+    """,
+    re.VERBOSE,
+)
+_URL_USER = re.compile(r"(?<=://)[^\s/?]+@")
+# On the web, a login with no password is a token. Elsewhere it is part of the address, as in abfs://container@account.
+_WEB_TOKEN = re.compile(r"(https?://)[^\s/?]+@", re.I)
 _URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
 
 
@@ -40,8 +51,12 @@ def needs_single_writer(url: str) -> StoreRefusedError:
 
 
 def public_url(url: str) -> str:
-    """The URL without its login and its query."""
-    return _URL_QUERY.sub(r"\1", _URL_PASSWORD.sub("", url))
+    """The URL without its credentials and its query. A local path comes back as it is."""
+    if "://" not in url:
+        return url
+    without_login = _WEB_TOKEN.sub(r"\1", _URL_PASSWORD.sub("", url))
+    protocol, _, rest = without_login.partition("://")
+    return f"{protocol}://{rest.partition('?')[0]}"
 
 
 def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
@@ -50,7 +65,9 @@ def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= 4:  # Hiding "a" would reveal it, and leave nothing to read.
             text = text.replace(secret, "***")
-    return _URL_QUERY.sub(r"\1?***", _URL_PASSWORD.sub("***@", text))
+    text = _URL_PASSWORD.sub("***@", text)
+    text = _URL_USER.sub("***@", text)
+    return _URL_QUERY.sub(r"\1?***", text)
 
 
 def _secrets(value: Any, secret: bool) -> Iterator[str]:
