@@ -1,4 +1,4 @@
-"""The size of a node's cache of weights. The least recently used files go first, and any process may remove one."""
+"""A node's private cache of weights. The least recently used files go first, and any process may remove one."""
 
 import contextlib
 import math
@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 
 from rayresume.errors import UsageError
@@ -23,6 +24,27 @@ _lock, _room = threading.Lock(), dict[tuple[Path, int], int]()
 def root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rayresume" / "models"
     return Path(os.environ.get("RAYRESUME_CACHE") or default).expanduser()
+
+
+def private_folder(name: str) -> Path:
+    """Where a model's files go. It may not exist yet."""
+    _close_to_others(root())
+    return root() / name
+
+
+def make_folder(folder: Path) -> None:
+    """Weights may be private, so only their owner may enter the folder."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+@cache
+def _close_to_others(cache_root: Path) -> None:
+    """Earlier releases left their folders open to all. The root may hold other things, so it stays as it is."""
+    with contextlib.suppress(OSError):
+        for folder in cache_root.iterdir():
+            if FOLDER.fullmatch(folder.name):
+                with contextlib.suppress(OSError):  # It may be another user's.
+                    folder.chmod(0o700)
 
 
 def limit() -> int:

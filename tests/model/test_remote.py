@@ -203,6 +203,29 @@ def test_web_credentials_work_and_stay_hidden(web):
         assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
+def test_a_token_in_place_of_a_login_stays_hidden(web):
+    save(web.root / "model", weights())
+    source = open_source(f"{web.url.replace('://', '://hunter2@')}/model")
+    assert source.name == f"{web.url}/model" and "hunter2" not in repr(source)
+    closed = f"http://hunter2@127.0.0.1:{free_port()}/model"
+    with pytest.raises(StoreError, match="Cannot connect") as raised:
+        open_source(closed)
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_only_their_owner_can_read_cached_weights(web, cache):
+    earlier, foreign = cache / ("0" * 32), cache / "notes"
+    for folder in (earlier, foreign):
+        folder.mkdir(parents=True)
+        folder.chmod(0o755)
+    save(web.root / "model", weights())
+    open_source(f"{web.url}/model").tensors()[KEY][...]
+    ours = [path for path in cache.rglob("*") if path != foreign and path.suffix != ".lock"]
+    assert len(ours) >= 5  # three folders, the config and a tensor
+    assert [path for path in ours if path.stat().st_mode & 0o077] == []
+    assert foreign.stat().st_mode & 0o777 == 0o755
+
+
 def test_s3_serves_a_fresh_node_and_never_stale_bytes(tmp_path, minio, cache):
     folder = save(tmp_path / "model", weights(), per_shard=2, vocab_size=77)
     url = upload(folder, minio.url("model"), minio)

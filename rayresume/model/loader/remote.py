@@ -68,10 +68,12 @@ class RemoteFiles(Files):
         return self._stated_size(file) or super().size(file)
 
     def path(self, file: str) -> Path:
-        path = self._folder(file) / file
-        if not path.exists():
-            with self._explained(file):
-                path.parent.mkdir(parents=True, exist_ok=True)
+        folder = self._folder(file)
+        path = folder / file
+        with self._explained(file):
+            if not path.exists():
+                weight_cache.make_folder(folder)
+                path.parent.mkdir(parents=True, exist_ok=True)  # The file's name may hold folders.
                 with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):  # stages on one node download it once
                     if not path.exists():
                         weight_cache.make_room(self._stated_size(file) or 0, self._in_use)  # it is needed either way
@@ -107,15 +109,15 @@ class RemoteFiles(Files):
         try:
             if not weight_cache.make_room(len(data) + 8, self._in_use):
                 return _warn_once(f"Some weights are not being cached, as they exceed ${weight_cache.LIMIT}.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path, durable=False) as stream:
+            weight_cache.make_folder(path.parent)
+            with atomic_write(path, durable=False, mode=0o600) as stream:
                 stream.writelines([data, xxhash.xxh3_64_digest(data)])
         except OSError as error:
             _warn_once(f"Weights are not being cached in {weight_cache.root()}: {error.strerror}.")
 
     def _download(self, file: str, path: Path) -> None:
         expected = self._bundle.get(file) or self._stamps[file]
-        with atomic_write(path) as temporary:
+        with atomic_write(path, mode=0o600) as temporary:
             (self.url / file).download(Path(temporary.name), self._stated_size(file))
             if self.stamp(file) != expected:
                 raise self.error(file, "has changed since the model was opened")
@@ -132,7 +134,7 @@ class RemoteFiles(Files):
     def _folder(self, file: str) -> Path:
         """Named after the files' versions, so that a replaced checkpoint never gets the old one's cached bytes."""
         versions = self._bundle if file in self._bundle else {file: self._stamps.get(file) or self.stamp(file)}
-        return weight_cache.root() / xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
+        return weight_cache.private_folder(xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode()))
 
     def _probe(self, files: list[str]) -> set[str]:
         refusals = []
