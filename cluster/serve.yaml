@@ -2,7 +2,7 @@
 # Replace each CHANGE_ME, have RAYRESUME_API_KEY in the head's environment, then:  serve deploy cluster/serve.yaml
 proxy_location: HeadOnly  # a proxy on a preempted node would take its streams with it
 http_options:
-  host: 127.0.0.1  # 0.0.0.0 lets other machines in
+  host: 127.0.0.1  # 0.0.0.0 lets other machines in, and needs a key
   port: 8000
 
 applications:

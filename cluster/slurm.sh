@@ -6,7 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --exclusive
-# The job outlives a failed node. If it is preempted, or loses its first node, it is queued again and resumes.
+# The job outlives a failed node. If it is preempted, it is queued again and resumes.
 #SBATCH --no-kill
 #SBATCH --requeue
 set -euo pipefail
@@ -15,7 +15,13 @@ source ~/rayresume-env.sh
 RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 export RAY_AUTH_TOKEN
 
-srun --no-kill --kill-on-bad-exit=0 --wait=0 \
+everywhere=(srun --overlap --no-kill --kill-on-bad-exit=0 --wait=0)
+
+# With --no-kill, Slurm keeps a job that has lost this node, though the driver went with it. So the other nodes watch
+# for that. Slurm ends the watchers when this script ends.
+"${everywhere[@]}" bash cluster/slurm_requeue.sh "$SLURMD_NODENAME" &
+
+"${everywhere[@]}" \
   bash -c 'bash cluster/node.sh "$0" "$SLURM_PROCID" "$SLURM_NTASKS" "$@"' "$(hostname)" \
   rayresume run -m meta-llama/Llama-3.3-70B-Instruct --max-model-len 8192 --max-new-tokens 512 --replicas auto \
   -i prompts.jsonl -o results.jsonl --run-dir runs/first

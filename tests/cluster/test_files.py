@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
 
@@ -183,13 +184,14 @@ def test_a_scheduler_s_task_starts_ray_everywhere_and_the_job_on_the_first_machi
         "ray": f'{note}; case "$*" in *--head*) exec sleep 60;; *) exit 1;; esac',
         "python": "until [ -s ~/calls ]; do sleep 0.05; done",
         "rayresume": f'{note}; [ "$RAY_ADDRESS $RAY_AUTH_MODE" = "first:6379 token" ]',
-        "srun": 'while [ "$1" != bash ]; do shift; done; exec "$@"',
+        "srun": 'while [ "$1" != bash ]; do shift; done; [ "$2" != -c ] || exec "$@"',
         "hostname": "echo first",
     }.items():
         env = fake_program(tmp_path, program, script)
     (tmp_path / "rayresume-env.sh").touch()
     if name == "slurm.sh":
         script, env = (ROOT / "cluster" / name).read_text(), env | {"SLURM_PROCID": str(rank), "SLURM_NTASKS": "2"}
+        env["SLURMD_NODENAME"] = "first"
     else:
         script, env = load(name)["run"], env | dict.fromkeys(load(name)["secrets"], "secret")
         env |= {"SKYPILOT_NODE_IPS": "first\nsecond", "SKYPILOT_NODE_RANK": str(rank), "SKYPILOT_NUM_NODES": "2"}
@@ -197,3 +199,30 @@ def test_a_scheduler_s_task_starts_ray_everywhere_and_the_job_on_the_first_machi
     calls = (tmp_path / "calls").read_text()
     assert check_commands(calls) == 2 - rank
     assert "--address=first:6379" in calls if rank else "--head" in calls and "--replicas auto" in calls
+
+
+def test_a_slurm_job_that_loses_its_first_node_is_queued_again(tmp_path):
+    """The stand-in `srun` runs the task of a node that survives. The job's Ray task ends once the head is gone."""
+    looks = ["n1,n10,n2", "error", "", "n1,n10", "n10"]  # Only in the last has the first node left the job.
+    (tmp_path / "looks").write_text("\n".join(looks) + "\n")
+    for program, script in {
+        "srun": 'while [ "$1" != bash ]; do shift; done; [ "$2" = -c ] || exec "$@"',
+        "squeue": 'echo look >>~/calls; sed -n "$(wc -l <~/calls)p" ~/looks | grep -v error',
+        "scontrol": 'if [ "$1" = show ]; then echo "$3" | tr , "\\n"; else echo "$@" >>~/calls; fi',
+        "sleep": "[ $(wc -l <~/calls) -lt 20 ] || kill $PPID",
+    }.items():
+        env = fake_program(tmp_path, program, script)
+    (tmp_path / "rayresume-env.sh").touch()
+    (tmp_path / "calls").touch()
+    env |= {"SLURMD_NODENAME": "n1", "SLURM_JOB_ID": "7"}
+    subprocess.run(["bash", "-c", "source cluster/slurm.sh; wait"], cwd=ROOT, env=env, check=True, timeout=60)
+    assert (tmp_path / "calls").read_text().splitlines() == ["look"] * len(looks) + ["requeue 7"]
+
+
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_ray_up_leaves_files_of_secrets_behind(name):
+    """rsync matches a pattern that has no slash against each file's name, at any depth."""
+    (rules,) = load(name)["rsync_filter"]
+    patterns = (ROOT / rules).read_text().splitlines()
+    for secrets in ("secrets.env", ".env", ".env.local"):
+        assert any(fnmatch(secrets, pattern) for pattern in patterns), secrets
