@@ -1,4 +1,4 @@
-"""What `rayresume serve` and a Serve config refuse, or warn of, before anything starts."""
+"""What `rayresume serve` and a Serve config refuse before anything starts."""
 
 import socket
 import sys
@@ -56,13 +56,36 @@ def test_without_the_extra(llama, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "warns"), [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)]
+    ("flags", "refused"),
+    [
+        ([], False),
+        (["--host", "0.0.0.0"], True),
+        (["--host", "0.0.0.0", "--api-key", "k"], False),
+        (["--host", "0.0.0.0", "--allow-no-key"], False),
+    ],
 )
-def test_exposure_without_a_key_is_warned_of(llama, monkeypatch, flags, warns):
-    monkeypatch.setattr(launch, "_check_free", lambda *_: None)
+def test_a_public_host_without_a_key_is_refused(llama, monkeypatch, flags, refused):
+    monkeypatch.setattr(launch, "_check_free", lambda *_: None)  # Nothing listens, and Ray never starts.
     outcome = rayresume("serve", "--model", llama, *flags)
-    assert "Ray would start here" in outcome.err
-    assert ("no API key" in outcome.err) == warns
+    assert ("no API key" in outcome.err and outcome.code == 2) == refused
+    assert ("Ray would start here" in outcome.err) != refused
+
+
+@pytest.mark.parametrize(("host", "refused"), [("127.0.0.1", False), ("0.0.0.0", True)])
+def test_a_serve_that_already_runs_on_a_public_host_is_refused_too(llama, host, refused):
+    running = mock.Mock()
+    running.run.side_effect = RayResumeError("It would deploy here.")
+    stand_ins = {"serve": running, "connection": mock.Mock(), "_check_free": mock.Mock(), "proxy_host": lambda: host}
+    with mock.patch.multiple(launch, **stand_ins):
+        outcome = rayresume("serve", "--model", llama)
+    assert ("no API key" in outcome.err) == refused
+    assert running.run.called == running.delete.called != refused  # A refusal leaves another server's app alone.
+
+
+@pytest.mark.parametrize("url", ["https://host/org/model?sig=SE/CRET", "https://SECRET@host/model/", "s3://b/model"])
+def test_a_model_s_name_holds_no_credentials(url):
+    config = configure(model=url, run_dir="ftp://me:SECRET@host/run")
+    assert config.names == ["model"] and "CRET" not in repr(config)
 
 
 def test_names():

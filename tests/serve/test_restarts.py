@@ -21,6 +21,7 @@ def replica(monkeypatch):
     """Outside Serve, and not yet initialized."""
     monkeypatch.setattr(deployment, "UNHEALTHY_DELAY", 0)
     monkeypatch.setattr(deployment, "ray_private", mock.Mock())
+    monkeypatch.setattr(deployment, "proxy_host", lambda: "127.0.0.1")
     monkeypatch.setattr(deployment, "log", logging.getLogger("replica"))
     return ServerReplica.__new__(type("Served", (ServerReplica,), {"__del__": lambda _: None}))
 
@@ -51,16 +52,14 @@ def test_the_command_outlives_failures_once_it_has_served(statuses, ending, anno
     said, ask = [], mock.Mock(side_effect=[*statuses, KeyboardInterrupt])
     with mock.patch.multiple(launch, time=mock.Mock(), _call_replica=ask), pytest.raises(ending):
         launch._watch(mock.Mock(), said.append)
-    assert said == announced
+    assert [status.url for status in said] == announced
 
 
 @pytest.mark.parametrize(
     ("head_key", "required", "outcome"),
     [("sesame", True, 401), ("sesame", False, 401), (None, False, 200), (None, True, None)],
 )
-def test_a_serve_config_built_on_a_node_without_the_key(
-    tmp_path, monkeypatch, caplog, replica, head_key, required, outcome
-):
+def test_a_serve_config_built_on_a_node_without_the_key(tmp_path, monkeypatch, replica, head_key, required, outcome):
     monkeypatch.delenv("RAYRESUME_API_KEY", raising=False)
     with mock.patch.object(deployment, "serve") as serve:
         deployment.build({"model": str(tmp_path), "require_api_key": required})
@@ -81,4 +80,10 @@ def test_a_serve_config_built_on_a_node_without_the_key(
             asyncio.run(status_without_a_key())
     else:
         assert asyncio.run(status_without_a_key()) == outcome
-    assert ("whoever can reach" in caplog.text) == (outcome == 200)
+
+
+def test_a_replica_with_no_key_refuses_a_public_proxy(tmp_path, monkeypatch, replica):
+    monkeypatch.delenv("RAYRESUME_API_KEY", raising=False)
+    monkeypatch.setattr(deployment, "proxy_host", lambda: "0.0.0.0")
+    with pytest.raises(RayResumeError, match="allow_no_key"):
+        asyncio.run(replica.__init__(configure(model=str(tmp_path)), from_serve_config=True))

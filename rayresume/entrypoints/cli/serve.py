@@ -20,6 +20,9 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name to clients. Default: the last part of --model.")] = None,
     run_dir: Annotated[str | None, Option(help="Keep the run here, so that answers outlive a restart.")] = None,
     api_key: Annotated[str | None, Option(help="What clients must send. Default: $RAYRESUME_API_KEY.")] = None,
+    allow_no_key: Annotated[
+        bool, Option("--allow-no-key", help="Serve other machines with no API key. Anyone can then use the model.")
+    ] = False,
     keep_seconds: Annotated[float | None, Option(help="How long answers are kept. Default: 3600.")] = None,
     max_body_bytes: Annotated[int | None, Option(help="A larger body gets 413. Default: 2 MiB.")] = None,
     max_sequences: Annotated[int | None, Option(help="Running or waiting; more get 429. Default: 1024.")] = None,
@@ -33,7 +36,7 @@ def serve(
     limits = {"keep_seconds": keep_seconds, "max_body_bytes": max_body_bytes, "max_sequences": max_sequences}
     limits |= {"max_file_bytes": max_file_bytes, "drain_seconds": drain_seconds}
     run = {"run_dir": run_dir, "take_over": take_over, "settings": settings, "options": options}
-    config = configure(model=model, name=name, api_key=api_key, **run, **limits)
+    config = configure(model=model, name=name, api_key=api_key, allow_no_key=allow_no_key, **run, **limits)
     try:
         importlib.import_module("ray.serve")
     except ImportError as error:

@@ -18,11 +18,13 @@ from starlette.routing import Route
 from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, invalid, validated
 from rayresume.entrypoints.server import http
-from rayresume.entrypoints.server.bodies import read_pieces
+from rayresume.entrypoints.server.bodies import gathered, read_pieces
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.manager import RequestManager
 
 FORM_BYTES = 1 << 12  # that an upload may have around its file
+# Each piece waits for a thread to write it. With small ones, the rest of the upload piles up in Serve's queue.
+UPLOAD_PIECE_BYTES = 2 << 20
 MAX_PAGE = 10_000
 
 
@@ -106,7 +108,7 @@ class BatchRoutes:
     async def _upload(self, request: Request) -> Response:
         """The parser writes the file to a temporary file that has no name. Closing or dropping it frees the space."""
         most = self._manager.config.max_file_bytes
-        pieces = read_pieces(request, most, allowance=FORM_BYTES)
+        pieces = gathered(read_pieces(request, most, allowance=FORM_BYTES), UPLOAD_PIECE_BYTES)
         try:
             form = await MultiPartParser(request.headers, pieces, max_files=1, max_part_size=FORM_BYTES).parse()
         except (MultiPartException, KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""OpenAI's batches. Each is a run of its own inside the server's, so the next server goes on in mid-sequence.
+"""OpenAI's batches. Each is a run of its own in the server's store, so the next server goes on in mid-sequence.
 
 They run one at a time, oldest first, and give way to interactive requests.
 """

@@ -28,6 +28,18 @@ def read_pieces(request: Request, limit: int, allowance: int = 0) -> Pieces:
     return _limited(_decompressed(pieces, encoding), most, too_large)
 
 
+async def gathered(pieces: Pieces, size: int) -> Pieces:
+    """The same bytes in pieces of at least `size`, but for the last. Other requests get a turn after each."""
+    buffer = bytearray()
+    async for piece in pieces:
+        buffer += piece
+        if len(buffer) >= size:
+            yield bytes(buffer)
+            buffer.clear()
+            await asyncio.sleep(0)
+    yield bytes(buffer)
+
+
 async def _limited(pieces: Pieces, most: int, too_large: HttpError) -> Pieces:
     size = 0
     async for piece in pieces:
@@ -35,7 +47,6 @@ async def _limited(pieces: Pieces, most: int, too_large: HttpError) -> Pieces:
         if size > most:
             raise too_large
         yield piece
-        await asyncio.sleep(0)  # Pieces that have already arrived must not hold up other requests.
 
 
 async def _decompressed(pieces: Pieces, encoding: str) -> Pieces:
@@ -50,4 +61,5 @@ async def _decompressed(pieces: Pieces, encoding: str) -> Pieces:
             if not plain:
                 break
             yield plain
+            await asyncio.sleep(0)
             rest = decompressor.unconsumed_tail

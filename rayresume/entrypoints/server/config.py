@@ -1,6 +1,5 @@
 """A server's configuration: the flags of `rayresume serve`, or the `args` of a Serve config."""
 
-import logging
 import os
 from typing import Annotated, Any
 
@@ -12,8 +11,7 @@ from rayresume.core.validation import validated
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
-
-log = logging.getLogger("rayresume")
+from rayresume.storage.names import public_url
 
 API_KEY = "RAYRESUME_API_KEY"
 
@@ -21,12 +19,13 @@ API_KEY = "RAYRESUME_API_KEY"
 class ServerConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: str
+    model: str = Field(repr=False)  # A URL may hold credentials.
     name: Annotated[str, Field(pattern=r"^[^/]+$")]  # the model's name to clients
-    run_dir: str | None = None
+    run_dir: str | None = Field(None, repr=False)
     take_over: bool = False
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = Field(None, repr=False)
     require_api_key: bool = False  # refuse to start without one
+    allow_no_key: bool = False  # serve other machines without one
 
     keep_seconds: Annotated[float, Field(gt=0)] = 3600
     max_body_bytes: Positive = 2 << 20
@@ -49,14 +48,12 @@ def with_key_of_this_node(config: ServerConfig) -> ServerConfig:
         config = configure(**dict(config))
     if config.api_key is None and config.require_api_key:
         raise UsageError(f"require_api_key is set, but {API_KEY} is not. Set it on the head node before Ray starts.")
-    if config.api_key is None:
-        log.warning("%s is not set on the head node, so whoever can reach Serve's proxy can use the model.", API_KEY)
     return config
 
 
 def configure(**given: Any) -> ServerConfig:
     """None leaves a field at its default."""
-    name = str(given.get("model")).rstrip("/").rpartition("/")[2]
+    name = public_url(str(given.get("model"))).rstrip("/").rpartition("/")[2]
     defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
     config = validated(ServerConfig, defaults | {name: value for name, value in given.items() if value is not None})
     check_names(config.options)
@@ -67,7 +64,7 @@ def configure(**given: Any) -> ServerConfig:
 
 def options_of(config: ServerConfig, name: str | None) -> Json:
     """The options that a model name selects. The name is never used as a path."""
-    if name in (None, config.name, config.model):
+    if name in (None, config.name, public_url(config.model)):
         return {}
     if name in config.names:
         return {"adapter": name}

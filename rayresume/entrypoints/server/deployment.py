@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve.config import BackpressureConfig
+from ray.serve.context import _get_global_client
 
+from rayresume.entrypoints.server.access import check_listening
 from rayresume.entrypoints.server.app import application
 from rayresume.entrypoints.server.config import ServerConfig, configure, with_key_of_this_node
 from rayresume.entrypoints.server.manager import RequestManager
@@ -26,6 +28,7 @@ class ReplicaStatus(NamedTuple):
     error: RayResumeError | None
     taken_over: bool
     lines: list[str]  # of the log, since the last status
+    files_url: str | None = None  # where its files and batches are
 
 
 class _LogBuffer(logging.Handler):
@@ -37,6 +40,11 @@ class _LogBuffer(logging.Handler):
         self.lines.append(self.format(record))
 
 
+def proxy_host() -> str:
+    """The address that the running Serve listens on. Serve has no public call for it."""
+    return _get_global_client().http_config.host or "every address"
+
+
 class ServerReplica:
     """It loads in the background, so that it answers health checks meanwhile and none of Serve's timeouts applies."""
 
@@ -44,6 +52,7 @@ class ServerReplica:
         ray_private.confine_serve_replica()
         if from_serve_config:
             config = with_key_of_this_node(config)
+        check_listening(config, await asyncio.to_thread(proxy_host))
         self._manager, self._log, self._failed = RequestManager(config), _LogBuffer(), False
         log.handlers = [self._log, logging.StreamHandler()]
         log.propagate = False
@@ -71,9 +80,8 @@ class ServerReplica:
             error.exit_code = getattr(manager.error, "exit_code", 1)
         # A replica that is refused at its start may only have found the lease of the replica before it.
         taken_over = manager.url is not None and isinstance(manager.error, OwnershipError)
-        return ReplicaStatus(
-            manager.ready, manager.url, error, taken_over, [lines.popleft() for _ in range(len(lines))]
-        )
+        new_lines = [lines.popleft() for _ in range(len(lines))]
+        return ReplicaStatus(manager.ready, manager.url, error, taken_over, new_lines, manager.files_url)
 
     async def drain(self) -> None:
         await self._manager.drain()

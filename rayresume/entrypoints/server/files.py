@@ -1,4 +1,4 @@
-"""The files of OpenAI's Files API, kept in the server's run directory. A key is made of our own id, never of a name."""
+"""The files of OpenAI's Files API, kept in the server's store. A key is made of our own id, never of a name."""
 
 import os
 import time

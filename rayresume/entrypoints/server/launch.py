@@ -1,7 +1,6 @@
 """`rayresume serve`: bring up Ray and Serve, watch the replica, and take it all down again."""
 
 import contextlib
-import ipaddress
 import logging
 import os
 import socket
@@ -16,8 +15,9 @@ from ray.serve.exceptions import RayServeException
 
 from rayresume.core.options import resolve
 from rayresume.entrypoints.driver import Driver
-from rayresume.entrypoints.server.config import API_KEY, ServerConfig
-from rayresume.entrypoints.server.deployment import ReplicaStatus, bind
+from rayresume.entrypoints.server.access import check_listening
+from rayresume.entrypoints.server.config import ServerConfig
+from rayresume.entrypoints.server.deployment import ReplicaStatus, bind, proxy_host
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import RayResumeError, UsageError
 from rayresume.executor.ray.cluster import connection, given_address
@@ -37,11 +37,10 @@ SERVE_ENV = {
 def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str], None]) -> NoReturn:
     """Serve until interrupted, or until an error that a restart won't fix."""
     config, host = _checked(config), _resolved(host)
+    check_listening(config, host)
     if given_address() is None:
         _check_free(host, port)
         os.environ.update(SERVE_ENV | dict(os.environ))
-    if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
-        log.warning("Whoever can reach %s can use the model: there is no API key. Set %s.", host, API_KEY)
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     where = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -52,6 +51,7 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
         try:
             if serve.status().proxies:
                 log.warning("Serve is already running on this cluster, so its host and port apply, not %s.", where)
+                check_listening(config, proxy_host())
                 where = "Serve's proxy"
                 undo.callback(serve.delete, APP)
             else:
@@ -62,7 +62,13 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
             raise RayResumeError(f"Ray Serve did not start: {error}") from None
         undo.callback(_call_replica, handle.stop, STOP_WITHIN)
         undo.callback(_call_replica, handle.drain, config.drain_seconds + 1)  # a second signal cuts it short
-        _watch(handle, lambda url: announce(f"Serving {config.name} at {where}. The run is in {url}."))
+        _watch(handle, lambda status: announce(f"Serving {config.name} at {where}. {_places(status)}"))
+
+
+def _places(status: ReplicaStatus) -> str:
+    if status.files_url == status.url:
+        return f"The run is in {status.url}."
+    return f"The run is in {status.url}. Files and batches are kept in {status.files_url}."
 
 
 def _checked(config: ServerConfig) -> ServerConfig:
@@ -78,7 +84,8 @@ def _checked(config: ServerConfig) -> ServerConfig:
 
 
 def _absolute(location: str) -> str:
-    return str(Path(location).absolute()) if Path(location).exists() else location
+    is_local = "://" not in location and Path(location).exists()
+    return str(Path(location).absolute()) if is_local else location
 
 
 def _resolved(host: str) -> str:
@@ -96,7 +103,7 @@ def _check_free(host: str, port: int) -> None:
         raise UsageError(f"Can't listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
 
 
-def _watch(handle: Any, announce: Callable[[str], None]) -> NoReturn:
+def _watch(handle: Any, announce: Callable[[ReplicaStatus], None]) -> NoReturn:
     """Pass on the replica's log. An error before it is first ready ends the command."""
     served, reported = False, None
     while True:
@@ -109,7 +116,7 @@ def _watch(handle: Any, announce: Callable[[str], None]) -> NoReturn:
             if status.error and str(status.error) != reported:
                 log.warning("Restarting the server: %s", reported := str(status.error))
             if status.ready and status.url and not served:
-                announce(status.url)
+                announce(status)
             served, reported = served or status.ready, None if status.ready else reported
         time.sleep(1)
 

@@ -8,6 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from rayresume.aio import now
@@ -15,9 +16,9 @@ from rayresume.core.admission import Admission
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError
-from rayresume.entrypoints.call import Call, CallSpec, Event, Finished, SetAside
+from rayresume.entrypoints.call import Call, CallSpec, Event, Finished, SetAside, default_store
 from rayresume.entrypoints.driver import Driver
-from rayresume.entrypoints.server import limits
+from rayresume.entrypoints.server import limits, unnamed
 from rayresume.entrypoints.server.batches import BatchQueue
 from rayresume.entrypoints.server.collector import HttpError, OutputCollector
 from rayresume.entrypoints.server.config import ServerConfig
@@ -26,6 +27,7 @@ from rayresume.entrypoints.server.idempotency import ANSWERED, IdempotencyRecord
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import UsageError
 from rayresume.journal.format import digest
+from rayresume.storage.store import Store, open_store
 
 RETRY_WINDOW = 60.0  # seconds that a request with a key goes on without a client, so that a retry can join it
 LARGE_BODY = 1 << 16  # bytes
@@ -54,6 +56,7 @@ class RequestManager:
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
         self.url: str | None = None  # of the run, once this server owns it
+        self.files_url: str | None = None  # where its files and batches are
         self.error: Exception | None = None
         self.num_sequences = 0  # running or waiting
         self._call: Call
@@ -84,7 +87,7 @@ class RequestManager:
         self.stop()
         for collector in list(self._running.values()):
             collector.end(_unavailable())
-        # An unnamed run is removed only after a clean stop.
+        # An unnamed run is removed only after a clean stop. Its files and batches stay.
         await asyncio.to_thread(cleanup.__exit__, type(self.error) if self.error else None, self.error, None)
 
     async def drain(self) -> None:
@@ -118,13 +121,24 @@ class RequestManager:
         config = self.config
         self.driver = Driver(config.model, parse_settings(config.settings), config.run_dir)
         cleanup.callback(self.driver.close)
-        spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
-        self._call = Call(self.driver, spec, self._on_event)
-        cleanup.enter_context(self._call)
-        self.files = FileStore(self._call.run.store)
-        self.batches = BatchQueue(self.driver, config, self._call.run.store, self.files)
+        store = self._open_run(cleanup)
+        self.files_url = store.url
+        self.files = FileStore(store)
+        self.batches = BatchQueue(self.driver, config, store, self.files)
         cleanup.callback(self.batches.close)
         return find_records(self._call.journal, self._call.before)
+
+    def _open_run(self, cleanup: contextlib.ExitStack) -> Store:
+        """Returns the place for files and batches."""
+        config = self.config
+        spec = CallSpec(config.options, None, None, config.run_dir, config.take_over, True, config.keep_seconds)
+        root = None
+        if config.run_dir is None:
+            root = open_store(default_store(), self.driver.settings.storage_options)
+            spec = replace(spec, identity=unnamed.key_identity(root, config.api_key))
+        self._call = Call(self.driver, spec, self._on_event)
+        cleanup.enter_context(self._call)
+        return self._call.run.store if root is None else unnamed.claim_shelf(root, self._call.run)
 
     async def _restore(self, records: list[IdempotencyRecord]) -> None:
         before = self._call.before

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import hmac
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rayresume.aio import race
+from rayresume.entrypoints.server.access import check_request
 from rayresume.entrypoints.server.bodies import read_pieces
 from rayresume.entrypoints.server.collector import HttpError
 from rayresume.entrypoints.server.http import error_response, path_of
@@ -17,7 +17,7 @@ HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")  # these need 
 
 
 class RequestMiddleware:
-    """Checks the key, reads the body within its limit, and ends the work when the client leaves."""
+    """Checks who is asking, reads the body within its limit, and ends the work when the client leaves."""
 
     def __init__(self, app: ASGIApp, manager: RequestManager) -> None:
         self._app, self._manager, self._config = app, manager, manager.config
@@ -29,7 +29,8 @@ class RequestMiddleware:
         with self._manager.answering(), contextlib.ExitStack() as cleanup, contextlib.suppress(ClientDisconnect):
             is_upload = request.method == "POST" and path_of(request) == "/v1/files"
             try:
-                self._check_key(request)
+                if path_of(request) not in HEALTH_PATHS:
+                    check_request(self._config, request.headers)
                 body = b"" if is_upload else await self._read(request)
             except HttpError as error:
                 return await error_response(request, error)(scope, receive, send)
@@ -37,14 +38,6 @@ class RequestMiddleware:
                 return await self._app(scope, receive, send)
             scope = {**scope, "rayresume.body": body, "rayresume.cleanup": cleanup}
             return await race(self._app(scope, _wait_forever, send), _disconnect(receive))
-
-    def _check_key(self, request: Request) -> None:
-        if (key := self._config.api_key) is None or path_of(request) in HEALTH_PATHS:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(given.strip().encode("latin-1"), key.get_secret_value().encode())
-        if not (right and scheme.lower() == "bearer"):
-            raise HttpError(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
     async def _read(self, request: Request) -> bytes:
         body = bytearray()

@@ -1,4 +1,4 @@
-"""The descriptions of OpenAI's files and batches, in memory and as `FOLDER/ID.json` in the server's run directory."""
+"""The descriptions of OpenAI's files and batches, in memory and as `FOLDER/ID.json` in the server's store."""
 
 import json
 import time
