@@ -45,5 +45,9 @@ class _Package(_ModuleType):
         if not (name in _HOMES and isinstance(value, _ModuleType)):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """By name, as Ray pickles a plain module that a task's function uses."""
+        return _import_module, (self.__name__,)
+
 
 _sys.modules[__name__].__class__ = _Package

@@ -16,6 +16,8 @@ def until(condition, seconds=120):
 class Gate:
     """A logits processor that changes nothing, but holds the last stage at `length` tokens until it is opened."""
 
+    run_identity = "gate"  # a run may be resumed with another gate
+
     def __init__(self, folder, length):
         self.reached, self.opened, self.length = Path(folder, "gate-reached"), Path(folder, "gate-open"), length
 

@@ -88,7 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = self.server.commits[-1] if revision in ("", "main") else revision
         if commit not in self.server.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        siblings = [{"rfilename": path.name} for path in (self.server.root / repo).iterdir()]
+        folder = self.server.root / repo
+        siblings = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
         return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
 
     def do_POST(self):

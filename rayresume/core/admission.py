@@ -1,6 +1,7 @@
 """From what a caller asks for to a request that the engine can run: tokens, options and limits."""
 
 import hashlib
+import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +12,13 @@ from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.core.shape import ModelShape
 from rayresume.core.text import Decode, Detokenizer, OutputParser
 from rayresume.errors import UsageError
 
 TOO_LONG = "The prompt is too long"
+SAMPLING_SETTINGS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")  # greedy decoding ignores these
 PROMPT_END = 16  # tokens, within which a chat template opens the model's reasoning
 
 
@@ -35,20 +38,23 @@ class InputProcessor:
     shape: ModelShape
     max_model_len: int
     defaults: Json = field(default_factory=dict)
-    encode: Callable[[Any, datetime | None, Options | None], list[int]] | None = None
+    encode: Callable[[Any, datetime | None, Options | None, int], list[int]] | None = None
     decode: Decode = lambda _: ""
     adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
     special_tokens: Mapping[int, str] = field(default_factory=dict)  # the text that `decode` leaves out
     marks_responses: bool = False  # the model is known to set reasoning or tool calls apart
     reasoning: Reasoning | None = None
     drops_space: bool = False  # as in `grammar_of`
+    rules: int = CURRENT_RULES  # of the run that the requests are for
+    tokenizer_eos: int | None = None
+    lacking: Json = field(default_factory=dict)  # what the model's generation_config sets and we can't apply
     # Like `encode`, an engine in another process has no use for these.
     grammar_problem: Callable[[str, bool], str | None] | None = None
     parser: Callable[[list[int], Options, Reasoning | None], OutputParser] | None = None
 
     def options(self, *layers: Mapping[str, Any]) -> Options:
         """Resolve options, and refuse those that this model can't honour."""
-        options = resolve(self.defaults, *layers)
+        options = resolve(self.defaults, *layers, rules=self.rules)
         for name, tokens in options.token_ids().items():
             if (highest := max(tokens, default=0)) >= self.shape.vocab_size:
                 raise UsageError(f"{name} has the token {highest}, but the vocabulary has {self.shape.vocab_size}.")
@@ -69,6 +75,17 @@ class InputProcessor:
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
             raise UsageError("This encoder-decoder model names no decoder_start_token_id. Pass one.")
         return options
+
+    def check_generation_config(self, options: Options) -> None:
+        """Refuse a request that transformers would answer otherwise, through a setting of the model's that we lack."""
+        if self.rules == FIRST_RULES:
+            return
+        for name, value in self.lacking.items():
+            if options.do_sample or name not in SAMPLING_SETTINGS:
+                raise UsageError(
+                    f"The model's generation_config sets {name}={value!r:.80}, which rayresume can't apply. To go "
+                    f"without it, use the setting override_generation_config={json.dumps({name: False})}."
+                )
 
     def _check_types(self, types: Sequence[int], options: Options) -> None:
         if not (count := self.shape.embedded_types if self.shape.prefix_type is None else 2):
@@ -92,12 +109,15 @@ class InputProcessor:
         id, prompt = number if request.id is None else request.id, []
         try:
             options = self.options(given, request.options) if request.options else shared
+            self.check_generation_config(options)
             prompt = self.tokens(request.prompt, now, options)
             own_seed = options.seed if request.options.get("seed") is not None else _derive(seed, id)
             settled: Json = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
             settled["min_new_tokens"] = min(options.min_new_tokens, settled["max_new_tokens"] or 0)
             if self.marks_responses and options.parse_response is None and parses_chats and _is_chat(request.prompt):
                 settled["parse_response"] = True
+            if given.get("eos_token_id") is None and request.options.get("eos_token_id") is None:
+                settled["eos_token_id"] = self._eos_tokens(options)
             if options.constraint:
                 settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
             options = options.model_copy(update=settled)
@@ -106,6 +126,13 @@ class InputProcessor:
             return Admission(number, id, prompt, options)
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
+
+    def _eos_tokens(self, options: Options) -> tuple[int, ...]:
+        """The model's, and the tokenizer's. A fine-tuned model often ends its turn with one that its config lacks."""
+        token = self.tokenizer_eos
+        if self.rules == FIRST_RULES or token is None or token in options.eos_token_id:
+            return options.eos_token_id
+        return (*options.eos_token_id, token)
 
     def check_grammar(self, options: Options, prompt: Sequence[int] = ()) -> None:
         """Compile the options' grammar, if they have one, or raise `FieldError`."""
@@ -132,7 +159,7 @@ class InputProcessor:
         if prompt and (isinstance(prompt, str) or _is_chat(prompt)):
             if self.encode is None:
                 raise UsageError("This model has no tokenizer, so its prompts must be token ids.")
-            prompt = self.encode(prompt, now, options)
+            prompt = self.encode(prompt, now, options, self.rules)
         if not prompt:
             raise UsageError("The prompt is empty.")
         try:
@@ -195,6 +222,7 @@ class InputProcessor:
             prefix = self.adapters[options.adapter]
             prompt, atomic = [0] * prefix + prompt, atomic and prefix + atomic
         layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
+        layout["rope_switch"] = self.shape.rope_switch
         layout["token_types"] = (options.token_type_ids or ()) if self.shape.embedded_types else ()
         if options.num_beams > 1 and options.max_new_tokens:
             return BeamRequest(prompt, options, text, **layout).begin(beams)

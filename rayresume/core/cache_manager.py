@@ -126,7 +126,10 @@ class CacheManager:
     def open(self, seq: SequenceState) -> Open:
         key, table, slot = seq.key, list(self.blocks.tables[seq.key]), self.blocks.slots[seq.key]
         windows = [MapWindow(key, each.kind, dict(each.table(key))) for each in self._windows(seq) if each.table(key)]
-        return Open(key, seq.context, list(seq.tokens), table, seq.request.origin, slot, windows)
+        origin = seq.request.origin
+        if origin and origin.root != seq.request.root:  # its rotary frequencies have switched
+            origin = origin._replace(root=seq.request.root)
+        return Open(key, seq.context, list(seq.tokens), table, origin, slot, windows)
 
     def free(self, sequences: Iterable[SequenceState]) -> None:
         for seq in sequences:

@@ -1,4 +1,4 @@
-"""Users' code on its way to a stage. If it can't be loaded there, its request fails, and not the message around it."""
+"""Users' code on its way to a stage. If it can't be loaded there, its request is set aside, and the others go on."""
 
 import pickle
 from collections.abc import Callable

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from rayresume.core.json_options import TOOL_MODES, object_text, schema_text, tool_choice_name, tools_text
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.core.validation import FieldError, suggestion, validated
 from rayresume.errors import UsageError
 
@@ -14,6 +15,8 @@ GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names a
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
 DEPLOYMENT_OPTIONS = {"num_draft_tokens"}  # they go with a setting, which a run's next pipeline may lack
+NEUTRAL_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}  # the values at which they keep every token
+LATER_OPTIONS = ("renormalize_logits", "encoder_no_repeat_ngram_size")  # the first rules ignored a model's own
 NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
 
 
@@ -86,6 +89,7 @@ class Options(BaseModel):
     presence_penalty: Real = 0.0
     frequency_penalty: Real = 0.0
     no_repeat_ngram_size: Count = 0
+    encoder_no_repeat_ngram_size: Count = 0
     bad_words_ids: Phrases = ()
     suppress_tokens: Tokens = ()
     begin_suppress_tokens: Tokens = ()
@@ -116,6 +120,7 @@ class Options(BaseModel):
     diversity_penalty: Annotated[Real, Field(ge=0)] = 0.0
     length_penalty: Real = 1.0
     early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
 
     # Scores. The counts are of top alternatives, so 0 gives the chosen token's alone.
     logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
@@ -235,16 +240,24 @@ def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
             raise UsageError(f"Unknown option {name!r}.{hint}")
 
 
-def _is_zero(value: Any) -> bool:
+def _has_filter(options: Mapping[str, Any]) -> bool:
+    """Whether they narrow what is sampled, which only makes sense if something is."""
+    return any(not _is_number(options.get(name, neutral), neutral) for name, neutral in NEUTRAL_FILTERS.items())
+
+
+def _is_number(value: Any, number: float) -> bool:
     try:
-        return not isinstance(value, bool) and float(value) == 0
+        return not isinstance(value, bool) and float(value) == number
     except (TypeError, ValueError, OverflowError):
         return False
 
 
-def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
+def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any], rules: int = CURRENT_RULES) -> Options:
     """Each of `layers` overrides those before it, and the model's `defaults`. None leaves an option as it was."""
     merged = dict(defaults)
+    if rules == FIRST_RULES:
+        merged = {name: value for name, value in merged.items() if name not in LATER_OPTIONS}
+    asked: dict[str, Any] = {}  # by the layers
     for layer in layers:
         check_names(layer)
         given = {ALIASES.get(name, name): value for name, value in layer.items() if value is not None}
@@ -255,6 +268,9 @@ def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
         if given.keys() & CONSTRAINTS:
             merged = {name: value for name, value in merged.items() if name not in CONSTRAINTS}
         merged |= given
-    if _is_zero(merged.get("temperature")):
+        asked |= given
+    if rules > FIRST_RULES and "do_sample" not in asked and _has_filter(asked):
+        merged["do_sample"] = True
+    if _is_number(merged.get("temperature"), 0):
         merged |= {"do_sample": False, "temperature": 1.0}
     return validated(Options, merged)

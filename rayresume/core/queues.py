@@ -45,6 +45,7 @@ class RequestQueues:
         With None it goes ahead of them all, as befits one that was under way elsewhere.
         """
         request.listener, request.origin = listener, origin
+        request.catch_up_with_rope()
         request.priority = 0 if after is None else max(self._priority, after) + 1
         insort(self.waiting, request, key=attrgetter("is_background", "priority"))
         self._is_full = False

@@ -15,6 +15,12 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
+class FilledTemplate(str):
+    """A prompt made from a template. Its `cells` are the ranges that came from a row, where special tokens are text."""
+
+    cells: Sequence[range] = ()
+
+
 @dataclass(init=False)
 class Request:
     """A prompt with an id and options of its own, which override the call's."""
@@ -111,7 +117,10 @@ class Chunk(_Scored):
 
 @dataclass(frozen=True)
 class Result:
-    """The one answer to a request. A failed request has an `error` and a single empty output."""
+    """The one answer to a request. A failed request has an `error` and a single empty output.
+
+    A job's row whose constrained output was cut off has an `error`, and keeps its outputs.
+    """
 
     id: str | int
     prompt_token_ids: list[int]

@@ -83,7 +83,7 @@ class SequenceState:
         request = self.request
         options, length, both_ways = request.options, len(request.prompt), 0 if request.is_encoded else request.atomic
         layout = request.prefix, self.index, request.raw, request.grammar, both_ways, request.token_types
-        return SequenceInfo(options, length, *layout)
+        return SequenceInfo(options, length, *layout, is_encoded=request.is_encoded, rope_length=request.rope_length)
 
 
 class Changes(NamedTuple):
@@ -98,6 +98,7 @@ class RequestState:
 
     The prompt's first `prefix` positions are hidden from the decoding rules, and its first `atomic` run in one piece.
     `rope_length` is the prompt's length, as far as the model's rotary frequencies depend on it.
+    Once its sequences are longer than `rope_switch`, the model runs all their positions again, on other frequencies.
     `token_types` are the prompt's, if the model embeds them.
     """
 
@@ -113,6 +114,7 @@ class RequestState:
         prefix: int = 0,
         atomic: int = 0,
         rope_length: int = 0,
+        rope_switch: int | None = None,
         token_types: Sequence[int] = (),
         grammar: str | None = None,
         parser: OutputParser | None = None,
@@ -123,10 +125,11 @@ class RequestState:
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
         self.width, self.window = options.width, options.window
-        unusual = (
-            [{"window": self.window, "types": token_types}] if self.window or token_types else []
-        )  # stored names stay
-        self.root = root_name(options.adapter, options.cache_salt, prompt[:atomic], rope_length, *unusual)
+        self.rope_length = rope_length
+        self.root = self._root_name()
+        self.horizon = self.max_length  # the length to which a sequence may grow on its present caches
+        if rope_switch is not None and len(prompt) <= rope_switch:
+            self.horizon = min(self.max_length, rope_switch + 1)
         self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
         self.prompt_scores: list[Score] = []
         self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
@@ -146,6 +149,34 @@ class RequestState:
         self.num_passes = 0  # by later requests, while it waited
         self.ran_out_alone = False  # of the blocks for its windows
         self.cached_tokens = 0  # of the prompt, when it first ran
+
+    def _root_name(self) -> bytes:
+        options = self.options
+        determinants: list[object] = [options.adapter, options.cache_salt, self.prompt[: self.atomic], self.rope_length]
+        if self.window or self.token_types:  # only then, so that stored names stay
+            determinants.append({"window": self.window, "types": self.token_types})
+        return root_name(*determinants)
+
+    def is_due_to_switch(self) -> bool:
+        """Whether every live sequence has grown past `rope_switch`, and so needs new caches."""
+        if self.horizon == self.max_length:
+            return False
+        live = self.live()
+        return bool(live) and all(len(seq.tokens) >= self.horizon for seq in live)
+
+    def switch_rope(self) -> None:
+        """Go on as a long prompt would. The sequences must hold no blocks, since their names change."""
+        self.rope_length = self.horizon
+        self.horizon = self.max_length
+        self.root = self._root_name()
+        for seq in self.sequences:
+            seq.names = BlockNames(self.root)
+            seq.num_computed = 0
+
+    def catch_up_with_rope(self) -> None:
+        """Call it once a request has been given tokens that were produced elsewhere."""
+        if self.is_due_to_switch():
+            self.switch_rope()
 
     def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
         return SequenceState(self, index, [*self.prompt, *new_tokens], BlockNames(self.root))
@@ -249,6 +280,7 @@ class BeamRequest(RequestState):
         self.search = BeamSearch(self.options, checkpoint)
         self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
         self._candidates: dict[int, Sequence[Candidate]] = {}
+        self._texts: dict[tuple[int, ...], Detokenizer] = {}  # for stop strings, by a beam's new tokens
         return self
 
     @property
@@ -270,6 +302,8 @@ class BeamRequest(RequestState):
             return None
         old, candidates, self._candidates = self.sequences, self._candidates, {}
         parents = self.search.advance([candidates[seq.index] for seq in old], self._ends)
+        if self.options.stop:
+            self._texts = {beam: self._text_of(beam) for beam in map(tuple, self.search.beams)}
         self.sequences, renumbered, childless = [], [], dict.fromkeys(old)
         for index, (at, beam) in enumerate(zip(parents, self.search.beams, strict=False)):
             child = parent = old[at]
@@ -285,8 +319,13 @@ class BeamRequest(RequestState):
             self.sequences.append(child)
         return Changes(list(childless), renumbered)
 
+    def _text_of(self, new_tokens: Sequence[int]) -> Detokenizer:
+        """Usually one token more than that of a beam of the step before."""
+        parent = self._texts.get(tuple(new_tokens[:-1]))
+        return parent.after(new_tokens[-1:]) if parent else self._detokenizer.after(new_tokens)
+
     def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
-        detokenizer = self._detokenizer.after(new_tokens) if self.options.stop else None
+        detokenizer = self._text_of(new_tokens) if self.options.stop else None
         if self._stops(self.prompt + new_tokens, detokenizer):
             return "stop"
         return "length" if len(self.prompt) + len(new_tokens) >= self.max_length else None

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rayresume.core.options import Options, Window
 from rayresume.core.request import Score
+from rayresume.core.weights import Checksums
 
 # What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
 # depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
@@ -23,6 +24,7 @@ _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token
 _NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
 _NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
 _NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length", "num_draft_tokens"}
+_NOT_CHOOSING |= {"renormalize_logits"}  # only beams feel it
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())
 
@@ -58,6 +60,8 @@ class SequenceInfo:
     grammar: str | None = None  # that its new tokens must follow
     bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
     token_types: Sequence[int] = ()  # of its prompt, for the model to embed. New tokens get the last.
+    is_encoded: bool = False  # its prefix is an encoder's input
+    rope_length: int = 0  # its positions are rotated as in a prompt of at least this length
     plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
     window: Window | None = field(init=False)  # the options', which every step reads
 
@@ -111,6 +115,7 @@ class Sample(NamedTuple):
     error: str | None = None  # fails this request alone
     logits: NDArray[np.float32] | None = None  # for a raw context
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
+    is_set_aside: bool = False  # the error is this deployment's, such as a lack of memory, so the request stays open
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,7 @@ class RunnerInfo:
     device: str = "CPU"  # or the kind of GPU. Exact bits hold on one kind.
     is_async: bool = False  # `start` may return while the device is still at work
     notes: tuple[str, ...] = ()  # warnings for the user
+    checksums: Checksums = field(default_factory=dict, repr=False)  # of the weights that it has read
 
     @property
     def reruns_in_place(self) -> bool:

@@ -61,6 +61,9 @@ class Scheduler(RequestQueues):
                 continue
             request, stop = seq.request, start + len(tokens)
             sample = output.details.get(key) or Sample((cast(int, output.tokens[key]),) if samples else ())
+            if sample.is_set_aside:
+                self.set_aside(request, f"Its {sample.error}.")
+                continue
             if sample.error:
                 self.fail(request, sample.error)
                 continue
@@ -85,6 +88,9 @@ class Scheduler(RequestQueues):
                     self._finished(request)
             elif sample.tokens:
                 request.listener.on_tokens(seq)
+            if request.is_due_to_switch():
+                self._set_status(request, RequestStatus.PREEMPTED)
+                request.switch_rope()
         self._num_answered = batch.number + 1
         if self.caches.has_windows:  # not when scheduled: after a fault, the stages go on from here
             for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
@@ -102,6 +108,8 @@ class Scheduler(RequestQueues):
             for seq in request.sequences if request.status is RequestStatus.RUNNING else ():
                 if seq.finish_reason or batch.num_tokens >= self.max_batch_tokens:
                     continue
+                if len(seq.tokens) >= request.horizon > len(request.prompt):  # it waits for the others to get there
+                    continue
                 if seq.num_scheduled >= len(seq.tokens):
                     if request.runs_ahead and seq.last_batch <= due:
                         self._add_placeholder(batch, seq)
@@ -115,9 +123,9 @@ class Scheduler(RequestQueues):
         request, start, samples = seq.request, seq.num_scheduled, 1
         if seq.drafts and self.caches.capacity.rewinds:  # those were for a piece in flight, and more will follow
             samples += max(len(seq.drafts), request.options.prompt_lookup_num_tokens)
-        if start + 1 >= request.max_length or start >= len(seq.tokens) + MAX_PLACEHOLDERS * samples:
+        if start + 1 >= request.horizon or start >= len(seq.tokens) + MAX_PLACEHOLDERS * samples:
             return
-        stop = min(start + samples, request.max_length - 1, start + self.max_batch_tokens - batch.num_tokens)
+        stop = min(start + samples, request.horizon - 1, start + self.max_batch_tokens - batch.num_tokens)
         if (start - 1) // BLOCK_SIZE == (stop - 1) // BLOCK_SIZE or self.caches.extend_if_free(seq, start, stop):
             batch.depends_on.add(seq.last_batch)
             batch.add(seq, PLACEHOLDER, samples=stop - start)
@@ -140,7 +148,7 @@ class Scheduler(RequestQueues):
         tokens, samples, scored = seq.tokens[start:stop], int(length == stop < request.max_length), 0
         if request.scores_prompt(seq):
             scored = max(0, stop - max(start, request.first_unscored or 0))
-        drafts = seq.drafts[: min(request.max_length - length, room) - 1] if self.caches.capacity.rewinds else ()
+        drafts = seq.drafts[: min(request.horizon - length, room) - 1] if self.caches.capacity.rewinds else ()
         if drafts and self.caches.extend_if_free(seq, stop, stop + len(drafts)):
             tokens, samples = [*tokens, *drafts], samples + len(drafts)
         batch.add(seq, tokens, samples, scored)

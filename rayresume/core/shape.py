@@ -41,6 +41,7 @@ class ModelShape:
     cuts: tuple[int, ...] | None = None  # the layers that a stage may start at, if not all
     scaled_length: int = 0  # what its rotary scaling is made for, which may be more than `max_length`
     rope_lengths: tuple[int, int] = (0, 0)  # between these, its rotary frequencies follow the prompt's length
+    rope_switch: int | None = None  # past this length, its `generate` drops the cache and runs everything again
     paged: bool = True  # or each sequence has a cache of transformers' own
     prefix_type: int | None = None  # a prefix-LM's token type for the part that attends to itself both ways
     embedded_types: int = 0  # how many token types another model has embeddings for

@@ -57,6 +57,7 @@ class EngineClient:
         return number
 
     def _records(self, request: RequestState) -> Records:
+        request.catch_up_with_rope()  # which decides the names of its records
         # The driver has only a checkpoint of a beam search, whose sequences aren't those that the engine will run.
         sequences = request.live() if request.has_run and not isinstance(request, BeamRequest) else []
         places = [(seq, layers.start) for seq in sequences for layers in self._split[1:]]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from rayresume.core.runner import RunnerInfo
 from rayresume.core.stats import Metrics, Recovery
-from rayresume.errors import ResumableError
+from rayresume.core.weights import Checksums, differing_file, merged
+from rayresume.errors import ModelError, ResumableError
 
 log = logging.getLogger("rayresume")
 
@@ -16,6 +17,7 @@ class Monitor:
         self.recoveries: list[Recovery] = []
         self.records_dropped = 0  # by all stages, past and present
         self.runners: Sequence[RunnerInfo] = ()  # of the replica that came up last
+        self.checksums: Checksums = {}  # of all the weights that stages have read
         self._devices: dict[int, str] = {}  # the kind that first ran each layer
         self._exact = True  # once lost, it stays lost
         self._warned: set[str] = set()
@@ -23,6 +25,9 @@ class Monitor:
     @property
     def exact(self) -> bool:
         return bool(self.runners) and self._exact
+
+    def end_exactness(self) -> None:
+        self._exact = False
 
     def warn_once(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -40,6 +45,10 @@ class Monitor:
             raise ResumableError(
                 f"The stages' GPUs default to {' and '.join(sorted(dtypes))}. Use one kind of GPU, or set dtype."
             )
+        for runner in runners:
+            if file := differing_file(self.checksums, runner.checksums):
+                raise ModelError(f"{file} has changed since the model was opened, or differs between nodes.")
+            self.checksums = merged([self.checksums, runner.checksums])
         for index, (layers, runner) in enumerate(zip(split, runners, strict=True)):
             others = {self._devices.setdefault(layer, runner.device) for layer in layers} - {runner.device}
             if self._exact and others:

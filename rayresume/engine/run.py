@@ -15,6 +15,7 @@ from rayresume.core.request import Chunk, Json, Result
 from rayresume.core.request_state import RequestListener, RequestState, SequenceState
 from rayresume.engine.fleet import Fleet
 from rayresume.engine.heartbeat import Heartbeat, encode
+from rayresume.engine.provenance import ProvenanceWriter
 from rayresume.engine.tracker import RequestTracker, ResultCheck, TrackedRequest
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.catalog import ActivationIndex
@@ -44,6 +45,7 @@ class RunClient:
     owner: Json = field(default_factory=dict)
     is_background: bool = False
     check_result: ResultCheck | None = None
+    weight_stamps: dict[str, str] = field(default_factory=dict)
 
 
 class ActiveRun(RequestListener):
@@ -53,6 +55,7 @@ class ActiveRun(RequestListener):
         self._tracker = RequestTracker(processor, client.check_result)
         self._activations = ActivationIndex(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, client.owner, fleet.stats())
+        self._provenance = ProvenanceWriter(run.store, fleet.monitor, run.provenance, client.weight_stamps)
         self._scope: str | None = None  # known once the stages are up; until then requests wait
         self._recording = True
         self._priority = 0
@@ -189,6 +192,8 @@ class ActiveRun(RequestListener):
                 self._abort_all()
             closing = self._closing
             records, results = self._tracker.collect(self._log.state, final=bool(closing))
+            if self._run.named or closing != "done":  # or else the run is about to be removed
+                await self._provenance.save(self._log)
             if records or closing:
                 await self._log.commit(records + ([{"type": "close", "state": closing}] if closing else []))
             for tracked, result in results:
@@ -225,6 +230,7 @@ class ActiveRun(RequestListener):
 
     async def _start_and_sweep(self) -> NoReturn:
         await self._fleet.started.wait()
+        self._provenance.begin()
         await self._probe()
         if self._log.state.live:
             await self._activations.prepare(self._log.retry.seconds)

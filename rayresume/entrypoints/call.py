@@ -8,7 +8,7 @@ import queue
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
 from importlib.metadata import version
@@ -21,13 +21,15 @@ from rayresume.aio import spawn
 from rayresume.core.admission import Admission
 from rayresume.core.options import Options, resolve
 from rayresume.core.request import Chunk, Json, Request, Result
+from rayresume.core.rules import CURRENT_RULES, rules_of
 from rayresume.engine.background import CLOSED
 from rayresume.engine.run import ActiveRun, RunClient
 from rayresume.entrypoints import signals
 from rayresume.entrypoints.driver import LEAVE_WITHIN, Driver
 from rayresume.entrypoints.progress import Progress
-from rayresume.entrypoints.revisions import FIRST_CONTACT
-from rayresume.errors import OwnershipError, ResumableError, StoreError
+from rayresume.entrypoints.revisions import FIRST_CONTACT, recorded_run
+from rayresume.entrypoints.suitability import mismatch
+from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.format import ACTIVATIONS, result_of
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import Run, RunFinder, remove
@@ -116,7 +118,8 @@ class Call:
 
     def __enter__(self) -> Self:
         driver, spec = self._driver, self._spec
-        options = resolve(driver.defaults, spec.options).identity()
+        rules = rules_of(recorded_run(spec.run_dir, driver.settings.storage_options))
+        options = resolve(driver.defaults, spec.options, rules=rules).identity()
         identity = {**driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
         about = {
             "model": driver.source.name,
@@ -134,7 +137,12 @@ class Call:
         # An existing run is checked, and its heartbeat watched, while the stages start.
         run = driver.background.wait(self._existing(finder, store)) if named else None
         self._revision = spec.revise(run, run.state) if run and spec.revise else None
-        if run and run.state.closed == "done" and not self._revision:
+        is_done = run is not None and run.state.closed == "done" and not self._revision
+        if run and run.provenance and (change := mismatch(driver, run.provenance, is_done)):
+            raise UsageError(
+                f"{store.url} belongs to another call. Changed: {change} to resume, or use another run_dir."
+            )
+        if run and is_done:
             self.run, self.before = run, run.state
             with contextlib.suppress(StoreError):  # its driver may have died before it got to this
                 store.delete(store.list(ACTIVATIONS))
@@ -143,12 +151,32 @@ class Call:
         if driver.fleet is None:
             driver.background.wait(finder.check_writable(store))
         driver.start()
-        self._shared = driver.processor.options(spec.options)
-        driver.processor.check_grammar(self._shared)
+        self._follow(rules)
+        self._processor.check_grammar(self._shared)
+        if not spec.own_options and spec.total is not None:  # then every request has these options
+            self._processor.check_generation_config(self._shared)
         for own in spec.own_options:
-            driver.processor.options(spec.options, own)
+            self._processor.options(spec.options, own)
         driver.background.wait(self._open(finder, store, run))
+        self._follow(rules_of(self.run.fields))  # an unnamed run may turn out to be an old one
         return self
+
+    def _follow(self, rules: int) -> None:
+        """Admit requests by these rules. A server's run never ends, so its new requests always get the latest."""
+        self._processor = replace(self._driver.processor, rules=CURRENT_RULES if self._spec.total is None else rules)
+        self._shared = self._processor.options(self._spec.options)
+
+    async def _adopt(self, finder: RunFinder, store: Store) -> Run | None:
+        """An unnamed run that an earlier driver left, and that these stages can go on with."""
+        if self._spec.code:  # two calls with different code have one identity
+            return None
+        async with contextlib.aclosing(finder.abandoned(store, self._driver.urls)) as runs:
+            async for run in runs:
+                if run.provenance is None:
+                    return run
+                if await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None:
+                    return run
+        return None
 
     async def _existing(self, finder: RunFinder, store: Store) -> Run | None:
         return await finder.named(store, bool(self._spec.revise)) if await finder.retry(read_run, store) else None
@@ -164,8 +192,7 @@ class Call:
             if self._revision and journal.state.closed != "done":
                 await journal.commit([self._revision])
         else:
-            # Two calls with different code have one identity, so neither may go on with the other's tokens.
-            run = await (finder.fresh(store) if spec.code else finder.unnamed(store, driver.urls))
+            run = await self._adopt(finder, store) or await finder.fresh(store)
             try:
                 journal = await finder.claim(run, owner, retain=spec.retain)
             except OwnershipError:
@@ -191,6 +218,7 @@ class Call:
             window=driver.window,
             owner=owner,
             is_background=spec.is_background,
+            weight_stamps=driver.weight_stamps,
             check_result=partial(spec.check_result, self.run.fields) if spec.check_result else None,
         )
         self._active_run = active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
@@ -218,7 +246,7 @@ class Call:
         spec, fields = self._spec, self.run.fields
         # A job that release 0.1.0 began keeps reasoning in the text, in its later rows as in its first.
         parses_chats = "llguidance" in fields or fields["total"] is None
-        admission = self._driver.processor.admit(
+        admission = self._processor.admit(
             number, request, spec.options, self._shared, fields["seed"], self._now(), parses_chats
         )
         if admission.options and admission.options.constraint and fields["total"] is not None:

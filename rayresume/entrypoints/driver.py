@@ -23,14 +23,15 @@ from rayresume.core.topology import Part
 from rayresume.engine.background import CLOSED, Background
 from rayresume.engine.engine import EngineConfig
 from rayresume.engine.fleet import Fleet, FleetConfig
+from rayresume.engine.monitor import Monitor
 from rayresume.engine.run import ActiveRun
 from rayresume.engine.server import EngineServer
 from rayresume.entrypoints import signals
-from rayresume.entrypoints.revisions import recorded_commit, recorded_run
+from rayresume.entrypoints.revisions import recorded_commit, recorded_dtype, recorded_run
 from rayresume.entrypoints.settings import Settings
 from rayresume.errors import RayResumeError, ResumableError, UsageError
 from rayresume.model.loader.defaults import generation_defaults
-from rayresume.model.loader.source import is_hub_id, open_source
+from rayresume.model.loader.source import ModelSource, is_hub_id, open_source
 from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -53,7 +54,10 @@ class Driver:
     def __init__(
         self, model: str | PathLike[str], settings: Settings, run_dir: str | PathLike[str] | None = None
     ) -> None:
-        """If `run_dir` holds a run of this Hub model, the model is opened at that run's commit."""
+        """If `run_dir` holds a run of this Hub model, the model is opened at that run's commit.
+
+        The stages also take the dtype that the run's first stages resolved "auto" to.
+        """
         self.settings = settings
         self.limits = settings.batch_limits()  # until the cards are known
         on_hub = any(map(is_hub_id, [model, *settings.adapters.values()]))
@@ -66,7 +70,10 @@ class Driver:
             storage_options=settings.storage_options,
             trust_remote_code=settings.trust_remote_code,
         )
-        self.defaults = generation_defaults(self.source.generation_config())
+        self.defaults = generation_defaults(settings.generation_config(self.source))
+        self.dtype: str = settings.dtype
+        if self.dtype == "auto":
+            self.dtype = recorded_dtype(run_dir, settings.storage_options) or "auto"
         self.background = Background()
         self.active_runs: dict[ActiveRun, asyncio.Future[None]] = {}
         self.urls: set[str] = set()  # of the open runs
@@ -111,12 +118,22 @@ class Driver:
     @property
     def identity(self) -> Json:
         """The pipeline's part of a run's identity."""
+        optional = {"quantization": self.settings.quantization, "chat_templates": self.source.templates_digest}
         return {
             "model": self.source.digest,
             "adapters": {name: adapter.digest for name, adapter in self.adapters.items()},
             "dtype": self.settings.dtype,
             "max_model_len": self.settings.max_model_len,
-        } | self.settings.model_dump(include={"quantization"}, exclude_none=True)  # as runs without it were recorded
+        } | {name: value for name, value in optional.items() if value}
+
+    @property
+    def sources(self) -> list[ModelSource]:
+        """Of all the weights that an answer depends on."""
+        return [self.source, *(adapter.source for adapter in self.adapters.values())]
+
+    @cached_property
+    def weight_stamps(self) -> dict[str, str]:
+        return {key: stamp for source in self.sources for key, stamp in source.weight_stamps.items()}
 
     def start(self) -> Fleet:
         """Start the fleet, without waiting for its stages."""
@@ -139,9 +156,15 @@ class Driver:
             self.fleet = self.background.wait(self._start_fleet(self._executor.result(), config))
         return self.fleet
 
+    def wait_until_up(self) -> Monitor:
+        """Start the fleet, and wait for its first replica. Returns what the stages have reported."""
+        fleet = self.start()
+        self.background.wait(self.unless_failed(fleet.started))
+        return fleet.monitor
+
     def _fit(self) -> "Fit":
         settings, processor = self.settings, self.processor
-        sizing = Sizing(processor.shape, processor.max_model_len, settings.dtype, 0, settings.tensor_parallel)
+        sizing = Sizing(processor.shape, processor.max_model_len, self.dtype, 0, settings.tensor_parallel)
         sizing.splits(settings.stages, settings.min_stages, None)  # a bad split is refused without waiting for Ray
         from rayresume.executor.ray.fitting import fit
 
@@ -174,7 +197,7 @@ class Driver:
         settings = self.settings
         return WorkerConfig(
             layers,
-            dtype=settings.dtype,
+            dtype=self.dtype,
             quantization=settings.quantization,
             exact=settings.exact,
             max_model_len=self.processor.max_model_len,

@@ -76,13 +76,20 @@ class RemoteCache(Cache):
 class RemoteModel(PreTrainedModel, GenerationMixin):
     """What `Pipeline.as_transformers()` returns. It survives the loss of a stage, but not of its own process."""
 
-    def __init__(self, config: PreTrainedConfig, generation_config: Mapping[str, Any], client: ForwardClient) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        generation_config: Mapping[str, Any],
+        client: ForwardClient,
+        rope_switch: int | None = None,
+    ) -> None:
         if config.is_encoder_decoder:
             raise UsageError("as_transformers() needs a decoder-only model. Use generate() or stream() for this one.")
         super().__init__(PreTrainedConfig())  # given the model's, it would look here for the model's kernels
         self.config = copy.deepcopy(config)
         self.generation_config = GenerationConfig.from_dict({**generation_config, "cache_implementation": None})
         self.client = client
+        self._rope_switch = rope_switch
         self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device and a dtype
         self.eval()
         if config.architectures:  # transformers.pipeline() judges a model by its class's name
@@ -97,6 +104,12 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
         except BaseException:
             cache.release()  # the traceback would keep it alive
             raise
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, cache: Any = None, **kwargs: Any) -> Any:
+        """As Phi-3 does, run everything again when the sequence outgrows the short rotary factors."""
+        if self._rope_switch and cache is not None and cache.get_seq_length() <= self._rope_switch < input_ids.shape[1]:
+            cache.release()
+        return super().prepare_inputs_for_generation(input_ids, cache=cache, **kwargs)
 
     @old_cache_name
     def forward(

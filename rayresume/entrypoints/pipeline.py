@@ -111,7 +111,10 @@ class Pipeline:
         from rayresume.entrypoints.hf_model import RemoteModel
 
         return RemoteModel(
-            self.config, self._driver.source.generation_config(), ForwardPasses(self._driver, owner=self)
+            self.config,
+            self._driver.settings.generation_config(self._driver.source),
+            ForwardPasses(self._driver, owner=self),
+            self._driver.processor.shape.rope_switch,
         )
 
     def export_stage(self, index: int) -> "torch.export.ExportedProgram":

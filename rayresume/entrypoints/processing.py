@@ -6,7 +6,7 @@ from rayresume.core.admission import InputProcessor
 from rayresume.core.request import Json
 from rayresume.entrypoints.output_parser import StructureParser
 from rayresume.entrypoints.settings import Settings
-from rayresume.model.loader.defaults import generation_defaults
+from rayresume.model.loader.defaults import generation_defaults, lacking_settings
 from rayresume.model.loader.medusa import MedusaSource
 from rayresume.model.loader.source import ModelSource
 from rayresume.model.loader.tokenizer import Tokenizer
@@ -23,9 +23,16 @@ def input_processor(
 ) -> InputProcessor:
     """`virtual_tokens` has each adapter's count of them."""
     shape = describe(source, settings.tensor_parallel, settings.quantization, speculator)
-    defaults = generation_defaults(source.generation_config())
+    config = settings.generation_config(source)
     text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
-    return InputProcessor(shape, shape.length_limit(settings.max_model_len), defaults, adapters=virtual_tokens, **text)
+    return InputProcessor(
+        shape,
+        shape.length_limit(settings.max_model_len),
+        generation_defaults(config),
+        adapters=virtual_tokens,
+        lacking=lacking_settings(config),
+        **text,
+    )
 
 
 def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
@@ -33,6 +40,7 @@ def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
     grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format
     return {
         **{name: getattr(tokenizer, name) for name in ("encode", "decode", "special_tokens")},
+        "tokenizer_eos": tokenizer.transformers.eos_token_id,
         "marks_responses": format is not None,
         "reasoning": format.reasoning if format else None,
         "drops_space": is_seq2seq and tokenizer.drops_space,  # any other model's output continues its prompt

@@ -10,13 +10,19 @@ from rayresume.core.chunks import StreamChunker
 from rayresume.core.code import CODE, PickledCallable
 from rayresume.core.options import DEPLOYMENT_OPTIONS, resolve
 from rayresume.core.request import Chunk, Json, Request, Result
+from rayresume.core.rules import rules_of
 from rayresume.entrypoints.call import Call, CallSpec, Event, Finished
 from rayresume.entrypoints.driver import Driver
+from rayresume.entrypoints.revisions import recorded_run
 from rayresume.errors import UsageError
 
 
 def as_requests(prompts: Any) -> list[Request]:
     """A lone prompt of any kind counts as a list of one."""
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
+        raise UsageError(
+            f"prompts is a whole table ({type(prompts).__name__}). Pass the column that holds the prompts."
+        )
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if isinstance(prompts, str | Request):
@@ -43,17 +49,26 @@ class Prompts:
 
     def __init__(self, driver: Driver, prompts: Any, options: Json, **how: Any) -> None:
         self._driver, self.requests = driver, as_requests(prompts)
-        shared, digest, self._code = resolve(driver.defaults, options), hashlib.sha256(), []
+        run_dir = how.get("run_dir")
+        rules = rules_of(recorded_run(run_dir, driver.settings.storage_options))
+        shared = resolve(driver.defaults, options, rules=rules)
+        digest = hashlib.sha256()
+        code: list[Json] = []  # each request's, by option
         for request in self.requests:
-            own = resolve(driver.defaults, options, request.options) if request.options else shared
-            self._code.append({name: tuple(map(_ship, getattr(own, name))) for name in CODE if getattr(own, name)})
+            own = resolve(driver.defaults, options, request.options, rules=rules) if request.options else shared
+            code.append({name: getattr(own, name) for name in CODE if getattr(own, name)})
             has_own = request.options.keys() - DEPLOYMENT_OPTIONS
             stored = [own.identity(), request.options.get("seed") is not None] if has_own else None
-            digest.update(_canonical([request.id, request.prompt, stored, sorted(self._code[-1])]))
-        own_options = [request.options for request in self.requests if request.options]
-        lookup = self._code.__getitem__ if any(self._code) else None
+            digest.update(_canonical([request.id, request.prompt, stored, sorted(code[-1])]))
+        shipped = _for_each_callable(code, _ship)
         self._spec = CallSpec(
-            options, digest.hexdigest(), len(self.requests), own_options=own_options, code=lookup, **how
+            options,
+            digest.hexdigest(),
+            len(self.requests),
+            own_options=[request.options for request in self.requests if request.options],
+            code=shipped.__getitem__ if any(code) else None,
+            identity=_identity_of(code) if any(code) and run_dir is not None else {},
+            **how,
         )
         self._call = Call(driver, self._spec)
         self.abandon = self._call.abandon
@@ -85,6 +100,21 @@ def _canonical(value: Any) -> bytes:
         return json.dumps(value, sort_keys=True, default=plain).encode()
     except (TypeError, ValueError):  # no prompt looks like this, so it will fail on its own
         return b"?"
+
+
+def _for_each_callable(code: list[Json], convert: Callable[[Any], Any]) -> list[Json]:
+    """`code` with its callables converted. One that many requests share is converted once."""
+    distinct = {id(each): each for own in code for callables in own.values() for each in callables}
+    converted = {key: convert(each) for key, each in distinct.items()}
+    return [{name: tuple(converted[id(each)] for each in own[name]) for name in own} for own in code]
+
+
+def _identity_of(code: list[Json]) -> Json:
+    from rayresume.entrypoints.code_identity import code_identity  # it imports torch
+
+    digests = _for_each_callable(code, code_identity)
+    used = [name for name in CODE if any(name in own for own in code)]
+    return {name: hashlib.sha256(_canonical([own.get(name) for own in digests])).hexdigest() for name in used}
 
 
 def _ship(code: Callable[..., Any]) -> PickledCallable:

@@ -1,10 +1,11 @@
-"""A resumed run keeps the Hub commits that it began with, whatever has been pushed since."""
+"""A resumed run keeps what it began with: its Hub commits, whatever has been pushed since, and its dtype."""
 
 import os
 import re
 from typing import Any
 
 from rayresume.core.request import Json
+from rayresume.journal.provenance import read_provenance
 from rayresume.journal.reader import read_run
 from rayresume.model.loader.source import is_hub_id
 from rayresume.storage.retry import Retrier
@@ -18,6 +19,13 @@ def recorded_run(run_dir: str | os.PathLike[str] | None, storage_options: dict[s
     if run_dir is None:
         return {}
     return Retrier(FIRST_CONTACT, quiet=True).blocking(read_run, open_store(run_dir, storage_options)) or {}
+
+
+def recorded_dtype(run_dir: str | os.PathLike[str] | None, storage_options: dict[str, Any] | None) -> str | None:
+    if run_dir is None:
+        return None
+    provenance = Retrier(FIRST_CONTACT, quiet=True).blocking(read_provenance, open_store(run_dir, storage_options))
+    return provenance.dtype if provenance else None
 
 
 def recorded_commit(location: object, digest: str | None) -> str | None:

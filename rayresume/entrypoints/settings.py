@@ -8,9 +8,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from rayresume.core.batch_limits import SMALLEST, BatchLimits
 from rayresume.core.options import Count, Positive, Real, check_names
+from rayresume.core.request import Json
 from rayresume.core.validation import invalid, validated
 from rayresume.engine.timeouts import Timeouts
 from rayresume.errors import UsageError
+from rayresume.model.loader.source import ModelSource
 
 MAX_REPLICAS = 1024
 
@@ -40,9 +42,10 @@ class Settings(BaseModel):
     kv_cache_bytes: Annotated[int, Field(gt=0)] | None = None
 
     revision: str | None = None
+    override_generation_config: dict[str, Any] = {}
     trust_remote_code: bool = False
-    adapters: dict[str, str | os.PathLike[str]] = {}
-    speculator: str | os.PathLike[str] | None = None
+    adapters: dict[str, str | os.PathLike[str]] = Field({}, repr=False)  # a URL may hold a secret
+    speculator: str | os.PathLike[str] | None = Field(None, repr=False)
     storage_options: dict[str, Any] | None = Field(None, repr=False)
 
     frozen_timeout: Seconds = Timeouts.frozen
@@ -75,6 +78,9 @@ class Settings(BaseModel):
         if self.stages == "auto":
             return self.min_stages or 1
         return self.stages if isinstance(self.stages, int) else len(self.stages)
+
+    def generation_config(self, source: ModelSource) -> Json:
+        return source.generation_config() | self.override_generation_config
 
     def batch_limits(self, defaults: BatchLimits = SMALLEST) -> BatchLimits:
         return BatchLimits(

@@ -10,6 +10,7 @@ from rayresume.errors import JournalError
 
 VERSION = 1
 RUN, STATUS = "run.json", "status.json"
+PROVENANCE = "provenance.json"
 LOG, SNAPSHOTS, RESULTS, ACTIVATIONS = "log", "snapshots", "results", "activations"
 COUNTERS = ("tokens_cached", "records_dropped")  # in the status, over all of a run's drivers
 

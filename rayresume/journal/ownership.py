@@ -3,22 +3,25 @@
 import asyncio
 import random
 import time
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass
 
 from rayresume.core.options import GENERATOR
 from rayresume.core.request import Json
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES, rules_of
 from rayresume.errors import JournalError, OwnershipError, UsageError
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, digest, encode_run
 from rayresume.journal.log import Log
+from rayresume.journal.provenance import Provenance, read_provenance
 from rayresume.journal.reader import read_run, read_state, read_status
-from rayresume.journal.rules import CURRENT_RULES, rules_of
 from rayresume.journal.state import State
+from rayresume.storage.names import redact
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
 
 HEARTBEAT = 1.5  # seconds between a driver's writes of status.json. GCS allows an object one write a second at most.
 SILENCE = 4.0  # a driver with no heartbeat for this long counts as dead. If it is alive, the log fences it out.
+LATER_IDENTITY = ("chat_templates", "logits_processor", "stopping_criteria")  # which the first rules did not record
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Run:
     state: State
     status: Json
     seen: float  # on the loop's clock
+    provenance: Provenance | None = None
 
     @property
     def id(self) -> str:
@@ -61,11 +65,11 @@ class RunFinder:
                 return run
             if (fields := await self.retry(read_run, store)) is None:
                 raise UsageError(f"{store.url} holds {taken[0]} but no {RUN}, so it is not a run. Use another run_dir.")
-        self._compare(store, fields, any_inputs)
+        self._compare(store, fields, await self.retry(read_provenance, store), any_inputs)
         return await self._look(store, fields, named=True)
 
-    async def unnamed(self, root: Store, ours: Collection[str] = ()) -> Run:
-        """A run of this identity that its driver has left, or else a new one. The URLs in `ours` are in use."""
+    async def abandoned(self, root: Store, ours: Collection[str] = ()) -> AsyncGenerator[Run, None]:
+        """The unnamed runs of this identity that their drivers have left. The URLs in `ours` are in use."""
         home = self.home(root)
         for name in (key.removesuffix(f"/{RUN}") for key in await self.retry(home.list) if key.endswith(f"/{RUN}")):
             store = home.child(name)
@@ -74,10 +78,9 @@ class RunFinder:
                     run = await self._look(store, fields, named=False)
                     left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
                     if left and await self.retry(read_run, store) is not None:
-                        return run
+                        yield run
             except JournalError:
                 continue  # it may be half removed, and nobody asked for this one
-        return await self.fresh(root)
 
     def home(self, root: Store) -> Store:
         """The folder of the unnamed runs with this identity."""
@@ -120,7 +123,8 @@ class RunFinder:
 
     async def _look(self, store: Store, fields: Json, named: bool) -> Run:
         status = await self.retry(read_status, store)
-        return Run(store, fields, named, await self.retry(read_state, store, fields["id"]), status, _now())
+        state = await self.retry(read_state, store, fields["id"])
+        return Run(store, fields, named, state, status, _now(), await self.retry(read_provenance, store))
 
     async def _beats(self, run: Run) -> bool:
         """Whether the heartbeat has changed since the run was first read. No two machines' clocks are compared."""
@@ -132,20 +136,26 @@ class RunFinder:
                 return False
             await asyncio.sleep(HEARTBEAT / 4)
 
-    def _compare(self, store: Store, fields: Json, any_inputs: bool) -> None:
+    def _compare(self, store: Store, fields: Json, provenance: Provenance | None, any_inputs: bool) -> None:
         if fields["generator"] != GENERATOR:
             raise JournalError(f"{store.url} samples with {fields['generator']!r}, which this release lacks.")
         if rules_of(fields) > CURRENT_RULES:
             raise JournalError(f"{store.url} was begun by a later release. Please upgrade.")
         old, new = _flatten(fields["identity"]), _flatten(self.identity)
+        if rules_of(fields) == FIRST_RULES:
+            new = {name: value for name, value in new.items() if name not in LATER_IDENTITY}
+        if provenance and old.get("dtype") == "auto" and new.get("dtype") == provenance.dtype:
+            old["dtype"] = provenance.dtype  # the call names what "auto" came to
         changes = []
         for name in dict.fromkeys([*old, *new]):
             if old.get(name) == new.get(name) or (name == "inputs" and any_inputs):
                 continue
             if name == "model":
                 revision = f" at revision={old[name]!r}" if len(old[name]) == 40 else ""  # a Hub commit
-                changes.append(f"model (it was {fields['model']}{revision}, and the content of this one differs)")
-            elif name in ("inputs", "adapters") or len(f"{old.get(name)}{new.get(name)}") > 200:
+                changes.append(
+                    f"model (it was {redact(fields['model'])}{revision}, and the content of this one differs)"
+                )
+            elif name in ("inputs", "adapters", *LATER_IDENTITY) or len(f"{old.get(name)}{new.get(name)}") > 200:
                 changes.append(name)
             else:
                 changes.append(f"{name} (it was {old.get(name, 'the default')}, now {new.get(name, 'the default')})")

@@ -8,6 +8,7 @@ from typing import Any
 from rayresume.core.request import Json, Result
 from rayresume.journal.format import COUNTERS, result_of
 from rayresume.journal.reader import read_finished, read_state, read_status, require_run
+from rayresume.storage.names import redact
 from rayresume.storage.store import Store, open_store
 
 STALE = 10.0  # seconds by this machine's clock, after which a heartbeat looks stopped
@@ -24,7 +25,7 @@ class RunView:
         running, total = state.closed is None and beating, state.total(self._fields) or state.cursor
         return {
             "state": "running" if running else state.closed or "interrupted",
-            "model": self._fields["model"],
+            "model": redact(self._fields["model"]),
             "requests": {"total": total, "done": state.done, "failed": state.failed},
             "failures": state.failures.by_count(state.failed),
             "tokens_committed": state.tokens,

@@ -18,7 +18,7 @@ from rayresume.resumable.tensors import digest_json
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
 # What each of these holds in place of code of its own.
-_WRAPPERS: dict[type, tuple[str, ...]] = {
+WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -35,42 +35,46 @@ def reachable_code_digest(root: Any) -> str:
     It is the same in any process. Other packages' code goes by its name and version. Data that can change while a
     program runs, such as an object's attributes or a list's items, doesn't count.
     """
-    return _Walk(root).digest()
+    return CodeWalk(root).digest()
 
 
-class _Walk:
+class CodeWalk:
     def __init__(self, root: Any) -> None:
         self._package = _module_of(root).partition(".")[0]
         self._objects = [root]
         self._indices = {id(root): 0}
 
     def digest(self) -> str:
-        return digest_json([self._describe(each) for each in self._objects])  # The list grows during the loop.
+        return digest_json([self.describe(each) for each in self._objects])  # The list grows during the loop.
 
-    def _refer(self, value: Any) -> Any:
+    def refer(self, value: Any) -> Any:
         """A constant as it is, and anything else by its place in the walk."""
         if type(value) in _CONSTANTS:
             return repr(value)
         if isinstance(value, tuple):
-            return [self._refer(item) for item in value]
+            return [self.refer(item) for item in value]
         if isinstance(value, frozenset):
             return sorted(repr(item) for item in value if type(item) in _CONSTANTS)
         if isinstance(value, list | dict):
-            return self._callables(value)
+            return self.members(value)
+        return self.place_of(value)
+
+    def place_of(self, value: Any) -> int:
         if id(value) not in self._indices:
             self._indices[id(value)] = len(self._objects)
             self._objects.append(value)
         return self._indices[id(value)]
 
-    def _callables(self, items: Any) -> list[Any]:
+    def members(self, items: Any) -> list[Any]:
+        """Those of a list's or a dict's that count: the callables."""
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        found = [(key, item) for key, item in pairs if callable(item) or type(item) in _WRAPPERS]
-        return [(self._refer(key), self._refer(item)) for key, item in found]
+        found = [(key, item) for key, item in pairs if callable(item) or type(item) in WRAPPERS]
+        return [(self.refer(key), self.refer(item)) for key, item in found]
 
-    def _describe(self, value: Any) -> Any:
-        if type(value) in _WRAPPERS:
-            parts = [getattr(value, name) for name in _WRAPPERS[type(value)]]
-            return [self._refer(tuple(part.items()) if isinstance(part, dict) else part) for part in parts]
+    def describe(self, value: Any) -> Any:
+        if type(value) in WRAPPERS:
+            parts = [getattr(value, name) for name in WRAPPERS[type(value)]]
+            return [self.refer(tuple(part.items()) if isinstance(part, dict) else part) for part in parts]
         if isinstance(value, ModuleType):
             return value.__name__
         module = _module_of(value)
@@ -79,8 +83,8 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
-            return self._refer(value.__bases__), self._callables(dict(vars(value)))
-        return self._refer(type(value)), self._callables(getattr(value, "__dict__", {}))
+            return self.refer(value.__bases__), self.members(dict(vars(value)))
+        return self.refer(type(value)), self.members(getattr(value, "__dict__", {}))
 
     def _foreign(self, value: Any, module: str) -> Any:
         """Another package's decorator may wrap code that is followed."""
@@ -89,7 +93,7 @@ class _Walk:
         # Like the choice of kernels, torch's version is no part of a call.
         package = module.partition(".")[0]
         version = None if package == "torch" else _attribute(sys.modules.get(package), "__version__")
-        return module, name, str(version), self._refer(_attribute(value, "__wrapped__"))
+        return module, name, str(version), self.refer(_attribute(value, "__wrapped__"))
 
     def _function(self, function: FunctionType) -> Any:
         uses = _uses(function.__code__)
@@ -100,7 +104,7 @@ class _Walk:
             named |= self._attributes(name, value, uses.attributes, ())
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         imports = [self._source(name) for name in _imported(function, uses)]
-        return code.code_digest(function.__code__), self._refer((defaults, *named.items())), imports
+        return code.code_digest(function.__code__), self.refer((defaults, *named.items())), imports
 
     def _attributes(self, path: str, module: Any, names: tuple[str, ...], seen: tuple[Any, ...]) -> dict[str, Any]:
         """What `utils.helper` or `package.utils.helper` may stand for."""

@@ -2,35 +2,30 @@
 
 import copy
 import re
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import xxhash
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from rayresume.core.runner import SequenceInfo
+from rayresume.sample.trial import trials
+
+T = TypeVar("T")
 
 KEPT = 64  # compiled grammars
+KEPT_VERDICTS = 1 << 16
 SPECIAL = b"\xff"  # starts the bytes of a token that no text matches
-TRIAL_FROM, TRIAL_SECONDS = 1000, 2  # characters, below which no grammar is deep or slow; and CPU time
-# With a quarter of a thread's stack, so that what passes here is safe anywhere.
-TRIAL = """
-import resource, signal, sys, threading
-from llguidance import LLMatcher
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-threading.stack_size(2 << 20)
-grammar = sys.stdin.read()
-signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
-threading.Thread(target=LLMatcher.validate_grammar, args=[grammar]).start()
-"""
+TRIAL_FROM = 1000  # characters, below which no grammar is deep or slow
+LIMITS = LLParserLimits(verbose_errors=False)
+# For one step of a lexer that has cached nothing. It takes about a second.
+COLD_LIMITS = LLParserLimits(step_lexer_fuel=100 * LIMITS.step_lexer_fuel, verbose_errors=False)
 REWORDED = {
     r"Unimplemented keys: \[(.*)\]": r"these keywords can't be enforced: \1",
     r"oneOf constraints are not supported.*": "oneOf can't be enforced where its choices may overlap. Use anyOf",
@@ -43,14 +38,42 @@ REWORDED = {
 }
 
 
+class CompiledGrammar:
+    """Copies of one of llguidance's matchers share a lexer: its cache of states, their limit, and any error.
+
+    Sharing makes masks quick. But a sequence must not fail for what the others have used up, so its error counts only
+    if a lexer that nothing else has used gives it too.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+        self.tokenizer = tokenizer
+        self._grammar = grammar
+        self._shared = self._compile(LIMITS)
+
+    def _compile(self, limits: LLParserLimits) -> LLMatcher:
+        return LLMatcher(self.tokenizer, self._grammar, log_level=0, limits=limits)
+
+    def start(self) -> LLMatcher:
+        return self._shared.deep_copy()
+
+    def restarts(self) -> Iterator[LLMatcher]:
+        """What to try after an error, cheapest first."""
+        yield self.start()  # another sequence may have replaced the shared lexer
+        self._shared = self._compile(LIMITS)
+        yield self.start()
+        yield self._compile(COLD_LIMITS)
+
+
 class Grammars:
     """`vocabulary` gives each token's bytes, or None for a special token. It is called with the first grammar."""
 
     def __init__(self, vocabulary: Callable[[], list[bytes | None]]) -> None:
-        self._vocabulary, self._lock = vocabulary, threading.Lock()
+        self._vocabulary = vocabulary
+        self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
         self._compiler = ThreadPoolExecutor(1, "rayresume-grammars")
-        self._compiled, self.problem = lru_cache(KEPT)(self._compile), lru_cache(KEPT)(self._problem)
+        self._compiled = lru_cache(KEPT)(self._compile)
+        self._verdicts: dict[bytes, str | None] = {}  # by a digest of the grammar
 
     @property
     def _tokenizer(self) -> LLTokenizer:
@@ -61,35 +84,37 @@ class Grammars:
                 self._built = LLTokenizer(TokenizerWrapper(_Tokens(tokens=tokens, eos_token_id=len(tokens) - 1)))
             return self._built
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def _compile(self, grammar: str) -> CompiledGrammar:
+        return CompiledGrammar(self._tokenizer, grammar)
 
-    def _problem(self, grammar: str, is_flat: bool = False) -> str | None:
+    def problem(self, grammar: str, is_flat: bool = False) -> str | None:
         """Why a grammar can't be used. Only one that has passed here may reach the other methods.
 
-        llguidance overflows its stack on a long chain of references, and takes minutes over some patterns. So a large
-        grammar is first tried in a process of its own, unless it `is_flat`.
+        A large grammar is first tried in a process of its own, unless it `is_flat`.
         """
-        if len(grammar) >= TRIAL_FROM and not is_flat:
-            command = [sys.executable, "-c", TRIAL, str(TRIAL_SECONDS)]
-            trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
-            if trial.returncode == -signal.SIGPROF:
-                return f"compiling it takes more than the limit of {TRIAL_SECONDS} s of CPU time"
-            if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-                return "its references are nested too deeply to compile"
-            trial.check_returncode()  # that is this machine's fault, and must not become the request's answer
-        (matcher := self._compiled(grammar).deep_copy()).compute_bitmask()
+        key = xxhash.xxh3_128_digest(grammar.encode())
+        verdicts = self._verdicts
+        if key not in verdicts:
+            needs_trial = len(grammar) >= TRIAL_FROM and not is_flat
+            verdicts[key] = (trials.problem(grammar) if needs_trial else None) or self._first_error(grammar)
+        if len(verdicts) > KEPT_VERDICTS:
+            self._verdicts = {}
+        return verdicts[key]
+
+    def _first_error(self, grammar: str) -> str | None:
+        matcher = self._compile(grammar).start()
+        matcher.compute_bitmask()
         return _error_of(matcher)
 
     def accepts(self, grammar: str, text: str) -> bool:
-        matcher = self._compiled(grammar).deep_copy()
-        return matcher.consume_tokens(self._tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
+        matcher = Matcher(self._compiler.submit(self._compiled, grammar), eos=())
+        return matcher.seek(self._tokenizer.greedy_tokenize(text)).is_accepting()
 
     def matcher(self, context: SequenceInfo) -> "Matcher":
         """Returns at once. The grammar is compiled while the sequence's prompt runs."""
         options = context.options
         eos = () if options.ignore_eos else options.eos_token_id
-        return Matcher(self._compiler.submit(lambda: (self._compiled(context.grammar), self._tokenizer.eos_token)), eos)
+        return Matcher(self._compiler.submit(self._compiled, context.grammar), eos)
 
 
 class _Tokens(SimpleNamespace):
@@ -102,32 +127,50 @@ class _Tokens(SimpleNamespace):
 class Matcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, compiled: Future[tuple[LLMatcher, int]], eos: Collection[int]) -> None:
-        self._compiled, self._eos = compiled, eos
+    def __init__(self, compiled: Future[CompiledGrammar], eos: Collection[int]) -> None:
+        self._compiled = compiled
+        self._eos = eos
         self._state: LLMatcher | None = None
         self._tokens: list[int] = []
+        self._is_guess = False
 
-    def copy(self) -> Self:
+    def copy(self, is_guess: bool = False) -> Self:
+        """A copy that `is_guess` will be given drafts. An error then only rejects a draft, and is not worth a retry."""
         other = copy.copy(self)
         other._state = self._state and self._state.deep_copy()
+        other._is_guess = is_guess
         return other
 
     def seek(self, tokens: list[int]) -> Self:
         """Go to the place after this output. Usually it is there already. After a fault it starts from nothing."""
         if self._state is None or tokens[: len(self._tokens)] != self._tokens:
-            self._state, self._tokens = self._compiled.result()[0].deep_copy(), []
+            self._state = self._compiled.result().start()
+            self._tokens = []
         if new := tokens[len(self._tokens) :]:
             self._state.consume_tokens(new)
         self._tokens = tokens
         return self
 
+    def _ask(self, question: Callable[[LLMatcher], T]) -> T:
+        """The answer at the present place, from a lexer that has not failed if there can be one."""
+        assert self._state is not None
+        answer = question(self._state)
+        restarts = iter(()) if self._is_guess else self._compiled.result().restarts()
+        while self._state.is_error() and (restart := next(restarts, None)):
+            self._state = restart
+            restart.consume_tokens(self._tokens)
+            answer = question(restart)
+        return answer
+
+    def is_accepting(self) -> bool:
+        return self._ask(LLMatcher.is_accepting)
+
     def allowed(self, size: int) -> NDArray[np.bool_]:
         """For each of the model's `size` tokens, whether it may come next."""
-        assert self._state is not None
-        bits = np.frombuffer(self._state.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self._ask(LLMatcher.compute_bitmask), np.uint8)
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
-        allowed[self._compiled.result()[1] :] = False
-        allowed[[token for token in self._eos if token < size]] = self._state.is_accepting()
+        allowed[self._compiled.result().tokenizer.eos_token :] = False
+        allowed[[token for token in self._eos if token < size]] = not self.error and self.is_accepting()
         return allowed
 
     def ends_with(self, token: int) -> bool:
@@ -136,11 +179,11 @@ class Matcher:
         if token not in self._eos:
             self._tokens = [*self._tokens, token]
             self._state.consume_token(token)
-        return self._state.is_stopped() and not self._state.is_error()
+        return self._ask(LLMatcher.is_stopped) and not self.error
 
     @property
     def error(self) -> str | None:
-        return self._state and _error_of(self._state)  # type: ignore[return-value]
+        return _error_of(self._state) if self._state and self._state.is_error() else None
 
 
 def _error_of(matcher: LLMatcher) -> str | None:

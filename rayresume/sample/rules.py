@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rayresume.core.runner import Span
-from rayresume.kernels.memory import to_device
+from rayresume.kernels.memory import is_out_of_memory, to_device
 from rayresume.sample.grammars import Matcher
 
 LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperature
@@ -23,18 +23,27 @@ LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperat
 class Choice:
     """The choice of a span's token number `position`, from row `row` of the logits."""
 
-    __slots__ = ("context", "error", "matcher", "options", "position", "row", "step", "tokens")
+    __slots__ = ("context", "error", "is_set_aside", "matcher", "options", "position", "row", "step", "tokens")
 
     def __init__(self, span: Span, position: int, row: int) -> None:
         self.tokens, self.position, self.row = span.tokens, position, row
         self.context, self.options = span.context, span.context.options
         self.step = position - span.context.prompt_length  # new tokens before this one
         self.error: str | None = None
+        self.is_set_aside = False  # the error is this deployment's, and so no answer to the request
         self.matcher: Matcher | None = None
         if span.matcher and self.step >= (skipped := self.forces_bos):
             is_draft = position > span.stop - span.samples + 1
-            matcher = span.matcher.copy() if is_draft else span.matcher
+            matcher = span.matcher.copy(is_guess=True) if is_draft else span.matcher
             self.matcher = matcher.seek(span.tokens[span.context.prompt_length + skipped : position])
+
+    def code_failed(self, option: str, error: Exception) -> None:
+        """A user's code fails only the user's request, unless it has broken the device."""
+        if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
+            raise error
+        if not self.error:
+            self.error = f"{option} raised {type(error).__name__}: {error}"
+            self.is_set_aside = isinstance(error, ImportError | MemoryError) or is_out_of_memory(error)
 
     @property
     def forces_bos(self) -> bool:
@@ -48,6 +57,14 @@ class Choice:
     @property
     def history(self) -> list[int]:
         return self.tokens[self.context.prefix : self.position]
+
+    @property
+    def given_prompt(self) -> list[int]:
+        """An encoder's input, or else the prompt without an adapter's virtual tokens."""
+        context = self.context
+        return (
+            self.tokens[: context.prefix] if context.is_encoded else self.tokens[context.prefix : context.prompt_length]
+        )
 
     def follows(self, phrase: Sequence[int]) -> bool:
         return len(phrase) <= self.length and self.tokens[self.position - len(phrase) : self.position] == list(phrase)
@@ -79,8 +96,8 @@ def ends_sequence(choice: Choice, token: int, device: torch.device) -> bool:
     ids = torch.tensor([[*choice.history, token]], device=device)
     try:
         return any(bool(criterion(ids, None)) for criterion in choice.options.stopping_criteria)
-    except Exception as error:  # the user's code fails only the user's request
-        choice.error = choice.error or f"stopping_criteria raised {type(error).__name__}: {error}"
+    except Exception as error:
+        choice.code_failed("stopping_criteria", error)
         return False
 
 
@@ -107,7 +124,7 @@ def _process(scores: Tensor, choice: Choice, processor: Callable[[Tensor, Tensor
             raise TypeError(f"it must return a tensor of shape {tuple(scores.shape)}")
         scores.copy_(changed).clamp_(max=LARGEST)
     except Exception as error:
-        choice.error = choice.error or f"logits_processor raised {type(error).__name__}: {error}"
+        choice.code_failed("logits_processor", error)
 
 
 def _biases(choice: Choice) -> Mapping[int, float]:
@@ -133,7 +150,10 @@ def _count_penalties(choice: Choice) -> Mapping[int, float]:
 def _banned(choice: Choice, vocabulary: int) -> list[int]:
     options, banned = choice.options, []
     if size := options.no_repeat_ngram_size:
-        banned += _completions(choice.history, size)
+        history = choice.history
+        banned += _completions(history, history, size)
+    if size := options.encoder_no_repeat_ngram_size:
+        banned += _completions(choice.given_prompt, choice.history, size)
     for phrase in options.bad_words_ids:
         if choice.follows(phrase[:-1]) and not (len(phrase) == 1 and phrase[0] in options.eos_token_id):
             banned.append(phrase[-1])
@@ -142,11 +162,11 @@ def _banned(choice: Choice, vocabulary: int) -> list[int]:
     return banned
 
 
-def _completions(history: list[int], size: int) -> list[int]:
-    """The tokens that would repeat one of the history's runs of `size` tokens."""
-    if len(history) < size:
+def _completions(source: list[int], history: list[int], size: int) -> list[int]:
+    """The tokens that, after `history`, would repeat one of the runs of `size` tokens in `source`."""
+    if len(source) < size or len(history) < size - 1:
         return []
-    runs = np.lib.stride_tricks.sliding_window_view(np.array(history), size)
+    runs = np.lib.stride_tricks.sliding_window_view(np.array(source), size)
     return runs[(runs[:, :-1] == history[len(history) - size + 1 :]).all(axis=1), -1].tolist()
 
 

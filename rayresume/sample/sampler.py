@@ -139,6 +139,9 @@ def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[l
         noise = gumbel_noise(scores, choices)
     else:
         noise = torch.zeros_like(scores)
+    renormalized = [row for row, choice in enumerate(choices) if choice.options.renormalize_logits]
+    if renormalized:
+        scores[renormalized] = log_softmax(scores[renormalized])
     best = (scores + noise).topk(min(count, scores.shape[1])).indices
     rows = zip(best.tolist(), scores.gather(1, best).tolist(), noise.gather(1, best).tolist(), strict=True)
     return [
@@ -156,7 +159,7 @@ def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candida
             stopped = ends_sequence(choice, tokens[-1], device)
         if choice.error:
             # Tokens before the failure go out first, since one of them may end the sequence.
-            return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else Sample(error=choice.error)
+            return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else _failed(choice)
         if stopped or choice.position == span.stop or tokens[-1] != span.tokens[choice.position]:
             break
     return Sample(tokens, stopped=stopped)
@@ -164,7 +167,11 @@ def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candida
 
 def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
     candidates = [pick._replace(stopped=ends_sequence(choice, pick.token, device)) for pick in picks[choice.row]]
-    return Sample(error=choice.error) if choice.error else Sample(candidates=candidates)
+    return _failed(choice) if choice.error else Sample(candidates=candidates)
+
+
+def _failed(choice: Choice) -> Sample:
+    return Sample(error=choice.error, is_set_aside=choice.is_set_aside)
 
 
 def _prompt_queries(span: Span, offset: int) -> list[_Query]:

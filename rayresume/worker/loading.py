@@ -1,8 +1,11 @@
 """Loads one stage of a model."""
 
+from dataclasses import replace
+
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from rayresume.core.runner import ModelRunner, WorkerConfig
+from rayresume.core.weights import merged
 from rayresume.errors import UsageError
 from rayresume.kernels import threads
 from rayresume.model.loader.source import ModelSource
@@ -27,5 +30,7 @@ def load(source: ModelSource, worker_config: WorkerConfig) -> ModelRunner:
         raise UsageError(f"A stage of {source.name} starts and stops at layers among {sorted(edges)}, not {layers}.")
     with device_errors(worker_config):
         runner = assemble(architecture, source.tensors(), worker_config, support)
+    sources = [source, *(adapter.source for adapter in worker_config.adapters.values())]
+    runner.info = replace(runner.info, checksums=merged(each.checksums for each in sources))
     runner.grammars = Grammars(lambda: tokenizer.vocabulary() if (tokenizer := load_tokenizer(source)) else [])
     return runner

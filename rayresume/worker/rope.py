@@ -28,9 +28,7 @@ class Rope:
         self, module: Any, stock: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         rope = rope_of(module, args[0] if args else kwargs.get("layer_type"))
-        lengths = np.concatenate(
-            [np.maximum(np.arange(span.start, span.stop) + 1, span.context.prompt_length) for span in self.spans]
-        )
+        lengths = np.concatenate([_lengths(span) for span in self.spans])
         low, high = length_bounds(module.config, rope)
         lengths = np.where(lengths > low, np.minimum(lengths, high), 1)  # those with the same frequencies become one
 
@@ -46,3 +44,8 @@ class Rope:
         order = torch.from_numpy(np.concatenate(groups).argsort())
         merged = tuple(torch.cat(each, -2)[..., order, :] for each in zip(*results, strict=True))
         return merged if isinstance(result, tuple) else merged[0]
+
+
+def _lengths(span: Span) -> np.ndarray:
+    least = max(span.context.prompt_length, span.context.rope_length)
+    return np.maximum(np.arange(span.start, span.stop) + 1, least)

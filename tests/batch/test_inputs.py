@@ -21,13 +21,13 @@ from hypothesis import strategies as st
 
 from rayresume.core.fields import OPTION_NAMES
 from rayresume.core.request import Request
+from rayresume.core.rules import FIRST_RULES
 from rayresume.entrypoints.batch import json_files
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.rows import ENVELOPE
 from rayresume.entrypoints.batch.text import MAX_ROW
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.errors import StoreError, UsageError
-from rayresume.journal.rules import FIRST_RULES
 from rayresume.storage.urls import Url
 from tests.web import Web
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 
 from rayresume import open_run
-from rayresume.journal.rules import FIRST_RULES
+from rayresume.core.rules import FIRST_RULES
 from tests.commands import rayresume, real_stages, write_rows
 from tests.decoding import save_adapter
 

@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 
 from rayresume import open_run
+from rayresume.core.rules import FIRST_RULES
 from rayresume.journal.reader import read_state, require_run
-from rayresume.journal.rules import FIRST_RULES
 from rayresume.storage.store import open_store
 from tests.commands import interrupted, rayresume, real_stages
 

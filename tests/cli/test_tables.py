@@ -20,6 +20,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayresume import open_run
+from rayresume.core.rules import FIRST_RULES
 from rayresume.entrypoints.batch import encoders
 from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.inputs import Input
@@ -28,7 +29,6 @@ from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
-from rayresume.journal.rules import FIRST_RULES
 from rayresume.storage.urls import Url
 from tests.commands import interrupted, questions, rayresume, write_rows
 from tests.tiny import tiny_model

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ from huggingface_hub import constants, file_download
 from rayresume.errors import ModelError, StoreError
 from rayresume.model.loader.files import Files
 from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
 from rayresume.storage import retry, weight_cache
 from rayresume.storage.urls import Url
 from tests.checkpoints import save, shard_name, truncate, weights
 from tests.commands import rayresume
 from tests.minio import free_port
+from tests.small_tokenizer import save_sentencepiece
 from tests.web import COMMIT, Web
 
 KEY = "layers.3.weight"
@@ -43,8 +46,8 @@ def hub(web, cache, monkeypatch):
 
 
 def upload(folder, url, minio):
-    for path in folder.iterdir():
-        (Url(url, minio.storage_options) / path.name).upload(path)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        (Url(url, minio.storage_options) / str(path.relative_to(folder))).upload(path)
     return url
 
 
@@ -58,6 +61,22 @@ def test_a_hub_model_is_pinned_and_only_needed_shards_are_fetched(hub, capfd):
     assert torch.equal(lazies[KEY][...], weights()[KEY])
     assert {name for name, size in hub.sent if size > 1000} == {shard_name(1)}
     assert capfd.readouterr().err == ""
+
+
+def test_named_chat_templates_are_fetched_from_any_place(hub, tmp_path, minio, monkeypatch):
+    folder = save_sentencepiece(
+        save(hub.root / "org/model", weights()), chat_template={"default": "a", "tool_use": "b"}
+    )
+    assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+
+    def templates(model, **how):
+        return load_tokenizer(open_source(model, **how)).transformers.chat_template
+
+    expected = {"default": "a", "tool_use": "b"}
+    assert templates(upload(folder, minio.url("named"), minio), storage_options=minio.storage_options) == expected
+    assert templates(f"{hub.url}/org/model") == templates("org/model") == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_source("org/model", weights=False).has("additional_chat_templates/tool_use.jinja")
 
 
 @pytest.mark.parametrize("outage", ["offline", "down", "failing"])

@@ -184,21 +184,6 @@ def test_a_template_may_cut_reasoning_and_replace_a_tool_calls_text(llama, monke
     assert llama.decode(llama.encode(chat)) == "[assistant][assistant]call"
 
 
-@pytest.mark.parametrize(("eos", "warnings"), [(2, 0), ([7, 2], 0), (7, 1), (None, 1)])
-def test_an_eos_that_the_config_lacks_is_warned_of(tmp_path, caplog, eos, warnings):
-    load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=eos))))
-    assert caplog.text.count("'</s>', is not in the model's eos_token_id") == warnings
-
-
-def test_a_second_bos_is_kept_as_in_transformers_and_warned_of_once(tmp_path, caplog):
-    tokenizer = load_tokenizer(open_source(save_sentencepiece(save(tmp_path, {}, eos_token_id=2))))
-    tokenizer.encode("red")
-    assert not caplog.records
-    for _ in range(2):
-        assert tokenizer.encode("<s>red")[:2] == tokenizer.transformers("<s>red").input_ids[:2] == [1, 1]
-    assert caplog.text.count("starts with '<s>'") == 1
-
-
 def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
     encode, entered, release = tokenizer.transformers.encode, threading.Event(), threading.Event()
 

@@ -75,7 +75,7 @@ def test_a_public_host_without_a_key_is_refused(llama, monkeypatch, flags, refus
 def test_a_serve_that_already_runs_on_a_public_host_is_refused_too(llama, host, refused):
     running = mock.Mock()
     running.run.side_effect = RayResumeError("It would deploy here.")
-    stand_ins = {"serve": running, "connection": mock.Mock(), "_check_free": mock.Mock(), "proxy_host": lambda: host}
+    stand_ins = {"serve": running, "connection": mock.Mock(), "_check_free": mock.Mock(), "serve_host": lambda: host}
     with mock.patch.multiple(launch, **stand_ins):
         outcome = rayresume("serve", "--model", llama)
     assert ("no API key" in outcome.err) == refused

@@ -21,7 +21,7 @@ def replica(monkeypatch):
     """Outside Serve, and not yet initialized."""
     monkeypatch.setattr(deployment, "UNHEALTHY_DELAY", 0)
     monkeypatch.setattr(deployment, "ray_private", mock.Mock())
-    monkeypatch.setattr(deployment, "proxy_host", lambda: "127.0.0.1")
+    monkeypatch.setattr(deployment.ray_private, "serve_host", lambda: "127.0.0.1")
     monkeypatch.setattr(deployment, "log", logging.getLogger("replica"))
     return ServerReplica.__new__(type("Served", (ServerReplica,), {"__del__": lambda _: None}))
 
@@ -84,6 +84,6 @@ def test_a_serve_config_built_on_a_node_without_the_key(tmp_path, monkeypatch, r
 
 def test_a_replica_with_no_key_refuses_a_public_proxy(tmp_path, monkeypatch, replica):
     monkeypatch.delenv("RAYRESUME_API_KEY", raising=False)
-    monkeypatch.setattr(deployment, "proxy_host", lambda: "0.0.0.0")
+    monkeypatch.setattr(deployment.ray_private, "serve_host", lambda: "0.0.0.0")
     with pytest.raises(RayResumeError, match="allow_no_key"):
         asyncio.run(replica.__init__(configure(model=str(tmp_path)), from_serve_config=True))

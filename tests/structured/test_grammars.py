@@ -15,10 +15,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLParserLimits
 
 from rayresume import RayResumeError, Request
 from rayresume.entrypoints import call
-from rayresume.sample import grammars
+from rayresume.sample import grammars, trial
 from rayresume.sample.grammars import Grammars
 from tests import in_process
 from tests.chain import stock_model
@@ -255,14 +256,15 @@ BAD = {
 }
 
 
-def test_a_bad_grammar_fails_its_own_request_and_says_why(pipe):
+def test_a_bad_grammar_fails_its_own_request_and_says_why(pipe, monkeypatch):
+    monkeypatch.setattr(grammars, "COLD_LIMITS", grammars.LIMITS)  # or a step would work for a second before it fails
     *bad, good = pipe.generate([*(Request("Hi", **each) for each in BAD.values()), Request("Hi", choice=["ok"])])
     assert good.text == "ok"
     for cause, result in zip(BAD, bad, strict=True):
         assert cause in result.error and len(result.error) < 400
     with pytest.raises(RayResumeError, match="uniqueItems"):  # one for all requests is refused before any work
         pipe.generate("Hi", **BAD["uniqueItems"])
-    with mock.patch.object(grammars, "TRIAL_SECONDS", 0.001), pytest.raises(RayResumeError, match="s of CPU time"):
+    with mock.patch.object(trial, "SECONDS", 0.001), pytest.raises(RayResumeError, match="s of CPU time"):
         pipe.generate("Hi", json_schema={"properties": {f"p{n}": {} for n in range(256)}})
 
 
@@ -340,3 +342,30 @@ def test_sentencepiece_text_is_what_the_grammar_allowed(tmp_path, family, settin
         (result,) = pipe.generate("a b", choice=["red fox", "red é"], logit_bias={red: 100}, **settings)
     assert result.text in ("red fox", "red é") and result.finish_reason == "stop"
     assert (red in result.token_ids) == (family != "llama")  # only a decoder's own text loses its first space
+
+
+def test_a_row_does_not_fail_for_the_lexer_states_that_other_rows_have_made(thinker, monkeypatch):
+    monkeypatch.setattr(grammars, "LIMITS", LLParserLimits(max_lexer_states=150, verbose_errors=False))
+    options = {"regex": "[a-z ]*[aeiou][a-z ]{24}", "max_new_tokens": 40, **SAMPLING}
+    with in_process.pipeline(thinker) as pipe:
+        rows = [Request("Hi", id=number) for number in range(12)]
+        (alone,) = pipe.generate(rows[:1], **options)
+        with mock.patch.object(grammars, "LLMatcher", wraps=grammars.LLMatcher) as compiling:
+            together = pipe.generate(rows, **options)
+        assert compiling.call_count > 2, "the shared lexer never ran out of states"
+        assert [result.error for result in together] == [None] * 12
+        assert together[0] == alone == pipe.generate(rows[:1], **options)[0]
+    monkeypatch.undo()
+    with in_process.pipeline(thinker) as pipe:
+        assert pipe.generate(rows, **options) == together
+
+
+def test_each_of_many_schemas_is_tried_once_and_in_one_process(pipe):
+    schemas = [{"enum": [f"{number}-{each}" for each in range(150)]} for number in range(70)]
+    rows = [Request("Hi", json_schema=schemas[number % 70]) for number in range(140)]
+    starting = mock.patch.object(trial.subprocess, "Popen", wraps=trial.subprocess.Popen)
+    trying = mock.patch.object(trial.trials, "problem", wraps=trial.trials.problem)
+    with starting as started, trying as tried:
+        results = pipe.generate(rows, max_new_tokens=10)
+    assert all(result.parsed in schemas[result.id % 70]["enum"] for result in results)
+    assert tried.call_count == 70 and started.call_count <= 1

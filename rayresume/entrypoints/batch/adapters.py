@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from rayresume.core.request import Json, Request
+from rayresume.core.rules import FIRST_RULES, rules_of
 from rayresume.entrypoints.batch.rows import Row
-from rayresume.journal.rules import FIRST_RULES, rules_of
 
 
 @dataclass(frozen=True)

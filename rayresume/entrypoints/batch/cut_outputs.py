@@ -2,7 +2,7 @@
 
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result
-from rayresume.journal.rules import FIRST_RULES, rules_of
+from rayresume.core.rules import FIRST_RULES, rules_of
 
 
 def cut_error(fields: Json, options: Options, result: Result) -> str | None:

@@ -9,6 +9,7 @@ from itertools import repeat
 from typing import Any
 
 from rayresume.core.request import Json
+from rayresume.core.rules import rules_of
 from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.inputs import Input
@@ -22,7 +23,6 @@ from rayresume.entrypoints.revisions import recorded_commit
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run
-from rayresume.journal.rules import rules_of
 from rayresume.journal.state import State
 from rayresume.storage.store import Store
 from rayresume.storage.urls import local_path

@@ -18,9 +18,9 @@ from rayresume.entrypoints.batch import screening
 from rayresume.entrypoints.batch.compression import decompressed, split_name
 from rayresume.entrypoints.batch.formats import FORMATS, PARQUET, choose_reader, parquet_reader
 from rayresume.entrypoints.batch.prompting import Prompting
-from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.entrypoints.batch.text import RawRow
 from rayresume.errors import MissingObjectError, UsageError
+from rayresume.storage.scratch import path_from_start
 from rayresume.storage.urls import Url, local_path
 
 T = TypeVar("T")
@@ -174,6 +174,6 @@ def _remote_opener(url: Url, is_parquet: bool, holder: Holder) -> Callable[[], R
     if url.protocol == "hf" and size:  # the Hub's client hands a download's path to a library that may need a real one
         return holder.copy(io.BufferedReader(Ranges(read, size), HUB_RANGE))
     with tempfile.TemporaryFile() as download:
-        url.download(path_of(download), size)
+        url.download(path_from_start(download), size)
         download.seek(0)
         return holder.copy(download)

@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from rayresume.core.request import Json
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.entrypoints.batch import json_files, tables
 from rayresume.entrypoints.batch.files import Holder, InputFile
 from rayresume.entrypoints.batch.formats import FORMATS
@@ -33,7 +34,6 @@ from rayresume.entrypoints.batch.rows import (
 )
 from rayresume.entrypoints.batch.text import UNDECODABLE, RawRow
 from rayresume.errors import UsageError
-from rayresume.journal.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.storage.names import public_url
 
 log = logging.getLogger("rayresume")

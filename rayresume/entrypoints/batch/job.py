@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rayresume.core.admission import Admission
 from rayresume.core.request import Json
+from rayresume.core.rules import FIRST_RULES, rules_of
 from rayresume.entrypoints.batch import protected
 from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.cut_outputs import cut_error
@@ -23,7 +24,6 @@ from rayresume.entrypoints.revisions import recorded_run
 from rayresume.errors import UsageError
 from rayresume.journal.ownership import Run
 from rayresume.journal.reader import read_state
-from rayresume.journal.rules import FIRST_RULES, rules_of
 from rayresume.journal.state import State
 
 log = logging.getLogger("rayresume")

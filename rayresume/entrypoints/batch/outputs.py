@@ -14,9 +14,9 @@ from rayresume.entrypoints.batch.columns import OutputColumns
 from rayresume.entrypoints.batch.compression import compressing, split_name
 from rayresume.entrypoints.batch.encoders import encode
 from rayresume.entrypoints.batch.formats import FORMATS
-from rayresume.entrypoints.batch.scratch import path_of
 from rayresume.errors import StoreError, UsageError
 from rayresume.storage.atomic import atomic_write, remove_abandoned
+from rayresume.storage.scratch import path_from_start
 from rayresume.storage.urls import Url, local_path
 
 
@@ -94,7 +94,7 @@ class OutputFile:
             yield file
             file.seek(0)
             if self._path is None:
-                self._url.upload(path_of(file))
+                self._url.upload(path_from_start(file))
             elif self._url.text in ("-", "/dev/stdout"):
                 shutil.copyfileobj(file, sys.stdout.buffer)
                 sys.stdout.buffer.flush()

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rayresume.core.request import Json
+from rayresume.core.rules import CURRENT_RULES
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.locations import would_include
 from rayresume.entrypoints.batch.prompting import Prompting
 from rayresume.errors import UsageError
 from rayresume.journal.format import LOG, RESULTS, RUN, SNAPSHOTS, numbered
-from rayresume.journal.rules import CURRENT_RULES
 from rayresume.storage.names import public_url
 from rayresume.storage.urls import local_path
 

@@ -14,6 +14,7 @@ SHOWN = 10  # rows that are too long
 
 def survey(file: Input, processor: InputProcessor, tokenizer: Tokenizer | None, options: Json) -> Json:
     processor.check_grammar(shared := processor.options(options))
+    processor.check_generation_config(shared)
     lengths, failures, too_long, first = Counter[int](), Failures(), list[Json](), None
     num_too_long = num_failed = most_new = 0
     for row in file.rows():

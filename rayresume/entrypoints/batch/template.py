@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from rayresume.core.request import FilledTemplate
 from rayresume.entrypoints.batch.values import as_json
 from rayresume.errors import UsageError
 
@@ -21,10 +22,23 @@ class Template:
         if not self.names:
             raise UsageError("The template names no column, so every row would get one prompt. Write a name as {name}.")
 
-    def render(self, cell: Callable[[str], Any]) -> str:
-        return BRACES.sub(
-            lambda match: match[0][0] if match[1] is None else cell_text(cell(match[1]), match[1]), self._text
-        )
+    def render(self, cell: Callable[[str], Any]) -> FilledTemplate:
+        text = ""
+        cells = []
+        end = 0
+        for match in BRACES.finditer(self._text):
+            text += self._text[end : match.start()]
+            end = match.end()
+            name = match[1]
+            if name is None:  # a doubled brace
+                text += match[0][0]
+            else:
+                start = len(text)
+                text += cell_text(cell(name), name)
+                cells.append(range(start, len(text)))
+        filled = FilledTemplate(text + self._text[end:])
+        filled.cells = cells
+        return filled
 
 
 def cell_text(cell: Any, column: str) -> str:

@@ -7,6 +7,7 @@ import typer
 
 from rayresume.entrypoints.cli import chaos, clean, doctor, export, generate, plan, report, run, salvage, serve, status
 from rayresume.errors import RayResumeError, ResumableError
+from rayresume.storage.names import redact
 
 app = typer.Typer(
     help="LLM inference on machines that fail.",
@@ -42,7 +43,7 @@ def main() -> None:
     try:
         app(prog_name="rayresume")
     except RayResumeError as error:
-        log.error("%s", error)
+        log.error("%s", redact(str(error)))
         sys.exit(error.exit_code)
     except SystemExit as leaving:
         interrupted = leaving.code == 130  # typer's word for Ctrl-C

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve.config import BackpressureConfig
-from ray.serve.context import _get_global_client
 
 from rayresume.entrypoints.server.access import check_listening
 from rayresume.entrypoints.server.app import application
@@ -40,11 +39,6 @@ class _LogBuffer(logging.Handler):
         self.lines.append(self.format(record))
 
 
-def proxy_host() -> str:
-    """The address that the running Serve listens on. Serve has no public call for it."""
-    return _get_global_client().http_config.host or "every address"
-
-
 class ServerReplica:
     """It loads in the background, so that it answers health checks meanwhile and none of Serve's timeouts applies."""
 
@@ -52,7 +46,7 @@ class ServerReplica:
         ray_private.confine_serve_replica()
         if from_serve_config:
             config = with_key_of_this_node(config)
-        check_listening(config, await asyncio.to_thread(proxy_host))
+        check_listening(config, await asyncio.to_thread(ray_private.serve_host))
         self._manager, self._log, self._failed = RequestManager(config), _LogBuffer(), False
         log.handlers = [self._log, logging.StreamHandler()]
         log.propagate = False

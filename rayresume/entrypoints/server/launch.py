@@ -17,10 +17,11 @@ from rayresume.core.options import resolve
 from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.server.access import check_listening
 from rayresume.entrypoints.server.config import ServerConfig
-from rayresume.entrypoints.server.deployment import ReplicaStatus, bind, proxy_host
+from rayresume.entrypoints.server.deployment import ReplicaStatus, bind
 from rayresume.entrypoints.settings import parse_settings
 from rayresume.errors import RayResumeError, UsageError
 from rayresume.executor.ray.cluster import connection, given_address
+from rayresume.executor.ray.ray_private import serve_host
 
 log = logging.getLogger("rayresume")
 
@@ -51,7 +52,7 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
         try:
             if serve.status().proxies:
                 log.warning("Serve is already running on this cluster, so its host and port apply, not %s.", where)
-                check_listening(config, proxy_host())
+                check_listening(config, serve_host())
                 where = "Serve's proxy"
                 undo.callback(serve.delete, APP)
             else:

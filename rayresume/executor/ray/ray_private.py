@@ -58,3 +58,10 @@ def confine_serve_replica() -> None:
     add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
     own = f"[{host}]:" if ":" in host else f"{host}:"
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]:", own))
+
+
+def serve_host() -> str:
+    """The address that the running Serve listens on."""
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client().http_config.host or "every address"

@@ -13,6 +13,7 @@ from rayresume.aio import spawn
 from rayresume.core.messages import Answer, Open, RunRef, StageStatus, Step
 from rayresume.core.runner import DeviceError, RunnerInfo
 from rayresume.core.stats import Worker
+from rayresume.core.weights import merged
 from rayresume.errors import RayResumeError, ResumableError, StageError
 from rayresume.executor.interface import AnswerRef, StageClient, StageLostError
 from rayresume.executor.ray.actor import ActorLocation, StageSpec
@@ -78,8 +79,9 @@ class RayStageHandle:
         info = await asyncio.gather(*loads)
         ranks = zip(self.actors, self._where, info, strict=True)
         workers = [Worker(at.process.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
-        least = replace(info[0], num_blocks=min(rank.num_blocks for rank in info))
-        self.client = RayStageClient(self.actors, workers, least)
+        num_blocks = min(rank.num_blocks for rank in info)
+        whole = replace(info[0], num_blocks=num_blocks, checksums=merged(rank.checksums for rank in info))
+        self.client = RayStageClient(self.actors, workers, whole)
 
     async def _load(self, each: ActorHandle, spec: StageSpec) -> RunnerInfo:
         try:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rayresume")
 
+TRUSTED_ROLES = ("system", "developer", "assistant")  # their messages may hold special tokens
 # A trial rendering has this, with the message's number, after each message's text. Digits survive a template's filters.
 MARK = "7305918264"
 MARKS = re.compile(MARK + r"(\d{8})(?!'}])")  # not if the template printed a list of parts as Python does
@@ -29,13 +30,20 @@ def render_chat(
     messages: Sequence[Mapping[str, Any]],
     now: datetime | None = None,
     options: Options | None = None,
+    protect: Callable[[str], str] = str,
 ) -> str:
-    """The messages, followed by the start of the answer. A template that writes the date is given `now`."""
+    """The messages, followed by the start of the answer. A template that writes the date is given `now`.
+
+    What users and tools have said goes through `protect` first.
+    """
     from rayresume.model.transformers_private import apply_chat_template_at  # it imports torch
 
     if not isinstance(messages, Sequence) or not messages:
         raise UsageError("A chat prompt must be a list of at least one message.")
     chat = [_checked(f"messages[{number}]", message) for number, message in enumerate(messages)]
+    for message in chat:
+        if message["role"] not in TRUSTED_ROLES:
+            message["content"] = protect(message["content"])
     if not tokenizer.chat_template:
         raise UsageError("This model has no chat template. Give it a string instead of messages.")
     if not re.search(r"""['"]developer\\?['"]""", str(tokenizer.chat_template)):  # it knows only the older name
@@ -48,6 +56,19 @@ def render_chat(
         with contextlib.suppress(UsageError):
             return _render_whole(render, with_objects)
     return _render_whole(render, chat)
+
+
+def require_tools(text: str, options: Options) -> None:
+    """A model can't choose among tools that its prompt, `text`, doesn't show."""
+    if not options.tools or options.tool_choice != "auto":
+        return
+    for tool in json.loads(options.tools):
+        name = tool["function"]["name"]
+        if name not in text and json.dumps(name) not in text:
+            raise UsageError(
+                f"The model's chat template leaves out the tool {name!r:.80}, so the model could never call it. "
+                'Use a model that takes tools, or tool_choice="required", which works on any.'
+            )
 
 
 def _variables(tokenizer: "PreTrainedTokenizerBase", options: Options) -> Json:

@@ -1,12 +1,9 @@
 """A model's generation_config as default options."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from rayresume.core.options import ALIASES, Options
-
-logger = logging.getLogger("rayresume")
 
 # These say how transformers computes and what it returns, not which tokens come out.
 _IRRELEVANT = frozenset(
@@ -16,7 +13,8 @@ _IRRELEVANT = frozenset(
         *("compile_config", "disable_compile", "continuous_batching_config"),
         *("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
         *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-        *("assistant_lookbehind", "target_lookbehind"),
+        *("assistant_lookbehind", "target_lookbehind", "assistant_early_exit", "assistant_ensemble_weight"),
+        *("use_mtp", "speculation_type", "max_time", "remove_invalid_values"),
     }
 )
 # The value at which an option that we lack does nothing, if that is not 0, False or empty.
@@ -28,20 +26,19 @@ _NEVER_FROM_MODEL = frozenset(
 
 
 def generation_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `defaults` for `options.resolve`, with a warning for each setting that would be lost."""
-    defaults, lost = {}, []
-    for given, value in generation_config.items():
-        name = ALIASES.get(given, given)
-        if value is None or name in _IRRELEVANT or name.startswith("_"):
-            continue
-        if name in Options.model_fields and name not in _NEVER_FROM_MODEL:
-            defaults[name] = value
-        elif value != _NEUTRAL[name] if name in _NEUTRAL else value:
-            lost.append(f"{name}={value!r:.80}")
-    if lost:
-        logger.warning(
-            "The model's generation_config sets %s, which rayresume does not apply, so its text may differ from "
-            "transformers'. pipe.as_transformers() applies every option that transformers has.",
-            ", ".join(lost),
-        )
-    return defaults
+    """The `defaults` for `options.resolve`."""
+    named = {ALIASES.get(name, name): value for name, value in generation_config.items() if value is not None}
+    ours = Options.model_fields.keys() - _IRRELEVANT - _NEVER_FROM_MODEL
+    return {name: value for name, value in named.items() if name in ours}
+
+
+def lacking_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that change transformers' tokens, and that we have no option for. It ignores names that it doesn't know."""
+    from transformers import GenerationConfig
+
+    theirs = vars(GenerationConfig()).keys() - _IRRELEVANT - Options.model_fields.keys() - ALIASES.keys()
+    return {
+        name: value
+        for name, value in generation_config.items()
+        if name in theirs and not name.startswith("_") and value and value != _NEUTRAL.get(name)
+    }

@@ -30,7 +30,7 @@ class Files:
     def stamp(self, file: str) -> str:
         """Changes whenever the file is written, and costs no reading."""
         status = self.path(file).stat()
-        return f"{status.st_size}-{status.st_mtime_ns}"
+        return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
     def peek(self, file: str, start: int, stop: int) -> bytes:
         """A few bytes, such as a header, fetching as little else as possible."""
@@ -56,9 +56,11 @@ class LocalFiles(Files):
     def name(self) -> str:
         return str(self.root)
 
-    def listing(self) -> set[str]:
+    def listing(self, subfolder: str) -> set[str]:
+        """The names of the files, with those in one `subfolder`."""
         try:
-            return {path.name for path in self.root.iterdir()}
+            paths = [*self.root.iterdir(), *self.root.glob(f"{subfolder}/*")]
+            return {path.relative_to(self.root).as_posix() for path in paths}
         except NotADirectoryError:
             raise ModelError(f"{self.name} is a file. Give the folder that holds the model's config.json.") from None
         except FileNotFoundError:

@@ -112,7 +112,7 @@ def _pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tu
         snapshot = _cache(repo) / "snapshots" / commit
         if status != 404 and all(any((snapshot / file).exists() for file in group) for group in needed):
             log.debug("Using the cached %s: %s", repo, _reason(error))
-            return HubFiles(repo, commit), {path.name for path in snapshot.iterdir()}
+            return HubFiles(repo, commit), {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
         if status == 404 and revision and not isinstance(error, errors.RepositoryNotFoundError):
             raise ModelError(f"{repo} has no revision {revision!r} on the Hugging Face Hub.") from None
         if status in (401, 403, 404):

@@ -39,10 +39,12 @@ class RemoteFiles(Files):
     def name(self) -> str:
         return str(self.url).removesuffix("/")
 
-    def listing(self, candidates: Iterable[str]) -> set[str]:
-        """The names of the files. A web server has no list, so it is asked for each of `candidates`."""
+    def listing(self, candidates: Iterable[str], subfolder: str) -> set[str]:
+        """As for a folder. A web server has no list, so it is asked for each of `candidates`."""
         try:
             names = self._probe(list(candidates)) if self.url.is_web else self.url.names()
+            if subfolder in names:
+                names |= {f"{subfolder}/{name}" for name in (self.url / subfolder).names()}
         except MissingObjectError:
             names = set()
         except StoreRefusedError as error:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from rayresume.core.request import Json
+from rayresume.core.weights import Checksums, file_key, range_key, range_of
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.files import Files, LocalFiles
 from rayresume.model.loader.weights_layout import fingerprint
@@ -33,6 +34,8 @@ DESCRIPTIONS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes"),
     *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "emoji.json", "dict.txt"),
 )
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder
+USUAL_TEMPLATES = tuple(f"{NAMED_TEMPLATES}/{name}.jinja" for name in ("default", "tool_use", "rag"))
 CODE = (".py", ".tiktoken")
 # In order of preference
 WEIGHTS = (
@@ -47,6 +50,7 @@ GENERATION_FIELDS = re.compile(
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 FINGERPRINT_READS = 4096
 THREADS = 16
+CHECKSUM_PART = 1 << 24  # bytes that are read at once
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,22 @@ class ModelSource:
     _descriptions: tuple[str, ...] = field(repr=False)
     _weights: str | None = field(repr=False)  # the only weights file, or the index of several
     _seals: Mapping[str, tuple[str, str]] = field(repr=False, compare=False)  # each file's stamp and hash
+    templates_digest: str | None = None  # of its named chat templates, where a commit doesn't cover them
+    checksums: Checksums = field(default_factory=dict, repr=False, compare=False)  # of what this process has read
+
+    @property
+    def weight_stamps(self) -> dict[str, str]:
+        """By `file_key`, as they were when the model was opened. A model that is pinned to a commit needs none."""
+        weights = [file for file in self._seals if not (self.has(file) or file.endswith(".json"))]
+        return {file_key(self.digest, file): self._seals[file][0] for file in weights}
+
+    def checksum(self, file: str, place: str) -> str:
+        """Of a range of a weights file, as a stage that read it would have reported."""
+        start, stop = range_of(place)
+        digest = xxhash.xxh3_64()
+        for offset in range(start, stop, CHECKSUM_PART):
+            digest.update(self._files.peek(file, offset, min(offset + CHECKSUM_PART, stop)))
+        return digest.hexdigest()
 
     def has(self, file: str) -> bool:
         return file in self._descriptions
@@ -67,7 +87,7 @@ class ModelSource:
     @property
     def has_chat_template(self) -> bool:
         inline = self.has("tokenizer_config.json") and self.read_json("tokenizer_config.json").get("chat_template")
-        return bool(inline) or self.has("chat_template.jinja") or self.has("chat_template.json")
+        return bool(inline) or any(map(self.has, ("chat_template.jinja", "chat_template.json", USUAL_TEMPLATES[0])))
 
     def read_json(self, file: str) -> Json:
         self._verify(file)
@@ -116,7 +136,12 @@ class ModelSource:
         """A `state_dict` for `from_pretrained`. A tensor is fetched when it is indexed, and not kept."""
         from rayresume.model.loader.weights import lazy_tensors
 
-        return lazy_tensors(self._files, self._shards(), self._index(), self._verify)
+        on_read = self._note_read if self._seals else None
+        return lazy_tensors(self._files, self._shards(), self._index(), self._verify, on_read)
+
+    def _note_read(self, file: str, start: int, data: memoryview) -> None:
+        ranges = self.checksums.setdefault(file_key(self.digest, file), {})
+        ranges[range_key(start, start + len(data))] = xxhash.xxh3_64_hexdigest(data)
 
     def _index(self) -> dict[str, str] | None:
         if not (self._weights and self._weights.endswith(".json")):
@@ -145,16 +170,27 @@ class ModelSource:
         """A replacement stage must not load a checkpoint that was overwritten since the run began."""
         if file in self._seals:
             stamp, content = self._seals[file]
-            shards = sum(not (self.has(other) or other.endswith(".json")) for other in self._seals)
-            if self._files.stamp(file) != stamp and self._hash(file, shards) != content:
+            if self._files.stamp(file) != stamp and self._hash(file, len(self.weight_stamps)) != content:
                 raise self._files.error(file, "has changed since the model was opened, or differs between nodes")
 
     def _sealed(self, shards: list[str]) -> "ModelSource":
         files = sorted({*self._descriptions, *shards, *([self._weights] if shards and self._weights else [])})
         with ThreadPoolExecutor(4) as pool:
             seals = list(pool.map(lambda file: (self._files.stamp(file), self._hash(file, len(shards))), files))
-        digest = xxhash.xxh3_128_hexdigest(json.dumps([files, [content for _, content in seals]]).encode())
-        return replace(self, digest=digest, _seals=dict(zip(files, seals, strict=True)))
+        sealed = dict(zip(files, seals, strict=True))
+
+        def digest_of(names: list[str]) -> str:
+            return xxhash.xxh3_128_hexdigest(json.dumps([names, [sealed[name][1] for name in names]]).encode())
+
+        # Stored runs have digests that leave the named templates out, so those get one of their own.
+        templates = [file for file in files if _is_named_template(file)]
+        digest = digest_of([file for file in files if file not in templates])
+        return replace(self, digest=digest, templates_digest=digest_of(templates) if templates else None, _seals=sealed)
+
+
+def _is_named_template(file: str) -> bool:
+    folder, _, name = file.rpartition("/")
+    return folder == NAMED_TEMPLATES and name.endswith(".jinja")
 
 
 def open_source(
@@ -174,7 +210,8 @@ def open_source(
         gguf = " GGUF files are not supported." if any(file.endswith(".gguf") for file in present) else ""
         raise ModelError(f"{files.name} is not a transformers model: it has no config.json.{gguf}")
     code = sorted(file for file in present if trust_remote_code and file.endswith(CODE) and "/" not in file)
-    descriptions = (*(file for file in DESCRIPTIONS if file in present), *code)
+    templates = sorted(filter(_is_named_template, present))
+    descriptions = (*(file for file in DESCRIPTIONS if file in present), *code, *templates)
     files.bundle(descriptions)
     first = next((file for file in weight_files if file in present), None)
     source = ModelSource(files.name, commit or "", trust_remote_code, files, descriptions, first, {})
@@ -205,8 +242,8 @@ def _locate(
     if revision is not None:
         raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
     if path := local_path(text):
-        return LocalFiles(path), LocalFiles(path).listing(), None
+        return LocalFiles(path), LocalFiles(path).listing(NAMED_TEMPLATES), None
     from rayresume.model.loader.remote import RemoteFiles
 
     remote = RemoteFiles(Url(text, dict(storage_options or {}), Files.RETRY_SECONDS))
-    return remote, remote.listing((*DESCRIPTIONS, *weights)), None
+    return remote, remote.listing((*DESCRIPTIONS, *USUAL_TEMPLATES, *weights), NAMED_TEMPLATES), None

@@ -1,6 +1,5 @@
 """Text and chat messages to token ids and back."""
 
-import logging
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -9,16 +8,17 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from rayresume.core.options import Options
+from rayresume.core.request import FilledTemplate
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.core.text import Decode
 from rayresume.errors import ModelError, UsageError
-from rayresume.model.loader.chat import render_chat
+from rayresume.model.loader.chat import render_chat, require_tools
+from rayresume.model.loader.plain_text import ControlTokens
 from rayresume.model.loader.response_formats import ResponseFormat, response_format
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-log = logging.getLogger("rayresume")
 
 PROBE = "Well , it isn't\n  café 😀."
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -39,8 +39,8 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
         self._anchor = transformers.encode("a", add_special_tokens=False)
         bos = transformers.bos_token_id
-        # None if the tokenizer adds no BOS, or once the warning has been given
-        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None
+        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None  # None: it adds no BOS
+        self._control_tokens = ControlTokens(transformers)
 
         # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
         self._backend = None
@@ -61,10 +61,11 @@ class Tokenizer:
         prompt: str | Sequence[Mapping[str, Any]],
         now: datetime | None = None,
         options: Options | None = None,
+        rules: int = CURRENT_RULES,
         add_special_tokens: bool = True,
     ) -> list[int]:
         """A string's tokens, or those of chat messages followed by the start of the answer."""
-        text = prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now, options)
+        text = self._text_of(prompt, now, options, rules)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -75,18 +76,28 @@ class Tokenizer:
         # the lock is not held for the real text, which may take seconds.
         with self._lock:
             self.transformers.encode("", add_special_tokens=False)
-        # A template writes its own special tokens.
-        ids = self.transformers.encode(
-            text, add_special_tokens=add_special_tokens and isinstance(prompt, str), verbose=False
-        )
-        if isinstance(prompt, str) and ids[:2] == self._double_bos:
-            self._double_bos = None
-            log.warning(
-                "A prompt starts with %r and the tokenizer adds another, as in transformers. Leave it out of the "
-                "text, or pass chat messages or token ids.",
-                self.transformers.bos_token,
-            )
+        add_special_tokens &= isinstance(prompt, str)  # a chat template writes its own
+        if self._control_tokens.has_hidden(text):
+            ids = self._control_tokens.encode(text, add_special_tokens)
+        else:
+            ids = self.transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if add_special_tokens and rules > FIRST_RULES and ids[:2] == self._double_bos:  # the text had one already
+            return ids[1:]
         return ids
+
+    def _text_of(
+        self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None, options: Options | None, rules: int
+    ) -> str:
+        if rules == FIRST_RULES:
+            return prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now, options)
+        if isinstance(prompt, FilledTemplate):
+            return self._control_tokens.hide_cells(prompt)
+        if isinstance(prompt, str):
+            return prompt
+        text = render_chat(self.transformers, prompt, now, options, self._control_tokens.hide)
+        if options:
+            require_tools(text, options)
+        return text
 
     def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
         """The text without special tokens, but for `keep`. Models may have more logits than there are tokens."""
@@ -173,11 +184,4 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
         return None
     if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
         stock.chat_template = source.read_json("chat_template.json").get("chat_template")
-    eos = source.generation_config().get("eos_token_id")
-    if stock.eos_token_id not in (None, *(eos if isinstance(eos, list) else [eos])):
-        log.warning(
-            "The tokenizer's EOS token, %r, is not in the model's eos_token_id. As in transformers, it won't end an "
-            "output unless you pass eos_token_id=%d.",
-            *(stock.eos_token, stock.eos_token_id),
-        )
     return Tokenizer(stock)

@@ -17,6 +17,8 @@ CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
 OWN_PAGES = 2**16  # from this size on, a tensor's memory bypasses the allocator
 MAPPED_LIMIT = 2**24  # how much of a .bin file may stay resident
 
+OnRead = Callable[[str, int, memoryview], None]  # is shown a file's name, an offset in it, and the bytes from there on
+
 
 class LazyTensor:
     """What transformers takes for a safetensors slice. The result of indexing shares memory with nothing."""
@@ -52,8 +54,9 @@ class LazyTensor:
 class Shard:
     """One safetensors file, opened on first use."""
 
-    def __init__(self, files: Files, file: str, verify: Callable[[str], None]) -> None:
+    def __init__(self, files: Files, file: str, verify: Callable[[str], None], on_read: OnRead | None) -> None:
         self.files, self.file, self._verify = files, file, verify
+        self._on_read = on_read
         self._lock = threading.RLock()
         self._entries: dict[str, TensorEntry] | None = None
 
@@ -79,7 +82,10 @@ class Shard:
             shape[0], index = len(rows), (slice(None), *index[1:])
         tensor = _allocate(shape, getattr(torch, DTYPES[entry.dtype][0]))
         if tensor.numel():
-            self.files.read_into(self.file, start, tensor.view(-1).view(torch.uint8).numpy().data)
+            data = tensor.view(-1).view(torch.uint8).numpy().data
+            self.files.read_into(self.file, start, data)
+            if self._on_read:
+                self._on_read(self.file, start, data)
         part = tensor[index]
         return part if part.numel() == tensor.numel() else _copy(part)
 
@@ -104,6 +110,10 @@ class PickledShard(Shard):
         return tensor
 
     def _list(self) -> dict[str, TensorEntry]:
+        if self._on_read:
+            with self.files.path(self.file).open("rb") as stream:
+                while part := stream.read(MAPPED_LIMIT):
+                    self._on_read(self.file, stream.tell() - len(part), memoryview(part))
         return {key: TensorEntry(CODES[value.dtype], tuple(value.shape), 0) for key, value in self._tensors().items()}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
@@ -123,11 +133,16 @@ class PickledShard(Shard):
 
 
 def lazy_tensors(
-    files: Files, shard_files: list[str], index: Mapping[str, str] | None, verify: Callable[[str], None]
+    files: Files,
+    shard_files: list[str],
+    index: Mapping[str, str] | None,
+    verify: Callable[[str], None],
+    on_read: OnRead | None,
 ) -> dict[str, LazyTensor]:
     """With an `index` from keys to files, a shard that nobody asks about is never opened."""
     shards = {
-        file: (Shard if file.endswith(".safetensors") else PickledShard)(files, file, verify) for file in shard_files
+        file: (Shard if file.endswith(".safetensors") else PickledShard)(files, file, verify, on_read)
+        for file in shard_files
     }
     if index is None:
         index = {key: file for file, shard in shards.items() for key in shard.entries()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from rayresume.core.shape import LayerShape, ModelShape, Packed
 from rayresume.kernels.quantized import Scheme
@@ -57,6 +58,7 @@ def shape_of(architecture: Architecture, splits: bool, paged: bool, schemes: Map
         cuts=None if len(cuts) == architecture.size else cuts,
         scaled_length=_scaled_length(text),
         rope_lengths=_rope_lengths(model),
+        rope_switch=_rope_switch(model),
         paged=paged,
         prefix_type=architecture.prefix_type,
         embedded_types=count_embedded_types(model) if architecture.prefix_type is None else 0,
@@ -123,3 +125,10 @@ def _rope_lengths(model: nn.Module) -> tuple[int, int]:
 def _first(config: Any, names: Collection[str], default: int) -> int:
     values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
     return next((value for value in values if type(value) is int and value > 0), default)
+
+
+def _rope_switch(model: Any) -> int | None:
+    """Phi-3 and its kin state the length in their config, and act on it as they prepare each step's inputs."""
+    length = getattr(model.config, "original_max_position_embeddings", None)
+    prepares = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+    return length if length and prepares and _rope_lengths(model) == (length, length + 1) else None
