@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, create_model
 
-from rayresume.core.options import ALIASES, Options
+from rayresume.core.options import ALIASES, USER_OPTIONS, Options
 from rayresume.core.validation import FieldError, invalid, suggestion, validated
 
 # JSON can't carry functions or raw logits.
-OPTION_NAMES = frozenset({*Options.model_fields, *ALIASES} - {"logits_processor", "stopping_criteria", "output_logits"})
+OPTION_NAMES = frozenset({*USER_OPTIONS, *ALIASES} - {"logits_processor", "stopping_criteria", "output_logits"})
 # The names that vLLM's and Triton's clients use
 CLIENT_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_words": "stop"}
 ROLES = ("system", "developer", "user", "assistant", "tool")

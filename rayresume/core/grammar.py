@@ -15,12 +15,13 @@ from llguidance import regex_to_lark
 from rayresume.core.json_schema import MAX_DEPTH, MAX_PATTERN, check_size, prepared
 from rayresume.core.options import Options
 from rayresume.core.request import Json
+from rayresume.core.rules import FIRST_RULES
 from rayresume.core.validation import FieldError
 
 # A pattern can cost the square of its length, and Lark text can be all one pattern.
 MAX_CHARACTERS = {"regex": MAX_PATTERN, "grammar": 1 << 15, "json_schema": 1 << 17, "choice": 1 << 17, "tools": 1 << 17}
-# The model chooses its tokens even where the text is forced, so a mask never depends on a tokenizer's merges.
-HEADER = '%llguidance {"no_forcing": true}'
+# Under the first rules, the model chose how to spell even the text that a grammar fixes.
+NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 class Reasoning(NamedTuple):
@@ -44,11 +45,20 @@ def grammar_of(options: Options, reasoning: Reasoning | None = None, drops_space
     if (name := options.constraint) is None:
         return None
     calls = (options.tool_choice, options.parallel_tool_calls) if name == "tools" else None
-    return _grammar(name, getattr(options, name), calls, reasoning, drops_space)
+    header = NO_FORCING if options.rules == FIRST_RULES else ""
+    return _grammar(name, getattr(options, name), calls, reasoning, drops_space, header)
+
+
+def reasoning_grammar(reasoning: Reasoning) -> str:
+    """The reasoning alone, up to where the answer begins."""
+    lark = "\n".join(["start: reasoning", *_reasoning_rules(reasoning)])
+    return json.dumps({"grammars": [{"lark_grammar": lark}]})
 
 
 @lru_cache(maxsize=64)
-def _grammar(name: str, value: Any, calls: tuple[str, bool] | None, reasoning: Reasoning | None, space: bool) -> str:
+def _grammar(
+    name: str, value: Any, calls: tuple[str, bool] | None, reasoning: Reasoning | None, space: bool, header: str
+) -> str:
     try:
         check_size("it", "|".join(value) if name == "choice" else value, MAX_CHARACTERS[name])
         answer, parts = _calls(value, *calls) if calls else ("@part0", [PARTS[name](value)])
@@ -57,7 +67,7 @@ def _grammar(name: str, value: Any, calls: tuple[str, bool] | None, reasoning: R
     except ValueError as error:
         raise invalid_grammar(name, str(error)) from None
     start = "start: " + '" "? ' * space + (f"reasoning{'?' * (not reasoning.is_required)} " if reasoning else "")
-    frame = "\n".join([HEADER, start + answer, *(_reasoning_rules(reasoning) if reasoning else ())])
+    frame = "\n".join([header, start + answer, *(_reasoning_rules(reasoning) if reasoning else ())])
     named = [{"name": f"part{number}", **part} for number, part in enumerate(parts)]
     return json.dumps({"grammars": [{"lark_grammar": frame}, *named]})
 

@@ -140,6 +140,9 @@ class Options(BaseModel):
     adapter: str | None = None
     cache_salt: str | None = None  # requests share cached prefixes only under the same one
 
+    # Set at admission, for a constrained request. It is no option of the user's.
+    rules: int = FIRST_RULES
+
     # Functions, which are never stored.
     logits_processor: Functions = Field(default=(), exclude=True)
     stopping_criteria: Functions = Field(default=(), exclude=True)
@@ -230,13 +233,14 @@ class Options(BaseModel):
 
 
 ALIASES = {"stop_strings": "stop"}
+USER_OPTIONS = Options.model_fields.keys() - {"rules"}
 
 
 def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
     """Refuse an unknown option, suggesting the nearest of the options and `others`."""
     for name in names:
-        if name not in Options.model_fields and name not in ALIASES:
-            hint = suggestion(str(name), [*Options.model_fields, *others], cutoff=0.5)
+        if name not in USER_OPTIONS and name not in ALIASES:
+            hint = suggestion(str(name), [*USER_OPTIONS, *others], cutoff=0.5)
             raise UsageError(f"Unknown option {name!r}.{hint}")
 
 

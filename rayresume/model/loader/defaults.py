@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rayresume.core.options import ALIASES, Options
+from rayresume.core.options import ALIASES, USER_OPTIONS
 
 # These say how transformers computes and what it returns, not which tokens come out.
 _IRRELEVANT = frozenset(
@@ -28,7 +28,7 @@ _NEVER_FROM_MODEL = frozenset(
 def generation_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The `defaults` for `options.resolve`."""
     named = {ALIASES.get(name, name): value for name, value in generation_config.items() if value is not None}
-    ours = Options.model_fields.keys() - _IRRELEVANT - _NEVER_FROM_MODEL
+    ours = USER_OPTIONS - _IRRELEVANT - _NEVER_FROM_MODEL
     return {name: value for name, value in named.items() if name in ours}
 
 
@@ -36,7 +36,7 @@ def lacking_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Those that change transformers' tokens, and that we have no option for. It ignores names that it doesn't know."""
     from transformers import GenerationConfig
 
-    theirs = vars(GenerationConfig()).keys() - _IRRELEVANT - Options.model_fields.keys() - ALIASES.keys()
+    theirs = vars(GenerationConfig()).keys() - _IRRELEVANT - USER_OPTIONS - ALIASES.keys()
     return {
         name: value
         for name, value in generation_config.items()
