@@ -6,9 +6,12 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar
+from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar, reasoning_grammar
+from rayresume.core.label_request import LabelRequest, Labels
+from rayresume.core.labels import LabelTrie
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
@@ -19,6 +22,7 @@ from rayresume.errors import UsageError
 
 TOO_LONG = "The prompt is too long"
 SAMPLING_SETTINGS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")  # greedy decoding ignores these
+STEERING = ("logit_bias", "sequence_bias", "logits_processor", "stopping_criteria")  # they act on single tokens
 PROMPT_END = 16  # tokens, within which a chat template opens the model's reasoning
 
 
@@ -48,6 +52,7 @@ class InputProcessor:
     rules: int = CURRENT_RULES  # of the run that the requests are for
     tokenizer_eos: int | None = None
     lacking: Json = field(default_factory=dict)  # what the model's generation_config sets and we can't apply
+    spell: Callable[[str], list[int] | None] = lambda _: None  # a text's tokens, where it continues another
     # Like `encode`, an engine in another process has no use for these.
     grammar_problem: Callable[[str, bool], str | None] | None = None
     parser: Callable[[list[int], Options, Reasoning | None], OutputParser] | None = None
@@ -119,9 +124,11 @@ class InputProcessor:
             if given.get("eos_token_id") is None and request.options.get("eos_token_id") is None:
                 settled["eos_token_id"] = self._eos_tokens(options)
             if options.constraint:
+                settled["rules"] = self.rules
                 settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
             options = options.model_copy(update=settled)
             self.check_grammar(options, prompt)
+            self._check_labels(prompt, options)
             self._check_prefix(prompt, options)
             return Admission(number, id, prompt, options)
         except UsageError as error:
@@ -140,6 +147,36 @@ class InputProcessor:
             grammar = grammar_of(options, self._reasoning(prompt, options), self.drops_space)
             if problem := self.grammar_problem(grammar or "", name == "choice"):
                 raise invalid_grammar(name, problem)
+
+    def _labels(self, prompt: Sequence[int], options: Options) -> Labels | None:
+        """None unless the request compares whole labels. Otherwise a grammar has it write one token by token."""
+        if not options.choice or options.rules == FIRST_RULES or not options.max_new_tokens:
+            return None
+        if any(getattr(options, name) for name in STEERING):
+            return None
+        reasoning = self._reasoning(prompt, options)
+        if reasoning and options.width > 1:
+            return None
+        is_first = self.shape.encoder_layers or len(prompt) == 1
+        start = (options.forced_bos_token_id,) if is_first and options.forced_bos_token_id is not None else ()
+        trie = _trie_of(options.choice, self.spell, " " if self.drops_space else "", start)
+        if trie is None:
+            return None
+        if reasoning is None:
+            return Labels(trie)
+        if reasoning.is_required:
+            return Labels(trie, must_reason=True)
+        marks = [token for mark, token in reasoning.tokens if reasoning.open.startswith(mark)]
+        opening = marks or self.spell(reasoning.open)
+        return Labels(trie, opener=opening[0]) if opening else None
+
+    def _check_labels(self, prompt: Sequence[int], options: Options) -> None:
+        labels = self._labels(prompt, options)
+        if labels and labels.trie.longest > (options.max_new_tokens or 0):
+            raise UsageError(
+                f"The longest label has {labels.trie.longest} tokens, and there is room for {options.max_new_tokens}. "
+                "Raise max_new_tokens, or leave it out. If the model's length is the limit, shorten the prompt."
+            )
 
     def _reasoning(self, prompt: Sequence[int], options: Options) -> Reasoning | None:
         if not (self.reasoning and options.parse_response):
@@ -207,13 +244,17 @@ class InputProcessor:
         """Its positions in the engine: with a decoder's start token, or an adapter's virtual tokens."""
         return len(prompt) + (1 if self.shape.encoder_layers else self.adapters.get(options.adapter or "", 0))
 
-    def request(self, prompt: list[int], options: Options, beams: Json | None = None) -> RequestState:
+    def request(self, prompt: list[int], options: Options, checkpoint: Json | None = None) -> RequestState:
         atomic, prefix = self._bidirectional(prompt, options), 0
         context = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
         text = Detokenizer(self.decode, options.stop, context, self.special_tokens)
         reasoning = self._reasoning(prompt, options)
         is_structured = options.constraint or options.parse_response or options.tools
-        layout: Json = {"grammar": grammar_of(options, reasoning, self.drops_space)}
+        labels = self._labels(prompt, options)
+        if labels:
+            layout: Json = {"grammar": reasoning and reasoning_grammar(reasoning)}
+        else:
+            layout = {"grammar": grammar_of(options, reasoning, self.drops_space)}
         layout["parser"] = self.parser(prompt, options, reasoning) if self.parser and is_structured else None
         if self.shape.encoder_layers:
             atomic = prefix = len(prompt)
@@ -224,9 +265,25 @@ class InputProcessor:
         layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
         layout["rope_switch"] = self.shape.rope_switch
         layout["token_types"] = (options.token_type_ids or ()) if self.shape.embedded_types else ()
+        if labels:
+            return LabelRequest(prompt, options, text, **layout).with_labels(labels).begin(checkpoint)
         if options.num_beams > 1 and options.max_new_tokens:
-            return BeamRequest(prompt, options, text, **layout).begin(beams)
+            return BeamRequest(prompt, options, text, **layout).begin(checkpoint)
         return RequestState(prompt, options, text, **layout)
+
+
+@lru_cache(maxsize=64)
+def _trie_of(
+    labels: tuple[str, ...], spell: Callable[[str], list[int] | None], space: str, start: tuple[int, ...]
+) -> LabelTrie | None:
+    """Each label's tokens are `start`, and then those of `space` and its text. None if some label has no spelling."""
+    spellings = {}
+    for label in labels:
+        tokens = spell(space + label)
+        if not tokens:
+            return None
+        spellings[label] = (*start, *tokens)
+    return LabelTrie(spellings)
 
 
 def _is_chat(prompt: Prompt) -> bool:

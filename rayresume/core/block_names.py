@@ -22,8 +22,9 @@ class BlockNames:
         """Takes a root name."""
         self._chain = list(chain)
 
-    def copy(self) -> "BlockNames":
-        return BlockNames(*self._chain)
+    def copy(self, length: int) -> "BlockNames":
+        """For a sequence that has the same first `length` tokens."""
+        return BlockNames(*self._chain[: 1 + length // BLOCK_SIZE])
 
     def before(self, tokens: Sequence[int], position: int) -> bytes:
         """The name of the last block that ends by `position`, or the root. The tokens up to there must be final."""

@@ -43,10 +43,20 @@ class Capacity:
         )
 
     def shortfall(
-        self, prompt_length: int, options: Options, max_length: int, max_sequences: int, shares_window: bool = True
+        self,
+        prompt_length: int,
+        options: Options,
+        max_length: int,
+        max_sequences: int,
+        shares_window: bool = True,
+        width: int | None = None,
     ) -> str | None:
-        """What a request lacks if it runs to its limit, even with the whole KV cache to itself."""
-        width, asked = options.width, options.window
+        """What a request lacks if it runs to its limit, even with the whole KV cache to itself.
+
+        `width` is the sequences that it runs at once, if its options don't tell.
+        """
+        width = width or options.width
+        asked = options.window
         each = blocks_for(max(prompt_length, max_length - 1))  # the last new token is never run
         own = each - (prompt_length - 1) // BLOCK_SIZE * self.sharing
 

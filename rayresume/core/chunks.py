@@ -40,7 +40,13 @@ class StreamChunker:
             output, sent = result.outputs[0 if result.error else index], self._sent.get(index) or _Sent()
             tokens = output.token_ids[sent.tokens :]
             chunk = self._chunk(index, sent, tokens, output.text, output.reasoning or "", output._scores)
-            yield replace(chunk, finish_reason=output.finish_reason, error=result.error, tool_calls=output.tool_calls)
+            yield replace(
+                chunk,
+                finish_reason=output.finish_reason,
+                error=result.error,
+                tool_calls=output.tool_calls,
+                probs=output.probs,
+            )
 
     def _chunk(
         self, index: int, sent: _Sent, new_tokens: list[int], text: str, reasoning: str, scores: list[Score] | None

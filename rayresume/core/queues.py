@@ -195,7 +195,7 @@ class RequestQueues:
 
     def _shortfall(self, request: RequestState, max_length: int, shares_window: bool = True) -> str | None:
         sizes = len(request.prompt), request.options, max_length, self.max_sequences
-        return self.caches.capacity.shortfall(*sizes, shares_window)
+        return self.caches.capacity.shortfall(*sizes, shares_window, request.width)
 
     def _fork(self, request: RequestState) -> None:
         for seq in request.live():

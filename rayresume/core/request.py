@@ -81,6 +81,7 @@ class Output(_Scored):
     reasoning: str | None = None
     tool_calls: list[Json] | None = None  # in OpenAI's form, so their arguments are JSON text
     _is_json: bool = field(default=False, repr=False)  # it was written under a schema
+    probs: dict[str, float] | None = None  # of the labels, under `choice`
 
     @property
     def parsed(self) -> Any:
@@ -113,6 +114,7 @@ class Chunk(_Scored):
     _scores: list[Score] | None = field(default=None, repr=False)
     reasoning: str = ""
     tool_calls: list[Json] | None = None  # whole, in an output's last chunk
+    probs: dict[str, float] | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,10 @@ class Result:
     @property
     def parsed(self) -> Any:
         return self.outputs[0].parsed
+
+    @property
+    def probs(self) -> dict[str, float] | None:
+        return self.outputs[0].probs
 
     @property
     def reasoning(self) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,13 @@ from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
 from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Json, Output, Score
-from rayresume.core.runner import Candidate, Sample, SequenceInfo
+from rayresume.core.rules import FIRST_RULES
+from rayresume.core.runner import Sample, SequenceInfo
 from rayresume.core.text import Detokenizer, OutputParser
 
 new_key = count().__next__
 
-BEAM_CHECKPOINT_GROWTH = 1.25
+CHECKPOINT_GROWTH = 1.25
 
 
 class RequestStatus(Enum):
@@ -81,16 +82,26 @@ class SequenceState:
     @property
     def context(self) -> SequenceInfo:
         request = self.request
-        options, length, both_ways = request.options, len(request.prompt), 0 if request.is_encoded else request.atomic
-        layout = request.prefix, self.index, request.raw, request.grammar, both_ways, request.token_types
-        return SequenceInfo(options, length, *layout, is_encoded=request.is_encoded, rope_length=request.rope_length)
+        return SequenceInfo(
+            request.options,
+            len(request.prompt),
+            prefix=request.prefix,
+            index=self.index,
+            raw=request.raw,
+            grammar=request.grammar,
+            wanted=request.wanted(self),
+            bidirectional=0 if request.is_encoded else request.atomic,
+            token_types=request.token_types,
+            is_encoded=request.is_encoded,
+            rope_length=request.rope_length,
+        )
 
 
 class Changes(NamedTuple):
     """What the stages must be told after a sample."""
 
     ended: Sequence[SequenceState] = ()
-    renumbered: Sequence[SequenceState] = ()
+    renumbered: Sequence[SequenceState] = ()  # or with another change to their context
 
 
 class RequestState:
@@ -124,6 +135,8 @@ class RequestState:
         self.token_types, self.grammar, self.parser = token_types, grammar, parser
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
+        if grammar and options.rules > FIRST_RULES:  # a sample may bring any number of the grammar's tokens with it
+            self.runs_ahead = False
         self.width, self.window = options.width, options.window
         self.rope_length = rope_length
         self.root = self._root_name()
@@ -216,6 +229,10 @@ class RequestState:
     def live(self) -> list[SequenceState]:
         return [seq for seq in self.sequences if seq.finish_reason is None]
 
+    def wanted(self, seq: SequenceState) -> Sequence[int]:
+        """The tokens whose scores a sequence's next step must give, in place of a sample."""
+        return ()
+
     def scores_prompt(self, seq: SequenceState) -> bool:
         return self.first_unscored is not None and seq is self.live()[0]
 
@@ -237,7 +254,7 @@ class RequestState:
     def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
         """Take the sample that follows a sequence's tokens."""
         tokens = seq.tokens
-        for at, token in enumerate(sample.tokens):
+        for at, token in enumerate((*sample.tokens, *sample.forced)):
             tokens.append(token)
             if sample.scores:
                 seq.scores.append(sample.scores[at])
@@ -271,37 +288,59 @@ class RequestState:
         return self.parser.finish(output, shown) if self.parser else output
 
 
-class BeamRequest(RequestState):
-    """Sequences that compete: when all have their candidates, some end and others fork."""
+class SearchRequest(RequestState):
+    """Sequences that compete. When each has its answer, some end and others fork.
+
+    No sequence's tokens are the answer until the search ends, so what is stored and sent is a checkpoint of it all.
+    """
 
     runs_ahead = False
+    _answers: dict[int, Sample]  # of the present step, by the sequence's index
 
-    def begin(self, checkpoint: Json | None = None) -> "BeamRequest":
-        self.search = BeamSearch(self.options, checkpoint)
-        self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
-        self._candidates: dict[int, Sequence[Candidate]] = {}
-        self._texts: dict[tuple[int, ...], Detokenizer] = {}  # for stop strings, by a beam's new tokens
-        return self
+    def begin(self, checkpoint: Json | None = None) -> Self:
+        """Start from the beginning, or from a checkpoint."""
+        raise NotImplementedError
+
+    def checkpoint(self) -> Json:
+        raise NotImplementedError
 
     @property
-    def length(self) -> int:
-        """The new tokens of each live beam."""
-        return len(self.sequences[0].tokens) - len(self.prompt) if self.sequences else 0
+    def progress(self) -> int:
+        """A count that grows as the search does."""
+        raise NotImplementedError
 
-    def checkpoint_is_due(self, last_length: int) -> bool:
-        """A checkpoint holds the whole search. Spacing them out keeps their total size in proportion to the length."""
-        return self.length > last_length * BEAM_CHECKPOINT_GROWTH
+    def checkpoint_is_due(self, last_progress: int) -> bool:
+        """Spacing checkpoints out keeps their total size in proportion to the search."""
+        return self.progress > last_progress * CHECKPOINT_GROWTH
 
     def restart(self, share_prompt: bool) -> None:
         super().restart(share_prompt)
-        self._candidates = {}
+        self._answers = {}
+
+
+class BeamRequest(SearchRequest):
+    def begin(self, checkpoint: Json | None = None) -> Self:
+        self.search = BeamSearch(self.options, checkpoint)
+        self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
+        self._answers = {}
+        self._texts: dict[tuple[int, ...], Detokenizer] = {}  # for stop strings, by a beam's new tokens
+        return self
+
+    def checkpoint(self) -> Json:
+        return self.search.to_json()
+
+    @property
+    def progress(self) -> int:
+        """The new tokens of each live beam."""
+        return len(self.sequences[0].tokens) - len(self.prompt) if self.sequences else 0
 
     def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
-        self._candidates[seq.index] = sample.candidates
-        if len(self._candidates) < len(self.sequences):
+        self._answers[seq.index] = sample
+        if len(self._answers) < len(self.sequences):
             return None
-        old, candidates, self._candidates = self.sequences, self._candidates, {}
-        parents = self.search.advance([candidates[seq.index] for seq in old], self._ends)
+        old = self.sequences
+        parents = self.search.advance([self._answers[seq.index].candidates for seq in old], self._ends)
+        self._answers = {}
         if self.options.stop:
             self._texts = {beam: self._text_of(beam) for beam in map(tuple, self.search.beams)}
         self.sequences, renumbered, childless = [], [], dict.fromkeys(old)
@@ -313,7 +352,7 @@ class BeamRequest(RequestState):
             else:
                 length = len(parent.tokens) - 1
                 child = SequenceState(
-                    self, index, [], parent.names.copy(), fork_from=(parent, length), num_computed=length
+                    self, index, [], parent.names.copy(length), fork_from=(parent, length), num_computed=length
                 )
             child.index, child.tokens = index, self.prompt + beam
             self.sequences.append(child)

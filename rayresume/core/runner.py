@@ -58,6 +58,7 @@ class SequenceInfo:
     index: int = 0  # which of its request's sequences this is
     raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
     grammar: str | None = None  # that its new tokens must follow
+    wanted: Sequence[int] = ()  # answer with the scores of these tokens, as candidates, and choose none
     bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
     token_types: Sequence[int] = ()  # of its prompt, for the model to embed. New tokens get the last.
     is_encoded: bool = False  # its prefix is an encoder's input
@@ -67,7 +68,9 @@ class SequenceInfo:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", self.options.window)
-        object.__setattr__(self, "plain", not (self.raw or self.grammar) and _choosing(self.options) == _PLAIN)
+        object.__setattr__(
+            self, "plain", not (self.raw or self.grammar or self.wanted) and _choosing(self.options) == _PLAIN
+        )
 
 
 @dataclass(slots=True)
@@ -95,7 +98,7 @@ class Copies(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A token that a beam may go on with."""
+    """A token that a beam or a label may go on with."""
 
     token: int
     logprob: float  # after penalties and constraints
@@ -115,6 +118,7 @@ class Sample(NamedTuple):
     error: str | None = None  # fails this request alone
     logits: NDArray[np.float32] | None = None  # for a raw context
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
+    forced: Sequence[int] = ()  # the tokens that the grammar fixes after `tokens`. No position had to sample them.
     is_set_aside: bool = False  # the error is this deployment's, such as a lack of memory, so the request stays open
 
 

@@ -95,7 +95,7 @@ class Scheduler(RequestQueues):
         if self.caches.has_windows:  # not when scheduled: after a fault, the stages go on from here
             for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
                 if seq.key == key:
-                    self.caches.release(seq, min(start + len(tokens), len(seq.tokens) - 1))
+                    self.caches.release(seq, min(start + len(tokens), seq.num_scheduled, len(seq.tokens) - 1))
 
     def _fill(self, batch: Batch, due: int) -> None:
         """Add pieces to a batch, with placeholders only for the tokens of batches up to number `due`."""
@@ -149,7 +149,7 @@ class Scheduler(RequestQueues):
         if request.scores_prompt(seq):
             scored = max(0, stop - max(start, request.first_unscored or 0))
         drafts = seq.drafts[: min(request.horizon - length, room) - 1] if self.caches.capacity.rewinds else ()
-        if drafts and self.caches.extend_if_free(seq, stop, stop + len(drafts)):
+        if drafts and samples and self.caches.extend_if_free(seq, stop, stop + len(drafts)):
             tokens, samples = [*tokens, *drafts], samples + len(drafts)
         batch.add(seq, tokens, samples, scored)
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rayresume.aio import race
 from rayresume.core.code import sealed
 from rayresume.core.messages import Failure, Origin
-from rayresume.core.request_state import BeamRequest, RequestListener, RequestState
+from rayresume.core.request_state import RequestListener, RequestState, SearchRequest
 from rayresume.core.stats import Worker
 from rayresume.engine.protocol import Assign, CaughtUp, Command, EngineStatus, Fault, Invoke, Records, Report, Revoke
 from rayresume.engine.timeouts import Timeouts, answer_of
@@ -38,7 +38,7 @@ class EngineClient:
         request.listener, request.origin, number = listener, origin, next(self._numbers)
         self.requests[request], self._assigned[number], self.waiting[request] = number, request, None
         self.num_background += request.is_background
-        beams = request.search.to_json() if isinstance(request, BeamRequest) else None
+        beams = request.checkpoint() if isinstance(request, SearchRequest) else None
         grown = [] if beams or not request.has_run else request.sequences
         sequences = [(number, seq.index, seq.new_tokens, list(seq.scores), seq.finish_reason) for seq in grown]
         progress = request.has_run, sequences, beams, self._records(request)
@@ -59,7 +59,7 @@ class EngineClient:
     def _records(self, request: RequestState) -> Records:
         request.catch_up_with_rope()  # which decides the names of its records
         # The driver has only a checkpoint of a beam search, whose sequences aren't those that the engine will run.
-        sequences = request.live() if request.has_run and not isinstance(request, BeamRequest) else []
+        sequences = request.live() if request.has_run and not isinstance(request, SearchRequest) else []
         places = [(seq, layers.start) for seq in sequences for layers in self._split[1:]]
         return {(seq.index, at): reads for seq, at in places if (reads := request.listener.find_records(seq, at))}
 
@@ -126,7 +126,7 @@ class EngineClient:
             if request := assigned.get(number):
                 request.extend(index, tokens, scores, finish_reason)
         for number, checkpoint in report.beams:
-            if isinstance(request := assigned.get(number), BeamRequest):
+            if isinstance(request := assigned.get(number), SearchRequest):
                 request.begin(checkpoint)
         for ending in report.ended:
             if request := assigned.get(ending.assignment):

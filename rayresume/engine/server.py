@@ -9,7 +9,7 @@ from typing import Any
 from rayresume.aio import spawn
 from rayresume.core.admission import InputProcessor
 from rayresume.core.messages import Read
-from rayresume.core.request_state import BeamRequest, RequestListener, RequestState, RequestStatus, SequenceState
+from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SearchRequest, SequenceState
 from rayresume.core.stats import Metrics
 from rayresume.engine.engine import Engine, EngineConfig
 from rayresume.engine.protocol import Assign, Command, Ending, Growth, Invoke, Records, Report, Revoke
@@ -112,11 +112,11 @@ class EngineServer(RequestListener):
             if not assignment.has_started:
                 assignment.has_started = True
                 report.started.append((assignment.number, request.cached_tokens))
-            if not isinstance(request, BeamRequest):
+            if not isinstance(request, SearchRequest):
                 self._add_growth(request, assignment, report.grown)
             elif request in self._ended or request.checkpoint_is_due(assignment.checkpointed):
-                report.beams.append((assignment.number, request.search.to_json()))
-                assignment.checkpointed = request.length
+                report.beams.append((assignment.number, request.checkpoint()))
+                assignment.checkpointed = request.progress
         for request, reason in list(self._ended.items()):
             report.ended.append(Ending(self._assignments[request].number, request.error, request.prompt_scores, reason))
             self._forget(request)

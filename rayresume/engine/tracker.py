@@ -7,7 +7,7 @@ from rayresume.core.admission import Admission, InputProcessor
 from rayresume.core.chunks import StreamChunker
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
-from rayresume.core.request_state import BeamRequest, RequestState
+from rayresume.core.request_state import RequestState, SearchRequest
 from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
@@ -100,12 +100,12 @@ def _source(admission: Admission) -> Json:
 
 
 def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:
-    if isinstance(state, BeamRequest):
+    if isinstance(state, SearchRequest):
         # No beam's tokens are the answer until the search ends, so this is only a checkpoint.
-        length, last = state.length, (committed.beams or {}).get("length", 0)
+        length, last = state.progress, (committed.beams or {}).get("length", 0)
         if not (length > last if final else state.checkpoint_is_due(last)):
             return []
-        return [{"type": "beams", "request": number, "length": length, "state": state.search.to_json()}]
+        return [{"type": "beams", "request": number, "length": length, "state": state.checkpoint()}]
     records = []
     for seq in state.sequences:
         offset = len(committed.sequences[seq.index]["ids"]) if seq.index in committed.sequences else 0

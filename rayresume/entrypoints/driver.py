@@ -232,8 +232,10 @@ class Driver:
 
         executor.spec = spec
         if config.replicas != 1:
-            decode = self.tokenizer.portable_decode(self.source) if self.tokenizer else processor.decode
-            portable = replace(processor, encode=None, decode=decode, grammar_problem=None, parser=None)
+            portable = replace(processor, encode=None, grammar_problem=None, parser=None)
+            if self.tokenizer:
+                decode, spell = self.tokenizer.portable(self.source)
+                portable = replace(portable, decode=decode, spell=spell)
             executor.serve_with(partial(EngineServer, config.engine, portable))
         fleet = Fleet(executor, config, RayMetrics())
         self._work = spawn(self._run(fleet, executor))

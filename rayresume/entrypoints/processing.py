@@ -37,9 +37,9 @@ def input_processor(
 
 def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
     """The fields of an `InputProcessor` that come from its tokenizer."""
-    grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format
+    grammars, format = Grammars(tokenizer.vocabulary, tokenizer.spell), tokenizer.response_format
     return {
-        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "special_tokens")},
+        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "spell", "special_tokens")},
         "tokenizer_eos": tokenizer.transformers.eos_token_id,
         "marks_responses": format is not None,
         "reasoning": format.reasoning if format else None,

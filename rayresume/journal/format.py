@@ -100,12 +100,12 @@ def _output_to_json(out: Output) -> Json:
         "finish": out.finish_reason,
         "scores": scores_to_json(out._scores),
     }
-    optional = {"reasoning": out.reasoning, "tool_calls": out.tool_calls, "json": out._is_json}
+    optional = {"reasoning": out.reasoning, "tool_calls": out.tool_calls, "json": out._is_json, "probs": out.probs}
     return fields | {name: value for name, value in optional.items() if value}
 
 
 def _output_of(fields: Json) -> Output:
-    optional = fields.get("reasoning"), fields.get("tool_calls"), fields.get("json", False)
+    optional = fields.get("reasoning"), fields.get("tool_calls"), fields.get("json", False), fields.get("probs")
     return Output(fields["text"], fields["ids"], fields["finish"], scores_from_json(fields["scores"]), *optional)
 
 

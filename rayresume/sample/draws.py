@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rayresume.core.options import Options
+from rayresume.core.random import gumbel, keyed_uniforms
 from rayresume.kernels.cuda.checks import sampling_obstacle
 from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_device
@@ -21,20 +22,8 @@ SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then th
 UNIT = 2.0**40
 
 
-def splitmix64(seeds: NDArray[np.integer], numbers: NDArray[np.integer]) -> NDArray[np.integer]:
-    """Output number `numbers` of the SplitMix64 generators that start from `seeds`. All are uint64."""
-    bits = seeds + (numbers + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
-
-
 def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
-    """`count` numbers strictly between 0 and 1 for each choice. Stored runs depend on every bit of them."""
-    keys = [((choice.options.seed or 0) % 2**64, choice.context.index, choice.step) for choice in choices]
-    seeds, indexes, steps = np.array(keys, np.uint64).T
-    bits = splitmix64(splitmix64(splitmix64(seeds, indexes), steps)[:, None], np.arange(count, dtype=np.uint64))
-    return ((bits >> 12) + 0.5) / 2**52
+    return keyed_uniforms([(choice.options.seed or 0, choice.context.index, choice.step) for choice in choices], count)
 
 
 def has_kernel(scores: Tensor) -> bool:
@@ -117,8 +106,7 @@ def _draw_row(scores: NDArray[np.float32], floor: NDArray[np.float32], point: fl
 
 
 def gumbel_noise(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """The k largest of scores plus this noise are a draw of k without replacement."""
-    return torch.from_numpy(-np.log(-np.log(uniforms(choices, scores.shape[1])))).to(scores)
+    return torch.from_numpy(gumbel(uniforms(choices, scores.shape[1]))).to(scores)
 
 
 def _largest(scores: Tensor, count: int) -> Tensor:

@@ -5,9 +5,9 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
-from types import SimpleNamespace
-from typing import Any, Self, TypeVar
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -22,6 +22,7 @@ T = TypeVar("T")
 KEPT = 64  # compiled grammars
 KEPT_VERDICTS = 1 << 16
 SPECIAL = b"\xff"  # starts the bytes of a token that no text matches
+LONGEST_PIECE = 32  # bytes, of a token that spells a text in place of the tokenizer's own
 TRIAL_FROM = 1000  # characters, below which no grammar is deep or slow
 LIMITS = LLParserLimits(verbose_errors=False)
 # For one step of a lexer that has cached nothing. It takes about a second.
@@ -65,10 +66,14 @@ class CompiledGrammar:
 
 
 class Grammars:
-    """`vocabulary` gives each token's bytes, or None for a special token. It is called with the first grammar."""
+    """`vocabulary` gives each token's bytes, or None for a special token. It is called with the first grammar.
 
-    def __init__(self, vocabulary: Callable[[], list[bytes | None]]) -> None:
+    `spell` gives the tokenizer's own tokens for a text that a grammar fixes.
+    """
+
+    def __init__(self, vocabulary: Callable[[], list[bytes | None]], spell: Callable[[str], list[int] | None]) -> None:
         self._vocabulary = vocabulary
+        self._spell = spell
         self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
         self._compiler = ThreadPoolExecutor(1, "rayresume-grammars")
@@ -79,9 +84,7 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         with self._lock:
             if self._built is None:
-                # llguidance wants one EOS token, and each request has its own. So it gets one that no model has.
-                tokens = [piece or SPECIAL + b"<[%d]>" % id for id, piece in enumerate([*self._vocabulary(), None])]
-                self._built = LLTokenizer(TokenizerWrapper(_Tokens(tokens=tokens, eos_token_id=len(tokens) - 1)))
+                self._built = LLTokenizer(TokenizerWrapper(_Tokens(self._vocabulary(), self._spell)))
             return self._built
 
     def _compile(self, grammar: str) -> CompiledGrammar:
@@ -117,11 +120,38 @@ class Grammars:
         return Matcher(self._compiler.submit(self._compiled, context.grammar), eos)
 
 
-class _Tokens(SimpleNamespace):
+class _Tokens:
+    """A tokenizer as llguidance takes it."""
+
     bos_token_id = None
 
-    def __call__(self, text: Any) -> list[int]:
-        return []  # only a grammar that forces tokens would ask
+    def __init__(self, vocabulary: list[bytes | None], spell: Callable[[str], list[int] | None]) -> None:
+        # llguidance wants one EOS token, and each request has its own. So it gets one that no model has.
+        self.eos_token_id = len(vocabulary)
+        self.tokens = [piece or SPECIAL + b"<[%d]>" % id for id, piece in enumerate([*vocabulary, None])]
+        self._spell = spell
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._spell(text.decode())
+        if ids is not None and b"".join(self.tokens[id] for id in ids) == text:
+            return ids
+        return self._longest_first(text)
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        """For a text that the tokenizer would change, such as one that begins inside a word of T5's."""
+        ids: list[int] = []
+        while text:
+            heads = (text[:length] for length in range(min(len(text), LONGEST_PIECE), 0, -1))
+            head = next((head for head in heads if head in self._ids), None)
+            if head is None:  # no token has this byte. The special one is never valid, so the grammar fails here.
+                return [*ids, self.eos_token_id]
+            ids.append(self._ids[head])
+            text = text[len(head) :]
+        return ids
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {piece: id for id, piece in enumerate(self.tokens)}
 
 
 class Matcher:
@@ -173,9 +203,15 @@ class Matcher:
         allowed[[token for token in self._eos if token < size]] = not self.error and self.is_accepting()
         return allowed
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar fixes them. Only the first is binding."""
+        tokens = self._ask(LLMatcher.compute_ff_tokens)
+        return list(takewhile(self._compiled.result().tokenizer.eos_token.__gt__, tokens))
+
     def ends_with(self, token: int) -> bool:
-        """Take one more token, and say whether nothing can follow it."""
+        """Take one more token, which the grammar allows, and say whether nothing can follow it."""
         assert self._state is not None
+        self._is_guess = False
         if token not in self._eos:
             self._tokens = [*self._tokens, token]
             self._state.consume_token(token)

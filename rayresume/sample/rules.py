@@ -32,7 +32,7 @@ class Choice:
         self.error: str | None = None
         self.is_set_aside = False  # the error is this deployment's, and so no answer to the request
         self.matcher: Matcher | None = None
-        if span.matcher and self.step >= (skipped := self.forces_bos):
+        if span.matcher and not span.context.wanted and self.step >= (skipped := self.forces_bos):
             is_draft = position > span.stop - span.samples + 1
             matcher = span.matcher.copy(is_guess=True) if is_draft else span.matcher
             self.matcher = matcher.seek(span.tokens[span.context.prompt_length + skipped : position])
@@ -103,11 +103,21 @@ def ends_sequence(choice: Choice, token: int, device: torch.device) -> bool:
 
 def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
     masks = {}
+    fixed = {}
     for row, choice in enumerate(choices):
-        if choice.matcher:
+        if not choice.matcher:
+            continue
+        if forced := choice.matcher.forced():
+            fixed[row] = forced[0]
+        else:
             masks[row] = ~choice.matcher.allowed(scores.shape[1])
-            if error := choice.matcher.error:
-                choice.error = choice.error or f"No token can be chosen: the grammar has failed: {error}."
+        if error := choice.matcher.error:
+            choice.error = choice.error or f"No token can be chosen: the grammar has failed: {error}."
+    if fixed:  # such a token is no choice of the model's, so it stands even if a rule has banned it
+        cells = list(fixed), list(fixed.values())
+        kept = scores[cells].nan_to_num(nan=math.nan, neginf=0.0)
+        scores[cells[0]] = -math.inf
+        scores[cells] = kept
     if scores.is_cpu:  # in place, and with NumPy's faster loop
         for row, mask in masks.items():
             np.putmask(scores.numpy()[row], mask, -math.inf)

@@ -18,6 +18,7 @@ from rayresume.sample.rules import LARGEST, Choice, apply_rules, ends_sequence
 
 NO_TOKEN = "No token can be chosen: the options rule out every token."
 NOT_FINITE = "The model's logits are not finite."
+MAX_FORCED = 64  # tokens that a grammar adds to one sample
 CPU_VALUES = 1 << 18  # logits that are worked on together, within a CPU's cache
 
 T = TypeVar("T")
@@ -53,10 +54,15 @@ def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
         choices.append([Choice(span, p + 1, offset + p) for p in range(span.stop - span.samples, span.stop)])
         prompts.append(_prompt_queries(span, offset) if span.scored and i not in raw else [])
 
-    picks = _choose(logits, [choice for each in choices for choice in each])
+    picks = _choose(logits, [choice for each in choices for choice in each if not choice.context.wanted])
     samples, queries = [], []
     for i, (span, each) in enumerate(zip(spans, choices, strict=True)):
-        answer = _extend(each[0], picks, logits.device) if _is_beam(each) else _accept(span, each, picks, logits.device)
+        if each and span.context.wanted:
+            answer = Sample(candidates=[Candidate(token, 0.0, 0.0, None) for token in span.context.wanted])
+        elif _is_beam(each):
+            answer = _extend(each[0], picks, logits.device)
+        else:
+            answer = _accept(span, each, picks, logits.device)
         samples.append(raw.get(i, answer))
         queries.append(_token_queries(span, each, answer))
     if not any(prompts) and not any(queries):
@@ -162,7 +168,27 @@ def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candida
             return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else _failed(choice)
         if stopped or choice.position == span.stop or tokens[-1] != span.tokens[choice.position]:
             break
-    return Sample(tokens, stopped=stopped)
+    sample = Sample(tokens, stopped=stopped)
+    return _with_forced(sample, choice) if tokens and choice.matcher and not stopped else sample
+
+
+def _with_forced(sample: Sample, choice: Choice) -> Sample:
+    """Add the tokens that the grammar fixes after `choice`, so that they go through the stages as one chunk."""
+    options = choice.options
+    matcher = choice.matcher
+    assert matcher and options.max_new_tokens is not None
+    if sample.tokens[-1] in options.eos_token_id and not options.ignore_eos:
+        return sample
+    room = min(options.max_new_tokens - choice.step - 1, MAX_FORCED)
+    # Where each position must be looked at, they go as drafts that are always right.
+    if options.logprobs is not None or options.output_logits or options.stopping_criteria:
+        return sample._replace(drafts=matcher.forced()[:room])
+    forced: list[int] = []
+    stopped = False
+    while len(forced) < room and not stopped and (following := matcher.forced()):
+        forced.append(following[0])
+        stopped = matcher.ends_with(following[0])
+    return sample._replace(forced=forced, stopped=stopped)
 
 
 def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
@@ -182,7 +208,7 @@ def _prompt_queries(span: Span, offset: int) -> list[_Query]:
 
 def _token_queries(span: Span, choices: Sequence[Choice], answer: Sample) -> list[_Query]:
     options = span.context.options
-    if options.logprobs is None and not options.output_logits:
+    if options.logprobs is None and not (options.output_logits or span.context.wanted):
         return []
     tokens = [[pick.token for pick in answer.candidates]] if answer.candidates else [[token] for token in answer.tokens]
     return [
@@ -205,7 +231,8 @@ def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Sco
         raw = rows.cpu().numpy().astype("<f4", copy=False) if group[0].raw else None
         for i, query in enumerate(group):
             top = tuple(zip(top_tokens[i], top_values[i], strict=True))
-            found[query.row] = [Score(value, top, None if raw is None else raw[i].tobytes()) for value in values[i]]
+            row_bytes = None if raw is None else raw[i].tobytes()
+            found[query.row] = [Score(value, top, row_bytes) for value in values[i]]
     return [[score for query in each for score in found[query.row]] for each in queries]
 
 

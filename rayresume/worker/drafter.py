@@ -52,7 +52,7 @@ class Drafter:
         rows, drafting, end = {}, [], 0
         for index, (span, sample) in enumerate(zip(spans, samples, strict=True)):
             end += span.stop - span.start if self.speculator.attention else max(span.samples, span.scored)
-            if sample.tokens and self._limit(span):
+            if sample.tokens and self._limit(span) and not (sample.forced or sample.drafts):  # a grammar knows better
                 self.policy.observe(span.samples - 1, len(sample.tokens) - 1)
                 rows[end - span.samples + len(sample.tokens) - 1] = sample.tokens[-1]
                 drafting.append(index)

@@ -1,6 +1,7 @@
 """Loads one stage of a model."""
 
 from dataclasses import replace
+from functools import cache
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -9,7 +10,7 @@ from rayresume.core.weights import merged
 from rayresume.errors import UsageError
 from rayresume.kernels import threads
 from rayresume.model.loader.source import ModelSource
-from rayresume.model.loader.tokenizer import load_tokenizer
+from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 from rayresume.sample.grammars import Grammars
 from rayresume.worker.assembly import assemble
 from rayresume.worker.inspection import inspect_model
@@ -32,5 +33,17 @@ def load(source: ModelSource, worker_config: WorkerConfig) -> ModelRunner:
         runner = assemble(architecture, source.tensors(), worker_config, support)
     sources = [source, *(adapter.source for adapter in worker_config.adapters.values())]
     runner.info = replace(runner.info, checksums=merged(each.checksums for each in sources))
-    runner.grammars = Grammars(lambda: tokenizer.vocabulary() if (tokenizer := load_tokenizer(source)) else [])
+    runner.grammars = _grammars(source)
     return runner
+
+
+def _grammars(source: ModelSource) -> Grammars:
+    """The tokenizer is loaded with the first grammar. A model that has none is never sent one."""
+
+    @cache
+    def tokenizer() -> Tokenizer:
+        loaded = load_tokenizer(source)
+        assert loaded is not None
+        return loaded
+
+    return Grammars(lambda: tokenizer().vocabulary(), lambda text: tokenizer().spell(text))

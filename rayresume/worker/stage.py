@@ -185,7 +185,7 @@ class Stage:
         for span, sample in zip(started.spans, output, strict=True):
             context = span.context
             if context.options.prompt_lookup_num_tokens and sample.tokens:
-                known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens]
+                known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens, *sample.forced]
                 sample = sample._replace(drafts=prompt_lookup(known, context.options) or sample.drafts)
             if span.samples:
                 # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from rayresume.core.options import GENERATOR, Options
+from rayresume.core.random import splitmix64
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.sample import draws as sampling_draws
 from rayresume.sample.rules import Choice
@@ -143,7 +144,7 @@ def test_random_numbers_never_change():
 
     assert GENERATOR == "splitmix64"
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert sampling_draws.splitmix64(np.uint64([1234567]), np.uint64([0, 1, 2])).tolist() == published
+    assert splitmix64(np.uint64([1234567]), np.uint64([0, 1, 2])).tolist() == published
     for seed in (0, -1, 2**64 - 2):
         choices = choices_of([span_of([7] * 9, prompt_length=4, index=3, seed=seed)])
         stream = output(output(seed % 2**64, 3), 5)

@@ -205,5 +205,7 @@ def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
 
 def test_another_process_decodes_the_same(tokenizer):
     source = open_source(tokenizer.transformers.name_or_path, weights=False)
-    decode, ids = pickle.loads(pickle.dumps(tokenizer.portable_decode(source))), tokenizer.encode(TEXT)
+    decode, spell = pickle.loads(pickle.dumps(tokenizer.portable(source)))
+    ids = tokenizer.encode(TEXT)
+    assert spell("red fox") == tokenizer.spell("red fox") is not None
     assert decode([*ids, tokenizer.transformers.eos_token_id]) == TEXT

@@ -34,10 +34,11 @@ def answers(
     store: Store, fields: Json, state: State, file: Input | None, vocabulary: Callable[[], Vocabulary | None]
 ) -> tuple[Iterator[Json], OutputColumns]:
     """A row for each result in `state`, in order: in the shape of its input row, or plain if there is no `file`."""
-    records, schema = read_finished(store, fields["id"], state), fields["identity"]["options"].get("json_schema")
+    records = read_finished(store, fields["id"], state)
+    options = fields["identity"]["options"]
     if file is None:
-        return (plain_answer(result_of(record)) for record in records), OutputColumns(schema)
-    columns = OutputColumns(schema, file.columns if file.keep_columns else None, file.has_openai_rows, file.id_columns)
+        return (plain_answer(result_of(record)) for record in records), OutputColumns(options)
+    columns = OutputColumns(options, file.columns if file.keep_columns else None, file.has_openai_rows, file.id_columns)
 
     def shaped() -> Iterator[Json]:
         names = ModelNames.of_run(fields)

@@ -150,7 +150,7 @@ def _output(output: Output) -> Json:
     fields: Json = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
     if output._is_json:
         fields["parsed"] = output.parsed
-    fields |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(output, name))}
+    fields |= {name: value for name in ("reasoning", "tool_calls", "probs") if (value := getattr(output, name))}
     if output.logprobs is not None:
         fields["logprobs"] = list(map(responses.finite, output.logprobs))
     if any(tops := output.top_logprobs or ()):

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from rayresume.model.loader.chat import render_chat, require_tools
 from rayresume.model.loader.plain_text import ControlTokens
 from rayresume.model.loader.response_formats import ResponseFormat, response_format
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
+from rayresume.model.loader.spelling import Speller
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -55,6 +56,8 @@ class Tokenizer:
         self.special_tokens = {
             id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
         }
+        encode_plain = partial(self.encode, add_special_tokens=False)
+        self.spell = Speller(encode_plain, partial(self._decode, skip_special_tokens=False), self.special_tokens)
 
     def encode(
         self,
@@ -120,9 +123,15 @@ class Tokenizer:
         special = {*self.special_tokens, *(id for id, token in added if re.fullmatch("<[^<>]+>", token.content))}
         return [None if id in special else self._piece_bytes(id) for id in range(self._size)]
 
-    def portable_decode(self, source: ModelSource) -> Decode:
-        """`decode` for another process. With a Rust backend, that process needs neither transformers nor torch."""
-        return partial(self._backend.decode, skip_special_tokens=True) if self._backend else _ReloadedDecode(source)
+    def portable(self, source: ModelSource) -> tuple[Decode, Callable[[str], list[int] | None]]:
+        """`decode` and `spell` for another process. With a Rust backend, it needs neither transformers nor torch."""
+        backend = self._backend
+        if backend is None:
+            reloaded = _Reloaded(source)
+            return reloaded.decode, reloaded.spell
+        decode_all = partial(backend.decode, skip_special_tokens=False)
+        spell = Speller(partial(_backend_ids, backend), decode_all, self.special_tokens)
+        return partial(backend.decode, skip_special_tokens=True), spell
 
     def piece(self, id: int) -> str:
         """One token as it reads within a text, special or not. Part of a character reads like `\\xf0\\x9f`."""
@@ -153,18 +162,28 @@ class Tokenizer:
         )
 
 
-class _ReloadedDecode:
+def _backend_ids(backend: Any, text: str) -> list[int]:
+    return backend.encode(text, add_special_tokens=False).ids
+
+
+class _Reloaded:
     """Loads the tokenizer where it is unpickled."""
+
+    _tokenizer: Tokenizer
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._tokenizer = load_tokenizer(state["_source"])
+        tokenizer = load_tokenizer(state["_source"])
+        assert tokenizer is not None
+        self._tokenizer = tokenizer
 
-    def __call__(self, ids: Sequence[int]) -> str:
-        assert self._tokenizer is not None
+    def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids)
+
+    def spell(self, text: str) -> list[int] | None:
+        return self._tokenizer.spell(text)
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer | None:

@@ -1,0 +1,92 @@
+"""What labels and a schema cost: `python -m benchmarks.constraints`.
+
+Labels are timed against their prompts alone. A schema is timed against the first rules, which a run that 0.2.0 began
+still follows: there the model spells the fixed text itself, a token at each step.
+"""
+
+import argparse
+import secrets
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import rayresume
+from rayresume.core.rules import FIRST_RULES
+
+LABELS = ["billing", "shipping delay", "technical problem", "refund", "something else"]
+FIELDS = {
+    "customer": {"type": "string", "maxLength": 20},
+    "product": {"type": "string", "maxLength": 20},
+    "quantity": {"type": "integer", "minimum": 1, "maximum": 999},
+    "sentiment": {"enum": ["positive", "negative", "neutral"]},
+    "is_urgent": {"type": "boolean"},
+    "wants_refund": {"type": "boolean"},
+}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
+NAMES = ["Ada", "Bo", "Carmen", "Dev", "Elif", "Femi", "Grace", "Hiro"]
+PRODUCTS = ["kettle", "backpack", "desk lamp", "keyboard", "tent", "blender", "monitor", "jacket"]
+STORY = "I wrote to you last week and have heard nothing since. The box was wet, and one of the parts was missing. "
+
+
+def ticket(number: int) -> str:
+    return f"{NAMES[number % 8]} ordered {number + 2} of our {PRODUCTS[number // 8 % 8]}s, and they came late."
+
+
+def chats(count: int, question: str, story: str = "") -> list[list[dict[str, str]]]:
+    return [[{"role": "user", "content": f"{ticket(number)} {story}{question}"}] for number in range(count)]
+
+
+def run(pipe: rayresume.Pipeline, prompts: list[Any], **options: Any) -> list[rayresume.Result]:
+    """No row finds anything in the prefix cache."""
+    requests = [rayresume.Request(prompt, cache_salt=secrets.token_hex()) for prompt in prompts]
+    return pipe.generate(requests, **options)
+
+
+def under_first_rules(work: Callable[[], list[rayresume.Result]]) -> list[rayresume.Result]:
+    with mock.patch("rayresume.entrypoints.call.rules_of", return_value=FIRST_RULES):
+        return work()
+
+
+def compare(name: str, first: Callable[[], Any], second: Callable[[], Any], rounds: int) -> None:
+    """The seconds of `first` over those of `second`, in turns."""
+    counts = []
+    for work in (first, second):
+        results = work()
+        counts.append(statistics.mean(len(result.token_ids) for result in results))
+    prompt = statistics.mean(len(result.prompt_token_ids) for result in results)
+    ratios = [_seconds(first) / _seconds(second) for _ in range(rounds)]
+    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+    print(
+        f"| {name} | {prompt:.0f} | {counts[0]:.0f} and {counts[1]:.0f} | {statistics.median(ratios):.2f} ({spread}) |"
+    )
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    print("| | Prompt tokens | New tokens | Ratio of times |\n|---|---|---|---|")
+    with rayresume.Pipeline(arguments.model, stages=1, progress=False) as pipe:
+        for rows in (1, 64):
+            prompts = chats(rows, f"Which is the topic: {', '.join(LABELS)}?", STORY * 6)
+            labels = partial(run, pipe, prompts, choice=LABELS)
+            alone = partial(run, pipe, prompts, max_new_tokens=1)
+            compare(f"Five labels over the prompt alone, {rows} rows", labels, alone, arguments.rounds)
+        for rows in (1, 64):
+            schema = partial(run, pipe, chats(rows, "Describe this as JSON."), json_schema=SCHEMA, max_new_tokens=200)
+            before = partial(under_first_rules, schema)
+            compare(f"Six fields, the first rules over today's, {rows} rows", before, schema, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
