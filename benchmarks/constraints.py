@@ -40,9 +40,8 @@ def chats(count: int, question: str, story: str = "") -> list[list[dict[str, str
 
 
 def run(pipe: rayresume.Pipeline, prompts: list[Any], **options: Any) -> list[rayresume.Result]:
-    """No row finds anything in the prefix cache."""
-    requests = [rayresume.Request(prompt, cache_salt=secrets.token_hex()) for prompt in prompts]
-    return pipe.generate(requests, **options)
+    """The rows share the chat template's opening, as in any job, but find nothing of an earlier round's."""
+    return pipe.generate(prompts, cache_salt=secrets.token_hex(), **options)
 
 
 def under_first_rules(work: Callable[[], list[rayresume.Result]]) -> list[rayresume.Result]:

@@ -208,6 +208,13 @@ class Matcher:
         tokens = self._ask(LLMatcher.compute_ff_tokens)
         return list(takewhile(self._compiled.result().tokenizer.eos_token.__gt__, tokens))
 
+    def likely(self) -> list[int]:
+        """A guess at the next tokens, where the text is fixed but a longer token could take it in, as in ` "$`."""
+        text = self._ask(LLMatcher.compute_ff_bytes)
+        tokenizer = self._compiled.result().tokenizer
+        tokens = tokenizer.tokenize_bytes(text) if text and SPECIAL not in text else []
+        return list(takewhile(tokenizer.eos_token.__gt__, tokens))
+
     def ends_with(self, token: int) -> bool:
         """Take one more token, which the grammar allows, and say whether nothing can follow it."""
         assert self._state is not None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Score
+from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Candidate, Sample, Span
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
 from rayresume.sample.rules import LARGEST, Choice, apply_rules, ends_sequence
@@ -177,7 +178,7 @@ def _with_forced(sample: Sample, choice: Choice) -> Sample:
     options = choice.options
     matcher = choice.matcher
     assert matcher and options.max_new_tokens is not None
-    if sample.tokens[-1] in options.eos_token_id and not options.ignore_eos:
+    if options.rules == FIRST_RULES or (sample.tokens[-1] in options.eos_token_id and not options.ignore_eos):
         return sample
     room = min(options.max_new_tokens - choice.step - 1, MAX_FORCED)
     # Where each position must be looked at, they go as drafts that are always right.
@@ -188,7 +189,8 @@ def _with_forced(sample: Sample, choice: Choice) -> Sample:
     while len(forced) < room and not stopped and (following := matcher.forced()):
         forced.append(following[0])
         stopped = matcher.ends_with(following[0])
-    return sample._replace(forced=forced, stopped=stopped)
+    drafts = [] if stopped else matcher.likely()[: room - len(forced)]
+    return sample._replace(forced=forced, stopped=stopped, drafts=drafts)
 
 
 def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
