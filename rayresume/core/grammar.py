@@ -16,6 +16,7 @@ from rayresume.core.json_schema import MAX_DEPTH, MAX_PATTERN, check_size, prepa
 from rayresume.core.options import Options
 from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES
+from rayresume.core.schemas.rewrite import rewritten
 from rayresume.core.validation import FieldError
 
 # A pattern can cost the square of its length, and Lark text can be all one pattern.
@@ -60,7 +61,10 @@ def _grammar(
     name: str, value: Any, calls: tuple[str, bool] | None, reasoning: Reasoning | None, space: bool, header: str
 ) -> str:
     try:
-        check_size("it", "|".join(value) if name == "choice" else value, MAX_CHARACTERS[name])
+        if name in ("json_schema", "tools") and header != NO_FORCING:  # the first rules took schemas as they were
+            value = rewritten(name, value, MAX_CHARACTERS[name])
+        else:
+            check_size("it", "|".join(value) if name == "choice" else value, MAX_CHARACTERS[name])
         answer, parts = _calls(value, *calls) if calls else ("@part0", [PARTS[name](value)])
     except RecursionError:
         raise invalid_grammar(name, f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None

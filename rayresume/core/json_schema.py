@@ -15,6 +15,8 @@ MAX_INTEGER = 2**53  # llguidance holds numbers as floats
 
 # One space after a comma or colon, and no other: a model that may write whitespace can do so for ever.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+NO_UNICODE_ESCAPES = "x-rayresume-no-unicode-escapes"  # a keyword of ours, which asks for `SHORT_ESCAPES`
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 FREE_FORMATS = ("path", "binary", "password")  # pydantic's, which any string has
 UUID4 = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
@@ -24,16 +26,30 @@ def prepared(schema: Any) -> Json:
     """Changes `schema` in place. Raises `ValueError`, or `RecursionError` past `MAX_DEPTH`."""
     if not isinstance(schema, dict):
         raise ValueError("a schema is a JSON object")
-    subschemas = list(_subschemas(schema))
-    for each in subschemas:
+    schemas = list(subschemas(schema))
+    for each in schemas:
         _check(each)
         _simplify(each)
         _untangle_tagged_union(each, schema)
-    # JSON Schema allows any other property by default, and a model that may invent them often never stops.
-    if not any(map(_is_combined, subschemas)):
-        for each in filter(_lists_its_properties, subschemas):
-            each["additionalProperties"] = False
-    return schema | {"x-guidance": STYLE}  # a schema's own could turn checks off
+    for each in objects_to_close(schemas):
+        each["additionalProperties"] = False
+    style = STYLE | SHORT_ESCAPES if schema.pop(NO_UNICODE_ESCAPES, False) else STYLE
+    return schema | {"x-guidance": style}  # a schema's own could turn checks off
+
+
+def objects_to_close(schemas: list[Json]) -> list[Json]:
+    """JSON Schema allows any other property by default, and a model that may invent them often never stops."""
+    if any(map(_is_combined, schemas)):
+        return []
+    return list(filter(_lists_its_properties, schemas))
+
+
+def add_condition(schema: Json, condition: Json) -> None:
+    """Have the schema's values also meet `condition`."""
+    if "anyOf" in schema:
+        schema["allOf"] = [*members(schema, "allOf"), condition]
+    else:
+        schema["anyOf"] = [condition]  # one `allOf` would keep all objects in the schema from being closed
 
 
 def check_size(what: str, text: str, most: int) -> None:
@@ -41,7 +57,7 @@ def check_size(what: str, text: str, most: int) -> None:
         raise ValueError(f"{what} has {len(text):,} characters, and the limit is {most:,}")
 
 
-def _subschemas(schema: Any, depth: int = 0) -> Iterator[Json]:
+def subschemas(schema: Any, depth: int = 0) -> Iterator[Json]:
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(schema, dict):
@@ -49,11 +65,12 @@ def _subschemas(schema: Any, depth: int = 0) -> Iterator[Json]:
         for keyword, value in schema.items():
             is_named = keyword in NAMED_SCHEMAS and isinstance(value, dict)
             for member in value.values() if is_named else value if isinstance(value, list) else [value]:
-                yield from () if keyword in ("const", "enum") else _subschemas(member, depth + 1)
+                yield from () if keyword in ("const", "enum") else subschemas(member, depth + 1)
 
 
-def _members(schema: Json, keyword: str) -> Any:
-    return members if isinstance(members := schema.get(keyword), dict | list) else ()
+def members(schema: Json, keyword: str) -> Any:
+    value = schema.get(keyword)
+    return value if isinstance(value, dict | list) else ()
 
 
 def _is_huge(value: Any) -> bool:
@@ -63,9 +80,9 @@ def _is_huge(value: Any) -> bool:
 
 
 def _check(schema: Json) -> None:
-    if any(len(_members(schema, keyword)) > MAX_PROPERTIES for keyword in ("properties", "required")):
+    if any(len(members(schema, keyword)) > MAX_PROPERTIES for keyword in ("properties", "required")):
         raise ValueError(f"an object has more than the limit of {MAX_PROPERTIES} properties")
-    for pattern in (schema.get("pattern", ""), *_members(schema, "patternProperties")):
+    for pattern in (schema.get("pattern", ""), *members(schema, "patternProperties")):
         check_size("a pattern", str(pattern), MAX_PATTERN)
     if schema.get("minProperties") not in (None, 0, 1) and schema.get("additionalProperties") is not False:
         raise ValueError("minProperties can't be enforced with additionalProperties, which may repeat a name")
@@ -107,6 +124,6 @@ def _is_combined(schema: Json) -> bool:
 
 
 def _lists_its_properties(schema: Json) -> bool:
-    listed, allows_more = _members(schema, "properties"), {"additionalProperties", "patternProperties", "minProperties"}
-    is_complete = all(isinstance(name, str) and name in listed for name in _members(schema, "required"))
+    listed, allows_more = members(schema, "properties"), {"additionalProperties", "patternProperties", "minProperties"}
+    is_complete = all(isinstance(name, str) and name in listed for name in members(schema, "required"))
     return bool(listed) and is_complete and not schema.keys() & allows_more

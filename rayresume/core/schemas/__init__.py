@@ -1,0 +1,1 @@
+"""JSON schemas: rewriting them so that llguidance enforces them rightly, and checking finished outputs."""

@@ -1,0 +1,120 @@
+"""`propertyNames`, which llguidance lacks, as the `properties` and `patternProperties` that it has."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from rayresume.core.json_schema import MAX_PATTERN, MAX_PROPERTIES, add_condition, check_size, members
+from rayresume.core.request import Json
+from rayresume.core.schemas.formats import adds_nothing, format_pattern
+from rayresume.core.schemas.patterns import matches
+
+UNSUPPORTED = {"allOf", "oneOf", "not", "if", "$dynamicRef", "$recursiveRef"}
+CONDITIONS = {"$ref", "anyOf", "const", "enum", "format", "pattern", "minLength", "maxLength"}
+REPEATED_CLASS = re.compile(r"\^(\[(?:[^][\\]|\\.)+\]|\\[dw])([*+])\$")  # such as ^[a-z]+$
+
+
+def rewrite_property_names(schema: Json, root: Json) -> None:
+    """Raises `ValueError` if no grammar can enforce them."""
+    listed: list[str] = []
+    patterns: list[str] = []
+    for choice in _choices(schema.pop("propertyNames"), root):
+        pattern = _pattern(choice)
+        if choice.keys() & {"const", "enum"}:
+            listed += _listed_names(choice, pattern)
+        else:
+            patterns.append(pattern)
+    if "" in patterns:  # any name will do
+        return
+    if not (listed or patterns):
+        raise _refusal("it allows no string, and every name is one")
+    # llguidance intersects this with the rest of the schema, which says what the values are.
+    allowed: Json = {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
+    if patterns:
+        allowed["patternProperties"] = {"|".join(f"(?:{pattern})" for pattern in patterns): True}
+    add_condition(schema, allowed)
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"propertyNames can't be enforced: {reason}")
+
+
+def _choices(names: Any, root: Json) -> list[Json]:
+    """The alternatives that allow strings, with every `$ref` and `anyOf` followed."""
+    choices: list[Json] = []
+    waiting = [names]
+    for _ in range(2 * MAX_PROPERTIES):  # references may go round in a circle
+        if not waiting:
+            return choices
+        choice = waiting.pop(0)
+        if choice is True:
+            choice = {}
+        if not (isinstance(choice, dict) and _allows_strings(choice)):
+            continue
+        _check_keywords(choice)
+        if "$ref" in choice:
+            waiting.append(_target(choice["$ref"], root))
+        elif "anyOf" in choice:
+            waiting += members(choice, "anyOf")
+        else:
+            choices.append(choice)
+    raise _refusal("it has too many choices, or refers to itself")
+
+
+def _allows_strings(choice: Json) -> bool:
+    return choice.get("type", "string") == "string" or "string" in members(choice, "type")
+
+
+def _check_keywords(choice: Json) -> None:
+    if unsupported := choice.keys() & UNSUPPORTED:
+        raise _refusal(f"it has {min(unsupported)}")
+    if choice.keys() & {"$ref", "anyOf"} and len(choice.keys() & CONDITIONS) > 1:
+        raise _refusal("it has other keywords beside $ref or anyOf")
+    expected = {"$ref": str, "format": str, "pattern": str, "minLength": int, "maxLength": int, "enum": list}
+    for keyword, kind in expected.items():
+        if keyword in choice and type(choice[keyword]) is not kind:
+            raise _refusal(f"its {keyword} is not valid")
+    check_size("a pattern", choice.get("pattern", ""), MAX_PATTERN)
+
+
+def _target(reference: str, root: Json) -> Any:
+    start, *path = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    for step in path:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    if target is None:
+        raise _refusal(f"the $ref {reference!r:.80} is not a path within the schema")
+    return target
+
+
+def _listed_names(choice: Json, pattern: str) -> list[str]:
+    values = choice["enum"] if "enum" in choice else [choice["const"]]
+    names = [value for value in values if isinstance(value, str) and value == choice.get("const", value)]
+    return [name for name in names if matches(pattern, name)]
+
+
+def _pattern(choice: Json) -> str:
+    """One pattern for the choice's pattern, format and lengths. It is empty if they allow every name."""
+    pattern = choice.get("pattern", "")
+    if "format" in choice and not adds_nothing(choice):
+        of_format = format_pattern(choice["format"])
+        if of_format is None:
+            raise _refusal(f"it has the format {choice['format']!r:.80}")
+        # zod writes both. Its pattern is the stricter, and the check of the finished output holds a name to both.
+        pattern = pattern or of_format
+    return _with_lengths(pattern, choice.get("minLength", 0), choice.get("maxLength"))
+
+
+def _with_lengths(pattern: str, least: int, most: int | None) -> str:
+    if least == 0 and most is None:
+        return pattern
+    if not pattern:
+        character = "(?s:.)"
+    elif repeated := REPEATED_CLASS.fullmatch(pattern):
+        character = repeated[1]
+        if repeated[2] == "+":
+            least = max(least, 1)
+    else:
+        raise _refusal("it has a length beside a pattern or format. Write the length into the pattern")
+    return f"^{character}{{{least},{'' if most is None else most}}}$"
