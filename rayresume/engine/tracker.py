@@ -8,6 +8,7 @@ from rayresume.core.chunks import StreamChunker
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
 from rayresume.core.request_state import BeamRequest, RequestState
+from rayresume.core.schemas.outputs import checked
 from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State
@@ -28,7 +29,8 @@ class TrackedRequest:
             return failure(admission.id, (state.error if state else admission.error) or "", admission.prompt)
         scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
         result = Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
-        error = check(state.options, result) if check else None
+        result = checked(result, state.options)
+        error = check(state.options, result) if check and not result.error else None
         return replace(result, error=error) if error else result
 
 
