@@ -237,6 +237,12 @@ def test_property_names_that_no_grammar_enforces_are_refused(names, cause):
         compiled(record(names, **{"$defs": {"A": {"$ref": "#/$defs/A"}}}))
 
 
+def test_references_to_names_cannot_multiply_a_schemas_size():
+    schema = {"anyOf": [record({"$ref": "#/$defs/A"})] * 100, "$defs": {"A": {"const": "a" * 10_000}}}
+    with pytest.raises(RayResumeError, match="over 262,144 characters"):
+        compiled(schema)
+
+
 def calling(parameters, **function):
     return {"tools": [{"name": "f", "parameters": parameters, **function}], "tool_choice": "f"}
 

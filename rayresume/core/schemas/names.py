@@ -1,24 +1,63 @@
 """`propertyNames`, which llguidance lacks, as the `properties` and `patternProperties` that it has."""
 
 import re
+from collections import deque
 from typing import Any
 from urllib.parse import unquote
 
-from rayresume.core.json_schema import MAX_PATTERN, MAX_PROPERTIES, add_condition, check_size, members
+from rayresume.core.json_schema import MAX_PATTERN, add_condition, check_size, members, subschemas
 from rayresume.core.request import Json
 from rayresume.core.schemas.formats import adds_nothing, format_pattern
 from rayresume.core.schemas.patterns import matches
 
+MAX_READ = 1 << 18  # characters
 UNSUPPORTED = {"allOf", "oneOf", "not", "if", "$dynamicRef", "$recursiveRef"}
 CONDITIONS = {"$ref", "anyOf", "const", "enum", "format", "pattern", "minLength", "maxLength"}
 REPEATED_CLASS = re.compile(r"\^(\[(?:[^][\\]|\\.)+\]|\\[dw])([*+])\$")  # such as ^[a-z]+$
 
 
-def rewrite_property_names(schema: Json, root: Json) -> None:
+def rewrite_property_names(root: Json) -> None:
     """Raises `ValueError` if no grammar can enforce them."""
+    reader = _Reader(root)
+    for schema in list(subschemas(root)):
+        if "propertyNames" in schema:
+            _allow_only(schema, reader.choices(schema.pop("propertyNames")))
+
+
+class _Reader:
+    """References may go round in a circle, or lead many objects to one large list. So all reading shares a limit."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._characters = 0
+
+    def choices(self, names: Any) -> list[Json]:
+        """The alternatives that allow strings, with every `$ref` and `anyOf` followed."""
+        choices = []
+        waiting = deque([names])
+        while waiting:
+            choice = waiting.popleft()
+            self._characters += len(str(choice))
+            if self._characters > MAX_READ:
+                raise _refusal(f"it refers to itself, or has over {MAX_READ:,} characters with each $ref written out")
+            if choice is True:
+                choice = {}
+            if not (isinstance(choice, dict) and _allows_strings(choice)):
+                continue
+            _check_keywords(choice)
+            if "$ref" in choice:
+                waiting.append(_target(choice["$ref"], self._root))
+            elif "anyOf" in choice:
+                waiting += members(choice, "anyOf")
+            else:
+                choices.append(choice)
+        return choices
+
+
+def _allow_only(schema: Json, choices: list[Json]) -> None:
     listed: list[str] = []
     patterns: list[str] = []
-    for choice in _choices(schema.pop("propertyNames"), root):
+    for choice in choices:
         pattern = _pattern(choice)
         if choice.keys() & {"const", "enum"}:
             listed += _listed_names(choice, pattern)
@@ -37,28 +76,6 @@ def rewrite_property_names(schema: Json, root: Json) -> None:
 
 def _refusal(reason: str) -> ValueError:
     return ValueError(f"propertyNames can't be enforced: {reason}")
-
-
-def _choices(names: Any, root: Json) -> list[Json]:
-    """The alternatives that allow strings, with every `$ref` and `anyOf` followed."""
-    choices: list[Json] = []
-    waiting = [names]
-    for _ in range(2 * MAX_PROPERTIES):  # references may go round in a circle
-        if not waiting:
-            return choices
-        choice = waiting.pop(0)
-        if choice is True:
-            choice = {}
-        if not (isinstance(choice, dict) and _allows_strings(choice)):
-            continue
-        _check_keywords(choice)
-        if "$ref" in choice:
-            waiting.append(_target(choice["$ref"], root))
-        elif "anyOf" in choice:
-            waiting += members(choice, "anyOf")
-        else:
-            choices.append(choice)
-    raise _refusal("it has too many choices, or refers to itself")
 
 
 def _allows_strings(choice: Json) -> bool:

@@ -63,9 +63,7 @@ def _remove_annotations(schema: Any) -> None:
 
 def _rewrite(root: Json) -> None:
     needs_unicode_escapes = CONTROL_CHARACTER.search(_compact(root))
-    for each in list(subschemas(root)):
-        if "propertyNames" in each:  # first, as it reads other schemas through their references
-            rewrite_property_names(each, root)
+    rewrite_property_names(root)  # first, as it reads other schemas through their references
     for each in list(subschemas(root)):
         rewrite_format(each)
         rewrite_patterns(each)

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import attrs
@@ -90,8 +90,8 @@ def _adapted(draft: Any) -> Any:
         "$ref": _reference,
         "additionalProperties": _additional_properties,
         "enum": _enum,
-        "exclusiveMaximum": _exclusive_maximum,
-        "exclusiveMinimum": _exclusive_minimum,
+        "exclusiveMaximum": partial(_exclusive, "exclusiveMaximum", "maximum"),
+        "exclusiveMinimum": partial(_exclusive, "exclusiveMinimum", "minimum"),
         "multipleOf": _multiple_of,
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
@@ -116,19 +116,12 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Json) -> Errors:
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
-def _exclusive_minimum(validator: Any, bound: Any, value: Any, schema: Json) -> Errors:
-    """In draft 4 and OpenAPI 3.0, it is a flag on `minimum`."""
+def _exclusive(keyword: str, inclusive: str, validator: Any, bound: Any, value: Any, schema: Json) -> Errors:
+    """In draft 4 and OpenAPI 3.0, it is a flag on the inclusive keyword."""
     if not isinstance(bound, bool):
-        yield from Draft202012Validator.VALIDATORS["exclusiveMinimum"](validator, bound, value, schema)
-    elif "minimum" in schema:
-        yield from Draft4Validator.VALIDATORS["minimum"](validator, schema["minimum"], value, schema)
-
-
-def _exclusive_maximum(validator: Any, bound: Any, value: Any, schema: Json) -> Errors:
-    if not isinstance(bound, bool):
-        yield from Draft202012Validator.VALIDATORS["exclusiveMaximum"](validator, bound, value, schema)
-    elif "maximum" in schema:
-        yield from Draft4Validator.VALIDATORS["maximum"](validator, schema["maximum"], value, schema)
+        yield from Draft202012Validator.VALIDATORS[keyword](validator, bound, value, schema)
+    elif inclusive in schema:
+        yield from Draft4Validator.VALIDATORS[inclusive](validator, schema[inclusive], value, schema)
 
 
 # Listed values and strings
