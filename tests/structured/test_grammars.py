@@ -265,7 +265,7 @@ def test_a_bad_grammar_fails_its_own_request_and_says_why(pipe, monkeypatch):
     with pytest.raises(RayResumeError, match="uniqueItems"):  # one for all requests is refused before any work
         pipe.generate("Hi", **BAD["uniqueItems"])
     with mock.patch.object(trial, "SECONDS", 0.001), pytest.raises(RayResumeError, match="s of CPU time"):
-        pipe.generate("Hi", json_schema={"properties": {f"p{n}": {} for n in range(256)}})
+        pipe.generate("Hi", json_schema={"properties": {f"p{n}": {"format": "date-time"} for n in range(256)}})
 
 
 @pytest.mark.parametrize(

@@ -68,17 +68,17 @@ def _rewrite(root: Json) -> None:
         rewrite_format(each)
         rewrite_patterns(each)
         rewrite_bounds(each)
-        _rewrite_synonyms(each)
+        _rewrite_synonyms(each, root)
     # Beside a listed "a", llguidance takes "\u0061" for another name, with any value.
     if _has_listed_and_other_names(root) and not needs_unicode_escapes:
         root[NO_UNICODE_ESCAPES] = True
 
 
-def _rewrite_synonyms(schema: Json) -> None:
+def _rewrite_synonyms(schema: Json, root: Json) -> None:
     """Say the same thing in words that llguidance knows."""
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
-    if schema.get("not") == {}:  # zod's `never`
+    if schema.get("not") == {} and schema is not root:  # zod's `never`. At the root, it is refused by name.
         del schema["not"]
         schema["enum"] = []
     if schema.get("additionalProperties") == {}:  # a tool whose keywords are all empty takes no arguments
