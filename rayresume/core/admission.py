@@ -144,6 +144,7 @@ class InputProcessor:
     def check_grammar(self, options: Options, prompt: Sequence[int] = ()) -> None:
         """Compile the options' grammar, if they have one, or raise `FieldError`."""
         if (name := options.constraint) and self.grammar_problem:
+            options = options.model_copy(update={"rules": self.rules})  # a call's shared options are not admitted
             grammar = grammar_of(options, self._reasoning(prompt, options), self.drops_space)
             if problem := self.grammar_problem(grammar or "", name == "choice"):
                 raise invalid_grammar(name, problem)

@@ -37,7 +37,8 @@ class StreamChunker:
     def finished(self, result: Result) -> Iterator[Chunk]:
         """The rest of each output, with its finish reason."""
         for index in sorted({*range(len(result.outputs)), *self._sent}):
-            output, sent = result.outputs[0 if result.error else index], self._sent.get(index) or _Sent()
+            output = result.outputs[min(index, len(result.outputs) - 1)]  # a failure may have one for all
+            sent = self._sent.get(index) or _Sent()
             tokens = output.token_ids[sent.tokens :]
             chunk = self._chunk(index, sent, tokens, output.text, output.reasoning or "", output._scores)
             yield replace(

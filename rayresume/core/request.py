@@ -121,7 +121,7 @@ class Chunk(_Scored):
 class Result:
     """The one answer to a request. A failed request has an `error` and a single empty output.
 
-    A job's row whose constrained output was cut off has an `error`, and keeps its outputs.
+    One whose output breaks its schema has an `error` and keeps its outputs. So does a job's row that was cut off.
     """
 
     id: str | int
@@ -142,6 +142,11 @@ class Result:
     @property
     def finish_reason(self) -> FinishReason:
         return self.outputs[0].finish_reason
+
+    @property
+    def _invalid_output(self) -> Output | None:
+        """The first that was finished, but breaks its schema."""
+        return next((each for each in self.outputs if each.finish_reason == "error" and each.token_ids), None)
 
     @property
     def logprobs(self) -> list[float] | None:

@@ -226,11 +226,13 @@ def test_an_open_stream_keeps_its_run_from_an_identical_call_and_loses_it_to_a_t
         list(stream)
 
 
-def test_code_that_a_stage_cannot_import_fails_its_own_request(pipe, monkeypatch):
+def test_code_that_a_stage_cannot_import_leaves_its_own_request_open(pipe, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
     exec("def unchanged(input_ids, scores): return scores", vars(module))
-    bad, good = pipe.generate([Request([1], logits_processor=[module.unchanged]), [1]], max_new_tokens=3)
-    assert "only_here" in bad.error and len(good.token_ids) == 3 and not pipe.stats().recoveries
+    with pytest.raises(RayResumeError, match=r"Request 0 is still open.*only_here"):
+        pipe.generate([Request([1], logits_processor=[module.unchanged]), [1]], tmp_path, max_new_tokens=3)
+    (good,) = rayresume.open_run(tmp_path).results()
+    assert len(good.token_ids) == 3 and not pipe.stats().recoveries
 
 
 def test_another_pipeline_leaves_the_cluster_running_and_nothing_in_it(pipe, llama):

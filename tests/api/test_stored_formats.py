@@ -37,7 +37,8 @@ def test_an_interrupted_run_is_resumed(version, tmp_path):
 
     with pipeline(folder / "model") as pipe:
         results = pipe.generate(PROMPTS, folder / "run", **OPTIONS)
-        fresh = pipe.generate(PROMPTS, seed=json.loads((folder / "run/run.json").read_text())["seed"], **OPTIONS)
+        seed = json.loads((folder / "run/run.json").read_text())["seed"]
+        fresh = pipe.generate(PROMPTS, seed=seed, do_sample=False, **OPTIONS)  # as top_k alone was, under its rules
 
     tokens = [[output.token_ids for output in result.outputs] for result in results]
     assert results[:2] == stored and tokens == [[output.token_ids for output in result.outputs] for result in fresh]

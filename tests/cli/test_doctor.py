@@ -28,9 +28,9 @@ def test_the_doctor_needs_no_ray(without_ray):
     assert {"fusion", "logits", "batch invariance"} < {check["name"] for check in report["devices"][0]["checks"]}
 
 
-def test_the_gpu_tests_and_the_chained_benchmark_are_collected_without_ray(without_ray):
+def test_the_gpu_tests_are_collected_without_ray(without_ray):
     done = without_ray("pytest", "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider")
-    assert done.returncode == 0 and "test_chained.py" in done.stdout and "gpu/test_stages.py" in done.stdout, (
+    assert done.returncode == 0 and "test_devices.py" in done.stdout and "gpu/test_stages.py" in done.stdout, (
         done.stdout
     )
 

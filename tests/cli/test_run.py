@@ -110,7 +110,7 @@ def test_resuming_reads_no_stored_results(job, tmp_path, monkeypatch):
 def test_a_change_is_refused_by_name(job, tmp_path):
     write_rows(tmp_path / "in.jsonl", map(openai_row, range(40)))
     interrupted(20, *job)
-    for flag, value, named in (("--seed", 1, "seed"), ("--top-k", 50, "top_k")):  # 50 is ours, but not OpenAI's
+    for flag, value, named in (("--seed", 1, "seed"), ("--option", "num_beams=1", "num_beams")):  # the default
         outcome = rayresume("run", *job, flag, value)
         assert outcome.code == 2 and f"Changed: {named}" in outcome.err
     write_rows(tmp_path / "in.jsonl", map(openai_row, range(1, 41)))

@@ -47,7 +47,7 @@ def test_a_temperature_turns_sampling_on_unless_told_not_to():
 
 def test_later_layers_win_and_none_changes_nothing():
     options = resolve({"top_k": 1, "top_p": 0.5, "max_new_tokens": 9}, {"top_k": 2}, {"top_p": None, "max_length": 30})
-    assert options == Options(top_k=2, top_p=0.5, max_length=30)
+    assert options == Options(do_sample=True, top_k=2, top_p=0.5, max_length=30)
 
 
 def test_options_survive_storage_but_for_their_code():

@@ -71,7 +71,9 @@ def no_fence(patch):
 
 def results_told_before_their_commit(patch):
     finish = ActiveRun._finish
-    patch.setattr(ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._deliver(entry, entry.result())))
+    patch.setattr(
+        ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._deliver(entry, entry.result(None)))
+    )
 
 
 def checksums_unchecked(patch):

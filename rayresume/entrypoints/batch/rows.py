@@ -8,7 +8,7 @@ import xxhash
 
 from rayresume.core.admission import Admission
 from rayresume.core.fields import OPTION_NAMES, checked_option, checked_prompt, invalid, suggestion
-from rayresume.core.options import Options
+from rayresume.core.options import USER_OPTIONS
 from rayresume.core.request import Json, Output, Request, Result
 from rayresume.entrypoints.batch.tables import OPTION_COLUMNS, misspelling, normal
 from rayresume.entrypoints.openai import protocol as openai
@@ -18,7 +18,7 @@ from rayresume.journal.failures import PLACE
 
 MAX_ID = 1024
 ENVELOPE = ("custom_id", "method", "url", "body")
-OPTIONS = {*OPTION_NAMES, *Options.model_fields}
+OPTIONS = {*OPTION_NAMES, *USER_OPTIONS}
 PLAIN = ("id", "custom_id", "prompt", "messages")
 
 
@@ -124,7 +124,11 @@ def answer(row: Row, result: Result, model: str, vocabulary: responses.Vocabular
     tag = xxhash.xxh3_128_hexdigest(repr((row.index, row.id, result.prompt_token_ids, result.token_ids)).encode())
     head = {"id": f"batch_req_{tag}", "custom_id": row.id}
     has_output = not row.error and result.finish_reason in ("stop", "length")  # one that was cut off has an error too
-    failure = {"code": "incomplete_output" if has_output else "invalid_request", "message": error, "line": row.line}
+    code = "incomplete_output" if has_output else "invalid_request"
+    if result._invalid_output and not row.error:
+        has_output = True
+        code = "invalid_output"
+    failure = {"code": code, "message": error, "line": row.line}
     if error and not has_output:
         return head | {"response": None, "error": failure}
     assert row.call

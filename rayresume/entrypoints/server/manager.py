@@ -335,7 +335,10 @@ class RequestManager:
         number, result = event
         if (collector := self._running.pop(number, None)) is None:
             return
-        if result.finish_reason in ANSWERED:
+        if invalid := result._invalid_output:
+            written = invalid.text or " ".join(call["function"]["arguments"] for call in invalid.tool_calls or ())
+            collector.end(HttpError(500, f"{result.error} The model wrote: {written}", code="invalid_output"))
+        elif result.finish_reason in ANSWERED:
             collector.record.entries[number] = entry
             collector.finish(number, result)
         elif (result.error or "").startswith(NO_TOKEN):
