@@ -57,6 +57,8 @@ def surface():
         yield from parameters(path, getattr(import_module(module), name))
     for title, model in (("setting", Settings), ("option", Options), ("serve argument", ServerConfig)):
         for name, field in model.model_fields.items():
+            if (title, name) == ("option", "rules"):  # admission sets it, and no user can
+                continue
             yield f"{title} {name}" + ("" if field.is_required() else f"={field.default!r}")
     for name, command in typer.main.get_command(cli.app).commands.items():
         for parameter in command.params:

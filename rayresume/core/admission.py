@@ -6,12 +6,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar, reasoning_grammar
 from rayresume.core.label_request import LabelRequest, Labels
-from rayresume.core.labels import LabelTrie
+from rayresume.core.labels import trie_of
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
@@ -160,7 +159,8 @@ class InputProcessor:
             return None
         is_first = self.shape.encoder_layers or len(prompt) == 1
         start = (options.forced_bos_token_id,) if is_first and options.forced_bos_token_id is not None else ()
-        trie = _trie_of(options.choice, self.spell, " " if self.drops_space else "", start)
+        banned = (*options.bad_words_ids, *((token,) for token in options.suppress_tokens))
+        trie = trie_of(options.choice, self.spell, " " if self.drops_space else "", start, banned)
         if trie is None:
             return None
         if reasoning is None:
@@ -271,20 +271,6 @@ class InputProcessor:
         if options.num_beams > 1 and options.max_new_tokens:
             return BeamRequest(prompt, options, text, **layout).begin(checkpoint)
         return RequestState(prompt, options, text, **layout)
-
-
-@lru_cache(maxsize=64)
-def _trie_of(
-    labels: tuple[str, ...], spell: Callable[[str], list[int] | None], space: str, start: tuple[int, ...]
-) -> LabelTrie | None:
-    """Each label's tokens are `start`, and then those of `space` and its text. None if some label has no spelling."""
-    spellings = {}
-    for label in labels:
-        tokens = spell(space + label)
-        if not tokens:
-            return None
-        spellings[label] = (*start, *tokens)
-    return LabelTrie(spellings)
 
 
 def _is_chat(prompt: Prompt) -> bool:

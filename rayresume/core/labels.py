@@ -7,7 +7,8 @@ small trie is expanded whole. A large one is expanded best first, until no label
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from rayresume.core.options import Options
 from rayresume.core.random import gumbel, keyed_uniforms
 from rayresume.core.request import Score
+from rayresume.errors import UsageError
 
 Path = tuple[int, ...]  # the tokens from the trie's root to a node
 
@@ -49,6 +51,29 @@ class LabelTrie:
         for depth in range(len(node), 0, -1):
             if node[:depth] in self.label_at:
                 yield self.label_at[node[:depth]]
+
+
+@lru_cache(maxsize=64)
+def trie_of(
+    labels: tuple[str, ...], spell: Callable[[str], list[int] | None], space: str, start: Path, banned: tuple[Path, ...]
+) -> LabelTrie | None:
+    """Each label's tokens are `start`, and then those of `space` and its text. None if some label has no spelling.
+
+    A label that holds one of the `banned` runs of tokens is left out.
+    """
+    bans = set(banned)
+    lengths = set(map(len, bans))
+    spellings = {}
+    for label in labels:
+        tokens = spell(space + label)
+        if not tokens:
+            return None
+        runs = (tuple(tokens[at : at + length]) for at in range(len(tokens)) for length in lengths)
+        if bans.isdisjoint(runs):
+            spellings[label] = (*start, *tokens)
+    if not spellings:
+        raise UsageError("No label can be chosen: bad_words_ids and suppress_tokens rule out every one.")
+    return LabelTrie(spellings)
 
 
 class LabelSearch:

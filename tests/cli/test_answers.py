@@ -27,7 +27,7 @@ def run(llama, tmp_path):
 
 
 def test_a_constrained_output_that_was_cut_fails_and_keeps_its_text(run, tmp_path):
-    cut = [{"json_schema": SCHEMA}, {"regex": "abcdef"}, {"choice": ["abcdef"]}, {"grammar": 'start: "abcdef"'}]
+    cut = [{"json_schema": SCHEMA}, {"regex": "abcdef"}, {"regex": "abcde|abcdf"}, {"grammar": 'start: "abcdef"'}]
     cut += [{"tools": TOOLS, "tool_choice": "required"}, {"regex": "abcdef", "stop": "b"}]
     rows = [{"messages": CHAT, **options} for options in [*cut, {"regex": "abcd"}, {}]]
     body = {"messages": CHAT, "structured_outputs": {"regex": "abcdef"}}

@@ -213,6 +213,8 @@ def test_nothing_overrides_the_mask_and_whitespace_is_bounded(pipe):
     (endless,) = pipe.generate("Hi", regex=r"\d+", max_new_tokens=9, ignore_eos=True, logit_bias=blanks)
     assert endless.text.isdigit() and len(endless.text) == 9
     (stuck,) = pipe.generate("Hi", choice=["a"], suppress_tokens=pipe.tokenizer.encode("a"))
+    assert "No label can be chosen" in stuck.error
+    (stuck,) = pipe.generate("Hi", regex="[ab]", suppress_tokens=pipe.tokenizer.encode("ab"))
     assert "No token can be chosen" in stuck.error
 
 

@@ -206,6 +206,11 @@ def test_a_label_that_does_not_fit_is_refused_and_a_bias_steers_token_by_token(p
     assert (steered.text, steered.probs) == ("x", None)
 
 
+def test_a_ban_leaves_a_label_out(pipe):
+    (result,) = pipe.generate("Hi", choice=LABELS, bad_words_ids=[pipe.tokenizer.encode("no")])
+    assert list(result.probs) == ["yes", "yes!", "x"]
+
+
 def test_a_table_has_a_column_for_each_label(pipe, thinker, tmp_path):
     rows = commands.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi"}, {"prompt": "Hi", "choice": ["a", "b"]}])
     with mock.patch.object(instant, "InstantDriver", in_process.LocalDriver):
