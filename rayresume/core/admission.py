@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from rayresume.core.grammar import Reasoning, grammar_of, invalid_grammar
+from rayresume.core.grammar import CallOpening, Reasoning, grammar_of, invalid_grammar
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.request_state import BeamRequest, RequestState
@@ -42,8 +42,9 @@ class InputProcessor:
     decode: Decode = lambda _: ""
     adapters: Mapping[str, int] = field(default_factory=dict)  # name to the count of its virtual tokens
     special_tokens: Mapping[int, str] = field(default_factory=dict)  # the text that `decode` leaves out
-    marks_responses: bool = False  # the model is known to set reasoning or tool calls apart
+    marks_responses: bool = False  # the first rules knew how the model sets reasoning or tool calls apart
     reasoning: Reasoning | None = None
+    call_opening: CallOpening | None = None
     drops_space: bool = False  # as in `grammar_of`
     rules: int = CURRENT_RULES  # of the run that the requests are for
     tokenizer_eos: int | None = None
@@ -62,6 +63,10 @@ class InputProcessor:
             raise UsageError("stop needs a tokenizer, and this model has none. Use stop_token_sequences.")
         if options.constraint and self.encode is None:
             raise UsageError(f"{options.constraint} needs a tokenizer, and this model has none.")
+        if options.constraint and options.may_call and (not self.call_opening or options.parse_response is False):
+            raise UsageError(
+                "json_schema leaves no way to call tools unless the model's own calls are read, so set tool_choice."
+            )
         if options.adapter is not None and options.adapter not in self.adapters:
             raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
         if options.token_type_ids is not None:
@@ -114,8 +119,7 @@ class InputProcessor:
             own_seed = options.seed if request.options.get("seed") is not None else _derive(seed, id)
             settled: Json = {"seed": own_seed, "max_new_tokens": self._allowance(prompt, options), "max_length": None}
             settled["min_new_tokens"] = min(options.min_new_tokens, settled["max_new_tokens"] or 0)
-            if self.marks_responses and options.parse_response is None and parses_chats and _is_chat(request.prompt):
-                settled["parse_response"] = True
+            settled |= self._parsing(request.prompt, options, parses_chats)
             if given.get("eos_token_id") is None and request.options.get("eos_token_id") is None:
                 settled["eos_token_id"] = self._eos_tokens(options)
             if options.constraint:
@@ -127,6 +131,22 @@ class InputProcessor:
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error))
 
+    def _parsing(self, prompt: Prompt, options: Options, parses_chats: bool) -> Json:
+        """The options that say how a request's outputs are read. They are stored, and its messages are not."""
+        settled: Json = {}
+        messages: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if self.rules == FIRST_RULES:
+            is_split = self.marks_responses and parses_chats and _is_chat(prompt)
+        else:
+            is_split = parses_chats and _is_chat(messages)
+        if options.parse_response is None and (is_split or (options.constraint and options.may_call)):
+            settled["parse_response"] = True
+        if (is_split or options.parse_response is not None) and not options.constraint:
+            settled["rules"] = self.rules
+        if options.continue_final_message is True and self.reasoning and self.reasoning.is_open_in(messages[-1]):
+            settled["continue_final_message"] = "reasoning_content"
+        return settled
+
     def _eos_tokens(self, options: Options) -> tuple[int, ...]:
         """The model's, and the tokenizer's. A fine-tuned model often ends its turn with one that its config lacks."""
         token = self.tokenizer_eos
@@ -137,13 +157,15 @@ class InputProcessor:
     def check_grammar(self, options: Options, prompt: Sequence[int] = ()) -> None:
         """Compile the options' grammar, if they have one, or raise `FieldError`."""
         if (name := options.constraint) and self.grammar_problem:
-            grammar = grammar_of(options, self._reasoning(prompt, options), self.drops_space)
+            grammar = grammar_of(options, self._reasoning(prompt, options), self.drops_space, self.call_opening)
             if problem := self.grammar_problem(grammar or "", name == "choice"):
                 raise invalid_grammar(name, problem)
 
     def _reasoning(self, prompt: Sequence[int], options: Options) -> Reasoning | None:
         if not (self.reasoning and options.parse_response):
             return None
+        if options.continue_final_message:
+            return None if options.continue_final_message is True else self.reasoning.opened()
         end = (self.special_tokens.get(token) or self.decode([token]) for token in prompt[-PROMPT_END:])
         return self.reasoning.after("".join(end))
 
@@ -212,8 +234,8 @@ class InputProcessor:
         context = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
         text = Detokenizer(self.decode, options.stop, context, self.special_tokens)
         reasoning = self._reasoning(prompt, options)
-        is_structured = options.constraint or options.parse_response or options.tools
-        layout: Json = {"grammar": grammar_of(options, reasoning, self.drops_space)}
+        is_structured = options.constraint or options.parse_response is not None or options.tools
+        layout: Json = {"grammar": grammar_of(options, reasoning, self.drops_space, self.call_opening)}
         layout["parser"] = self.parser(prompt, options, reasoning) if self.parser and is_structured else None
         if self.shape.encoder_layers:
             atomic = prefix = len(prompt)

@@ -6,7 +6,7 @@ A grammar is a frame of ours around the parts that the user gave. Each part is a
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,16 +37,37 @@ class Reasoning(NamedTuple):
         """What is left of it for the output. A chat template may open it, or write an empty one to turn it off."""
         if prompt_end.rstrip().endswith(self.close.rstrip()):
             return None
-        return self._replace(open="", is_required=True) if prompt_end.rstrip().endswith(self.open.rstrip()) else self
+        return self.opened() if prompt_end.rstrip().endswith(self.open.rstrip()) else self
+
+    def opened(self) -> "Reasoning":
+        return self._replace(open="", is_required=True)
+
+    def is_open_in(self, message: Mapping[str, Any]) -> bool:
+        """Whether a message's content begins the reasoning and doesn't end it."""
+        content = message["content"]
+        text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+        return text.lstrip().startswith(self.open.rstrip()) and self.close not in text
 
 
-def grammar_of(options: Options, reasoning: Reasoning | None = None, drops_space: bool = False) -> str | None:
+class CallOpening(NamedTuple):
+    """How a model begins the tool calls that it chooses to make."""
+
+    marks: tuple[str, ...]
+    is_bare: bool = False  # a call may also be a JSON object with no mark
+    answer: str = ""  # the end of the reasoning's `close`, if only an answer has it and a call doesn't
+    tokens: tuple[tuple[str, int], ...] = ()  # the parts of its calls that are tokens of their own
+
+
+def grammar_of(
+    options: Options, reasoning: Reasoning | None = None, drops_space: bool = False, opening: CallOpening | None = None
+) -> str | None:
     """`drops_space`: the output's text leaves out a space that its first token starts with. Raises `FieldError`."""
     if (name := options.constraint) is None:
         return None
     calls = (options.tool_choice, options.parallel_tool_calls) if name == "tools" else None
     header = NO_FORCING if options.rules == FIRST_RULES else ""
-    return _grammar(name, getattr(options, name), calls, reasoning, drops_space, header)
+    own_calls = (opening, options.tools) if opening and options.may_call else None
+    return _grammar(name, getattr(options, name), calls, reasoning, drops_space, header, own_calls)
 
 
 def reasoning_grammar(reasoning: Reasoning) -> str:
@@ -57,7 +78,13 @@ def reasoning_grammar(reasoning: Reasoning) -> str:
 
 @lru_cache(maxsize=64)
 def _grammar(
-    name: str, value: Any, calls: tuple[str, bool] | None, reasoning: Reasoning | None, space: bool, header: str
+    name: str,
+    value: Any,
+    calls: tuple[str, bool] | None,
+    reasoning: Reasoning | None,
+    space: bool,
+    header: str,
+    own_calls: tuple[CallOpening, str] | None,
 ) -> str:
     try:
         check_size("it", "|".join(value) if name == "choice" else value, MAX_CHARACTERS[name])
@@ -66,6 +93,8 @@ def _grammar(
         raise invalid_grammar(name, f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:
         raise invalid_grammar(name, str(error)) from None
+    if own_calls:
+        answer, parts, reasoning = _or_own_calls(answer, parts, reasoning, *own_calls)
     start = "start: " + '" "? ' * space + (f"reasoning{'?' * (not reasoning.is_required)} " if reasoning else "")
     frame = "\n".join([header, start + answer, *(_reasoning_rules(reasoning) if reasoning else ())])
     named = [{"name": f"part{number}", **part} for number, part in enumerate(parts)]
@@ -116,19 +145,43 @@ def _arguments(function: Json) -> Json:
     return {"json_schema": prepared(parameters if takes_some else {"const": {}})}
 
 
+def _or_own_calls(
+    answer: str, parts: list[Json], reasoning: Reasoning | None, opening: CallOpening, tools: str
+) -> tuple[str, list[Json], Reasoning | None]:
+    """The answer, or else calls in the model's own format. After their opening mark it writes them freely."""
+    ids = dict(opening.tokens)
+    if reasoning and opening.answer:
+        reasoning = reasoning._replace(close=reasoning.close.removesuffix(opening.answer))
+        answer = f"{_items(_split(opening.answer, ids), ids)} {answer}"
+    marks = " | ".join(_items(_split(mark, ids), ids) for mark in opening.marks)
+    anything = " | ".join(["/(?s:.+)/", *(_items([text], ids) for text in ids)])
+    choices = [answer, f"({marks}) ({anything})*"]
+    if opening.is_bare:
+        call = f"@part{len(parts)}"
+        choices.append(f'{call} ("; " {call})*')
+        names = [tool["function"]["name"] for tool in json.loads(tools)]
+        properties = {"name": {"enum": names}, "parameters": {"type": "object"}}
+        schema = {"type": "object", "properties": properties, "required": list(properties)}
+        parts = [*parts, {"json_schema": prepared(schema)}]
+    return f"({' | '.join(choices)})", parts, reasoning
+
+
+def _split(mark: str, ids: dict[str, int]) -> list[str]:
+    """A mark as its tokens among `ids`, and the text between them."""
+    return list(filter(None, re.split(f"({'|'.join(map(re.escape, ids))})", mark) if ids else [mark]))
+
+
+def _items(parts: list[str], ids: dict[str, int]) -> str:
+    return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
+
+
 def _reasoning_rules(reasoning: Reasoning) -> Iterator[str]:
     ids = dict(reasoning.tokens)
-
-    def split(marker: str) -> list[str]:
-        return list(filter(None, re.split(f"({'|'.join(map(re.escape, ids))})", marker) if ids else [marker]))
-
-    def items(parts: list[str]) -> str:
-        return " ".join(f"<[{ids[part]}]>" if part in ids else _string(part) for part in parts)
-
-    end, *rest = split(reasoning.close)
-    yield f"reasoning: {items(split(reasoning.open))} thought {items([*rest, *filter(None, [reasoning.gap])])}"
+    end, *rest = _split(reasoning.close, ids)
+    after = _items([*rest, *filter(None, [reasoning.gap])], ids)
+    yield f"reasoning: {_items(_split(reasoning.open, ids), ids)} thought {after}"
     if end in ids:  # spelled out in other tokens, it would end the reasoning for the parser and not for the grammar
-        yield f"thought: THOUGHT {items([end])}"
+        yield f"thought: THOUGHT {_items([end], ids)}"
         yield f"THOUGHT: /(?s:.*)/ & ~(/(?s:.*)/ {_string(end)} /(?s:.*)/)"
     else:
         yield f"thought[lazy]: /(?s:.*)/ {_string(end)}"

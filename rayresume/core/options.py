@@ -13,7 +13,7 @@ from rayresume.errors import UsageError
 
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
-TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort")
+TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 DEPLOYMENT_OPTIONS = {"num_draft_tokens"}  # they go with a setting, which a run's next pipeline may lack
 NEUTRAL_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}  # the values at which they keep every token
 LATER_OPTIONS = ("renormalize_logits", "encoder_no_repeat_ngram_size")  # the first rules ignored a model's own
@@ -111,6 +111,7 @@ class Options(BaseModel):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Annotated[str | None, BeforeValidator(object_text)] = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    continue_final_message: bool | Literal["reasoning_content"] = False  # go on with its content, or with that field
     parse_response: bool | None = None  # split off reasoning and tool calls. None: if the prompt is a chat.
 
     # Several outputs
@@ -172,8 +173,8 @@ class Options(BaseModel):
             f"tools has no function named {self.tool_choice!r:.80}": self.tools
             and self.tool_choice not in (*TOOL_MODES, *(tool["function"]["name"] for tool in json.loads(self.tools))),
             f"{self.constraint} leaves no way to call tools, so set tool_choice": constraints
-            and self.tools
-            and self.tool_choice == "auto",
+            and self.may_call
+            and self.json_schema is None,
         }
         for message, conflict in conflicts.items():
             if conflict:
@@ -183,6 +184,11 @@ class Options(BaseModel):
     @property
     def forces_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    @property
+    def may_call(self) -> bool:
+        """Whether it is the model that decides to call a tool."""
+        return bool(self.tools) and self.tool_choice == "auto"
 
     @property
     def constraint(self) -> str | None:

@@ -113,6 +113,7 @@ class Chunk(_Scored):
     _scores: list[Score] | None = field(default=None, repr=False)
     reasoning: str = ""
     tool_calls: list[Json] | None = None  # whole, in an output's last chunk
+    tool_call_deltas: list[Json] | None = None  # the calls as they are written, in the form of OpenAI's streams
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token
 _NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
 _NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
 _NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length", "num_draft_tokens"}
+_NOT_CHOOSING |= {"continue_final_message", "rules"}
 _NOT_CHOOSING |= {"renormalize_logits"}  # only beams feel it
 _choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
 _PLAIN = _choosing(Options())

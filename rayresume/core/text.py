@@ -4,7 +4,7 @@ import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from rayresume.core.request import Output
 
@@ -16,16 +16,27 @@ CHARACTER_TOKENS = 4  # the most tokens that one character takes
 CONTEXT_SEARCH = 64  # how many of a prompt's last tokens are searched for a whole character
 
 
+class CallPiece(NamedTuple):
+    """More of the arguments of an output's tool call."""
+
+    number: int
+    id: str
+    name: str
+    arguments: str
+
+
+class OutputGrowth(NamedTuple):
+    """What some tokens add to an output. No later token takes any of its text or reasoning back."""
+
+    text: str
+    reasoning: str
+    calls: list[CallPiece]
+
+
 class Splitter(Protocol):
-    """An output's answer and reasoning so far. No later token takes any of either back."""
+    """Splits one output as its tokens come."""
 
-    @property
-    def text(self) -> str: ...
-
-    @property
-    def reasoning(self) -> str: ...
-
-    def push(self, tokens: list[int]) -> None: ...
+    def push(self, tokens: list[int]) -> OutputGrowth: ...
 
 
 class OutputParser(Protocol):

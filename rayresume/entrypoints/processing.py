@@ -4,7 +4,8 @@ from functools import partial
 
 from rayresume.core.admission import InputProcessor
 from rayresume.core.request import Json
-from rayresume.entrypoints.output_parser import StructureParser
+from rayresume.core.rules import FIRST_RULES
+from rayresume.entrypoints.output_parser.parser import StructureParser
 from rayresume.entrypoints.settings import Settings
 from rayresume.model.loader.defaults import generation_defaults, lacking_settings
 from rayresume.model.loader.medusa import MedusaSource
@@ -37,13 +38,14 @@ def input_processor(
 
 def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
     """The fields of an `InputProcessor` that come from its tokenizer."""
-    grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format
+    grammars, format = Grammars(tokenizer.vocabulary), tokenizer.response_format()
     return {
         **{name: getattr(tokenizer, name) for name in ("encode", "decode", "special_tokens")},
         "tokenizer_eos": tokenizer.transformers.eos_token_id,
-        "marks_responses": format is not None,
+        "marks_responses": tokenizer.response_format(FIRST_RULES) is not None,
         "reasoning": format.reasoning if format else None,
+        "call_opening": format.calls.opening if format and format.calls else None,
         "drops_space": is_seq2seq and tokenizer.drops_space,  # any other model's output continues its prompt
         "grammar_problem": grammars.problem,
-        "parser": partial(StructureParser, tokenizer, grammars),
+        "parser": partial(StructureParser, tokenizer, grammars, is_seq2seq),
     }

@@ -1,7 +1,16 @@
 """Tiny random models with the markers of real ones, and a way to have them write a given text."""
 
+import json
+
 from transformers import AutoTokenizer
 
+from rayresume.core.chunks import joined_deltas
+from rayresume.core.options import Options
+from rayresume.core.request import Output
+from rayresume.core.rules import CURRENT_RULES
+from rayresume.entrypoints.processing import text_processing
+from rayresume.model.loader.source import open_source
+from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.pipelines import talking_model
 
 EOS = 256
@@ -41,6 +50,12 @@ def add_marks(folder, template, marks=(), special=(), **settings):
     return folder
 
 
+def marked_tokenizer(model, folder, **how):
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    (folder / "config.json").write_bytes((model / "config.json").read_bytes())
+    return load_tokenizer(open_source(add_marks(folder, **how), weights=False))
+
+
 def chat_model(folder, template=THINKING, marks=THINK_MARKS, special=()):
     """It has more logits than its tokenizer has tokens, as most models do."""
     talking_model(folder, vocab_size=272, eos_token_id=EOS, max_position_embeddings=1024)
@@ -52,3 +67,57 @@ def writing(tokenizer, text, ends=True):
     tokens = (tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text) + [EOS] * ends
     biases = [[tokens[: end + 1], 100.0 * (end + 1)] for end in range(len(tokens))]
     return {"sequence_bias": biases, "temperature": 0, "max_new_tokens": len(tokens)}
+
+
+def parser_of(tokenizer, **options):
+    text = text_processing(tokenizer, is_seq2seq=False)
+    settled = {"parse_response": True, "eos_token_id": tokenizer.transformers.eos_token_id, "rules": CURRENT_RULES}
+    return text["parser"](tokenizer.encode(ASK), Options(**settled | options), text["reasoning"])
+
+
+def split(tokenizer, written, finish="stop", **options):
+    """The output for a text. A stream of its single tokens must add up to the same."""
+    parser = parser_of(tokenizer, **options)
+    tokens = tokenizer.transformers.encode(written, add_special_tokens=False)
+    if finish == "stop":
+        tokens.append(tokenizer.transformers.eos_token_id)
+    output = parser.finish(Output("", tokens, finish), tokens)
+
+    stream = parser.stream()
+    growths = [*(stream.push([token]) for token in tokens), stream.finish([])]
+    assert "".join(growth.text for growth in growths) == output.text
+    assert "".join(growth.reasoning for growth in growths) == (output.reasoning or "")
+    sent = {}
+    for piece in (piece for growth in growths for piece in growth.calls):
+        sent[piece.number] = sent.get(piece.number, "") + piece.arguments
+    whole = [call["function"]["arguments"] for call in output.tool_calls or ()]
+    assert list(sent.values())[: len(whole)] == whole
+    assert not any(map(is_json, list(sent.values())[len(whole) :])), "a broken call must not look whole"
+    return output
+
+
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def arguments(output):
+    return [json.loads(call["function"]["arguments"]) for call in output.tool_calls or ()]
+
+
+def streamed(pipe, prompt, **options):
+    """The result, which its chunks must add up to."""
+    (result,) = pipe.generate([prompt], **options)
+    chunks = list(pipe.stream([prompt], **options))
+    assert result.error is None
+    assert "".join(chunk.text for chunk in chunks) == result.text
+    assert "".join(chunk.reasoning for chunk in chunks) == (result.reasoning or "")
+    assert [chunk.tool_calls for chunk in chunks] == [None] * (len(chunks) - 1) + [result.tool_calls]
+    calls = [{"index": index, **call} for index, call in enumerate(result.tool_calls or ())]
+    deltas = joined_deltas(delta for chunk in chunks for delta in chunk.tool_call_deltas or ()) or []
+    assert deltas[: len(calls)] == calls
+    assert not result.reasoning or sum(bool(chunk.reasoning) for chunk in chunks) > 1
+    return result

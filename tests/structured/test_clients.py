@@ -131,3 +131,27 @@ def test_a_tables_column_is_a_constraint_only_if_it_says_so(thinker, tmp_path):
     with mock.patch.object(instant, "InstantDriver", in_process.LocalDriver):
         outcome = rayresume("run", "-m", thinker, "-i", tmp_path / "in.csv", "-o", "-")
     assert outcome.rows[0]["text"] == "7 " and "name it option.choice" in outcome.err
+
+
+def test_a_calls_arguments_reach_the_client_before_the_call_ends(server):
+    call = {"name": "weather", "arguments": {"city": "Rome", "days": 2}}
+    request = scripted(server, f"<tool_call>{json.dumps(call)}</tool_call>") | {"tools": TOOLS}
+    request["extra_body"]["max_new_tokens"] -= len(', "days": 2}}') + 2  # and the closing mark, and the EOS token
+    choices = [event.choices[0] for event in server.openai.chat.completions.create(stream=True, **request)]
+    first, *rest = deltas = [delta for choice in choices for delta in choice.delta.tool_calls or ()]
+    assert "".join(delta.function.arguments for delta in deltas) == '{"city": "Rome'
+    assert (first.function.name, choices[-1].finish_reason) == ("weather", "length")
+    assert first.id and not any(delta.id or delta.function.name for delta in rest)
+
+
+def test_a_client_of_vllm_can_begin_the_answer(server):
+    messages = [*ASK, {"role": "assistant", "content": "It is"}]
+    request = scripted(server, " 4") | {"messages": messages}
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    request["extra_body"] |= fields
+    reply = server.openai.chat.completions.create(**request)
+    tokens = server.ask("/tokenize", {"messages": messages, **fields}).json["tokens"]
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (" 4", len(tokens))
+    assert server.manager.driver.tokenizer.decode(tokens).endswith("It is")
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        server.openai.chat.completions.create(**CHAT | {"extra_body": {"add_generation_prompt": False}})

@@ -5,12 +5,9 @@ import json
 
 import jsonschema
 import pytest
-from transformers import AutoTokenizer
 
 from rayresume import Request
 from rayresume.core.options import Options
-from rayresume.core.request import Output
-from rayresume.entrypoints.processing import text_processing
 from rayresume.journal.format import encode_run
 from rayresume.model.loader.source import open_source
 from rayresume.model.loader.tokenizer import load_tokenizer
@@ -24,8 +21,11 @@ from tests.structured.models import (
     TOOLS,
     TURNS,
     WEATHER,
-    add_marks,
+    arguments,
     chat_model,
+    marked_tokenizer,
+    split,
+    streamed,
     writing,
 )
 
@@ -51,17 +51,18 @@ FORMATS = {
 ANALYSIS = "<|channel|>analysis<|message|>Hm é.<|end|><|start|>assistant"
 XML = "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n</tool_call>"
 HERMES = f"<tool_call>\n{CALL}\n</tool_call>"
+MISPLACED = '<tool_call>{"name": "f", "days": 2}</tool_call>'
 # The format, what the model wrote, and its text, reasoning and calls
 CASES = [
     ("hermes", "<think>\nHm é.\n</think>\n\nYes 🦙.", "Yes 🦙.", "Hm é.", []),
     ("hermes", "Write <think>a</think> b", "Write <think>a</think> b", None, []),
     ("hermes", "<think>Hm <tool_call>", "", "Hm <tool_call>", []),
     ("hermes", f"<think>Hm</think>One.\n{HERMES}\n{HERMES}", "One.", "Hm", [ROME, ROME]),
-    ("hermes", "So <tool_call>{'name'</tool_call>", "So\n{'name'", None, []),
-    ("hermes", "<tool_call>[1]</tool_call>", "[1]", None, []),
-    ("hermes", f"{HERMES}<tool_call>{{wea", "{wea", None, [ROME]),
+    ("hermes", "So <tool_call>{'name'</tool_call>", "So <tool_call>{'name'</tool_call>", None, []),
+    ("hermes", "<tool_call>[1]</tool_call>", "<tool_call>[1]</tool_call>", None, []),
+    ("hermes", f"{HERMES}<tool_call>{{wea", "<tool_call>{wea", None, [ROME]),
     ("hermes", HERMES.replace("arguments", "parameters"), "", None, [ROME]),
-    ("hermes", '<tool_call>{"name": "f", "days": 2}</tool_call>', '{"name": "f", "days": 2}', None, []),
+    ("hermes", MISPLACED, MISPLACED, None, []),
     ("xml", f"<think>Hm</think>\n{XML}", "", "Hm", [{"city": "Rome"}]),
     ("llama", '<|python_tag|>{"name": "weather", "parameters": {"days": "2"}}', "", None, [{"days": "2"}]),
     ("llama", '{"name": "Ada"}', '{"name": "Ada"}', None, []),
@@ -73,35 +74,14 @@ CASES = [
         *("", "Hm é.", [ROME]),
     ),
     ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{json.dumps(ROME)}", "", None, [ROME]),
+    ("own", "<think>Hm</think>So. <|call|>[weather(2)] b", "So. <|call|>[weather(2)] b", "Hm", []),
     ("own", '<think>Hm</think>So.<|call|>[weather(city="Rome", days=2)]', "So.", "Hm", [ROME]),
 ]
 
 
 @pytest.fixture(scope="module")
 def tokenizers(llama, tmp_path_factory):
-    found = {}
-    for name, how in FORMATS.items():
-        AutoTokenizer.from_pretrained(llama).save_pretrained(folder := tmp_path_factory.mktemp(name))
-        (folder / "config.json").write_bytes((llama / "config.json").read_bytes())
-        found[name] = load_tokenizer(open_source(add_marks(folder, **how), weights=False))
-    return found
-
-
-def split(tokenizer, written, finish="stop", **options):
-    """Also checks that a stream of single tokens takes nothing back."""
-    text, eos = text_processing(tokenizer, is_seq2seq=False), tokenizer.transformers.eos_token_id
-    options = Options(parse_response=True, eos_token_id=eos, **options)
-    parser = text["parser"](tokenizer.encode(ASK), options, text["reasoning"])
-    tokens = tokenizer.transformers.encode(written, add_special_tokens=False) + [eos] * (finish == "stop")
-    output, stream = parser.finish(Output("", tokens, finish), tokens), parser.stream()
-    for token in tokens:
-        stream.push([token])
-        assert output.text.startswith(stream.text) and (output.reasoning or "").startswith(stream.reasoning)
-    return output
-
-
-def arguments(output):
-    return [json.loads(call["function"]["arguments"]) for call in output.tool_calls or ()]
+    return {name: marked_tokenizer(llama, tmp_path_factory.mktemp(name), **how) for name, how in FORMATS.items()}
 
 
 @pytest.mark.parametrize(("format", "written", "text", "reasoning", "calls"), CASES)
@@ -128,7 +108,8 @@ def test_calls_are_read_only_if_they_were_wanted_and_are_whole(tokenizers):
         assert (output.text, output.tool_calls) == (HERMES, None)
     assert arguments(split(tokenizers["hermes"], HERMES, "length", tools=TOOLS)) == [ROME]
     assert split(tokenizers["xml"], XML[:50], "length", tools=TOOLS).tool_calls is None
-    assert arguments(split(tokenizers["hermes"], HERMES * 2, tools=TOOLS, parallel_tool_calls=False)) == [ROME]
+    output = split(tokenizers["hermes"], HERMES * 2, tools=TOOLS, parallel_tool_calls=False)
+    assert (arguments(output), output.text) == ([ROME], HERMES)
 
 
 def test_the_prompt_is_the_one_that_transformers_renders(pipe, caplog):
@@ -154,16 +135,6 @@ def test_the_prompt_is_the_one_that_transformers_renders(pipe, caplog):
         [Request(ASK, chat_template_kwargs={"chat_template": "mine"}), Request("Hi", tools=TOOLS)], max_new_tokens=1
     )
     assert "can't set chat_template" in own.error and "list of messages" in plain.error
-
-
-def streamed(pipe, prompt, **options):
-    """The result, which its chunks must add up to."""
-    (result,), chunks = pipe.generate([prompt], **options), list(pipe.stream([prompt], **options))
-    assert "".join(chunk.text for chunk in chunks) == result.text
-    assert "".join(chunk.reasoning for chunk in chunks) == (result.reasoning or "")
-    assert [chunk.tool_calls for chunk in chunks] == [None] * (len(chunks) - 1) + [result.tool_calls]
-    assert not result.reasoning or sum(bool(chunk.reasoning) for chunk in chunks) > 1
-    return result
 
 
 def test_only_a_chats_answer_is_split(pipe):

@@ -11,6 +11,10 @@ import numpy as np
 FLOATS = {"float": np.float32, "halffloat": np.float16}
 
 
+class JsonText(str):
+    """A value of Arrow's JSON type."""
+
+
 @dataclass(frozen=True, slots=True)
 class ArrowCell:
     """A value as Arrow stores it, such as a time as a count, so that it can be written again unchanged."""
@@ -108,6 +112,8 @@ def _shown(value: Any, type: Any, short_floats: bool) -> Any:
 
     if value is None:
         return None
+    if isinstance(type, pyarrow.JsonType):
+        return JsonText(value)
     if isinstance(type, pyarrow.BaseExtensionType):
         if _stored(type) == type.storage_type and not type.storage_type.num_fields:  # such as a UUID
             return pyarrow.ExtensionScalar.from_storage(type, value).as_py()

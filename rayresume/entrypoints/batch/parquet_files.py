@@ -1,13 +1,15 @@
 """Rows from Parquet. Only the columns that are asked for are read."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import IO, Any
 
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch import arrow_cells
-from rayresume.entrypoints.batch.arrow_cells import ArrowCell
+from rayresume.entrypoints.batch.arrow_cells import ArrowCell, JsonText
 from rayresume.entrypoints.batch.text import MAX_ROW, TOO_LONG, RawRow
+from rayresume.errors import UsageError
 
 
 def schema_of(stream: IO[bytes]) -> Any:
@@ -49,7 +51,24 @@ def cells(names: list[str], stream: IO[bytes]) -> Iterator[Json]:
 
 def fields(row: Json) -> Json:
     data = {name: cell for name, cell in row.items() if name.startswith("{")}
-    return _without_nulls(row) | data
+    asked = _without_nulls({name: cell for name, cell in row.items() if name not in data})
+    # A whole cell of JSON is left as text, which is read like that of any other table.
+    asked = {name: cell if isinstance(cell, str) else _with_json_read(cell) for name, cell in asked.items()}
+    return asked | data
+
+
+def _with_json_read(value: Any) -> Any:
+    """`datasets` stores messages whose keys differ as a list of JSON texts. Their nulls are meant, so they stay."""
+    if isinstance(value, dict):
+        return {name: _with_json_read(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_json_read, value))
+    if not isinstance(value, JsonText):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise UsageError(f"The row has a value of Arrow's JSON type that is not JSON: {value!r:.40}.") from None
 
 
 def _without_nulls(value: Any) -> Any:

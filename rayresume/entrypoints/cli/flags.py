@@ -81,6 +81,9 @@ def options(
     stop: Annotated[list[str] | None, Option(help="A string to stop before. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
     json_schema: Annotated[str | None, Option(metavar="FILE", help="Write JSON that is valid under it.")] = None,
+    continue_final_message: Annotated[
+        bool, Option("--continue-final-message", help="Go on with each chat's last message, which is the assistant's.")
+    ] = False,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Any other decoding option. May be repeated.")
     ] = None,
@@ -92,6 +95,7 @@ def options(
         "top_p": top_p,
     }
     named |= {"seed": seed, "stop": stop or None, "ignore_eos": ignore_eos or None}
+    named["continue_final_message"] = continue_final_message or None
     named["json_schema"] = json_schema and read_text("--json-schema", json_schema)
     return {name: value for name, value in named.items() if value is not None} | pairs("--option", option)
 

@@ -65,9 +65,9 @@ class ChatMessage(BaseModel, extra="allow"):
     def _normalize(cls, message: Any) -> Any:
         if not isinstance(message, dict):
             return message
-        if message.get("content") is None and message.get("tool_calls"):
-            message = message | {"content": ""}
         message = with_plain_role(message)
+        if message.get("content") is None and message.keys() & {"tool_calls", "reasoning", "reasoning_content"}:
+            message = message | {"content": ""}
         return message | {"role": "system"} if message.get("role") == "developer" else message  # its older name
 
 
@@ -151,11 +151,19 @@ class OpenAIBody(BaseModel):
         return client_options(given, type(self).model_fields)
 
 
+def check_generation_prompt(adds: bool | None, continues: Any) -> None:
+    """vLLM's clients send both fields. Here one follows from the other."""
+    if adds not in (None, not continues):
+        message = "add_generation_prompt must be false with continue_final_message, and true without it."
+        raise FieldError(message, "add_generation_prompt")
+
+
 class ChatBody(OpenAIBody):
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    add_generation_prompt: bool | None = None
 
     def prompts(self) -> list[Prompt]:
         return [[{"role": one.role, "content": one.content, **(one.model_extra or {})} for one in self.messages]]
@@ -163,6 +171,7 @@ class ChatBody(OpenAIBody):
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        check_generation_prompt(self.add_generation_prompt, (self.model_extra or {}).get("continue_final_message"))
         own = {"max_new_tokens": self.max_completion_tokens, "logprobs": self.top_logprobs if self.logprobs else None}
         return super().options() | _without_none(own)
 

@@ -167,8 +167,8 @@ def _message(output: Output) -> Json:
 
 
 def _delta(chunk: Chunk) -> Json:
-    calls = [{"index": index, **call} for index, call in enumerate(chunk.tool_calls or ())]
-    return {"content": chunk.text, **_reasoning(chunk), **({"tool_calls": calls} if calls else {})}
+    calls = {"tool_calls": chunk.tool_call_deltas} if chunk.tool_call_deltas else {}
+    return {"content": chunk.text, **_reasoning(chunk), **calls}
 
 
 def _reasoning(part: Output | Chunk) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 
 from rayresume.aio import within
-from rayresume.core.chunks import StreamChunker
+from rayresume.core.chunks import StreamChunker, joined_deltas
 from rayresume.core.request import Chunk, Result
 from rayresume.entrypoints.server.idempotency import IdempotencyRecord
 from rayresume.errors import RayResumeError
@@ -94,6 +94,7 @@ def _joined(chunks: Iterable[Chunk], first: int) -> list[Chunk]:
             token_ids=[token for part in parts for token in part.token_ids],
             text="".join(part.text for part in parts),
             reasoning="".join(part.reasoning for part in parts),
+            tool_call_deltas=joined_deltas(delta for part in parts for delta in part.tool_call_deltas or ()),
             _scores=[score for part in parts for score in part._scores or ()] or parts[-1]._scores,
         )
         for (number, _), parts in outputs.items()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 from starlette.requests import Request
@@ -12,6 +12,7 @@ from starlette.routing import Route
 from rayresume.core.fields import checked_prompt
 from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, validated
+from rayresume.entrypoints.openai.protocol import check_generation_prompt
 from rayresume.entrypoints.server import http, limits
 from rayresume.entrypoints.server.config import options_of
 from rayresume.entrypoints.server.manager import RequestManager
@@ -24,7 +25,8 @@ class TokenizeBody(BaseModel, strict=True, extra="forbid"):
     prompt: str | None = None
     messages: Any = None
     add_special_tokens: bool | None = None  # by default, to a prompt and not to messages
-    add_generation_prompt: Literal[True] = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     return_token_strs: bool | None = None
     tools: Any = None
     chat_template_kwargs: Any = None
@@ -61,10 +63,12 @@ class VllmRoutes:
         options_of(config, body.model)
         if (body.prompt is None) == (body.messages is None) or (body.messages and body.add_special_tokens):
             raise FieldError("Give a prompt, or messages without add_special_tokens.", "prompt")
+        check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
         name = "messages" if body.prompt is None else "prompt"
         limits.check_prompt(name, prompt := checked_prompt(name, data[name]), processor.max_model_len)
         try:
-            options = processor.options(config.options, body.model_dump(include={"tools", "chat_template_kwargs"}))
+            given = body.model_dump(include={"tools", "chat_template_kwargs", "continue_final_message"})
+            options = processor.options(config.options, given)
             tokens = tokenizer.encode(prompt, None, options, add_special_tokens=body.add_special_tokens is not False)
         except UsageError as error:
             raise FieldError(str(error), getattr(error, "field", name)) from None

@@ -1,106 +1,147 @@
-"""How a chat model marks its reasoning and tool calls, as one of transformers' response templates.
+"""How a chat model marks its reasoning and tool calls, as the marks in its chat template show.
 
-A tokenizer's own template is used if it has one. Otherwise one is put together from the marks in its chat template.
+A tokenizer's own response template is used for a format that we have no reader for.
 """
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from rayresume.core.grammar import Reasoning
+from rayresume.core.grammar import CallOpening, Reasoning
 from rayresume.core.request import Json
+from rayresume.core.rules import FIRST_RULES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-
-def _calls(open: str, close: str | None, function: Any, content: str = "json", **content_args: Any) -> Json:
-    field = {"open_pattern": open, "repeats": True, "content": content, "content_args": content_args}
-    return (
-        field
-        | {"transform": {"function": function}}
-        | ({"close_pattern" if "\\" in close else "close": close} if close else {})
-    )
-
-
-NAMED = {"name": "{name}", "arguments": "{content}"}
-# By the marks that a chat template has. The first that applies is taken.
-TOOL_CALLS = {
-    ("<tool_call>", "<function="): _calls(  # Qwen3-Coder and Qwen3.5
-        r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-        r"</function>\s*</tool_call>",
-        NAMED,
-        "xml-inline",
-        tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
-    ),
-    ("<tool_call>", "arguments"): _calls("<tool_call>", "</tool_call>", "{content}"),  # Hermes, Qwen, SmolLM3
-    ("<|start_header_id|>", '"parameters": '): _calls(  # Llama 3
-        r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")',
-        None,
-        {"name": "{content.name}", "arguments": "{content.parameters}"},
-    ),
-}
 THINK = Reasoning("<think>", "</think>", gap="\n\n")
-
-# gpt-oss writes several messages, each on a channel. A call names its function before or after the channel.
-HARMONY = Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>", True)
-_MESSAGE = r"(?:[^<]|<\|constrain\|>)*<\|message\|>"
-HARMONY_FIELDS = {
-    "reasoning_content": {"open": HARMONY.open, "close": "<|end|>"},
-    "tool_calls": _calls(
-        rf"(?:<\|channel\|>\w+ )?to=(?:functions\.)?(?P<name>[\w.-]+) ?(?:<\|channel\|>)?{_MESSAGE}",
-        r"<\|(?:call|end)\|>",
-        NAMED,
-    ),
-    "content": {
-        "open_pattern": r"<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>\w+)?<\|message\|>",
-        "close_pattern": r"<\|(?:return|end)\|>",
-    },
+HARMONY_ANSWER = "<|channel|>final<|message|>"
+HARMONY = Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant" + HARMONY_ANSWER, True)
+# By a mark that the chat template has. The first that applies is taken.
+FIRST_REASONINGS = {"<|channel|>": HARMONY, "</think>": THINK}
+REASONINGS = FIRST_REASONINGS | {
+    "[/THINK]": Reasoning("[THINK]", "[/THINK]"),  # Mistral
+    "<|channel>thought": Reasoning("<|channel>thought\n", "<channel|>"),  # Gemma 4
 }
+
+DSML = "\uff5cDSML\uff5c"
+
+
+def deepseek_mark(words: str) -> str:
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+
+class CallFormat(NamedTuple):
+    name: str  # of its reader
+    signs: tuple[str, ...]  # what the chat template has, if the model writes this format
+    opening: CallOpening
+    inner: tuple[str, ...] = ()  # its other marks, any of which may be a special token
+
+
+DSML_OPENINGS = tuple(f"{gap}<{DSML}{name}>" for gap in ("\n\n", "") for name in ("function_calls", "tool_calls"))
+# The first that applies is taken.
+CALL_FORMATS = (
+    CallFormat(
+        "harmony",
+        ("<|channel|>",),
+        CallOpening(("<|channel|>commentary to=", " to="), answer=HARMONY_ANSWER),
+        ("<|start|>", "<|end|>", "<|constrain|>", "<|message|>", "<|call|>", "<|return|>"),
+    ),
+    CallFormat(
+        "qwen_xml",
+        ("<tool_call>", "<function="),
+        CallOpening(("<tool_call>", "<function=")),
+        ("<parameter=", "</parameter>", "</function>", "</tool_call>"),
+    ),
+    CallFormat(
+        "glm",
+        ("<tool_call>", "<arg_key>"),
+        CallOpening(("<tool_call>",)),
+        ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"),
+    ),
+    CallFormat("hermes", ("<tool_call>", "arguments"), CallOpening(("<tool_call>",)), ("</tool_call>",)),
+    CallFormat("llama", ("<|start_header_id|>", '"parameters": '), CallOpening(("<|python_tag|>",), is_bare=True)),
+    CallFormat("mistral", ("[TOOL_CALLS]",), CallOpening(("[TOOL_CALLS]",)), ("[CALL_ID]", "[ARGS]")),
+    CallFormat("gemma", ("<|tool_call>",), CallOpening(("<|tool_call>",)), ('<|"|>', "<tool_call|>")),
+    CallFormat("dsml", (DSML,), CallOpening(DSML_OPENINGS)),
+    CallFormat(
+        "deepseek",
+        (deepseek_mark("tool calls begin"),),
+        CallOpening((deepseek_mark("tool calls begin"),)),
+        tuple(map(deepseek_mark, ("tool call begin", "tool sep", "tool call end", "tool calls end"))),
+    ),
+)
+FIRST_CALL_FORMATS = [each for each in CALL_FORMATS if each.name in ("harmony", "qwen_xml", "hermes", "llama")]
 
 
 @dataclass(frozen=True, eq=False)
 class ResponseFormat:
-    fields: Json  # of the response template
-    reasoning: Reasoning | None  # for a grammar's frame
-    markers: frozenset[int]  # the special tokens that the fields match, which must survive detokenizing
-    anchor: Json | None = None  # of a tokenizer's own template, which also reads what the prompt wrote of the answer
+    reasoning: Reasoning | None
+    calls: CallFormat | None
+    markers: frozenset[int]  # the added tokens among its marks, which must survive detokenizing
+    own: Json | None = None  # the tokenizer's response template, if that is what reads the outputs
+
+    @property
+    def own_fields(self) -> Json:
+        return self.own["fields"] if self.own else {}
+
+    @property
+    def has_calls(self) -> bool:
+        return self.calls is not None or "tool_calls" in self.own_fields
 
 
-def response_format(tokenizer: "PreTrainedTokenizerBase") -> ResponseFormat | None:
-    """None if the model is not known to mark anything."""
-    chat, own = str(tokenizer.chat_template or ""), tokenizer.response_template
-    reasoning = HARMONY if "<|channel|>" in chat else THINK if THINK.close in chat else None
+def response_format(tokenizer: "PreTrainedTokenizerBase", rules: int) -> ResponseFormat | None:
+    """None if the model is not known to mark anything. The first rules knew fewer formats."""
+    chat = str(tokenizer.chat_template or "")
+    reasonings = FIRST_REASONINGS if rules == FIRST_RULES else REASONINGS
+    reasoning = next((each for sign, each in reasonings.items() if sign in chat), None)
+    formats = FIRST_CALL_FORMATS if rules == FIRST_RULES else CALL_FORMATS
+    calls = next((each for each in formats if all(sign in chat for sign in each.signs)), None)
+
+    own = tokenizer.response_template
+    own_marks = json.dumps(own["fields"], ensure_ascii=False).replace("\\", "") if own else ""
     if own:
-        fields = own["fields"]
-        reasoning = reasoning or _literal_reasoning(fields)
-    elif reasoning is HARMONY:
-        fields = HARMONY_FIELDS
-    else:
-        calls = [field for marks, field in TOOL_CALLS.items() if all(mark in chat for mark in marks)]
-        if not (calls or reasoning):
-            return None
-        fields = {"content": {}} | ({"tool_calls": calls[0]} if calls else {})
-        fields |= {"reasoning_content": reasoning_field(reasoning)} if reasoning else {}
+        reasoning = reasoning or _literal_reasoning(own["fields"])
+        if rules > FIRST_RULES and calls and _describes(own_marks, own["fields"], reasoning, calls):
+            own = None
+        else:
+            calls = None
+    if not (own or reasoning or calls):
+        return None
 
-    added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
+    marks = [own_marks] if own else []
     if reasoning:
-        marks = re.findall(r"<[^<>]+>", reasoning.open + reasoning.close)
-        reasoning = reasoning._replace(tokens=tuple((mark, added[mark]) for mark in marks if mark in added))
-    written = json.dumps([fields, reasoning], ensure_ascii=False).replace("\\", "")
-    anchor = {name: value for name, value in own.items() if name.startswith("start_anchor")} if own else None
-    return ResponseFormat(fields, reasoning, frozenset(id for text, id in added.items() if text in written), anchor)
+        reasoning = reasoning._replace(tokens=_lone_tokens(tokenizer, [reasoning.open, reasoning.close]))
+        marks += [reasoning.open, reasoning.close]
+    if calls:
+        call_marks = [*calls.opening.marks, calls.opening.answer, *calls.inner]
+        calls = calls._replace(opening=calls.opening._replace(tokens=_lone_tokens(tokenizer, call_marks)))
+        marks += call_marks
+    return ResponseFormat(reasoning, calls, frozenset(_added_tokens(tokenizer, marks).values()), own)
 
 
-def reasoning_field(reasoning: Reasoning) -> Json:
-    """Only at the start: later in an answer, the same characters are its text."""
-    return {
-        "open_pattern": r"\A\s*" + re.escape(reasoning.open),
-        "close_pattern": re.escape(reasoning.close) + "".join(f"{re.escape(letter)}?" for letter in reasoning.gap),
-    }
+def _describes(own_marks: str, fields: Json, reasoning: Reasoning | None, calls: CallFormat) -> bool:
+    """Whether a response template is for a format that we read ourselves, and has no part that we would miss."""
+    has_other_reasoning = reasoning is None and any(name in fields for name in REASONING_FIELDS)
+    has_other_fields = fields.keys() - {"content", "tool_calls", *REASONING_FIELDS}
+    opens_alike = any(mark.strip() in own_marks for mark in calls.opening.marks)
+    return opens_alike and not (has_other_reasoning or has_other_fields)
+
+
+def _added_tokens(tokenizer: "PreTrainedTokenizerBase", marks: Iterable[str]) -> dict[str, int]:
+    written = "\0".join(marks)
+    return {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.content in written}
+
+
+def _lone_tokens(tokenizer: "PreTrainedTokenizerBase", marks: Iterable[str]) -> tuple[tuple[str, int], ...]:
+    """The parts of the marks that a grammar must name by their ids, as no text matches them."""
+    added = tokenizer.added_tokens_decoder
+    found = _added_tokens(tokenizer, marks).items()
+    return tuple((text, id) for text, id in found if added[id].special or re.fullmatch("<[^<>]+>", text))
 
 
 def _literal_reasoning(fields: Json) -> Reasoning | None:

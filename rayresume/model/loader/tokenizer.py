@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rayresume.core.options import Options
@@ -41,6 +41,7 @@ class Tokenizer:
         bos = transformers.bos_token_id
         self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None  # None: it adds no BOS
         self._control_tokens = ControlTokens(transformers)
+        self._response_formats: dict[int, ResponseFormat | None] = {}  # by the edition of the rules
 
         # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
         self._backend = None
@@ -89,7 +90,9 @@ class Tokenizer:
         self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None, options: Options | None, rules: int
     ) -> str:
         if rules == FIRST_RULES:
-            return prompt if isinstance(prompt, str) else render_chat(self.transformers, prompt, now, options)
+            if isinstance(prompt, str):
+                return prompt
+            return render_chat(self.transformers, prompt, now, options, checks_calls=False)
         if isinstance(prompt, FilledTemplate):
             return self._control_tokens.hide_cells(prompt)
         if isinstance(prompt, str):
@@ -105,9 +108,10 @@ class Tokenizer:
             ids = [id for id in ids if id in keep or id not in self.special_tokens]
         return self._decode(ids, skip_special_tokens=not keep)
 
-    @cached_property
-    def response_format(self) -> ResponseFormat | None:
-        return response_format(self.transformers)
+    def response_format(self, rules: int = CURRENT_RULES) -> ResponseFormat | None:
+        if rules not in self._response_formats:
+            self._response_formats[rules] = response_format(self.transformers, rules)
+        return self._response_formats[rules]
 
     @property
     def drops_space(self) -> bool:
