@@ -115,6 +115,7 @@ class Chunk(_Scored):
     reasoning: str = ""
     tool_calls: list[Json] | None = None  # whole, in an output's last chunk
     probs: dict[str, float] | None = None  # likewise
+    tool_call_deltas: list[Json] | None = None  # the calls as they are written, in the form of OpenAI's streams
 
 
 @dataclass(frozen=True)

@@ -296,7 +296,7 @@ def test_no_property_is_invented_unless_the_schema_asks_for_more(pipe, schema, i
         ({"json_schema": 3}, "pydantic class"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "date"}, "no function named 'date'"),
-        ({"tools": TOOLS, "json_schema": {}}, "no way to call tools"),
+        ({"tools": TOOLS, "regex": "a"}, "no way to call tools"),
         ({"tools": TOOLS * 2}, "same name"),
     ],
 )

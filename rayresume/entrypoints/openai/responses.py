@@ -69,7 +69,7 @@ class ResponseBuilder:
                 )
         text: Json = {"delta": _delta(chunk)} if request.chat else {"text": chunk.text}
         logprobs = self._logprobs(scores, self._offsets[output])
-        parts.append(text | {"logprobs": logprobs, "finish_reason": self._finish_reason(chunk)})
+        parts.append(text | {"logprobs": logprobs} | self._ending(chunk))
         for index, part in product(range(output * request.copies, (output + 1) * request.copies), parts):
             event = self._envelope("chat.completion.chunk", [{"index": index, **part}])
             yield event | {"usage": None} if self.include_usage else event
@@ -104,7 +104,11 @@ class ResponseBuilder:
                 first = next(filter(None, map(self._text_bytes, ids)), b"")
                 offsets = _CharacterCounter(skip=int(first.startswith(b" ") and not prompt.startswith(" ")))
         content = {"message": _message(output)} if self.request.chat else {"text": text}
-        return content | {"logprobs": self._logprobs(scores, offsets), "finish_reason": self._finish_reason(output)}
+        return content | {"logprobs": self._logprobs(scores, offsets)} | self._ending(output)
+
+    def _ending(self, part: Output | Chunk) -> Json:
+        """OpenAI has no `probs`, and its clients keep fields that they don't know."""
+        return {"finish_reason": self._finish_reason(part)} | ({"probs": part.probs} if part.probs else {})
 
     def _finish_reason(self, part: Output | Chunk) -> str | None:
         return "tool_calls" if part.tool_calls and part.finish_reason == "stop" else part.finish_reason
@@ -167,8 +171,8 @@ def _message(output: Output) -> Json:
 
 
 def _delta(chunk: Chunk) -> Json:
-    calls = [{"index": index, **call} for index, call in enumerate(chunk.tool_calls or ())]
-    return {"content": chunk.text, **_reasoning(chunk), **({"tool_calls": calls} if calls else {})}
+    calls = {"tool_calls": chunk.tool_call_deltas} if chunk.tool_call_deltas else {}
+    return {"content": chunk.text, **_reasoning(chunk), **calls}
 
 
 def _reasoning(part: Output | Chunk) -> Json:
