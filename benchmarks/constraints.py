@@ -17,15 +17,15 @@ import rayresume
 from rayresume.core.rules import FIRST_RULES
 
 LABELS = ["billing", "shipping delay", "technical problem", "refund", "something else"]
+BOOLEAN = {"type": "boolean"}
+QUANTITY = {"type": "integer", "minimum": 1, "maximum": 999}
+SENTIMENT = {"enum": ["positive", "negative", "neutral"]}
+SHORT_TEXT = {"type": "string", "maxLength": 20}
+CLOSED_FIELDS = {"quantity": QUANTITY, "sentiment": SENTIMENT, "is_urgent": BOOLEAN, "wants_refund": BOOLEAN}
 FIELDS = {
-    "customer": {"type": "string", "maxLength": 20},
-    "product": {"type": "string", "maxLength": 20},
-    "quantity": {"type": "integer", "minimum": 1, "maximum": 999},
-    "sentiment": {"enum": ["positive", "negative", "neutral"]},
-    "is_urgent": {"type": "boolean"},
-    "wants_refund": {"type": "boolean"},
+    "Six fields, two of them text": {"customer": SHORT_TEXT, "product": SHORT_TEXT, **CLOSED_FIELDS},
+    "Six fields, none of them text": {"topic": {"enum": LABELS}, "needs_reply": BOOLEAN, **CLOSED_FIELDS},
 }
-SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 NAMES = ["Ada", "Bo", "Carmen", "Dev", "Elif", "Femi", "Grace", "Hiro"]
 PRODUCTS = ["kettle", "backpack", "desk lamp", "keyboard", "tent", "blender", "monitor", "jacket"]
 STORY = "I wrote to you last week and have heard nothing since. The box was wet, and one of the parts was missing. "
@@ -81,10 +81,23 @@ def main() -> None:
             labels = partial(run, pipe, prompts, choice=LABELS)
             alone = partial(run, pipe, prompts, max_new_tokens=1)
             compare(f"Five labels over the prompt alone, {rows} rows", labels, alone, arguments.rounds)
-        for rows in (1, 64):
-            schema = partial(run, pipe, chats(rows, "Describe this as JSON."), json_schema=SCHEMA, max_new_tokens=200)
-            before = partial(under_first_rules, schema)
-            compare(f"Six fields, the first rules over today's, {rows} rows", before, schema, arguments.rounds)
+        for name, fields in FIELDS.items():
+            schema = {"type": "object", "properties": fields, "required": list(fields)}
+            for rows in (1, 64):
+                prompts = chats(rows, "Describe this as JSON.")
+                today = partial(run, pipe, prompts, json_schema=schema, max_new_tokens=200)
+                before = partial(under_first_rules, today)
+                compare(f"{name}: the first rules over today's, {rows} rows", before, today, arguments.rounds)
+        report_free_text(pipe, arguments.rounds)
+
+
+def report_free_text(pipe: rayresume.Pipeline, rounds: int) -> None:
+    """A grammar that fixes nothing gives the same tokens under both rules, and should take as long."""
+    for rows in (1, 64):
+        options = {"regex": "[a-zA-Z ,.]*", "max_new_tokens": 32, "ignore_eos": True}
+        today = partial(run, pipe, chats(rows, "Describe this."), **options)
+        before = partial(under_first_rules, today)
+        compare(f"Free text: the first rules over today's, {rows} rows", before, today, rounds)
 
 
 if __name__ == "__main__":

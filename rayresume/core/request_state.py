@@ -22,6 +22,7 @@ from rayresume.core.text import Detokenizer, OutputParser
 new_key = count().__next__
 
 CHECKPOINT_GROWTH = 1.25
+LONG_FREE_TEXT = 8  # samples
 
 
 class RequestStatus(Enum):
@@ -60,6 +61,7 @@ class SequenceState:
     finish_reason: FinishReason | None = None
     detokenizer: Detokenizer | None = None  # only for stop strings and streams
     drafts: Sequence[int] = ()  # the last stage's guess at what follows the tokens
+    num_free_samples: int = 0  # in a row, after which its grammar fixed nothing
     fork_from: "tuple[SequenceState, int] | None" = None  # whose cache to start from, and how many positions
 
     # Written by the scheduler
@@ -114,7 +116,6 @@ class RequestState:
     """
 
     raw = False  # it wants logits, not tokens
-    runs_ahead = True  # a sample only adds tokens, so the next piece can be scheduled before it is known
 
     def __init__(
         self,
@@ -135,8 +136,7 @@ class RequestState:
         self.token_types, self.grammar, self.parser = token_types, grammar, parser
         self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
         self.max_length = len(prompt) + options.max_new_tokens
-        if grammar and options.rules > FIRST_RULES:  # a sample may bring any number of the grammar's tokens with it
-            self.runs_ahead = False
+        self._forces = bool(grammar) and options.rules > FIRST_RULES
         self.width, self.window = options.width, options.window
         self.rope_length = rope_length
         self.root = self._root_name()
@@ -229,6 +229,13 @@ class RequestState:
     def live(self) -> list[SequenceState]:
         return [seq for seq in self.sequences if seq.finish_reason is None]
 
+    def runs_ahead(self, seq: SequenceState) -> bool:
+        """Whether a sequence's next position may be scheduled while its token is still being sampled.
+
+        A sample may bring a grammar's fixed tokens with it. Those are worth waiting for, but not in a long free text.
+        """
+        return not self._forces or seq.num_free_samples >= LONG_FREE_TEXT
+
     def wanted(self, seq: SequenceState) -> Sequence[int]:
         """The tokens whose scores a sequence's next step must give, in place of a sample."""
         return ()
@@ -266,6 +273,7 @@ class RequestState:
         else:
             seq.finish_reason = "stop" if sample.stopped else "length" if len(tokens) >= self.max_length else None
         seq.drafts = sample.drafts
+        seq.num_free_samples = 0 if sample.forced else seq.num_free_samples + 1
         return Changes(ended=[seq]) if seq.finish_reason else None
 
     def _stops(self, tokens: list[int], detokenizer: Detokenizer | None) -> bool:
@@ -294,7 +302,6 @@ class SearchRequest(RequestState):
     No sequence's tokens are the answer until the search ends, so what is stored and sent is a checkpoint of it all.
     """
 
-    runs_ahead = False
     _answers: dict[int, Sample]  # of the present step, by the sequence's index
 
     def begin(self, checkpoint: Json | None = None) -> Self:
@@ -308,6 +315,9 @@ class SearchRequest(RequestState):
     def progress(self) -> int:
         """A count that grows as the search does."""
         raise NotImplementedError
+
+    def runs_ahead(self, seq: SequenceState) -> bool:
+        return False
 
     def checkpoint_is_due(self, last_progress: int) -> bool:
         """Spacing checkpoints out keeps their total size in proportion to the search."""

@@ -78,6 +78,9 @@ class Scheduler(RequestQueues):
                 seq.num_scheduled -= samples - len(sample.tokens)  # which hold rejected drafts, or were not used
                 self.totals.tokens_drafted += min(samples - 1, len(seq.drafts))
                 self.totals.drafts_accepted += len(sample.tokens) - 1
+            if sample.forced and seq.last_batch > batch.number:  # the placeholders in flight will bring them again
+                sample = sample._replace(forced=(), stopped=False, drafts=())
+                seq.num_free_samples = 0
             if changes := request.add_sample(seq, sample):
                 self.caches.free(changes.ended)
                 self._is_full = False
@@ -111,7 +114,7 @@ class Scheduler(RequestQueues):
                 if len(seq.tokens) >= request.horizon > len(request.prompt):  # it waits for the others to get there
                     continue
                 if seq.num_scheduled >= len(seq.tokens):
-                    if request.runs_ahead and seq.last_batch <= due:
+                    if request.runs_ahead(seq) and seq.last_batch <= due:
                         self._add_placeholder(batch, seq)
                     continue
                 reserved = reserved or self._reserve(request, preempt=True)

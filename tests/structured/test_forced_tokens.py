@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayresume import Request
+from rayresume.core import request_state
 from rayresume.core.scheduler import Scheduler
 from rayresume.sample import sampler
 from tests import in_process
@@ -97,6 +98,12 @@ def test_windows_and_recurrent_state_take_chunks_too(tmp_path, tokenizer, model_
         chunked = tokens(pipe.generate(PROMPTS, **OPTIONS, prompt_lookup_num_tokens=3))
         monkeypatch.setattr(sampler, "MAX_FORCED", 0)
         assert tokens(pipe.generate(PROMPTS, **OPTIONS)) == chunked
+
+
+def test_running_ahead_of_the_samples_changes_no_token(pipe, expected, monkeypatch):
+    monkeypatch.setattr(request_state, "LONG_FREE_TEXT", 0)
+    for options in ({}, {"logprobs": 0}, {"prompt_lookup_num_tokens": 3}):
+        assert tokens(pipe.generate(PROMPTS, **OPTIONS, **options)) == expected
 
 
 def test_a_limit_and_a_stop_string_cut_a_chunk(pipe, expected):

@@ -122,16 +122,14 @@ def test_an_invalid_output_fails_and_keeps_its_text(pipe, tmp_path):
 
 
 def test_the_arguments_of_a_forced_call_are_checked(pipe):
-    """The grammar allows the number, but the call has it as a float, which is 1."""
-    parameters = {"properties": {"p": {"type": "number", "exclusiveMaximum": 1}}}
-    options = {"tools": [{"name": "f", "parameters": parameters}], "tool_choice": "f", "parse_response": False}
+    options = {"tools": [{"name": "f", "parameters": COUNTS}], "tool_choice": "f", "parse_response": False}
     results = []
-    for number in ("0.9", "0." + "9" * 20):
-        call = f'[{{"name": "f", "arguments": {{"p": {number}}}}}]'
+    for arguments in ('{"a": 1}', REPEATED):
+        call = f'[{{"name": "f", "arguments": {arguments}}}]'
         results += pipe.generate(ASK, **options, **writing(pipe.tokenizer, call))
     good, bad = results
     assert good.error is None and good.finish_reason == "stop"
-    assert bad.error.startswith("The arguments of the call of f are not valid: $.p breaks exclusiveMaximum")
+    assert bad.error.startswith("The arguments of the call of f are not valid: an object repeats the name")
     assert bad.finish_reason == "error" and bad.tool_calls[0]["function"]["name"] == "f"
 
 
