@@ -13,8 +13,9 @@ from rayresume.core.label_request import LabelRequest, Labels
 from rayresume.core.labels import trie_of
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options, resolve
 from rayresume.core.request import Json, Prompt, Request
-from rayresume.core.request_state import BeamRequest, RequestState
+from rayresume.core.request_state import RequestState
 from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.search_request import BeamRequest
 from rayresume.core.shape import ModelShape
 from rayresume.core.text import Decode, Detokenizer, OutputParser
 from rayresume.errors import UsageError

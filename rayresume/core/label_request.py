@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 from rayresume.core.labels import LabelSearch, LabelTrie, Path
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Json, Output, Score
-from rayresume.core.request_state import Changes, SearchRequest, SequenceState
+from rayresume.core.request_state import Changes, SequenceState
 from rayresume.core.runner import Sample
+from rayresume.core.search_request import SearchRequest
 
 
 class Labels(NamedTuple):

@@ -7,8 +7,9 @@ from rayresume.core.admission import Admission, InputProcessor
 from rayresume.core.chunks import StreamChunker
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
-from rayresume.core.request_state import RequestState, SearchRequest
+from rayresume.core.request_state import RequestState
 from rayresume.core.schemas.outputs import checked
+from rayresume.core.search_request import SearchRequest
 from rayresume.errors import JournalError
 from rayresume.journal.format import finish_record, scores_to_json
 from rayresume.journal.state import Live, State

@@ -44,6 +44,7 @@ def open_model(model: str, settings: Settings) -> ModelSource:
 
 
 def plan_input(source: ModelSource, settings: Settings, input: InputSpec, options: Json) -> Json:
+    from rayresume.entrypoints.batch.adapters import ModelNames
     from rayresume.entrypoints.batch.survey import survey
     from rayresume.entrypoints.processing import input_processor
     from rayresume.model.loader.tokenizer import load_tokenizer
@@ -51,9 +52,9 @@ def plan_input(source: ModelSource, settings: Settings, input: InputSpec, option
     tokenizer = load_tokenizer(source)
     with input.open(options, settings.storage_options) as file:
         virtual_tokens, speculator = dict.fromkeys(settings.adapters, 0), _speculator(source, settings)
-        return survey(
-            file, input_processor(source, settings, tokenizer, virtual_tokens, speculator), tokenizer, options
-        )
+        processor = input_processor(source, settings, tokenizer, virtual_tokens, speculator)
+        names = ModelNames(source.name, list(settings.adapters), options.get("adapter"))
+        return survey(file, processor, tokenizer, options, names)
 
 
 def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_second: float) -> Json:

@@ -12,7 +12,7 @@ from rayresume.core.shape import LayerShape, ModelShape
 from rayresume.core.sizing import GIB, Gpus, Sizing
 from rayresume.errors import UsageError
 from tests.chain import load_stages
-from tests.commands import rayresume
+from tests.commands import rayresume, write_rows
 from tests.tiny import tiny_model
 
 # 16 layers of 1 GiB, whose cache of 65,536 positions takes a quarter as much.
@@ -150,3 +150,10 @@ def test_it_says_whether_the_stages_will_share_prefixes(tmp_path, model_type):
     assert plan(tmp_path)["prefix_cache"]["enabled"] == shares == (model_type == "llama")
     assert f"The prefix cache is {'on.' if shares else 'off: the model'}" in rayresume("plan", "-m", tmp_path).out
     assert not plan(tmp_path, "--setting", "prefix_cache=false")["prefix_cache"]["enabled"]
+
+
+def test_a_row_that_names_an_unknown_adapter_is_reported_as_run_would(llama, tmp_path):
+    bodies = [{"model": name, "prompt": "a"} for name in ("sql", "sqll")]
+    rows = write_rows(tmp_path / "in.jsonl", [{"custom_id": body["model"], "body": body} for body in bodies])
+    (failure,) = plan(llama, "-i", rows, "--setting", 'adapters={"sql": "unread"}')["input"]["failures"]
+    assert "Unknown model 'sqll'" in json.dumps(failure)

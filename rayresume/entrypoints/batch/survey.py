@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from rayresume.core.admission import TOO_LONG, InputProcessor
 from rayresume.core.request import Json
+from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.inputs import Input
 from rayresume.journal.failures import Failures
 from rayresume.model.loader.tokenizer import Tokenizer
@@ -12,12 +13,14 @@ from rayresume.model.loader.tokenizer import Tokenizer
 SHOWN = 10  # rows that are too long
 
 
-def survey(file: Input, processor: InputProcessor, tokenizer: Tokenizer | None, options: Json) -> Json:
+def survey(
+    file: Input, processor: InputProcessor, tokenizer: Tokenizer | None, options: Json, names: ModelNames
+) -> Json:
     processor.check_grammar(shared := processor.options(options))
     processor.check_generation_config(shared)
     lengths, failures, too_long, first = Counter[int](), Failures(), list[Json](), None
     num_too_long = num_failed = most_new = 0
-    for row in file.rows():
+    for row in map(names.applied, file.rows()):
         admission = row.admission(lambda number, request: processor.admit(number, request, options, shared, seed=0))
         if admission.prompt:
             lengths[len(admission.prompt)] += 1
