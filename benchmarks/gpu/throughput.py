@@ -1,13 +1,16 @@
 """One stage's tokens a second, as a share of the ceilings and beside transformers' continuous batching."""
 
+import os
 import time
 from pathlib import Path
+from unittest import mock
 
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig, logging
 
 import rayresume
 from benchmarks.gpu.bench import Bench, Workload, print_header, print_row
 from benchmarks.gpu.device import best_device, in_own_process, watching_idleness
+from rayresume.model.transformers_private import attention_of
 
 LONE_TOKENS = 128
 
@@ -61,13 +64,18 @@ def report_peer(bench: Bench) -> None:
     ours = bench.one_stage_speed(workload)
     warm_up = bench.prompts(workload.rows, workload.prompt_tokens)
     prompts = bench.prompts(workload.rows, workload.prompt_tokens)
-    theirs = workload.tokens / in_own_process(_continuous_batching, bench.model, warm_up, prompts, workload.new_tokens)
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):  # or it would download an attention kernel
+        seconds, attention = in_own_process(_continuous_batching, bench.model, warm_up, prompts, workload.new_tokens)
+    theirs = workload.tokens / seconds
+    print(f"transformers runs {attention} attention. It takes flash attention if that is installed.\n")
     print_header("In / out", "Rows", "Our tokens/s", "transformers' continuous batching", "Ours over theirs")
     print_row(workload, workload.rows, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}")
 
 
-def _continuous_batching(folder: Path, warm_up: list[list[int]], prompts: list[list[int]], new_tokens: int) -> float:
-    """The seconds that `prompts` take."""
+def _continuous_batching(
+    folder: Path, warm_up: list[list[int]], prompts: list[list[int]], new_tokens: int
+) -> tuple[float, str]:
+    """The seconds that `prompts` take, and the name of the attention function."""
     logging.disable_progress_bar()
     device, dtype = best_device()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": device}, use_kernels=False)
@@ -87,4 +95,4 @@ def _continuous_batching(folder: Path, warm_up: list[list[int]], prompts: list[l
             return time.perf_counter() - began
 
         run(warm_up, 4)
-        return run(prompts, new_tokens)
+        return run(prompts, new_tokens), attention_of(model.config)

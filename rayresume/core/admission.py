@@ -127,8 +127,9 @@ class InputProcessor:
             settled |= self._parsing(request.prompt, options, parses_chats)
             if given.get("eos_token_id") is None and request.options.get("eos_token_id") is None:
                 settled["eos_token_id"] = self._eos_tokens(options)
-            if options.constraint:
+            if options.constraint or self.shape.rope_switch:
                 settled["rules"] = self.rules
+            if options.constraint:
                 settled["forced_eos_token_id"] = ()  # it would pass a cut output off as whole
             options = options.model_copy(update=settled)
             self.check_grammar(options, prompt)
@@ -287,7 +288,7 @@ class InputProcessor:
             prefix = self.adapters[options.adapter]
             prompt, atomic = [0] * prefix + prompt, atomic and prefix + atomic
         layout |= {"prefix": prefix, "atomic": atomic, "rope_length": self.shape.rope_length(len(prompt))}
-        layout["rope_switch"] = self.shape.rope_switch
+        layout["rope_switch"] = self.shape.rope_switch if options.rules > FIRST_RULES else None
         layout["token_types"] = (options.token_type_ids or ()) if self.shape.embedded_types else ()
         if labels:
             return LabelRequest(prompt, options, text, **layout).with_labels(labels).begin(checkpoint)

@@ -72,11 +72,12 @@ class LabelRequest(SearchRequest):
     def _next(self) -> list[Path]:
         if not self._has_room():
             return []
-        return [()] if self._is_reasoning else self._search.next_nodes()
-
-    def is_due_to_switch(self) -> bool:
-        """Its sequences may differ in length, and each waits for the others' answers, so they can't line up."""
-        return self.horizon < self.max_length and any(len(seq.tokens) >= self.horizon for seq in self.sequences)
+        if self._is_reasoning:
+            return [()]
+        # The rotary frequencies switch once for all sequences, so those that need the first ones must come first.
+        start = len(self.prompt) + len(self._thought)
+        crosses_switch = self.rope_switch in range(start, start + self._labels.trie.longest)
+        return self._search.next_nodes(by_level=crosses_switch)
 
     def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
         self._answers[seq.index] = sample

@@ -122,8 +122,14 @@ class LabelSearch:
             bound = np.maximum(bound, self._totals[trie.paths[label]] / self._temperature + self._noise[:, label])
         return bound
 
-    def next_nodes(self) -> list[Path]:
-        """Those to expand in the next step. None once the comparison is over."""
+    def next_nodes(self, by_level: bool = False) -> list[Path]:
+        """Those to expand in the next step. None once the comparison is over.
+
+        With `by_level`, the whole trie is expanded, and no node before all that are less deep.
+        """
+        if by_level:
+            depth = min(map(len, self._open), default=0)
+            return [node for node in self._open if len(node) == depth][: self._trie.width]
         if self._trie.is_small:
             return heapq.nsmallest(self._trie.width, self._open, key=lambda node: -len(node))
         thresholds = self._thresholds()

@@ -141,7 +141,7 @@ class Options(BaseModel):
     adapter: str | None = None
     cache_salt: str | None = None  # requests share cached prefixes only under the same one
 
-    # Set at admission, for a constrained request. It is no option of the user's.
+    # Set at admission, where the engine has to know. It is no option of the user's.
     rules: int = FIRST_RULES
 
     # Functions, which are never stored.

@@ -137,6 +137,7 @@ class RequestState:
         self._forces = bool(grammar) and options.rules > FIRST_RULES
         self.width, self.window = options.width, options.window
         self.rope_length = rope_length
+        self.rope_switch = rope_switch
         self.root = self._root_name()
         self.horizon = self.max_length  # the length to which a sequence may grow on its present caches
         if rope_switch is not None and len(prompt) <= rope_switch:

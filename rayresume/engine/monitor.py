@@ -26,9 +26,6 @@ class Monitor:
     def exact(self) -> bool:
         return bool(self.runners) and self._exact
 
-    def end_exactness(self) -> None:
-        self._exact = False
-
     def warn_once(self, notes: Iterable[str]) -> None:
         for note in notes:
             if note not in self._warned:

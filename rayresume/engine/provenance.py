@@ -22,6 +22,12 @@ class ProvenanceWriter:
         self._stamps = stamps
         self._written = earlier
         self._current: Provenance | None = None
+        self._follows_exactly = True  # these stages give the bits of the earlier ones
+
+    @property
+    def exact(self) -> bool:
+        """Of the whole run."""
+        return self._follows_exactly and self._monitor.exact
 
     def begin(self) -> None:
         """Call it once the stages are up."""
@@ -35,17 +41,16 @@ class ProvenanceWriter:
                     " and ".join(earlier.devices),
                     " and ".join(sorted(devices)),
                 )
-            if not earlier.exact or devices != set(earlier.devices):
-                monitor.end_exactness()
+            self._follows_exactly = earlier.exact and devices == set(earlier.devices)
             devices.update(earlier.devices)
             checksums = merged([earlier.checksums, checksums])
-        self._current = Provenance(monitor.runners[0].dtype, sorted(devices), monitor.exact, self._stamps, checksums)
+        self._current = Provenance(monitor.runners[0].dtype, sorted(devices), self.exact, self._stamps, checksums)
 
     async def save(self, journal: Log) -> None:
         """Call it before each commit, so that no token is stored without it."""
         if self._current is None:
             return
-        if self._current.exact and not self._monitor.exact:
+        if self._current.exact and not self.exact:
             self._current = replace(self._current, exact=False)
         if self._current is not self._written and self._current != self._written:
             await journal.retry(self._store.put, PROVENANCE, self._current.encode())

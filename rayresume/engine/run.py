@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from rayresume.aio import best_effort, now, race, spawn
@@ -216,7 +216,7 @@ class ActiveRun(RequestListener):
             await asyncio.gather(self._write_status("running"), asyncio.sleep(HEARTBEAT))
 
     async def _write_status(self, state: str) -> None:
-        stats = self._fleet.stats()
+        stats = replace(self._fleet.stats(), exact=self._provenance.exact)
         waiting_for = self._log.retry.trouble or stats.waiting_for
         status = self._heartbeat.beat(stats, state, waiting_for, str(self._error) if self._error else None)
         self._client.on_status(status)

@@ -21,7 +21,7 @@ from rayresume.aio import spawn
 from rayresume.core.admission import Admission
 from rayresume.core.options import Options, resolve
 from rayresume.core.request import Chunk, Json, Request, Result
-from rayresume.core.rules import CURRENT_RULES, rules_of
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES, rules_of
 from rayresume.engine.background import CLOSED
 from rayresume.engine.run import ActiveRun, RunClient
 from rayresume.entrypoints import signals
@@ -32,7 +32,7 @@ from rayresume.entrypoints.suitability import mismatch
 from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
 from rayresume.journal.format import ACTIVATIONS, result_of
 from rayresume.journal.log import Log
-from rayresume.journal.ownership import Run, RunFinder, remove
+from rayresume.journal.ownership import LATER_IDENTITY, Run, RunFinder, home_of, remove
 from rayresume.journal.reader import read_finished, read_run
 from rayresume.journal.state import State
 from rayresume.storage.retry import Retrier
@@ -119,8 +119,7 @@ class Call:
     def __enter__(self) -> Self:
         driver, spec = self._driver, self._spec
         rules = rules_of(recorded_run(spec.run_dir, driver.settings.storage_options))
-        options = resolve(driver.defaults, spec.options, rules=rules).identity()
-        identity = {**driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
+        identity = self._identity(rules)
         about = {
             "model": driver.source.name,
             "total": spec.total,
@@ -130,9 +129,9 @@ class Call:
         }
         finder = RunFinder(identity, about, Retrier(min(FIRST_CONTACT, driver.settings.store_timeout), quiet=True))
         named = spec.run_dir is not None
-        store = open_store(default_store() if spec.run_dir is None else spec.run_dir, driver.settings.storage_options)
-
-        self._home = finder.home(store)
+        store = self._store = open_store(
+            default_store() if spec.run_dir is None else spec.run_dir, driver.settings.storage_options
+        )
 
         # An existing run is checked, and its heartbeat watched, while the stages start.
         run = driver.background.wait(self._existing(finder, store)) if named else None
@@ -170,13 +169,29 @@ class Call:
         """An unnamed run that an earlier driver left, and that these stages can go on with."""
         if self._spec.code:  # two calls with different code have one identity
             return None
-        async with contextlib.aclosing(finder.abandoned(store, self._driver.urls)) as runs:
-            async for run in runs:
-                if run.provenance is None:
-                    return run
-                if await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None:
-                    return run
+        finders = [finder]
+        first_identity = self._identity(FIRST_RULES)
+        if first_identity != finder.identity:
+            finders.append(RunFinder(first_identity, finder.about, finder.retry))
+        for each in finders:
+            async with contextlib.aclosing(each.abandoned(store, self._driver.urls)) as runs:
+                async for run in runs:
+                    if run.fields["identity"] == self._identity(rules_of(run.fields)) and await self._suits(run):
+                        return run
         return None
+
+    async def _suits(self, run: Run) -> bool:
+        if run.provenance is None:
+            return True
+        return await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None
+
+    def _identity(self, rules: int) -> Json:
+        """This call's, as a run under these rules records it."""
+        spec = self._spec
+        options = resolve(self._driver.defaults, spec.options, rules=rules).identity()
+        identity = {**self._driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
+        left_out = LATER_IDENTITY if rules == FIRST_RULES else ()
+        return {name: value for name, value in identity.items() if name not in left_out}
 
     async def _existing(self, finder: RunFinder, store: Store) -> Run | None:
         return await finder.named(store, bool(self._spec.revise)) if await finder.retry(read_run, store) else None
@@ -319,5 +334,5 @@ class Call:
             log.warning("Interrupted. The run is %s in %s: repeat the same call to resume it.", saved, url)
         elif not self.run.named and (kind is None or closed or not resumable) and self.ended.done():
             with contextlib.suppress(StoreError):  # `rayresume clean` gets it later
-                remove(self._home, url.rpartition("/")[2])
+                remove(home_of(self._store, self.run.fields["identity"]), url.rpartition("/")[2])
         self._driver.urls.discard(url)

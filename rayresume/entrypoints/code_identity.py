@@ -1,7 +1,8 @@
 """What a run remembers of a user's processors and criteria, so that it never gives one's answers for another's."""
 
+import copyreg
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodWrapperType, ModuleType
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ import xxhash
 from rayresume.resumable.reach import WRAPPERS, CodeWalk
 
 OWN_IDENTITY = "run_identity"  # an attribute with which a callable says for itself what it stands for
+CLASS_CACHES = ("__slotnames__", "_abc_impl", "__firstlineno__", "__pydantic_", "__signature__")
 
 
 def code_identity(code: Callable[..., Any]) -> str:
     """A digest of its code and its data, and of all that they refer to. It is the same in any process."""
     own = getattr(code, OWN_IDENTITY, None)
-    return _CodeAndDataWalk(code).digest() if own is None else xxhash.xxh3_128_hexdigest(str(own).encode())
+    return _CodeAndDataWalk(code).digest() if own is None else str(own)
 
 
 class _CodeAndDataWalk(CodeWalk):
@@ -29,8 +31,10 @@ class _CodeAndDataWalk(CodeWalk):
         return super().refer(value)
 
     def members(self, items: Any) -> list[Any]:
-        """All of them, but for the caches that `copyreg` and `abc` leave on a class."""
-        pairs = items.items() if isinstance(items, dict) else enumerate(items)
+        """All of them, but for the caches that libraries leave on a class."""
+        pairs = list(items.items() if isinstance(items, dict) else enumerate(items))
+        if isinstance(items, dict) and all(type(key) in (str, int) for key in items):
+            pairs.sort(key=lambda pair: repr(pair[0]))  # a tokenizer's vocabulary has another order in each process
         return [(self.refer(key), self.refer(item)) for key, item in pairs if not _is_cache(key)]
 
     def describe(self, value: Any) -> Any:
@@ -39,18 +43,23 @@ class _CodeAndDataWalk(CodeWalk):
         if isinstance(value, torch.Tensor):
             raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             return str(value.dtype), list(value.shape), xxhash.xxh3_128_hexdigest(raw.data)
-        if type(value) in WRAPPERS or isinstance(value, type | FunctionType | BuiltinFunctionType | ModuleType):
+        if isinstance(value, BuiltinFunctionType | MethodWrapperType):  # such as a compiled pattern's `search`
+            return super().describe(value), self.refer(value.__self__)
+        if isinstance(value, FunctionType):
+            return super().describe(value), self.members(vars(value))
+        if type(value) in WRAPPERS or isinstance(value, type | ModuleType):
             return super().describe(value)
         return self.refer(type(value)), self.refer(_pickled_parts(value))
 
 
 def _is_cache(key: object) -> bool:
-    return isinstance(key, str) and key in ("__slotnames__", "_abc_impl", "__firstlineno__")
+    return isinstance(key, str) and key.startswith(CLASS_CACHES)
 
 
 def _pickled_parts(value: Any) -> Any:
     try:
-        parts = value.__reduce_ex__(2)
+        reducer = copyreg.dispatch_table.get(type(value))
+        parts = reducer(value) if reducer else value.__reduce_ex__(2)
     except Exception:  # such as a lock among a module's globals, which a stage imports for itself
         return None
     if isinstance(parts, str):  # the name of a global

@@ -113,8 +113,14 @@ def _identity_of(code: list[Json]) -> Json:
     from rayresume.entrypoints.code_identity import code_identity  # it imports torch
 
     digests = _for_each_callable(code, code_identity)
-    used = [name for name in CODE if any(name in own for own in code)]
-    return {name: hashlib.sha256(_canonical([own.get(name) for own in digests])).hexdigest() for name in used}
+    identity = {}
+    for name in CODE:
+        distinct = {digest for own in digests for digest in own.get(name, ())}
+        if len(distinct) == 1:  # it is stored as it is, so that a user can claim it as a `run_identity`
+            identity[name] = distinct.pop()
+        elif distinct:
+            identity[name] = hashlib.sha256(_canonical([own.get(name) for own in digests])).hexdigest()
+    return identity
 
 
 def _ship(code: Callable[..., Any]) -> PickledCallable:

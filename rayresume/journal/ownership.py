@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass
 
+from rayresume.core.code import CODE
 from rayresume.core.options import GENERATOR
 from rayresume.core.request import Json
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES, rules_of
+from rayresume.core.rules import CURRENT_RULES, rules_of
 from rayresume.errors import JournalError, OwnershipError, UsageError
 from rayresume.journal.format import ACTIVATIONS, LOG, RESULTS, RUN, SNAPSHOTS, digest, encode_run
 from rayresume.journal.log import Log
@@ -21,7 +22,7 @@ from rayresume.storage.store import Store
 
 HEARTBEAT = 1.5  # seconds between a driver's writes of status.json. GCS allows an object one write a second at most.
 SILENCE = 4.0  # a driver with no heartbeat for this long counts as dead. If it is alive, the log fences it out.
-LATER_IDENTITY = ("chat_templates", "logits_processor", "stopping_criteria")  # which the first rules did not record
+LATER_IDENTITY = ("chat_templates", *CODE)  # which the first rules did not record
 
 
 @dataclass
@@ -70,7 +71,7 @@ class RunFinder:
 
     async def abandoned(self, root: Store, ours: Collection[str] = ()) -> AsyncGenerator[Run, None]:
         """The unnamed runs of this identity that their drivers have left. The URLs in `ours` are in use."""
-        home = self.home(root)
+        home = home_of(root, self.identity)
         for name in (key.removesuffix(f"/{RUN}") for key in await self.retry(home.list) if key.endswith(f"/{RUN}")):
             store = home.child(name)
             try:
@@ -82,12 +83,8 @@ class RunFinder:
             except JournalError:
                 continue  # it may be half removed, and nobody asked for this one
 
-    def home(self, root: Store) -> Store:
-        """The folder of the unnamed runs with this identity."""
-        return root.child(digest(self.identity)[:32])
-
     async def fresh(self, root: Store) -> Run:
-        run = await self._create(self.home(root).child(self.token()), named=False)
+        run = await self._create(home_of(root, self.identity).child(self.token()), named=False)
         assert run is not None, "the name is random"
         return run
 
@@ -142,8 +139,6 @@ class RunFinder:
         if rules_of(fields) > CURRENT_RULES:
             raise JournalError(f"{store.url} was begun by a later release. Please upgrade.")
         old, new = _flatten(fields["identity"]), _flatten(self.identity)
-        if rules_of(fields) == FIRST_RULES:
-            new = {name: value for name, value in new.items() if name not in LATER_IDENTITY}
         if provenance and old.get("dtype") == "auto" and new.get("dtype") == provenance.dtype:
             old["dtype"] = provenance.dtype  # the call names what "auto" came to
         changes = []
@@ -155,6 +150,8 @@ class RunFinder:
                 changes.append(
                     f"model (it was {redact(fields['model'])}{revision}, and the content of this one differs)"
                 )
+            elif name in CODE and name in old and name in new:
+                changes.append(f"{name} (if it does the same as before, set its run_identity to {old[name]!r})")
             elif name in ("inputs", "adapters", *LATER_IDENTITY) or len(f"{old.get(name)}{new.get(name)}") > 200:
                 changes.append(name)
             else:
@@ -172,6 +169,11 @@ def _flatten(identity: Json) -> Json:
 
 def _now() -> float:
     return asyncio.get_running_loop().time()
+
+
+def home_of(root: Store, identity: Json) -> Store:
+    """The folder of the unnamed runs with this identity."""
+    return root.child(digest(identity)[:32])
 
 
 def remove(home: Store, name: str) -> None:

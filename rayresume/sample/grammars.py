@@ -27,6 +27,7 @@ TRIAL_FROM = 1000  # characters, below which no grammar is deep or slow
 LIMITS = LLParserLimits(verbose_errors=False)
 # For one step of a lexer that has cached nothing. It takes about a second.
 COLD_LIMITS = LLParserLimits(step_lexer_fuel=100 * LIMITS.step_lexer_fuel, verbose_errors=False)
+NO_TEXT = "no text of this model's tokens matches it"
 REWORDED = {
     r"Unimplemented keys: \[(.*)\]": r"these keywords can't be enforced: \1",
     r"oneOf constraints are not supported.*": "oneOf can't be enforced where its choices may overlap. Use anyOf",
@@ -34,7 +35,7 @@ REWORDED = {
     r"Pointer ('.*') does not exist": r"the $ref \1 does not exist",
     r"regex parse error:.*error: ": "a pattern is not valid: ",
     r"lexer (precomputation failed|error: too many).*": "it has a pattern that is too complex",
-    r"NoExtension.*": "no text of this model's tokens matches it",
+    r"NoExtension.*": NO_TEXT,
     r"\s*<non-verbose/>": "",
 }
 
@@ -106,6 +107,8 @@ class Grammars:
 
     def _first_error(self, grammar: str) -> str | None:
         matcher = self._compile(grammar).start()
+        if self._tokenizer.eos_token in matcher.compute_ff_tokens():  # it stands for a byte that no token has
+            return NO_TEXT
         matcher.compute_bitmask()
         return _error_of(matcher)
 

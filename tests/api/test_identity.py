@@ -1,6 +1,6 @@
 """A named run never gives the answers of another call, and never mixes two calls' tokens."""
 
-import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,14 +8,17 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import pydantic
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import SuppressTokensLogitsProcessor
 
 import rayresume
+from rayresume.core import rules
 from rayresume.entrypoints.code_identity import code_identity
 from rayresume.errors import ModelError, UsageError
+from rayresume.journal import ownership
 from rayresume.worker import assembly
 from tests.in_process import LocalDriver, losing, pipeline
 from tests.pipelines import talking_model
@@ -71,11 +74,24 @@ def scaled(factor, input_ids, scores):
     return scores * factor
 
 
+def with_limit(function, limit):
+    function.limit = limit
+    return function
+
+
+class Ticket(pydantic.BaseModel):
+    topic: str
+
+
 VARIANTS = {
     "a closure's list": lambda n: banning([n]),
     "a closure's set": lambda n: banning({n, 100}),
     "an object's tensor": lambda n: Biasing(torch.arange(256.0) * n),
     "an object's array": lambda n: Biasing(torch.full([256], n).numpy()),
+    "a pattern's method": lambda n: partial(scaled, re.compile(str(n)).search),
+    "a function's attribute": lambda n: with_limit(banning([]), n),
+    "a dict in any order": lambda n: Biasing(dict.fromkeys({"a", "b", "c", "d", "e"}, n)),
+    "a pydantic class": lambda n: Biasing([Ticket, n]),
     "a partial": lambda n: partial(scaled, n),
     "one of transformers'": lambda n: SuppressTokensLogitsProcessor([n]),
     "code": lambda n: [None, lambda ids, scores: -scores, lambda ids, scores: +scores][n],
@@ -96,8 +112,11 @@ def test_a_processor_has_one_identity_in_every_process(pytestconfig):
 def test_a_run_refuses_another_processor(model, tmp_path):
     first = generate(model, tmp_path / "run", logits_processor=[banning([1])])
     assert generate(model, tmp_path / "run", logits_processor=[banning([1])]) == first
-    with pytest.raises(UsageError, match="Changed: logits_processor"):
-        generate(model, tmp_path / "run", logits_processor=[banning([2])])
+    other = banning([2])
+    with pytest.raises(UsageError, match="Changed: logits_processor") as refusal:
+        generate(model, tmp_path / "run", logits_processor=[other])
+    other.run_identity = re.search(r"run_identity to '(\w+)'", str(refusal.value))[1]
+    assert generate(model, tmp_path / "run", logits_processor=[other]) == first
 
 
 # Weights
@@ -203,5 +222,22 @@ def test_a_run_that_goes_on_with_another_kind_of_device_is_not_exact(model, tmp_
     with mock.patch.object(LocalDriver, "runner", on_a_card):
         interrupt(model, tmp_path / "run")
     assert "began on CPU and goes on with A100" in caplog.text
-    resume(model, tmp_path / "run")
-    assert json.loads((tmp_path / "run" / "status.json").read_text())["exact"] is False
+    with pipeline(model) as pipe:
+        for name in ("run", "fresh"):
+            pipe.generate(PROMPTS, tmp_path / name, max_new_tokens=400)
+            assert rayresume.open_run(tmp_path / name).status()["exact"] == (name == "fresh")
+
+
+def test_an_unnamed_run_of_the_first_rules_is_adopted_with_its_meaning(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYRESUME_STORE", str(tmp_path / "store"))
+    options = {"max_new_tokens": 400, "top_p": 0.9}
+    with pipeline(model) as pipe:
+        with monkeypatch.context() as old_release, pytest.raises(KeyboardInterrupt):
+            for module in (rules, ownership):
+                old_release.setattr(module, "CURRENT_RULES", rules.FIRST_RULES)
+            stream = pipe.stream(PROMPTS, **options)
+            next(stream)
+            stream.throw(KeyboardInterrupt)
+        assert list((tmp_path / "store").glob("*/*/run.json"))
+        assert pipe.generate(PROMPTS, **options) == pipe.generate(PROMPTS, max_new_tokens=400)
+    assert not list((tmp_path / "store").glob("*/*/run.json"))

@@ -1,13 +1,19 @@
 """Phi-3's `generate` runs everything again on its long rotary factors, once a sequence outgrows the short ones."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
+from transformers import GenerationMixin
 
+from rayresume.core import labels
+from rayresume.core.rules import FIRST_RULES
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe
 from tests.chain import stock_model
 from tests.in_process import losing, pipeline
-from tests.pipelines import stock_tokens
+from tests.pipelines import stock_tokens, talking_model
 from tests.tiny import LONGROPE, tiny_model
 
 SWITCH = 20
@@ -63,6 +69,34 @@ def test_a_fleet_and_a_resumed_run_switch_too(model, tmp_path):
         stream.close()
         results = pipe.generate(PROMPTS[:2], tmp_path, max_new_tokens=300)
     assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS[:2], max_new_tokens=300)
+
+
+def test_a_run_of_the_first_rules_keeps_its_cache(pipe, model, monkeypatch):
+    monkeypatch.setattr("rayresume.entrypoints.call.rules_of", lambda fields: FIRST_RULES)
+    stock = stock_model(model)
+    stock.prepare_inputs_for_generation = partial(GenerationMixin.prepare_inputs_for_generation, stock)
+    kept = stock.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=30)[0, len(PROMPTS[0]) :].tolist()
+    assert pipe.generate(PROMPTS[:1], max_new_tokens=30)[0].token_ids == kept
+    assert [kept] != stock_tokens(model, PROMPTS[:1], max_new_tokens=30)
+
+
+def test_labels_that_cross_the_switch_are_scored_token_by_token_as_stock_would(tmp_path, monkeypatch):
+    monkeypatch.setattr(labels, "MAX_WIDTH_WHOLE", 2)
+    rope = LONGROPE | {"original_max_position_embeddings": SWITCH}
+    model = talking_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=SWITCH)
+    choices = ["".join(letters) for letters in itertools.product("ab", repeat=4)]
+    prompt = PROMPTS[1][:-1]
+    with pipeline(model) as pipe:
+        (result,) = pipe.generate([prompt], choice=choices)
+        spellings = pipe.tokenizer(choices).input_ids
+    stock = stock_model(model)
+
+    @torch.no_grad()
+    def logprob(tokens, at):
+        return stock(torch.tensor([prompt + tokens[:at]])).logits[0, -1].log_softmax(0)[tokens[at]]
+
+    expected = torch.tensor([sum(logprob(tokens, at) for at in range(4)) for tokens in spellings]).softmax(0)
+    assert list(result.probs.values()) == pytest.approx(expected.tolist(), rel=5e-3)
 
 
 def test_as_transformers_switches_too(pipe, model):

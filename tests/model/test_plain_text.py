@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 import rayresume
@@ -60,11 +61,11 @@ def test_a_job_keeps_a_cell_as_text(tmp_path):
     model = chat_model(tmp_path / "model")
     (tmp_path / "rows.csv").write_text("text\na<|stop|>b\n")
     for flag in ("--chat", "--no-chat"):
-        flags = ["-i", tmp_path / "rows.csv", "--template", "Say {text}", "--max-new-tokens", 1, flag]
+        flags = ["-i", tmp_path / "rows.csv", "--template", "Say<|stop|> {text}", "--max-new-tokens", 1, flag]
         outcome = commands.rayresume("run", "-m", model, *flags, "--run-dir", tmp_path / flag)
         assert outcome.code == 0, outcome.err
         (result,) = rayresume.open_run(tmp_path / flag).results()
-        assert result.prompt_token_ids.count(EOS) == (flag == "--chat")  # the chat template ends a turn with it
+        assert result.prompt_token_ids.count(EOS) == 1 + (flag == "--chat")  # the chat template ends a turn with it
 
 
 def test_a_marker_that_the_template_writes_stays_text_though_it_is_not_special(tmp_path):
@@ -82,6 +83,15 @@ def test_sentencepiece_and_unigram_tokenizers_keep_a_cell_as_text(llama):
     t5 = Tokenizer(AutoTokenizer.from_pretrained("google/flan-t5-small"))
     ids = t5.encode(Template("a {cell} <extra_id_0>").render(lambda _: "b </s> c"))
     assert ids.count(1) == 1 and ids[-2:] == t5.transformers.encode("<extra_id_0>")
+
+
+def test_an_added_bos_keeps_its_id_beside_a_hidden_token():
+    stock = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    stock.add_special_tokens({"bos_token": "<BOS>"})
+    bos = stock.bos_token_id
+    stock.backend_tokenizer.post_processor = processors.TemplateProcessing("<BOS> $A", special_tokens=[("<BOS>", bos)])
+    tokenizer = Tokenizer(stock)
+    assert tokenizer.encode(Template("{a}").render(lambda _: ATTACK)) == [bos, *as_text(tokenizer, ATTACK)]
 
 
 def test_a_text_that_begins_with_a_bos_gets_no_second(llama):

@@ -39,17 +39,17 @@ class ControlTokens:
         self._stand_ins = re.compile(rf"{self._secret}(\d{{6}})")
 
     def hide(self, text: str) -> str:
-        """A user's text, with a stand-in for each control token. It can then go through a chat template."""
-        return self._pattern.sub(lambda match: f"{self._secret}{self._numbers[match[0]]:06}", text)
+        """A user's text, with a stand-in for each control token. It can then go through a chat template.
 
-    def hide_cells(self, filled: FilledTemplate) -> str:
-        """The same for each control token that lies in a template's cell, wholly or in part."""
+        Of a filled template, only the tokens that lie in a cell, wholly or in part, are the user's.
+        """
+        spans = text.cells if isinstance(text, FilledTemplate) else [range(len(text))]
 
         def hidden(match: re.Match[str]) -> str:
-            is_in_cell = any(cell.start < match.end() and match.start() < cell.stop for cell in filled.cells if cell)
-            return self.hide(match[0]) if is_in_cell else match[0]
+            is_users = any(span.start < match.end() and match.start() < span.stop for span in spans if span)
+            return f"{self._secret}{self._numbers[match[0]]:06}" if is_users else match[0]
 
-        return self._pattern.sub(hidden, filled)
+        return self._pattern.sub(hidden, text)
 
     def has_hidden(self, text: str) -> bool:
         return self._secret in text
@@ -58,8 +58,10 @@ class ControlTokens:
         """The hidden tokens are spelled out as ordinary text."""
         text = self._pattern.sub(lambda match: self._alias(match[0]), text)
         text = self._stand_ins.sub(lambda match: self._texts[int(match[1])], text)
-        ids = self._aliased.encode(text, add_special_tokens=add_special_tokens).ids
-        return [self._own_ids.get(id, id) for id in ids]
+        encoding = self._aliased.encode(text, add_special_tokens=add_special_tokens)
+        # A token of no sequence, such as a BOS, was added under its own id already.
+        tokens = zip(encoding.ids, encoding.sequence_ids, strict=True)
+        return [id if sequence is None else self._own_ids.get(id, id) for id, sequence in tokens]
 
     def _alias(self, text: str) -> str:
         return f"<{self._numbers[text]}:{self._secret}>"

@@ -97,7 +97,7 @@ class Tokenizer:
                 return prompt
             return render_chat(self.transformers, prompt, now, options, checks_calls=False)
         if isinstance(prompt, FilledTemplate):
-            return self._control_tokens.hide_cells(prompt)
+            return self._control_tokens.hide(prompt)
         if isinstance(prompt, str):
             return prompt
         text = render_chat(self.transformers, prompt, now, options, self._control_tokens.hide)
