@@ -42,10 +42,17 @@ def minio():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def default_store(tmp_path_factory):
+def shared_store(tmp_path_factory):
     """Where unnamed runs go, in place of the user's cache."""
-    os.environ["RAYRESUME_STORE"] = str(folder := tmp_path_factory.mktemp("runs"))
+    os.environ["RAYRESUME_STORE"] = str(tmp_path_factory.mktemp("runs"))
     os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture
+def default_store(tmp_path_factory, monkeypatch):
+    """The same for one test, which then sees no run that another has left."""
+    folder = tmp_path_factory.mktemp("runs")
+    monkeypatch.setenv("RAYRESUME_STORE", str(folder))
     return folder
 
 
