@@ -33,6 +33,7 @@ class Size(NamedTuple):
     peer_rows: int
     matrix_width: int  # of the product that gives the ceiling
     copy_bytes: int
+    feature_stages: int  # of the small models. The last is killed.
     settings: dict[str, Any]
 
 
@@ -52,6 +53,7 @@ SIZES = {
         peer_rows=256,
         matrix_width=8192,
         copy_bytes=2 << 30,
+        feature_stages=2,
         settings={},
     ),
     "tiny": Size(
@@ -68,6 +70,7 @@ SIZES = {
         peer_rows=4,
         matrix_width=512,
         copy_bytes=64 << 20,
+        feature_stages=1,
         settings={"frozen_timeout": 6},
     ),
 }

@@ -23,10 +23,11 @@ ROUNDING_FACTOR = 3  # times the error of stock transformers in the same dtype
 def report(bench: Bench) -> None:
     """Nothing is timed, so the pipelines share the card and run side by side."""
     all_setups = setups(bench.scratch / "features")
-    share = share_of_card(0.9 / (2 * len(all_setups)))
+    stages = bench.size.feature_stages
+    share = share_of_card(round(0.9 / (stages * len(all_setups)), 2))
     print_header("Feature", "Log-probabilities off by", "Allowed", "After a kill")
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CORES_FOR_A_PIPELINE)) as threads:
-        runs = [threads.submit(_run_setup, setup, round(share, 2)) for setup in all_setups]
+        runs = [threads.submit(_run_setup, setup, stages, share) for setup in all_setups]
         failed = []
         # Building a stock model changes torch's global state, so the references are computed on this thread alone.
         for setup, run in zip(all_setups, runs, strict=True):
@@ -47,23 +48,26 @@ class Outcome(NamedTuple):
     dtype: torch.dtype
 
 
-def _run_setup(setup: Setup, share: float) -> dict[str, Outcome | Exception]:
-    outcomes: dict[str, Outcome | Exception] = {}
-    with rayresume.Pipeline(setup.model, stages=2, gpus_per_stage=share, progress=False, **setup.settings) as pipe:
-        for feature in setup.features:
-            options = {"max_new_tokens": NEW_TOKENS, "logprobs": 0} | feature.options
-            try:
-                clean = pipe.generate(PROMPTS, cache_salt=feature.name, **options)
-                struck = killed(pipe, 1, PROMPTS, at=KILL_AT, cache_salt=f"{feature.name}, struck", **options)
-                outcomes[feature.name] = Outcome(clean, struck, pipe.stats(), pipe.dtype)
-            except Exception as error:
-                outcomes[feature.name] = error
-    return outcomes
+def _run_setup(setup: Setup, stages: int, share: float) -> dict[str, Outcome]:
+    """Each feature runs alone first. Then all run together, and one kill strikes them."""
+    requests = {feature.name: _requests(feature) for feature in setup.features}
+    with rayresume.Pipeline(setup.model, stages=stages, gpus_per_stage=share, progress=False, **setup.settings) as pipe:
+        clean = {name: pipe.generate(own) for name, own in requests.items()}
+        together = [request for own in requests.values() for request in own]
+        struck = {each.id: each for each in killed(pipe, stages - 1, together, at=KILL_AT, cache_salt="struck")}
+        stats = pipe.stats()
+        return {
+            name: Outcome(results, [struck[result.id] for result in results], stats, pipe.dtype)
+            for name, results in clean.items()
+        }
 
 
-def _report_feature(feature: Feature, outcome: Outcome | Exception) -> None:
-    if isinstance(outcome, Exception):
-        raise outcome
+def _requests(feature: Feature) -> list[rayresume.Request]:
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": 0} | feature.options
+    return [rayresume.Request(prompt, f"{feature.name} {row}", **options) for row, prompt in enumerate(PROMPTS)]
+
+
+def _report_feature(feature: Feature, outcome: Outcome) -> None:
     errors = []
     allowed = FLOAT32_ERROR
     for result in [*outcome.clean, *outcome.struck]:
