@@ -66,9 +66,8 @@ def grammar_of(
     if (name := options.constraint) is None:
         return None
     calls = (options.tool_choice, options.parallel_tool_calls) if name == "tools" else None
-    header = NO_FORCING if options.rules == FIRST_RULES else ""
     own_calls = (opening, options.tools) if opening and options.may_call else None
-    return _grammar(name, getattr(options, name), calls, reasoning, drops_space, header, own_calls)
+    return _grammar(name, getattr(options, name), calls, reasoning, drops_space, options.rules, own_calls)
 
 
 def reasoning_grammar(reasoning: Reasoning) -> str:
@@ -84,11 +83,11 @@ def _grammar(
     calls: tuple[str, bool] | None,
     reasoning: Reasoning | None,
     space: bool,
-    header: str,
+    rules: int,
     own_calls: tuple[CallOpening, str] | None,
 ) -> str:
     try:
-        if name in ("json_schema", "tools") and header != NO_FORCING:  # the first rules took schemas as they were
+        if name in ("json_schema", "tools") and rules != FIRST_RULES:  # the first rules took schemas as they were
             value = rewritten(name, value, MAX_CHARACTERS[name])
         else:
             check_size("it", "|".join(value) if name == "choice" else value, MAX_CHARACTERS[name])
@@ -100,6 +99,7 @@ def _grammar(
     if own_calls:
         answer, parts, reasoning = _or_own_calls(answer, parts, reasoning, *own_calls)
     start = "start: " + '" "? ' * space + (f"reasoning{'?' * (not reasoning.is_required)} " if reasoning else "")
+    header = NO_FORCING if rules == FIRST_RULES else ""
     frame = "\n".join([header, start + answer, *(_reasoning_rules(reasoning) if reasoning else ())])
     named = [{"name": f"part{number}", **part} for number, part in enumerate(parts)]
     return json.dumps({"grammars": [{"lark_grammar": frame}, *named]})

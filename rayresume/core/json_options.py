@@ -77,3 +77,9 @@ def _dumped(value: Any) -> str:
         raise ValueError("it is nested too deeply") from None
     except TypeError as error:
         raise ValueError(str(error)) from None
+
+
+def tool_parameters(tools: str) -> dict[str, Any]:
+    """Each function's schema, by its name. `tools` is the option's text."""
+    functions = [tool["function"] for tool in json.loads(tools)]
+    return {function["name"]: function.get("parameters") or {} for function in functions}

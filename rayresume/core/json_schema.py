@@ -5,6 +5,7 @@ Every change here only removes values, so what is written is valid under the use
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from rayresume.core.request import Json
 
@@ -66,6 +67,11 @@ def subschemas(schema: Any, depth: int = 0) -> Iterator[Json]:
             is_named = keyword in NAMED_SCHEMAS and isinstance(value, dict)
             for member in value.values() if is_named else value if isinstance(value, list) else [value]:
                 yield from () if keyword in ("const", "enum") else subschemas(member, depth + 1)
+
+
+def reference_steps(reference: str) -> list[str]:
+    """The parts of a `$ref` between its slashes, unescaped. The first is "#" if it leads into its own schema."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")]
 
 
 def members(schema: Json, keyword: str) -> Any:

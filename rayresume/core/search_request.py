@@ -69,18 +69,22 @@ class BeamRequest(SearchRequest):
         self._answers = {}
         if self.options.stop:
             self._texts = {beam: self._text_of(beam) for beam in map(tuple, self.search.beams)}
-        self.sequences, renumbered, childless = [], [], dict.fromkeys(old)
+        self.sequences = []
+        renumbered = []
+        childless = dict.fromkeys(old)
         for index, (at, beam) in enumerate(zip(parents, self.search.beams, strict=False)):
             child = parent = old[at]
             if parent in childless:  # a beam's first child takes over its caches
                 del childless[parent]
-                renumbered += [child] * (child.index != index)
+                if child.index != index:
+                    renumbered.append(child)
             else:
                 length = len(parent.tokens) - 1
                 child = SequenceState(
                     self, index, [], parent.names.copy(length), fork_from=(parent, length), num_computed=length
                 )
-            child.index, child.tokens = index, self.prompt + beam
+            child.index = index
+            child.tokens = self.prompt + beam
             self.sequences.append(child)
         return Changes(list(childless), renumbered)
 

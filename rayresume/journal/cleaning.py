@@ -9,16 +9,13 @@ from typing import NamedTuple
 from rayresume.core.request import Json
 from rayresume.errors import JournalError
 from rayresume.journal import ownership
-from rayresume.journal.format import ACTIVATIONS, LOG, PROVENANCE, RESULTS, RUN, SNAPSHOTS, STATUS
+from rayresume.journal.format import ACTIVATIONS, JOURNAL_KEY, RUN
 from rayresume.journal.reader import read_run, read_state, read_status
 from rayresume.journal.view import STALE
 from rayresume.storage.store import Store
 
 # A key that rayresume wrote, and the folder of its run. Whatever else a user keeps there is not ours to remove.
-OURS = re.compile(
-    rf"(?P<run>(?:.*/)??)(?:{RUN}|{STATUS}|{PROVENANCE}|(?:{LOG}|{SNAPSHOTS}|{RESULTS})/\d{{12}}\.jsonl"
-    rf"|{ACTIVATIONS}/(?:en|de)coder-\d+/[^/]+\.safetensors)"
-)
+OURS = re.compile(rf"(?P<run>(?:.*/)??)(?:{JOURNAL_KEY}|{ACTIVATIONS}/(?:en|de)coder-\d+/[^/]+\.safetensors)")
 UNNAMED = re.compile(r"(?:.*/)?[0-9a-f]{32}/[0-9a-f]{16}/")
 # An unnamed run that stopped less than so many seconds ago is probably about to be resumed.
 ABANDONED_AFTER = 24 * 3600

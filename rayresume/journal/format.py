@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ VERSION = 1
 RUN, STATUS = "run.json", "status.json"
 PROVENANCE = "provenance.json"
 LOG, SNAPSHOTS, RESULTS, ACTIVATIONS = "log", "snapshots", "results", "activations"
+# A pattern for the keys of all of a run's files but its activations.
+JOURNAL_KEY = (
+    rf"{re.escape(RUN)}|{re.escape(STATUS)}|{re.escape(PROVENANCE)}|(?:{LOG}|{SNAPSHOTS}|{RESULTS})/\d{{12}}\.jsonl"
+)
 COUNTERS = ("tokens_cached", "records_dropped")  # in the status, over all of a run's drivers
 
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
+from rayresume.core.weights import Checksums
 from rayresume.errors import JournalError, MissingObjectError
 from rayresume.journal.format import PROVENANCE, digest
 from rayresume.storage.store import Store
@@ -15,7 +16,7 @@ class Provenance:
     exact: bool  # whether that has held under every driver
     # By `core.weights.file_key`, for the weights that are not pinned to a commit:
     stamps: dict[str, str]  # each file's, when its bytes were last found to be right
-    checksums: dict[str, dict[str, str]]  # of each range of it that a stage has read
+    checksums: Checksums  # of each range of it that a stage has read
 
     def encode(self) -> bytes:
         fields = asdict(self)

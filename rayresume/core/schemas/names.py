@@ -3,9 +3,8 @@
 import re
 from collections import deque
 from typing import Any
-from urllib.parse import unquote
 
-from rayresume.core.json_schema import MAX_PATTERN, add_condition, check_size, members, subschemas
+from rayresume.core.json_schema import MAX_PATTERN, add_condition, check_size, members, reference_steps, subschemas
 from rayresume.core.request import Json
 from rayresume.core.schemas.formats import adds_nothing, format_pattern
 from rayresume.core.schemas.patterns import matches
@@ -95,11 +94,10 @@ def _check_keywords(choice: Json) -> None:
 
 
 def _target(reference: str, root: Json) -> Any:
-    start, *path = unquote(reference).split("/")
+    start, *path = reference_steps(reference)
     target: Any = root if start == "#" else None
     for step in path:
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
+        target = target.get(step) if isinstance(target, dict) else None
     if target is None:
         raise _refusal(f"the $ref {reference!r:.80} is not a path within the schema")
     return target

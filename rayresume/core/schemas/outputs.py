@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import lru_cache
 
+from rayresume.core.json_options import tool_parameters
 from rayresume.core.options import Options
 from rayresume.core.request import Output, Result
 
@@ -43,5 +44,4 @@ def _validate(text: str, schema: str) -> str | None:
 @lru_cache(maxsize=64)
 def _parameters(tools: str) -> dict[str, str]:
     """Each function's schema as JSON text, by its name."""
-    functions = [tool["function"] for tool in json.loads(tools)]
-    return {function["name"]: json.dumps(function.get("parameters") or {}) for function in functions}
+    return {name: json.dumps(schema) for name, schema in tool_parameters(tools).items()}

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rayresume.core.request import Json, Request
+from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES, rules_of
 from rayresume.entrypoints.batch.rows import Row
 
@@ -32,11 +32,10 @@ class ModelNames:
         if not (self.adapters and row.call and row.request):
             return row
         name = row.call.body.model
-        request = row.request
         if name in self.adapters:
-            return replace(row, request=Request(request.prompt, request.id, **request.options | {"adapter": name}))
+            return row.with_option("adapter", name)
         is_base = name is None or _last_part(name) == _last_part(self.base)
-        if is_base or self.default_adapter or request.options.get("adapter"):
+        if is_base or self.default_adapter or row.request.options.get("adapter"):
             return row
         known = ", ".join([_last_part(self.base), *self.adapters])
         return replace(row, request=None, error=f"{row.place}: Unknown model {name!r:.80}. This job has {known}.")

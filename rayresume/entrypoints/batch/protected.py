@@ -12,17 +12,14 @@ from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.batch.small_files import read_text
 from rayresume.entrypoints.batch.spec import InputSpec
 from rayresume.errors import JournalError, UsageError
-from rayresume.journal.format import ACTIVATIONS, LOG, PROVENANCE, RESULTS, RUN, SNAPSHOTS, STATUS
+from rayresume.journal.format import ACTIVATIONS, JOURNAL_KEY, STATUS
 from rayresume.journal.reader import read_run, read_state, require_run
 from rayresume.storage.names import public_url
 from rayresume.storage.store import Store, open_store
 from rayresume.storage.urls import Url, local_path
 
 # The key of a run's own file. A server's run also has files/ and batches/. A user may keep other files beside these.
-RUN_KEY = re.compile(
-    rf"{re.escape(RUN)}|{re.escape(STATUS)}|{re.escape(PROVENANCE)}|({LOG}|{SNAPSHOTS}|{RESULTS})/\d{{12}}\.jsonl"
-    rf"|{ACTIVATIONS}/.+\.safetensors|files/file-.+|batches/batch_.+"
-)
+RUN_KEY = re.compile(rf"{JOURNAL_KEY}|{ACTIVATIONS}/.+\.safetensors|files/file-.+|batches/batch_.+")
 MODEL_CONFIGS = ("config.json", "adapter_config.json")
 MODEL_FILE = re.compile(
     r"(.*config|tokenizer|vocab|.*tokens(_map)?|chat_template|.*\.index)\.json"

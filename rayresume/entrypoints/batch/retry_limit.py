@@ -1,8 +1,6 @@
 """A retry may give the rows that it redoes more tokens than the run began with. All other rows keep the run's limit."""
 
-from dataclasses import replace
-
-from rayresume.core.request import Json, Request
+from rayresume.core.request import Json
 from rayresume.entrypoints.batch.rows import Row
 
 LIMIT = "max_new_tokens"
@@ -28,4 +26,4 @@ def with_limit(row: Row, limit: int) -> Row:
     own = row.call.body.options() if row.call else request.options
     if own.keys() & {LIMIT, "max_length"}:
         return row
-    return replace(row, request=Request(request.prompt, request.id, **request.options | {LIMIT: limit}))
+    return row.with_option(LIMIT, limit)

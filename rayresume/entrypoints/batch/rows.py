@@ -1,7 +1,7 @@
 """What a row asks for, and the row that answers it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import xxhash
@@ -56,6 +56,11 @@ class Row:
     @property
     def line(self) -> int:
         return self.place.line
+
+    def with_option(self, name: str, value: Any) -> "Row":
+        assert self.request is not None
+        options = self.request.options | {name: value}
+        return replace(self, request=Request(self.request.prompt, self.request.id, **options))
 
     def admission(self, prepare: Callable[[int, Request], Admission]) -> Admission:
         failed = Admission(self.index, self.index if self.id is None else self.id, [], error=self.error)

@@ -1,6 +1,6 @@
 """Inputs that would be misread, and so are refused before any work.
 
-A run that began under the first rules has taken such an input already, and goes on with it. See journal/rules.py.
+A run that began under the first rules has taken such an input already, and goes on with it. See core/rules.py.
 """
 
 import re

@@ -1,9 +1,9 @@
 """Reads a whole output in one of the formats that we know: its reasoning, and then its text and calls."""
 
-import json
 import re
 
 from rayresume.core.grammar import Reasoning
+from rayresume.core.json_options import tool_parameters
 from rayresume.core.options import Options
 from rayresume.entrypoints.output_parser.calls import CallReader
 from rayresume.entrypoints.output_parser.cursor import Cursor, MalformedError, Reading
@@ -36,9 +36,7 @@ class AnswerReader:
         self._reasoning = reasoning
         self._calls = calls
         self._cursor = Cursor()
-        functions = [tool["function"] for tool in json.loads(options.tools or "[]")]
-        parameters = {function["name"]: function.get("parameters") or {} for function in functions}
-        self._reader = CallReader(self._cursor, parts.calls, parameters)
+        self._reader = CallReader(self._cursor, parts.calls, tool_parameters(options.tools or "[]"))
         self._reading = self._read()
 
     def feed(self, text: str, is_last: bool) -> None:

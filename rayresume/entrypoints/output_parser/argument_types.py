@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from rayresume.core.json_schema import reference_steps
 from rayresume.core.request import Json
 from rayresume.entrypoints.output_parser.json_values import PYTHON_WORDS
 
@@ -41,12 +41,12 @@ class ArgumentTypes:
         if not (isinstance(ref, str) and ref.startswith("#")):
             return None
         target: Any = self._root
-        for step in unquote(ref).split("/")[1:]:
+        for step in reference_steps(ref)[1:]:
             if isinstance(target, list):
                 target = {str(place): item for place, item in enumerate(target)}
             if not isinstance(target, dict):
                 return None
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            target = target.get(step)
         return target
 
 
