@@ -22,10 +22,10 @@ from unittest import mock
 
 import pyarrow.parquet
 
+from rayresume.driver.settings import parse_settings
 from rayresume.entrypoints.batch import job as batch_job
-from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.reading.prompting import Prompting
 from rayresume.entrypoints.batch.spec import InputSpec
-from rayresume.entrypoints.settings import parse_settings
 from rayresume.storage.local_store import LocalStore
 from tests.instant import InstantDriver
 

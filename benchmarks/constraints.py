@@ -45,7 +45,7 @@ def run(pipe: rayresume.Pipeline, prompts: list[Any], **options: Any) -> list[ra
 
 
 def under_first_rules(work: Callable[[], list[rayresume.Result]]) -> list[rayresume.Result]:
-    with mock.patch("rayresume.entrypoints.call.rules_of", return_value=FIRST_RULES):
+    with mock.patch("rayresume.driver.call.rules_of", return_value=FIRST_RULES):
         return work()
 
 

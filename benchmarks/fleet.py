@@ -18,7 +18,6 @@ from unittest import mock
 
 from rayresume.aio import now, spawn
 from rayresume.core import topology
-from rayresume.core.admission import InputProcessor
 from rayresume.core.messages import StageStatus, StepOutput
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener
@@ -26,9 +25,10 @@ from rayresume.core.runner import RunnerInfo
 from rayresume.core.stats import Metrics, Worker
 from rayresume.engine.client import EngineClient
 from rayresume.engine.engine import EngineConfig
-from rayresume.engine.fleet import Fleet, FleetConfig
+from rayresume.engine.fleet.fleet import Fleet, FleetConfig
+from rayresume.engine.fleet.supervisor import Supervisor
 from rayresume.engine.server import EngineServer
-from rayresume.engine.supervisor import Supervisor
+from rayresume.inputs.admission import InputProcessor
 from tests.instant import InstantEngine
 from tests.simulation import model
 from tests.simulation.clock import Jump

@@ -11,7 +11,7 @@ import rayresume
 from benchmarks.engines import as_requests, run_on, transformers_generate
 from benchmarks.limits import Limits
 from benchmarks.workloads import WORKLOADS, Workload, requests
-from rayresume.core.shape import ModelShape
+from rayresume.core.planning.shape import ModelShape
 
 KV_BUDGET, ALLOWANCE = 128e6, 600e6
 FIRST_TOKEN = """

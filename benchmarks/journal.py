@@ -16,7 +16,7 @@ import psutil
 
 import rayresume
 from benchmarks.workloads import WORKLOADS, requests
-from rayresume.core.block_names import BlockNames
+from rayresume.core.blocks import BlockNames
 from rayresume.core.messages import Origin, RunRef
 from rayresume.journal.recorder import WRITERS, ActivationRecorder
 from rayresume.storage.store import open_store
@@ -91,7 +91,7 @@ def cost(model: str, rounds: int) -> None:
 
 def driver(model: str, rounds: int) -> None:
     """The driver's CPU time for each step with 256 requests decoding: its own work, and with Ray's calls."""
-    from rayresume.core.scheduler import Scheduler
+    from rayresume.core.sched.scheduler import Scheduler
 
     spent, steps = [0.0], [0]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.workloads import Workload
-from rayresume.core.shape import ModelShape
+from rayresume.core.planning.shape import ModelShape
 from rayresume.kernels.checks import cpu_obstacle
 
 

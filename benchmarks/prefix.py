@@ -14,7 +14,7 @@ from unittest import mock
 import rayresume
 from benchmarks.journal import GREEDY, MODEL, as_requests, report
 from benchmarks.workloads import WORKLOADS, requests
-from rayresume.engine.run import ActiveRun
+from rayresume.driver.run import ActiveRun
 from rayresume.storage.local_store import LocalStore
 from tests.pipelines import killed
 

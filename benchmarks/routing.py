@@ -26,10 +26,10 @@ import rayresume
 from benchmarks.batch_rows import in_new_process, make_model, write_input
 from benchmarks.emitter import NEW_TOKENS, Emitter
 from benchmarks.growth import spread
+from rayresume.driver.settings import parse_settings
 from rayresume.engine.protocol import Invoke
 from rayresume.entrypoints.batch.job import run_batch
 from rayresume.entrypoints.batch.spec import InputSpec
-from rayresume.entrypoints.settings import parse_settings
 from rayresume.executor.ray.cluster import connection
 from rayresume.executor.ray.engine_actor import RayEngineHandle
 from tests import raylets

@@ -22,7 +22,7 @@ from benchmarks import engines, growth, limits
 from benchmarks.engines import Run, Unavailable
 from benchmarks.llama_cpp import llama_cpp
 from benchmarks.workloads import WORKLOADS, requests
-from rayresume.core.shape import ModelShape
+from rayresume.core.planning.shape import ModelShape
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe
 

@@ -67,4 +67,4 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def steady_depth(monkeypatch):
     """No trials, whose outcome depends on the clock."""
-    monkeypatch.setattr("rayresume.sample.backoff.DraftDepth._advance", lambda *_: None)
+    monkeypatch.setattr("rayresume.worker.spec_decode.backoff.DraftDepth._advance", lambda *_: None)

@@ -6,9 +6,9 @@ import json
 import torch
 from transformers import AutoModelForCausalLM
 
-from rayresume.core.beams import BeamSearch
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.search.beams import BeamSearch
 from rayresume.sample.sampler import sample
 from tests.tiny import tiny_config
 

@@ -10,18 +10,18 @@ from unittest import mock
 
 import numpy as np
 
+from rayresume.__main__ import main as command_main
 from rayresume.aio import spawn
-from rayresume.core.partition import partition
+from rayresume.core.planning.partition import partition
 from rayresume.core.request import Score
 from rayresume.core.runner import RunnerInfo, Sample
 from rayresume.core.stats import Metrics, Worker
-from rayresume.engine.fleet import Fleet
+from rayresume.driver.driver import Driver
+from rayresume.engine.fleet.fleet import Fleet
 from rayresume.engine.protocol import Invoke
 from rayresume.engine.server import EngineServer
-from rayresume.entrypoints import cli
-from rayresume.entrypoints.driver import Driver
 from rayresume.storage.store import open_store
-from rayresume.worker.budget import IDLE_BLOCKS
+from rayresume.worker.runner.budget import IDLE_BLOCKS
 from rayresume.worker.stage import Stage
 
 
@@ -176,8 +176,8 @@ class InstantDriver(Driver):
 
 
 def main():
-    with mock.patch("rayresume.entrypoints.driver.Driver", InstantDriver):
-        cli.main()
+    with mock.patch("rayresume.driver.driver.Driver", InstantDriver):
+        command_main()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def python(*arguments, **how):
 
 def test_importing_and_looking_load_neither_torch_nor_ray():
     run = ROOT / "tests/fixtures/format-1/run"
-    code = "import sys, rayresume, rayresume.entrypoints.cli; "
+    code = "import sys, rayresume, rayresume.__main__; "
     code += f"rayresume.open_run({str(run)!r}).results(); rayresume.chaos; "
     done = python("-c", code + "print(*{'torch', 'ray', 'transformers'} & set(sys.modules))")
     assert (done.returncode, done.stdout) == (0, "\n"), done.stderr

@@ -14,13 +14,13 @@ from unittest import mock
 import typer
 
 import rayresume
+from rayresume.__main__ import app
 from rayresume.core import request, stats
 from rayresume.core.options import Options
-from rayresume.entrypoints import cli
-from rayresume.entrypoints.server.app import application
-from rayresume.entrypoints.server.config import ServerConfig
-from rayresume.entrypoints.settings import Settings
+from rayresume.driver.settings import Settings
 from rayresume.journal.view import RunView
+from rayresume.serve.app import application
+from rayresume.serve.config import ServerConfig
 
 FIXTURE = Path(__file__).parent / "fixtures/public-surface.txt"
 NAMED_IN_DOCS = ("rayresume.kernels.threads:warm_up", "rayresume.serve.deployment:build")
@@ -60,7 +60,7 @@ def surface():
             if (title, name) == ("option", "rules"):  # admission sets it, and no user can
                 continue
             yield f"{title} {name}" + ("" if field.is_required() else f"={field.default!r}")
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
             yield from (f"rayresume {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
     for route in application(mock.Mock()).routes:

@@ -1,4 +1,4 @@
-"""Decoding options: their names, their limits, and how a request's are resolved."""
+"""A request's decoding options, with their limits. `inputs/options.py` resolves them from what callers give."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -7,16 +7,13 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from rayresume.core.json_options import TOOL_MODES, object_text, schema_text, tool_choice_name, tools_text
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
-from rayresume.core.validation import FieldError, suggestion, validated
-from rayresume.errors import UsageError
+from rayresume.core.rules import FIRST_RULES
+from rayresume.core.validation import FieldError
 
 GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 DEPLOYMENT_OPTIONS = {"num_draft_tokens"}  # they go with a setting, which a run's next pipeline may lack
-NEUTRAL_FILTERS = {"top_k": 0, "top_p": 1, "min_p": 0}  # the values at which they keep every token
-LATER_OPTIONS = ("renormalize_logits", "encoder_no_repeat_ngram_size")  # the first rules ignored a model's own
 NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
 
 
@@ -236,51 +233,3 @@ class Options(BaseModel):
             "forced_eos_token_id": self.forced_eos_token_id,
             "decoder_start_token_id": [self.decoder_start_token_id or 0],
         }
-
-
-ALIASES = {"stop_strings": "stop"}
-USER_OPTIONS = Options.model_fields.keys() - {"rules"}
-
-
-def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
-    """Refuse an unknown option, suggesting the nearest of the options and `others`."""
-    for name in names:
-        if name not in USER_OPTIONS and name not in ALIASES:
-            hint = suggestion(str(name), [*USER_OPTIONS, *others], cutoff=0.5)
-            raise UsageError(f"Unknown option {name!r}.{hint}")
-
-
-def _has_filter(options: Mapping[str, Any]) -> bool:
-    """Whether they narrow what is sampled, which only makes sense if something is."""
-    return any(not _is_number(options.get(name, neutral), neutral) for name, neutral in NEUTRAL_FILTERS.items())
-
-
-def _is_number(value: Any, number: float) -> bool:
-    try:
-        return not isinstance(value, bool) and float(value) == number
-    except (TypeError, ValueError, OverflowError):
-        return False
-
-
-def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any], rules: int = CURRENT_RULES) -> Options:
-    """Each of `layers` overrides those before it, and the model's `defaults`. None leaves an option as it was."""
-    merged = dict(defaults)
-    if rules == FIRST_RULES:
-        merged = {name: value for name, value in merged.items() if name not in LATER_OPTIONS}
-    asked: dict[str, Any] = {}  # by the layers
-    for layer in layers:
-        check_names(layer)
-        given = {ALIASES.get(name, name): value for name, value in layer.items() if value is not None}
-        if "temperature" in given:
-            given.setdefault("do_sample", True)
-        if "max_length" in given and "max_new_tokens" not in given:
-            merged.pop("max_new_tokens", None)
-        if given.keys() & CONSTRAINTS:
-            merged = {name: value for name, value in merged.items() if name not in CONSTRAINTS}
-        merged |= given
-        asked |= given
-    if rules > FIRST_RULES and "do_sample" not in asked and _has_filter(asked):
-        merged["do_sample"] = True
-    if _is_number(merged.get("temperature"), 0):
-        merged |= {"do_sample": False, "temperature": 1.0}
-    return validated(Options, merged)

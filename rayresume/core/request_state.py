@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rayresume.core.block_names import BlockNames, root_name
+from rayresume.core.blocks import BlockNames, root_name
+from rayresume.core.detokenizer import Detokenizer, OutputParser
 from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
 from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Output, Score
 from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Sample, SequenceInfo
-from rayresume.core.text import Detokenizer, OutputParser
 
 new_key = count().__next__
 

@@ -1,1 +1,1 @@
-"""The step loop, the fleet of replicas and the run that they work for. It knows nothing of Ray."""
+"""One replica's step loop, the driver's client for it, and the fleet of replicas. It knows nothing of Ray."""

@@ -9,7 +9,7 @@ from rayresume.aio import race
 from rayresume.core.code import sealed
 from rayresume.core.messages import Failure, Origin
 from rayresume.core.request_state import RequestListener, RequestState
-from rayresume.core.search_request import SearchRequest
+from rayresume.core.search.search_request import SearchRequest
 from rayresume.core.stats import Worker
 from rayresume.engine.protocol import Assign, CaughtUp, Command, EngineStatus, Fault, Invoke, Records, Report, Revoke
 from rayresume.engine.timeouts import Timeouts, answer_of

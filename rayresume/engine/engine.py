@@ -10,11 +10,11 @@ from copy import copy
 from typing import NamedTuple, NoReturn
 
 from rayresume.aio import now, spawn
-from rayresume.core.batch import Batch
-from rayresume.core.crashes import CrashTracker
 from rayresume.core.messages import Answer, Failure, Origin, StepOutput
 from rayresume.core.request_state import RequestListener, RequestState
-from rayresume.core.scheduler import Scheduler
+from rayresume.core.sched.batch import Batch
+from rayresume.core.sched.crashes import CrashTracker
+from rayresume.core.sched.scheduler import Scheduler
 from rayresume.core.stats import Metrics, Worker
 from rayresume.engine.protocol import CaughtUp, EngineStatus, Fault
 from rayresume.executor.interface import AnswerRef, StageClient, StageLostError

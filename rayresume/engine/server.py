@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayresume.aio import spawn
-from rayresume.core.admission import InputProcessor
 from rayresume.core.messages import Read
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState
-from rayresume.core.search_request import SearchRequest
+from rayresume.core.search.search_request import SearchRequest
 from rayresume.core.stats import Metrics
 from rayresume.engine.engine import Engine, EngineConfig
 from rayresume.engine.protocol import Assign, Command, Ending, Growth, Invoke, Records, Report, Revoke
+from rayresume.inputs.admission import InputProcessor
 
 REPORT_EVERY = 0.25  # seconds, unless somebody is waiting. An engine's death loses the tokens of so long.
 

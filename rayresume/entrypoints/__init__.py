@@ -1,1 +1,1 @@
-"""What people call: the Python interface, the command, batch files and the server."""
+"""What people call: the Python interface, the command and batch files."""

@@ -6,8 +6,8 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, TypeVar
 
-from rayresume.entrypoints.call import Abandoned
-from rayresume.entrypoints.prompts import Prompts
+from rayresume.driver.call import Abandoned
+from rayresume.driver.prompts import Prompts
 
 T = TypeVar("T")
 

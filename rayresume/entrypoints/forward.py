@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayresume.core.request_state import ForwardRequest, RequestListener, RequestState
-from rayresume.entrypoints.driver import Driver
+from rayresume.driver.driver import Driver
 from rayresume.errors import StageError, UsageError
 
 Row = tuple[list[int], int | None, int]  # all tokens; the handle of a row to share a prefix with; logits to keep

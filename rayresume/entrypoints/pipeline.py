@@ -10,16 +10,16 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from rayresume.core.options import check_names
 from rayresume.core.request import Chunk, Result
 from rayresume.core.stats import Stats
-from rayresume.engine.fleet import Fleet
+from rayresume.driver.driver import Driver
+from rayresume.driver.prompts import Prompts
+from rayresume.driver.settings import Settings, parse_settings
+from rayresume.engine.fleet.fleet import Fleet
 from rayresume.entrypoints.bridge import in_thread
-from rayresume.entrypoints.driver import Driver
 from rayresume.entrypoints.forward import ForwardPasses
-from rayresume.entrypoints.prompts import Prompts
-from rayresume.entrypoints.settings import Settings, parse_settings
 from rayresume.errors import UsageError
+from rayresume.inputs.options import check_names
 
 if TYPE_CHECKING:
     import torch
@@ -119,7 +119,7 @@ class Pipeline:
 
     def export_stage(self, index: int) -> "torch.export.ExportedProgram":
         """A stage as a program that needs only torch, without adapters. Its layers are loaded again, here."""
-        from rayresume.worker.export import export_stage
+        from rayresume.worker.export.program import export_stage
 
         dtype, stages = str(self.dtype).removeprefix("torch."), self.stats().stages
         if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < len(stages):

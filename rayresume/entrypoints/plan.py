@@ -2,13 +2,13 @@
 
 import math
 
-from rayresume.core.batch_limits import default_limits
+from rayresume.core.planning.batch_limits import default_limits
+from rayresume.core.planning.shape import ModelShape
+from rayresume.core.planning.sizing import GIB, GPU_GIB, Gpus, Sizing
 from rayresume.core.request import Json
-from rayresume.core.shape import ModelShape
-from rayresume.core.sizing import GIB, GPU_GIB, Gpus, Sizing
-from rayresume.engine.run import COMMIT_EVERY, SWEEP_EVERY
+from rayresume.driver.run import COMMIT_EVERY, SWEEP_EVERY
+from rayresume.driver.settings import Settings
 from rayresume.entrypoints.batch.spec import InputSpec
-from rayresume.entrypoints.settings import Settings
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
 from rayresume.journal.ownership import HEARTBEAT
@@ -44,10 +44,10 @@ def open_model(model: str, settings: Settings) -> ModelSource:
 
 
 def plan_input(source: ModelSource, settings: Settings, input: InputSpec, options: Json) -> Json:
+    from rayresume.driver.processing import input_processor
     from rayresume.entrypoints.batch.adapters import ModelNames
     from rayresume.entrypoints.batch.survey import survey
-    from rayresume.entrypoints.processing import input_processor
-    from rayresume.model.loader.tokenizer import load_tokenizer
+    from rayresume.inputs.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(source)
     with input.open(options, settings.storage_options) as file:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.block_names import BlockNames
+from rayresume.core.blocks import BLOCK_SIZE, BlockNames
 from rayresume.core.messages import Extent, Origin
 from rayresume.core.runner import Rows
 from rayresume.storage.store import Store

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from rayresume.core.block_names import BlockNames
+from rayresume.core.blocks import BlockNames
 from rayresume.core.messages import Origin, RunRef
 from rayresume.core.runner import Rows
 from rayresume.errors import StoreError

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left, insort
 
-from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.block_names import BlockNames
+from rayresume.core.blocks import BLOCK_SIZE, BlockNames
 from rayresume.core.messages import Extent, Read
 from rayresume.core.recovery import common_prefix
 from rayresume.journal.activations import SpanLabel

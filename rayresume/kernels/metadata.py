@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.options import Window
 from rayresume.kernels.memory import to_device
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.memory import lazy_zeros
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
 

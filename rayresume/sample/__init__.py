@@ -1,1 +1,1 @@
-"""From logits to tokens: penalties, random draws and drafts."""
+"""From logits to tokens: penalties, grammars and random draws."""

@@ -1,1 +1,1 @@
-"""The import path that Serve configs name. The server is in `entrypoints/server`."""
+"""A pipeline behind HTTP. `manager` owns the run, `app` is the HTTP side, and `deployment` puts it on Ray Serve."""

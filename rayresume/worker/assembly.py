@@ -17,14 +17,14 @@ from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.transformers_private import overflows_float16
 from rayresume.model.verify.support import NotPageableError, Support
-from rayresume.worker import tensor_parallel
-from rayresume.worker.adapters import Adapters
-from rayresume.worker.cache_runner import CacheRunner
-from rayresume.worker.drafter import Drafter
-from rayresume.worker.paged_runner import PagedRunner
-from rayresume.worker.rope import Rope
-from rayresume.worker.runner import BaseRunner, LoadedStage
-from rayresume.worker.speculators import load_speculator, needs_embedding
+from rayresume.worker.layers import tensor_parallel
+from rayresume.worker.layers.lora import Adapters
+from rayresume.worker.layers.rope import Rope
+from rayresume.worker.runner.base import BaseRunner, LoadedStage
+from rayresume.worker.runner.cache import CacheRunner
+from rayresume.worker.runner.paged import PagedRunner
+from rayresume.worker.spec_decode.drafter import Drafter
+from rayresume.worker.spec_decode.speculators import load_speculator, needs_embedding
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

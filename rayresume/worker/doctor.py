@@ -18,7 +18,7 @@ from rayresume.model.verify.comparison import stock_logits
 from rayresume.model.verify.support import table
 from rayresume.model.verify.tiny import randomize
 from rayresume.worker.assembly import assemble
-from rayresume.worker.invariance import same_bits
+from rayresume.worker.runner.invariance import same_bits
 
 SIZES = {"hidden_size": 256, "intermediate_size": 320, "num_attention_heads": 2, "num_key_value_heads": 1}
 SIZES |= {"num_hidden_layers": 1, "vocab_size": 256}

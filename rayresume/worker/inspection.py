@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rayresume.core.shape import ModelShape, Packed
+from rayresume.core.planning.shape import ModelShape, Packed
 from rayresume.errors import ModelError
 from rayresume.model.loader.medusa import MedusaSource, open_medusa
 from rayresume.model.loader.mtp import count_mtp_layers
@@ -18,7 +18,7 @@ from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.comparison import check_tiny_copy
 from rayresume.model.verify.support import Support, table
 from rayresume.worker.assembly import assemble
-from rayresume.worker.speculators import MTP, needs_embedding
+from rayresume.worker.spec_decode.speculators import MTP, needs_embedding
 
 _inspected: dict[tuple[str, bool], tuple[Architecture, Support]] = {}
 

@@ -8,13 +8,13 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from rayresume.core.runner import ModelRunner, WorkerConfig
 from rayresume.core.weights import merged
 from rayresume.errors import UsageError
+from rayresume.inputs.tokenizer import Tokenizer, load_tokenizer
 from rayresume.kernels import threads
 from rayresume.model.loader.source import ModelSource
-from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 from rayresume.sample.grammars import Grammars
 from rayresume.worker.assembly import assemble
 from rayresume.worker.inspection import inspect_model
-from rayresume.worker.runner import device_errors
+from rayresume.worker.runner.base import device_errors
 
 
 def warm_up(source: ModelSource) -> None:

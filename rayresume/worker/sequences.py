@@ -4,8 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayresume.core.block_manager import BLOCK_SIZE
-from rayresume.core.block_names import BlockNames
+from rayresume.core.blocks import BLOCK_SIZE, BlockNames
 from rayresume.core.messages import (
     PLACEHOLDER,
     Continuation,

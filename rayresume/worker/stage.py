@@ -27,10 +27,10 @@ from rayresume.core.runner import CacheKind, DeviceError, ModelRunner, Rows, Sam
 from rayresume.errors import CredentialsError, StoreError, StoreRefusedError
 from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
-from rayresume.sample.drafts import prompt_lookup
 from rayresume.storage.store import Store
 from rayresume.worker.replay import RecordError, gather_rows, read_records
 from rayresume.worker.sequences import UNKNOWN, CachedSequence, SequenceTable
+from rayresume.worker.spec_decode.prompt_lookup import prompt_lookup
 
 # Waits for a step's inputs. These are the answer of the stage before, or for the first stage, the last stage's answers
 # to the steps that its placeholders follow.

@@ -16,7 +16,7 @@ from transformers import SuppressTokensLogitsProcessor
 
 import rayresume
 from rayresume.core import rules
-from rayresume.entrypoints.code_identity import code_identity
+from rayresume.driver.code_identity import code_identity
 from rayresume.errors import ModelError, UsageError
 from rayresume.journal import ownership
 from rayresume.worker import assembly

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import GenerationMixin
 
-from rayresume.core import labels
 from rayresume.core.rules import FIRST_RULES
+from rayresume.core.search import labels
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe
 from tests.chain import stock_model
@@ -72,7 +72,7 @@ def test_a_fleet_and_a_resumed_run_switch_too(model, tmp_path):
 
 
 def test_a_run_of_the_first_rules_keeps_its_cache(pipe, model, monkeypatch):
-    monkeypatch.setattr("rayresume.entrypoints.call.rules_of", lambda fields: FIRST_RULES)
+    monkeypatch.setattr("rayresume.driver.call.rules_of", lambda fields: FIRST_RULES)
     stock = stock_model(model)
     stock.prepare_inputs_for_generation = partial(GenerationMixin.prepare_inputs_for_generation, stock)
     kept = stock.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=30)[0, len(PROMPTS[0]) :].tolist()

@@ -13,7 +13,7 @@ from ray import cloudpickle
 
 import rayresume
 from rayresume import Request
-from rayresume.core.text import Detokenizer
+from rayresume.core.detokenizer import Detokenizer
 from rayresume.errors import ResumableError, UsageError
 from tests.in_process import pipeline
 

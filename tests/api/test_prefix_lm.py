@@ -9,8 +9,8 @@ from rayresume.errors import UsageError
 from rayresume.model.split import token_types
 from rayresume.model.split.architecture import trace_architecture
 from rayresume.model.verify.comparison import check_tiny_copy, stock_logits
-from rayresume.worker import paged_attention
 from rayresume.worker.assembly import assemble
+from rayresume.worker.layers import attention as paged_attention
 from tests.chain import stock_model
 from tests.in_process import losing, pipeline
 from tests.pipelines import killed

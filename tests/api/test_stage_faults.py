@@ -14,7 +14,7 @@ import ray
 
 import rayresume
 from rayresume import RayResumeError, Request, chaos
-from rayresume.entrypoints.driver import Driver
+from rayresume.driver.driver import Driver
 from tests.gate import until
 from tests.pipelines import disturbed, kill, killed, stage_actors, stock_tokens
 from tests.tiny import tiny_model

@@ -19,15 +19,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayresume.core.fields import OPTION_NAMES
 from rayresume.core.request import Request
 from rayresume.core.rules import FIRST_RULES
-from rayresume.entrypoints.batch import json_files
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.rows import ENVELOPE
-from rayresume.entrypoints.batch.text import MAX_ROW
+from rayresume.entrypoints.batch.reading import json_files
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.rows import ENVELOPE
+from rayresume.entrypoints.batch.reading.text import MAX_ROW
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.errors import StoreError, UsageError
+from rayresume.inputs.fields import OPTION_NAMES
 from rayresume.storage.urls import Url
 from tests.web import Web
 
@@ -340,7 +340,7 @@ def test_urls(tmp_path, minio, monkeypatch):
 
 
 def test_batch_files_need_neither_torch_nor_ray():
-    code = "import sys, rayresume.entrypoints.batch.inputs, rayresume.entrypoints.batch.outputs; "
+    code = "import sys, rayresume.entrypoints.batch.reading.inputs, rayresume.entrypoints.batch.writing.outputs; "
     code += "assert not {'torch', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -10,9 +10,9 @@ import pytest
 HEAD = """
 import os
 import fsspec
-from rayresume.entrypoints.batch.files import Holder
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.reading.files import Holder
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.storage.urls import Url
 
 def die(*_):

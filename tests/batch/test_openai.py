@@ -5,15 +5,15 @@ from openai.types import Completion, ErrorObject, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
-from rayresume.core.fields import OPTION_NAMES
-from rayresume.core.options import resolve
 from rayresume.core.request import Chunk, Output, Request, Result, Score
 from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai.protocol import CHAT, COMPLETIONS, parse
 from rayresume.entrypoints.openai.responses import ResponseBuilder, error_body
+from rayresume.inputs.fields import OPTION_NAMES
+from rayresume.inputs.options import resolve
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.checkpoints import save
 from tests.small_tokenizer import save_sentencepiece
 

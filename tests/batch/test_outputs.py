@@ -16,9 +16,9 @@ from openai.types.chat import ChatCompletion
 
 from rayresume.core.request import Output, Result, Score, failure
 from rayresume.entrypoints.batch.compression import decompressed
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.outputs import OutputFile
-from rayresume.entrypoints.batch.rows import answer
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.rows import answer
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.errors import StoreError, UsageError
 
 TEXT = 'a,"b"\t\r\né\u2028'
@@ -109,7 +109,7 @@ def test_a_failed_write_leaves_what_was_there(tmp_path, minio):
 def test_a_killed_write_shows_nothing_and_the_next_one_tidies_up(tmp_path):
     code = f"""
 import os
-from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 rows = ({{"id": n}} if n < 9999 else os.kill(os.getpid(), 9) for n in range(10000))
 OutputFile({str(tmp_path / "out.jsonl")!r}).write(rows)
 """

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rayresume.entrypoints.batch.formats import HEAD
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.reading.formats import HEAD
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.prompting import Prompting
 from rayresume.errors import UsageError
 from tests.commands import write_rows
 

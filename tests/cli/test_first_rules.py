@@ -82,7 +82,7 @@ def test_an_unnamed_job_with_an_input_that_is_now_refused_resumes(tmp_path, sour
 
     with (
         mock.patch("rayresume.journal.ownership.CURRENT_RULES", FIRST_RULES),
-        mock.patch("rayresume.entrypoints.batch.inputs.FIRST_RULES", 99),  # no input is screened
+        mock.patch("rayresume.entrypoints.batch.reading.inputs.FIRST_RULES", 99),  # no input is screened
     ):
         interrupted(24, *job())
     (folder,) = (tmp_path / "store").glob("*/*")

@@ -62,7 +62,7 @@ def test_looking_and_repeating_a_done_job_import_neither_torch_nor_ray(copy, lla
     ]
     script = f"""
 import sys
-from rayresume.entrypoints.cli import app
+from rayresume.__main__ import app
 for command in {[*commands, ["clean", run]]!r}:
     assert not app(command, standalone_mode=False)
 assert app({list(map(str, again))!r}, standalone_mode=False) == 3

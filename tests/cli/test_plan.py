@@ -5,11 +5,11 @@ import json
 import pytest
 from transformers import LlamaConfig
 
-from rayresume.core.capacity import Capacity
+from rayresume.core.kv_cache.capacity import Capacity
 from rayresume.core.options import Options
+from rayresume.core.planning.shape import LayerShape, ModelShape
+from rayresume.core.planning.sizing import GIB, Gpus, Sizing
 from rayresume.core.runner import SequenceInfo, Span
-from rayresume.core.shape import LayerShape, ModelShape
-from rayresume.core.sizing import GIB, Gpus, Sizing
 from rayresume.errors import UsageError
 from tests.chain import load_stages
 from tests.commands import rayresume, write_rows

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rayresume import open_run
-from rayresume.entrypoints import call
+from rayresume.driver import call
 from rayresume.journal.format import seal, unseal
 from rayresume.journal.reader import read_state, require_run
 from rayresume.storage.store import open_store

@@ -10,7 +10,7 @@ from unittest import mock
 import fsspec
 import pytest
 
-from rayresume.entrypoints import progress
+from rayresume.driver import progress
 from rayresume.journal.log import Log
 from rayresume.journal.reader import require_run
 from rayresume.storage.local_store import LocalStore

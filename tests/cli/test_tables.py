@@ -21,12 +21,12 @@ from transformers import AutoTokenizer
 
 from rayresume import open_run
 from rayresume.core.rules import FIRST_RULES
-from rayresume.entrypoints.batch import encoders
-from rayresume.entrypoints.batch.columns import OutputColumns
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.outputs import OutputFile
-from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.prompting import Prompting
 from rayresume.entrypoints.batch.spec import InputSpec
+from rayresume.entrypoints.batch.writing import encoders
+from rayresume.entrypoints.batch.writing.columns import OutputColumns
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.errors import UsageError
 from rayresume.journal.log import Log
 from rayresume.storage.urls import Url
@@ -513,7 +513,7 @@ def test_a_salvage_after_rows_were_corrected_and_added(run, tmp_path):
 
 
 def test_a_run_of_the_first_release_takes_appended_rows_and_no_other_change(run, tmp_path):
-    with mock.patch("rayresume.engine.tracker._source", lambda _: {}):
+    with mock.patch("rayresume.driver.tracker._source", lambda _: {}):
         run(rows := questions(tmp_path / "a.jsonl", 3))
     assert admitted(lambda: run(questions(rows, 5)))[1] == [3, 4]
     rows.write_text(rows.read_text().replace("Question 1", "Question one"))

@@ -20,7 +20,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.scripts.scripts import cli as ray_cli
 
-from rayresume.entrypoints.cli import app
+from rayresume.__main__ import app
 from rayresume.executor.ray import autoscaler
 from tests.cluster.metadata import spot_notice
 

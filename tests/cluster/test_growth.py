@@ -12,8 +12,8 @@ import pytest
 import ray
 import yaml
 
-from rayresume.core.shape import LayerShape, ModelShape
-from rayresume.core.sizing import GIB, Sizing
+from rayresume.core.planning.shape import LayerShape, ModelShape
+from rayresume.core.planning.sizing import GIB, Sizing
 from rayresume.errors import ResumableError, UsageError
 from rayresume.executor.ray import autoscaler, cluster, fitting, ray_private
 from rayresume.executor.ray.autoscaler import Limits, NodeType

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rayresume.core.admission import InputProcessor
-from rayresume.core.options import resolve
 from rayresume.core.request import Request
 from rayresume.errors import UsageError
+from rayresume.inputs.admission import InputProcessor
+from rayresume.inputs.options import resolve
 from tests.simulation.model import shape
 
 RULES = InputProcessor(shape(), max_model_len=10)

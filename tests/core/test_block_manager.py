@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayresume.core.block_manager import BLOCK_SIZE, BlockManager
+from rayresume.core.blocks import BLOCK_SIZE
+from rayresume.core.kv_cache.block_manager import BlockManager
 
 KEYS, LENGTHS = st.integers(0, 3), st.integers(0, 50)
 ACTIONS = st.sampled_from(["write", "write", "fork", "free"])

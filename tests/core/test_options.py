@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from rayresume.core.options import Options, resolve
+from rayresume.core.options import Options
 from rayresume.errors import UsageError
+from rayresume.inputs.options import resolve
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayresume.core.partition import partition
-from rayresume.core.shape import LayerShape
+from rayresume.core.planning.partition import partition
+from rayresume.core.planning.shape import LayerShape
 from rayresume.errors import UsageError
 from tests.simulation.model import shape
 

@@ -7,10 +7,10 @@ import pytest
 
 from rayresume.core.messages import Reuse, StepOutput
 from rayresume.core.options import Options
-from rayresume.core.queues import MAX_PASSES
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.runner import CacheKind, RunnerInfo
-from rayresume.core.scheduler import Scheduler
+from rayresume.core.sched.queues import MAX_PASSES
+from rayresume.core.sched.scheduler import Scheduler
 
 RUNNER = RunnerInfo(0, 100, 1024, "float32", True)
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from rayresume.core.crashes import ISOLATE_AFTER, CrashTracker
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
 from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.runner import CacheKind, RunnerInfo, Sample
-from rayresume.core.scheduler import MAX_PLACEHOLDERS, Scheduler
+from rayresume.core.sched.crashes import ISOLATE_AFTER, CrashTracker
+from rayresume.core.sched.scheduler import MAX_PLACEHOLDERS, Scheduler
 
 EOS = 9
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayresume.core.text import Detokenizer
+from rayresume.core.detokenizer import Detokenizer
 
 PIECES = [b"a", b"b", b" ", b" ab", b"\xc3", b"\xa9", b"\xf0\x9f", b"\x98", b"\x80a", b"b\xc3", b""]
 

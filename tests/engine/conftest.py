@@ -1,7 +1,7 @@
 import pytest
 
-from rayresume.core.admission import InputProcessor
 from rayresume.core.runner import CacheKind
+from rayresume.inputs.admission import InputProcessor
 from tests.simulation import model
 from tests.simulation.world import World
 

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import threading
 
-from rayresume.engine.background import HELPERS, Background
+from rayresume.driver.background import HELPERS, Background
 
 
 def test_calls_in_turn_keep_to_a_few_threads_and_a_backlog_is_worked_off():

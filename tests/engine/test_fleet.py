@@ -8,7 +8,7 @@ import pytest
 
 from rayresume.aio import now
 from rayresume.core.request import Request
-from rayresume.engine import fleet
+from rayresume.engine.fleet import fleet
 from rayresume.errors import ResumableError, StageError
 from tests.simulation import driver as simulated_driver
 from tests.simulation import executor, model

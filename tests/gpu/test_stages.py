@@ -8,8 +8,8 @@ import torch
 
 from rayresume.core.messages import PLACEHOLDER, Open, Step
 from rayresume.core.options import Options
+from rayresume.core.planning.sizing import Sizing
 from rayresume.core.runner import SequenceInfo, Span
-from rayresume.core.sizing import Sizing
 from rayresume.kernels.cuda import attention, checks
 from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.model.fusion import cuda
@@ -17,9 +17,10 @@ from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
-from rayresume.worker import decode, invariance
 from rayresume.worker.doctor import examine
 from rayresume.worker.inspection import describe, open_speculator
+from rayresume.worker.runner import cuda_graphs as decode
+from rayresume.worker.runner import invariance
 from rayresume.worker.stage import Stage
 from tests.chain import load_stages, masked_logits, stock_model
 from tests.gpu.recording import capture, recorded

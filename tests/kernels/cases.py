@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from rayresume.core.block_manager import BLOCK_SIZE, blocks_for
+from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.options import Window
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rayresume.sample.backoff import DraftDepth
+from rayresume.worker.spec_decode.backoff import DraftDepth
 
 
 class Machine:

@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 import torch
 
-from rayresume.core.beams import BeamSearch
 from rayresume.core.options import Options
 from rayresume.core.request import Score
 from rayresume.core.runner import Candidate
+from rayresume.core.search.beams import BeamSearch
 from rayresume.sample.sampler import sample
 from tests.decoding import ending, random_model, search, span_of, stock_tokens
 

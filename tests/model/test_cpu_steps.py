@@ -5,7 +5,7 @@ import torch
 
 from rayresume.kernels.cpu.layer import CpuLayer
 from rayresume.model.verify.chain import span_of
-from rayresume.worker import cpu_steps
+from rayresume.worker.runner import cpu_steps
 from tests.chain import load_stages
 from tests.tiny import tiny_model
 

@@ -4,10 +4,11 @@ import pytest
 from transformers import GenerationConfig
 
 from rayresume import Request
-from rayresume.core.options import Options, resolve
+from rayresume.core.options import Options
 from rayresume.core.rules import FIRST_RULES
 from rayresume.errors import UsageError
-from rayresume.model.loader.defaults import generation_defaults, lacking_settings
+from rayresume.inputs.defaults import generation_defaults, lacking_settings
+from rayresume.inputs.options import resolve
 from tests.in_process import pipeline
 from tests.pipelines import stock_tokens
 from tests.tiny import tiny_model

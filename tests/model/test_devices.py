@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rayresume.core.runner import DeviceError, WorkerConfig
-from rayresume.entrypoints.settings import parse_settings
+from rayresume.driver.settings import parse_settings
 from rayresume.errors import UsageError
 from rayresume.kernels.environment import device_index
 from rayresume.model.split.architecture import trace_architecture
@@ -12,8 +12,9 @@ from rayresume.model.split.pruning import named_tensors
 from rayresume.model.split.shape import shape_of
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
-from rayresume.worker import assembly, budget
-from rayresume.worker.paged_runner import PagedRunner
+from rayresume.worker import assembly
+from rayresume.worker.runner import budget
+from rayresume.worker.runner.paged import PagedRunner
 from tests.chain import greedy, load_stages, stock_model
 from tests.speculators import model_with_mtp
 from tests.tiny import ENCODER_DECODERS, REPRESENTATIVE, tiny_config, tiny_model

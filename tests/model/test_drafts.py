@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayresume.core.options import Options
-from rayresume.sample.drafts import prompt_lookup
+from rayresume.worker.spec_decode.prompt_lookup import prompt_lookup
 
 OPTIONS = Options(prompt_lookup_num_tokens=8)
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
-from rayresume.worker import exportable
-from rayresume.worker.export import export_stage
+from rayresume.worker.export import exportable
+from rayresume.worker.export.program import export_stage
 from tests.in_process import pipeline
 from tests.tiny import REPRESENTATIVE, tiny_config, tiny_model
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.runner import WorkerConfig
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader import weights

@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 import rayresume
 from rayresume.core.options import Options
 from rayresume.core.rules import FIRST_RULES
-from rayresume.entrypoints.batch.template import Template
+from rayresume.entrypoints.batch.reading.template import Template
 from rayresume.errors import UsageError
+from rayresume.inputs.tokenizer import Tokenizer, load_tokenizer
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import Tokenizer, load_tokenizer
 from tests import commands
 from tests.checkpoints import save
 from tests.in_process import pipeline

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from rayresume.core.options import Options
+from rayresume.core.planning.sizing import Sizing
 from rayresume.core.runner import SequenceInfo, Span
-from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError, UsageError
 from rayresume.kernels.quantized import ON_LOAD, unpack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
@@ -25,8 +25,8 @@ from rayresume.model.loader.quantized_matrices import LazyMatrix, gather_matrice
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
-from rayresume.worker.adapters import describe_adapter
 from rayresume.worker.inspection import describe, inspect_model
+from rayresume.worker.layers.lora import describe_adapter
 from tests.chain import load_stages, stock_model
 from tests.decoding import save_adapter
 from tests.quantized import (

@@ -11,9 +11,9 @@ import torch
 from huggingface_hub import constants, file_download
 
 from rayresume.errors import ModelError, StoreError
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.files import Files
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
 from rayresume.storage import retry, weight_cache
 from rayresume.storage.urls import Url
 from tests.checkpoints import save, shard_name, truncate, weights

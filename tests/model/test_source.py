@@ -27,7 +27,7 @@ def test_opening_imports_neither_torch_nor_transformers(tmp_path):
 import sys
 import rayresume.model.loader.hub, rayresume.model.loader.remote
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
+from rayresume.inputs.tokenizer import load_tokenizer
 source = open_source({str(save(tmp_path, weights()))!r})
 source.generation_config(), load_tokenizer(source)
 assert not {{"torch", "transformers", "ray"}} & set(sys.modules)

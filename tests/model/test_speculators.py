@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from transformers.generation.candidate_generator import MTPCandidateGenerator
 
 from rayresume.core.options import Options
+from rayresume.core.planning.sizing import Sizing
 from rayresume.core.runner import SequenceInfo, Span
-from rayresume.core.sizing import Sizing
 from rayresume.errors import ModelError
 from rayresume.kernels.checks import noise
 from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe, open_speculator
-from rayresume.worker.speculators import CpuChainedHeads, Medusa
+from rayresume.worker.spec_decode.speculators import CpuChainedHeads, Medusa
 from tests import speculators
 from tests.chain import load_stages, stock_model
 from tests.quantized import as_fp8, edit_tensors

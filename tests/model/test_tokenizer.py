@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from rayresume.core.text import Detokenizer
+from rayresume.core.detokenizer import Detokenizer
 from rayresume.errors import ModelError, UsageError
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.checkpoints import save
 from tests.small_tokenizer import save_sentencepiece
 

@@ -13,9 +13,9 @@ from unittest import mock
 import openai
 import uvicorn
 
-from rayresume.entrypoints.server import manager
-from rayresume.entrypoints.server.app import application
-from rayresume.entrypoints.server.config import configure
+from rayresume.serve import manager
+from rayresume.serve.app import application
+from rayresume.serve.config import configure
 from tests.gate import until
 from tests.instant import InstantDriver, InstantHandle, follow
 

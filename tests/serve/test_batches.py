@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from rayresume import open_run
-from rayresume.entrypoints.server import batches
 from rayresume.errors import StoreError
+from rayresume.serve.batches import batches
 from tests.gate import until
 from tests.serve.local import Local, answer
 
@@ -165,7 +165,7 @@ def too_large(name):
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_row_that_does_not_fit_fails_alone_and_says_why(llama, monkeypatch, replicas):
-    monkeypatch.setattr("rayresume.engine.run.MAX_SET_ASIDE", 2)  # so that the run stops several times
+    monkeypatch.setattr("rayresume.driver.run.MAX_SET_ASIDE", 2)  # so that the run stops several times
     grows = {"custom_id": "grows", "body": {"prompt": "a", "max_tokens": 300}}
     large = [too_large(f"large {n}") for n in range(20)]
     with Local(llama, settings={"kv_cache_bytes": 4096, "max_live_requests": 2, "replicas": replicas}) as server:

@@ -10,10 +10,9 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from rayresume.entrypoints.server import launch
-from rayresume.entrypoints.server.config import configure, options_of
 from rayresume.errors import RayResumeError
-from rayresume.serve import deployment
+from rayresume.serve import deployment, launch
+from rayresume.serve.config import configure, options_of
 from tests.commands import rayresume
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from rayresume.entrypoints.server import batches
+from rayresume.serve.batches import batches
 from tests.serve.local import Local
 from tests.serve.test_batches import ended, rows, submit
 

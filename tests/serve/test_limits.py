@@ -9,7 +9,7 @@ import pytest
 
 from rayresume.entrypoints.openai import protocol
 from rayresume.entrypoints.openai.responses import ResponseBuilder
-from rayresume.entrypoints.server import http, manager
+from rayresume.serve import http, manager
 from tests.gate import until
 from tests.serve.local import Local, answer
 

@@ -9,9 +9,9 @@ import openai
 import pytest
 
 import rayresume
-from rayresume.entrypoints.server import collector, manager
 from rayresume.errors import OwnershipError
 from rayresume.journal.log import Log
+from rayresume.serve import collector, manager
 from tests.gate import until
 from tests.instant import InstantExecutor
 from tests.serve.local import Local, answer

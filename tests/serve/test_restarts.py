@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
-from rayresume.entrypoints.server import deployment, launch
-from rayresume.entrypoints.server.config import configure
-from rayresume.entrypoints.server.deployment import ReplicaStatus, ServerReplica
 from rayresume.errors import RayResumeError
+from rayresume.serve import deployment, launch
+from rayresume.serve.config import configure
+from rayresume.serve.deployment import ReplicaStatus, ServerReplica
 
 FAILED = RayResumeError("The store is gone.")
 LOADING, READY = ReplicaStatus(False, None, None, False, []), ReplicaStatus(True, "run", None, False, [])

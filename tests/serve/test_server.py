@@ -14,8 +14,8 @@ import pytest
 import tritonclient.http as triton
 
 import rayresume
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
 from tests.gate import until
 from tests.pipelines import stock_tokens, talking_model
 from tests.serve.local import Client

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from rayresume import open_run
-from rayresume.entrypoints import call
+from rayresume.driver import call
 from tests.commands import rayresume
 from tests.gate import until
 from tests.serve.local import Local
@@ -17,7 +17,7 @@ from tests.serve.test_batches import ended, rows, submit, texts
 def no_key_and_quick_heartbeats(monkeypatch):
     monkeypatch.delenv("RAYRESUME_API_KEY", raising=False)
     monkeypatch.setattr("rayresume.journal.ownership.HEARTBEAT", 0.1)
-    monkeypatch.setattr("rayresume.engine.run.HEARTBEAT", 0.1)
+    monkeypatch.setattr("rayresume.driver.run.HEARTBEAT", 0.1)
 
 
 def upload(server, name):

@@ -4,8 +4,8 @@ import contextlib
 from unittest import mock
 
 from rayresume.core import topology
-from rayresume.core.block_pool import BlockPool
-from rayresume.engine.router import Router
+from rayresume.core.kv_cache.block_pool import BlockPool
+from rayresume.engine.fleet.router import Router
 from rayresume.engine.server import EngineServer
 
 

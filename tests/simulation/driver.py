@@ -4,10 +4,10 @@ import asyncio
 import random
 
 from rayresume.aio import spawn
-from rayresume.core.partition import partition
+from rayresume.core.planning.partition import partition
+from rayresume.driver.run import ActiveRun, RunClient
 from rayresume.engine.engine import EngineConfig
-from rayresume.engine.fleet import Fleet, FleetConfig
-from rayresume.engine.run import ActiveRun, RunClient
+from rayresume.engine.fleet.fleet import Fleet, FleetConfig
 from rayresume.engine.timeouts import Timeouts
 from rayresume.errors import OwnershipError, ResumableError, StageError
 from rayresume.journal.format import DamagedError

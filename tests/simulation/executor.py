@@ -5,7 +5,7 @@ import inspect
 import pickle
 
 from rayresume.aio import spawn
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.messages import PLACEHOLDER, Failure, StageStatus
 from rayresume.core.stats import Metrics, Worker
 from rayresume.engine.protocol import Invoke

@@ -6,11 +6,11 @@ from itertools import product
 
 import numpy as np
 
-from rayresume.core.beams import BeamSearch
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
+from rayresume.core.planning.shape import LayerShape, ModelShape
 from rayresume.core.request import Score
 from rayresume.core.runner import CacheKind, Candidate, RunnerInfo, Sample
-from rayresume.core.shape import LayerShape, ModelShape
+from rayresume.core.search.beams import BeamSearch
 
 VOCABULARY, POISON, EOS = 8, 8, 7  # no model chooses the poison token
 # Tokens 4 and 5 are halves of one character.

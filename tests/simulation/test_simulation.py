@@ -4,12 +4,12 @@ from collections import Counter
 import pytest
 
 from rayresume.core import recovery, request_state
-from rayresume.core.block_manager import BlockManager, blocks_for
-from rayresume.core.block_names import root_name
-from rayresume.core.block_pool import BlockPool
+from rayresume.core.blocks import blocks_for, root_name
+from rayresume.core.kv_cache.block_manager import BlockManager
+from rayresume.core.kv_cache.block_pool import BlockPool
+from rayresume.core.kv_cache.window_manager import WindowManager
 from rayresume.core.runner import CacheKind
-from rayresume.core.window_manager import WindowManager
-from rayresume.engine.run import ActiveRun
+from rayresume.driver.run import ActiveRun
 from rayresume.journal import activations, span_index
 from rayresume.worker import sequences
 from rayresume.worker.stage import Stage

@@ -6,11 +6,11 @@ import math
 import random
 from collections import Counter
 
-from rayresume.core.admission import InputProcessor
-from rayresume.core.crashes import ENOUGH_EVIDENCE, MAX_CRASHES
 from rayresume.core.request import Request
 from rayresume.core.runner import CacheKind
+from rayresume.core.sched.crashes import ENOUGH_EVIDENCE, MAX_CRASHES
 from rayresume.errors import StageError
+from rayresume.inputs.admission import InputProcessor
 from rayresume.journal.format import ACTIVATIONS, LOG, DamagedError, unseal
 from rayresume.journal.salvage import salvage
 from rayresume.journal.view import RunView

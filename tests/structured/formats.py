@@ -1,6 +1,6 @@
 """A small chat template for each format of tool calls, with the special tokens that models of that format have."""
 
-from rayresume.model.loader.response_formats import DSML, deepseek_mark
+from rayresume.inputs.chat.response_formats import DSML, deepseek_mark
 from tests.structured.models import HARMONY_MARKS
 
 CALLS_BEGIN, CALL_BEGIN, SEP, CALL_END, CALLS_END = map(

@@ -4,13 +4,13 @@ import json
 
 from transformers import AutoTokenizer
 
-from rayresume.core.chunks import joined_deltas
 from rayresume.core.options import Options
 from rayresume.core.request import Output
 from rayresume.core.rules import CURRENT_RULES
-from rayresume.entrypoints.processing import text_processing
+from rayresume.driver.processing import text_processing
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
+from rayresume.outputs.chunks import joined_deltas
 from tests.pipelines import talking_model
 
 EOS = 256

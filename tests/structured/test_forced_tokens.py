@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from rayresume import Request
 from rayresume.core import request_state
-from rayresume.core.scheduler import Scheduler
+from rayresume.core.sched.scheduler import Scheduler
 from rayresume.sample import sampler
 from tests import in_process
 from tests.speculators import fitted_heads, save_heads

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from llguidance import LLParserLimits
 
 from rayresume import RayResumeError, Request
-from rayresume.entrypoints import call
+from rayresume.driver import call
 from rayresume.sample import grammars, trial
 from rayresume.sample.grammars import Grammars
 from tests import in_process

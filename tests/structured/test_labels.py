@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 import rayresume
 from rayresume import Request
-from rayresume.core import labels
-from rayresume.core.labels import LabelSearch, LabelTrie
 from rayresume.core.options import Options
 from rayresume.core.request import Score
+from rayresume.core.search import labels
+from rayresume.core.search.labels import LabelSearch, LabelTrie
 from tests import commands, in_process, instant
 from tests.chain import stock_model
 from tests.gate import until

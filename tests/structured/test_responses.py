@@ -8,9 +8,9 @@ import pytest
 
 from rayresume import Request
 from rayresume.core.options import Options
+from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.journal.format import encode_run
 from rayresume.model.loader.source import open_source
-from rayresume.model.loader.tokenizer import load_tokenizer
 from tests import in_process
 from tests.structured.models import (
     ASK,

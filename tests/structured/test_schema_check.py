@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from rayresume.core.schemas import validator
+from rayresume.outputs import schema_validator as validator
 from tests import in_process
 from tests.commands import rayresume, real_stages, write_rows
 from tests.serve.local import Local
@@ -107,7 +107,7 @@ def test_nothing_is_fetched():
 
 
 def test_jsonschema_is_imported_only_for_a_check():
-    modules = "rayresume, rayresume.entrypoints.cli, rayresume.engine.tracker"
+    modules = "rayresume, rayresume.__main__, rayresume.driver.tracker"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'jsonschema' not in sys.modules"], check=True)
 
 

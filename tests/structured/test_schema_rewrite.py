@@ -17,10 +17,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from rayresume import RayResumeError
-from rayresume.core.grammar import grammar_of
 from rayresume.core.options import Options
 from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
-from rayresume.core.schemas.validator import problem
+from rayresume.inputs.grammar.grammar import grammar_of
+from rayresume.outputs.schema_validator import problem
 
 BYTES = LLTokenizer("byte")
 ZOD = json.loads(Path(__file__).with_name("zod_schemas.json").read_text())

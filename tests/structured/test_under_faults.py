@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from rayresume import Request
-from rayresume.core import labels
+from rayresume.core.search import labels
 from rayresume.executor.interface import StageLostError
 from tests import in_process
 from tests.instant import InstantHandle

@@ -6,7 +6,7 @@ from typing import Self
 
 from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES, rules_of
-from rayresume.entrypoints.batch.rows import Row
+from rayresume.entrypoints.batch.reading.rows import Row
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from typing import Any
 
 from rayresume.core.request import Json
 from rayresume.core.rules import rules_of
+from rayresume.driver.revisions import recorded_commit
 from rayresume.entrypoints.batch.adapters import ModelNames
-from rayresume.entrypoints.batch.columns import OutputColumns
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.outputs import OutputFile
 from rayresume.entrypoints.batch.protected import check_job_files, check_output_of_run
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.rows import answer, plain_answer
 from rayresume.entrypoints.batch.revising import check_rows, recorded_input
-from rayresume.entrypoints.batch.rows import answer, plain_answer
 from rayresume.entrypoints.batch.spec import InputSpec
+from rayresume.entrypoints.batch.writing.columns import OutputColumns
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.entrypoints.openai.responses import Vocabulary
-from rayresume.entrypoints.revisions import recorded_commit
 from rayresume.errors import StoreError, UsageError
 from rayresume.journal.format import result_of
 from rayresume.journal.reader import read_finished, read_state, require_run
@@ -69,8 +69,8 @@ def export(
 
     @functools.cache
     def vocabulary() -> Vocabulary | None:
+        from rayresume.inputs.tokenizer import load_tokenizer
         from rayresume.model.loader.source import open_source
-        from rayresume.model.loader.tokenizer import load_tokenizer
 
         commit = recorded_commit(fields["model"], fields["identity"]["model"])
         return load_tokenizer(

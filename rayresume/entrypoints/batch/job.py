@@ -5,23 +5,23 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rayresume.core.admission import Admission
 from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES, rules_of
+from rayresume.driver.call import Call, CallSpec
+from rayresume.driver.driver import Driver
+from rayresume.driver.revisions import recorded_run
 from rayresume.entrypoints.batch import protected
 from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.cut_outputs import cut_error
 from rayresume.entrypoints.batch.export import answers
-from rayresume.entrypoints.batch.inputs import Input
 from rayresume.entrypoints.batch.opening import open_unnamed
-from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.reading.inputs import Input
 from rayresume.entrypoints.batch.retry_limit import split_limit, with_limit
 from rayresume.entrypoints.batch.revising import check_rows, failed_rows, recorded_input
 from rayresume.entrypoints.batch.spec import InputSpec
-from rayresume.entrypoints.call import Call, CallSpec
-from rayresume.entrypoints.driver import Driver
-from rayresume.entrypoints.revisions import recorded_run
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.errors import UsageError
+from rayresume.inputs.admission import Admission
 from rayresume.journal.ownership import Run
 from rayresume.journal.reader import read_state
 from rayresume.journal.state import State

@@ -6,9 +6,9 @@ from typing import Any
 
 from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES, rules_of
-from rayresume.entrypoints.batch.inputs import Input
+from rayresume.driver.call import default_store
+from rayresume.entrypoints.batch.reading.inputs import Input
 from rayresume.entrypoints.batch.spec import InputSpec
-from rayresume.entrypoints.call import default_store
 from rayresume.errors import JournalError, UsageError
 from rayresume.journal.format import RUN
 from rayresume.journal.reader import read_run

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.locations import expand, would_include
-from rayresume.entrypoints.batch.outputs import OutputFile
+from rayresume.entrypoints.batch.reading.locations import expand, would_include
 from rayresume.entrypoints.batch.small_files import read_text
 from rayresume.entrypoints.batch.spec import InputSpec
+from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.errors import JournalError, UsageError
 from rayresume.journal.format import ACTIVATIONS, JOURNAL_KEY, STATUS
 from rayresume.journal.reader import read_run, read_state, require_run

@@ -1,7 +1,7 @@
 """A retry may give the rows that it redoes more tokens than the run began with. All other rows keep the run's limit."""
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.rows import Row
+from rayresume.entrypoints.batch.reading.rows import Row
 
 LIMIT = "max_new_tokens"
 

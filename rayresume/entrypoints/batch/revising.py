@@ -5,8 +5,8 @@ from heapq import merge
 from operator import itemgetter
 
 from rayresume.core.request import Json
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.rows import Row, RowPlace
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.rows import Row, RowPlace
 from rayresume.errors import UsageError
 from rayresume.journal.reader import read_finished
 from rayresume.journal.state import State

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from rayresume.core.request import Json
 from rayresume.core.rules import CURRENT_RULES
-from rayresume.entrypoints.batch.inputs import Input
-from rayresume.entrypoints.batch.locations import would_include
-from rayresume.entrypoints.batch.prompting import Prompting
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.entrypoints.batch.reading.locations import would_include
+from rayresume.entrypoints.batch.reading.prompting import Prompting
 from rayresume.errors import UsageError
 from rayresume.journal.format import LOG, RESULTS, RUN, SNAPSHOTS, numbered
 from rayresume.storage.names import public_url

@@ -3,12 +3,12 @@
 from collections import Counter
 from itertools import accumulate
 
-from rayresume.core.admission import TOO_LONG, InputProcessor
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch.adapters import ModelNames
-from rayresume.entrypoints.batch.inputs import Input
+from rayresume.entrypoints.batch.reading.inputs import Input
+from rayresume.inputs.admission import TOO_LONG, InputProcessor
+from rayresume.inputs.tokenizer import Tokenizer
 from rayresume.journal.failures import Failures
-from rayresume.model.loader.tokenizer import Tokenizer
 
 SHOWN = 10  # rows that are too long
 

@@ -21,7 +21,7 @@ def clean(
     storage_option: flags.StorageOptions = None,
 ) -> None:
     """Remove abandoned unnamed runs and leftover activations. Results and running runs stay."""
-    from rayresume.entrypoints.call import default_store
+    from rayresume.driver.call import default_store
     from rayresume.entrypoints.report.words import one_line, size
     from rayresume.journal.cleaning import clean
     from rayresume.storage import weight_cache

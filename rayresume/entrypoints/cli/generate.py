@@ -22,10 +22,10 @@ def generate(
     take_over: flags.TakeOver = False,
 ) -> None:
     """Print the model's answer to each prompt. A lone answer is printed as it grows."""
-    from rayresume.core.options import resolve
-    from rayresume.entrypoints.driver import Driver
-    from rayresume.entrypoints.prompts import Prompts
-    from rayresume.entrypoints.settings import parse_settings
+    from rayresume.driver.driver import Driver
+    from rayresume.driver.prompts import Prompts
+    from rayresume.driver.settings import parse_settings
+    from rayresume.inputs.options import resolve
 
     with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:
         chat = driver.source.has_chat_template if chat is None else chat

@@ -34,7 +34,7 @@ class InputFlags:
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None
 
     def spec(self, has_chat_template: bool, keep_columns: bool = False) -> "InputSpec":
-        from rayresume.entrypoints.batch.prompting import Prompting
+        from rayresume.entrypoints.batch.reading.prompting import Prompting
         from rayresume.entrypoints.batch.spec import InputSpec
 
         if not self.input:

@@ -25,9 +25,9 @@ def plan(
     if gpus and not gpu:
         raise UsageError("--gpus needs --gpu, to say what they are.")
 
+    from rayresume.driver.settings import parse_settings
     from rayresume.entrypoints.plan import gpus_of, open_model, plan, plan_input
     from rayresume.entrypoints.report.plan import plan_text
-    from rayresume.entrypoints.settings import parse_settings
 
     parsed, hardware = parse_settings(settings), gpus_of(gpu, gpus) if gpu else None
     made = plan(source := open_model(model, parsed), parsed, hardware, tokens_per_second)

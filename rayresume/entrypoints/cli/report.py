@@ -14,8 +14,8 @@ def report(
     storage_option: flags.StorageOptions = None,
 ) -> None:
     """Write a page with a run's timeline: its stages, faults, replays and throughput."""
-    from rayresume.entrypoints.batch.outputs import OutputFile
     from rayresume.entrypoints.batch.protected import check_output_of_run
+    from rayresume.entrypoints.batch.writing.outputs import OutputFile
     from rayresume.entrypoints.report.page import page
     from rayresume.storage.store import open_store
 

@@ -34,10 +34,10 @@ def run(
     # The driver handles SIGTERM only while it has stages. This covers the time before and after.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ResumableError.exit_code))
 
+    from rayresume.driver.driver import Driver
+    from rayresume.driver.settings import parse_settings
     from rayresume.entrypoints.batch.job import run_batch
-    from rayresume.entrypoints.driver import Driver
     from rayresume.entrypoints.report.words import failure_lines
-    from rayresume.entrypoints.settings import parse_settings
     from rayresume.storage.names import public_url
 
     with contextlib.closing(Driver(model, parse_settings(settings), run_dir)) as driver:

@@ -21,7 +21,7 @@ def status(
     storage_option: flags.StorageOptions = None,
 ) -> None:
     """Show a run's progress, from its directory alone."""
-    from rayresume.entrypoints.progress import describe
+    from rayresume.driver.progress import describe
     from rayresume.entrypoints.report.status import status_text
     from rayresume.entrypoints.report.words import one_line
     from rayresume.journal.view import open_run

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from rayresume.core.fields import checked_prompt, client_options, with_plain_role
 from rayresume.core.options import CONSTRAINTS
 from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError, invalid, validated
+from rayresume.inputs.fields import checked_prompt, client_options, with_plain_role
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 

@@ -11,9 +11,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayresume.core.batch_limits import SMALLEST, BatchLimits, default_limits
+from rayresume.core.planning.batch_limits import SMALLEST, BatchLimits, default_limits
+from rayresume.core.planning.sizing import GIB, Gpus, Sizing
 from rayresume.core.request import Json
-from rayresume.core.sizing import GIB, Gpus, Sizing
 from rayresume.errors import ResumableError
 from rayresume.executor.ray import autoscaler
 from rayresume.executor.ray.cluster import autoscaler_limits, possible_gpus

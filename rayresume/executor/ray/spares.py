@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayresume.aio import best_effort, spawn, within
-from rayresume.core.crashes import MAX_CRASHES, backoff
+from rayresume.core.sched.crashes import MAX_CRASHES, backoff
 from rayresume.executor.interface import StageLostError
 from rayresume.executor.ray.actor_handle import ActorHandle
 from rayresume.executor.ray.placement_groups import MIN_CPU

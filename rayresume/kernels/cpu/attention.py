@@ -12,7 +12,7 @@ import torch
 from numba.core import types
 from numba.core.types.containers import Tuple, UniTuple
 
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.cpu.native import entry_of, inner, kernel
 from rayresume.kernels.cpu.product import FLOAT32, float_product
 from rayresume.kernels.cpu.simd import (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rayresume.core.block_manager import BLOCK_SIZE
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.cpu import attention
 from rayresume.kernels.cpu.linear import SIGNATURE, Panels
 from rayresume.kernels.cpu.native import caller, inner, kernel

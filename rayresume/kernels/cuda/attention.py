@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.core import block_manager
+from rayresume.core.kv_cache import block_manager
 from rayresume.kernels.cuda.rows import row_options
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions

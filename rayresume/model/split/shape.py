@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import GenerationMixin
 
-from rayresume.core.shape import LayerShape, ModelShape, Packed
+from rayresume.core.planning.shape import LayerShape, ModelShape, Packed
 from rayresume.kernels.quantized import Scheme
 from rayresume.model.split.architecture import Architecture
 from rayresume.model.split.matrices import matrices

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from rayresume.core.block_manager import BlockManager, blocks_for
-from rayresume.core.block_pool import BlockPool
-from rayresume.core.capacity import Capacity
+from rayresume.core.blocks import blocks_for
+from rayresume.core.kv_cache.block_manager import BlockManager
+from rayresume.core.kv_cache.block_pool import BlockPool
+from rayresume.core.kv_cache.capacity import Capacity
+from rayresume.core.kv_cache.window_manager import WindowManager
 from rayresume.core.options import Options, Window
 from rayresume.core.runner import Pool, SequenceInfo, Span
-from rayresume.core.window_manager import WindowManager
 
 
 def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_length: int = 1, prefix: int = 0) -> Span:

@@ -1,0 +1,1 @@
+"""Which positions of which sequences run in the next step."""

@@ -1,0 +1,1 @@
+"""Requests whose sequences compete: beam search, and `choice` among labels."""

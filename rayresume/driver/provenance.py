@@ -1,0 +1,57 @@
+"""Keeps a run's provenance up to date with the stages that work for it."""
+
+import logging
+from dataclasses import replace
+
+from rayresume.core.weights import merged
+from rayresume.engine.fleet.monitor import Monitor
+from rayresume.journal.format import PROVENANCE
+from rayresume.journal.log import Log
+from rayresume.journal.provenance import Provenance
+from rayresume.storage.store import Store
+
+log = logging.getLogger("rayresume")
+
+
+class ProvenanceWriter:
+    def __init__(self, store: Store, monitor: Monitor, earlier: Provenance | None, stamps: dict[str, str]) -> None:
+        """`earlier` is what other drivers left, and has been found to suit these stages."""
+        self._store = store
+        self._monitor = monitor
+        self._earlier = earlier
+        self._stamps = stamps
+        self._written = earlier
+        self._current: Provenance | None = None
+        self._follows_exactly = True  # these stages give the bits of the earlier ones
+
+    @property
+    def exact(self) -> bool:
+        """Of the whole run."""
+        return self._follows_exactly and self._monitor.exact
+
+    def begin(self) -> None:
+        """Call it once the stages are up."""
+        monitor = self._monitor
+        devices = {runner.device for runner in monitor.runners}
+        checksums = monitor.checksums
+        if earlier := self._earlier:
+            if monitor.exact and earlier.exact and devices != set(earlier.devices):
+                log.warning(
+                    "This run began on %s and goes on with %s, so it is no longer bit-exact.",
+                    " and ".join(earlier.devices),
+                    " and ".join(sorted(devices)),
+                )
+            self._follows_exactly = earlier.exact and devices == set(earlier.devices)
+            devices.update(earlier.devices)
+            checksums = merged([earlier.checksums, checksums])
+        self._current = Provenance(monitor.runners[0].dtype, sorted(devices), self.exact, self._stamps, checksums)
+
+    async def save(self, journal: Log) -> None:
+        """Call it before each commit, so that no token is stored without it."""
+        if self._current is None:
+            return
+        if self._current.exact and not self.exact:
+            self._current = replace(self._current, exact=False)
+        if self._current is not self._written and self._current != self._written:
+            await journal.retry(self._store.put, PROVENANCE, self._current.encode())
+        self._written = self._current

@@ -1,0 +1,151 @@
+"""Keeps one stage alive in its reservation: starts it, watches it, and starts it again."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+from rayresume.aio import best_effort, now, race
+from rayresume.core.messages import StageStatus
+from rayresume.core.sched.crashes import MAX_CRASHES, backoff
+from rayresume.core.topology import Part
+from rayresume.engine.fleet.monitor import Monitor
+from rayresume.engine.timeouts import TICK, Timeouts, answer_of, start_of
+from rayresume.errors import StageError
+from rayresume.executor.interface import Reservation, StageHandle, StageLostError
+
+log = logging.getLogger("rayresume")
+
+DROPPED_RECORDS = (
+    "The store can't keep up with the activation records, so some are dropped. "
+    "No result changes, but a fault would recompute those positions."
+)
+
+
+class StageListener:
+    """A supervisor's callbacks to the replica that its stage is in."""
+
+    def name_of(self, stage: int) -> str:
+        return f"stage {stage}"
+
+    def is_working(self) -> bool:
+        """Whether any of its stages is."""
+        return False
+
+    def on_up(self) -> None: ...
+
+    def on_lost(self, stage: int, error: StageLostError) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, reservation: Reservation, timeouts: Timeouts, monitor: Monitor) -> None:
+        self.reservation, self._timeouts, self._monitor = reservation, timeouts, monitor
+        self.part: Part | None = None
+        self.listener = StageListener()
+        self.handle: StageHandle | None = None  # while it is up
+        self.status = StageStatus()
+        self.epoch = 0  # sent with each ping, so that the stage drops the steps of earlier ones
+        self.needs_to = "start"  # while it is not up
+        self._assigned, self._lost = asyncio.Event(), asyncio.Event()
+
+    def assign(self, part: Part, listener: StageListener) -> None:
+        """Have it be this part of a pipeline. If it is that already, it keeps its weights."""
+        self.listener = listener
+        if part != self.part:
+            self.part, self.handle, self.status, self.needs_to = part, None, StageStatus(), "start"
+            self._assigned.set()
+
+    async def run(self) -> None:
+        """Until the reservation is lost."""
+        await race(self._follow_assignments(), self._until_evicted())
+
+    async def _follow_assignments(self) -> NoReturn:
+        await self._assigned.wait()
+        while True:
+            assert self.part is not None
+            self._assigned.clear()
+            await race(self._keep(self.part), self._assigned.wait())
+
+    async def _until_evicted(self) -> None:
+        cause = await self.reservation.lost()
+        if self.handle:
+            await best_effort(self._timeouts.frozen, self.handle.flush())  # a draining node still can
+        self.lose(self.handle, StageLostError(cause))
+
+    def lose(self, handle: StageHandle | None, error: StageLostError) -> None:
+        if self.part and handle and self.handle is handle:
+            self.handle, self.status, self.needs_to = None, StageStatus(), "be replaced"
+            self._lost.set()
+            self.listener.on_lost(self.part.stage, error)
+
+    async def ping(self, handle: StageHandle) -> None:
+        try:
+            status = await handle.ping(self.epoch)
+        except StageLostError as error:
+            self.lose(handle, error)
+            raise
+        if self.handle is handle:
+            if status.record_error and not self.status.record_error:
+                name = self._name().capitalize()
+                log.warning("%s can't record its output, so a fault would cost more. %s", name, status.record_error)
+            if (dropped := status.records_dropped - self.status.records_dropped) > 0:
+                self._monitor.records_dropped += dropped
+                self._monitor.warn_once([DROPPED_RECORDS])
+            self.status = status
+            self._monitor.warn_once(status.notes)
+
+    def _name(self) -> str:
+        return self.listener.name_of(self.part.stage if self.part else 0)
+
+    async def _keep(self, part: Part) -> NoReturn:
+        failed_loads = 0  # in a row
+        loading_since = now()
+        while True:
+            handle, self.needs_to = self.reservation.launch(part), "start"
+            self._lost.clear()
+            try:
+                await start_of(handle.start(), self._name(), self._timeouts)
+                await race(self._serve(handle), self._watch(handle))
+            except StageLostError as error:
+                self.lose(handle, error)
+                if not self._lost.is_set():
+                    failed_loads += 1
+                    self._check_loading(failed_loads, now() - loading_since, error)
+            finally:
+                handle.stop()
+            if self._lost.is_set():  # it had been up
+                failed_loads = 0
+                loading_since = now()
+            await asyncio.sleep(backoff(failed_loads))
+
+    def _check_loading(self, failures: int, seconds: float, error: StageLostError) -> None:
+        """Give up on a stage that is lost at every load, whatever the cause."""
+        name = self._name().capitalize()
+        if failures >= MAX_CRASHES:
+            raise StageError(f"{name} was lost {failures} times in a row while loading: {error}") from None
+        if seconds >= self._timeouts.load:
+            raise StageError(f"{name} did not load in {self._timeouts.load:.0f} s. Its last try: {error}") from None
+        log.warning("%s was lost while loading (%s): starting it again.", name, error)
+
+    async def _serve(self, handle: StageHandle) -> None:
+        self.needs_to = "load"
+        try:
+            await asyncio.wait_for(handle.load(), self._timeouts.load)
+        except TimeoutError:
+            raise StageError(f"{self._name().capitalize()} did not load in {self._timeouts.load:.0f} s.") from None
+        if not self._assigned.is_set():  # or these are no longer its layers
+            self.handle = handle
+            self.listener.on_up()
+        await self._lost.wait()
+
+    async def _watch(self, handle: StageHandle) -> NoReturn:
+        stalled = 0.0
+        while True:
+            before = self.status.progress
+            await answer_of(self.ping(handle), self._timeouts.frozen)
+            # A stage that waits for another one's answer is not stuck while any stage is working.
+            blocked = self.status.activity == "waiting" and self.listener.is_working()
+            is_stalled = self.status.activity != "idle" and self.status.progress == before and not blocked
+            stalled = stalled + TICK if is_stalled else 0
+            if stalled >= self._timeouts.stuck:
+                raise StageLostError(f"stuck: no progress for {stalled:.0f} s", evidence=True)
+            await asyncio.sleep(TICK)

@@ -1,0 +1,1 @@
+"""From input files to rows, and from a row to a request."""

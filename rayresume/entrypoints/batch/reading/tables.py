@@ -1,0 +1,123 @@
+"""What a table's columns and cells mean."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from rayresume.core.options import CONSTRAINTS, TEMPLATE_OPTIONS, Options
+from rayresume.entrypoints.batch.reading import json_files
+from rayresume.errors import UsageError
+from rayresume.inputs.fields import OPTION_NAMES, invalid, suggestion
+
+log = logging.getLogger("rayresume")
+
+PROMPT_COLUMNS = {"prompt", "messages", "body"}
+OR_TEMPLATE = "A --template can build the prompt from any columns"
+# Tables often have data under these names, so as options they need the prefix.
+PREFIX = "option."
+PREFIXED = {*CONSTRAINTS, *TEMPLATE_OPTIONS, "tool_choice", "parallel_tool_calls", "parse_response", "token_type_ids"}
+PREFIXED |= {"max_attention_window_size", "sink_token_length", "num_draft_tokens"}
+OPTION_COLUMNS = {name: name for name in OPTION_NAMES - PREFIXED} | {PREFIX + name: name for name in OPTION_NAMES}
+TEXT_OPTIONS = ("regex", "grammar", "json_schema")
+REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}
+# How tools write an empty cell. The second kind could be meant as text, such as a stop string.
+NOT_AVAILABLE = {"nan", "n/a", "#n/a"}
+NO_NUMBER = {"na", "null", "none", "\\n", "-"}
+LIST_OF_TEXTS = re.compile(r"""\[\s*["'\]]""")
+DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
+THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+
+@lru_cache(maxsize=4096)
+def normal(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().strip("#\"'").strip().lower())
+
+
+def as_integer(cell: Any) -> Any:
+    """Only if it would be written as the same text again."""
+    return int(cell) if isinstance(cell, str) and INTEGER.fullmatch(cell) else cell
+
+
+def known_columns(names: Sequence[str]) -> dict[int, str]:
+    """The fields that we read, by position."""
+    plain = list(map(normal, names))
+    wrapped = "body" in plain and not {"prompt", "messages"} & set(plain)
+    fields = ("custom_id", "method", "url", "body") if wrapped else ("id", "custom_id", "prompt", "messages")
+    known = {name: name for name in fields} | ({} if wrapped else OPTION_COLUMNS)
+    return {place: known[name] for place, name in enumerate(plain) if name in known}
+
+
+def option_columns(names: Sequence[str]) -> dict[int, str]:
+    """Those that say that they are options."""
+    prefixed = {place: name for place, name in enumerate(map(normal, names)) if name.startswith(PREFIX)}
+    return {place: name.removeprefix(PREFIX) for place, name in prefixed.items() if name in OPTION_COLUMNS}
+
+
+def check_columns(names: Sequence[str], used: dict[int, str]) -> None:
+    if not PROMPT_COLUMNS & set(used.values()):
+        raise UsageError(f"it has no column named prompt or messages, only {list(names)!r:.200}. {OR_TEMPLATE}")
+    for name in used.values():
+        if list(used.values()).count(name) > 1:
+            raise UsageError(f"it has two columns named {name!r}")
+    for name in (name for place, name in enumerate(names) if place not in used):
+        if "body" in used.values() and normal(name) in OPTION_COLUMNS:
+            raise UsageError(f"it has the option {name!r} beside a body, and no prompt. {OR_TEMPLATE}")
+        if hint := misspelling(name):
+            raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
+
+
+@lru_cache(maxsize=1024)
+def misspelling(name: str) -> str:
+    """A hint, if a name is nearly that of an option."""
+    name = normal(name)
+    return suggestion(name, OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED, cutoff=0.82)
+
+
+def warn_of_ignored(names: list[str], are_kept: bool) -> None:
+    if names and not are_kept:
+        listed = ", ".join(map(repr, names))
+        log.warning("Ignoring the input's columns %.200s. --keep-columns carries them into the output.", listed)
+    for name in sorted(PREFIXED.intersection(map(normal, names))):
+        log.warning("If the column %r is meant as the option, name it %s.", name, PREFIX + name)
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name for each column, also for one that has none or another's."""
+    found: dict[str, None] = {}
+    for place, name in enumerate(names, 1):
+        while not name.strip() or name in found:
+            name = f"{name.strip() or 'column'}_{place}"
+        found[name] = None
+    return list(found)
+
+
+def typed(name: str, cell: Any) -> Any:
+    """What a table's cell stands for. Text in an option's column may be a number or JSON."""
+    if not isinstance(cell, str) or name in ("prompt", "id", "custom_id"):
+        return cell
+    text = cell.strip()
+    if text.lower() in NOT_AVAILABLE:
+        return None
+    if name in ("stop", "stop_strings"):
+        return json_files.parse(text) if LIST_OF_TEXTS.match(text) else cell
+    if name in TEXT_OPTIONS:
+        return cell
+    if name in ("adapter", "reasoning_effort") or (name == "tool_choice" and not text.startswith("{")):
+        return text
+    if text.startswith(("[", "{")):
+        return json_files.parse(text)
+    if name not in OPTION_NAMES:
+        return text
+    text = "".join(unicodedata.normalize("NFKC", text).split())
+    if THOUSANDS.fullmatch(text) and ("," in text or name not in REAL_OPTIONS):
+        raise invalid(name, text, "the separator could mark decimals or thousands. Write it like 1000 or 0.5")
+    number = text.replace(",", ".")
+    if DECIMAL.fullmatch(number) and not number.lstrip("+-").isdigit():
+        if name == "seed" and abs(float(number)) >= 10**15:
+            raise invalid(name, text, "a spreadsheet has rounded it. Store the column as text")
+        return float(number)
+    return None if text.lower() in NO_NUMBER else text

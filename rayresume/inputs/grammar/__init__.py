@@ -1,0 +1,1 @@
+"""From a JSON schema, a pattern or a list of tools to a grammar that llguidance enforces."""

@@ -1,0 +1,210 @@
+"""Text and chat messages to token ids and back."""
+
+import re
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rayresume.core.detokenizer import Decode
+from rayresume.core.options import Options
+from rayresume.core.request import FilledTemplate
+from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.errors import ModelError, UsageError
+from rayresume.inputs.chat.plain_text import ControlTokens
+from rayresume.inputs.chat.response_formats import ResponseFormat, response_format
+from rayresume.inputs.chat.template import render_chat, require_tools
+from rayresume.inputs.spelling import Speller
+from rayresume.model.loader.source import VOCABULARIES, ModelSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PROBE = "Well , it isn't\n  café 😀."
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """A transformers tokenizer that several threads may use."""
+
+    def __init__(self, transformers: "PreTrainedTokenizerBase") -> None:
+        self.transformers = transformers
+        self._lock = threading.Lock()
+        self._size = max(transformers.get_vocab().values()) + 1
+        self._pieces: dict[int, bytes] = {}
+        self._anchor = transformers.encode("a", add_special_tokens=False)
+        bos = transformers.bos_token_id
+        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None  # None: it adds no BOS
+        self._control_tokens = ControlTokens(transformers)
+        self._response_formats: dict[int, ResponseFormat | None] = {}  # by the edition of the rules
+
+        # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
+        self._backend = None
+        probe = [*transformers.encode(PROBE), *transformers.all_special_ids]
+        backend = getattr(transformers, "backend_tokenizer", None)
+        if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
+            self._backend = backend
+
+        self._anchor_text = self._decode(self._anchor, skip_special_tokens=False)
+        anchor, marked = self.decode(self._anchor), {*transformers.all_special_ids, *transformers.added_tokens_decoder}
+        # The tokens that `decode` leaves out, with their text
+        self.special_tokens = {
+            id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
+        }
+        encode_plain = partial(self.encode, add_special_tokens=False)
+        self.spell = Speller(encode_plain, partial(self._decode, skip_special_tokens=False), self.special_tokens)
+
+    def encode(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        now: datetime | None = None,
+        options: Options | None = None,
+        rules: int = CURRENT_RULES,
+        add_special_tokens: bool = True,
+    ) -> list[int]:
+        """A string's tokens, or those of chat messages followed by the start of the answer."""
+        text = self._text_of(prompt, now, options, rules)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(
+                f"The prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
+            ) from None
+        # `encode` switches off any padding or truncation that a user's call left on. After that it only reads, so
+        # the lock is not held for the real text, which may take seconds.
+        with self._lock:
+            self.transformers.encode("", add_special_tokens=False)
+        add_special_tokens &= isinstance(prompt, str)  # a chat template writes its own
+        if self._control_tokens.has_hidden(text):
+            ids = self._control_tokens.encode(text, add_special_tokens)
+        else:
+            ids = self.transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if add_special_tokens and rules > FIRST_RULES and ids[:2] == self._double_bos:  # the text had one already
+            return ids[1:]
+        return ids
+
+    def _text_of(
+        self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None, options: Options | None, rules: int
+    ) -> str:
+        if rules == FIRST_RULES:
+            if isinstance(prompt, str):
+                return prompt
+            return render_chat(self.transformers, prompt, now, options, checks_calls=False)
+        if isinstance(prompt, FilledTemplate):
+            return self._control_tokens.hide(prompt)
+        if isinstance(prompt, str):
+            return prompt
+        text = render_chat(self.transformers, prompt, now, options, self._control_tokens.hide)
+        if options:
+            require_tools(text, options)
+        return text
+
+    def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
+        """The text without special tokens, but for `keep`. Models may have more logits than there are tokens."""
+        if keep:
+            ids = [id for id in ids if id in keep or id not in self.special_tokens]
+        return self._decode(ids, skip_special_tokens=not keep)
+
+    def response_format(self, rules: int = CURRENT_RULES) -> ResponseFormat | None:
+        if rules not in self._response_formats:
+            self._response_formats[rules] = response_format(self.transformers, rules)
+        return self._response_formats[rules]
+
+    @property
+    def drops_space(self) -> bool:
+        """Whether a text loses the space that its first token starts with, as with SentencePiece."""
+        return self.piece_bytes(self._anchor[0]).startswith(b" ") and not self.decode(self._anchor).startswith(" ")
+
+    def vocabulary(self) -> list[bytes | None]:
+        """Each token's bytes, or None for one that is special or a marker such as `<think>`."""
+        added = self.transformers.added_tokens_decoder.items()
+        special = {*self.special_tokens, *(id for id, token in added if re.fullmatch("<[^<>]+>", token.content))}
+        return [None if id in special else self._piece_bytes(id) for id in range(self._size)]
+
+    def portable(self, source: ModelSource) -> tuple[Decode, Callable[[str], list[int] | None]]:
+        """`decode` and `spell` for another process. With a Rust backend, it needs neither transformers nor torch."""
+        backend = self._backend
+        if backend is None:
+            reloaded = _Reloaded(source)
+            return reloaded.decode, reloaded.spell
+        decode_all = partial(backend.decode, skip_special_tokens=False)
+        spell = Speller(partial(_backend_ids, backend), decode_all, self.special_tokens)
+        return partial(backend.decode, skip_special_tokens=True), spell
+
+    def piece(self, id: int) -> str:
+        """One token as it reads within a text, special or not. Part of a character reads like `\\xf0\\x9f`."""
+        return self.piece_bytes(id).decode(errors="backslashreplace")
+
+    def piece_bytes(self, id: int) -> bytes:
+        if id not in self._pieces:
+            self._pieces[id] = self._piece_bytes(id)
+        return self._pieces[id]
+
+    def _piece_bytes(self, id: int) -> bytes:
+        # Alone, a SentencePiece token would lose its leading space.
+        text = self._decode([*self._anchor, id], skip_special_tokens=False).removeprefix(self._anchor_text)
+        return (self._raw_bytes(id) if "\ufffd" in text else None) or text.encode()
+
+    def _raw_bytes(self, id: int) -> bytes | None:
+        token = self.transformers.convert_ids_to_tokens(id)
+        if match := BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return bytes(BYTE_OF[letter] for letter in token) if set(token) <= BYTE_OF.keys() else None
+
+    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)  # it skips unknown ids
+        known = [id for id in ids if id < self._size]
+        return self.transformers.decode(
+            known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+
+def _backend_ids(backend: Any, text: str) -> list[int]:
+    return backend.encode(text, add_special_tokens=False).ids
+
+
+class _Reloaded:
+    """Loads the tokenizer where it is unpickled."""
+
+    _tokenizer: Tokenizer
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tokenizer = load_tokenizer(state["_source"])
+        assert tokenizer is not None
+        self._tokenizer = tokenizer
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def spell(self, text: str) -> list[int] | None:
+        return self._tokenizer.spell(text)
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer | None:
+    """The model's tokenizer, or None if it has none and takes only token ids."""
+    has_vocabulary = any(map(source.has, VOCABULARIES))
+    if not (has_vocabulary or source.has("tokenizer_config.json")):
+        return None
+    from transformers import AutoTokenizer
+
+    folder = source.folder()
+    try:
+        stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except Exception as error:  # the Rust backend raises plain Exceptions
+        raise ModelError(f"The tokenizer of {source.name} can't be loaded: {error}") from error
+    # Without a vocabulary file, transformers invents a tokenizer of little but special tokens. ByT5's is real.
+    if not has_vocabulary and len(stock) - len(stock.added_tokens_decoder) < 128:
+        return None
+    if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
+        stock.chat_template = source.read_json("chat_template.json").get("chat_template")
+    return Tokenizer(stock)

@@ -1,0 +1,1 @@
+"""From tokens to what a caller receives: stream chunks, reasoning, tool calls and checked JSON."""

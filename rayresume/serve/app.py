@@ -1,0 +1,28 @@
+"""The ASGI application, which knows nothing of Ray Serve."""
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rayresume.serve import http
+from rayresume.serve.manager import RequestManager
+from rayresume.serve.middleware import RequestMiddleware
+from rayresume.serve.routes.batches import BatchRoutes
+from rayresume.serve.routes.openai import OpenAIRoutes
+from rayresume.serve.routes.triton import TritonRoutes
+from rayresume.serve.routes.vllm import VllmRoutes
+
+
+def application(manager: RequestManager) -> Starlette:
+    return Starlette(
+        routes=[
+            route for kind in (OpenAIRoutes, BatchRoutes, VllmRoutes, TritonRoutes) for route in kind(manager).routes
+        ],
+        middleware=[Middleware(RequestMiddleware, manager)],
+        exception_handlers=dict.fromkeys((*http.ERRORS, Exception), _handle_error),
+    )
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return http.error_response(request, error)

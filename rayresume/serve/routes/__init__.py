@@ -1,0 +1,1 @@
+"""The HTTP endpoints, with a file for each protocol."""
