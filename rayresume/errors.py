@@ -1,16 +1,35 @@
 """Every error that rayresume raises. Only `RayResumeError` is public; the rest choose an exit code."""
 
+from enum import Enum
+
+
+class ErrorCode(Enum):
+    """Why a request failed, for code that must tell one cause from another. Such code never reads the message.
+
+    A code travels beside the message while the process runs. The journal stores only the message.
+    """
+
+    PROMPT_TOO_LONG = "prompt_too_long"
+    NO_TOKEN = "no_token"  # The request's own options or grammar rule out every token.
+
 
 class RayResumeError(Exception):
     """The base of all rayresume errors."""
 
     exit_code = 1
+    error_code: ErrorCode | None = None
 
 
 class UsageError(RayResumeError, ValueError):
     """An argument, option or input that can't be used as given."""
 
     exit_code = 2
+
+
+class PromptTooLongError(UsageError):
+    """A prompt that leaves no room for a new token."""
+
+    error_code = ErrorCode.PROMPT_TOO_LONG
 
 
 class ModelError(UsageError):

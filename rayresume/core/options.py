@@ -147,36 +147,52 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
-        beams, groups, outputs = self.num_beams, self.num_beam_groups, self.num_return_sequences
-        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
-        conflicts = {
-            "num_return_sequences above 1 needs sampling or num_beams": outputs > beams == 1 and not self.do_sample,
-            "num_return_sequences can't exceed num_beams": outputs > beams > 1,
-            "num_beam_groups must divide num_beams": beams % groups,
-            "num_beam_groups can't be combined with do_sample": groups > 1 and self.do_sample,
-            "num_beam_groups and diversity_penalty need each other": (groups > 1) != (self.diversity_penalty > 0),
-            "prompt_lookup_num_tokens can't be combined with num_beams": beams > 1 and self.prompt_lookup_num_tokens,
-            "num_draft_tokens can't be combined with num_beams": beams > 1 and self.num_draft_tokens,
-            "output_logits can't be combined with num_beams": beams > 1 and self.output_logits,
-            "sink_token_length needs a max_attention_window_size above it": self.sink_token_length
-            >= (self.max_attention_window_size or 1),
-            "suppress_tokens has the forced_bos_token_id": self.forced_bos_token_id in self.suppress_tokens,
-            "suppress_tokens has every forced_eos_token_id": self.forced_eos_token_id
-            and set(self.forced_eos_token_id) <= set(self.suppress_tokens),
-            "min_new_tokens can't exceed max_new_tokens": self.max_new_tokens is not None
-            and self.min_new_tokens > self.max_new_tokens,
-            f"{' and '.join(constraints)} can't be combined": len(constraints) > 1,
-            f"tool_choice={self.tool_choice!r:.80} needs tools": self.forces_call and not self.tools,
-            f"tools has no function named {self.tool_choice!r:.80}": self.tools
-            and self.tool_choice not in (*TOOL_MODES, *(tool["function"]["name"] for tool in json.loads(self.tools))),
-            f"{self.constraint} leaves no way to call tools, so set tool_choice": constraints
-            and self.may_call
-            and self.json_schema is None,
-        }
-        for message, conflict in conflicts.items():
-            if conflict:
-                raise FieldError(f"Conflicting options: {message}.")
+        self._check_beams()
+        if self.sink_token_length >= (self.max_attention_window_size or 1):
+            message = "sink_token_length needs a max_attention_window_size above it"
+            raise _conflict(message, "sink_token_length", "max_attention_window_size")
+        if self.forced_bos_token_id in self.suppress_tokens:
+            raise _conflict("suppress_tokens has the forced_bos_token_id", "suppress_tokens", "forced_bos_token_id")
+        if self.forced_eos_token_id and set(self.forced_eos_token_id) <= set(self.suppress_tokens):
+            raise _conflict("suppress_tokens has every forced_eos_token_id", "suppress_tokens", "forced_eos_token_id")
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise _conflict("min_new_tokens can't exceed max_new_tokens", "min_new_tokens", "max_new_tokens")
+        self._check_constraints()
         return self
+
+    def _check_beams(self) -> None:
+        beams = self.num_beams
+        groups = self.num_beam_groups
+        outputs = self.num_return_sequences
+        if outputs > 1 and beams == 1 and not self.do_sample:
+            message = "num_return_sequences above 1 needs sampling or num_beams"
+            raise _conflict(message, "num_return_sequences", "num_beams")
+        if outputs > beams > 1:
+            raise _conflict("num_return_sequences can't exceed num_beams", "num_return_sequences", "num_beams")
+        if beams % groups:
+            raise _conflict("num_beam_groups must divide num_beams", "num_beam_groups", "num_beams")
+        if groups > 1 and self.do_sample:
+            raise _conflict("num_beam_groups can't be combined with do_sample", "num_beam_groups", "do_sample")
+        if (groups > 1) != (self.diversity_penalty > 0):
+            message = "num_beam_groups and diversity_penalty need each other"
+            raise _conflict(message, "num_beam_groups", "diversity_penalty")
+        for name in ("prompt_lookup_num_tokens", "num_draft_tokens", "output_logits"):
+            if beams > 1 and getattr(self, name):
+                raise _conflict(f"{name} can't be combined with num_beams", name, "num_beams")
+
+    def _check_constraints(self) -> None:
+        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(constraints) > 1:
+            raise _conflict(f"{' and '.join(constraints)} can't be combined", *constraints)
+        if self.forces_call and not self.tools:
+            raise _conflict(f"tool_choice={self.tool_choice!r:.80} needs tools", "tool_choice", "tools")
+        if self.tools:
+            functions = [tool["function"]["name"] for tool in json.loads(self.tools)]
+            if self.tool_choice not in (*TOOL_MODES, *functions):
+                raise _conflict(f"tools has no function named {self.tool_choice!r:.80}", "tools", "tool_choice")
+        if constraints and self.may_call and self.json_schema is None:
+            message = f"{self.constraint} leaves no way to call tools, so set tool_choice"
+            raise _conflict(message, constraints[0], "tools", "tool_choice")
 
     @property
     def forces_call(self) -> bool:
@@ -233,3 +249,7 @@ class Options(BaseModel):
             "forced_eos_token_id": self.forced_eos_token_id,
             "decoder_start_token_id": [self.decoder_start_token_id or 0],
         }
+
+
+def _conflict(message: str, field: str, *others: str) -> FieldError:
+    return FieldError(f"Conflicting options: {message}.", field, others)

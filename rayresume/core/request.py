@@ -10,6 +10,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rayresume.errors import ErrorCode
+
 Json = dict[str, Any]
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -131,6 +133,7 @@ class Result:
     error: str | None = None
     _prompt_scores: list[Score] | None = field(default=None, repr=False)
     cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt. Advisory, and never stored.
+    _error_code: ErrorCode | None = field(default=None, compare=False, repr=False)  # It is never stored.
 
     @property
     def text(self) -> str:
@@ -179,5 +182,5 @@ class Result:
         return None if self._prompt_scores is None else [None, *(dict(score.top) for score in self._prompt_scores)]
 
 
-def failure(id: str | int, error: str, prompt_token_ids: Sequence[int] = ()) -> Result:
-    return Result(id, list(prompt_token_ids), [Output("", [], "error")], error)
+def failure(id: str | int, error: str, prompt_token_ids: Sequence[int] = (), code: ErrorCode | None = None) -> Result:
+    return Result(id, list(prompt_token_ids), [Output("", [], "error")], error, _error_code=code)

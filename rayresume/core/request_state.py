@@ -17,6 +17,7 @@ from rayresume.core.recovery import CatchUp, common_prefix
 from rayresume.core.request import FinishReason, Output, Score
 from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Sample, SequenceInfo
+from rayresume.errors import ErrorCode
 
 new_key = count().__next__
 
@@ -154,6 +155,7 @@ class RequestState:
         # Written by the scheduler
         self.status = RequestStatus.WAITING
         self.error: str | None = None
+        self.error_code: ErrorCode | None = None
         self.priority = 0  # lower goes first
         self.listener = RequestListener()
         self.origin: Origin | None = None

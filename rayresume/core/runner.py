@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rayresume.core.options import Options, Window
 from rayresume.core.request import Score
 from rayresume.core.weights import Checksums
+from rayresume.errors import ErrorCode
 
 # What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
 # depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
@@ -121,6 +122,7 @@ class Sample(NamedTuple):
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
     forced: Sequence[int] = ()  # the tokens that the grammar fixes after `tokens`. No position had to sample them.
     is_set_aside: bool = False  # the error is this deployment's, such as a lack of memory, so the request stays open
+    error_code: ErrorCode | None = None
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,15 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class FieldError(UsageError):
-    """A value that can't be used, with the name of the field that held it."""
+    """A value that can't be used, with the name of the field that held it.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    `others` are the fields that it conflicts with. A change to one of them would also end the error.
+    """
+
+    def __init__(self, message: str, field: str | None = None, others: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.field = field
+        self.others = others
 
 
 def invalid(name: str, value: Any, reason: str) -> FieldError:

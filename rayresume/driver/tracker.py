@@ -26,8 +26,10 @@ class TrackedRequest:
 
     def result(self, check: ResultCheck | None) -> Result:
         admission, state = self.admission, self.state
-        if state is None or state.error:
-            return failure(admission.id, (state.error if state else admission.error) or "", admission.prompt)
+        if state is None:
+            return failure(admission.id, admission.error or "", admission.prompt, admission.error_code)
+        if state.error:
+            return failure(admission.id, state.error, admission.prompt, state.error_code)
         scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
         result = Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
         result = checked(result, state.options)
@@ -92,7 +94,7 @@ class RequestTracker:
 
 
 def _admit_record(admission: Admission) -> Json:
-    number, id, prompt, options, error, _ = admission
+    number, id, prompt, options, error, *_ = admission
     stored = options.to_json() if options else None
     record = {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
     return record | _source(admission)

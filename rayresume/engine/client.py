@@ -136,6 +136,7 @@ class EngineClient:
                     request.listener.on_set_aside(request, ending.set_aside)
                 else:
                     request.error, request.prompt_scores = ending.error, ending.prompt_scores
+                    request.error_code = ending.error_code
                     request.listener.on_finished(request)
         for number, result in report.results:
             if (future := self._results.get(number)) and not future.done():

@@ -10,6 +10,7 @@ from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
 from rayresume.core.request import FinishReason, Json, Score
 from rayresume.core.stats import Totals
+from rayresume.errors import ErrorCode
 
 Records = dict[tuple[int, int], list[Read]]  # by sequence index and layer
 Growth = tuple[int, int, list[int], list[Score], FinishReason | None]  # (assignment, sequence index, new tokens, ...)
@@ -78,6 +79,7 @@ class Ending(NamedTuple):
     error: str | None
     prompt_scores: list[Score]
     set_aside: str | None  # the reason, if it has no answer
+    error_code: ErrorCode | None
 
 
 class Report(NamedTuple):

@@ -119,7 +119,14 @@ class EngineServer(RequestListener):
                 report.beams.append((assignment.number, request.checkpoint()))
                 assignment.checkpointed = request.progress
         for request, reason in list(self._ended.items()):
-            report.ended.append(Ending(self._assignments[request].number, request.error, request.prompt_scores, reason))
+            ending = Ending(
+                assignment=self._assignments[request].number,
+                error=request.error,
+                prompt_scores=request.prompt_scores,
+                set_aside=reason,
+                error_code=request.error_code,
+            )
+            report.ended.append(ending)
             self._forget(request)
         if any(assignment.records for assignment in self._assignments.values()):
             return report._replace(status=status._replace(is_catching_up=True))

@@ -17,7 +17,8 @@ from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.core.search.label_request import LabelRequest, Labels
 from rayresume.core.search.labels import trie_of
 from rayresume.core.search.search_request import BeamRequest
-from rayresume.errors import UsageError
+from rayresume.core.validation import FieldError
+from rayresume.errors import ErrorCode, PromptTooLongError, UsageError
 from rayresume.inputs.grammar.grammar import CallOpening, Reasoning, grammar_of, invalid_grammar, reasoning_grammar
 from rayresume.inputs.options import resolve
 
@@ -36,6 +37,7 @@ class Admission(NamedTuple):
     options: Options | None = None
     error: str | None = None
     source: Json | None = None  # the `fingerprint`, `line` and `file` of a batch job's row
+    error_code: ErrorCode | None = None
 
 
 @dataclass(frozen=True)
@@ -64,27 +66,37 @@ class InputProcessor:
         options = resolve(self.defaults, *layers, rules=self.rules)
         for name, tokens in options.token_ids().items():
             if (highest := max(tokens, default=0)) >= self.shape.vocab_size:
-                raise UsageError(f"{name} has the token {highest}, but the vocabulary has {self.shape.vocab_size}.")
+                raise FieldError(
+                    f"{name} has the token {highest}, but the vocabulary has {self.shape.vocab_size}.", name
+                )
         if options.stop and self.encode is None:
-            raise UsageError("stop needs a tokenizer, and this model has none. Use stop_token_sequences.")
+            raise FieldError("stop needs a tokenizer, and this model has none. Use stop_token_sequences.", "stop")
         if options.constraint and self.encode is None:
-            raise UsageError(f"{options.constraint} needs a tokenizer, and this model has none.")
+            raise FieldError(f"{options.constraint} needs a tokenizer, and this model has none.", options.constraint)
         if options.constraint and options.may_call and (not self.call_opening or options.parse_response is False):
-            raise UsageError(
-                "json_schema leaves no way to call tools unless the model's own calls are read, so set tool_choice."
+            raise FieldError(
+                "json_schema leaves no way to call tools unless the model's own calls are read, so set tool_choice.",
+                "json_schema",
+                others=("tools", "tool_choice"),
             )
         if options.adapter is not None and options.adapter not in self.adapters:
-            raise UsageError(f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.")
+            raise FieldError(
+                f"Unknown adapter {options.adapter!r}. This pipeline has {sorted(self.adapters)}.", "adapter"
+            )
         if options.token_type_ids is not None:
             self._check_types(options.token_type_ids, options)
         if options.num_draft_tokens and not self.shape.has_speculator:
-            raise UsageError("num_draft_tokens needs a pipeline with a speculator.")
+            raise FieldError("num_draft_tokens needs a pipeline with a speculator.", "num_draft_tokens")
         if options.window and not self.shape.paged:
-            raise UsageError(NO_WINDOW)
+            raise FieldError(NO_WINDOW, "max_attention_window_size")
         if self.shape.encoder_layers and options.prompt_logprobs is not None:
-            raise UsageError("prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.")
+            raise FieldError(
+                "prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.", "prompt_logprobs"
+            )
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
-            raise UsageError("This encoder-decoder model names no decoder_start_token_id. Pass one.")
+            raise FieldError(
+                "This encoder-decoder model names no decoder_start_token_id. Pass one.", "decoder_start_token_id"
+            )
         return options
 
     def check_generation_config(self, options: Options) -> None:
@@ -100,11 +112,13 @@ class InputProcessor:
 
     def _check_types(self, types: Sequence[int], options: Options) -> None:
         if not (count := self.shape.embedded_types if self.shape.prefix_type is None else 2):
-            raise UsageError("This model takes no token_type_ids.")
+            raise FieldError("This model takes no token_type_ids.", "token_type_ids")
         if (highest := max(types, default=0)) >= count:
-            raise UsageError(f"token_type_ids has the type {highest}, but this model has {count}.")
+            raise FieldError(f"token_type_ids has the type {highest}, but this model has {count}.", "token_type_ids")
         if self.shape.embedded_types and self.adapters.get(options.adapter or ""):
-            raise UsageError("token_type_ids can't be combined with prompt tuning, whose tokens have no type.")
+            raise FieldError(
+                "token_type_ids can't be combined with prompt tuning, whose tokens have no type.", "token_type_ids"
+            )
 
     def admit(
         self,
@@ -138,7 +152,7 @@ class InputProcessor:
             self._check_prefix(prompt, options)
             return Admission(number, id, prompt, options)
         except UsageError as error:
-            return Admission(number, id, prompt, error=str(error))
+            return Admission(number, id, prompt, error=str(error), error_code=error.error_code)
 
     def _parsing(self, prompt: Prompt, options: Options, parses_chats: bool) -> Json:
         """The options that say how a request's outputs are read. They are stored, and its messages are not."""
@@ -239,12 +253,12 @@ class InputProcessor:
         taken = len(prompt) + self.adapters.get(options.adapter or "", 0)
         seq2seq = bool(self.shape.encoder_layers)
         if taken + (not seq2seq and options.max_new_tokens != 0) > self.max_model_len:
-            raise UsageError(f"{TOO_LONG}: {taken} tokens leave no room within {self.max_model_len}.")
+            raise PromptTooLongError(f"{TOO_LONG}: {taken} tokens leave no room within {self.max_model_len}.")
         text, room = (1, self.max_model_len - 1) if seq2seq else (len(prompt), self.max_model_len - taken)
         if options.max_new_tokens is not None:
             return min(room, options.max_new_tokens)
         if options.max_length is not None and options.max_length <= text:
-            raise UsageError(f"{TOO_LONG}: {text} tokens, with max_length={options.max_length}.")
+            raise PromptTooLongError(f"{TOO_LONG}: {text} tokens, with max_length={options.max_length}.")
         return room if options.max_length is None else min(room, options.max_length - text)
 
     def _bidirectional(self, prompt: Sequence[int], options: Options) -> int:

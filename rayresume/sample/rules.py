@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rayresume.core.runner import Span
+from rayresume.errors import ErrorCode
 from rayresume.kernels.memory import is_out_of_memory, to_device
 from rayresume.sample.grammars import Matcher
 
@@ -23,13 +24,25 @@ LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperat
 class Choice:
     """The choice of a span's token number `position`, from row `row` of the logits."""
 
-    __slots__ = ("context", "error", "is_set_aside", "matcher", "options", "position", "row", "step", "tokens")
+    __slots__ = (
+        "context",
+        "error",
+        "error_code",
+        "is_set_aside",
+        "matcher",
+        "options",
+        "position",
+        "row",
+        "step",
+        "tokens",
+    )
 
     def __init__(self, span: Span, position: int, row: int) -> None:
         self.tokens, self.position, self.row = span.tokens, position, row
         self.context, self.options = span.context, span.context.options
         self.step = position - span.context.prompt_length  # new tokens before this one
         self.error: str | None = None
+        self.error_code: ErrorCode | None = None
         self.is_set_aside = False  # the error is this deployment's, and so no answer to the request
         self.matcher: Matcher | None = None
         if span.matcher and not span.context.wanted and self.step >= (skipped := self.forces_bos):
@@ -111,8 +124,9 @@ def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
             fixed[row] = forced[0]
         else:
             masks[row] = ~choice.matcher.allowed(scores.shape[1])
-        if error := choice.matcher.error:
-            choice.error = choice.error or f"No token can be chosen: the grammar has failed: {error}."
+        if (error := choice.matcher.error) and not choice.error:
+            choice.error = f"No token can be chosen: the grammar has failed: {error}."
+            choice.error_code = ErrorCode.NO_TOKEN
     if fixed:  # such a token is no choice of the model's, so it stands even if a rule has banned it
         cells = list(fixed), list(fixed.values())
         kept = scores[cells].nan_to_num(nan=math.nan, neginf=0.0)

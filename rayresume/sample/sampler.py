@@ -14,6 +14,7 @@ from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Score
 from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Candidate, Sample, Span
+from rayresume.errors import ErrorCode
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
 from rayresume.sample.rules import LARGEST, Choice, apply_rules, ends_sequence
 
@@ -126,8 +127,13 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
         found = _candidates(scores, group, candidates) if candidates else _tokens(scores, group)
         for choice, pick, fine in zip(group, found, usable.tolist(), strict=True):
             picks[choice.row] = pick
-            if not fine or not pick:
-                choice.error = choice.error or (NO_TOKEN if logits[choice.row].max().isfinite() else NOT_FINITE)
+            if (fine and pick) or choice.error:
+                continue
+            if logits[choice.row].max().isfinite():
+                choice.error = NO_TOKEN
+                choice.error_code = ErrorCode.NO_TOKEN
+            else:
+                choice.error = NOT_FINITE
     return picks
 
 
@@ -199,7 +205,7 @@ def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.dev
 
 
 def _failed(choice: Choice) -> Sample:
-    return Sample(error=choice.error, is_set_aside=choice.is_set_aside)
+    return Sample(error=choice.error, is_set_aside=choice.is_set_aside, error_code=choice.error_code)
 
 
 def _prompt_queries(span: Span, offset: int) -> list[_Query]:

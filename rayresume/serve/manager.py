@@ -18,7 +18,7 @@ from rayresume.core.validation import FieldError
 from rayresume.driver.call import Call, CallSpec, Event, Finished, SetAside, default_store
 from rayresume.driver.driver import Driver
 from rayresume.driver.settings import parse_settings
-from rayresume.errors import UsageError
+from rayresume.errors import ErrorCode, UsageError
 from rayresume.inputs.admission import Admission
 from rayresume.journal.format import digest
 from rayresume.serve import limits, unnamed
@@ -31,7 +31,6 @@ from rayresume.storage.store import Store, open_store
 
 RETRY_WINDOW = 60.0  # seconds that a request with a key goes on without a client, so that a retry can join it
 LARGE_BODY = 1 << 16  # bytes
-NO_TOKEN = "No token can be chosen"  # how the sampler's error starts when the options rule out every token
 
 T = TypeVar("T")
 
@@ -241,12 +240,14 @@ class RequestManager:
             raise FieldError(f"The request is too large for this server. {reason}", field)
 
     def _options(self, given: Json) -> Options:
+        """An error names the first option at fault that the client sent, and never one of the server's own."""
         try:
             return self.driver.processor.options(self.config.options, given)
+        except FieldError as error:
+            sent = [name for name in (error.field, *error.others) if name in given]
+            raise FieldError(str(error), sent[0] if sent else None) from None
         except UsageError as error:
-            message = str(error)
-            named = [name for name in given if name in message]
-            raise FieldError(message, min(named, key=message.index, default=None)) from None
+            raise FieldError(str(error)) from None
 
     def _admit(self, collector: OutputCollector, admissions: list[Admission]) -> OutputCollector:
         self._check_open()
@@ -341,7 +342,7 @@ class RequestManager:
         elif result.finish_reason in ANSWERED:
             collector.record.entries[number] = entry
             collector.finish(number, result)
-        elif (result.error or "").startswith(NO_TOKEN):
+        elif result._error_code is ErrorCode.NO_TOKEN:
             collector.end(HttpError(400, str(result.error)))
         else:
             collector.end(HttpError(500, f"The request failed: {(result.error or 'cancelled').splitlines()[0]}"))

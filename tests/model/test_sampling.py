@@ -10,6 +10,7 @@ import transformers
 from rayresume.core.options import GENERATOR, Options
 from rayresume.core.random import splitmix64
 from rayresume.core.runner import SequenceInfo, Span
+from rayresume.errors import ErrorCode
 from rayresume.sample import draws as sampling_draws
 from rayresume.sample.rules import Choice
 from rayresume.sample.sampler import sample
@@ -271,6 +272,7 @@ def test_a_failure_stays_with_its_span(method, value, options, message):
     logits[0, 3] = value
     failed, fine = sample([span_of([1], logprobs=1, **method, **options), good], logits)
     assert message in failed.error and not failed.tokens and not failed.candidates
+    assert failed.error_code is (ErrorCode.NO_TOKEN if message == "rule out" else None)
     assert [fine] == sample([good], logits[1:]) and not fine.error
 
 

@@ -12,6 +12,7 @@ from rayresume.core.kv_cache.cache_manager import CacheManager
 from rayresume.core.messages import Origin
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.stats import Totals
+from rayresume.errors import ErrorCode
 
 LOOK_AHEAD = 128  # waiting requests that are grouped by prefix
 MAX_PASSES = 512  # over one of them
@@ -68,8 +69,9 @@ class RequestQueues:
                 seq.last_batch = -1
         return requests
 
-    def fail(self, request: RequestState, error: str) -> None:
+    def fail(self, request: RequestState, error: str, code: ErrorCode | None = None) -> None:
         request.error = error
+        request.error_code = code
         self.abort(request)
         self._finished(request)
 

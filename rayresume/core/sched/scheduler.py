@@ -65,7 +65,7 @@ class Scheduler(RequestQueues):
                 self.set_aside(request, f"Its {sample.error}.")
                 continue
             if sample.error:
-                self.fail(request, sample.error)
+                self.fail(request, sample.error, sample.error_code)
                 continue
             if scored:
                 request.add_prompt_scores(stop - scored, sample)

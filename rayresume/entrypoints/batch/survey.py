@@ -6,7 +6,8 @@ from itertools import accumulate
 from rayresume.core.request import Json
 from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.reading.inputs import Input
-from rayresume.inputs.admission import TOO_LONG, InputProcessor
+from rayresume.errors import ErrorCode
+from rayresume.inputs.admission import InputProcessor
 from rayresume.inputs.tokenizer import Tokenizer
 from rayresume.journal.failures import Failures
 
@@ -27,7 +28,7 @@ def survey(
             first = first or admission.prompt
         if admission.options:
             most_new += (admission.options.max_new_tokens or 0) * admission.options.num_return_sequences
-        elif (admission.error or "").startswith(TOO_LONG):
+        elif admission.error_code is ErrorCode.PROMPT_TOO_LONG:
             num_too_long += 1
             where = {"id": row.id, "line": row.line, "file": row.place.file, "tokens": len(admission.prompt)}
             too_long += [where] * (num_too_long <= SHOWN)
