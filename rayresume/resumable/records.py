@@ -22,9 +22,9 @@ import xxhash
 
 from rayresume.resumable.arena import on_its_own
 from rayresume.resumable.tensors import digest, digest_json, is_ordinary, memory, to_json
-from rayresume.resumable.weights import safetensors_header
 from rayresume.storage.local_store import LocalStore
 from rayresume.storage.retry import Retrier
+from rayresume.storage.safetensors_header import SafetensorsHeader
 from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
@@ -81,7 +81,7 @@ class CallRecord:
 
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """A record's body and its tensors' bytes. A damaged record can raise any exception."""
-    metadata = safetensors_header(lambda offset, size: stored[offset : offset + size])[0]["__metadata__"]
+    metadata = SafetensorsHeader.read(lambda start, stop: stored[start:stop]).metadata
     if metadata["format"] != FORMAT or metadata["version"] not in _READABLE:
         raise ValueError(f"this release can't read version {metadata['version']} of {metadata['format']}")
     body, data = json.loads(metadata["record"]), safetensors.torch.load(stored)

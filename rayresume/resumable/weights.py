@@ -1,8 +1,7 @@
 """Identify a module's weights from a sample of each, wherever they are, without loading the offloaded ones."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import nn
 
 from rayresume.resumable.tensors import compact, digest, digest_json, is_ordinary, memory, storage_of, version
 from rayresume.resumable.unchanged import MemoryWatch, ModuleWatch
+from rayresume.storage.safetensors_header import SafetensorsHeader
 
 WHOLE_BYTES = 2**20
 SAMPLES = 32
@@ -171,12 +171,6 @@ def accelerate_hooks(module: nn.Module) -> Iterator[Any]:
             yield hook
 
 
-def safetensors_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int]:
-    """The header, and where the data starts. `read` takes an offset and a length."""
-    size = int.from_bytes(read(0, 8), "little")
-    return json.loads(read(8, size)), 8 + size
-
-
 @lru_cache(maxsize=1024)
 def _spans(size: int) -> list[slice]:
     if size <= WHOLE_BYTES:
@@ -231,12 +225,13 @@ def _sample_offloaded(weights: Mapping[str, torch.Tensor], key: str) -> tuple[st
 def _sample_file(path: Path, name: str | None, _stamp: tuple[int, int]) -> str:
     with path.open("rb", buffering=0) as file:
 
-        def read(offset: int, size: int) -> bytes:
-            return os.pread(file.fileno(), size, offset)
+        def read(start: int, stop: int) -> bytes:
+            return os.pread(file.fileno(), stop - start, start)
 
-        first, last = 0, path.stat().st_size
-        if name is not None:
-            header, base = safetensors_header(read)
-            first, last = (base + offset for offset in header[name]["data_offsets"])
-        samples = [read(first + span.start, span.stop - span.start) for span in _spans(last - first)]
+        if name is None:
+            start = 0
+            stop = path.stat().st_size
+        else:
+            start, stop = SafetensorsHeader.read(read).byte_range(name)
+        samples = [read(start + span.start, start + span.stop) for span in _spans(stop - start)]
         return xxhash.xxh3_128_hexdigest(b"".join(samples))
