@@ -11,9 +11,17 @@ from rayresume.core.messages import Extent, Failure, Read
 from rayresume.core.request_state import SequenceState
 from rayresume.core.runner import Rows
 from rayresume.errors import MissingObjectError, StoreError
-from rayresume.journal.activations import SpanLabel, encode, read_index, read_rows
+from rayresume.journal.activations import (
+    RecordedSpan,
+    SpanLabel,
+    boundary_of,
+    encode,
+    object_name,
+    read_index,
+    read_rows,
+)
 from rayresume.journal.format import ACTIVATIONS
-from rayresume.journal.span_index import RecordedSpan, SpanIndex
+from rayresume.journal.span_index import SpanIndex
 from rayresume.storage.retry import attempt
 from rayresume.storage.store import Store
 
@@ -28,36 +36,48 @@ FALLEN_BEHIND = (
 
 
 class ActivationIndex:
-    """Built from the store's own objects, so it is right whoever wrote them."""
+    """What is on record. It is built from the store's own objects, so it is right whoever wrote them."""
 
-    REPACK_BELOW, REPACK_BYTES = 0.25, 32 << 20
-    GARBAGE_SWEEPS = 12  # for which a recovery can keep garbage. In a large fleet, some replica is always in one.
+    READS_AT_ONCE = 8
+    REPACK_BELOW = 0.25  # An object is repacked when less than this share of it is still needed.
+    REPACK_BYTES = 32 << 20  # A repack starts another object after this many bytes.
+    # A recovery can keep garbage from being deleted, but only for this many sweeps. In a large fleet, some replica is
+    # always recovering.
+    GARBAGE_SWEEPS = 12
 
     def __init__(self, store: Store, writer: str) -> None:
-        self._store, self._writer, self._numbers = store, writer, count()
+        self._store = store
+        self._writer = writer
+        self._numbers = count()  # for the names of repacked objects
         self._objects: dict[str, Spans] = {}
         self._spans: dict[tuple[str, str], SpanIndex] = defaultdict(SpanIndex)  # by boundary and scope
-        self._garbage: dict[str, int] = {}  # off the record and yet to be deleted, with the sweep that found it
+        # The objects that are off the record but not deleted yet, each with the number of the sweep that found it.
+        self._garbage: dict[str, int] = {}
         self._sweeps = 0
-        self._unreachable = self._has_fallen_behind = False
+        self._unreachable = False  # A stage has failed to reach the store since the last `prepare`.
+        self._has_fallen_behind = False
 
     def find(self, boundary: str, scope: str, seq: SequenceState) -> list[Read]:
         """The positions of a sequence that are on record, in order and without overlaps."""
         return self._spans[boundary, scope].find(seq.names, seq.tokens)
 
     async def refresh(self, most_spans: float = math.inf) -> None:
-        """Learn of the objects written since the last time. Those past `most_spans` are given up unread."""
-        listed = await attempt(self._store.list, ACTIVATIONS)
-        new = [name for name in listed if name not in self._objects and name not in self._garbage]
+        """Index the objects written since the last refresh. After `most_spans` spans, the rest are discarded unread."""
+        sizes = await attempt(self._store.list, ACTIVATIONS)
+        new = [name for name in sizes if not self._is_known(name)]
         while new and most_spans > 0:
-            some, new = new[:8], new[8:]
-            await asyncio.gather(*(self._index(name, listed[name]) for name in some))
-            most_spans -= sum(len(self._objects.get(name, ())) for name in some)
+            batch = new[: self.READS_AT_ONCE]
+            del new[: self.READS_AT_ONCE]
+            await asyncio.gather(*(self._index(name, sizes[name]) for name in batch))
+            most_spans -= sum(len(self._objects.get(name, ())) for name in batch)
         if new and not self._has_fallen_behind:
             self._has_fallen_behind = True
             log.warning(FALLEN_BEHIND)
         for name in new:
             self._discard(name)
+
+    def _is_known(self, name: str) -> bool:
+        return name in self._objects or name in self._garbage
 
     async def _index(self, name: str, size: int) -> None:
         try:
@@ -67,10 +87,10 @@ class ActivationIndex:
         except ValueError as error:
             self.discard_damaged(name, str(error))
             return
-        if name not in self._objects and name not in self._garbage:
+        if not self._is_known(name):
             self._objects[name] = spans
             for span in spans:
-                self._spans[_boundary(name), span[0].scope].add(span)
+                self._spans[boundary_of(name), span.label.scope].add(span)
 
     def discard_damaged(self, name: str, reason: str) -> None:
         if name not in self._garbage:
@@ -80,10 +100,10 @@ class ActivationIndex:
     def _discard(self, name: str) -> None:
         self._garbage.setdefault(name, self._sweeps)
         for span in self._objects.pop(name, []):
-            self._spans[_boundary(name), span[0].scope].remove(span)
+            self._spans[boundary_of(name), span.label.scope].remove(span)
 
     def report(self, failure: Failure) -> None:
-        """Take a stage's word that it could not read."""
+        """Take note that a stage could not read some objects, or could not reach the store at all."""
         for name in failure.objects:
             self.discard_damaged(name, failure.message)
         if not failure.objects:
@@ -91,14 +111,15 @@ class ActivationIndex:
             self._unreachable = True
 
     async def prepare(self, seconds: float) -> None:
-        """Get ready for a recovery's plans. With the store out, nothing counts as on record."""
+        """Refresh the index before a recovery is planned. If the store is down, nothing counts as on record."""
         try:
             if not self._unreachable:
                 await asyncio.wait_for(self.refresh(), seconds)
                 return
         except (StoreError, TimeoutError) as error:
             log.warning("Can't list the activation records (%s): recomputing.", str(error) or "too slow")
-        self._objects, self._unreachable = {}, False
+        self._unreachable = False
+        self._objects = {}
         self._spans.clear()
 
     async def sweep(
@@ -107,65 +128,73 @@ class ActivationIndex:
         sequences: Iterable[SequenceState],
         is_catching_up: Callable[[], bool],
     ) -> None:
-        """Delete the objects that nothing needs, and repack those that are mostly so.
+        """Delete the objects that nothing needs, and repack those of which only a small part is needed.
 
         A span is needed until its own request finishes, and then while one of `sequences` has it in its prompt.
         """
         objects = list(self._objects.items())
         spent = {extent for _, spans in objects for label, extent in spans if is_finished(label.request)}
-        spent -= await self._read_by(sequences) if spent else set()
-        sparse: dict[str, list[tuple[str, Spans]]] = {}
+        if spent:
+            spent -= await self._extents_in_prompts(sequences)
+
+        sparse: dict[str, list[tuple[str, Spans]]] = defaultdict(list)  # by boundary: objects with their live spans
         for name, spans in objects:
-            live = [span for span in spans if span[1] not in spent]
+            live = [span for span in spans if span.extent not in spent]
             if not live:
                 self._discard(name)
             elif _size(live) < self.REPACK_BELOW * _size(spans):
-                sparse.setdefault(_boundary(name), []).append((name, live))
+                sparse[boundary_of(name)].append((name, live))
         for boundary, remaining in sparse.items():
             while remaining:
                 await self._repack(boundary, remaining)
-        # A plan made before a repack still names the old objects.
-        self._sweeps += 1
-        found_by = self._sweeps - self.GARBAGE_SWEEPS * is_catching_up()
-        if names := sorted(name for name, sweep in self._garbage.items() if sweep <= found_by):
-            await attempt(self._store.delete, names)
-            for name in names:
-                self._garbage.pop(name, None)
 
-    async def _read_by(self, sequences: Iterable[SequenceState]) -> set[Extent]:
+        self._sweeps += 1
+        found_by = self._sweeps
+        if is_catching_up():  # A recovery's plan that was made before a repack still names the old objects.
+            found_by -= self.GARBAGE_SWEEPS
+        await self._delete_garbage(found_by)
+
+    async def _delete_garbage(self, found_by: int) -> None:
+        """Delete the garbage that was found in the sweep of this number, or earlier."""
+        names = sorted(name for name, sweep in self._garbage.items() if sweep <= found_by)
+        if names:
+            await attempt(self._store.delete, names)
+        for name in names:
+            self._garbage.pop(name, None)
+
+    async def _extents_in_prompts(self, sequences: Iterable[SequenceState]) -> set[Extent]:
+        """The extents that a replay of these sequences' prompts would read."""
         extents: set[Extent] = set()
         for seq in sequences:
             for index in list(self._spans.values()):
                 extents.update(read.extent for read in index.find(seq.names, seq.request.prompt))
-            await asyncio.sleep(0)  # the engine shares this loop
+            await asyncio.sleep(0)  # The engine shares this event loop.
         return extents
 
     async def _repack(self, boundary: str, objects: list[tuple[str, Spans]]) -> None:
-        """Move the live spans of some of `objects`, which it consumes, into a new one."""
+        """Take some objects off the end of the list `objects`, and move their live spans into one new object."""
         moved: list[tuple[SpanLabel, Rows]] = []
-        names, size = [], 0
+        old_names = []
+        size = 0
         while objects and size < self.REPACK_BYTES:
             name, live = objects.pop()
             try:
-                rows = await attempt(read_rows, self._store, [extent for _, extent in live])
+                parts = await attempt(read_rows, self._store, [span.extent for span in live])
             except (MissingObjectError, ValueError) as error:
                 self.discard_damaged(name, str(error))
                 continue
-            moved += [(label, part.copy()) for (label, _), part in zip(live, rows, strict=True)]
-            names.append(name)
+            moved += [(span.label, rows.copy()) for span, rows in zip(live, parts, strict=True)]
+            old_names.append(name)
             size += _size(live)
-        if moved:
-            packed = f"{ACTIVATIONS}/{boundary}/{self._writer}-{next(self._numbers):08d}.safetensors"
-            data = await attempt(encode, moved)
-            await attempt(self._store.put, packed, data, durable=False)
-            await self._index(packed, len(data))
-            for name in names:
-                self._discard(name)
-
-
-def _boundary(name: str) -> str:
-    return name.split("/")[1]
+        if not moved:
+            return
+        new_name = object_name(boundary, self._writer, next(self._numbers))
+        data = await attempt(encode, moved)
+        await attempt(self._store.put, new_name, data, durable=False)
+        await self._index(new_name, len(data))
+        for name in old_names:
+            self._discard(name)
 
 
 def _size(spans: Spans) -> int:
-    return sum(extent.size for _, extent in spans)
+    return sum(span.extent.size for span in spans)

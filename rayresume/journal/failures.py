@@ -5,30 +5,43 @@ from dataclasses import dataclass, field
 
 from rayresume.core.request import Json
 
-MAX_CAUSES, MAX_MESSAGE = 32, 300
+MAX_CAUSES = 32
+MAX_MESSAGE = 300  # characters
+# The start of an error that says where the row is in its file.
 PLACE = re.compile(r"^line \d+( of .*?)?: ")
+# The parts of an error that differ from row to row: quoted values, numbers, a setting's value, and a name at the end.
 PARTICULARS = re.compile(r"""(?<!\w)'[^']*'?|"[^"]*"?|-?\d[\d,.]*|(?<==).*?(?=: )| of \S+\.$""")
 
 
 @dataclass
 class Failures:
-    """Errors that differ only in their numbers and quoted values have one cause. The first of each stands for it."""
+    """Errors that differ only in their numbers and quoted values have one cause.
 
-    causes: dict[str, Json] = field(default_factory=dict)
+    The earliest request with a cause is kept as its example.
+    """
+
+    causes: dict[str, Json] = field(default_factory=dict)  # by the message without its particulars
 
     def add(self, request: int, error: str, source: Json | None) -> None:
-        message = PLACE.sub("", error).partition("\n")[0][:MAX_MESSAGE]
-        if (key := PARTICULARS.sub("", message)) in self.causes or len(self.causes) < MAX_CAUSES:
-            this = {
-                "error": message,
-                "request": request,
-                **{name: (source or {}).get(name) for name in ("line", "file")},
-            }
-            cause = self.causes.get(key, this | {"count": 0})
-            self.causes[key] = (this if request < cause["request"] else cause) | {"count": cause["count"] + 1}
+        first_line = PLACE.sub("", error).partition("\n")[0]
+        message = first_line[:MAX_MESSAGE]
+        key = PARTICULARS.sub("", message)
+        known = self.causes.get(key)
+        if known is None and len(self.causes) >= MAX_CAUSES:
+            return
+        source = source or {}
+        example = {"error": message, "request": request, "line": source.get("line"), "file": source.get("file")}
+        count = 1
+        if known is not None:
+            count += known["count"]
+            if known["request"] <= request:
+                example = known
+        self.causes[key] = example | {"count": count}
 
     def by_count(self, total: int) -> list[Json]:
-        """The commonest first. A last one with no `error` has the rest of `total`."""
+        """The causes, the commonest first. If they add up to less than `total`, one with no `error` has the rest."""
         causes = sorted(self.causes.values(), key=lambda cause: (-cause["count"], cause["request"]))
         rest = total - sum(cause["count"] for cause in causes)
-        return causes + [dict.fromkeys(("error", "request", "line", "file")) | {"count": rest}] * (rest > 0)
+        if rest > 0:
+            causes.append({"error": None, "request": None, "line": None, "file": None, "count": rest})
+        return causes

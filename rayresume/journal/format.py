@@ -10,17 +10,29 @@ from rayresume.core.request import Json, Output, Result, Score
 from rayresume.errors import JournalError
 
 VERSION = 1
-RUN, STATUS = "run.json", "status.json"
+
+# The files of a run.
+RUN = "run.json"
+STATUS = "status.json"
 PROVENANCE = "provenance.json"
-LOG, SNAPSHOTS, RESULTS, ACTIVATIONS = "log", "snapshots", "results", "activations"
+
+# Its folders.
+LOG = "log"
+SNAPSHOTS = "snapshots"
+RESULTS = "results"
+ACTIVATIONS = "activations"
+
 # A pattern for the keys of all of a run's files but its activations.
 JOURNAL_KEY = (
     rf"{re.escape(RUN)}|{re.escape(STATUS)}|{re.escape(PROVENANCE)}|(?:{LOG}|{SNAPSHOTS}|{RESULTS})/\d{{12}}\.jsonl"
 )
-COUNTERS = ("tokens_cached", "records_dropped")  # in the status, over all of a run's drivers
+# The fields of status.json that add up over all of a run's drivers.
+COUNTERS = ("tokens_cached", "records_dropped")
 
 
 class DamagedError(JournalError):
+    """A log entry, a snapshot or a results object is missing or wrong."""
+
     def __init__(self, url: str, key: str, reason: str) -> None:
         super().__init__(
             f"{url}/{key} {reason}. `rayresume salvage {url}` keeps all that is sound; the run then redoes the rest."
@@ -28,13 +40,20 @@ class DamagedError(JournalError):
 
 
 def numbered(folder: str, number: int) -> str:
+    """The key of the log entry, snapshot or results object with this number."""
     return f"{folder}/{number:012d}.jsonl"
 
 
 def numbers(keys: Iterable[str]) -> list[int]:
     """The numbers of the keys that `numbered` could have made, in order."""
-    stems = (key.partition("/")[2].removesuffix(".jsonl") for key in keys if key.endswith(".jsonl"))
-    return sorted(int(stem) for stem in stems if len(stem) == 12 and stem.isascii() and stem.isdigit())
+    result = []
+    for key in keys:
+        if not key.endswith(".jsonl"):
+            continue
+        stem = key.partition("/")[2].removesuffix(".jsonl")
+        if len(stem) == 12 and stem.isascii() and stem.isdigit():
+            result.append(int(stem))
+    return sorted(result)
 
 
 def digest(value: object) -> str:
@@ -42,7 +61,7 @@ def digest(value: object) -> str:
 
 
 class Sealed(NamedTuple):
-    """A log entry, snapshot or results object: a header line, a line a record, and a checksum line."""
+    """A log entry, snapshot or results object: a header line, one line for each record, and a checksum line."""
 
     header: Json
     records: list[Json]
@@ -53,13 +72,14 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def seal(header: Json, records: Iterable[Json]) -> tuple[bytes, str]:
+    """The bytes of a sealed object, and its checksum."""
     body = "".join(_encode(line) + "\n" for line in (header, *records)).encode()
     checksum = hashlib.sha256(body).hexdigest()
     return body + _trailer(checksum), checksum
 
 
 def unseal(data: bytes) -> Sealed | None:
-    """None unless the checksum holds."""
+    """Parse a sealed object. Returns None if its checksum is wrong."""
     body = data[: -len(_trailer("0" * 64))]
     checksum = hashlib.sha256(body).hexdigest()
     if not body or data[len(body) :] != _trailer(checksum):
@@ -73,14 +93,17 @@ def _trailer(checksum: str) -> bytes:
 
 
 def encode_run(fields: Json) -> bytes:
+    """The bytes of run.json."""
     fields = {"format": VERSION, **fields}
     return json.dumps({**fields, "sha256": digest(fields)}, indent=2).encode() + b"\n"
 
 
 def decode_run(data: bytes, url: str) -> Json:
+    """The fields of run.json. `url` names the run in errors."""
     try:
         fields = json.loads(data)
-        version, checksum = fields["format"], fields.pop("sha256", None)
+        version = fields["format"]
+        checksum = fields.pop("sha256", None)
         if version > VERSION:
             raise JournalError(f"{url} has format {version}, and this release reads up to {VERSION}. Please upgrade.")
         if checksum == digest(fields):
@@ -110,11 +133,20 @@ def _output_to_json(out: Output) -> Json:
 
 
 def _output_of(fields: Json) -> Output:
-    optional = fields.get("reasoning"), fields.get("tool_calls"), fields.get("json", False), fields.get("probs")
-    return Output(fields["text"], fields["ids"], fields["finish"], scores_from_json(fields["scores"]), *optional)
+    return Output(
+        text=fields["text"],
+        token_ids=fields["ids"],
+        finish_reason=fields["finish"],
+        _scores=scores_from_json(fields["scores"]),
+        reasoning=fields.get("reasoning"),
+        tool_calls=fields.get("tool_calls"),
+        _is_json=fields.get("json", False),
+        probs=fields.get("probs"),
+    )
 
 
 def finish_record(index: int, result: Result) -> Json:
+    """The log's record of a finished request. `index` is the request's place in the input."""
     return {
         "type": "finish",
         "request": index,
@@ -127,5 +159,11 @@ def finish_record(index: int, result: Result) -> Json:
 
 
 def result_of(record: Json) -> Result:
-    outputs = list(map(_output_of, record["outputs"]))
-    return Result(record["id"], record["prompt"], outputs, record["error"], scores_from_json(record["prompt_scores"]))
+    """The result that a finish record holds."""
+    return Result(
+        id=record["id"],
+        prompt_token_ids=record["prompt"],
+        outputs=list(map(_output_of, record["outputs"])),
+        error=record["error"],
+        _prompt_scores=scores_from_json(record["prompt_scores"]),
+    )

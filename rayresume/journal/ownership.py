@@ -22,7 +22,9 @@ from rayresume.storage.store import Store
 
 HEARTBEAT = 1.5  # seconds between a driver's writes of status.json. GCS allows an object one write a second at most.
 SILENCE = 4.0  # a driver with no heartbeat for this long counts as dead. If it is alive, the log fences it out.
-LATER_IDENTITY = ("chat_templates", *CODE)  # which the first rules did not record
+LATER_IDENTITY = ("chat_templates", *CODE)  # The parts of an identity that runs under the first rules did not record.
+HUB_COMMIT_LENGTH = 40
+LONGEST_VALUES_SHOWN = 200  # An error shows a setting's old and new values if they fit in this many characters.
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Run:
     named: bool
     state: State
     status: Json
-    seen: float  # on the loop's clock
+    seen: float  # when it was read, by the event loop's clock
     provenance: Provenance | None = None
 
     @property
@@ -46,63 +48,95 @@ class RunFinder:
     """Finds the run with a given identity. `about` is the other fields of a new run's run.json."""
 
     def __init__(self, identity: Json, about: Json, retry: Retrier, rng: random.Random | None = None) -> None:
-        self.identity, self.about, self.retry = identity, about, retry
+        self.identity = identity
+        self.about = about
+        self.retry = retry
         self._rng = rng or random.SystemRandom()
 
     def token(self) -> str:
+        """A random name, for a run, a folder or a writer."""
         return f"{self._rng.getrandbits(64):016x}"
 
     async def check_writable(self, store: Store) -> None:
-        """Fail now, and not after the stages have started."""
+        """Fail now if the store can't be written, and not after the stages have started."""
         probe = store.child(f"probe-{self.token()}")
         await self.retry(probe.create, "probe", b"")
         await self.retry(probe.delete, ["probe"])
 
     async def named(self, store: Store, any_inputs: bool = False) -> Run:
+        """The run in a directory that the user named. A missing one is created, and another call's is refused."""
         fields = await self.retry(read_run, store)
         if fields is None:
-            taken = [key for top in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS) for key in await self.retry(store.list, top)]
-            if not taken and (run := await self._create(store, named=True)):
-                return run
-            if (fields := await self.retry(read_run, store)) is None:
-                raise UsageError(f"{store.url} holds {taken[0]} but no {RUN}, so it is not a run. Use another run_dir.")
-        self._compare(store, fields, await self.retry(read_provenance, store), any_inputs)
-        return await self._look(store, fields, named=True)
+            existing_keys: list[str] = []
+            for folder in (LOG, SNAPSHOTS, RESULTS, ACTIVATIONS):
+                existing_keys += await self.retry(store.list, folder)
+            if not existing_keys:
+                run = await self._create(store, named=True)
+                if run is not None:
+                    return run
+            fields = await self.retry(read_run, store)  # Another driver may have just created it.
+            if fields is None:
+                raise UsageError(
+                    f"{store.url} holds {existing_keys[0]} but no {RUN}, so it is not a run. Use another run_dir."
+                )
+        provenance = await self.retry(read_provenance, store)
+        self._require_same_call(store, fields, provenance, any_inputs)
+        return await self._read(store, fields, named=True)
 
     async def abandoned(self, root: Store, ours: Collection[str] = ()) -> AsyncGenerator[Run, None]:
         """The unnamed runs of this identity that their drivers have left. The URLs in `ours` are in use."""
         home = home_of(root, self.identity)
-        for name in (key.removesuffix(f"/{RUN}") for key in await self.retry(home.list) if key.endswith(f"/{RUN}")):
+        for key in await self.retry(home.list):
+            if not key.endswith(f"/{RUN}"):
+                continue
+            name = key.removesuffix(f"/{RUN}")
             store = home.child(name)
+            if "/" in name or store.url in ours:
+                continue
             try:
-                if "/" not in name and store.url not in ours and (fields := await self.retry(read_run, store)):
-                    run = await self._look(store, fields, named=False)
-                    left = run.state.closed in ("interrupted", "failed") or not await self._beats(run)
-                    if left and await self.retry(read_run, store) is not None:
-                        yield run
+                run = await self._read_if_abandoned(store)
             except JournalError:
-                continue  # it may be half removed, and nobody asked for this one
+                continue  # The run may be half removed, and nobody asked for this one.
+            if run is not None:
+                yield run
+
+    async def _read_if_abandoned(self, store: Store) -> Run | None:
+        fields = await self.retry(read_run, store)
+        if not fields:
+            return None
+        run = await self._read(store, fields, named=False)
+        has_stopped = run.state.closed in ("interrupted", "failed")
+        if not has_stopped and await self._beats(run):
+            return None
+        if await self.retry(read_run, store) is None:  # It was removed while we waited for a heartbeat.
+            return None
+        return run
 
     async def fresh(self, root: Store) -> Run:
-        run = await self._create(home_of(root, self.identity).child(self.token()), named=False)
+        """Create an unnamed run."""
+        store = home_of(root, self.identity).child(self.token())
+        run = await self._create(store, named=False)
         assert run is not None, "the name is random"
         return run
 
     async def claim(
         self, run: Run, owner: Json, take_over: bool = False, retain: float | None = None, reopen: bool = False
     ) -> Log:
-        unclosed = run.named and run.state.claims and run.state.closed is None
-        if unclosed and not take_over and await self._beats(run):
-            who = (await self.retry(read_status, run.store)).get("owner") or {}
+        """Become the run's driver. If another driver is alive, that is refused, unless `take_over`."""
+        may_have_driver = run.named and bool(run.state.claims) and run.state.closed is None
+        if may_have_driver and not take_over and await self._beats(run):
+            status = await self.retry(read_status, run.store)
+            who = status.get("owner") or {}
             raise OwnershipError(
                 f"{run.store.url} is being run by process {who.get('pid')} on {who.get('host')}. "
                 "Stop that, or take the run from it with take_over=True (--take-over)."
             )
-        log = Log(run.store, run.id, self.token(), self.retry, retain)
+        log = Log(run.store, run.id, writer=self.token(), retry=self.retry, retain=retain)
         await log.claim(owner, since=None if take_over else run.state.number, reopen=reopen)
         return log
 
     async def _create(self, store: Store, named: bool) -> Run | None:
+        """Write run.json. Returns None if another driver has written it first."""
         seed = self.identity["options"].get("seed")
         fields = {
             "id": self.token(),
@@ -115,47 +149,44 @@ class RunFinder:
             **self.about,
         }
         if await self.retry(store.create, RUN, encode_run(fields)):
-            return Run(store, fields, named, State(), {}, _now())
+            return Run(store=store, fields=fields, named=named, state=State(), status={}, seen=_now())
         return None
 
-    async def _look(self, store: Store, fields: Json, named: bool) -> Run:
+    async def _read(self, store: Store, fields: Json, named: bool) -> Run:
         status = await self.retry(read_status, store)
         state = await self.retry(read_state, store, fields["id"])
-        return Run(store, fields, named, state, status, _now(), await self.retry(read_provenance, store))
+        seen = _now()
+        provenance = await self.retry(read_provenance, store)
+        return Run(
+            store=store, fields=fields, named=named, state=state, status=status, seen=seen, provenance=provenance
+        )
 
     async def _beats(self, run: Run) -> bool:
         """Whether the heartbeat has changed since the run was first read. No two machines' clocks are compared."""
         while True:
-            late = _now() - run.seen >= SILENCE
-            if (await self.retry(read_status, run.store)).get("beat") != run.status.get("beat"):
+            is_last_look = _now() - run.seen >= SILENCE
+            status = await self.retry(read_status, run.store)
+            if status.get("beat") != run.status.get("beat"):
                 return True
-            if late:
+            if is_last_look:
                 return False
             await asyncio.sleep(HEARTBEAT / 4)
 
-    def _compare(self, store: Store, fields: Json, provenance: Provenance | None, any_inputs: bool) -> None:
+    def _require_same_call(self, store: Store, fields: Json, provenance: Provenance | None, any_inputs: bool) -> None:
+        """Refuse a run that this release can't continue, or whose identity differs from this call's."""
         if fields["generator"] != GENERATOR:
             raise JournalError(f"{store.url} samples with {fields['generator']!r}, which this release lacks.")
         if rules_of(fields) > CURRENT_RULES:
             raise JournalError(f"{store.url} was begun by a later release. Please upgrade.")
-        old, new = _flatten(fields["identity"]), _flatten(self.identity)
+        old = _flatten(fields["identity"])
+        new = _flatten(self.identity)
         if provenance and old.get("dtype") == "auto" and new.get("dtype") == provenance.dtype:
-            old["dtype"] = provenance.dtype  # the call names what "auto" came to
+            old["dtype"] = provenance.dtype  # This call names the dtype that "auto" chose, which is no change.
         changes = []
-        for name in dict.fromkeys([*old, *new]):
-            if old.get(name) == new.get(name) or (name == "inputs" and any_inputs):
-                continue
-            if name == "model":
-                revision = f" at revision={old[name]!r}" if len(old[name]) == 40 else ""  # a Hub commit
-                changes.append(
-                    f"model (it was {redact(fields['model'])}{revision}, and the content of this one differs)"
-                )
-            elif name in CODE and name in old and name in new:
-                changes.append(f"{name} (if it does the same as before, set its run_identity to {old[name]!r})")
-            elif name in ("inputs", "adapters", *LATER_IDENTITY) or len(f"{old.get(name)}{new.get(name)}") > 200:
-                changes.append(name)
-            else:
-                changes.append(f"{name} (it was {old.get(name, 'the default')}, now {new.get(name, 'the default')})")
+        for name in old | new:
+            may_differ = name == "inputs" and any_inputs
+            if old.get(name) != new.get(name) and not may_differ:
+                changes.append(_describe_change(name, old, new, fields))
         if changes:
             raise UsageError(
                 f"{store.url} belongs to another call. Changed: {'; '.join(changes)}. Change that back to resume, "
@@ -163,8 +194,23 @@ class RunFinder:
             )
 
 
+def _describe_change(name: str, old: Json, new: Json, fields: Json) -> str:
+    """Say how one part of the identity has changed. `fields` is the run's run.json."""
+    if name == "model":
+        revision = f" at revision={old[name]!r}" if len(old[name]) == HUB_COMMIT_LENGTH else ""
+        return f"model (it was {redact(fields['model'])}{revision}, and the content of this one differs)"
+    if name in CODE and name in old and name in new:
+        return f"{name} (if it does the same as before, set its run_identity to {old[name]!r})"
+    is_digest = name in ("inputs", "adapters", *LATER_IDENTITY)
+    if is_digest or len(f"{old.get(name)}{new.get(name)}") > LONGEST_VALUES_SHOWN:
+        return name
+    return f"{name} (it was {old.get(name, 'the default')}, now {new.get(name, 'the default')})"
+
+
 def _flatten(identity: Json) -> Json:
-    return {name: value for name, value in identity.items() if name != "options"} | identity["options"]
+    """The identity, with its options beside its other parts."""
+    others = {name: value for name, value in identity.items() if name != "options"}
+    return others | identity["options"]
 
 
 def _now() -> float:

@@ -11,12 +11,14 @@ from rayresume.storage.store import Store
 
 @dataclass(frozen=True)
 class Provenance:
-    dtype: str  # of the arithmetic
-    devices: list[str]  # the kinds that have computed for the run
-    exact: bool  # whether that has held under every driver
-    # By `core.weights.file_key`, for the weights that are not pinned to a commit:
-    stamps: dict[str, str]  # each file's, when its bytes were last found to be right
-    checksums: Checksums  # of each range of it that a stage has read
+    """The fields of provenance.json."""
+
+    dtype: str  # the dtype of the arithmetic
+    devices: list[str]  # the kinds of device that have computed for the run
+    exact: bool  # whether the run has been exact under every driver
+    # The last two are for weights files that are not pinned to a commit. Their keys come from `core.weights.file_key`.
+    stamps: dict[str, str]  # each file's stamp, from when its bytes were last found to be right
+    checksums: Checksums  # for each file, a checksum of each range of bytes that a stage has read
 
     def encode(self) -> bytes:
         fields = asdict(self)
@@ -24,7 +26,7 @@ class Provenance:
 
 
 def read_provenance(store: Store) -> Provenance | None:
-    """None if no stage has worked for the run yet, or only under a release that kept none."""
+    """Returns None if no stage has worked for the run yet, or only under a release that wrote no provenance."""
     try:
         fields = json.loads(store.get(PROVENANCE))
         if fields.pop("sha256") == digest(fields):

@@ -30,6 +30,7 @@ READERS = 16
 
 
 def read_run(store: Store) -> Json | None:
+    """The fields of run.json, or None if there is no run here."""
     try:
         return decode_run(store.get(RUN), store.url)
     except MissingObjectError:
@@ -37,13 +38,14 @@ def read_run(store: Store) -> Json | None:
 
 
 def require_run(store: Store) -> Json:
-    if (fields := read_run(store)) is None:
+    fields = read_run(store)
+    if fields is None:
         raise UsageError(f"There is no run at {store.url}: it has no {RUN}.")
     return fields
 
 
 def read_status(store: Store) -> Json:
-    """The driver's last word. It is advisory, so a missing or damaged one is merely empty."""
+    """What the driver last wrote to status.json. That is advisory, so a missing or damaged file reads as empty."""
     try:
         status = json.loads(store.get(STATUS))
     except (MissingObjectError, ValueError):
@@ -52,6 +54,7 @@ def read_status(store: Store) -> Json:
 
 
 def read_sealed(store: Store, run_id: str, folder: str, number: int) -> Sealed:
+    """Read a log entry, a snapshot or a results object. Raises `DamagedError` unless it is sound."""
     key = numbered(folder, number)
     try:
         sealed = unseal(store.get(key))
@@ -59,26 +62,32 @@ def read_sealed(store: Store, run_id: str, folder: str, number: int) -> Sealed:
         raise DamagedError(store.url, key, "is missing") from None
     if sealed is None:
         raise DamagedError(store.url, key, "is damaged: its checksum is wrong")
-    if (sealed.header["run"], sealed.header["number"]) != (run_id, number):
+    if sealed.header["run"] != run_id or sealed.header["number"] != number:
         raise DamagedError(store.url, key, "belongs to another run, or under another name")
     return sealed
 
 
 def latest_snapshot(store: Store) -> int:
-    return max(numbers(store.list(SNAPSHOTS)), default=-1)
+    """The number of the latest snapshot, or -1 if there is none."""
+    return _last_number(store, SNAPSHOTS)
+
+
+def _last_number(store: Store, folder: str) -> int:
+    return max(numbers(store.list(folder)), default=-1)
 
 
 def read_state(store: Store, run_id: str) -> State:
-    """The latest snapshot and the entries after it. Costs what the live requests do, not the history."""
+    """Read the latest snapshot and the entries after it. The cost grows with live requests, not with history."""
     snapshot = latest_snapshot(store)
     while True:
         state, damage = read_sound(store, run_id, snapshot)
         # A compaction may have deleted what we were reading, but only after writing a later snapshot.
-        snapshot, before = latest_snapshot(store), snapshot
-        if snapshot == before:
+        latest = latest_snapshot(store)
+        if latest == snapshot:
             if damage:
                 raise damage
             return state
+        snapshot = latest
 
 
 def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, DamagedError | None]:
@@ -88,7 +97,8 @@ def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, Damaged
         if snapshot >= 0:
             sealed = read_sealed(store, run_id, SNAPSHOTS, snapshot)
             state = State.restore(sealed.header, sealed.records)
-        for entry in _entries(store, run_id, range(snapshot + 1, max(numbers(store.list(LOG)), default=-1) + 1)):
+        last_entry = _last_number(store, LOG)
+        for entry in _entries(store, run_id, range(snapshot + 1, last_entry + 1)):
             number = entry.header["number"]
             if entry.header["previous"] != state.checksum:
                 raise DamagedError(store.url, numbered(LOG, number), "does not follow the entry before it")
@@ -99,36 +109,47 @@ def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, Damaged
 
 
 def _entries(store: Store, run_id: str, wanted: range) -> Iterator[Sealed]:
-    """Several at a time, or a bucket's latency adds up to seconds."""
+    """The log's entries in order. Several are read at once, or a bucket's latency would add up to seconds."""
+    read_entry = partial(read_sealed, store, run_id, LOG)
     with ThreadPoolExecutor(READERS) as readers:
         for first in range(0, len(wanted), READERS):
-            yield from readers.map(partial(read_sealed, store, run_id, LOG), wanted[first : first + READERS])
+            yield from readers.map(read_entry, wanted[first : first + READERS])
 
 
 def read_finished(store: Store, run_id: str, state: State) -> Iterator[Json]:
     """The finish records in input order."""
-    objects = (read_sealed(store, run_id, RESULTS, int(number)).records for number, _ in state.results)
-    return (_sorted_on_disk if state.is_reordered else _nearly_sorted)(chain(objects, [state.finished]), state)
+    compacted = (read_sealed(store, run_id, RESULTS, int(number)).records for number, _ in state.results)
+    batches = chain(compacted, [state.finished])
+    if state.is_reordered:
+        return _sort_on_disk(batches, state)
+    return _sort_in_memory(batches, state)
 
 
-def _sorted_on_disk(objects: Iterable[list[Json]], state: State) -> Iterator[Json]:
-    """A request's last record counts, unless it is being redone."""
-    with closing(sqlite3.connect("", check_same_thread=False)) as scratch:  # a temporary file
+def _sort_on_disk(batches: Iterable[list[Json]], state: State) -> Iterator[Json]:
+    """Sort records that may be in any order. A request's last record counts, unless the request is being redone."""
+    # A database with no name is a temporary file.
+    with closing(sqlite3.connect("", check_same_thread=False)) as scratch:
         scratch.execute("CREATE TABLE finished (request INTEGER PRIMARY KEY, record TEXT)")
-        for records in objects:
-            rows = ((each["request"], json.dumps(each)) for each in records if state.is_finished(each["request"]))
+        for records in batches:
+            finished = (record for record in records if state.is_finished(record["request"]))
+            rows = ((record["request"], json.dumps(record)) for record in finished)
             scratch.executemany("REPLACE INTO finished VALUES (?, ?)", rows)
-        yield from (json.loads(record) for (record,) in scratch.execute("SELECT record FROM finished ORDER BY request"))
+        for (text,) in scratch.execute("SELECT record FROM finished ORDER BY request"):
+            yield json.loads(text)
 
 
-def _nearly_sorted(objects: Iterable[list[Json]], state: State) -> Iterator[Json]:
-    """Holds only the records that finished ahead of an earlier one."""
+def _sort_in_memory(batches: Iterable[list[Json]], state: State) -> Iterator[Json]:
+    """Sort records that are nearly in order. Only those that finished ahead of an earlier request are held."""
     ahead: dict[int, Json] = {}
     expected = 0
-    for records in objects:
+    for records in batches:
         ahead |= {record["request"]: record for record in records}
-        while expected < state.cursor and (expected in ahead or not state.is_finished(expected)):
+        while expected < state.cursor:
             if expected in ahead:
                 yield ahead.pop(expected)
+            elif state.is_finished(expected):
+                break  # Its record is in a later batch, or has expired.
             expected += 1
-    yield from (ahead[index] for index in sorted(ahead))  # those after results that have expired
+    # Any records that are left come after a result that has expired.
+    for index in sorted(ahead):
+        yield ahead[index]

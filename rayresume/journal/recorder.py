@@ -1,4 +1,4 @@
-"""A stage's side of the activation records: rows are kept at once, and written behind by several threads."""
+"""A stage's side of the activation records: a step's rows are kept in memory, and threads write them later."""
 
 import logging
 import threading
@@ -15,8 +15,7 @@ from rayresume.core.blocks import BlockNames
 from rayresume.core.messages import Origin, RunRef
 from rayresume.core.runner import Rows
 from rayresume.errors import StoreError
-from rayresume.journal.activations import SpanLabel, encode
-from rayresume.journal.format import ACTIVATIONS
+from rayresume.journal.activations import SpanLabel, encode, object_name
 from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
@@ -24,91 +23,125 @@ log = logging.getLogger("rayresume")
 RECORD_EVERY = 1.0  # seconds
 WRITERS = 8  # S3 takes under 100 MB/s on one connection
 
-# (key, origin, block names, all its tokens, first position, stop, first row) of a sequence's part of a step's output
+# One sequence's part of a step's output: the sequence's key, its origin, its block names and all its tokens, then the
+# part's first position and its stop, and the index of its first row in the output. There is one for each sequence in
+# each step, so it is a plain tuple, which is the quickest to make.
 Recorded = tuple[int, Origin, BlockNames, list[int], int, int, int]
 
 
 @dataclass(eq=False, slots=True)
+class _Span:
+    """Consecutive positions of one sequence. It grows with each step."""
+
+    label: SpanLabel
+    row_indices: list[int]  # among the rows of all the steps of its object
+
+
+@dataclass(eq=False, slots=True)
 class _Object:
-    """The rows of some steps, and which of them each span has."""
+    """An object that is not written yet: the rows of some steps, and which of them each span has."""
 
     run: RunRef
     name: str
     steps: list[Rows] = field(default_factory=list)
-    spans: list[tuple[SpanLabel, list[int]]] = field(default_factory=list)
-    latest: dict[int, tuple[SpanLabel, list[int]]] = field(default_factory=dict)  # by sequence key
+    spans: list[_Span] = field(default_factory=list)
+    latest: dict[int, _Span] = field(default_factory=dict)  # by sequence key: the span that its next rows may extend
     num_rows: int = 0
     size: int = 0
 
     def encode(self) -> bytes:
         rows = np.concatenate(self.steps)
-        return encode([(label, rows[indices]) for label, indices in self.spans])
+        return encode([(span.label, rows[span.row_indices]) for span in self.spans])
 
 
 class ActivationRecorder:
-    """Bounded: when the store can't keep up, rows are dropped, which costs only their recomputation."""
+    """Records the rows that cross one boundary.
 
-    OBJECT_BYTES, MAX_BYTES = 8 << 20, 192 << 20
+    Each run has one open object, which collects rows. Once it is full, or when a round begins, it is closed and joins
+    the queue that the writers take from. A round begins every `RECORD_EVERY` seconds, and at each `flush`.
+
+    The memory is bounded. When the store can't keep up, rows are dropped, which costs only their recomputation.
+    """
+
+    OBJECT_BYTES = 8 << 20
+    MAX_BYTES = 192 << 20
 
     def __init__(self, boundary: str, writer: str, stores: Callable[[RunRef], Store]) -> None:
         self._stores = stores
-        self._names = (f"{ACTIVATIONS}/{boundary}/{writer}-{number:08d}.safetensors" for number in count())
+        self._names = (object_name(boundary, writer, number) for number in count())
         self._open: dict[RunRef, _Object] = {}
         self._queue: deque[_Object] = deque()
-        self._writing: Counter[RunRef] = Counter()
+        self._writing: Counter[RunRef] = Counter()  # how many writes are under way for each run
         self._errors: dict[RunRef, str] = {}  # why each run's latest write failed
-        self._paused: set[RunRef] = set()  # after a failure, until the next round
+        self._paused: set[RunRef] = set()  # After a failed write, a run waits for the next round.
         self._kept_bytes = 0
         self._changed = threading.Condition()
         self.num_dropped = 0  # positions
 
     @property
     def error(self) -> str | None:
+        """Why writes are failing, if they are. It takes no lock, and so reads a copy."""
         return min(self._errors.copy().values(), default=None)
 
     def add(self, rows: Rows, pieces: Iterable[Recorded]) -> None:
         """Keep a step's `rows`, which must not change."""
         with self._changed:
             if self._kept_bytes and self._kept_bytes + rows.nbytes > self.MAX_BYTES:
-                for key, *_, start, stop, _ in pieces:
-                    self.num_dropped += stop - start
-                    self.interrupt(key)  # these rows may have replaced rejected drafts
+                self._drop(pieces)
                 return
-            first_rows: dict[RunRef, int] = {}
+            first_rows: dict[RunRef, int] = {}  # where this step's rows begin in each run's open object
             for key, origin, names, tokens, start, stop, row in pieces:
-                if (run := origin.run) not in first_rows:
+                run = origin.run
+                if run not in first_rows:
                     first_rows[run] = self._keep(run, rows)
-                kept, row = self._open[run], first_rows[run] + row
-                span = kept.latest.get(key)
-                if span and span[0].start + len(span[1]) == start:
-                    span[0].tokens.extend(tokens[start:stop])
+                pending = self._open[run]
+                span = pending.latest.get(key)
+                if span is not None and span.label.start + len(span.row_indices) == start:
+                    span.label.tokens.extend(tokens[start:stop])
                 else:
-                    span = kept.latest[key] = SpanLabel.of(origin, names, tokens, start, stop), []
-                    kept.spans.append(span)
-                span[1].extend(range(row, row + stop - start))
-            self._close([run for run in first_rows if self._open[run].size >= self.OBJECT_BYTES])
+                    span = _Span(SpanLabel.of(origin, names, tokens, start, stop), [])
+                    pending.latest[key] = span
+                    pending.spans.append(span)
+                first_row = first_rows[run] + row
+                span.row_indices.extend(range(first_row, first_row + stop - start))
+            full = [run for run in first_rows if self._open[run].size >= self.OBJECT_BYTES]
+            self._close(full)
+
+    def _drop(self, pieces: Iterable[Recorded]) -> None:
+        for key, _origin, _names, _tokens, start, stop, _row in pieces:
+            self.num_dropped += stop - start
+            self.interrupt(key)  # These rows may have replaced rejected drafts.
 
     def _keep(self, run: RunRef, rows: Rows) -> int:
-        kept = self._open[run] = self._open.get(run) or _Object(run, next(self._names))
-        kept.steps.append(rows)
-        kept.num_rows, kept.size = kept.num_rows + len(rows), kept.size + rows.nbytes
+        """Add a step's rows to the run's open object. Returns the index of the first of them there."""
+        pending = self._open.get(run)
+        if pending is None:
+            pending = _Object(run, next(self._names))
+            self._open[run] = pending
+        first_row = pending.num_rows
+        pending.steps.append(rows)
+        pending.num_rows += len(rows)
+        pending.size += rows.nbytes
         self._kept_bytes += rows.nbytes
-        return kept.num_rows - len(rows)
+        return first_row
 
     def _close(self, runs: list[RunRef]) -> None:
-        self._queue += map(self._open.pop, runs)
+        """Queue these runs' open objects, and wake the writers if anything can be written."""
+        for run in runs:
+            self._queue.append(self._open.pop(run))
         if self._next():
             self._changed.notify_all()
 
     def interrupt(self, key: int) -> None:
-        """The sequence's next rows may have another history."""
+        """End a sequence's current span, because its next rows may follow other tokens."""
         with self._changed:
-            for kept in self._open.values():
-                kept.latest.pop(key, None)
+            for pending in self._open.values():
+                pending.latest.pop(key, None)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Write all that is kept, beside the writers if there are any. What the store refuses waits for the next."""
-        for _ in range(self._begin_round()):
+        """Write all that is kept, together with any writer threads. What the store refuses waits for the next round."""
+        num_queued = self._begin_round()
+        for _ in range(num_queued):
             self._write_next()
         with self._changed:
             self._changed.wait_for(lambda: not self._writing.total(), timeout)
@@ -121,7 +154,8 @@ class ActivationRecorder:
             return len(self._queue)
 
     def start_writers(self, count: int = WRITERS) -> None:
-        for work in (self._keep_time, *[self._keep_writing] * count):
+        """Start one thread that begins the rounds, and `count` threads that write."""
+        for work in [self._keep_time] + [self._keep_writing] * count:
             threading.Thread(target=work, name="rayresume-recorder", daemon=True).start()
 
     def _keep_time(self) -> NoReturn:
@@ -136,40 +170,47 @@ class ActivationRecorder:
             self._write_next()
 
     def _next(self) -> _Object | None:
-        return next((kept for kept in self._queue if kept.run not in self._paused), None)
+        """The oldest object in the queue whose run is not paused."""
+        return next((pending for pending in self._queue if pending.run not in self._paused), None)
 
     def _write_next(self) -> None:
         with self._changed:
-            if (kept := self._next()) is None:
+            pending = self._next()
+            if pending is None:
                 return
-            self._queue.remove(kept)
-            self._writing[kept.run] += 1
-        refusal, num_lost = None, 0
+            self._queue.remove(pending)
+            run = pending.run
+            self._writing[run] += 1
+
+        refusal = None
+        num_lost = 0
         try:
-            self._stores(kept.run).put(kept.name, kept.encode(), durable=False)
+            self._stores(run).put(pending.name, pending.encode(), durable=False)
         except StoreError as error:
             refusal = str(error)
-        except Exception:  # records are a cache: losing some must not end the writing of the rest
+        except Exception:  # Records are a cache. Losing some must not end the writing of the rest.
             log.exception("Could not record activations.")
-            num_lost = sum(len(indices) for _, indices in kept.spans)
+            num_lost = sum(len(span.row_indices) for span in pending.spans)
+
         with self._changed:
             if refusal is None:
-                self._kept_bytes, self.num_dropped = self._kept_bytes - kept.size, self.num_dropped + num_lost
-                self._errors.pop(kept.run, None)
+                self._kept_bytes -= pending.size
+                self.num_dropped += num_lost
+                self._errors.pop(run, None)
             else:
-                self._errors[kept.run] = refusal
-                self._paused.add(kept.run)
-                self._queue.appendleft(kept)
-            self._writing -= Counter([kept.run])
+                self._errors[run] = refusal
+                self._paused.add(run)
+                self._queue.appendleft(pending)
+            self._writing -= Counter([run])  # Unlike `[run] -= 1`, this removes a run whose count reaches 0.
             self._changed.notify_all()
 
     def forget(self, run: RunRef) -> None:
         """Write no more for a run. Returns once the writes under way have ended."""
         with self._changed:
-            while True:
-                self._close([run] * (run in self._open))
-                self._kept_bytes -= sum(kept.size for kept in self._queue if kept.run == run)
-                self._queue = deque(kept for kept in self._queue if kept.run != run)
+            while True:  # A write that fails puts its object back in the queue.
+                self._close([run] if run in self._open else [])
+                self._kept_bytes -= sum(pending.size for pending in self._queue if pending.run == run)
+                self._queue = deque(pending for pending in self._queue if pending.run != run)
                 if not self._writing[run]:
                     self._errors.pop(run, None)
                     return

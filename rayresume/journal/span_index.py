@@ -5,51 +5,64 @@ from bisect import bisect_left, insort
 from rayresume.core.blocks import BLOCK_SIZE, BlockNames
 from rayresume.core.messages import Extent, Read
 from rayresume.core.recovery import common_prefix
-from rayresume.journal.activations import SpanLabel
-
-RecordedSpan = tuple[SpanLabel, Extent]
+from rayresume.journal.activations import RecordedSpan, SpanLabel
 
 
 def _order(span: RecordedSpan) -> tuple[list[int], Extent]:
-    return span[0].tokens, span[1]
+    return span.label.tokens, span.extent
 
 
 class SpanIndex:
-    """The spans that start at one place are sorted by their tokens, so a sequence's best match is a neighbour."""
+    """Finds the recorded spans that match a sequence's tokens.
+
+    The spans that start at one place are sorted by their tokens. So the best match for a sequence is next to the place
+    where its own tokens would be inserted.
+    """
 
     def __init__(self) -> None:
-        self._spans: dict[bytes, dict[int, list[RecordedSpan]]] = {}  # by parent block, and start
+        self._spans: dict[bytes, dict[int, list[RecordedSpan]]] = {}  # by parent block, and then by first position
 
     def add(self, span: RecordedSpan) -> None:
-        insort(self._spans.setdefault(span[0].parent, {}).setdefault(span[0].start, []), span, key=_order)
+        by_start = self._spans.setdefault(span.label.parent, {})
+        spans = by_start.setdefault(span.label.start, [])
+        insort(spans, span, key=_order)
 
     def remove(self, span: RecordedSpan) -> None:
-        parent, start = span[0].parent, span[0].start
-        spans = self._spans[parent][start]
+        label = span.label
+        by_start = self._spans[label.parent]
+        spans = by_start[label.start]
         del spans[bisect_left(spans, _order(span), key=_order)]
         if not spans:
-            del self._spans[parent][start]
-        if not self._spans[parent]:
-            del self._spans[parent]
+            del by_start[label.start]
+        if not by_start:
+            del self._spans[label.parent]
 
     def find(self, names: BlockNames, tokens: list[int]) -> list[Read]:
         """The positions of `tokens` that are on record, in order and without overlaps."""
-        reads, covered = [], 0
-        for first in range(0, len(tokens), BLOCK_SIZE):
-            for start, spans in sorted(self._spans.get(names.before(tokens, first), {}).items()):
-                length, extent = _best_match(spans, tokens, first)
-                # A few tokens that match by chance aren't worth a request to the store.
-                is_worthwhile = length >= BLOCK_SIZE or first + length in (start + extent.length, len(tokens))
-                if is_worthwhile and first + length > max(covered, start):
-                    reads.append(Read(extent, max(covered, start), covered := first + length))
+        reads = []
+        covered = 0  # where the last read stops
+        for block_start in range(0, len(tokens), BLOCK_SIZE):
+            by_start = self._spans.get(names.before(tokens, block_start), {})
+            for start, spans in sorted(by_start.items()):
+                num_matching, extent = _best_match(spans, tokens, block_start)
+                read_start = max(covered, start)
+                read_stop = block_start + num_matching
+                # A few tokens that match by chance aren't worth a request to the store. A short match counts only if
+                # it reaches the end of the span or of the sequence.
+                is_worthwhile = num_matching >= BLOCK_SIZE or read_stop in (start + extent.length, len(tokens))
+                if is_worthwhile and read_stop > read_start:
+                    reads.append(Read(extent, read_start, read_stop))
+                    covered = read_stop
         return reads
 
 
-def _best_match(spans: list[RecordedSpan], tokens: list[int], first: int) -> tuple[int, Extent]:
-    """The span that has the most of the tokens from `first` on, and how many."""
+def _best_match(spans: list[RecordedSpan], tokens: list[int], block_start: int) -> tuple[int, Extent]:
+    """How many of the tokens from `block_start` on the best span has, and that span's extent."""
 
-    def beside(label: SpanLabel) -> list[int]:
-        return tokens[first : first + len(label.tokens) + 1]
+    def wanted(label: SpanLabel) -> list[int]:
+        """As much of the sequence as a comparison with this label needs. A longer slice would only cost time."""
+        return tokens[block_start : block_start + len(label.tokens) + 1]
 
-    at = bisect_left(spans, True, key=lambda span: span[0].tokens >= beside(span[0]))
-    return max((common_prefix(label.tokens, beside(label)), extent) for label, extent in spans[max(0, at - 1) : at + 1])
+    place = bisect_left(spans, True, key=lambda span: span.label.tokens >= wanted(span.label))
+    neighbours = spans[max(0, place - 1) : place + 1]
+    return max((common_prefix(label.tokens, wanted(label)), extent) for label, extent in neighbours)

@@ -8,9 +8,14 @@ from rayresume.errors import JournalError
 from rayresume.journal.failures import Failures
 
 
+def input_of(record: Json) -> Json:
+    """The fields of an `input` record that replace those in run.json."""
+    return {name: record[name] for name in ("digest", "total", "batch")}
+
+
 @dataclass
 class Live:
-    """A request that is admitted and not finished, as its records with those of each sequence joined."""
+    """The records of a request that is admitted and not finished. Each sequence's `tokens` records are joined."""
 
     admit: Json
     sequences: dict[int, Json] = field(default_factory=dict)
@@ -21,27 +26,32 @@ class Live:
         return sum(len(record["ids"]) for record in self.sequences.values())
 
     def records(self) -> list[Json]:
-        return [self.admit, *self.sequences.values(), *([self.beams] if self.beams else [])]
+        records = [self.admit, *self.sequences.values()]
+        if self.beams:
+            records.append(self.beams)
+        return records
 
 
 @dataclass
 class State:
-    number: int = -1  # of the last log entry
-    checksum: str = ""  # of the same
-    snapshot: int = -1
-    claims: list[int] = field(default_factory=list)
+    """A run, as of one entry of its log."""
+
+    number: int = -1  # the last entry's number
+    checksum: str = ""  # the last entry's checksum
+    snapshot: int = -1  # the latest snapshot's number
+    claims: list[int] = field(default_factory=list)  # the numbers of the entries that are claims
     closed: str | None = None  # how the last driver left, if it said
-    cursor: int = 0  # the inputs before this one are admitted,
-    redo: set[int] = field(default_factory=set)  # but for these, which a salvage lost or which failed and are retried
-    input: Json | None = None  # its `digest`, `total` and `batch`, if they are no longer those in run.json
-    is_reordered: bool = False  # a result may lie far from its place in the input, or replace an earlier one
-    done: int = 0  # requests finished, well or not
+    cursor: int = 0  # The inputs before this one are admitted, except for those in `redo`.
+    redo: set[int] = field(default_factory=set)  # the inputs that a salvage lost, or that failed and are to be retried
+    input: Json | None = None  # the input's `digest`, `total` and `batch`, if they are no longer those in run.json
+    is_reordered: bool = False  # A result may lie far from its place in the input, or replace an earlier one.
+    done: int = 0  # how many requests have finished, including those that failed
     failed: int = 0
     failures: Failures = field(default_factory=Failures)
     finished_tokens: int = 0
-    results: list[list[float]] = field(default_factory=list)  # [number, time] of each results object
+    results: list[list[float]] = field(default_factory=list)  # [number, time of writing] for each results object
     live: dict[int, Live] = field(default_factory=dict)
-    finished: list[Json] = field(default_factory=list)  # since the snapshot
+    finished: list[Json] = field(default_factory=list)  # the finish records since the latest snapshot
 
     def wants(self, index: int) -> bool:
         """Whether an input has yet to be admitted."""
@@ -55,15 +65,17 @@ class State:
         return self.finished_tokens + sum(live.tokens for live in self.live.values())
 
     def total(self, fields: Json) -> int | None:
-        """The count of inputs, given run.json. None if there is no end to them."""
+        """The number of inputs, given the fields of run.json. It is None for a server, whose inputs have no end."""
         return (self.input or fields)["total"]
 
     def copy(self) -> "State":
-        """A copy that says for good which requests were wanted, live and finished at this moment."""
+        """A copy that keeps which requests are wanted, live and finished at this moment. It shares all else."""
         return replace(self, redo=set(self.redo), live=dict(self.live), finished=list(self.finished))
 
     def enter(self, number: int, checksum: str, records: list[Json]) -> None:
-        self.number, self.checksum = number, checksum
+        """Apply the log's next entry."""
+        self.number = number
+        self.checksum = checksum
         for record in records:
             self.apply(record)
 
@@ -89,10 +101,13 @@ class State:
                 del self.live[record["request"]]
                 self.count(record)
             case "input":
-                self.input = {name: record[name] for name in ("digest", "total", "batch")}
-                if redo := record["redo"]:  # all that have failed
+                self.input = input_of(record)
+                redo = record["redo"]  # It is empty, or lists all the requests that have failed.
+                if redo:
                     self.redo.update(redo)
-                    self.done, self.failed, self.failures = self.done - len(redo), self.failed - len(redo), Failures()
+                    self.done -= len(redo)
+                    self.failed -= len(redo)
+                    self.failures = Failures()
                     self.is_reordered = True
             case "close":
                 self.closed = record["state"]
@@ -100,6 +115,7 @@ class State:
                 raise JournalError(f"The log has a record of type {unknown!r}, from a later release. Please upgrade.")
 
     def count(self, finish: Json) -> None:
+        """Keep a finish record, and add it to the totals."""
         self.finished.append(finish)
         self.done += 1
         if finish["error"] is not None:
@@ -107,21 +123,31 @@ class State:
             self.failures.add(finish["request"], finish["error"], finish.get("source"))
         self.finished_tokens += sum(len(output["ids"]) for output in finish["outputs"])
 
+    # The fields that every snapshot's header has as they are.
     _SUMMARY = ("number", "checksum", "claims", "closed", "cursor", "done", "failed", "finished_tokens", "results")
 
     def summary(self) -> Json:
         """A snapshot's header. Its records are `live_records`."""
-        later = {"input": self.input, "reordered": self.is_reordered, "failures": self.failures.causes}
-        return {name: getattr(self, name) for name in self._SUMMARY} | later | {"redo": sorted(self.redo)}
+        return {
+            **{name: getattr(self, name) for name in self._SUMMARY},
+            "input": self.input,
+            "reordered": self.is_reordered,
+            "failures": self.failures.causes,
+            "redo": sorted(self.redo),
+        }
 
     def live_records(self) -> Iterator[Json]:
         return (record for live in self.live.values() for record in live.records())
 
     @classmethod
     def restore(cls, summary: Json, records: list[Json]) -> "State":
+        """The state that a snapshot holds."""
         state = cls(**{name: summary[name] for name in cls._SUMMARY}, snapshot=summary["number"])
         for record in records:
             state.apply(record)
-        state.redo, state.failures = set(summary["redo"]), Failures(summary.get("failures", {}))
-        state.input, state.is_reordered = summary.get("input"), summary.get("reordered", False)
+        state.redo = set(summary["redo"])
+        # The snapshots of earlier releases lack these three.
+        state.failures = Failures(summary.get("failures", {}))
+        state.input = summary.get("input")
+        state.is_reordered = summary.get("reordered", False)
         return state

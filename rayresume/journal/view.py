@@ -1,4 +1,4 @@
-"""A run directory for whoever isn't running it. Needs neither torch nor Ray."""
+"""Reads a run's status and results from outside its driver. Needs neither torch nor Ray."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -15,27 +15,30 @@ STALE = 10.0  # seconds by this machine's clock, after which a heartbeat looks s
 
 
 class RunView:
+    """A read-only view of a run. Each call reads the run directory again."""
+
     def __init__(self, store: Store) -> None:
-        self._store, self._fields = store, require_run(store)
+        self._store = store
+        self._fields = require_run(store)
 
     def status(self) -> Json:
-        """What `rayresume status --json` prints. The counts come from the log; the rest is the driver's last word."""
-        said, state = read_status(self._store), read_state(self._store, self._fields["id"])
-        beating = said.get("state") == "running" and time.time() - said.get("updated", 0) < STALE
-        running, total = state.closed is None and beating, state.total(self._fields) or state.cursor
+        """What `rayresume status --json` prints. The counts come from the log, and the rest from status.json."""
+        reported = read_status(self._store)
+        state = read_state(self._store, self._fields["id"])
+        is_beating = reported.get("state") == "running" and time.time() - reported.get("updated", 0) < STALE
+        is_running = state.closed is None and is_beating
+        progress = reported if is_running else {}  # A stopped run has no speed, and waits for nothing.
+        total = state.total(self._fields) or state.cursor
         return {
-            "state": "running" if running else state.closed or "interrupted",
+            "state": "running" if is_running else (state.closed or "interrupted"),
             "model": redact(self._fields["model"]),
             "requests": {"total": total, "done": state.done, "failed": state.failed},
             "failures": state.failures.by_count(state.failed),
             "tokens_committed": state.tokens,
-            **{
-                name: said.get(name) if running else None
-                for name in ("tokens_per_second", "eta_seconds", "waiting_for")
-            },
-            **{name: said.get(name) for name in ("owner", "updated", "error", "exact")},
-            **{name: said.get(name, 0) for name in COUNTERS},
-            **{name: said.get(name, []) for name in ("stages", "replicas", "recoveries")},
+            **{name: progress.get(name) for name in ("tokens_per_second", "eta_seconds", "waiting_for")},
+            **{name: reported.get(name) for name in ("owner", "updated", "error", "exact")},
+            **{name: reported.get(name, 0) for name in COUNTERS},
+            **{name: reported.get(name, []) for name in ("stages", "replicas", "recoveries")},
         }
 
     def results(self) -> list[Result]:
