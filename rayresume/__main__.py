@@ -10,6 +10,8 @@ from rayresume.errors import RayResumeError, ResumableError
 from rayresume.serve.command import serve
 from rayresume.storage.names import redact
 
+INTERRUPTED = 130  # the code that typer exits with after Ctrl-C
+
 app = typer.Typer(
     help="LLM inference on machines that fail.",
     no_args_is_help=True,
@@ -31,7 +33,7 @@ app.command()(doctor.doctor)
 
 
 class _Stderr(logging.Handler):
-    """Writes to whatever stderr is at the time, which a progress bar replaces."""
+    """A log handler that looks up `sys.stderr` for each line, because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(f"rayresume: {self.format(record)}", file=sys.stderr, flush=True)
@@ -47,8 +49,9 @@ def main() -> None:
         log.error("%s", redact(str(error)))
         sys.exit(error.exit_code)
     except SystemExit as leaving:
-        interrupted = leaving.code == 130  # typer's word for Ctrl-C
-        sys.exit(ResumableError.exit_code if interrupted else leaving.code)
+        if leaving.code == INTERRUPTED:
+            sys.exit(ResumableError.exit_code)
+        raise
 
 
 if __name__ == "__main__":

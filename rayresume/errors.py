@@ -1,4 +1,4 @@
-"""Every error that rayresume raises. Only `RayResumeError` is public; the rest choose an exit code."""
+"""The errors that all of rayresume shares. Only `RayResumeError` is public. Its subclasses choose an exit code."""
 
 from enum import Enum
 
@@ -49,13 +49,13 @@ class StageError(RayResumeError):
 
 
 class ResumableError(RayResumeError):
-    """The run stopped, and the same call continues it."""
+    """The run stopped. Repeating the same call continues it."""
 
     exit_code = 75
 
 
 class StoreError(ResumableError):
-    """The store did not answer, or refused. Says nothing about whether an object exists."""
+    """The store did not answer, or refused. This error says nothing about whether an object exists."""
 
 
 class StoreRefusedError(StoreError):
@@ -65,7 +65,7 @@ class StoreRefusedError(StoreError):
 
 
 class CredentialsError(StoreError):
-    """Credentials that have expired or can't be found. They may be renewed, so this is retried."""
+    """The credentials have expired or can't be found. They may be renewed, so the operation is retried."""
 
 
 class MissingObjectError(RayResumeError):

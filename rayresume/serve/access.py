@@ -1,4 +1,8 @@
-"""Who may use a server: whoever has its key. With no key, the programs on its own machine, but no web page."""
+"""Decides who may use a server.
+
+A server with an API key serves whoever sends that key. One with no key serves the programs on its own machine, but
+no web page.
+"""
 
 import hmac
 import ipaddress
@@ -7,10 +11,10 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from rayresume.errors import UsageError
-from rayresume.serve.collector import HttpError
 from rayresume.serve.config import API_KEY, ServerConfig
+from rayresume.serve.errors import HttpError
 
-WAYS_OUT = f"Set {API_KEY} for the server, or let anyone use it with --allow-no-key (allow_no_key in a Serve config)."
+REMEDY = f"Set {API_KEY} for the server, or let anyone use it with --allow-no-key (allow_no_key in a Serve config)."
 
 
 def is_local_only(config: ServerConfig) -> bool:
@@ -20,10 +24,11 @@ def is_local_only(config: ServerConfig) -> bool:
 def check_listening(config: ServerConfig, host: str) -> None:
     """Refuse to serve other machines with no key. `host` is the address that Serve's proxy listens on."""
     if is_local_only(config) and not _is_loopback(host):
-        raise UsageError(f"There is no API key, so whoever can reach {host} could use the model. {WAYS_OUT}")
+        raise UsageError(f"There is no API key, so whoever can reach {host} could use the model. {REMEDY}")
 
 
 def check_request(config: ServerConfig, headers: Headers) -> None:
+    """Raise 401 or 403 if the sender of these headers may not use the server."""
     if config.api_key is None:
         _check_not_from_a_page(config, headers)
     else:  # A browser never adds the key by itself, so a page that lacks it gets nowhere.
@@ -32,8 +37,8 @@ def check_request(config: ServerConfig, headers: Headers) -> None:
 
 def _check_key(key: str, headers: Headers) -> None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    right = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-    if not (right and scheme.lower() == "bearer"):
+    matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+    if not matches or scheme.lower() != "bearer":
         raise HttpError(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
 
 
@@ -45,7 +50,7 @@ def _check_not_from_a_page(config: ServerConfig, headers: Headers) -> None:
         message = f"A server with no API key refuses requests from other web pages. Set {API_KEY} for the server."
         raise HttpError(403, message, code="forbidden_origin")
     if is_local_only(config) and not _names_this_machine(host):
-        message = f"A server with no API key answers only to localhost, not to {host!r:.80}. {WAYS_OUT}"
+        message = f"A server with no API key answers only to localhost, not to {host!r:.80}. {REMEDY}"
         raise HttpError(403, message, code="forbidden_host")
 
 

@@ -15,10 +15,14 @@ from rayresume.serve.routes.vllm import VllmRoutes
 
 
 def application(manager: RequestManager) -> Starlette:
+    routes = [
+        *OpenAIRoutes(manager).routes,
+        *BatchRoutes(manager).routes,
+        *VllmRoutes(manager).routes,
+        *TritonRoutes(manager).routes,
+    ]
     return Starlette(
-        routes=[
-            route for kind in (OpenAIRoutes, BatchRoutes, VllmRoutes, TritonRoutes) for route in kind(manager).routes
-        ],
+        routes=routes,
         middleware=[Middleware(RequestMiddleware, manager)],
         exception_handlers=dict.fromkeys((*http.ERRORS, Exception), _handle_error),
     )

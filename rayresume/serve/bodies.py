@@ -1,4 +1,4 @@
-"""A request's body as it arrives: decompressed, in small pieces, and within a limit."""
+"""Reads a request's body as it arrives: decompressed, in small pieces, and within a limit."""
 
 import asyncio
 import zlib
@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from starlette.requests import Request
 
-from rayresume.serve.collector import HttpError
+from rayresume.serve.errors import HttpError
 
 PIECE_BYTES = 1 << 18  # the most that is decompressed between two turns of the event loop
 
@@ -14,7 +14,10 @@ Pieces = AsyncGenerator[bytes, None]
 
 
 def read_pieces(request: Request, limit: int, allowance: int = 0) -> Pieces:
-    """The body may exceed `limit` by `allowance` bytes. A larger one raises 413, before or after decompression."""
+    """The body in pieces. It may exceed `limit` by `allowance` bytes.
+
+    A body that is larger, before or after decompression, raises 413.
+    """
     too_large = HttpError(413, f"The body is larger than this server's limit of {limit} bytes.")
     most = limit + allowance
     if int(request.headers.get("content-length", 0)) > most:
@@ -29,7 +32,7 @@ def read_pieces(request: Request, limit: int, allowance: int = 0) -> Pieces:
 
 
 async def gathered(pieces: Pieces, size: int) -> Pieces:
-    """The same bytes in pieces of at least `size`, but for the last. Other requests get a turn after each."""
+    """Join pieces until each has at least `size` bytes, except the last. Other requests get a turn after each."""
     buffer = bytearray()
     async for piece in pieces:
         buffer += piece
@@ -50,7 +53,7 @@ async def _limited(pieces: Pieces, most: int, too_large: HttpError) -> Pieces:
 
 
 async def _decompressed(pieces: Pieces, encoding: str) -> Pieces:
-    decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 accepts either header
+    decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With 32, it accepts a gzip or a zlib header.
     async for piece in pieces:
         rest = piece
         while not decompressor.eof:

@@ -5,31 +5,27 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 
 from rayresume.aio import within
-from rayresume.core.request import Chunk, Result
-from rayresume.errors import RayResumeError
+from rayresume.core.request import Chunk, Json, Result, Score
 from rayresume.outputs.chunks import StreamChunker, joined_deltas
+from rayresume.serve.errors import HttpError
 from rayresume.serve.idempotency import IdempotencyRecord
 
 KEEP_ALIVE = 10.0  # seconds of silence after which a stream gets a comment line
 
 
-class HttpError(RayResumeError):
-    """An error with the status that the client gets."""
-
-    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.field, self.code = status, field, code
-
-
 class OutputCollector:
+    """The chunks and results of one HTTP request. It ends when every prompt has a result, or with an `error`."""
+
     def __init__(self, record: IdempotencyRecord, sequences: int = 0) -> None:
-        self.record, self.sequences = record, sequences
-        self.clients = 0
-        self.deadline: asyncio.TimerHandle | None = None  # cancels the request if no client comes back
+        self.record = record
+        self.sequences = sequences  # how many it counts for under `max_sequences`
+        self.clients = 0  # how many are connected
+        self.deadline: asyncio.TimerHandle | None = None  # It cancels the request if no client comes back.
         self.error: HttpError | None = None
         self._chunks: list[Chunk] = []
-        self._results: dict[int, Result] = {}
-        self._changed, self._end = asyncio.Future[None](), asyncio.Future[None]()
+        self._results: dict[int, Result] = {}  # by request number
+        self._changed = asyncio.Future[None]()
+        self._end = asyncio.Future[None]()
 
     @property
     def ended(self) -> bool:
@@ -45,6 +41,7 @@ class OutputCollector:
             self.end()
 
     def replay(self, results: dict[int, Result]) -> None:
+        """Take results from the journal, as if they had just been generated."""
         for number, result in results.items():
             self._chunks += StreamChunker(number).finished(result)
             self.finish(number, result)
@@ -60,42 +57,57 @@ class OutputCollector:
             self._changed.set_result(None)
 
     async def results(self) -> list[Result]:
+        """Wait for the end, and return one result for each prompt."""
         await asyncio.shield(self._end)
         if self.error:
             raise self.error
         return [self._results[number] for number in self.record.numbers]
 
     async def follow(self, pause: Callable[[], float]) -> AsyncIterator[list[Chunk]]:
-        """The new part of each output, at least `pause()` seconds apart. A chunk's `index` is its prompt's."""
+        """Yield the new part of each output, at least `pause()` seconds apart.
+
+        A chunk's `index` is the place of its prompt in the HTTP request. After a long silence, the list is empty.
+        """
         seen = 0
         while True:
             if seen == len(self._chunks) and not self.ended:
                 if self._changed.done():
                     self._changed = asyncio.Future()
                 await within(KEEP_ALIVE, self._changed)
-            new, seen, ended = self._chunks[seen:], len(self._chunks), self.ended
-            yield _joined(new, self.record.first)
+            new = self._chunks[seen:]
+            seen = len(self._chunks)
+            is_last = self.ended  # More chunks may arrive during the yield, so this is read before it.
+            yield _one_for_each_output(new, self.record.first)
             if self.error:
                 raise self.error
-            if ended:
+            if is_last:
                 return
             await within(pause(), self._end)
 
 
-def _joined(chunks: Iterable[Chunk], first: int) -> list[Chunk]:
-    outputs: dict[tuple[int, int], list[Chunk]] = {}
+def _one_for_each_output(chunks: Iterable[Chunk], first_number: int) -> list[Chunk]:
+    by_output: dict[tuple[int, int], list[Chunk]] = {}
     for chunk in chunks:
-        outputs.setdefault((chunk.index, chunk.output_index), []).append(chunk)
-    return [
-        replace(
-            parts[-1],
-            index=number - first,
-            offset=parts[0].offset,
-            token_ids=[token for part in parts for token in part.token_ids],
-            text="".join(part.text for part in parts),
-            reasoning="".join(part.reasoning for part in parts),
-            tool_call_deltas=joined_deltas(delta for part in parts for delta in part.tool_call_deltas or ()),
-            _scores=[score for part in parts for score in part._scores or ()] or parts[-1]._scores,
-        )
-        for (number, _), parts in outputs.items()
-    ]
+        by_output.setdefault((chunk.index, chunk.output_index), []).append(chunk)
+    return [_joined(parts, index=number - first_number) for (number, _), parts in by_output.items()]
+
+
+def _joined(parts: list[Chunk], index: int) -> Chunk:
+    """Join consecutive chunks of one output."""
+    token_ids: list[int] = []
+    scores: list[Score] = []
+    deltas: list[Json] = []
+    for part in parts:
+        token_ids += part.token_ids
+        scores += part._scores or ()
+        deltas += part.tool_call_deltas or ()
+    return replace(
+        parts[-1],
+        index=index,
+        offset=parts[0].offset,
+        token_ids=token_ids,
+        text="".join(part.text for part in parts),
+        reasoning="".join(part.reasoning for part in parts),
+        tool_call_deltas=joined_deltas(deltas),
+        _scores=scores or parts[-1]._scores,
+    )

@@ -1,3 +1,5 @@
+"""`rayresume serve`."""
+
 import contextlib
 import importlib
 import signal
@@ -33,10 +35,21 @@ def serve(
     """Answer OpenAI and Triton clients over HTTP. Decoding options apply to what a request leaves out."""
     from rayresume.serve.config import configure
 
-    limits = {"keep_seconds": keep_seconds, "max_body_bytes": max_body_bytes, "max_sequences": max_sequences}
-    limits |= {"max_file_bytes": max_file_bytes, "drain_seconds": drain_seconds}
-    run = {"run_dir": run_dir, "take_over": take_over, "settings": settings, "options": options}
-    config = configure(model=model, name=name, api_key=api_key, allow_no_key=allow_no_key, **run, **limits)
+    config = configure(
+        model=model,
+        name=name,
+        api_key=api_key,
+        allow_no_key=allow_no_key,
+        run_dir=run_dir,
+        take_over=take_over,
+        settings=settings,
+        options=options,
+        keep_seconds=keep_seconds,
+        max_body_bytes=max_body_bytes,
+        max_sequences=max_sequences,
+        max_file_bytes=max_file_bytes,
+        drain_seconds=drain_seconds,
+    )
     try:
         importlib.import_module("ray.serve")
     except ImportError as error:
@@ -44,5 +57,9 @@ def serve(
     from rayresume.serve.launch import launch
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):  # how a server is meant to end
-        launch(config, host, port, lambda line: print(f"rayresume: {line}", file=sys.stderr, flush=True))
+    with contextlib.suppress(KeyboardInterrupt):  # A signal is the normal way to stop a server.
+        launch(config, host, port, _announce)
+
+
+def _announce(line: str) -> None:
+    print(f"rayresume: {line}", file=sys.stderr, flush=True)

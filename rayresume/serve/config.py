@@ -11,7 +11,7 @@ from rayresume.core.validation import validated
 from rayresume.driver.settings import parse_settings
 from rayresume.errors import UsageError
 from rayresume.inputs.options import check_names
-from rayresume.serve.collector import HttpError
+from rayresume.serve.errors import HttpError
 from rayresume.storage.names import public_url
 
 API_KEY = "RAYRESUME_API_KEY"
@@ -32,19 +32,23 @@ class ServerConfig(BaseModel):
     max_body_bytes: Positive = 2 << 20
     drain_seconds: Annotated[float, Field(ge=0)] = 30
     max_file_bytes: Positive = 100 << 20
-    max_sequences: Positive = 1024  # running or waiting
+    max_sequences: Positive = 1024  # It counts those that are running or waiting.
 
-    settings: dict[str, Any] = Field({}, repr=False)  # of the pipeline
-    options: dict[str, Any] = {}  # for what a request leaves out
+    settings: dict[str, Any] = Field({}, repr=False)  # the pipeline's settings
+    options: dict[str, Any] = {}  # These apply where a request sets no value of its own.
 
     @property
     def names(self) -> list[str]:
         """The names of the model and its adapters."""
-        return [self.name, *(self.settings.get("adapters") or ())]
+        adapters = self.settings.get("adapters") or ()
+        return [self.name, *adapters]
 
 
 def with_key_of_this_node(config: ServerConfig) -> ServerConfig:
-    """A Serve config is built in a Ray task on any node, which may lack the variable. So the replica reads it again."""
+    """Read the API key from this node's environment, if the configuration has none.
+
+    A Serve config is built in a Ray task on any node, and that node may lack the variable.
+    """
     if config.api_key is None:
         config = configure(**dict(config))
     if config.api_key is None and config.require_api_key:
@@ -53,10 +57,11 @@ def with_key_of_this_node(config: ServerConfig) -> ServerConfig:
 
 
 def configure(**given: Any) -> ServerConfig:
-    """None leaves a field at its default."""
-    name = public_url(str(given.get("model"))).rstrip("/").rpartition("/")[2]
-    defaults = {"name": name, "api_key": os.environ.get(API_KEY)}
-    config = validated(ServerConfig, defaults | {name: value for name, value in given.items() if value is not None})
+    """Check a configuration. A field that is given as None keeps its default."""
+    model_url = public_url(str(given.get("model")))
+    defaults = {"name": model_url.rstrip("/").rpartition("/")[2], "api_key": os.environ.get(API_KEY)}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    config = validated(ServerConfig, defaults | chosen)
     check_names(config.options)
     if config.name in parse_settings(config.settings).adapters:
         raise UsageError(f"The model and an adapter are both named {config.name!r}.")

@@ -17,20 +17,24 @@ from rayresume.serve.manager import RequestManager
 
 log = logging.getLogger("rayresume")
 
-COMMIT_WITHIN = 5.0  # seconds
+COMMIT_WITHIN = 5.0  # seconds that a stopping replica gets for its last commit
 UNHEALTHY_DELAY = 3.0  # seconds before a failure fails the health check, so that `status` can report its cause
 
 
 class ReplicaStatus(NamedTuple):
+    """What the replica tells the `rayresume serve` process, which polls it."""
+
     ready: bool
-    url: str | None  # of the run, once this replica owns it
+    url: str | None  # the run's URL, once this replica owns the run
     error: RayResumeError | None
-    taken_over: bool
-    lines: list[str]  # of the log, since the last status
-    files_url: str | None = None  # where its files and batches are
+    taken_over: bool  # Another driver has taken the run from this replica.
+    lines: list[str]  # the lines that were logged since the last status
+    files_url: str | None = None  # where the server's files and batches are
 
 
 class _LogBuffer(logging.Handler):
+    """Keeps the latest log lines until a status takes them."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[str] = deque(maxlen=100)
@@ -40,14 +44,19 @@ class _LogBuffer(logging.Handler):
 
 
 class ServerReplica:
-    """It loads in the background, so that it answers health checks meanwhile and none of Serve's timeouts applies."""
+    """The actor that Serve runs.
+
+    It loads the model in the background, so it answers health checks meanwhile and none of Serve's timeouts applies.
+    """
 
     async def __init__(self, config: ServerConfig, from_serve_config: bool = False) -> None:  # type: ignore[misc]
         ray_private.confine_serve_replica()
         if from_serve_config:
             config = with_key_of_this_node(config)
         check_listening(config, await asyncio.to_thread(ray_private.serve_host))
-        self._manager, self._log, self._failed = RequestManager(config), _LogBuffer(), False
+        self._manager = RequestManager(config)
+        self._log = _LogBuffer()
+        self._failed = False
         log.handlers = [self._log, logging.StreamHandler()]
         log.propagate = False
         self._running = asyncio.create_task(self._run())
@@ -59,23 +68,41 @@ class ServerReplica:
         try:
             await self._manager.run()
         finally:
-            if (error := self._manager.error) and not isinstance(error, RayResumeError):
-                log.error("The server failed.", exc_info=error)
-            asyncio.get_running_loop().call_later(UNHEALTHY_DELAY, setattr, self, "_failed", bool(error))
+            self._on_ended()
+
+    def _on_ended(self) -> None:
+        error = self._manager.error
+        if error is None:
+            return
+        if not isinstance(error, RayResumeError):
+            log.error("The server failed.", exc_info=error)
+        asyncio.get_running_loop().call_later(UNHEALTHY_DELAY, self._become_unhealthy)
+
+    def _become_unhealthy(self) -> None:
+        self._failed = True
 
     async def check_health(self) -> None:
         if self._failed:
             raise RuntimeError(str(self._manager.error))
 
     async def status(self) -> ReplicaStatus:
-        manager, lines, error = self._manager, self._log.lines, None
+        manager = self._manager
+        error = None
         if manager.error:
-            error = RayResumeError(str(manager.error))  # not every kind unpickles
+            error = RayResumeError(str(manager.error))  # Some kinds of error can't be unpickled.
             error.exit_code = getattr(manager.error, "exit_code", 1)
         # A replica that is refused at its start may only have found the lease of the replica before it.
         taken_over = manager.url is not None and isinstance(manager.error, OwnershipError)
+        lines = self._log.lines
         new_lines = [lines.popleft() for _ in range(len(lines))]
-        return ReplicaStatus(manager.ready, manager.url, error, taken_over, new_lines, manager.files_url)
+        return ReplicaStatus(
+            ready=manager.ready,
+            url=manager.url,
+            error=error,
+            taken_over=taken_over,
+            lines=new_lines,
+            files_url=manager.files_url,
+        )
 
     async def drain(self) -> None:
         await self._manager.drain()
@@ -91,6 +118,7 @@ class ServerReplica:
 
 
 def bind(config: ServerConfig, from_serve_config: bool = False) -> Any:
+    """The Serve application for a configuration."""
     return serve.deployment(
         serve.ingress()(ServerReplica),
         name="rayresume",
@@ -109,5 +137,5 @@ def bind(config: ServerConfig, from_serve_config: bool = False) -> Any:
 
 
 def build(args: dict[str, Any]) -> Any:
-    """For a Serve config: `import_path: rayresume.serve.deployment:build`."""
+    """The entry point of a Serve config: `import_path: rayresume.serve.deployment:build`."""
     return bind(configure(**args), from_serve_config=True)

@@ -13,12 +13,19 @@ from rayresume.core.request import Chunk, Json
 from rayresume.core.validation import FieldError
 from rayresume.entrypoints.openai.responses import error_body
 from rayresume.errors import StoreError
-from rayresume.serve.collector import HttpError, OutputCollector
-from rayresume.serve.manager import GenerationRequest, RequestManager
+from rayresume.serve.collector import OutputCollector
+from rayresume.serve.errors import HttpError
+from rayresume.serve.generation import GenerationRequest
+from rayresume.serve.manager import RequestManager
 
 # Each write costs a message through Serve's proxy. So the more streams there are, the more tokens go into one.
-PAUSE_PER_SEQUENCE, MAX_PAUSE = 0.008, 0.5
+PAUSE_PER_SEQUENCE = 0.008  # seconds
+MAX_PAUSE = 0.5  # seconds
 WRITE_BYTES = 1 << 20
+
+# The keys that the middleware adds to a request's ASGI scope
+BODY = "rayresume.body"  # the whole body, decompressed
+CLEANUP = "rayresume.cleanup"  # an ExitStack, which closes when the response has ended or the client has left
 
 T = TypeVar("T")
 
@@ -28,11 +35,13 @@ def path_of(request: Request) -> str:
 
 
 def body_of(request: Request) -> bytes:
-    return request.scope["rayresume.body"]
+    return request.scope[BODY]
 
 
 async def parse_body(manager: RequestManager, request: Request, parse: Callable[[bytes], T]) -> T:
-    return await manager.in_thread(len(data := body_of(request)), lambda: parse(data))
+    """Run `parse` on the body, off the event loop."""
+    data = body_of(request)
+    return await manager.in_thread(len(data), lambda: parse(data))
 
 
 def parse_object(data: bytes) -> Json:
@@ -50,15 +59,16 @@ def parse_object(data: bytes) -> Json:
 
 async def submit(manager: RequestManager, request: Request, generation: GenerationRequest) -> OutputCollector:
     """Start a generation, which is cancelled if the client disconnects."""
-    if (key := request.headers.get("idempotency-key")) == "":
+    key = request.headers.get("idempotency-key")
+    if key == "":
         raise FieldError("Idempotency-Key is empty.")
-    return await manager.submit(
-        generation._replace(key=key, body_bytes=len(body_of(request))), request.scope["rayresume.cleanup"]
-    )
+    generation = generation._replace(key=key, body_bytes=len(body_of(request)))
+    return await manager.submit(generation, request.scope[CLEANUP])
 
 
 def encode(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()  # ASCII, as an error may quote a lone surrogate
+    """Compact JSON. It is all ASCII, because an error may quote a lone surrogate, which UTF-8 can't hold."""
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def respond(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -66,11 +76,13 @@ def respond(value: Any, status: int = 200, headers: Mapping[str, str] | None = N
 
 
 def respond_in_pieces(pieces: Iterable[bytes]) -> Response:
-    """JSON that may be too large to hold at once. It is made off the event loop, and only while the client stays."""
+    """Send JSON that may be too large to hold at once. It is made off the event loop, while the client stays."""
     return StreamingResponse(_writes(pieces), media_type="application/json")
 
 
 def _writes(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Join pieces into writes of about `WRITE_BYTES`. The pieces are taken in another thread."""
+
     def joined() -> Iterator[bytes]:
         buffer = bytearray()
         for piece in pieces:
@@ -89,18 +101,24 @@ ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"},
 
 
 def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, FieldError):
-        error = HttpError(400, str(error), error.field)
-    elif isinstance(error, HTTPException):
-        error = HttpError(error.status_code, f"{error.detail}: {request.method} {path_of(request):.200}")
-    elif isinstance(error, StoreError):
-        error = HttpError(503, "The journal can't be read just now. Send the request again.", code="unavailable")
-    elif not isinstance(error, HttpError):
-        error = HttpError(500, "The server failed. Its log has the cause.")
+    error = _as_http_error(request, error)
     return respond(_error_body(request, error), error.status, ERROR_HEADERS.get(error.status))
 
 
+def _as_http_error(request: Request, error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, FieldError):
+        return HttpError(400, str(error), error.field)
+    if isinstance(error, HTTPException):
+        return HttpError(error.status_code, f"{error.detail}: {request.method} {path_of(request):.200}")
+    if isinstance(error, StoreError):
+        return HttpError(503, "The journal can't be read just now. Send the request again.", code="unavailable")
+    return HttpError(500, "The server failed. Its log has the cause.")
+
+
 def _error_body(request: Request, error: HttpError) -> Json:
+    """An error in Triton's form under /v2, and in OpenAI's elsewhere."""
     if path_of(request).startswith("/v2"):
         return {"error": str(error)}
     return error_body(str(error), error.field, status=error.status, code=error.code)
@@ -117,13 +135,16 @@ def stream(
     events: Callable[[Chunk], Iterable[Json]],
     last: Callable[[Any], bytes],
 ) -> Response:
-    """Server-sent events: those of each chunk, and then `last(results)`."""
+    """Send server-sent events: `events(chunk)` for each chunk, and then `last(results)`."""
+
+    def pause() -> float:
+        return min(PAUSE_PER_SEQUENCE * manager.num_sequences, MAX_PAUSE)
 
     async def writes() -> AsyncIterator[bytes]:
         try:
-            async for chunks in collector.follow(lambda: min(PAUSE_PER_SEQUENCE * manager.num_sequences, MAX_PAUSE)):
+            async for chunks in collector.follow(pause):
                 if not chunks:
-                    yield b": waiting\n\n"  # keeps proxies and clients from timing out during a recovery
+                    yield b": waiting\n\n"  # This keeps proxies and clients from timing out during a recovery.
                 async for data in _writes(event(value) for chunk in chunks for value in events(chunk)):
                     yield data
             yield last(await collector.results())

@@ -26,8 +26,9 @@ from rayresume.serve.deployment import ReplicaStatus, bind
 log = logging.getLogger("rayresume")
 
 APP = "rayresume"
-STOP_WITHIN = 30.0
-# For an embedded cluster, whose stages keep every core busy. Replacing a slow proxy would cut all its streams.
+STOP_WITHIN = 30.0  # seconds
+# The stages of an embedded cluster keep every core busy, so Serve's proxy may be slow to answer a health check.
+# Serve gets more patience there, because replacing the proxy would cut all its streams.
 SERVE_ENV = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
@@ -37,11 +38,13 @@ SERVE_ENV = {
 
 def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str], None]) -> NoReturn:
     """Serve until interrupted, or until an error that a restart won't fix."""
-    config, host = _checked(config), _resolved(host)
+    config = _checked(config)
+    host = _resolved(host)
     check_listening(config, host)
     if given_address() is None:
         _check_free(host, port)
-        os.environ.update(SERVE_ENV | dict(os.environ))
+        for name, value in SERVE_ENV.items():
+            os.environ.setdefault(name, value)
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     where = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -61,8 +64,9 @@ def launch(config: ServerConfig, host: str, port: int, announce: Callable[[str],
             handle = serve.run(bind(config), name=APP)
         except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
             raise RayResumeError(f"Ray Serve did not start: {error}") from None
+        # These run in reverse order: the replica drains, and then stops. A second signal cuts the draining short.
         undo.callback(_call_replica, handle.stop, STOP_WITHIN)
-        undo.callback(_call_replica, handle.drain, config.drain_seconds + 1)  # a second signal cuts it short
+        undo.callback(_call_replica, handle.drain, config.drain_seconds + 1)
         _watch(handle, lambda status: announce(f"Serving {config.name} at {where}. {_places(status)}"))
 
 
@@ -90,40 +94,48 @@ def _absolute(location: str) -> str:
 
 
 def _resolved(host: str) -> str:
+    """The host's address. If it has both kinds, the IPv4 address is chosen."""
     try:
-        return str(min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))[4][0])  # IPv4 if it has both
+        candidates = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Can't listen on {host!r}: {error}.") from None
+    *_, address = min(candidates)  # They sort by family, and IPv4 has the lowest number.
+    return str(address[0])
 
 
 def _check_free(host: str, port: int) -> None:
-    """Serve's proxy would share a port with another's, and each would get half of the requests."""
+    """Refuse a port in use. Serve's proxy would share it with another's, and each would get half of the requests."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise UsageError(f"Can't listen on {host}:{port}: {os.strerror(error.errno or 0)}.") from None
 
 
 def _watch(handle: Any, announce: Callable[[ReplicaStatus], None]) -> NoReturn:
     """Pass on the replica's log. An error before it is first ready ends the command."""
-    served, reported = False, None
+    has_served = False
+    reported = None  # the last error that was logged, so that it is not logged again at each poll
     while True:
         status: ReplicaStatus | None = _call_replica(handle.status, None)
         if status is not None:
             for line in status.lines:
                 log.warning("%s", line)
-            if status.error and (status.taken_over or not served):
+            if status.error and (status.taken_over or not has_served):
                 raise status.error
             if status.error and str(status.error) != reported:
-                log.warning("Restarting the server: %s", reported := str(status.error))
-            if status.ready and status.url and not served:
-                announce(status)
-            served, reported = served or status.ready, None if status.ready else reported
+                reported = str(status.error)
+                log.warning("Restarting the server: %s", reported)
+            if status.ready:
+                if status.url and not has_served:
+                    announce(status)
+                has_served = True
+                reported = None
         time.sleep(1)
 
 
 def _call_replica(method: Any, seconds: float | None) -> Any:
-    """None if the replica is gone."""
+    """Call a method of the replica and wait for it. Returns None if the replica is gone or too slow."""
     with contextlib.suppress(TimeoutError, RayError, RayServeException):
         return method.remote().result(timeout_s=seconds)
     return None

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rayresume.aio import race
 from rayresume.serve.access import check_request
 from rayresume.serve.bodies import read_pieces
-from rayresume.serve.collector import HttpError
-from rayresume.serve.http import error_response, path_of
+from rayresume.serve.errors import HttpError
+from rayresume.serve.http import BODY, CLEANUP, error_response, path_of
 from rayresume.serve.manager import RequestManager
 
 HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")  # these need no key
@@ -20,7 +20,9 @@ class RequestMiddleware:
     """Checks who is asking, reads the body within its limit, and ends the work when the client leaves."""
 
     def __init__(self, app: ASGIApp, manager: RequestManager) -> None:
-        self._app, self._manager, self._config = app, manager, manager.config
+        self._app = app
+        self._manager = manager
+        self._config = manager.config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,7 +38,7 @@ class RequestMiddleware:
                 return await error_response(request, error)(scope, receive, send)
             if is_upload:  # Its route reads the body piece by piece, and so sees for itself when the client leaves.
                 return await self._app(scope, receive, send)
-            scope = {**scope, "rayresume.body": body, "rayresume.cleanup": cleanup}
+            scope = {**scope, BODY: body, CLEANUP: cleanup}
             return await race(self._app(scope, _wait_forever, send), _disconnect(receive))
 
     async def _read(self, request: Request) -> bytes:
@@ -47,9 +49,11 @@ class RequestMiddleware:
 
 
 async def _wait_forever() -> Message:
+    """The route's `receive`. The body has been read, and only the middleware listens for a disconnect."""
     return await asyncio.Future()
 
 
 async def _disconnect(receive: Receive) -> None:
+    """Wait until the client leaves."""
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,6 +1,6 @@
 """What a server with no run directory keeps in the default store, and which later server may have it.
 
-Its run is removed at a clean stop. Its files and batches are on a shelf, `servers/IDENTITY/NUMBER/`, which stays.
+Its run is removed at a clean stop. Its files and batches stay, in a folder `servers/IDENTITY/NUMBER/` called a shelf.
 The API key is part of the run's identity, so only a server with the same key finds the run or the shelf.
 """
 
@@ -33,27 +33,28 @@ def key_identity(root: Store, key: SecretStr | None) -> Json:
 
 
 def claim_shelf(root: Store, run: Run) -> Store:
-    """The shelf that this run had before a crash, or else the first that is free. Two servers never share one.
+    """Claim the shelf that this run had before a crash, or else the first free one. Two servers never share a shelf.
 
     A claim names a run, and lasts as long as that run exists. The claim with the highest number counts.
     """
     shelves = root.child(f"{FOLDER}/{digest(run.fields['identity'])[:32]}")
-    ours = run.store.url.removeprefix(root.url + "/")
-    free = []
+    our_run = run.store.url.removeprefix(root.url + "/")
+    free: list[tuple[Store, int]] = []  # each shelf with its number of claims
     for number in itertools.count():
         shelf = shelves.child(str(number))
-        count = len(retry(shelf.list, CLAIMS))
-        if count == 0:
+        num_claims = len(retry(shelf.list, CLAIMS))
+        if num_claims == 0:  # This shelf has never been used, so there are none after it.
+            free.append((shelf, 0))
             break
         if retry(read_run, shelf) is not None:  # Somebody has made it the run directory of another server.
             continue
-        owner = retry(shelf.get, f"{CLAIMS}/{count - 1}").decode()
-        if owner == ours:
+        owner = retry(shelf.get, f"{CLAIMS}/{num_claims - 1}").decode()
+        if owner == our_run:
             return shelf
         if retry(read_run, root.child(owner)) is None:
-            free.append((shelf, count))
+            free.append((shelf, num_claims))
 
-    shelf, count = free[0] if free else (shelf, 0)
-    if retry(shelf.create, f"{CLAIMS}/{count}", ours.encode()):
+    shelf, num_claims = free[0]
+    if retry(shelf.create, f"{CLAIMS}/{num_claims}", our_run.encode()):
         return shelf
     return claim_shelf(root, run)  # Another server was quicker.

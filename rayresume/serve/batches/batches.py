@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import IO
+from typing import IO, NamedTuple
 
 from rayresume.core.request import Json, Request
 from rayresume.driver.call import Abandoned, Call, CallSpec, Finished, SetAside
@@ -29,29 +29,42 @@ from rayresume.serve import limits
 from rayresume.serve.batches import set_aside
 from rayresume.serve.batches.files import FileStore
 from rayresume.serve.batches.objects import ObjectTable
-from rayresume.serve.collector import HttpError
 from rayresume.serve.config import ServerConfig, options_of
+from rayresume.serve.errors import HttpError
 from rayresume.storage.scratch import path_from_start
 from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
 
-FOLDER, MAX_ROWS, RETRY_AFTER = "batches", 50_000, 5.0
-OPEN = ("validating", "in_progress", "cancelling")
+FOLDER = "batches"
+MAX_ROWS = 50_000
+RETRY_AFTER = 5.0  # seconds
+WANTED = ("validating", "in_progress")  # the statuses of a batch that is to be run
+OPEN = (*WANTED, "cancelling")  # the statuses of a batch that has not ended
+LEADING_BYTES = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # what may come before the first row: a BOM, or space in any UTF
 
 
 def _errors(code: str, message: str) -> Json:
     return {"object": "list", "data": [{"code": code, "message": message}]}
 
 
+class _Running(NamedTuple):
+    batch_id: str
+    call: Call
+
+
 class BatchQueue:
-    """Its methods block, and any thread may call them."""
+    """The server's batches, and the thread that runs them. Its methods block, and any thread may call them."""
 
     def __init__(self, driver: Driver, config: ServerConfig, store: Store, files: FileStore) -> None:
-        self._driver, self._config, self._store, self._files = driver, config, store, files
+        self._driver = driver
+        self._config = config
+        self._store = store
+        self._files = files
         self._batches = ObjectTable(store, FOLDER, "batch")
-        self._changed, self._closed = threading.Condition(), threading.Event()
-        self._running: tuple[str, Call] | None = None
+        self._changed = threading.Condition()  # It also guards every change of a batch's status.
+        self._closed = threading.Event()
+        self._running: _Running | None = None
         self._thread = threading.Thread(target=self._work, name="rayresume-batches", daemon=True)
         self._thread.start()
 
@@ -62,23 +75,33 @@ class BatchQueue:
         return self._batches.get(id)
 
     def create(self, given: Json) -> Json:
-        batch = {"id": f"batch_{secrets.token_hex(12)}", "object": "batch", **given, "model": self._config.name}
-        batch |= {"status": "validating", "created_at": int(time.time())}
-        batch |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+        batch: Json = {
+            "id": f"batch_{secrets.token_hex(12)}",
+            "object": "batch",
+            **given,
+            "model": self._config.name,
+            "status": "validating",
+            "created_at": int(time.time()),
+            "request_counts": {"total": 0, "completed": 0, "failed": 0},
+        }
         with self._changed:
-            self._files.get(batch["input_file_id"])
+            self._files.get(batch["input_file_id"])  # It raises 404 for an unknown file.
             self._batches.put(batch)
             self._changed.notify()
         return batch
 
     def cancel(self, id: str) -> Json:
         with self._changed:
-            if (status := self.get(id)["status"]) not in (*OPEN, "cancelled"):
+            status = self._status(id)
+            if status not in (*OPEN, "cancelled"):
                 raise HttpError(409, f"The batch has {status}, so it can't be cancelled.")
-            if status in ("validating", "in_progress"):
-                self._set_status(id, "cancelled" if status == "validating" else "cancelling")
-            if self._running and self._running[0] == id:
-                self._running[1].abandon()
+            if status == "validating":
+                self._set_status(id, "cancelled")
+            elif status == "in_progress":
+                self._set_status(id, "cancelling")
+            running = self._running
+            if running and running.batch_id == id:
+                running.call.abandon()
             return self.get(id)
 
     def delete_file(self, id: str) -> None:
@@ -91,9 +114,13 @@ class BatchQueue:
         with self._changed:
             self._closed.set()
             self._changed.notify()
-            if self._running:
-                self._running[1].abandon()
+            running = self._running
+            if running:
+                running.call.abandon()
         self._thread.join(10)
+
+    def _status(self, id: str) -> str:
+        return self.get(id)["status"]
 
     def _set_status(self, id: str, status: str, **fields: object) -> None:
         with self._changed:
@@ -108,27 +135,28 @@ class BatchQueue:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed.is_set() or self._next())
-                if self._closed.is_set() or (batch := self._next()) is None:
+                batch = self._next()
+                if self._closed.is_set() or batch is None:
                     return
             try:
                 self._process(batch["id"])
-            except Exception as error:  # the store or the stages. The batch stays as it is.
+            except Exception as error:  # The store or the stages have failed. The batch stays as it is.
                 if not self._closed.is_set():
                     log.warning("The batch %s will be tried again: %r", batch["id"], error)
                 self._closed.wait(RETRY_AFTER)
 
     def _process(self, id: str) -> None:
+        """Run a batch to its end, write its output files and delete its run."""
         run = self._store.child(f"{FOLDER}/{id}")
-        problem = None
         try:
             with tempfile.TemporaryFile() as copy, self._open(id, copy) as file:
                 while causes := self._run(id, run, file):
                     set_aside.add_causes(run, causes)
-                if self._closed.is_set() or self.get(id)["status"] not in OPEN:
+                if self._closed.is_set() or self._status(id) not in OPEN:
                     return
                 results = self._write_results(id, run, file)
         except (UsageError, HttpError) as error:
-            problem, results = str(error), {}
+            self._set_status(id, "failed", errors=_errors("invalid_batch", str(error)))
         except Exception as error:
             # These are no fault of the batch, which this server or the next can still finish.
             if isinstance(error, ResumableError | OwnershipError) or self._closed.is_set() or self._driver.error:
@@ -137,20 +165,22 @@ class BatchQueue:
             problem = f"The server failed on this batch, with {type(error).__name__}. Its log has the cause."
             self._set_status(id, "failed", errors=_errors("server_error", problem))
             return
-        with self._changed:
-            status = "completed" if self.get(id)["status"] in ("validating", "in_progress") else "cancelled"
-            errors = _errors("invalid_batch", problem) if problem else None
-            self._set_status(id, "failed" if problem else status, errors=errors, **results)
+        else:
+            with self._changed:
+                status = "completed" if self._status(id) in WANTED else "cancelled"
+                self._set_status(id, status, errors=None, **results)
         with contextlib.suppress(StoreError):
-            run.delete([RUN])
+            run.delete([RUN])  # This goes first, so that a half-deleted run is not taken for a run.
             run.delete(run.list())
 
     def _open(self, id: str, copy: IO[bytes]) -> Input:
         """The batch's rows, read from a local `copy` of its file."""
         file_id = self.get(id)["input_file_id"]
         for part in self._files.content(file_id):
-            if not (copy.tell() or part.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")):
-                raise UsageError("The file is not JSON Lines.")  # compressed, it could be of any size
+            is_first = copy.tell() == 0
+            # This also refuses a compressed file, whose content could be of any size.
+            if is_first and not part.lstrip(LEADING_BYTES).startswith(b"{"):
+                raise UsageError("The file is not JSON Lines.")
             copy.write(part)
         path = path_from_start(copy)
         try:
@@ -167,29 +197,27 @@ class BatchQueue:
 
         Returns the cause for each of those rows. Once the causes are stored, the next call ends the rows.
         """
-        spec = CallSpec(self._config.options, file.digest, file.count, run.url, take_over=True, is_background=True)
+        spec = CallSpec(
+            options=self._config.options,
+            inputs=file.digest,
+            total=file.count,
+            run_dir=run.url,
+            take_over=True,
+            is_background=True,
+        )
         given_up = set_aside.read_causes(run)
         with self._changed:
-            if self.get(id)["status"] == "validating":
+            if self._status(id) == "validating":
                 self._set_status(id, "in_progress")
-            if self._closed.is_set() or self.get(id)["status"] != "in_progress":
+            if self._closed.is_set() or self._status(id) != "in_progress":
                 return {}
-            self._running = id, (call := Call(self._driver, spec))
+            call = Call(self._driver, spec)
+            self._running = _Running(id, call)
         causes = {}
         try:
             with contextlib.suppress(Abandoned), call:
-                before = call.before
-                for number in given_up.keys() & before.live.keys():
-                    call.cancel(number)
-                counts = self.get(id)["request_counts"]
-                failed = before.failed + len(given_up.keys() - before.live.keys())
-                counts |= {"total": file.count, "completed": before.done - failed, "failed": failed}
-                for event in call.drive(self._admissions(call, file, self.get(id)["endpoint"])):
-                    if isinstance(event, Finished):
-                        has_failed = event.result.error or event.number in given_up
-                        counts["failed" if has_failed else "completed"] += 1
-                    elif isinstance(event, SetAside):
-                        causes[event.number] = event.reason
+                for event in self._drive(id, call, file, given_up):
+                    causes[event.number] = event.reason
         except ResumableError as error:
             if not causes or isinstance(error, StoreError) or self._driver.error:
                 raise
@@ -198,12 +226,28 @@ class BatchQueue:
             self._running = None
         return {}
 
+    def _drive(self, id: str, call: Call, file: Input, given_up: dict[int, str]) -> Iterator[SetAside]:
+        """Run the rows that are left, and keep the batch's counts up to date. Yields the rows that are set aside."""
+        before = call.before
+        for number in given_up.keys() & before.live.keys():
+            call.cancel(number)
+        batch = self.get(id)
+        counts = batch["request_counts"]  # It is changed in memory only. A restarted server counts again from the run.
+        failed = before.failed + len(given_up.keys() - before.live.keys())
+        counts.update(total=file.count, completed=before.done - failed, failed=failed)
+        for event in call.drive(self._admissions(call, file, batch["endpoint"])):
+            if isinstance(event, SetAside):
+                yield event
+            elif isinstance(event, Finished):
+                has_failed = event.result.error or event.number in given_up
+                counts["failed" if has_failed else "completed"] += 1
+
     def _admissions(self, call: Call, file: Input, endpoint: str) -> Iterator[Admission]:
         for row in file.rows(call.before.cursor):
             yield row.admission(partial(self._prepare, call, row, endpoint))
 
     def _prepare(self, call: Call, row: Row, endpoint: str, number: int, request: Request) -> Admission:
-        """A row has the limits of a request."""
+        """Tokenize a row. It has the same limits as an HTTP request, and a row that breaks one fails alone."""
         assert row.call is not None and request.id is not None
         processor = self._driver.processor
         try:
@@ -218,10 +262,10 @@ class BatchQueue:
             limits.check_prompt_scores(len(admission.prompt), options, row.call.copies)
             return admission
         except (UsageError, HttpError) as error:
-            return Admission(number, request.id, [], error=str(error))
+            return Admission(number=number, id=request.id, prompt=[], error=str(error))
 
     def _write_results(self, id: str, run: Store, file: Input) -> Json:
-        """The files of the requests that have finished, and their counts."""
+        """Store the output file and the error file. Returns the batch's fields that name them and count their rows."""
         counts = {"output": 0, "error": 0}
         results: Json = {}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:

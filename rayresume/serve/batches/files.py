@@ -10,27 +10,39 @@ from rayresume.serve.batches.objects import ObjectTable, retry
 from rayresume.storage.store import Store
 
 FOLDER = "files"
-PART_BYTES = 1 << 20  # read from the store at once
+PART_BYTES = 1 << 20  # how much is read from the store at once
 
 
 class FileStore(ObjectTable):
-    """A file exists from when its description is written, which follows its content."""
+    """A file's content is written first and its description last. The file exists once it has a description."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store, FOLDER, "file")
 
     def add(self, id: str, filename: str, purpose: str, content: IO[bytes]) -> Json:
         size = content.seek(0, os.SEEK_END)
-        about = {"id": id, "object": "file", "bytes": size, "created_at": int(time.time())}
-        about |= {"filename": filename, "purpose": purpose, "status": "processed"}
-        retry(self._store.put_file, f"{FOLDER}/{id}.jsonl", content)
-        self.put(about)
-        return about
+        description = {
+            "id": id,
+            "object": "file",
+            "bytes": size,
+            "created_at": int(time.time()),
+            "filename": filename,
+            "purpose": purpose,
+            "status": "processed",
+        }
+        retry(self._store.put_file, _content_key(id), content)
+        self.put(description)
+        return description
 
     def content(self, id: str) -> Iterator[bytes]:
+        """The file in parts. An unknown id raises at once, before the first part is asked for."""
         starts = range(0, self.get(id)["bytes"], PART_BYTES)
-        return (retry(self._store.get, f"{FOLDER}/{id}.jsonl", start, start + PART_BYTES) for start in starts)
+        return (retry(self._store.get, _content_key(id), start, start + PART_BYTES) for start in starts)
 
     def delete(self, id: str) -> None:
         super().delete(id)
-        retry(self._store.delete, [f"{FOLDER}/{id}.jsonl"])
+        retry(self._store.delete, [_content_key(id)])
+
+
+def _content_key(id: str) -> str:
+    return f"{FOLDER}/{id}.jsonl"

@@ -17,7 +17,7 @@ KEY = "set-aside.json"
 
 
 def read_causes(run: Store) -> dict[int, str]:
-    """By the number of the row's request."""
+    """Why each row was set aside, by the number of its request."""
     try:
         return dict(json.loads(retry(run.get, KEY)))
     except MissingObjectError:
@@ -32,7 +32,7 @@ def add_causes(run: Store, causes: dict[int, str]) -> None:
 def with_causes(answers: Iterable[Json], run: Store, file: Input) -> Iterator[Json]:
     """The output rows, where each that was set aside says why, and not that it was cancelled."""
     causes = read_causes(run)
-    messages = {}
+    messages = {}  # by line
     if causes:
         messages = {row.line: f"{row.place}: {causes[row.index]}" for row in file.rows() if row.index in causes}
     for answer in answers:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import secrets
 import threading
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -19,10 +19,10 @@ from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, invalid, validated
 from rayresume.serve import http
 from rayresume.serve.bodies import gathered, read_pieces
-from rayresume.serve.collector import HttpError
+from rayresume.serve.errors import HttpError
 from rayresume.serve.manager import RequestManager
 
-FORM_BYTES = 1 << 12  # that an upload may have around its file
+FORM_BYTES = 1 << 12  # the bytes that an upload's form may have around its file
 # Each piece waits for a thread to write it. With small ones, the rest of the upload piles up in Serve's queue.
 UPLOAD_PIECE_BYTES = 2 << 20
 MAX_PAGE = 10_000
@@ -36,68 +36,109 @@ class BatchBody(BaseModel, strict=True, extra="forbid"):
 
 
 class PageQuery(BaseModel):
+    """The query of a request that lists files or batches."""
+
     after: str | None = None
     limit: Annotated[int, Field(ge=1, le=MAX_PAGE)]
     order: Literal["asc", "desc"] = "desc"
     purpose: str | None = None
 
     def page(self, objects: list[Json]) -> Json:
-        objects = [each for each in objects if self.purpose in (None, each.get("purpose")) or each["id"] == self.after]
-        objects = objects[::-1] if self.order == "desc" else objects
-        ids = [each["id"] for each in objects]
-        if self.after and self.after not in ids:
-            raise invalid("after", self.after, "there is no such object")
-        rest = objects[ids.index(self.after) + 1 :] if self.after else objects
-        data = rest[: self.limit]
-        ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
-        return {"object": "list", "data": data, "has_more": len(rest) > self.limit, **ends}
+        """`objects` has the oldest first."""
+        if self.purpose is not None:
+            objects = [item for item in objects if item.get("purpose") == self.purpose or item["id"] == self.after]
+        if self.order == "desc":
+            objects = objects[::-1]
+        if self.after:
+            ids = [item["id"] for item in objects]
+            if self.after not in ids:
+                raise invalid("after", self.after, "there is no such object")
+            objects = objects[ids.index(self.after) + 1 :]
+        data = objects[: self.limit]
+        page = {"object": "list", "data": data, "has_more": len(objects) > self.limit}
+        if data:
+            page["first_id"] = data[0]["id"]
+            page["last_id"] = data[-1]["id"]
+        return page
 
 
 class BatchRoutes:
     def __init__(self, manager: RequestManager) -> None:
-        self._manager, self._lock = manager, threading.Lock()
-        self._deleted: dict[str, str | None] = {}  # the latest, each with the file before it
-        handlers: dict[str, Callable[[Request, str], Json]] = {
-            "GET /v1/files": self._list_files,
-            "GET /v1/files/{id}": lambda _, id: manager.files.get(id),
-            "DELETE /v1/files/{id}": self._delete_file,
-            "GET /v1/batches": lambda request, _: _page(request, manager.batches.all(), 20),
-            "POST /v1/batches": self._create_batch,
-            "GET /v1/batches/{id}": lambda _, id: manager.batches.get(id),
-            "POST /v1/batches/{id}/cancel": lambda _, id: manager.batches.cancel(id),
-        }
-        endpoints: dict[str, Callable[[Request], Awaitable[Response]]]
-        endpoints = {name: partial(self._in_thread, handler) for name, handler in handlers.items()}
-        endpoints |= {"POST /v1/files": self._upload, "GET /v1/files/{id}/content": self._content}
-        self.routes = [Route(name.split()[1], each, methods=name.split()[:1]) for name, each in endpoints.items()]
+        self._manager = manager
+        self._lock = threading.Lock()
+        # The ids of the latest deleted files, each with the id of the file that came before it, or None
+        self._deleted: dict[str, str | None] = {}
+        self.routes = [
+            self._blocking_route("GET", "/v1/files", self._list_files),
+            self._blocking_route("GET", "/v1/files/{id}", self._get_file),
+            self._blocking_route("DELETE", "/v1/files/{id}", self._delete_file),
+            self._blocking_route("GET", "/v1/batches", self._list_batches),
+            self._blocking_route("POST", "/v1/batches", self._create_batch),
+            self._blocking_route("GET", "/v1/batches/{id}", self._get_batch),
+            self._blocking_route("POST", "/v1/batches/{id}/cancel", self._cancel_batch),
+            Route("/v1/files", self._upload, methods=["POST"]),
+            Route("/v1/files/{id}/content", self._content, methods=["GET"]),
+        ]
 
-    async def _in_thread(self, handler: Callable[[Request, str], Json], request: Request) -> Response:
-        await self._manager.opened()
-        return http.respond(await asyncio.to_thread(handler, request, request.path_params.get("id", "")))
+    def _blocking_route(self, method: str, path: str, handler: Callable[[Request], Json]) -> Route:
+        """A route whose handler may wait for the store, and so runs in a thread."""
 
-    def _create_batch(self, request: Request, _: str) -> Json:
-        return self._manager.batches.create(validated(BatchBody, http.parse_object(http.body_of(request))).model_dump())
+        async def endpoint(request: Request) -> Response:
+            await self._manager.opened()
+            return http.respond(await asyncio.to_thread(handler, request))
 
-    def _list_files(self, request: Request, _: str) -> Json:
-        """A client that deletes as it lists asks for the page after a file that is gone."""
-        after = request.query_params.get("after", "")
+        return Route(path, endpoint, methods=[method])
+
+    # Batches
+
+    def _list_batches(self, request: Request) -> Json:
+        return _page(request, self._manager.batches.all(), default_limit=20)
+
+    def _create_batch(self, request: Request) -> Json:
+        body = validated(BatchBody, http.parse_object(http.body_of(request)))
+        return self._manager.batches.create(body.model_dump())
+
+    def _get_batch(self, request: Request) -> Json:
+        return self._manager.batches.get(request.path_params["id"])
+
+    def _cancel_batch(self, request: Request) -> Json:
+        return self._manager.batches.cancel(request.path_params["id"])
+
+    # Files
+
+    def _list_files(self, request: Request) -> Json:
         with self._lock:
             files = self._manager.files.all()
-            places = {None: 0} | {each["id"]: place for place, each in enumerate(files, 1)}
-            before: str | None = after
-            while before and before not in places and before in self._deleted:
-                before = self._deleted[before]
-            if before != after and before in places:
-                files.insert(places[before], {"id": after})
-        return _page(request, files, MAX_PAGE)
+            self._insert_if_deleted(files, request.query_params.get("after", ""))
+        return _page(request, files, default_limit=MAX_PAGE)
 
-    def _delete_file(self, _: Request, id: str) -> Json:
+    def _insert_if_deleted(self, files: list[Json], id: str) -> None:
+        """Put a stand-in for a deleted file where that file was.
+
+        A client that deletes files as it lists them asks for the page after a file that is gone.
+        """
+        place_after: dict[str | None, int] = {None: 0}
+        for place, file in enumerate(files, 1):
+            place_after[file["id"]] = place
+        previous: str | None = id
+        while previous and previous not in place_after and previous in self._deleted:
+            previous = self._deleted[previous]
+        if previous != id and previous in place_after:
+            files.insert(place_after[previous], {"id": id})
+
+    def _get_file(self, request: Request) -> Json:
+        return self._manager.files.get(request.path_params["id"])
+
+    def _delete_file(self, request: Request) -> Json:
+        id = request.path_params["id"]
         with self._lock:
-            ids = [each["id"] for each in self._manager.files.all()]
+            ids = [file["id"] for file in self._manager.files.all()]
+            previous_of = {later: earlier for earlier, later in pairwise(ids)}
             self._manager.batches.delete_file(id)
-            self._deleted[id] = dict(zip(ids, [None, *ids], strict=False)).get(id)
+            self._deleted[id] = previous_of.get(id)
             if len(self._deleted) > MAX_PAGE:
-                del self._deleted[next(iter(self._deleted))]
+                oldest = next(iter(self._deleted))
+                del self._deleted[oldest]
         return {"id": id, "object": "file", "deleted": True}
 
     async def _content(self, request: Request) -> Response:
@@ -127,11 +168,12 @@ class BatchRoutes:
         return http.respond(await asyncio.to_thread(self._keep, file))
 
     def _keep(self, upload: UploadFile) -> Json:
-        """The thread closes the file, because it goes on reading when the request is cancelled."""
+        """Store an upload. This thread closes the file, because it goes on reading even if the request is cancelled."""
         name = (upload.filename or "")[:512]
         with upload.file as content:
             return self._manager.files.add(f"file-{secrets.token_hex(12)}", name, "batch", content)
 
 
-def _page(request: Request, objects: list[Json], limit: int) -> Json:
-    return validated(PageQuery, {"limit": limit, **request.query_params}).page(objects)
+def _page(request: Request, objects: list[Json], default_limit: int) -> Json:
+    query = validated(PageQuery, {"limit": default_limit, **request.query_params})
+    return query.page(objects)

@@ -13,23 +13,28 @@ from rayresume.entrypoints.openai import protocol as openai
 from rayresume.entrypoints.openai.responses import ResponseBuilder
 from rayresume.serve import http
 from rayresume.serve.config import options_of
-from rayresume.serve.manager import GenerationRequest, RequestManager
+from rayresume.serve.generation import GenerationRequest
+from rayresume.serve.manager import RequestManager
 
 
 class OpenAIRoutes:
     def __init__(self, manager: RequestManager) -> None:
-        self._manager, self._config, self._created = manager, manager.config, int(time.time())
+        self._manager = manager
+        self._config = manager.config
+        self._created = int(time.time())
         self.routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
-            *(Route(url, partial(self._complete, url), methods=["POST"]) for url in (openai.CHAT, openai.COMPLETIONS)),
+            Route(openai.CHAT, partial(self._complete, openai.CHAT), methods=["POST"]),
+            Route(openai.COMPLETIONS, partial(self._complete, openai.COMPLETIONS), methods=["POST"]),
         ]
 
     async def _models(self, _: Request) -> Response:
         return http.respond({"object": "list", "data": list(map(self._describe, self._config.names))})
 
     async def _model(self, request: Request) -> Response:
-        options_of(self._config, name := request.path_params["name"])
+        name = request.path_params["name"]
+        options_of(self._config, name)  # It raises 404 for an unknown name.
         return http.respond(self._describe(name))
 
     def _describe(self, name: str) -> Json:
@@ -42,13 +47,20 @@ class OpenAIRoutes:
 
         body, parsed = await http.parse_body(self._manager, request, parse)
         name = self._config.name if parsed.body.model is None else parsed.body.model
-        options = parsed.options | options_of(self._config, name)
         generation = GenerationRequest(
-            parsed.prompts, options, "messages" if parsed.chat else "prompt", body, parsed.copies
+            prompts=parsed.prompts,
+            options=parsed.options | options_of(self._config, name),
+            field="messages" if parsed.chat else "prompt",
+            body=body,
+            copies=parsed.copies,
         )
         collector = await http.submit(self._manager, request, generation)
         builder = ResponseBuilder(
-            parsed, collector.record.key, name, self._manager.driver.tokenizer, collector.record.created
+            request=parsed,
+            id=collector.record.key,
+            model=name,
+            vocabulary=self._manager.driver.tokenizer,
+            created=collector.record.created,
         )
         if not parsed.body.stream:
             return http.respond_in_pieces(_body_pieces(builder, await collector.results()))
@@ -61,8 +73,10 @@ class OpenAIRoutes:
 
 
 def _body_pieces(builder: ResponseBuilder, results: list[Result]) -> Iterator[bytes]:
-    head, _, tail = http.encode(builder.body_without_choices(results)).partition(b'"choices":[')
-    yield head + b'"choices":['
+    """The response's JSON, with each choice as a piece of its own."""
+    head, opening, tail = http.encode(builder.body_without_choices(results)).partition(b'"choices":[')
+    yield head + opening
     for choice in builder.choices(results):
-        yield (b"," if choice["index"] else b"") + http.encode(choice)
+        separator = b"," if choice["index"] > 0 else b""
+        yield separator + http.encode(choice)
     yield tail

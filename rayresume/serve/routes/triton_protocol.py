@@ -9,9 +9,12 @@ from rayresume.core.request import Json
 from rayresume.core.validation import FieldError, invalid
 from rayresume.inputs.fields import client_options
 
-INPUT, OUTPUT = "text_input", "text_output"
-IGNORED = ("binary_data_output", "priority", "timeout", "stream")  # the protocol's own, which change no answer
-ONE_TEXT_ONLY = {"num_return_sequences": 1, "logprobs": None, "prompt_logprobs": None}  # with the value allowed
+INPUT = "text_input"
+OUTPUT = "text_output"
+# The protocol's own parameters, which change no answer
+IGNORED = ("binary_data_output", "priority", "timeout", "stream")
+# An answer here is one text, so each of these options may have only this value.
+ONE_TEXT_ONLY = {"num_return_sequences": 1, "logprobs": None, "prompt_logprobs": None}
 
 
 class InputTensor(BaseModel, strict=True):
@@ -23,10 +26,11 @@ class InputTensor(BaseModel, strict=True):
 
     def texts(self, binary: bytes) -> list[str]:
         """The elements in row-major order. `binary` is what follows the body's JSON header."""
-        size = (self.parameters or {}).get("binary_data_size")
+        parameters = self.parameters or {}
+        size = parameters.get("binary_data_size")
         if (size or 0) != len(binary):
             raise invalid("inputs[0].parameters.binary_data_size", size, f"{len(binary)} bytes follow the header")
-        texts = _flattened(self.data, len(self.shape) + 1) if size is None else _unpacked(binary)
+        texts = _flattened(self.data, max_depth=len(self.shape) + 1) if size is None else _unpacked(binary)
         if len(texts) != math.prod(self.shape):
             raise invalid("inputs[0].shape", self.shape, f"the data has {len(texts)} elements")
         return texts
@@ -42,6 +46,7 @@ class TritonBody(BaseModel, strict=True):
     parameters: Json | None = None
 
     def options(self) -> Json:
+        """The decoding options that the body sets."""
         given = (self.model_extra or {}) | (self.parameters or {})
         for name, allowed in ONE_TEXT_ONLY.items():
             if given.get(name) not in (None, allowed):
@@ -53,7 +58,7 @@ class TritonBody(BaseModel, strict=True):
 
 
 class GenerateBody(TritonBody, extra="allow"):
-    """Triton also takes parameters at the top level of this body."""
+    """The body of /generate and /generate_stream. Triton also takes parameters at its top level."""
 
     text_input: str
 
@@ -65,21 +70,41 @@ class InferBody(TritonBody, extra="forbid"):
     def output(self, texts: list[str]) -> tuple[Json, bytes]:
         """The output tensor, and its data if the client asked for the binary form."""
         tensor: Json = {"name": OUTPUT, "datatype": "BYTES", "shape": self.inputs[0].shape}
-        own = self.outputs[0].parameters if self.outputs else None
-        if not (own or {}).get("binary_data", (self.parameters or {}).get("binary_data_output")):
+        if not self._wants_binary():
             return tensor | {"data": texts}, b""
-        data = b"".join(len(raw).to_bytes(4, "little") + raw for raw in map(str.encode, texts))
+        data = _packed(texts)
         return tensor | {"parameters": {"binary_data_size": len(data)}}, data
 
+    def _wants_binary(self) -> bool:
+        """The output's own parameter overrides that of the whole request."""
+        of_output = self.outputs[0].parameters if self.outputs else None
+        if of_output and "binary_data" in of_output:
+            return bool(of_output["binary_data"])
+        return bool(self.parameters and self.parameters.get("binary_data_output"))
 
-def _flattened(data: Any, depth: int) -> list[str]:
-    if not (isinstance(data, list) and depth):
+
+def _flattened(data: Any, max_depth: int) -> list[str]:
+    if not isinstance(data, list) or max_depth == 0:
         raise invalid("inputs[0].data", data, "expected a list of strings")
-    return [text for item in data for text in ([item] if isinstance(item, str) else _flattened(item, depth - 1))]
+    texts = []
+    for item in data:
+        if isinstance(item, str):
+            texts.append(item)
+        else:
+            texts += _flattened(item, max_depth - 1)
+    return texts
+
+
+def _packed(texts: list[str]) -> bytes:
+    """The binary form of a BYTES tensor: each element's length in 4 bytes, and then the element."""
+    elements = [text.encode() for text in texts]
+    return b"".join(len(element).to_bytes(4, "little") + element for element in elements)
 
 
 def _unpacked(data: bytes) -> list[str]:
-    texts, stop = [], 0
+    """The inverse of `_packed`."""
+    texts: list[str] = []
+    stop = 0
     while stop < len(data):
         start = stop + 4
         stop = start + int.from_bytes(data[stop:start], "little")

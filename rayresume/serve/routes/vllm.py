@@ -24,7 +24,7 @@ class TokenizeBody(BaseModel, strict=True, extra="forbid"):
     model: str | None = None
     prompt: str | None = None
     messages: Any = None
-    add_special_tokens: bool | None = None  # by default, to a prompt and not to messages
+    add_special_tokens: bool | None = None  # By default, a prompt gets them and messages don't.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     return_token_strs: bool | None = None
@@ -51,7 +51,8 @@ class VllmRoutes:
 
     async def _with_tokenizer(self, handler: Callable[[Tokenizer, Json], Json], request: Request) -> Response:
         def answer(data: bytes) -> Response:
-            if (tokenizer := self._manager.driver.tokenizer) is None:
+            tokenizer = self._manager.driver.tokenizer
+            if tokenizer is None:
                 raise FieldError("This model has no tokenizer.")
             return http.respond(handler(tokenizer, http.parse_object(data)))
 
@@ -59,25 +60,33 @@ class VllmRoutes:
         return await http.parse_body(self._manager, request, answer)
 
     def _tokenize(self, tokenizer: Tokenizer, data: Json) -> Json:
-        body, config, processor = validated(TokenizeBody, data), self._manager.config, self._manager.driver.processor
-        options_of(config, body.model)
-        if (body.prompt is None) == (body.messages is None) or (body.messages and body.add_special_tokens):
+        body = validated(TokenizeBody, data)
+        config = self._manager.config
+        processor = self._manager.driver.processor
+        options_of(config, body.model)  # It raises 404 for an unknown model.
+        has_one_input = (body.prompt is None) != (body.messages is None)
+        if not has_one_input or (body.messages and body.add_special_tokens):
             raise FieldError("Give a prompt, or messages without add_special_tokens.", "prompt")
         check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
         name = "messages" if body.prompt is None else "prompt"
-        limits.check_prompt(name, prompt := checked_prompt(name, data[name]), processor.max_model_len)
+        prompt = checked_prompt(name, data[name])
+        limits.check_prompt(name, prompt, processor.max_model_len)
         try:
             given = body.model_dump(include={"tools", "chat_template_kwargs", "continue_final_message"})
             options = processor.options(config.options, given)
             tokens = tokenizer.encode(prompt, None, options, add_special_tokens=body.add_special_tokens is not False)
+        except FieldError:
+            raise
         except UsageError as error:
-            raise FieldError(str(error), getattr(error, "field", name)) from None
+            raise FieldError(str(error), name) from None
         names = tokenizer.transformers.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": processor.max_model_len, "tokens": tokens, "token_strs": names}
 
     def _detokenize(self, tokenizer: Tokenizer, data: Json) -> Json:
-        body, size = validated(DetokenizeBody, data), self._manager.driver.processor.shape.vocab_size
-        options_of(self._manager.config, body.model)
-        if (highest := max(body.tokens, default=0)) >= size:
+        body = validated(DetokenizeBody, data)
+        options_of(self._manager.config, body.model)  # It raises 404 for an unknown model.
+        size = self._manager.driver.processor.shape.vocab_size
+        highest = max(body.tokens, default=0)
+        if highest >= size:
             raise FieldError(f"tokens has the token {highest}, but the vocabulary has {size}.", "tokens")
         return {"prompt": tokenizer.decode(body.tokens, keep=tokenizer.special_tokens)}
