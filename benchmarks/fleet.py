@@ -23,10 +23,10 @@ from rayresume.core.options import Options
 from rayresume.core.request_state import RequestListener
 from rayresume.core.runner import RunnerInfo
 from rayresume.core.stats import Metrics, Worker
-from rayresume.engine.client import EngineClient
 from rayresume.engine.engine import EngineConfig
 from rayresume.engine.fleet.fleet import Fleet, FleetConfig
 from rayresume.engine.fleet.supervisor import Supervisor
+from rayresume.engine.remote_client import RemoteEngineClient
 from rayresume.engine.server import EngineServer
 from rayresume.inputs.admission import InputProcessor
 from tests.instant import InstantEngine
@@ -163,7 +163,7 @@ class Job(RequestListener):
 
 def restarting_replicas(gpus: int) -> contextlib.ExitStack:
     """A broken replica keeps its GPUs, waits for those it lacks, and loads again. Its requests start over."""
-    assign, close = Supervisor.assign, EngineClient.close
+    assign, close = Supervisor.assign, RemoteEngineClient.close
 
     def mend(holdings: list[topology.Holding], parts: list, most: int) -> list[list[int]]:
         groups, pipelines = defaultdict(list), []
@@ -179,7 +179,7 @@ def restarting_replicas(gpus: int) -> contextlib.ExitStack:
         stage.part = None
         assign(stage, *args)
 
-    def start_over(client: EngineClient) -> list:
+    def start_over(client: RemoteEngineClient) -> list:
         for request in (requests := close(client)):
             request.restore(0, [], [], None)
         return requests
@@ -189,7 +189,7 @@ def restarting_replicas(gpus: int) -> contextlib.ExitStack:
         mock.patch.multiple(topology, regroup=mend, requests_for_room=lambda held, *_: [1] * (gpus - held))
     )
     patches.enter_context(mock.patch.object(Supervisor, "assign", reload))
-    patches.enter_context(mock.patch.object(EngineClient, "close", start_over))
+    patches.enter_context(mock.patch.object(RemoteEngineClient, "close", start_over))
     return patches
 
 

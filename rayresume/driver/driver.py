@@ -231,7 +231,7 @@ class Driver:
             return StageSpec(part.stage, self.source, worker_config, output, None, settings.storage_options)
 
         executor.spec = spec
-        if config.replicas != 1:
+        if config.layout.has_engine_actors:
             portable = replace(processor, encode=None, grammar_problem=None, parser=None)
             if self.tokenizer:
                 decode, spell = self.tokenizer.portable(self.source)
@@ -243,7 +243,7 @@ class Driver:
 
     async def _run(self, fleet: Fleet, executor: "RayExecutor") -> None:
         try:
-            with contextlib.nullcontext() if fleet.config.replicas == 1 else _rare_full_collections():
+            with _rare_full_collections() if fleet.config.layout.has_engine_actors else contextlib.nullcontext():
                 await race(fleet.run(), executor.run())
         except Exception as error:
             self._stop_runs(_as_resumable(error))

@@ -7,7 +7,7 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Sequence
 from copy import copy
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from rayresume.aio import now, spawn
 from rayresume.core.messages import Answer, Failure, Origin, StepOutput
@@ -15,12 +15,12 @@ from rayresume.core.request_state import RequestListener, RequestState
 from rayresume.core.sched.batch import Batch
 from rayresume.core.sched.crashes import CrashTracker
 from rayresume.core.sched.scheduler import Scheduler
-from rayresume.core.stats import Metrics, Worker
+from rayresume.core.stats import Metrics
 from rayresume.engine.protocol import CaughtUp, EngineStatus, Fault
 from rayresume.executor.interface import AnswerRef, StageClient, StageLostError
 
 REGROW_AFTER = 500  # steps without running out of memory, after which micro-batches double again
-QUEUED_BATCHES = 1  # in flight beyond one for each stage, so that no stage waits for the engine
+QUEUED_BATCHES = 1  # batches in flight beyond one for each stage, so that no stage waits for the engine
 STALLED_AFTER = 5.0  # seconds, after which a step that has not ended counts towards the engine's speed
 
 
@@ -31,25 +31,34 @@ class EngineConfig(NamedTuple):
 
 
 class InFlight(NamedTuple):
+    """A batch that has been submitted to the stages, and whose answer the scheduler has not yet taken."""
+
     batch: Batch
-    ref: AnswerRef  # the last stage's
+    ref: AnswerRef  # names the last stage's answer
     answer: "asyncio.Future[Answer]"
     sent_at: float
 
 
 class Engine:
-    worker: Worker | None = None  # it has no process of its own
+    """Sends the scheduler's batches through the stages, and gives their answers back to the scheduler."""
 
     def __init__(self, config: EngineConfig, split: Sequence[range], metrics: Metrics) -> None:
-        self.scheduler, self.metrics = Scheduler(split, *config), metrics
+        self.scheduler = Scheduler(
+            split,
+            max_sequences=config.max_sequences,
+            max_batch_tokens=config.max_batch_tokens,
+            prefix_cache=config.prefix_cache,
+        )
+        self.metrics = metrics
         self._crashes = CrashTracker(self.scheduler)
         self._stages: Sequence[StageClient] = ()
         self._epoch = 0
-        self._cached: list[dict[int, int]] = []  # what the stages answered to `sync`
+        self._cached: list[dict[int, int]] = []  # each stage's answer to `sync`: the positions it holds, by sequence
         self._in_flight: dict[int, InFlight] = {}  # by batch number, oldest first
-        self._wake = asyncio.Event()
-        self._largest_batch, self._good_steps = config.max_batch_tokens, 0
-        self._decode_seconds: deque[float] = deque(maxlen=16)
+        self._wake = asyncio.Event()  # set when an answer has come, or the requests have changed
+        self._largest_batch = config.max_batch_tokens
+        self._good_steps = 0  # since a stage last ran out of memory
+        self._decode_seconds: deque[float] = deque(maxlen=16)  # how long the latest decode batches took
 
     def add(self, request: RequestState, listener: RequestListener, origin: Origin | None, after: int | None) -> None:
         self.scheduler.add(request, listener, origin, after)
@@ -59,12 +68,8 @@ class Engine:
         self.scheduler.abort(request)
         self._wake.set()
 
-    async def keep_alive(self) -> NoReturn:
-        await asyncio.Event().wait()
-        raise AssertionError("it lives as long as its process")
-
     def close(self) -> list[RequestState]:
-        """Give back the unfinished requests, for another engine to go on with."""
+        """Give back the unfinished requests, for another engine to go on with. The crash tracker's own is left out."""
         self._drop_batches()
         return [request for request in self.scheduler.withdraw_all() if request.listener is not self._crashes]
 
@@ -72,110 +77,193 @@ class Engine:
 
     async def sync(self, stages: Sequence[StageClient], epoch: int) -> bool | Failure:
         """Ask the stages what they hold. Returns whether any sequence is under way, and so may need records."""
-        self._stages, self._epoch = stages, epoch
-        sequences, hosts = self.scheduler.begin_recovery(), Counter(stage.workers[0].host for stage in stages)
-        syncs = [spawn(stage.sync(epoch, sequences, hosts[stage.workers[0].host])) for stage in stages]
+        self._stages = stages
+        self._epoch = epoch
+        sequences = self.scheduler.begin_recovery()
+        stages_by_host = Counter(stage.workers[0].host for stage in stages)
+        syncs = []
+        for stage in stages:
+            stages_on_host = stages_by_host[stage.workers[0].host]
+            syncs.append(spawn(stage.sync(epoch, sequences, stages_on_host)))
         try:
             self._cached = await asyncio.gather(*syncs)
         except StageLostError as error:
-            return Failure(-1, "upstream", error.cause)
+            return _failure_of(error)
         return bool(sequences)
 
     async def catch_up(self) -> CaughtUp | Failure:
-        """Step until every sequence is where it was."""
+        """Step until every sequence is where it was before the fault."""
         self.scheduler.end_recovery([stage.info for stage in self._stages], self._cached)
         self._wake.clear()
         self._execute()
         while self._in_flight:
             await self._wake.wait()
-            if failure := self._update():
+            failure = self._update()
+            if failure:
                 return failure
             if not self._is_catching_up():
                 break
             self._execute()
-        return CaughtUp(self.scheduler.num_replayed, self.scheduler.num_recomputed)
+        return CaughtUp(replayed=self.scheduler.num_replayed, recomputed=self.scheduler.num_recomputed)
 
     async def run(self) -> Failure:
-        while not (failure := self._update()):
+        """Step until something fails."""
+        while True:
+            failure = self._update()
+            if failure:
+                return failure
             self._execute()
             await self._wake.wait()
-        return failure
+
+    # A step
 
     def _execute(self) -> None:
         """Schedule batches while there is room in the pipeline, and submit each to every stage."""
         self._crashes.isolate()
-        stages, batches, cached = self._stages, list[Batch](), self.scheduler.totals.tokens_cached
-        room = len(stages) + QUEUED_BATCHES - len(self._in_flight)
-        while len(batches) < room and (batch := self.scheduler.schedule()):
-            batches.append(batch)
-        if self.scheduler.totals.tokens_cached > cached:
-            self.metrics.cached(self.scheduler.totals.tokens_cached - cached)
-        unanswered = [*(each.batch for each in self._in_flight.values()), *batches]
-        concurrency = sum(all(number < unanswered[0].number for number in batch.depends_on) for batch in unanswered)
+        batches = self._schedule()
+        if not batches:
+            return
+        concurrency = self._count_runnable(batches)
         for batch in batches:
-            # A lone stage has the tokens that it sampled. Any other first stage fetches them from the last.
-            inputs = [self._in_flight[number].ref for number in sorted(batch.depends_on) if len(stages) > 1]
-            for stage, step in zip(stages, batch.steps(len(stages), self._epoch, concurrency), strict=True):
-                inputs = [stage.step(step, inputs)]
-            answer = stages[-1].answer(inputs[0])
-            answer.add_done_callback(lambda _: self._wake.set())
-            self._in_flight[batch.number] = InFlight(batch, inputs[0], answer, now())
+            self._submit(batch, concurrency)
+
+    def _schedule(self) -> list[Batch]:
+        cached_before = self.scheduler.totals.tokens_cached
+        room = len(self._stages) + QUEUED_BATCHES - len(self._in_flight)
+        batches: list[Batch] = []
+        while len(batches) < room:
+            batch = self.scheduler.schedule()
+            if batch is None:
+                break
+            batches.append(batch)
+        newly_cached = self.scheduler.totals.tokens_cached - cached_before
+        if newly_cached > 0:
+            self.metrics.cached(newly_cached)
+        return batches
+
+    def _count_runnable(self, new_batches: list[Batch]) -> int:
+        """How many unanswered batches can run at once, because they need no token that is still being sampled."""
+        unanswered = [sent.batch for sent in self._in_flight.values()] + new_batches
+        oldest = unanswered[0].number
+        runnable = 0
+        for batch in unanswered:
+            if all(number < oldest for number in batch.depends_on):
+                runnable += 1
+        return runnable
+
+    def _submit(self, batch: Batch, concurrency: int) -> None:
+        """Chain a batch's steps: each stage's input is the answer of the stage before it."""
+        stages = self._stages
+        inputs: list[AnswerRef] = []
+        # The first stage fills its placeholders from the last stage's earlier answers. A lone stage remembers them.
+        if len(stages) > 1:
+            inputs = [self._in_flight[number].ref for number in sorted(batch.depends_on)]
+        steps = batch.steps(len(stages), self._epoch, concurrency)
+        for stage, step in zip(stages, steps, strict=True):
+            ref = stage.step(step, inputs)
+            inputs = [ref]
+        answer = stages[-1].answer(ref)
+        answer.add_done_callback(lambda _: self._wake.set())
+        self._in_flight[batch.number] = InFlight(batch, ref, answer, sent_at=now())
 
     def _update(self) -> Failure | None:
-        """Take the answers that have come, in order."""
+        """Give the scheduler the answers that have come, in order. Stops at the first failure, and returns it."""
         self._wake.clear()
-        while (done := next(iter(self._in_flight.values()), None)) and done.answer.done():
+        while self._in_flight:
+            oldest = next(iter(self._in_flight.values()))
+            if not oldest.answer.done():
+                break
             try:
-                output = done.answer.result()
+                output = oldest.answer.result()
             except StageLostError as error:
-                return Failure(-1, "upstream", error.cause)
+                return _failure_of(error)
             if isinstance(output, Failure):
                 return output
-            batch, seconds = done.batch, now() - done.sent_at
+            if not isinstance(output, StepOutput):
+                output = StepOutput({}, {})
+            batch = oldest.batch
+            seconds = now() - oldest.sent_at
             del self._in_flight[batch.number]
-            self.scheduler.update(batch, output if isinstance(output, StepOutput) else StepOutput({}, {}))
-            self.metrics.stepped(batch.num_tokens, seconds)
-            if 0 < batch.num_tokens == len(batch.pieces):
-                self._decode_seconds.append(seconds)
-            self._good_steps += 1
-            if self._good_steps % REGROW_AFTER == 0:
-                self.scheduler.max_batch_tokens = min(self._largest_batch, 2 * self.scheduler.max_batch_tokens)
+            self.scheduler.update(batch, output)
+            self._count_step(batch, seconds)
         return None
+
+    def _count_step(self, batch: Batch, seconds: float) -> None:
+        self.metrics.stepped(batch.num_tokens, seconds)
+        only_decodes = 0 < batch.num_tokens == len(batch.pieces)
+        if only_decodes:
+            self._decode_seconds.append(seconds)
+        self._good_steps += 1
+        if self._good_steps % REGROW_AFTER == 0:
+            self.scheduler.max_batch_tokens = min(self._largest_batch, 2 * self.scheduler.max_batch_tokens)
 
     # Faults
 
     async def diagnose(self, failure: Failure | None, faults: list[Fault]) -> str | None:
-        """See that what ended this epoch doesn't end every one. Returns a warning for the user, if there is any."""
-        batches, warning, crash = self._drop_batches(), None, None
-        halved = batches[0].num_tokens // 2 if failure and failure.kind == "memory" else 0
-        if failure and 0 < halved < self.scheduler.max_batch_tokens:
-            warning = f"Stage {failure.stage} ran out of memory: micro-batches shrink to {halved} positions."
-            self.scheduler.max_batch_tokens, self._good_steps = halved, 0
-        elif failure and failure.kind != "record":
-            crash = f"stage {failure.stage}: {failure.message}" if failure.stage >= 0 else failure.message
-        if faults:  # they explain whatever else went wrong
-            crash = next((f"stage {fault.stage}: {fault.cause}" for fault in faults if fault.crashed), None)
-        elif failure and failure.kind in ("error", "memory") and crash:
-            warning = "A step failed, and will be tried again: " + crash.partition("\n")[0]
+        """Keep whatever ended this epoch from ending every later one. Returns a warning for the user, if any.
+
+        `failure` is the answer that a step gave, and `faults` are the processes that were lost.
+        """
+        batches = self._drop_batches()
+        warning = None
+        crash = None
+        if failure:
+            if failure.kind == "memory":
+                warning = self._shrink_batches(failure, batches[0])
+            if warning is None and failure.kind != "record":
+                crash = _describe(failure)
+
+        suspects = batches
+        if faults:  # A lost process explains whatever else went wrong.
+            crash = _first_crash(faults)
+        elif failure and crash:
+            if failure.kind in ("error", "memory"):
+                warning = "A step failed, and will be tried again: " + crash.partition("\n")[0]
+            elif failure.kind in ("upstream", "stale"):  # No request causes these.
+                suspects = []
+
         if crash:
-            blameless = not faults and failure is not None and failure.kind in ("upstream", "stale")
-            requests = [] if blameless else [request for batch in batches for request in batch.advancing()]
-            await asyncio.sleep(self._crashes.crashed(requests, crash, not faults or any(f.evidence for f in faults)))
+            requests = [request for batch in suspects for request in batch.advancing()]
+            has_evidence = not faults or any(fault.evidence for fault in faults)
+            pause = self._crashes.crashed(requests, crash, has_evidence)
+            await asyncio.sleep(pause)
         return warning
 
+    def _shrink_batches(self, failure: Failure, too_large: Batch) -> str | None:
+        """Limit batches to half of one that ran out of memory. Returns a warning, or None if they can't shrink."""
+        halved = too_large.num_tokens // 2
+        if not 0 < halved < self.scheduler.max_batch_tokens:
+            return None
+        self.scheduler.max_batch_tokens = halved
+        self._good_steps = 0
+        return f"Stage {failure.stage} ran out of memory: micro-batches shrink to {halved} positions."
+
     def _drop_batches(self) -> list[Batch]:
-        dropped, self._in_flight = self._in_flight.values(), {}
-        for each in dropped:
-            each.answer.cancel()
-        return [each.batch for each in dropped]
+        """Forget the batches in flight, and return them, oldest first."""
+        dropped = self._in_flight.values()
+        self._in_flight = {}
+        for sent in dropped:
+            sent.answer.cancel()
+        return [sent.batch for sent in dropped]
+
+    # Status
 
     def _is_catching_up(self) -> bool:
-        return any(each.batch.catch_ups for each in self._in_flight.values()) or self.scheduler.is_catching_up()
+        return any(sent.batch.catch_ups for sent in self._in_flight.values()) or self.scheduler.is_catching_up()
+
+    def _token_seconds(self) -> float:
+        """How long a sequence has lately waited for each token, or 0 if that is unknown."""
+        if self._in_flight:
+            oldest = next(iter(self._in_flight.values()))
+            waited = now() - oldest.sent_at
+            if waited > STALLED_AFTER:
+                return waited
+        # Take the quickest, since any one step may have queued behind a prefill.
+        return min(self._decode_seconds, default=0)
 
     @property
     def status(self) -> EngineStatus:
-        scheduler, oldest = self.scheduler, next(iter(self._in_flight.values()), None)
-        waited = now() - oldest.sent_at if oldest else 0
+        scheduler = self.scheduler
         return EngineStatus(
             num_running=len(scheduler.running),
             num_blocked=scheduler.num_blocked,
@@ -185,6 +273,23 @@ class Engine:
             kv_pages_free=scheduler.caches.blocks.num_free,
             is_catching_up=self._is_catching_up(),
             has_suspect=self._crashes.has_suspect,
-            # The least, since any one step may have queued behind a prefill.
-            token_seconds=waited if waited > STALLED_AFTER else min(self._decode_seconds, default=0),
+            token_seconds=self._token_seconds(),
         )
+
+
+def _failure_of(error: StageLostError) -> Failure:
+    """The failure that stands for a lost stage. Which stage it was is not known until the pings are answered."""
+    return Failure(stage=-1, kind="upstream", message=error.cause)
+
+
+def _describe(failure: Failure) -> str:
+    if failure.stage < 0:
+        return failure.message
+    return f"stage {failure.stage}: {failure.message}"
+
+
+def _first_crash(faults: list[Fault]) -> str | None:
+    for fault in faults:
+        if fault.crashed:
+            return f"stage {fault.stage}: {fault.cause}"
+    return None

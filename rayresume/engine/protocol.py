@@ -12,29 +12,33 @@ from rayresume.core.request import FinishReason, Json, Score
 from rayresume.core.stats import Totals
 from rayresume.errors import ErrorCode
 
-Records = dict[tuple[int, int], list[Read]]  # by sequence index and layer
-Growth = tuple[int, int, list[int], list[Score], FinishReason | None]  # (assignment, sequence index, new tokens, ...)
+Records = dict[tuple[int, int], list[Read]]  # where a request's activations are stored, by sequence index and layer
+
+# (assignment, sequence index, new tokens, their scores, finish reason). It is a plain tuple, which pickles quickest.
+Growth = tuple[int, int, list[int], list[Score], FinishReason | None]
 
 
 class Fault(NamedTuple):
+    """The loss of a process."""
+
     stage: int | None  # None: the engine
     cause: str
-    crashed: bool
-    evidence: bool
-    noticed: float  # on the driver's loop's clock
-    time: float
+    crashed: bool  # as in `StageLostError`
+    evidence: bool  # as in `StageLostError`
+    noticed: float  # on the clock of the driver's event loop
+    time: float  # the same moment, in seconds since the Unix epoch
 
 
 class EngineStatus(NamedTuple):
     num_running: int = 0
-    num_blocked: int = 0  # waiting, for lack of room
-    num_advances: int = 0
+    num_blocked: int = 0  # requests that wait for lack of room
+    num_advances: int = 0  # pieces that have brought a sequence further than it had ever been
     totals: Totals = Totals()
     kv_pages: int = 0
     kv_pages_free: int = 0
     is_catching_up: bool = False
     has_suspect: bool = False  # a request was in flight at several crashes
-    token_seconds: float = 0  # that a sequence has lately waited for each token. 0 if unknown.
+    token_seconds: float = 0  # how long a sequence has lately waited for each token, or 0 if that is unknown
 
 
 class CaughtUp(NamedTuple):
@@ -55,11 +59,13 @@ class Assign(NamedTuple):
     is_background: bool
     has_run: bool
     sequences: list[Growth]
-    beams: Json | None
+    beams: Json | None  # a beam search's checkpoint
     records: Records
 
 
 class Revoke(NamedTuple):
+    """Drop a request, and say no more about it."""
+
     assignment: int
 
 
@@ -75,15 +81,17 @@ Command = Assign | Revoke | Invoke
 
 
 class Ending(NamedTuple):
+    """A request has finished, failed or been set aside."""
+
     assignment: int
     error: str | None
     prompt_scores: list[Score]
-    set_aside: str | None  # the reason, if it has no answer
+    set_aside: str | None  # the reason, if it was set aside
     error_code: ErrorCode | None
 
 
 class Report(NamedTuple):
-    """All that has happened in an engine since its last report. It applies in the order of its fields."""
+    """All that has happened in an engine since its last report. The driver applies the fields in this order."""
 
     started: list[tuple[int, int]]  # (assignment, cached tokens)
     grown: list[Growth]

@@ -1,43 +1,48 @@
 """An engine's side of the protocol: it takes the driver's commands, and reports what is new in batches."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rayresume.aio import spawn
-from rayresume.core.messages import Read
+from rayresume.aio import spawn, wait_at_most
+from rayresume.core.messages import Failure, Read
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState
 from rayresume.core.search.search_request import SearchRequest
 from rayresume.core.stats import Metrics
 from rayresume.engine.engine import Engine, EngineConfig
-from rayresume.engine.protocol import Assign, Command, Ending, Growth, Invoke, Records, Report, Revoke
+from rayresume.engine.protocol import Assign, CaughtUp, Command, Ending, Growth, Invoke, Records, Report, Revoke
 from rayresume.inputs.admission import InputProcessor
 
-REPORT_EVERY = 0.25  # seconds, unless somebody is waiting. An engine's death loses the tokens of so long.
+# Seconds between reports, unless somebody is waiting. If an engine dies, the tokens since its last report are lost.
+REPORT_EVERY = 0.25
 
 
 @dataclass(slots=True)
 class Assignment:
+    """A request in this engine, and how much of it the driver has been told."""
+
     number: int
     records: Records
-    reported: dict[int, int]  # tokens, by the index of each sequence that the driver takes to be unfinished
+    reported: dict[int, int]  # the reported length of each sequence that the driver takes to be unfinished, by index
     has_started: bool = False
-    checkpointed: int = 0  # a beam search's length
+    checkpointed: int = 0  # a beam search's length at its last reported checkpoint
 
 
 class EngineServer(RequestListener):
+    """Runs an `Engine` for a `RemoteEngineClient`, on its own copies of the driver's requests."""
+
     def __init__(
         self, config: EngineConfig, processor: InputProcessor, split: Sequence[range], metrics: Metrics
     ) -> None:
-        self.engine, self._processor = Engine(config, split, metrics), processor
-        self._requests: dict[int, RequestState] = {}
+        self.engine = Engine(config, split, metrics)
+        self._processor = processor
+        self._requests: dict[int, RequestState] = {}  # by assignment number
         self._assignments: dict[RequestState, Assignment] = {}
-        self._ended: dict[RequestState, str | None] = {}  # and not yet reported, with why if it was set aside
-        self._results: list[tuple[int, Any]] = []
-        self._invoked: asyncio.Future[None] | None = None
-        self._is_due = asyncio.Event()
+        self._ended: dict[RequestState, str | None] = {}  # not yet reported, each with the reason if it was set aside
+        self._results: list[tuple[int, Any]] = []  # not yet reported
+        self._invoked: asyncio.Future[None] | None = None  # the latest call
+        self._is_due = asyncio.Event()  # The next report should not wait for its time.
 
     # Commands
 
@@ -46,37 +51,51 @@ class EngineServer(RequestListener):
             match command:
                 case Assign():
                     self._assign(command)
-                case Revoke(number) if request := self._requests.get(number):
-                    self._forget(request)
-                    self.engine.abort(request)
+                case Revoke():
+                    self._revoke(command)
                 case Invoke():
                     if self._invoked:
                         self._invoked.cancel()
                     self._invoked = spawn(self._invoke(command))
 
-    def _assign(self, given: Assign) -> None:
-        request = self._processor.request(given.prompt, given.options, given.beams)
-        request.has_run, request.streams, request.is_background = given.has_run, given.streams, given.is_background
-        for _, index, tokens, scores, finish_reason in given.sequences:
+    def _assign(self, command: Assign) -> None:
+        request = self._processor.request(command.prompt, command.options, command.beams)
+        request.has_run = command.has_run
+        request.streams = command.streams
+        request.is_background = command.is_background
+        for _, index, tokens, scores, finish_reason in command.sequences:
             request.restore(index, tokens, scores, finish_reason)
         reported = {seq.index: len(seq.tokens) for seq in request.live()}
-        self._requests[given.assignment] = request
-        self._assignments[request] = Assignment(given.assignment, given.records, reported)
-        self.engine.add(request, self, given.origin, None if given.has_run else 0)
+        self._requests[command.assignment] = request
+        self._assignments[request] = Assignment(command.assignment, command.records, reported)
+        after = None if command.has_run else 0  # A request that has run before goes first.
+        self.engine.add(request, self, command.origin, after)
+
+    def _revoke(self, command: Revoke) -> None:
+        request = self._requests.get(command.assignment)
+        if request is not None:
+            self._forget(request)
+            self.engine.abort(request)
 
     def _forget(self, request: RequestState) -> None:
-        del self._requests[self._assignments.pop(request).number]
+        assignment = self._assignments.pop(request)
+        del self._requests[assignment.number]
         self._ended.pop(request, None)
 
     async def _invoke(self, call: Invoke) -> None:
+        result: Any
         try:
-            result = await getattr(self if call.method == "catch_up" else self.engine, call.method)(*call.arguments)
+            if call.method == "catch_up":
+                result = await self._catch_up(*call.arguments)
+            else:
+                result = await getattr(self.engine, call.method)(*call.arguments)
         except Exception as error:
             result = error
         self._results.append((call.number, result))
         self._is_due.set()
 
-    async def catch_up(self, records: dict[int, Records]) -> Any:
+    async def _catch_up(self, records: dict[int, Records]) -> CaughtUp | Failure:
+        """Only the driver has an index of the records, so it sends their places, by assignment number."""
         for assignment in self._assignments.values():
             assignment.records = records.get(assignment.number, {})
         return await self.engine.catch_up()
@@ -88,8 +107,10 @@ class EngineServer(RequestListener):
             self._is_due.set()
 
     def on_finished(self, request: RequestState) -> None:
-        self._ended[request], scheduler = None, self.engine.scheduler
-        if request.streams or len(scheduler.waiting) <= scheduler.max_sequences // 4:  # it will soon want more
+        self._ended[request] = None
+        scheduler = self.engine.scheduler
+        needs_more_soon = len(scheduler.waiting) <= scheduler.max_sequences // 4
+        if request.streams or needs_more_soon:
             self._is_due.set()
 
     def on_set_aside(self, request: RequestState, reason: str) -> None:
@@ -102,11 +123,19 @@ class EngineServer(RequestListener):
     # Reports
 
     async def poll(self) -> Report:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._is_due.wait(), REPORT_EVERY)
+        """Wait until a report is due, and return all that has happened since the last one."""
+        await wait_at_most(REPORT_EVERY, self._is_due)
         self._is_due.clear()
-        results, self._results, status = self._results, [], self.engine.status
-        report = Report([], [], [], [], results, status)
+        report = Report(started=[], grown=[], beams=[], ended=[], results=self._results, status=self.engine.status)
+        self._results = []
+        self._add_progress(report)
+        self._add_endings(report)
+        # While a request may still read its records, the driver must not repack them.
+        if any(assignment.records for assignment in self._assignments.values()):
+            return report._replace(status=report.status._replace(is_catching_up=True))
+        return report
+
+    def _add_progress(self, report: Report) -> None:
         for request, assignment in self._assignments.items():
             if request.status is RequestStatus.WAITING or not request.has_run:
                 continue
@@ -118,6 +147,20 @@ class EngineServer(RequestListener):
             elif request in self._ended or request.checkpoint_is_due(assignment.checkpointed):
                 report.beams.append((assignment.number, request.checkpoint()))
                 assignment.checkpointed = request.progress
+
+    def _add_growth(self, request: RequestState, assignment: Assignment, grown: list[Growth]) -> None:
+        for index, reported in list(assignment.reported.items()):
+            seq = request.sequences[index]
+            if len(seq.tokens) <= reported and not seq.finish_reason:
+                continue
+            scores = seq.scores[reported - len(request.prompt) :]
+            grown.append((assignment.number, index, seq.tokens[reported:], scores, seq.finish_reason))
+            assignment.reported[index] = len(seq.tokens)
+            assignment.records = {}  # The request has caught up, so its records may be repacked from now on.
+            if seq.finish_reason:
+                del assignment.reported[index]
+
+    def _add_endings(self, report: Report) -> None:
         for request, reason in list(self._ended.items()):
             ending = Ending(
                 assignment=self._assignments[request].number,
@@ -128,17 +171,3 @@ class EngineServer(RequestListener):
             )
             report.ended.append(ending)
             self._forget(request)
-        if any(assignment.records for assignment in self._assignments.values()):
-            return report._replace(status=status._replace(is_catching_up=True))
-        return report
-
-    def _add_growth(self, request: RequestState, assignment: Assignment, grown: list[Growth]) -> None:
-        for index, known in list(assignment.reported.items()):
-            seq = request.sequences[index]
-            if len(seq.tokens) > known or seq.finish_reason:
-                scores = seq.scores[known - len(request.prompt) :]
-                grown.append((assignment.number, index, seq.tokens[known:], scores, seq.finish_reason))
-                assignment.reported[index] = len(seq.tokens)
-                assignment.records = {}  # they have served, and may be repacked from now on
-                if seq.finish_reason:
-                    del assignment.reported[index]

@@ -5,14 +5,14 @@ from unittest import mock
 
 from rayresume.core import topology
 from rayresume.core.kv_cache.block_pool import BlockPool
-from rayresume.engine.fleet.router import Router
+from rayresume.engine.fleet.balancing import BalancingRouter
 from rayresume.engine.server import EngineServer
 
 
 @contextlib.contextmanager
 def counting(fired):
     take, regroup, stage_count = BlockPool._take, topology.regroup, topology.stage_count
-    rebalance, assign = Router.rebalance, EngineServer._assign
+    rebalance, assign = BalancingRouter.rebalance, EngineServer._assign
 
     def counted_take(pool):
         idle, block = len(pool._idle), take(pool)
@@ -42,7 +42,7 @@ def counting(fired):
     with (
         mock.patch.object(BlockPool, "_take", counted_take),
         mock.patch.multiple(topology, regroup=counted_regroup, stage_count=counted_stage_count),
-        mock.patch.object(Router, "rebalance", counted_rebalance),
+        mock.patch.object(BalancingRouter, "rebalance", counted_rebalance),
         mock.patch.object(EngineServer, "_assign", counted_assign),
     ):
         yield

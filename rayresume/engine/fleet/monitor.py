@@ -18,8 +18,8 @@ class Monitor:
         self.records_dropped = 0  # by all stages, past and present
         self.runners: Sequence[RunnerInfo] = ()  # of the replica that came up last
         self.checksums: Checksums = {}  # of all the weights that stages have read
-        self._devices: dict[int, str] = {}  # the kind that first ran each layer
-        self._exact = True  # once lost, it stays lost
+        self._devices: dict[int, str] = {}  # the kind of device that first ran each layer
+        self._exact = True  # Once this is false, it stays false.
         self._warned: set[str] = set()
 
     @property
@@ -37,21 +37,42 @@ class Monitor:
         self.metrics.recovered(recovery)
 
     def take_runners(self, split: Sequence[range], runners: Sequence[RunnerInfo]) -> None:
-        self.warn_once(note for runner in runners for note in runner.notes)
-        if len(dtypes := {runner.dtype for runner in (*self.runners, *runners)}) > 1:  # a boundary would be misread
+        """Compare the stages of a replica that has come up with all earlier ones. Raises if they can't share a run."""
+        for runner in runners:
+            self.warn_once(runner.notes)
+        self._check_dtypes(runners)
+        self._check_weights(runners)
+        self._check_devices(split, runners)
+        if not all(runner.exact for runner in runners):
+            self._exact = False
+        self.runners = runners
+
+    def _check_dtypes(self, runners: Sequence[RunnerInfo]) -> None:
+        """A stage would misread a boundary that was made in another dtype."""
+        dtypes = {runner.dtype for runner in (*self.runners, *runners)}
+        if len(dtypes) > 1:
             raise ResumableError(
                 f"The stages' GPUs default to {' and '.join(sorted(dtypes))}. Use one kind of GPU, or set dtype."
             )
+
+    def _check_weights(self, runners: Sequence[RunnerInfo]) -> None:
         for runner in runners:
-            if file := differing_file(self.checksums, runner.checksums):
+            file = differing_file(self.checksums, runner.checksums)
+            if file:
                 raise ModelError(f"{file} has changed since the model was opened, or differs between nodes.")
             self.checksums = merged([self.checksums, runner.checksums])
+
+    def _check_devices(self, split: Sequence[range], runners: Sequence[RunnerInfo]) -> None:
+        """The bits hold only while each layer stays on the kind of device that first ran it."""
         for index, (layers, runner) in enumerate(zip(split, runners, strict=True)):
-            others = {self._devices.setdefault(layer, runner.device) for layer in layers} - {runner.device}
-            if self._exact and others:
+            for layer in layers:
+                self._devices.setdefault(layer, runner.device)
+            other_devices = {self._devices[layer] for layer in layers} - {runner.device}
+            if self._exact and other_devices:
                 log.warning(
                     "Stage %d moved from %s to %s, so this run is no longer bit-exact.",
-                    *(index, min(others), runner.device),
+                    index,
+                    min(other_devices),
+                    runner.device,
                 )
                 self._exact = False
-        self.runners, self._exact = runners, self._exact and all(runner.exact for runner in runners)

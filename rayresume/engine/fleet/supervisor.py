@@ -22,13 +22,13 @@ DROPPED_RECORDS = (
 
 
 class StageListener:
-    """A supervisor's callbacks to the replica that its stage is in."""
+    """A supervisor's callbacks to the replica that its stage is in. A stage that is in none has this base class."""
 
     def name_of(self, stage: int) -> str:
         return f"stage {stage}"
 
     def is_working(self) -> bool:
-        """Whether any of its stages is."""
+        """Whether any stage of the replica is computing."""
         return False
 
     def on_up(self) -> None: ...
@@ -38,24 +38,33 @@ class StageListener:
 
 class Supervisor:
     def __init__(self, reservation: Reservation, timeouts: Timeouts, monitor: Monitor) -> None:
-        self.reservation, self._timeouts, self._monitor = reservation, timeouts, monitor
+        self.reservation = reservation
+        self._timeouts = timeouts
+        self._monitor = monitor
         self.part: Part | None = None
         self.listener = StageListener()
-        self.handle: StageHandle | None = None  # while it is up
+        self.handle: StageHandle | None = None  # set while the stage is up
         self.status = StageStatus()
         self.epoch = 0  # sent with each ping, so that the stage drops the steps of earlier ones
-        self.needs_to = "start"  # while it is not up
-        self._assigned, self._lost = asyncio.Event(), asyncio.Event()
+        self.needs_to = "start"  # what the stage must do next, while it is not up
+        self._assigned = asyncio.Event()  # The stage has been given other layers.
+        self._lost = asyncio.Event()  # The present process was up, and has been lost.
 
     def assign(self, part: Part, listener: StageListener) -> None:
-        """Have it be this part of a pipeline. If it is that already, it keeps its weights."""
+        """Make the stage this part of a pipeline. If it is that part already, it keeps its weights."""
         self.listener = listener
         if part != self.part:
-            self.part, self.handle, self.status, self.needs_to = part, None, StageStatus(), "start"
+            self.part = part
+            self._mark_down(needs_to="start")
             self._assigned.set()
 
+    def _mark_down(self, needs_to: str) -> None:
+        self.handle = None
+        self.status = StageStatus()
+        self.needs_to = needs_to
+
     async def run(self) -> None:
-        """Until the reservation is lost."""
+        """Keep the stage alive until the reservation is lost. Raises `StageError` if the stage can't be loaded."""
         await race(self._follow_assignments(), self._until_evicted())
 
     async def _follow_assignments(self) -> NoReturn:
@@ -68,12 +77,13 @@ class Supervisor:
     async def _until_evicted(self) -> None:
         cause = await self.reservation.lost()
         if self.handle:
-            await best_effort(self._timeouts.frozen, self.handle.flush())  # a draining node still can
+            await best_effort(self._timeouts.frozen, self.handle.flush())  # A draining node can still write.
         self.lose(self.handle, StageLostError(cause))
 
     def lose(self, handle: StageHandle | None, error: StageLostError) -> None:
+        """Have the stage replaced. This does nothing unless `handle` is the process that is up now."""
         if self.part and handle and self.handle is handle:
-            self.handle, self.status, self.needs_to = None, StageStatus(), "be replaced"
+            self._mark_down(needs_to="be replaced")
             self._lost.set()
             self.listener.on_lost(self.part.stage, error)
 
@@ -84,23 +94,29 @@ class Supervisor:
             self.lose(handle, error)
             raise
         if self.handle is handle:
-            if status.record_error and not self.status.record_error:
-                name = self._name().capitalize()
-                log.warning("%s can't record its output, so a fault would cost more. %s", name, status.record_error)
-            if (dropped := status.records_dropped - self.status.records_dropped) > 0:
-                self._monitor.records_dropped += dropped
-                self._monitor.warn_once([DROPPED_RECORDS])
-            self.status = status
-            self._monitor.warn_once(status.notes)
+            self._take_status(status)
+
+    def _take_status(self, status: StageStatus) -> None:
+        if status.record_error and not self.status.record_error:
+            name = self._name().capitalize()
+            log.warning("%s can't record its output, so a fault would cost more. %s", name, status.record_error)
+        newly_dropped = status.records_dropped - self.status.records_dropped
+        if newly_dropped > 0:
+            self._monitor.records_dropped += newly_dropped
+            self._monitor.warn_once([DROPPED_RECORDS])
+        self.status = status
+        self._monitor.warn_once(status.notes)
 
     def _name(self) -> str:
         return self.listener.name_of(self.part.stage if self.part else 0)
 
     async def _keep(self, part: Part) -> NoReturn:
+        """Start the stage, and start it again each time that it is lost."""
         failed_loads = 0  # in a row
         loading_since = now()
         while True:
-            handle, self.needs_to = self.reservation.launch(part), "start"
+            handle = self.reservation.launch(part)
+            self.needs_to = "start"
             self._lost.clear()
             try:
                 await start_of(handle.start(), self._name(), self._timeouts)
@@ -112,7 +128,7 @@ class Supervisor:
                     self._check_loading(failed_loads, now() - loading_since, error)
             finally:
                 handle.stop()
-            if self._lost.is_set():  # it had been up
+            if self._lost.is_set():  # The stage had been up.
                 failed_loads = 0
                 loading_since = now()
             await asyncio.sleep(backoff(failed_loads))
@@ -127,25 +143,30 @@ class Supervisor:
         log.warning("%s was lost while loading (%s): starting it again.", name, error)
 
     async def _serve(self, handle: StageHandle) -> None:
+        """Load the stage, and offer it to its replica until it is lost."""
         self.needs_to = "load"
         try:
             await asyncio.wait_for(handle.load(), self._timeouts.load)
         except TimeoutError:
             raise StageError(f"{self._name().capitalize()} did not load in {self._timeouts.load:.0f} s.") from None
-        if not self._assigned.is_set():  # or these are no longer its layers
+        if not self._assigned.is_set():  # Otherwise it has loaded layers that are no longer its own.
             self.handle = handle
             self.listener.on_up()
         await self._lost.wait()
 
     async def _watch(self, handle: StageHandle) -> NoReturn:
-        stalled = 0.0
+        """Ping the stage at each tick. Raises `StageLostError` if it is dead, frozen or stuck."""
+        stalled = 0.0  # seconds
         while True:
             before = self.status.progress
             await answer_of(self.ping(handle), self._timeouts.frozen)
-            # A stage that waits for another one's answer is not stuck while any stage is working.
-            blocked = self.status.activity == "waiting" and self.listener.is_working()
-            is_stalled = self.status.activity != "idle" and self.status.progress == before and not blocked
-            stalled = stalled + TICK if is_stalled else 0
+            stalled = stalled + TICK if self._is_stalled(before) else 0
             if stalled >= self._timeouts.stuck:
                 raise StageLostError(f"stuck: no progress for {stalled:.0f} s", evidence=True)
             await asyncio.sleep(TICK)
+
+    def _is_stalled(self, progress_before: int) -> bool:
+        if self.status.activity == "idle" or self.status.progress != progress_before:
+            return False
+        # A stage that waits for another one's answer is not stuck while any stage is working.
+        return not (self.status.activity == "waiting" and self.listener.is_working())
