@@ -25,18 +25,18 @@ from rayresume.storage.store import Store, open_store
 __all__ = ["Strike", "freeze", "kill", "run"]
 
 ACTIONS = ("kill", "freeze")
-_POLL = 0.2
+_POLL = 0.2  # seconds
+_PROBE = 0  # This signal does nothing. It only shows whether a process exists.
 
 
-class _Fields(NamedTuple):
+class Strike(NamedTuple):
+    """What was done, and to which process."""
+
     action: str
     stage: int
     pid: int
     host: str
-
-
-class Strike(_Fields):
-    replica = 0  # not a field, so that a strike still unpacks into four
+    replica: int = 0
 
 
 def kill(run_dir: str | PathLike[str], stage: int | None = None, *, replica: int | None = None, **how: Any) -> Strike:
@@ -57,8 +57,12 @@ def freeze(
 
 
 def _once(run_dir: str | PathLike[str], action: str, stage: int | None, replica: int | None, how: Json) -> Strike:
-    how = how | {name: [one] for name, one in (("stages", stage), ("replicas", replica)) if one is not None}
-    if not (strikes := list(run(run_dir, every=0, count=1, actions=[action], **how))):
+    if stage is not None:
+        how = how | {"stages": [stage]}
+    if replica is not None:
+        how = how | {"replicas": [replica]}
+    strikes = list(run(run_dir, every=0, count=1, actions=[action], **how))
+    if not strikes:
         raise RayResumeError(f"The run ended before there was a stage to {action}.")
     return strikes[0]
 
@@ -84,42 +88,63 @@ def run(
         raise UsageError(f"actions must be among {ACTIONS}, not {actions!r}.")
     if min(every, freeze_seconds, count or 0) < 0:
         raise UsageError("every, count and freeze_seconds can't be negative.")
-    job, rng = _WatchedRun(open_store(run_dir, storage_options), patience), random.Random(seed)
-    if (status := job.wait(lambda status: status["stages"], "the run to start")) is None:
+    job = _WatchedRun(open_store(run_dir, storage_options), patience)
+    status = job.wait(lambda status: bool(status["stages"]), "the run to start")
+    if status is None:
         return
     stages = stages or range(len(status["stages"]))
-    for name, asked, present in (("stages", stages, status["stages"]), ("replicas", replicas, _replicas(status))):
-        if not set(asked or ()) <= set(range(len(present))):
-            raise UsageError(f"The run has {name} 0 to {len(present) - 1}, not {list(asked or ())}.")
+    _check_indices("stages", stages, len(status["stages"]))
+    _check_indices("replicas", replicas or (), len(status["replicas"]))
 
-    for _ in itertools.count() if count is None else range(count):
-        pause, action, stage, luck = (
-            every * rng.uniform(0.5, 1.5),
-            rng.choice(actions),
-            rng.choice(stages),
-            rng.random(),
-        )
-        hit = job.strike(stage, replicas, luck, signal.SIGKILL if action == "kill" else signal.SIGSTOP, pause)
-        if hit is None:
+    rng = random.Random(seed)
+    rounds = itertools.count() if count is None else range(count)
+    for _ in rounds:
+        pause = every * rng.uniform(0.5, 1.5)
+        action = rng.choice(actions)
+        target = _Target(stage=rng.choice(stages), replicas=replicas, draw=rng.random())
+        worker = job.strike(target, signal.SIGKILL if action == "kill" else signal.SIGSTOP, pause)
+        if worker is None:
             return
         try:
-            strike = Strike(action, stage, hit["pid"], hit["host"])
-            strike.replica = hit["replica"]
-            yield strike
-            thaw = time.monotonic() + (freeze_seconds if action == "freeze" else 0)
-            while time.monotonic() < thaw and _send(hit, 0):
-                time.sleep(_POLL)
+            yield Strike(action, target.stage, pid=worker["pid"], host=worker["host"], replica=worker["replica"])
+            if action == "freeze":
+                _wait_while_alive(worker, freeze_seconds)
         finally:
             if action == "freeze":
-                _send(hit, signal.SIGCONT)
+                _send(worker, signal.SIGCONT)
+
+
+def _check_indices(name: str, asked: Sequence[int], count: int) -> None:
+    if not set(asked) <= set(range(count)):
+        raise UsageError(f"The run has {name} 0 to {count - 1}, not {list(asked)}.")
+
+
+class _Target(NamedTuple):
+    stage: int
+    replicas: Sequence[int] | None  # None: any
+    draw: float  # from 0 to 1. It picks one of the workers that run this stage.
+
+    def worker_in(self, status: Json) -> Json | None:
+        """The chosen worker, with the index of its replica. None if no worker runs the stage just now."""
+        workers = []
+        for index, replica in enumerate(status["replicas"]):
+            if self.replicas and index not in self.replicas:
+                continue
+            stages = replica["stages"]
+            stage = stages[self.stage % len(stages)]  # After a resume or a re-split, there may be fewer stages.
+            workers += [worker | {"replica": index} for worker in stage["workers"]]
+        if not workers:
+            return None
+        return workers[int(self.draw * len(workers))]
 
 
 class _WatchedRun:
     def __init__(self, store: Store, patience: float) -> None:
-        self._store, self._patience = store, patience
+        self._store = store
+        self._patience = patience
 
-    def wait(self, ready: Callable[[Json], Any], what: str, pause: float = 0) -> Json | None:
-        """The run's status once it is running and `ready`, or None once it is over."""
+    def wait(self, ready: Callable[[Json], bool], what: str, pause: float = 0) -> Json | None:
+        """The run's status once `pause` has passed and the run is running and `ready`. None once the run is over."""
         earliest = time.monotonic() + pause
         while time.monotonic() < earliest + self._patience:
             if read_run(self._store):
@@ -131,40 +156,39 @@ class _WatchedRun:
             time.sleep(_POLL)
         raise RayResumeError(f"Waited {self._patience:.0f} s in vain for {what} at {self._store.url}.")
 
-    def strike(self, stage: int, replicas: Sequence[int] | None, luck: float, number: int, pause: float) -> Json | None:
-        def chosen(status: Json) -> Json | None:
-            workers = [
-                worker | {"replica": index}
-                for index, stages in enumerate(_replicas(status))
-                if not replicas or index in replicas
-                for worker in stages[stage % len(stages)]["workers"]  # a resume or a re-split may have fewer
-            ]
-            return workers[int(luck * len(workers))] if workers else None
+    def strike(self, target: _Target, signal_number: int, pause: float) -> Json | None:
+        """After `pause`, signal the target as soon as it is up. Returns its worker, or None if the run ends first."""
 
-        status = self.wait(lambda status: (w := chosen(status)) and _send(w, number), f"stage {stage}", pause)
-        return status and chosen(status)
+        def try_to_signal(status: Json) -> bool:
+            worker = target.worker_in(status)
+            return worker is not None and _send(worker, signal_number)
+
+        status = self.wait(try_to_signal, f"stage {target.stage}", pause)
+        return None if status is None else target.worker_in(status)
 
 
-def _replicas(status: Json) -> list[list[Json]]:
-    """Each one's stages. A driver of release 0.1.0 lists no replicas."""
-    return [status["stages"], *(replica["stages"] for replica in status["replicas"][1:])]
+def _wait_while_alive(worker: Json, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and _send(worker, _PROBE):
+        time.sleep(_POLL)
 
 
-def _send(worker: Json, number: int) -> bool:
-    """Whether the worker was there to be signalled."""
+def _send(worker: Json, signal_number: int) -> bool:
+    """Signal a worker. Returns whether it was there."""
     if worker["host"] == socket.gethostname():
-        return _send_here(worker["pid"], number)
+        return _send_here(worker["pid"], signal_number)
     from rayresume.executor.ray.cluster import is_reachable, run_on_node
 
     if not is_reachable():
         raise UsageError(f"The stage runs on {worker['host']}. Run this there, or set RAY_ADDRESS to its cluster.")
-    return bool(run_on_node(worker["node"], _send_here, worker["pid"], number))
+    return bool(run_on_node(worker["node"], _send_here, worker["pid"], signal_number))
 
 
-def _send_here(pid: int, number: int) -> bool:
-    # The status may be stale, and the number by now another program's.
+def _send_here(pid: int, signal_number: int) -> bool:
+    # The status may be stale, and the pid may by now be another program's.
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-        if "".join(psutil.Process(pid).cmdline()[:1]).startswith("ray::StageActor"):
-            os.kill(pid, number)
+        command = psutil.Process(pid).cmdline()
+        if command and command[0].startswith("ray::StageActor"):
+            os.kill(pid, signal_number)
             return True
     return False

@@ -25,36 +25,41 @@ def start():
         process.wait()
 
 
+def replica_on(*processes):
+    """A replica as status.json lists it, with one process for each stage."""
+    return {"stages": [{"workers": [{"pid": process.pid, "host": socket.gethostname()}]} for process in processes]}
+
+
 @pytest.fixture
 def running(llama, tmp_path):
-    """Gives a run whose status says that it is running on the given processes, one to a stage."""
+    """Gives a run whose status says that one replica is running on the given processes."""
     run = tmp_path / "run"
     interrupted(20, "-m", llama, "-i", questions(tmp_path / "in.jsonl", 60), "--max-new-tokens", 2, "--run-dir", run)
     unclose(run)
 
     def running(*processes):
-        stages = [{"workers": [{"pid": process.pid, "host": socket.gethostname()}]} for process in processes]
-        say(run, updated=time.time() + 600, stages=stages)
+        replica = replica_on(*processes)
+        say(run, updated=time.time() + 600, stages=replica["stages"], replicas=[replica])
         return run
 
     return running
 
 
 def test_only_the_chosen_stage_is_killed(running, start):
-    spared, chosen = start(), start()
+    spared = start()
+    chosen = start()
     outcome = rayresume("chaos", running(spared, chosen), "--stage", 1, "--every", 0, "--count", 1)
     assert outcome.out == f"kill stage 1: process {chosen.pid} on {socket.gethostname()}\n"
     assert chosen.wait(60) == -signal.SIGKILL and spared.poll() is None
 
 
 def test_only_the_chosen_replica_is_struck(running, start):
-    spared, chosen = start(), start()
-    replicas = [
-        {"stages": [{"workers": [{"pid": each.pid, "host": socket.gethostname()}]}]} for each in (spared, chosen)
-    ]
-    say(run := running(spared), replicas=replicas)
+    spared = start()
+    chosen = start()
+    run = running(spared)
+    say(run, replicas=[replica_on(spared), replica_on(chosen)])
     strikes = list(chaos.run(run, every=0, count=8, actions=["freeze"], freeze_seconds=0, seed=1))
-    assert {(strike.replica, strike.pid, len(strike)) for strike in strikes} == {(0, spared.pid, 4), (1, chosen.pid, 4)}
+    assert {(strike.replica, strike.pid) for strike in strikes} == {(0, spared.pid), (1, chosen.pid)}
     outcome = rayresume("chaos", run, "--replica", 1, "--every", 0, "--count", 1)
     assert outcome.out.startswith(f"kill stage 0 of replica 1: process {chosen.pid} ")
     assert chosen.wait(60) == -signal.SIGKILL and spared.poll() is None
