@@ -15,41 +15,47 @@ from rayresume.errors import ResumableError
 T = TypeVar("T")
 
 CLOSED = "The pipeline was closed."
-HELPERS = 24
-
+HELPERS = 24  # threads
 
 Call = tuple[Future[Any], Callable[[], Any]]
+Inbox = queue.SimpleQueue[Call | None]  # None tells its thread to end
 
 
 class _Helpers:
-    """Threads for blocking calls. They are daemons, started at once: they work in an exit handler, and a hung store
-    can't delay an exit.
+    """Threads for blocking calls.
 
-    The one that fell idle last takes the next call. glibc keeps freed memory for the thread that had it, so large
-    calls that went to each in turn would make the driver grow.
+    They are daemons, so a store that hangs can't delay an exit. They are all started at once, because an exit handler
+    needs them and can't start any.
+
+    The thread that fell idle last takes the next call. glibc keeps freed memory for the thread that used it, so the
+    driver would grow if large calls went to each thread in turn.
     """
 
     def __init__(self) -> None:
-        self._lock, self._backlog = threading.Lock(), deque[Call]()
-        self._inboxes = [queue.SimpleQueue[Call | None]() for _ in range(HELPERS)]
+        self._lock = threading.Lock()
+        self._backlog: deque[Call] = deque()  # calls that came while no thread was idle
+        self._inboxes = [Inbox() for _ in range(HELPERS)]
         self._idle = list(self._inboxes)
         for inbox in self._inboxes:
             threading.Thread(target=self._help, args=[inbox], name="rayresume-io", daemon=True).start()
 
     def submit(self, func: Callable[[], T]) -> Future[T]:
-        call = Future[T](), func
+        future: Future[T] = Future()
         with self._lock:
-            (self._idle.pop().put if self._idle else self._backlog.append)(call)
-        return call[0]
+            if self._idle:
+                self._idle.pop().put((future, func))
+            else:
+                self._backlog.append((future, func))
+        return future
 
     def close(self) -> None:
         for inbox in self._inboxes:
             inbox.put(None)
 
-    def _help(self, inbox: "queue.SimpleQueue[Call | None]") -> None:
+    def _help(self, inbox: Inbox) -> None:
         while call := inbox.get():
             _run(*call)
-            del call
+            del call  # An idle thread must not keep its last call's data alive.
             with self._lock:
                 if self._backlog:
                     inbox.put(self._backlog.popleft())
@@ -66,6 +72,8 @@ def _run(future: Future[T], func: Callable[[], T]) -> None:
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    """An event loop whose blocking calls run on `_Helpers`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.helpers = _Helpers()
@@ -76,13 +84,16 @@ class _Loop(asyncio.SelectorEventLoop):
 
 class Background:
     def __init__(self) -> None:
-        self._loop, self._lock, self._closed = _Loop(), threading.Lock(), False
+        self._loop = _Loop()
+        self._lock = threading.Lock()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="rayresume", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
         self._loop.run_forever()
-        for task in (tasks := asyncio.all_tasks(self._loop)):
+        tasks = asyncio.all_tasks(self._loop)
+        for task in tasks:
             task.cancel()
         if tasks:
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=0.2))
@@ -97,13 +108,14 @@ class Background:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def wait(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+        """Run a coroutine on the loop, and block until it ends. It is cancelled if the wait is cut short."""
         future = self.submit(work)
         try:
             return future.result(timeout)
         except CancelledError:
             raise ResumableError(CLOSED) from None
         finally:
-            with contextlib.suppress(RuntimeError):  # the loop may have closed
+            with contextlib.suppress(RuntimeError):  # The loop may have closed.
                 future.cancel()
 
     def post(self, call: Callable[..., object], *args: Any) -> None:

@@ -37,7 +37,7 @@ from rayresume.journal.ownership import LATER_IDENTITY, Run, RunFinder, home_of,
 from rayresume.journal.reader import read_finished, read_run
 from rayresume.journal.state import State
 from rayresume.storage.retry import Retrier
-from rayresume.storage.store import Store, open_store
+from rayresume.storage.store import open_store
 
 log = logging.getLogger("rayresume")
 
@@ -60,7 +60,7 @@ Event = Chunk | Finished | SetAside
 
 
 class Abandoned(BaseException):
-    """Another thread has told a call to stop. It leaves as a closed stream does."""
+    """Another thread has told a call to stop. The call then ends as it does when its stream is closed."""
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,22 @@ class CallSpec:
     """What a call is for."""
 
     options: Json
-    inputs: str | None  # a digest; None if there is no end to them
+    inputs: str | None  # a digest of the inputs, or None if there is no end to them
     total: int | None
     run_dir: str | os.PathLike[str] | None = None
     take_over: bool = False
     streams: bool = False
     retain: float | None = None  # seconds for which results are kept; None: for good
-    own_options: Sequence[Json] = ()  # of single requests, to be refused before any work rather than fail alone
+    # The options of single requests. A bad one here refuses the whole call before any work, and does not fail alone.
+    own_options: Sequence[Json] = ()
     code: Callable[[int], Json] | None = None  # each request's custom processors and criteria, if any has some
     about: Json = field(default_factory=dict)  # for run.json
     identity: Json = field(default_factory=dict)  # whatever else changes its answers
-    # With this, a named run may be given other inputs. It refuses them, or returns the log's record of the change.
+    # With this, a named run may be given other inputs. The function raises to refuse them. Otherwise it returns the
+    # log's record of the change, or None if nothing has changed.
     revise: Callable[[Run, State], Json | None] | None = None
-    is_background: bool = False  # other calls' requests go first
-    # Given run.json, a request's options and its result, the error to commit with that result, if any.
+    is_background: bool = False  # Other calls' requests go first.
+    # It takes run.json, a request's options and its result. It returns the error to commit with that result, if any.
     check_result: Callable[[Json, Options, Result], str | None] | None = None
 
 
@@ -92,11 +94,14 @@ def default_store() -> str:
 
 @cache
 def _check_llguidance(recorded: str | None) -> None:
-    if recorded not in (None, installed := version("llguidance")):
+    """Warn, only once, if the run began with another version."""
+    installed = version("llguidance")
+    if recorded not in (None, installed):
         log.warning(
             "This run began with llguidance %s, and goes on with %s. Its outputs stay valid, but may differ from those "
             "of a run with one version.",
-            *(recorded, installed),
+            recorded,
+            installed,
         )
 
 
@@ -105,125 +110,176 @@ class Call:
 
     run: Run
     before: State  # what the log held when this call took it
-    journal: Log  # of a run that wasn't done; its state belongs to the driver's thread
+    journal: Log  # set unless the run was done already. Its state belongs to the driver's thread.
 
     def __init__(self, driver: Driver, spec: CallSpec, on_event: Callable[[Event | None], None] | None = None):
-        """`on_event` is called on the driver's thread, last with None. Without it, events come from `drive`."""
-        self._driver, self._spec = driver, spec
+        """`on_event` is called on the driver's thread, and at the end with None. Without it, `drive` yields events."""
+        self._driver = driver
+        self._spec = spec
         self._events: queue.SimpleQueue[Event | Abandoned | None] = queue.SimpleQueue()
         self._on_event = on_event or self._events.put
         self._progress = Progress(driver.settings.progress and not (spec.streams or spec.is_background))
         self._active_run: ActiveRun | None = None
-        self._signals = signals.received
+        self._signals_before = signals.received
         self.ended: Future[None] = Future()
 
     def __enter__(self) -> Self:
-        driver, spec = self._driver, self._spec
-        rules = rules_of(recorded_run(spec.run_dir, driver.settings.storage_options))
-        identity = self._identity(rules)
-        about = {
-            "model": driver.source.name,
-            "total": spec.total,
-            "local_time": datetime.now().isoformat(),
-            "llguidance": version("llguidance"),
-            **spec.about,
-        }
-        finder = RunFinder(identity, about, Retrier(min(FIRST_CONTACT, driver.settings.store_timeout), quiet=True))
-        named = spec.run_dir is not None
-        store = self._store = open_store(
-            default_store() if spec.run_dir is None else spec.run_dir, driver.settings.storage_options
-        )
+        driver = self._driver
+        spec = self._spec
+        storage_options = driver.settings.storage_options
+        rules = rules_of(recorded_run(spec.run_dir, storage_options))
+        finder = self._finder(rules)
+        self._store = open_store(default_store() if spec.run_dir is None else spec.run_dir, storage_options)
 
         # An existing run is checked, and its heartbeat watched, while the stages start.
-        run = driver.background.wait(self._existing(finder, store)) if named else None
-        self._revision = spec.revise(run, run.state) if run and spec.revise else None
-        is_done = run is not None and run.state.closed == "done" and not self._revision
-        if run and run.provenance and (change := mismatch(driver, run.provenance, is_done)):
-            raise UsageError(
-                f"{store.url} belongs to another call. Changed: {change} to resume, or use another run_dir."
-            )
-        if run and is_done:
-            self.run, self.before = run, run.state
-            with contextlib.suppress(StoreError):  # its driver may have died before it got to this
-                store.delete(store.list(ACTIVATIONS))
-            self.ended.set_result(None)
-            return self
+        run = None
+        self._revision: Json | None = None  # the log's record of a change to the inputs
+        if spec.run_dir is not None:
+            run = driver.background.wait(self._existing(finder))
+        if run:
+            if spec.revise:
+                self._revision = spec.revise(run, run.state)
+            is_done = run.state.closed == "done" and not self._revision
+            self._check_provenance(run, is_done)
+            if is_done:
+                self._open_finished(run)
+                return self
+
         if driver.fleet is None:
-            driver.background.wait(finder.check_writable(store))
+            driver.background.wait(finder.check_writable(self._store))
         driver.start()
         self._follow(rules)
-        self._processor.check_grammar(self._shared)
-        if not spec.own_options and spec.total is not None:  # then every request has these options
-            self._processor.check_generation_config(self._shared)
-        for own in spec.own_options:
-            self._processor.options(spec.options, own)
-        driver.background.wait(self._open(finder, store, run))
-        self._follow(rules_of(self.run.fields))  # an unnamed run may turn out to be an old one
+        self._check_options()
+        driver.background.wait(self._open(finder, run))
+        self._follow(rules_of(self.run.fields))  # An unnamed run may turn out to be an old one.
         return self
 
-    def _follow(self, rules: int) -> None:
-        """Admit requests by these rules. A server's run never ends, so its new requests always get the latest."""
-        self._processor = replace(self._driver.processor, rules=CURRENT_RULES if self._spec.total is None else rules)
-        self._shared = self._processor.options(self._spec.options)
+    # Finding the run
 
-    async def _adopt(self, finder: RunFinder, store: Store) -> Run | None:
-        """An unnamed run that an earlier driver left, and that these stages can go on with."""
-        if self._spec.code:  # two calls with different code have one identity
-            return None
-        finders = [finder]
-        first_identity = self._identity(FIRST_RULES)
-        if first_identity != finder.identity:
-            finders.append(RunFinder(first_identity, finder.about, finder.retry))
-        for each in finders:
-            async with contextlib.aclosing(each.abandoned(store, self._driver.urls)) as runs:
-                async for run in runs:
-                    if run.fields["identity"] == self._identity(rules_of(run.fields)) and await self._suits(run):
-                        return run
-        return None
-
-    async def _suits(self, run: Run) -> bool:
-        if run.provenance is None:
-            return True
-        return await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None
+    def _finder(self, rules: int) -> RunFinder:
+        identity = self._identity(rules)
+        about = {
+            "model": self._driver.source.name,
+            "total": self._spec.total,
+            "local_time": datetime.now().isoformat(),
+            "llguidance": version("llguidance"),
+            **self._spec.about,
+        }
+        retry = Retrier(min(FIRST_CONTACT, self._driver.settings.store_timeout), quiet=True)
+        return RunFinder(identity, about, retry)
 
     def _identity(self, rules: int) -> Json:
-        """This call's, as a run under these rules records it."""
+        """This call's identity, as a run under these rules records it."""
         spec = self._spec
         options = resolve(self._driver.defaults, spec.options, rules=rules).identity()
         identity = {**self._driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
         left_out = LATER_IDENTITY if rules == FIRST_RULES else ()
         return {name: value for name, value in identity.items() if name not in left_out}
 
-    async def _existing(self, finder: RunFinder, store: Store) -> Run | None:
-        return await finder.named(store, bool(self._spec.revise)) if await finder.retry(read_run, store) else None
+    async def _existing(self, finder: RunFinder) -> Run | None:
+        """The named run, if it has been begun."""
+        if not await finder.retry(read_run, self._store):
+            return None
+        return await finder.named(self._store, any_inputs=bool(self._spec.revise))
 
-    async def _open(self, finder: RunFinder, store: Store, run: Run | None) -> None:
-        driver, spec = self._driver, self._spec
+    async def _adopt(self, finder: RunFinder) -> Run | None:
+        """An unnamed run that an earlier driver left, and that these stages can go on with."""
+        if self._spec.code:  # An unnamed run's identity leaves out the code, so the run may have had other code.
+            return None
+        finders = [finder]
+        first_identity = self._identity(FIRST_RULES)
+        if first_identity != finder.identity:
+            finders.append(RunFinder(first_identity, finder.about, finder.retry))
+        for searcher in finders:
+            async with contextlib.aclosing(searcher.abandoned(self._store, self._driver.urls)) as runs:
+                async for run in runs:
+                    if await self._suits(run):
+                        return run
+        return None
+
+    async def _suits(self, run: Run) -> bool:
+        if run.fields["identity"] != self._identity(rules_of(run.fields)):
+            return False
+        if run.provenance is None:
+            return True
+        return await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None
+
+    # Checks before any work
+
+    def _check_provenance(self, run: Run, is_done: bool) -> None:
+        if run.provenance is None:
+            return
+        change = mismatch(self._driver, run.provenance, is_done)
+        if change:
+            raise UsageError(
+                f"{self._store.url} belongs to another call. Changed: {change} to resume, or use another run_dir."
+            )
+
+    def _follow(self, rules: int) -> None:
+        """Admit requests by these rules. A server's run never ends, so its new requests always get the latest."""
+        if self._spec.total is None:
+            rules = CURRENT_RULES
+        self._processor = replace(self._driver.processor, rules=rules)
+        self._shared = self._processor.options(self._spec.options)
+
+    def _check_options(self) -> None:
+        spec = self._spec
+        self._processor.check_grammar(self._shared)
+        all_have_shared_options = not spec.own_options and spec.total is not None
+        if all_have_shared_options:
+            self._processor.check_generation_config(self._shared)
+        for own in spec.own_options:
+            self._processor.options(spec.options, own)
+
+    # Claiming the run
+
+    def _open_finished(self, run: Run) -> None:
+        """A finished run is only read, so it needs no claim and no stages."""
+        self.run = run
+        self.before = run.state
+        with contextlib.suppress(StoreError):  # Its driver may have died before it deleted these.
+            self._store.delete(self._store.list(ACTIVATIONS))
+        self.ended.set_result(None)
+
+    async def _open(self, finder: RunFinder, existing: Run | None) -> None:
         owner = {"host": socket.gethostname(), "pid": os.getpid()}
-        if spec.run_dir is not None:
-            run = run or await finder.named(store)
-            journal = await finder.claim(run, owner, spec.take_over, spec.retain, reopen=bool(self._revision))
-            if spec.revise and journal.state.number > run.state.number + 1:  # another driver was still at work
-                self._revision = await asyncio.to_thread(spec.revise, run, journal.state)
-            if self._revision and journal.state.closed != "done":
-                await journal.commit([self._revision])
+        if self._spec.run_dir is None:
+            run, journal = await self._claim_unnamed(finder, owner)
         else:
-            run = await self._adopt(finder, store) or await finder.fresh(store)
-            try:
-                journal = await finder.claim(run, owner, retain=spec.retain)
-            except OwnershipError:
-                run = await finder.fresh(store)
-                journal = await finder.claim(run, owner, retain=spec.retain)
-        driver.urls.add(run.store.url)
-        journal.retry = Retrier(driver.settings.store_timeout)
-        self.run, self.before, self.journal = run, journal.state.copy(), journal
+            run = existing or await finder.named(self._store)
+            journal = await self._claim_named(finder, run, owner)
+        self._driver.urls.add(run.store.url)
+        journal.retry = Retrier(self._driver.settings.store_timeout)
+        self.run = run
+        self.before = journal.state.copy()
+        self.journal = journal
         if journal.state.closed == "done":
             self.ended.set_result(None)
         else:
             self._begin(journal, owner)
 
+    async def _claim_named(self, finder: RunFinder, run: Run, owner: Json) -> Log:
+        spec = self._spec
+        journal = await finder.claim(run, owner, spec.take_over, spec.retain, reopen=bool(self._revision))
+        # The claim is one entry. If the log has grown by more, another driver was still at work when we read it.
+        if spec.revise and journal.state.number > run.state.number + 1:
+            self._revision = await asyncio.to_thread(spec.revise, run, journal.state)
+        if self._revision and journal.state.closed != "done":
+            await journal.commit([self._revision])
+        return journal
+
+    async def _claim_unnamed(self, finder: RunFinder, owner: Json) -> tuple[Run, Log]:
+        run = await self._adopt(finder) or await finder.fresh(self._store)
+        try:
+            return run, await finder.claim(run, owner, retain=self._spec.retain)
+        except OwnershipError:  # Another driver has adopted it first.
+            run = await finder.fresh(self._store)
+            return run, await finder.claim(run, owner, retain=self._spec.retain)
+
     def _begin(self, journal: Log, owner: Json) -> None:
-        driver, spec = self._driver, self._spec
+        """Start the run's work, on the driver's thread."""
+        driver = self._driver
+        spec = self._spec
         assert driver.fleet is not None
         self._client = RunClient(
             on_result=lambda number, result: self._on_event(Finished(number, result)),
@@ -237,20 +293,24 @@ class Call:
             weight_stamps=driver.weight_stamps,
             check_result=partial(spec.check_result, self.run.fields) if spec.check_result else None,
         )
-        self._active_run = active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
+        active_run = ActiveRun(driver.fleet, driver.processor, self.run, journal, self._client)
+        self._active_run = active_run
         if driver.error:
             active_run.stop(driver.error)
+        task = spawn(active_run.run())
+        task.add_done_callback(partial(self._on_ended, active_run))
+        driver.active_runs[active_run] = task
 
-        def end(task: "asyncio.Future[None]") -> None:
-            del driver.active_runs[active_run]
-            if error := ResumableError(CLOSED) if task.cancelled() else task.exception():
-                self.ended.set_exception(error)
-            else:
-                self.ended.set_result(None)
-            self._on_event(None)
+    def _on_ended(self, active_run: ActiveRun, task: "asyncio.Future[None]") -> None:
+        del self._driver.active_runs[active_run]
+        error = ResumableError(CLOSED) if task.cancelled() else task.exception()
+        if error:
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+        self._on_event(None)
 
-        driver.active_runs[active_run] = spawn(active_run.run())
-        driver.active_runs[active_run].add_done_callback(end)
+    # Requests and results
 
     def stored(self) -> Iterator[Finished]:
         """The results that the run already had, in input order."""
@@ -259,7 +319,8 @@ class Call:
 
     def prepare(self, number: int, request: Request) -> Admission:
         """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
-        spec, fields = self._spec, self.run.fields
+        spec = self._spec
+        fields = self.run.fields
         # A job that release 0.1.0 began keeps reasoning in the text, in its later rows as in its first.
         parses_chats = "llguidance" in fields or fields["total"] is None
         admission = self._processor.admit(
@@ -268,7 +329,8 @@ class Call:
         if admission.options and admission.options.constraint and fields["total"] is not None:
             _check_llguidance(fields.get("llguidance"))
         if spec.code and admission.options:
-            return admission._replace(options=admission.options.model_copy(update=spec.code(number)))
+            with_code = admission.options.model_copy(update=spec.code(number))
+            return admission._replace(options=with_code)
         return admission
 
     def _now(self) -> datetime:
@@ -276,12 +338,9 @@ class Call:
         fields = self.run.fields
         if fields["total"] is None:
             return datetime.now()
-        # Release 0.1.0 recorded only `created`.
-        return (
-            datetime.fromisoformat(at)
-            if (at := fields.get("local_time"))
-            else datetime.fromtimestamp(fields["created"])
-        )
+        if fields.get("local_time"):
+            return datetime.fromisoformat(fields["local_time"])
+        return datetime.fromtimestamp(fields["created"])  # Release 0.1.0 recorded only this.
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         """Hand over inputs that `before` wants, in order."""
@@ -291,7 +350,7 @@ class Call:
         self._post(lambda active_run: active_run.cancel(number))
 
     def abandon(self) -> None:
-        """From any thread: have `drive` raise `Abandoned`."""
+        """Make `drive` raise `Abandoned`. It may be called from any thread."""
         self._events.put(Abandoned())
 
     def _post(self, action: Callable[[ActiveRun], Any]) -> None:
@@ -302,24 +361,34 @@ class Call:
         """Run `admissions`, taking them only as fast as they finish, and the requests that were already live."""
         if self._active_run is None:
             return
-        remaining, unanswered, more = iter(admissions), len(self.before.live), True
+        remaining = iter(admissions)
+        has_more = True
+        unanswered = len(self.before.live)
         while True:
-            window = self._client.window = self._driver.window
-            while more and (room := min(ADMIT_AT_ONCE, window - unanswered)) >= min(ADMIT_AT_ONCE, window // 2):
-                self.admit(some := list(islice(remaining, room)))
-                unanswered, more = unanswered + len(some), len(some) == room
-                if not more:
+            window = self._driver.window
+            self._client.window = window
+            # Inputs are handed over in groups, so wait until there is room for a whole one.
+            while has_more and window - unanswered >= min(ADMIT_AT_ONCE, window // 2):
+                room = min(ADMIT_AT_ONCE, window - unanswered)
+                group = list(islice(remaining, room))
+                self.admit(group)
+                unanswered += len(group)
+                if len(group) < room:
+                    has_more = False
                     self._post(ActiveRun.end_input)
             try:
                 event = self._events.get(timeout=1)
-            except queue.Empty:  # there may be more replicas by now
+            except queue.Empty:  # There may be more replicas by now, and so a wider window.
                 continue
             if event is None:
                 return self.ended.result()
             if isinstance(event, Abandoned):
                 raise event
-            unanswered -= not isinstance(event, Chunk)
+            if not isinstance(event, Chunk):
+                unanswered -= 1
             yield event
+
+    # Leaving
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.ended.done():
@@ -327,13 +396,25 @@ class Call:
             with contextlib.suppress(Exception):
                 self.ended.result(LEAVE_WITHIN)
         self._progress.close()
-        url, closed = self.run.store.url, kind in (GeneratorExit, Abandoned)
-        interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (closed and signals.received > self._signals)
-        resumable = self.run.named or not self._spec.code
-        if interrupted and resumable:
-            saved = "saved" if self.ended.done() and not self.ended.exception() else "saved up to its last commit"
-            log.warning("Interrupted. The run is %s in %s: repeat the same call to resume it.", saved, url)
-        elif not self.run.named and (kind is None or closed or not resumable) and self.ended.done():
-            with contextlib.suppress(StoreError):  # `rayresume clean` gets it later
-                remove(home_of(self._store, self.run.fields["identity"]), url.rpartition("/")[2])
-        self._driver.urls.discard(url)
+
+        was_closed = kind in (GeneratorExit, Abandoned)
+        # A signal that comes while the caller is handling a chunk reaches the call only as the closing of its stream.
+        closed_by_signal = was_closed and signals.received > self._signals_before
+        was_interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or closed_by_signal
+        is_resumable = self.run.named or not self._spec.code
+        is_of_no_more_use = kind is None or was_closed or not is_resumable
+        if was_interrupted and is_resumable:
+            self._say_how_to_resume()
+        elif is_of_no_more_use and not self.run.named and self.ended.done():
+            self._remove_unnamed()
+        self._driver.urls.discard(self.run.store.url)
+
+    def _say_how_to_resume(self) -> None:
+        is_complete = self.ended.done() and not self.ended.exception()
+        saved = "saved" if is_complete else "saved up to its last commit"
+        log.warning("Interrupted. The run is %s in %s: repeat the same call to resume it.", saved, self.run.store.url)
+
+    def _remove_unnamed(self) -> None:
+        name = self.run.store.url.rpartition("/")[2]
+        with contextlib.suppress(StoreError):  # `rayresume clean` removes it later.
+            remove(home_of(self._store, self.run.fields["identity"]), name)

@@ -15,26 +15,28 @@ CLASS_CACHES = ("__slotnames__", "_abc_impl", "__firstlineno__", "__pydantic_", 
 
 
 def code_identity(code: Callable[..., Any]) -> str:
-    """A digest of its code and its data, and of all that they refer to. It is the same in any process."""
+    """A digest of a callable's code and data, and of all that they refer to. It is the same in any process."""
     own = getattr(code, OWN_IDENTITY, None)
-    return _CodeAndDataWalk(code).digest() if own is None else str(own)
+    if own is not None:
+        return str(own)
+    return _CodeAndDataWalk(code).digest()
 
 
 class _CodeAndDataWalk(CodeWalk):
-    """Data is whatever pickling would send to a stage."""
+    """A walk that also takes in data, which is whatever pickling would send to a stage."""
 
     def refer(self, value: Any) -> Any:
-        if isinstance(value, set | frozenset):  # their order differs between processes
+        if isinstance(value, set | frozenset):  # A set's order differs between processes.
             return [self.refer(item) for item in sorted(value, key=repr)]
         if isinstance(value, list | dict):
             return self.place_of(value)
         return super().refer(value)
 
     def members(self, items: Any) -> list[Any]:
-        """All of them, but for the caches that libraries leave on a class."""
+        """The keys and items of a dict or a list, without the caches that libraries leave on a class."""
         pairs = list(items.items() if isinstance(items, dict) else enumerate(items))
         if isinstance(items, dict) and all(type(key) in (str, int) for key in items):
-            pairs.sort(key=lambda pair: repr(pair[0]))  # a tokenizer's vocabulary has another order in each process
+            pairs.sort(key=lambda pair: repr(pair[0]))  # A tokenizer's vocabulary has another order in each process.
         return [(self.refer(key), self.refer(item)) for key, item in pairs if not _is_cache(key)]
 
     def describe(self, value: Any) -> Any:
@@ -57,10 +59,11 @@ def _is_cache(key: object) -> bool:
 
 
 def _pickled_parts(value: Any) -> Any:
+    """What pickle would store for a value, or None if it can't be pickled."""
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         parts = reducer(value) if reducer else value.__reduce_ex__(2)
-    except Exception:  # such as a lock among a module's globals, which a stage imports for itself
+    except Exception:  # It may be a lock among a module's globals, which a stage imports for itself.
         return None
     if isinstance(parts, str):  # the name of a global
         return parts, getattr(value, "__wrapped__", None)

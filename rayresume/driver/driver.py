@@ -35,6 +35,7 @@ from rayresume.inputs.tokenizer import Tokenizer, load_tokenizer
 from rayresume.model.loader.source import ModelSource, is_hub_id, open_source
 
 if TYPE_CHECKING:
+    from rayresume.executor.ray.actor import StageSpec
     from rayresume.executor.ray.executor import RayExecutor
     from rayresume.executor.ray.fitting import Fit
     from rayresume.model.loader.medusa import MedusaSource
@@ -43,13 +44,13 @@ if TYPE_CHECKING:
 log = logging.getLogger("rayresume")
 
 CONNECT_WITHIN = 90  # seconds
-EARLY_STAGES = 8  # started before the model is known to have that many layers
+EARLY_STAGES = 8  # So many workers may be started before the model is known to have enough layers for them.
 FULL_COLLECTION_AFTER = 300  # collections of the middle generation, where Python's default is 10
 LEAVE_WITHIN = 2.0  # seconds for open runs to commit
 
 
 class Driver:
-    """Cheap to make. Torch, transformers and Ray come with `start`, which a finished run never calls."""
+    """It is cheap to make. Only `start` imports torch, transformers and Ray, and a finished run never calls that."""
 
     def __init__(
         self, model: str | PathLike[str], settings: Settings, run_dir: str | PathLike[str] | None = None
@@ -59,11 +60,13 @@ class Driver:
         The stages also take the dtype that the run's first stages resolved "auto" to.
         """
         self.settings = settings
-        self.limits = settings.batch_limits()  # until the cards are known
-        on_hub = any(map(is_hub_id, [model, *settings.adapters.values()]))
-        run = recorded_run(run_dir if on_hub else None, settings.storage_options)
-        self._recorded = run.get("identity", {})
-        commit = recorded_commit(model, self._recorded.get("model")) if run.get("model") == model else None
+        self.limits = settings.batch_limits()  # `start` settles them, once it knows the GPUs.
+        uses_hub = any(is_hub_id(location) for location in [model, *settings.adapters.values()])
+        run = recorded_run(run_dir, settings.storage_options) if uses_hub else {}
+        self._recorded_identity = run.get("identity", {})
+        commit = None
+        if run.get("model") == model:
+            commit = recorded_commit(model, self._recorded_identity.get("model"))
         self.source = open_source(
             model,
             revision=settings.revision or commit,
@@ -80,8 +83,8 @@ class Driver:
         self.error: RayResumeError | None = None  # why there will be no more work
         self.fleet: Fleet | None = None
         self._executor: Future[RayExecutor] | None = None
-        self._work: asyncio.Future[Any] | None = None
-        self._undo = contextlib.ExitStack()
+        self._work: asyncio.Future[Any] | None = None  # runs the fleet and the executor
+        self._undo = contextlib.ExitStack()  # all that `close` does
         self._undo.callback(self.background.close)
         self._closing = threading.Lock()
 
@@ -91,11 +94,12 @@ class Driver:
             return {}
         from rayresume.worker.layers.lora import describe_adapter
 
-        digests, storage = self._recorded.get("adapters") or {}, self.settings.storage_options
-        return {
-            name: describe_adapter(location, storage, recorded_commit(location, digests.get(name)))
-            for name, location in self.settings.adapters.items()
-        }
+        recorded_digests = self._recorded_identity.get("adapters") or {}
+        adapters = {}
+        for name, location in self.settings.adapters.items():
+            commit = recorded_commit(location, recorded_digests.get(name))
+            adapters[name] = describe_adapter(location, self.settings.storage_options, commit)
+        return adapters
 
     @cached_property
     def speculator(self) -> "MedusaSource | str | None":
@@ -112,27 +116,32 @@ class Driver:
     def processor(self) -> InputProcessor:
         from rayresume.driver.processing import input_processor
 
-        virtual = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
-        return input_processor(self.source, self.settings, self.tokenizer, virtual, self.speculator)
+        virtual_tokens = {name: adapter.virtual_tokens for name, adapter in self.adapters.items()}
+        return input_processor(self.source, self.settings, self.tokenizer, virtual_tokens, self.speculator)
 
     @property
     def identity(self) -> Json:
         """The pipeline's part of a run's identity."""
-        optional = {"quantization": self.settings.quantization, "chat_templates": self.source.templates_digest}
-        return {
+        identity: Json = {
             "model": self.source.digest,
             "adapters": {name: adapter.digest for name, adapter in self.adapters.items()},
             "dtype": self.settings.dtype,
             "max_model_len": self.settings.max_model_len,
-        } | {name: value for name, value in optional.items() if value}
+        }
+        if self.settings.quantization:
+            identity["quantization"] = self.settings.quantization
+        if self.source.templates_digest:
+            identity["chat_templates"] = self.source.templates_digest
+        return identity
 
     @property
     def sources(self) -> list[ModelSource]:
-        """Of all the weights that an answer depends on."""
+        """The sources of all the weights that an answer depends on."""
         return [self.source, *(adapter.source for adapter in self.adapters.values())]
 
     @cached_property
     def weight_stamps(self) -> dict[str, str]:
+        """For each file of weights, a stamp that changes when the file is written."""
         return {key: stamp for source in self.sources for key, stamp in source.weight_stamps.items()}
 
     def start(self) -> Fleet:
@@ -140,21 +149,29 @@ class Driver:
         if self.error and self.fleet:
             raise type(self.error)(f"This pipeline has stopped, so make a new one. {self.error}") from self.error
         if self.fleet is None:
-            from rayresume.executor.ray.cluster import connection, given_address
-
-            connected = connection.acquire()
-            # A cluster that doesn't answer must not hold up an exit. One of our own is worth shutting down.
-            self._undo.callback(lambda: wait([connection.release()], 0 if given_address() else 30))
-            self._undo.callback(self._shut_down, connected.done)
-            self._executor = self.background.submit(self._connect(connected))
-            atexit.register(self.close)
-            self._undo.callback(atexit.unregister, self.close)
-            self._undo.enter_context(signals.handled())
-            splits, default_limits = self._fit()
-            self.limits = self.settings.batch_limits(default_limits)
-            config = self.fleet_config(splits)
-            self.fleet = self.background.wait(self._start_fleet(self._executor.result(), config))
+            self.fleet = self._launch()
         return self.fleet
+
+    def _launch(self) -> Fleet:
+        """Join or start a cluster, and meanwhile look at the model. Each step registers how `close` undoes it."""
+        from rayresume.executor.ray.cluster import connection, given_address
+
+        def disconnect() -> None:
+            # A cluster that doesn't answer must not hold up an exit. One of our own is worth shutting down.
+            wait([connection.release()], timeout=0 if given_address() else 30)
+
+        connected = connection.acquire()
+        self._undo.callback(disconnect)
+        self._undo.callback(self._shut_down, connected.done)
+        self._executor = self.background.submit(self._connect(connected))
+        atexit.register(self.close)
+        self._undo.callback(atexit.unregister, self.close)
+        self._undo.enter_context(signals.handled())
+
+        fit = self._fit()
+        self.limits = self.settings.batch_limits(fit.limits)
+        config = self.fleet_config(fit.splits)
+        return self.background.wait(self._start_fleet(self._executor.result(), config))
 
     def wait_until_up(self) -> Monitor:
         """Start the fleet, and wait for its first replica. Returns what the stages have reported."""
@@ -163,9 +180,16 @@ class Driver:
         return fleet.monitor
 
     def _fit(self) -> "Fit":
-        settings, processor = self.settings, self.processor
-        sizing = Sizing(processor.shape, processor.max_model_len, self.dtype, 0, settings.tensor_parallel)
-        sizing.splits(settings.stages, settings.min_stages, None)  # a bad split is refused without waiting for Ray
+        """Choose the splits and the default batch limits for this cluster."""
+        settings = self.settings
+        sizing = Sizing(
+            shape=self.processor.shape,
+            max_model_len=self.processor.max_model_len,
+            dtype=self.dtype,
+            share=0,
+            ranks=settings.tensor_parallel,
+        )
+        sizing.splits(settings.stages, settings.min_stages, None)  # This refuses a bad split without waiting for Ray.
         from rayresume.executor.ray.fitting import fit
 
         assert self._executor is not None
@@ -184,11 +208,14 @@ class Driver:
         from rayresume.executor.ray.executor import RayExecutor
 
         settings = self.settings
-        count, is_patient = settings.num_stages, "capacity_timeout" in settings.model_fields_set
+        count = settings.num_stages
         gpus = gpus_per_worker(
-            settings.gpus_per_stage, settings.min_stages or count, settings.tensor_parallel, is_patient
+            settings.gpus_per_stage,
+            stages=settings.min_stages or count,
+            ranks=settings.tensor_parallel,
+            is_patient="capacity_timeout" in settings.model_fields_set,
         )
-        executor = RayExecutor(self.source, gpus, settings.tensor_parallel, settings.spares)
+        executor = RayExecutor(self.source, gpus=gpus, ranks=settings.tensor_parallel, spares=settings.spares)
         if count * settings.tensor_parallel <= EARLY_STAGES:
             executor.launch_early(count)
         return executor
@@ -211,39 +238,56 @@ class Driver:
         )
 
     def fleet_config(self, splits: list[list[range]]) -> FleetConfig:
-        settings = self.settings
-        engine = EngineConfig(self.limits.max_live_requests, self.limits.max_batch_tokens, settings.prefix_cache)
-        return FleetConfig(splits, engine, settings.replicas, settings.timeouts)
+        engine = EngineConfig(
+            max_sequences=self.limits.max_live_requests,
+            max_batch_tokens=self.limits.max_batch_tokens,
+            prefix_cache=self.settings.prefix_cache,
+        )
+        return FleetConfig(splits, engine, replicas=self.settings.replicas, timeouts=self.settings.timeouts)
 
     async def _start_fleet(self, executor: "RayExecutor", config: FleetConfig) -> Fleet:
-        from rayresume.executor.ray.actor import StageSpec
         from rayresume.executor.ray.metrics import RayMetrics
 
-        settings, processor = self.settings, self.processor
         if not executor.gpus and config.replicas == "auto":
             log.warning('replicas="auto" counts GPUs, and the stages run on CPUs, so there is one replica.')
             config = replace(config, replicas=1)
-        workers_per_stage = executor.ranks * (1 if config.replicas == "auto" else config.replicas)
-
-        def spec(part: Part) -> StageSpec:
-            worker_config = self.worker_config(part.layers, executor.gpus or 1 / (part.num_stages * workers_per_stage))
-            output = processor.shape.boundary(part.layers.stop) if part.stage + 1 < part.num_stages else None
-            return StageSpec(part.stage, self.source, worker_config, output, None, settings.storage_options)
-
-        executor.spec = spec
+        executor.spec = partial(self._stage_spec, executor, config)
         if config.layout.has_engine_actors:
-            portable = replace(processor, encode=None, grammar_problem=None, parser=None)
-            if self.tokenizer:
-                decode, spell = self.tokenizer.portable(self.source)
-                portable = replace(portable, decode=decode, spell=spell)
-            executor.serve_with(partial(EngineServer, config.engine, portable))
+            executor.serve_with(partial(EngineServer, config.engine, self._portable_processor()))
         fleet = Fleet(executor, config, RayMetrics())
         self._work = spawn(self._run(fleet, executor))
         return fleet
 
+    def _stage_spec(self, executor: "RayExecutor", config: FleetConfig, part: Part) -> "StageSpec":
+        from rayresume.executor.ray.actor import StageSpec
+
+        device_share = executor.gpus
+        if not device_share:  # On CPUs, all the workers may be on one machine.
+            replicas = 1 if config.replicas == "auto" else config.replicas
+            device_share = 1 / (part.num_stages * executor.ranks * replicas)
+        is_last = part.stage + 1 == part.num_stages
+        return StageSpec(
+            stage=part.stage,
+            source=self.source,
+            worker_config=self.worker_config(part.layers, device_share),
+            output=None if is_last else self.processor.shape.boundary(part.layers.stop),
+            gpus=None,
+            storage_options=self.settings.storage_options,
+        )
+
+    def _portable_processor(self) -> InputProcessor:
+        """The processor for an engine in another process. It can decode tokens, but it admits and parses nothing."""
+        processor = replace(self.processor, encode=None, grammar_problem=None, parser=None)
+        if self.tokenizer:
+            decode, spell = self.tokenizer.portable(self.source)
+            processor = replace(processor, decode=decode, spell=spell)
+        return processor
+
     async def _run(self, fleet: Fleet, executor: "RayExecutor") -> None:
         try:
-            with _rare_full_collections() if fleet.config.layout.has_engine_actors else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if fleet.config.layout.has_engine_actors:
+                    stack.enter_context(_rare_full_collections())
                 await race(fleet.run(), executor.run())
         except Exception as error:
             self._stop_runs(_as_resumable(error))
@@ -255,7 +299,7 @@ class Driver:
             active_run.stop(self.error)
 
     async def unless_failed(self, event: asyncio.Event) -> None:
-        """Wait for something that the fleet brings about."""
+        """Wait for an event that the fleet sets. If the fleet stops first, raise its error."""
         assert self._work is not None
         await race(event.wait(), asyncio.wait([self._work]))
         if self.error:
@@ -264,7 +308,8 @@ class Driver:
     @property
     def window(self) -> int:
         """The most requests that a call keeps unanswered: enough for every replica, and for the next commit."""
-        return 2 * (1 + (len(self.fleet.replicas) if self.fleet else 1)) * self.limits.max_live_requests
+        replicas = len(self.fleet.replicas) if self.fleet else 1
+        return 2 * (replicas + 1) * self.limits.max_live_requests
 
     def stats(self) -> Stats:
         async def ask(fleet: Fleet) -> Stats:
@@ -272,33 +317,37 @@ class Driver:
             return fleet.stats()
 
         assert self.fleet is not None
-        return self.fleet.stats() if self.error else self.background.wait(ask(self.fleet))
+        if self.error:  # There are no stages left to ask.
+            return self.fleet.stats()
+        return self.background.wait(ask(self.fleet))
 
     def close(self) -> None:
         """Commit the open runs, and release the actors, their placement groups and an embedded cluster."""
         with self._closing:
             self._undo.close()
 
-    def _shut_down(self, connected: Callable[[], bool] = lambda: True) -> None:
-        async def shut_down() -> None:
-            self._stop_runs(ResumableError(CLOSED))
-            if self.active_runs:
-                await asyncio.wait(self.active_runs.values(), timeout=LEAVE_WITHIN)
-            if self._work:
-                self._work.cancel()
-                await asyncio.sleep(0.01)  # for its tasks to stop their actors
-            assert self._executor is not None
-            if connected() or not self._executor.cancel():
-                with contextlib.suppress(RayResumeError):
-                    (await asyncio.wrap_future(self._executor)).close()
+    def _shut_down(self, is_connected: Callable[[], bool] = lambda: True) -> None:
+        with contextlib.suppress(TimeoutError):  # A cluster that doesn't answer cleans up when we have gone.
+            self.background.wait(self._stop_everything(is_connected), timeout=30)
 
-        with contextlib.suppress(TimeoutError):  # a cluster that doesn't answer cleans up when we have gone
-            self.background.wait(shut_down(), timeout=30)
+    async def _stop_everything(self, is_connected: Callable[[], bool]) -> None:
+        self._stop_runs(ResumableError(CLOSED))
+        if self.active_runs:
+            await asyncio.wait(self.active_runs.values(), timeout=LEAVE_WITHIN)
+        if self._work:
+            self._work.cancel()
+            await asyncio.sleep(0.01)  # This lets the fleet's tasks stop their actors.
+        assert self._executor is not None
+        if not is_connected() and self._executor.cancel():  # The executor was never made.
+            return
+        with contextlib.suppress(RayResumeError):
+            executor = await asyncio.wrap_future(self._executor)
+            executor.close()
 
 
 @contextlib.contextmanager
 def _rare_full_collections() -> Iterator[None]:
-    """A fleet's driver holds tens of thousands of requests. Walking them all would take a third of its time."""
+    """A fleet's driver holds tens of thousands of requests. The garbage collector would take a third of its time."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, max(old, FULL_COLLECTION_AFTER))
     try:

@@ -22,7 +22,7 @@ def input_processor(
     virtual_tokens: dict[str, int],
     speculator: MedusaSource | str | None = None,
 ) -> InputProcessor:
-    """`virtual_tokens` has each adapter's count of them."""
+    """`virtual_tokens` says how many virtual tokens each adapter puts before a prompt."""
     shape = describe(source, settings.tensor_parallel, settings.quantization, speculator)
     config = settings.generation_config(source)
     text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
@@ -41,12 +41,15 @@ def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:
     grammars = Grammars(tokenizer.vocabulary, tokenizer.spell)
     format = tokenizer.response_format()
     return {
-        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "spell", "special_tokens")},
+        "encode": tokenizer.encode,
+        "decode": tokenizer.decode,
+        "spell": tokenizer.spell,
+        "special_tokens": tokenizer.special_tokens,
         "tokenizer_eos": tokenizer.transformers.eos_token_id,
         "marks_responses": tokenizer.response_format(FIRST_RULES) is not None,
         "reasoning": format.reasoning if format else None,
         "call_opening": format.calls.opening if format and format.calls else None,
-        "drops_space": is_seq2seq and tokenizer.drops_space,  # any other model's output continues its prompt
+        "drops_space": is_seq2seq and tokenizer.drops_space,  # Any other model's output continues its prompt.
         "grammar_problem": grammars.problem,
         "parser": partial(StructureParser, tokenizer, grammars, is_seq2seq),
     }

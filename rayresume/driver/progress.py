@@ -12,8 +12,10 @@ LINE_EVERY = 30.0  # seconds
 
 
 def describe(status: Json) -> str:
+    """A run's progress in one line."""
     requests = status["requests"]
-    parts = [f"{requests['done']:,}" + (f"/{requests['total']:,}" if requests["total"] else "") + " requests"]
+    out_of = f"/{requests['total']:,}" if requests["total"] else ""
+    parts = [f"{requests['done']:,}{out_of} requests"]
     if requests["failed"]:
         parts.append(f"{requests['failed']:,} failed")
     parts.append(f"{status['tokens_committed']:,} tokens")
@@ -29,28 +31,30 @@ def describe(status: Json) -> str:
 class Progress:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._drawn = sys.stderr is not None and sys.stderr.isatty()
-        if self._drawn and threading.current_thread() is not threading.main_thread():
-            self._enabled = False  # one terminal has room for one bar
+        self._on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        if self._on_terminal and threading.current_thread() is not threading.main_thread():
+            self._enabled = False  # A terminal has room for one bar, and the main thread gets it.
         self._bar: Any = None
-        self._last = time.monotonic()
+        self._last_line_at = time.monotonic()
         self._lock = threading.Lock()
 
     def show(self, status: Json) -> None:
         with self._lock:
-            if self._enabled and self._drawn:
+            if not self._enabled:
+                return
+            if self._on_terminal:
                 self._draw(status)
-            elif self._enabled and time.monotonic() - self._last >= LINE_EVERY:
-                self._last = time.monotonic()
+            elif time.monotonic() - self._last_line_at >= LINE_EVERY:
+                self._last_line_at = time.monotonic()
                 print(f"rayresume: {describe(status)}", file=sys.stderr, flush=True)
 
     def _draw(self, status: Json) -> None:
         if self._bar is None:
             from rich import console, progress
 
-            columns = progress.BarColumn(24), progress.TextColumn("{task.description}", markup=False)
             self._bar = progress.Progress(
-                *columns,
+                progress.BarColumn(24),
+                progress.TextColumn("{task.description}", markup=False),
                 console=console.Console(stderr=True),
                 transient=True,
                 redirect_stdout=False,

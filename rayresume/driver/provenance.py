@@ -15,18 +15,18 @@ log = logging.getLogger("rayresume")
 
 class ProvenanceWriter:
     def __init__(self, store: Store, monitor: Monitor, earlier: Provenance | None, stamps: dict[str, str]) -> None:
-        """`earlier` is what other drivers left, and has been found to suit these stages."""
+        """`earlier` is what the run's earlier drivers wrote. The caller has checked that it suits these stages."""
         self._store = store
         self._monitor = monitor
         self._earlier = earlier
         self._stamps = stamps
         self._written = earlier
         self._current: Provenance | None = None
-        self._follows_exactly = True  # these stages give the bits of the earlier ones
+        self._follows_exactly = True  # whether these stages give the same bits as the earlier ones
 
     @property
     def exact(self) -> bool:
-        """Of the whole run."""
+        """Whether the whole run has been bit-exact, under every driver."""
         return self._follows_exactly and self._monitor.exact
 
     def begin(self) -> None:
@@ -34,7 +34,8 @@ class ProvenanceWriter:
         monitor = self._monitor
         devices = {runner.device for runner in monitor.runners}
         checksums = monitor.checksums
-        if earlier := self._earlier:
+        earlier = self._earlier
+        if earlier:
             if monitor.exact and earlier.exact and devices != set(earlier.devices):
                 log.warning(
                     "This run began on %s and goes on with %s, so it is no longer bit-exact.",
@@ -44,10 +45,16 @@ class ProvenanceWriter:
             self._follows_exactly = earlier.exact and devices == set(earlier.devices)
             devices.update(earlier.devices)
             checksums = merged([earlier.checksums, checksums])
-        self._current = Provenance(monitor.runners[0].dtype, sorted(devices), self.exact, self._stamps, checksums)
+        self._current = Provenance(
+            dtype=monitor.runners[0].dtype,
+            devices=sorted(devices),
+            exact=self.exact,
+            stamps=self._stamps,
+            checksums=checksums,
+        )
 
     async def save(self, journal: Log) -> None:
-        """Call it before each commit, so that no token is stored without it."""
+        """Call it before each commit, so that no token is stored without its provenance."""
         if self._current is None:
             return
         if self._current.exact and not self.exact:

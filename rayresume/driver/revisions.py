@@ -11,23 +11,31 @@ from rayresume.model.loader.source import is_hub_id
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store
 
-FIRST_CONTACT = 5.0  # seconds: a store that is down before the run has begun is more likely a mistake
+# Seconds for which the first read is tried. A store that is down before a run has begun is most likely a wrong URL.
+FIRST_CONTACT = 5.0
 
 
 def recorded_run(run_dir: str | os.PathLike[str] | None, storage_options: dict[str, Any] | None) -> Json:
-    """The fields of run.json, or none if there is no run yet."""
+    """The fields of run.json, or an empty dict if there is no run yet."""
     if run_dir is None:
         return {}
-    return Retrier(FIRST_CONTACT, quiet=True).blocking(read_run, open_store(run_dir, storage_options)) or {}
+    store = open_store(run_dir, storage_options)
+    return Retrier(FIRST_CONTACT, quiet=True).blocking(read_run, store) or {}
 
 
 def recorded_dtype(run_dir: str | os.PathLike[str] | None, storage_options: dict[str, Any] | None) -> str | None:
     if run_dir is None:
         return None
-    provenance = Retrier(FIRST_CONTACT, quiet=True).blocking(read_provenance, open_store(run_dir, storage_options))
+    store = open_store(run_dir, storage_options)
+    provenance = Retrier(FIRST_CONTACT, quiet=True).blocking(read_provenance, store)
     return provenance.dtype if provenance else None
 
 
 def recorded_commit(location: object, digest: str | None) -> str | None:
-    """A Hub model's digest is its commit. The digest of a folder or URL is shorter."""
-    return digest if is_hub_id(location) and re.fullmatch("[0-9a-f]{40}", digest or "") else None
+    """The commit that a run used, if `location` is on the Hub.
+
+    A Hub model's digest is its commit. The digest of a folder or a URL is shorter.
+    """
+    if is_hub_id(location) and digest and re.fullmatch("[0-9a-f]{40}", digest):
+        return digest
+    return None

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from typing import Literal, NoReturn
 
-from rayresume.aio import best_effort, now, race, spawn
+from rayresume.aio import best_effort, now, race, spawn, wait_at_most
 from rayresume.core.messages import Origin, Read, RunRef
 from rayresume.core.request import Chunk, Json, Result
 from rayresume.core.request_state import RequestListener, RequestState, SequenceState
@@ -26,10 +26,15 @@ from rayresume.storage.retry import attempt
 
 log = logging.getLogger("rayresume")
 
-COMMIT_EVERY, SWEEP_EVERY = 1.0, 5.0
-SWEEP_SPANS = 200_000  # that one sweep indexes: about 3 s and 250 MB
+COMMIT_EVERY = 1.0  # seconds, unless somebody is waiting
+SWEEP_EVERY = 5.0  # seconds, at the least
+SWEEP_SPANS = 200_000  # the most spans that one sweep indexes, which takes about 3 s and 250 MB
 MAX_SET_ASIDE = 1024  # requests, each of which stays in memory and in every snapshot
-GRACE, WAIT = 0.7, 15.0  # seconds for optional work: when told to stop, and otherwise
+WAIT = 15.0  # seconds that a run waits for optional work
+GRACE = 0.7  # the same, once it has been told to stop
+
+# How a run ends. "lost" means that nothing more can be written: another driver owns the run, or the store is down.
+Closing = Literal["done", "interrupted", "failed", "lost"]
 
 
 @dataclass
@@ -37,11 +42,11 @@ class RunClient:
     """The callbacks of whoever opened a run. They are called on the event loop, so they must not block."""
 
     on_result: Callable[[int, Result], None]
-    on_chunk: Callable[[Chunk], None] | None = None  # set if it streams
-    on_set_aside: Callable[[int, str], None] = lambda *_: None  # it stays open, unless the client cancels it
+    on_chunk: Callable[[Chunk], None] | None = None  # set if the client streams
+    on_set_aside: Callable[[int, str], None] = lambda *_: None  # The request stays open, unless it is cancelled.
     on_status: Callable[[Json], None] = lambda _: None
     code: Callable[[int], Json] = lambda _: {}  # a live request's custom processors and criteria
-    window: int = 1024  # the most requests that it keeps unanswered
+    window: int = 1024  # the most requests that the client keeps unanswered
     owner: Json = field(default_factory=dict)
     is_background: bool = False
     check_result: ResultCheck | None = None
@@ -50,36 +55,43 @@ class RunClient:
 
 class ActiveRun(RequestListener):
     def __init__(self, fleet: Fleet, processor: InputProcessor, run: Run, journal: Log, client: RunClient) -> None:
-        self._fleet, self._processor, self._run, self._log, self._client = fleet, processor, run, journal, client
-        self._ref = RunRef(run.id, run.store.url, journal.writer)
+        self._fleet = fleet
+        self._processor = processor
+        self._run = run
+        self._log = journal
+        self._client = client
+        self._ref = RunRef(id=run.id, url=run.store.url, writer=journal.writer)
         self._tracker = RequestTracker(processor, client.check_result)
         self._activations = ActivationIndex(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, client.owner, fleet.stats())
         self._provenance = ProvenanceWriter(run.store, fleet.monitor, run.provenance, client.weight_stamps)
-        self._scope: str | None = None  # known once the stages are up; until then requests wait
-        self._recording = True
-        self._priority = 0
+        self._scope: str | None = None  # as in `Origin`. It is known once the stages are up, and requests wait for it.
+        self._recording = True  # whether the stages record this run's activations
+        self._priority = 0  # of the last request that was submitted
         self._input_ended = False
-        self._set_aside: dict[int, str] = {}  # why, by request number
-        self._closing: str | None = None
+        self._set_aside: dict[int, str] = {}  # the reasons, by request number
+        self._closing: Closing | None = None
         self._error: BaseException | None = None
-        self._due = asyncio.Event()  # somebody is waiting for the next commit
+        self._due = asyncio.Event()  # Somebody is waiting for the next commit.
         self._optional_work: list[asyncio.Future[None]] = []
         for number, live in journal.state.live.items():
             self._track(self._tracker.restore(live, client.code(number)))
 
     def admit(self, *admissions: Admission) -> None:
         """Take the next inputs that the log wants."""
-        for admission in () if self._closing else admissions:
+        if self._closing:
+            return
+        for admission in admissions:
             self._track(self._tracker.admit(admission))
 
     def end_input(self) -> None:
-        self._input_ended = not self._closing  # after a stop, some inputs were never taken
+        self._input_ended = not self._closing  # After a stop, some inputs were never taken.
         self._commit_soon()
 
     def cancel(self, number: int) -> None:
         """Finish a request with what it has so far."""
-        if (tracked := self._tracker.live.get(number)) and tracked.state and not self._closing:
+        tracked = self._tracker.live.get(number)
+        if tracked and tracked.state and not self._closing:
             self._set_aside.pop(number, None)
             self._fleet.router.abort(tracked.state)
             self._finish(tracked)
@@ -94,17 +106,19 @@ class ActiveRun(RequestListener):
             self._due.set()
 
     async def run(self) -> None:
-        """Until every input has its result committed, or `stop`."""
+        """Work until every input has its result committed, or until `stop` is called."""
         self._fleet.activations[self._ref] = self._activations
         self._fleet.unfinished[self._ref] = self._num_unfinished
         try:
             await race(self._commit_all(), self._write_heartbeats(), self._start_and_sweep())
         except (StoreError, OwnershipError) as error:
-            self._closing, self._error = "lost", self._error or error
+            self._closing = "lost"
+            self._error = self._error or error
         finally:
             self._closing = self._closing or "lost"
             self._abort_all()
-            del self._fleet.activations[self._ref], self._fleet.unfinished[self._ref]
+            del self._fleet.activations[self._ref]
+            del self._fleet.unfinished[self._ref]
         await self._close()
         if self._error and self._closing != "done":
             raise self._error
@@ -125,12 +139,17 @@ class ActiveRun(RequestListener):
     def _submit(self, number: int, request: RequestState) -> None:
         assert self._scope is not None
         request.is_background = self._client.is_background
-        origin = Origin(self._ref, number, self._scope, request.root)
-        self._fleet.router.add(request, self, origin if self._recording else None, after=self._priority)
+        origin = None
+        if self._recording:
+            origin = Origin(run=self._ref, request=number, scope=self._scope, root=request.root)
+        self._fleet.router.add(request, self, origin, after=self._priority)
         self._priority = request.priority
 
     def on_tokens(self, seq: SequenceState) -> None:
-        if self._client.on_chunk and (chunker := self._tracker.by_state[seq.request].chunker):
+        if self._client.on_chunk is None:
+            return
+        chunker = self._tracker.by_state[seq.request].chunker
+        if chunker:
             self._client.on_chunk(chunker.grown(seq))
 
     def on_finished(self, request: RequestState) -> None:
@@ -145,22 +164,29 @@ class ActiveRun(RequestListener):
         self._commit_soon()
 
     def _num_unfinished(self) -> int:
-        state = self._log.state
-        unread = 0 if self._input_ended else (state.total(self._run.fields) or 0) - state.done
-        return max(unread, len(self._tracker.live)) - len(self._set_aside)
+        """The requests that are still to be run, including those that the caller has not yet read."""
+        unfinished = len(self._tracker.live)
+        if not self._input_ended:
+            state = self._log.state
+            total = state.total(self._run.fields) or 0
+            unfinished = max(unfinished, total - state.done)
+        return unfinished - len(self._set_aside)
 
     def _is_drained(self) -> bool:
         """Whether there will be no more results."""
         return self._input_ended and len(self._tracker.live) == len(self._set_aside)
 
     def _left_open(self) -> ResumableError:
+        """The error of a run that ends with requests set aside."""
         number, reason = min(self._set_aside.items())
-        which = f"Request {self._tracker.live[number].admission.id!r}"
-        which += f" and {len(self._set_aside) - 1} more are" if len(self._set_aside) > 1 else " is"
+        first = f"Request {self._tracker.live[number].admission.id!r}"
+        others = len(self._set_aside) - 1
+        which = f"{first} and {others} more are" if others else f"{first} is"
         return ResumableError(f"{which} still open. {reason} The other results are kept, and the same call goes on.")
 
     def find_records(self, seq: SequenceState, layer: int) -> list[Read]:
-        if (origin := seq.request.origin) is None:
+        origin = seq.request.origin
+        if origin is None:
             return []
         return self._activations.find(self._processor.shape.boundary(layer), origin.scope, seq)
 
@@ -169,39 +195,47 @@ class ActiveRun(RequestListener):
         self._commit_soon()
 
     def _commit_soon(self) -> None:
-        tracker = self._tracker
-        streams, crowded = self._client.on_chunk is not None, len(tracker.finished) >= self._client.window // 4
-        if streams or crowded or self._is_drained():
+        """Commit ahead of time if the client is waiting: for a stream's end, for room in its window, or for the end."""
+        streams = self._client.on_chunk is not None
+        is_crowded = len(self._tracker.finished) >= self._client.window // 4
+        if streams or is_crowded or self._is_drained():
             self._due.set()
 
     def _abort_all(self) -> None:
         for request in self._tracker.by_state:
             self._fleet.router.abort(request)
 
-    # Three things that go on at once
+    # Committing
 
     async def _commit_all(self) -> None:
+        """Commit and deliver, until the run has been closed."""
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), COMMIT_EVERY)
+            await wait_at_most(COMMIT_EVERY, self._due)
             self._due.clear()
-            if self._input_ended and not self._tracker.live:
-                self._closing = "done"
-            elif not self._closing and (self._is_drained() or len(self._set_aside) >= MAX_SET_ASIDE):
-                self._closing, self._error = "interrupted", self._left_open()
-                self._abort_all()
-            closing = self._closing
+            self._notice_the_end()
+            closing = self._closing  # `stop` may be called during this commit, and then there must be another.
             records, results = self._tracker.collect(self._log.state, final=bool(closing))
-            if self._run.named or closing != "done":  # or else the run is about to be removed
+            will_be_removed = closing == "done" and not self._run.named
+            if not will_be_removed:
                 await self._provenance.save(self._log)
-            if records or closing:
-                await self._log.commit(records + ([{"type": "close", "state": closing}] if closing else []))
+            if closing:
+                records.append({"type": "close", "state": closing})
+            if records:
+                await self._log.commit(records)
             for tracked, result in results:
                 self._deliver(tracked, result)
             if closing:
                 return
             if self._log.is_long:
                 await self._log.compact()
+
+    def _notice_the_end(self) -> None:
+        if self._input_ended and not self._tracker.live:
+            self._closing = "done"
+        elif not self._closing and (self._is_drained() or len(self._set_aside) >= MAX_SET_ASIDE):
+            self._closing = "interrupted"
+            self._error = self._left_open()
+            self._abort_all()
 
     def _deliver(self, tracked: TrackedRequest, result: Result) -> None:
         if tracked.chunker and self._client.on_chunk:
@@ -211,6 +245,8 @@ class ActiveRun(RequestListener):
         tokens = sum(len(output.token_ids) for output in result.outputs)
         self._fleet.monitor.metrics.finished(result.finish_reason, tokens)
 
+    # The heartbeat
+
     async def _write_heartbeats(self) -> NoReturn:
         while True:
             await asyncio.gather(self._write_status("running"), asyncio.sleep(HEARTBEAT))
@@ -218,64 +254,106 @@ class ActiveRun(RequestListener):
     async def _write_status(self, state: str) -> None:
         stats = replace(self._fleet.stats(), exact=self._provenance.exact)
         waiting_for = self._log.retry.trouble or stats.waiting_for
-        status = self._heartbeat.beat(stats, state, waiting_for, str(self._error) if self._error else None)
+        error = str(self._error) if self._error else None
+        status = self._heartbeat.beat(stats, state, waiting_for, error)
         self._client.on_status(status)
         await self._optional(attempt(self._run.store.put, STATUS, encode(status), durable=False))
 
     async def _optional(self, work: Awaitable[None]) -> None:
-        """Do what may fail without harm. Closing waits for it, or its write could land after the last."""
-        self._optional_work = [each for each in self._optional_work if not each.done()] + [spawn(work)]
+        """Do what may fail without harm. Closing waits for it, or else its write could land after the last one."""
+        self._optional_work = [task for task in self._optional_work if not task.done()]
+        task = spawn(work)
+        self._optional_work.append(task)
         with contextlib.suppress(StoreError):
-            await asyncio.shield(self._optional_work[-1])
+            await asyncio.shield(task)
+
+    # Starting, and looking after the records
 
     async def _start_and_sweep(self) -> NoReturn:
-        await self._fleet.started.wait()
-        self._provenance.begin()
-        await self._probe()
-        if self._log.state.live:
-            await self._activations.prepare(self._log.retry.seconds)
-        identity: Mapping[str, object] = self._run.fields["identity"]
-        runners = self._fleet.monitor.runners
-        numerics = [[runners[0].dtype, runners[0].exact], *sorted({runner.device for runner in runners} - {"CPU"})]
-        self._scope = digest([identity["model"], identity.get("adapters"), numerics])[:16]
-        for request, tracked in self._tracker.by_state.items() if not self._closing else ():
-            self._submit(tracked.admission.number, request)
+        await self._start()
         took = 0.0
         while True:
+            # Slow sweeps are spaced out to take a twentieth of the time, but never more than a minute apart.
             await asyncio.sleep(max(SWEEP_EVERY, 20 * took))
             began = now()
             await self._optional(self._sweep())
             took = min(now() - began, 3.0)
 
+    async def _start(self) -> None:
+        """Wait for the stages, and then submit the requests that have come so far."""
+        await self._fleet.started.wait()
+        self._provenance.begin()
+        await self._probe()
+        if self._log.state.live:
+            await self._activations.prepare(self._log.retry.seconds)
+        self._scope = self._scope_of_records()
+        if self._closing:
+            return
+        for request, tracked in self._tracker.by_state.items():
+            self._submit(tracked.admission.number, request)
+
+    def _scope_of_records(self) -> str:
+        """A digest of the model and its arithmetic. A record is replayed only under the scope that made it."""
+        identity = self._run.fields["identity"]
+        runners = self._fleet.monitor.runners
+        gpu_kinds = sorted({runner.device for runner in runners} - {"CPU"})
+        numerics = [[runners[0].dtype, runners[0].exact], *gpu_kinds]
+        return digest([identity["model"], identity.get("adapters"), numerics])[:16]
+
     async def _sweep(self) -> None:
+        """Index the new records, and clear away those that no request needs any more."""
         await self._activations.refresh(SWEEP_SPANS)
-        sequences = [seq for request in self._tracker.by_state for seq in request.live()[:1]]
-        await self._activations.sweep(self._log.state.is_finished, sequences, self._fleet.is_catching_up)
+        first_sequences = [seq for request in self._tracker.by_state for seq in request.live()[:1]]
+        await self._activations.sweep(self._log.state.is_finished, first_sequences, self._fleet.is_catching_up)
 
     async def _probe(self) -> None:
-        stages = self._fleet.up() if self._fleet.has_boundaries else []
-        if False in await best_effort(WAIT, *(stage.sees(self._ref) for stage in stages)):
-            problem = f"Not every stage can see {self._ref.url}"
-            cure = "Use storage that all nodes share and have credentials for, such as s3://"
-            if self._run.named:
-                self.stop(UsageError(f"{problem}. {cure}."))
-            else:
-                log.warning("%s, so a lost stage is recomputed, not replayed. %s, as $RAYRESUME_STORE.", problem, cure)
-                self._recording = False
+        """Check that the stages can see the run's store, since they write their records there."""
+        if not self._fleet.has_boundaries:
+            return
+        answers = await best_effort(WAIT, *(stage.sees(self._ref) for stage in self._fleet.up()))
+        if False not in answers:  # A stage that did not answer gives None.
+            return
+        problem = f"Not every stage can see {self._ref.url}"
+        cure = "Use storage that all nodes share and have credentials for, such as s3://"
+        if self._run.named:
+            self.stop(UsageError(f"{problem}. {cure}."))
+        else:
+            log.warning("%s, so a lost stage is recomputed, not replayed. %s, as $RAYRESUME_STORE.", problem, cure)
+            self._recording = False
+
+    # Closing
 
     async def _close(self) -> None:
-        fleet, store, state = self._fleet, self._run.store, self._closing or ""
-        flushes = [stage.flush() for stage in fleet.up()] if state == "interrupted" else []
-        await best_effort({"done": WAIT, "lost": 0}.get(state, GRACE), *self._optional_work, *flushes)
-        forgetting = spawn(best_effort(WAIT, *(stage.forget(self._ref) for stage in fleet.up())))
-        if state == "lost":  # another driver owns the run now, or the store is down
-            return
-        if state == "done":
-            await forgetting
-            if not self._run.named:
-                return  # its caller removes it
-            await fleet.refresh()
-            with contextlib.suppress(StoreError):  # the next call, or `clean`, finishes this
-                await self._log.compact()
-                await attempt(lambda: store.delete(store.list(ACTIVATIONS)))
-        await best_effort(GRACE if state != "done" else WAIT, self._write_status(state))
+        """Tidy up after the last commit. All of this is optional."""
+        assert self._closing is not None
+        if self._closing == "done":
+            await self._close_finished()
+        elif self._closing == "lost":
+            await best_effort(0, *self._optional_work)
+            self._have_stages_forget()
+        else:
+            await self._close_unfinished(self._closing)
+
+    async def _close_finished(self) -> None:
+        await best_effort(WAIT, *self._optional_work)
+        await self._have_stages_forget()
+        if not self._run.named:
+            return  # The caller removes the whole run.
+        await self._fleet.refresh()
+        store = self._run.store
+        with contextlib.suppress(StoreError):  # The next call finishes this, and so does `rayresume clean`.
+            await self._log.compact()
+            await attempt(lambda: store.delete(store.list(ACTIVATIONS)))
+        await best_effort(WAIT, self._write_status("done"))
+
+    async def _close_unfinished(self, state: Closing) -> None:
+        flushes = []
+        if state == "interrupted":  # The next driver can replay what the stages write now.
+            flushes = [stage.flush() for stage in self._fleet.up()]
+        await best_effort(GRACE, *self._optional_work, *flushes)
+        self._have_stages_forget()
+        await best_effort(GRACE, self._write_status(state))
+
+    def _have_stages_forget(self) -> Awaitable[object]:
+        """Tell the stages to stop recording for this run. That goes on whether or not the caller waits for it."""
+        return spawn(best_effort(WAIT, *(stage.forget(self._ref) for stage in self._fleet.up())))

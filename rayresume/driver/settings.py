@@ -1,7 +1,6 @@
 """A pipeline's settings: what it loads, how it is laid out, and its timeouts."""
 
 import os
-from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -59,10 +58,11 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _check_gpus(self) -> "Settings":
-        if (self.gpus_per_stage or 0) > self.tensor_parallel:
+        gpus = self.gpus_per_stage or 0
+        if gpus > self.tensor_parallel:
             reason = "a stage uses more than one GPU only through tensor_parallel"
             raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
-        if self.tensor_parallel > 1 and 0 < (self.gpus_per_stage or 0) < self.tensor_parallel:
+        if self.tensor_parallel > 1 and 0 < gpus < self.tensor_parallel:
             reason = f"tensor_parallel={self.tensor_parallel} needs a whole GPU for each rank"
             raise invalid("gpus_per_stage", self.gpus_per_stage, reason)
         return self
@@ -75,7 +75,7 @@ class Settings(BaseModel):
 
     @property
     def num_stages(self) -> int:
-        """With "auto", the fewest that there may be."""
+        """The number of stages. With "auto", it is the fewest that there may be."""
         if self.stages == "auto":
             return self.min_stages or 1
         return self.stages if isinstance(self.stages, int) else len(self.stages)
@@ -91,12 +91,19 @@ class Settings(BaseModel):
 
     @property
     def timeouts(self) -> Timeouts:
-        return Timeouts(**{each.name: getattr(self, f"{each.name}_timeout") for each in fields(Timeouts)})
+        return Timeouts(
+            frozen=self.frozen_timeout,
+            stuck=self.stuck_timeout,
+            capacity=self.capacity_timeout,
+            resplit=self.resplit_timeout,
+            load=self.load_timeout,
+            store=self.store_timeout,
+        )
 
 
 def parse_settings(given: dict[str, Any]) -> Settings:
     """Check the settings that a caller gave. None leaves one at its default."""
     for name in given.keys() - Settings.model_fields.keys():
-        check_names([name], Settings.model_fields)
+        check_names([name], Settings.model_fields)  # This raises unless the name is that of a call's option.
         raise UsageError(f"{name} is an option of a call, not of a pipeline. Pass it to generate() or stream().")
     return validated(Settings, {name: value for name, value in given.items() if value is not None})

@@ -6,21 +6,30 @@ from rayresume.journal.provenance import Provenance
 
 
 def mismatch(driver: Driver, recorded: Provenance, is_done: bool) -> str | None:
-    """What differs, and its cure. It waits for the stages only where it must, and starts none for a finished run."""
+    """What differs from the stored run and how to mend it, or None if nothing does.
+
+    It waits for the stages only where it must, and it starts none for a finished run.
+    """
     if not is_done and driver.dtype != recorded.dtype:
-        dtype = driver.wait_until_up().runners[0].dtype
+        dtype = driver.wait_until_up().runners[0].dtype  # Only the stages know what "auto" comes to.
         if dtype != recorded.dtype:
             return f"dtype (it was {recorded.dtype}, and these stages have {dtype}). Pass dtype={recorded.dtype!r}"
+    return _changed_weights(driver, recorded, is_done)
 
+
+def _changed_weights(driver: Driver, recorded: Provenance, is_done: bool) -> str | None:
+    """Only a file whose stamp has changed is checked. The driver reads the ranges of it that no stage has read."""
     stamps = driver.weight_stamps
     touched = [key for key in recorded.checksums if stamps.get(key) != recorded.stamps.get(key)]
-    loaded: Checksums = {}
+    from_stages: Checksums = {}
     if touched and (driver.fleet or not is_done):
-        loaded = driver.wait_until_up().checksums
+        from_stages = driver.wait_until_up().checksums
     for source in driver.sources:
         for key in source.weight_stamps.keys() & touched:
-            known = loaded.get(key, {})
-            for place, checksum in recorded.checksums[key].items():
-                if checksum != (known.get(place) or source.checksum(file_of(key), place)):
-                    return f"the weights in {file_of(key)} of {source.name}. Restore them"
+            file = file_of(key)
+            known = from_stages.get(key, {})
+            for place, expected in recorded.checksums[key].items():
+                actual = known.get(place) or source.checksum(file, place)
+                if actual != expected:
+                    return f"the weights in {file} of {source.name}. Restore them"
     return None

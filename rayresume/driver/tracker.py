@@ -14,7 +14,7 @@ from rayresume.journal.state import Live, State
 from rayresume.outputs.chunks import StreamChunker
 from rayresume.outputs.schema_check import checked
 
-# Gives the error of a result that its caller counts as failed. The result keeps its outputs.
+# A caller's own check of a result. If it returns an error, the result gets that error and keeps its outputs.
 ResultCheck = Callable[[Options, Result], str | None]
 
 
@@ -25,53 +25,58 @@ class TrackedRequest:
     chunker: StreamChunker | None = None
 
     def result(self, check: ResultCheck | None) -> Result:
-        admission, state = self.admission, self.state
+        admission = self.admission
+        state = self.state
         if state is None:
             return failure(admission.id, admission.error or "", admission.prompt, admission.error_code)
         if state.error:
             return failure(admission.id, state.error, admission.prompt, state.error_code)
-        scores = state.prompt_scores if state.options.prompt_logprobs is not None else None
-        result = Result(admission.id, admission.prompt, state.outputs(), None, scores, state.cached_tokens)
+        result = Result(
+            id=admission.id,
+            prompt_token_ids=admission.prompt,
+            outputs=state.outputs(),
+            _prompt_scores=None if state.options.prompt_logprobs is None else state.prompt_scores,
+            cached_tokens=state.cached_tokens,
+        )
         result = checked(result, state.options)
-        error = check(state.options, result) if check and not result.error else None
-        return replace(result, error=error) if error else result
+        if check and not result.error:
+            error = check(state.options, result)
+            if error:
+                return replace(result, error=error)
+        return result
 
 
 class RequestTracker:
     def __init__(self, processor: InputProcessor, check: ResultCheck | None = None) -> None:
         self._processor = processor
         self._check = check
-        self.live: dict[int, TrackedRequest] = {}
+        self.live: dict[int, TrackedRequest] = {}  # the unfinished requests, by number
         self.by_state: dict[RequestState, TrackedRequest] = {}  # the same, for the engine's callbacks
-        self.finished: list[TrackedRequest] = []  # and not yet committed
-        self._admitted: list[Admission] = []  # likewise
+        self.finished: list[TrackedRequest] = []  # whose results are not yet committed
+        self._admitted: list[Admission] = []  # whose admissions are not yet committed
 
     def admit(self, admission: Admission) -> TrackedRequest:
         self._admitted.append(admission)
         return self._track(admission)
 
     def restore(self, live: Live, code: Json) -> TrackedRequest:
-        """Take up a request where the log has it. `code` is those of its options that are never stored."""
-        record = live.admit
-        options = None
-        if record["options"] is not None:
-            if unknown := sorted(record["options"].keys() - Options.model_fields.keys()):
-                raise JournalError(f"The run uses the option {unknown[0]!r}, from a later release. Please upgrade.")
-            options = Options(**record["options"], **code)
-        admission = Admission(
-            record["request"], record["id"], record["prompt"], options, record["error"], record.get("source")
-        )
-        tracked = self._track(admission, live.beams and live.beams["state"])
+        """Take up a request where the log has it. `code` has those of its options that are never stored."""
+        checkpoint = live.beams["state"] if live.beams else None
+        tracked = self._track(_admission_of(live.admit, code), checkpoint)
         if tracked.state is not None:
             tracked.state.has_run = True
-        for index, tokens in live.sequences.items():
+        for index, sequence in live.sequences.items():
             assert tracked.state is not None
-            tracked.state.restore(index, tokens["ids"], list(map(Score.from_json, tokens["scores"])), tokens["finish"])
+            scores = [Score.from_json(score) for score in sequence["scores"]]
+            tracked.state.restore(index, sequence["ids"], scores, sequence["finish"])
         return tracked
 
     def _track(self, admission: Admission, beams: Json | None = None) -> TrackedRequest:
-        state = self._processor.request(admission.prompt, admission.options, beams) if admission.options else None
-        self.live[admission.number] = tracked = TrackedRequest(admission, state)
+        state = None
+        if admission.options:
+            state = self._processor.request(admission.prompt, admission.options, beams)
+        tracked = TrackedRequest(admission, state)
+        self.live[admission.number] = tracked
         if state is not None:
             self.by_state[state] = tracked
         return tracked
@@ -86,18 +91,45 @@ class RequestTracker:
         records = [_admit_record(admission) for admission in self._admitted]
         for number, tracked in self.live.items():
             if tracked.state is not None:
-                records += _progress_records(number, tracked.state, committed.live.get(number) or Live({}), final)
-        results = [(tracked, tracked.result(self._check)) for tracked in self.finished]
-        records += [finish_record(each.admission.number, result) | _source(each.admission) for each, result in results]
-        self._admitted, self.finished = [], []
+                logged = committed.live.get(number) or Live({})
+                records += _progress_records(number, tracked.state, logged, final)
+        results = []
+        for tracked in self.finished:
+            result = tracked.result(self._check)
+            results.append((tracked, result))
+            records.append(finish_record(tracked.admission.number, result) | _source(tracked.admission))
+        self._admitted = []
+        self.finished = []
         return records, results
 
 
 def _admit_record(admission: Admission) -> Json:
-    number, id, prompt, options, error, *_ = admission
-    stored = options.to_json() if options else None
-    record = {"type": "admit", "request": number, "id": id, "prompt": prompt, "options": stored, "error": error}
+    record = {
+        "type": "admit",
+        "request": admission.number,
+        "id": admission.id,
+        "prompt": admission.prompt,
+        "options": admission.options.to_json() if admission.options else None,
+        "error": admission.error,
+    }
     return record | _source(admission)
+
+
+def _admission_of(record: Json, code: Json) -> Admission:
+    options = None
+    if record["options"] is not None:
+        unknown = record["options"].keys() - Options.model_fields.keys()
+        if unknown:
+            raise JournalError(f"The run uses the option {min(unknown)!r}, from a later release. Please upgrade.")
+        options = Options(**record["options"], **code)
+    return Admission(
+        number=record["request"],
+        id=record["id"],
+        prompt=record["prompt"],
+        options=options,
+        error=record["error"],
+        source=record.get("source"),
+    )
 
 
 def _source(admission: Admission) -> Json:
@@ -105,17 +137,33 @@ def _source(admission: Admission) -> Json:
 
 
 def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:
+    """The records of an unfinished request's new tokens. `final` says that this driver will commit no more."""
     if isinstance(state, SearchRequest):
-        # No beam's tokens are the answer until the search ends, so this is only a checkpoint.
-        length, last = state.progress, (committed.beams or {}).get("length", 0)
-        if not (length > last if final else state.checkpoint_is_due(last)):
-            return []
-        return [{"type": "beams", "request": number, "length": length, "state": state.checkpoint()}]
+        return _checkpoint_records(number, state, committed, final)
     records = []
     for seq in state.sequences:
         offset = len(committed.sequences[seq.index]["ids"]) if seq.index in committed.sequences else 0
-        if ids := seq.tokens[len(state.prompt) + offset :]:
-            where = {"type": "tokens", "request": number, "sequence": seq.index, "offset": offset}
-            scores = scores_to_json(seq.scores[offset:])
-            records.append(where | {"ids": ids, "scores": scores, "finish": seq.finish_reason})
+        ids = seq.tokens[len(state.prompt) + offset :]
+        if not ids:
+            continue
+        record = {
+            "type": "tokens",
+            "request": number,
+            "sequence": seq.index,
+            "offset": offset,
+            "ids": ids,
+            "scores": scores_to_json(seq.scores[offset:]),
+            "finish": seq.finish_reason,
+        }
+        records.append(record)
     return records
+
+
+def _checkpoint_records(number: int, search: SearchRequest, committed: Live, final: bool) -> list[Json]:
+    """No beam's tokens are the answer until the search ends, so the log gets only a checkpoint now and then."""
+    length = search.progress
+    last_length = committed.beams.get("length", 0) if committed.beams else 0
+    is_due = length > last_length if final else search.checkpoint_is_due(last_length)
+    if not is_due:
+        return []
+    return [{"type": "beams", "request": number, "length": length, "state": search.checkpoint()}]
