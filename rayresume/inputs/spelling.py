@@ -1,13 +1,15 @@
-"""The tokens in which a model has seen a piece of text, where that text continues another."""
+"""Finds the tokens in which a model has seen a piece of text, where that text continues another."""
 
 from collections.abc import Callable, Collection
 
+Spell = Callable[[str], list[int] | None]  # a `Speller`, or a function that does the same
+
 LEAD_INS = ("", "\n")  # SentencePiece puts a space before a text, but not after a line break
-MAX_LEAD_TOKENS = 2
+MAX_LEAD_TOKENS = 2  # the most tokens that a lead-in may add
 
 
 class Speller:
-    """It pickles if its functions do. `encode` adds no special tokens, and `decode` leaves none out."""
+    """`encode` must add no special tokens, and `decode` must leave none out. A speller pickles if they do."""
 
     def __init__(
         self, encode: Callable[[str], list[int]], decode: Callable[[list[int]], str], special: Collection[int]
@@ -15,7 +17,8 @@ class Speller:
         self._encode = encode
         self._decode = decode
         self._special = frozenset(special)
-        self._anchor = encode("a")  # a token's text depends on whether anything comes before it
+        # A token's text depends on whether anything comes before it, so tokens are decoded after this anchor.
+        self._anchor = encode("a")
         self._anchor_text = decode(self._anchor)
 
     def __call__(self, text: str) -> list[int] | None:
@@ -23,7 +26,8 @@ class Speller:
         for lead_in in LEAD_INS:
             ids = self._encode(lead_in + text)
             for skipped in range(MAX_LEAD_TOKENS + 1):
-                own = ids[skipped:]
-                if self._decode(self._anchor + own) == self._anchor_text + text and self._special.isdisjoint(own):
-                    return own
+                candidate = ids[skipped:]
+                is_exact = self._decode(self._anchor + candidate) == self._anchor_text + text
+                if is_exact and self._special.isdisjoint(candidate):
+                    return candidate
         return None

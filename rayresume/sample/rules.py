@@ -11,6 +11,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rayresume.core.runner import Span
@@ -22,7 +23,7 @@ LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperat
 
 
 class Choice:
-    """The choice of a span's token number `position`, from row `row` of the logits."""
+    """One token to be chosen: the token at `position` of a span's sequence, from the row `row` of the logits."""
 
     __slots__ = (
         "context",
@@ -38,20 +39,32 @@ class Choice:
     )
 
     def __init__(self, span: Span, position: int, row: int) -> None:
-        self.tokens, self.position, self.row = span.tokens, position, row
-        self.context, self.options = span.context, span.context.options
-        self.step = position - span.context.prompt_length  # new tokens before this one
+        context = span.context
+        self.tokens = span.tokens
+        self.position = position
+        self.row = row
+        self.context = context
+        self.options = context.options
+        self.step = position - context.prompt_length  # the number of new tokens before this one
         self.error: str | None = None
         self.error_code: ErrorCode | None = None
-        self.is_set_aside = False  # the error is this deployment's, and so no answer to the request
+        self.is_set_aside = False  # the error is this deployment's fault, so it is not the request's answer
         self.matcher: Matcher | None = None
-        if span.matcher and not span.context.wanted and self.step >= (skipped := self.forces_bos):
-            is_draft = position > span.stop - span.samples + 1
-            matcher = span.matcher.copy(is_guess=True) if is_draft else span.matcher
-            self.matcher = matcher.seek(span.tokens[span.context.prompt_length + skipped : position])
+        if span.matcher and not context.wanted:
+            self.matcher = self._matcher_here(span)
+
+    def _matcher_here(self, span: Span) -> Matcher | None:
+        """The span's matcher, moved to this position. A forced BOS token comes before the grammar, and has none."""
+        first_step = self.first_free_step
+        if self.step < first_step:
+            return None
+        follows_draft = self.position > span.stop - span.samples + 1
+        matcher = span.matcher.copy(is_guess=True) if follows_draft else span.matcher
+        output = self.tokens[self.context.prompt_length + first_step : self.position]
+        return matcher.seek(output)
 
     def code_failed(self, option: str, error: Exception) -> None:
-        """A user's code fails only the user's request, unless it has broken the device."""
+        """Note an error in a user's function. It fails only that user's request, unless it has broken the device."""
         if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
             raise error
         if not self.error:
@@ -59,51 +72,62 @@ class Choice:
             self.is_set_aside = isinstance(error, ImportError | MemoryError) or is_out_of_memory(error)
 
     @property
-    def forces_bos(self) -> bool:
-        """Whether the sequence's first new token is `forced_bos_token_id`."""
-        return self.options.forced_bos_token_id is not None and self.length - self.step == 1
-
-    @property
-    def length(self) -> int:
-        return self.position - self.context.prefix
+    def first_free_step(self) -> int:
+        """1 if the sequence's first new token is `forced_bos_token_id`, and otherwise 0."""
+        if self.options.forced_bos_token_id is None:
+            return 0
+        # transformers forces that token only after a sequence of one token.
+        start_length = self.length - self.step
+        return 1 if start_length == 1 else 0
 
     @property
     def history(self) -> list[int]:
+        """The tokens before this one, as the rules see them: without an encoder's input or virtual tokens."""
         return self.tokens[self.context.prefix : self.position]
+
+    @property
+    def length(self) -> int:
+        """The length of `history`."""
+        return self.position - self.context.prefix
 
     @property
     def given_prompt(self) -> list[int]:
         """An encoder's input, or else the prompt without an adapter's virtual tokens."""
         context = self.context
-        return (
-            self.tokens[: context.prefix] if context.is_encoded else self.tokens[context.prefix : context.prompt_length]
-        )
+        if context.is_encoded:
+            return self.tokens[: context.prefix]
+        return self.tokens[context.prefix : context.prompt_length]
 
     def follows(self, phrase: Sequence[int]) -> bool:
-        return len(phrase) <= self.length and self.tokens[self.position - len(phrase) : self.position] == list(phrase)
+        """Whether `history` ends with these tokens."""
+        if len(phrase) > self.length:
+            return False
+        return self.tokens[self.position - len(phrase) : self.position] == list(phrase)
 
 
 def apply_rules(scores: Tensor, choices: Sequence[Choice]) -> None:
     """Change `scores`, which has a row for each choice, in place."""
+    vocab_size = scores.shape[1]
     _add(scores, [_biases(choice) for choice in choices])
     _penalize_repeats(scores, choices)
     _add(scores, [_count_penalties(choice) for choice in choices])
-    _fill(scores, [_banned(choice, scores.shape[1]) for choice in choices], -math.inf)
-    forced = [_forced(choice) for choice in choices]
-    if any(forced):
-        scores[[row for row, tokens in enumerate(forced) if tokens]] = -math.inf
-        _fill(scores, forced, 0.0)
+    _fill(scores, [_banned(choice, vocab_size) for choice in choices], -math.inf)
+    _keep_only(scores, [_forced(choice) for choice in choices])
     _fill(scores, [_suppressed(choice) for choice in choices], -math.inf)
     for row, choice in enumerate(choices):
         for processor in choice.options.logits_processor:
-            _process(scores[row : row + 1], choice, processor)
+            _run_processor(scores[row : row + 1], choice, processor)
     _follow_grammars(scores, choices)  # last, so that nothing can undo it
 
 
 def ends_sequence(choice: Choice, token: int, device: torch.device) -> bool:
-    """Whether its grammar or a custom criterion ends the sequence once `token` is added."""
-    if (matcher := choice.matcher) and (matcher.copy() if choice.options.num_beams > 1 else matcher).ends_with(token):
-        return True
+    """Whether the grammar or a custom criterion ends the sequence once `token` is added."""
+    matcher = choice.matcher
+    if matcher:
+        if choice.options.num_beams > 1:
+            matcher = matcher.copy()  # a beam tries several tokens at the same place
+        if matcher.ends_with(token):
+            return True
     if not choice.options.stopping_criteria:
         return False
     ids = torch.tensor([[*choice.history, token]], device=device)
@@ -114,41 +138,7 @@ def ends_sequence(choice: Choice, token: int, device: torch.device) -> bool:
         return False
 
 
-def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
-    masks = {}
-    fixed = {}
-    for row, choice in enumerate(choices):
-        if not choice.matcher:
-            continue
-        if forced := choice.matcher.forced():
-            fixed[row] = forced[0]
-        else:
-            masks[row] = ~choice.matcher.allowed(scores.shape[1])
-        if (error := choice.matcher.error) and not choice.error:
-            choice.error = f"No token can be chosen: the grammar has failed: {error}."
-            choice.error_code = ErrorCode.NO_TOKEN
-    if fixed:  # such a token is no choice of the model's, so it stands even if a rule has banned it
-        cells = list(fixed), list(fixed.values())
-        kept = scores[cells].nan_to_num(nan=math.nan, neginf=0.0)
-        scores[cells[0]] = -math.inf
-        scores[cells] = kept
-    if scores.is_cpu:  # in place, and with NumPy's faster loop
-        for row, mask in masks.items():
-            np.putmask(scores.numpy()[row], mask, -math.inf)
-    elif masks:
-        whole = np.zeros(scores.shape, np.bool_)
-        whole[list(masks)] = list(masks.values())
-        scores.masked_fill_(to_device(torch.from_numpy(whole), scores.device), -math.inf)
-
-
-def _process(scores: Tensor, choice: Choice, processor: Callable[[Tensor, Tensor], Tensor]) -> None:
-    try:
-        changed = processor(torch.tensor([choice.history], device=scores.device), scores)
-        if not isinstance(changed, Tensor) or changed.shape != scores.shape:
-            raise TypeError(f"it must return a tensor of shape {tuple(scores.shape)}")
-        scores.copy_(changed).clamp_(max=LARGEST)
-    except Exception as error:
-        choice.code_failed("logits_processor", error)
+# The tokens that each rule changes for one choice
 
 
 def _biases(choice: Choice) -> Mapping[int, float]:
@@ -163,35 +153,45 @@ def _biases(choice: Choice) -> Mapping[int, float]:
 
 
 def _count_penalties(choice: Choice) -> Mapping[int, float]:
-    """As OpenAI defines them, these count new tokens only."""
-    presence, frequency = choice.options.presence_penalty, choice.options.frequency_penalty
+    """The presence and frequency penalties. As OpenAI defines them, they count new tokens only."""
+    presence = choice.options.presence_penalty
+    frequency = choice.options.frequency_penalty
     if not presence and not frequency:
         return {}
     counts = Counter(choice.tokens[choice.context.prompt_length : choice.position])
     return {token: -presence - frequency * count for token, count in counts.items()}
 
 
-def _banned(choice: Choice, vocabulary: int) -> list[int]:
-    options, banned = choice.options, []
-    if size := options.no_repeat_ngram_size:
+def _banned(choice: Choice, vocab_size: int) -> list[int]:
+    options = choice.options
+    banned = []
+    if options.no_repeat_ngram_size:
         history = choice.history
-        banned += _completions(history, history, size)
-    if size := options.encoder_no_repeat_ngram_size:
-        banned += _completions(choice.given_prompt, choice.history, size)
+        banned += _ngram_endings(history, history, options.no_repeat_ngram_size)
+    if options.encoder_no_repeat_ngram_size:
+        banned += _ngram_endings(choice.given_prompt, choice.history, options.encoder_no_repeat_ngram_size)
     for phrase in options.bad_words_ids:
-        if choice.follows(phrase[:-1]) and not (len(phrase) == 1 and phrase[0] in options.eos_token_id):
+        is_only_eos = len(phrase) == 1 and phrase[0] in options.eos_token_id
+        if not is_only_eos and choice.follows(phrase[:-1]):
             banned.append(phrase[-1])
-    if choice.step < options.min_new_tokens if options.min_new_tokens else choice.length < options.min_length:
-        banned += (token for token in options.eos_token_id if token < vocabulary)  # some configs name one beyond it
+    if options.min_new_tokens:
+        is_too_short = choice.step < options.min_new_tokens
+    else:
+        is_too_short = choice.length < options.min_length
+    if is_too_short:
+        # Some configs name an EOS token that is beyond the vocabulary.
+        banned += [token for token in options.eos_token_id if token < vocab_size]
     return banned
 
 
-def _completions(source: list[int], history: list[int], size: int) -> list[int]:
-    """The tokens that, after `history`, would repeat one of the runs of `size` tokens in `source`."""
+def _ngram_endings(source: list[int], history: list[int], size: int) -> list[int]:
+    """The tokens that, after `history`, would repeat one of the n-grams of this size in `source`."""
     if len(source) < size or len(history) < size - 1:
         return []
-    runs = np.lib.stride_tricks.sliding_window_view(np.array(source), size)
-    return runs[(runs[:, :-1] == history[len(history) - size + 1 :]).all(axis=1), -1].tolist()
+    ngrams = np.lib.stride_tricks.sliding_window_view(np.array(source), size)
+    latest = history[len(history) - size + 1 :]
+    begins_alike = (ngrams[:, :-1] == latest).all(axis=1)
+    return ngrams[begins_alike, -1].tolist()
 
 
 def _forced(choice: Choice) -> Sequence[int]:
@@ -205,18 +205,78 @@ def _forced(choice: Choice) -> Sequence[int]:
 
 def _suppressed(choice: Choice) -> Sequence[int]:
     options = choice.options
-    if not options.begin_suppress_tokens:
-        return options.suppress_tokens
-    return options.suppress_tokens + (options.begin_suppress_tokens if choice.step == choice.forces_bos else ())
+    if options.begin_suppress_tokens and choice.step == choice.first_free_step:
+        return options.suppress_tokens + options.begin_suppress_tokens
+    return options.suppress_tokens
+
+
+# Rules that write to the scores themselves
 
 
 def _penalize_repeats(scores: Tensor, choices: Sequence[Choice]) -> None:
     seen = [choice.history if choice.options.repetition_penalty != 1 else [] for choice in choices]
-    if any(seen):
-        cells = _cells(scores, seen)
-        penalties = scores.new_tensor([min(choice.options.repetition_penalty, LARGEST) for choice in choices])[cells[0]]
-        before = scores[cells]
-        scores[cells] = torch.where(before < 0, before * penalties, before / penalties)
+    if not any(seen):
+        return
+    rows, columns = _cells(scores, seen)
+    row_penalties = scores.new_tensor([min(choice.options.repetition_penalty, LARGEST) for choice in choices])
+    penalties = row_penalties[rows]
+    before = scores[rows, columns]
+    scores[rows, columns] = torch.where(before < 0, before * penalties, before / penalties)
+
+
+def _run_processor(scores: Tensor, choice: Choice, processor: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Apply a user's logits processor to one row."""
+    try:
+        changed = processor(torch.tensor([choice.history], device=scores.device), scores)
+        if not isinstance(changed, Tensor) or changed.shape != scores.shape:
+            raise TypeError(f"it must return a tensor of shape {tuple(scores.shape)}")
+        scores.copy_(changed).clamp_(max=LARGEST)
+    except Exception as error:
+        choice.code_failed("logits_processor", error)
+
+
+def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
+    fixed_tokens = {}  # by row
+    forbidden_masks = {}  # by row
+    for row, choice in enumerate(choices):
+        matcher = choice.matcher
+        if not matcher:
+            continue
+        forced = matcher.forced()
+        if forced:
+            fixed_tokens[row] = forced[0]
+        else:
+            forbidden_masks[row] = ~matcher.allowed(scores.shape[1])
+        error = matcher.error
+        if error and not choice.error:
+            choice.error = f"No token can be chosen: the grammar has failed: {error}."
+            choice.error_code = ErrorCode.NO_TOKEN
+    if fixed_tokens:
+        _keep_fixed_tokens(scores, fixed_tokens)
+    if forbidden_masks:
+        _apply_masks(scores, forbidden_masks)
+
+
+def _keep_fixed_tokens(scores: Tensor, fixed_tokens: Mapping[int, int]) -> None:
+    """The model does not choose a token that the grammar fixes, so it stands even if a rule has banned it."""
+    rows = list(fixed_tokens)
+    columns = list(fixed_tokens.values())
+    kept = scores[rows, columns].nan_to_num(nan=math.nan, neginf=0.0)
+    scores[rows] = -math.inf
+    scores[rows, columns] = kept
+
+
+def _apply_masks(scores: Tensor, forbidden_masks: Mapping[int, NDArray[np.bool_]]) -> None:
+    if scores.is_cpu:  # NumPy works in place here, and its loop is faster than torch's
+        for row, mask in forbidden_masks.items():
+            np.putmask(scores.numpy()[row], mask, -math.inf)
+        return
+    batch_mask = np.zeros(scores.shape, np.bool_)
+    batch_mask[list(forbidden_masks)] = list(forbidden_masks.values())
+    scores.masked_fill_(to_device(torch.from_numpy(batch_mask), scores.device), -math.inf)
+
+
+# Indexed writes. Each takes a list with one entry for each row.
 
 
 def _add(scores: Tensor, amounts: Sequence[Mapping[int, float]]) -> None:
@@ -230,8 +290,16 @@ def _fill(scores: Tensor, tokens: Sequence[Collection[int]], value: float) -> No
         scores[_cells(scores, tokens)] = value
 
 
+def _keep_only(scores: Tensor, tokens: Sequence[Collection[int]]) -> None:
+    """In each row that lists any tokens, give those a score of 0 and rule out all others."""
+    if any(tokens):
+        rows = [row for row, row_tokens in enumerate(tokens) if row_tokens]
+        scores[rows] = -math.inf
+        _fill(scores, tokens, 0.0)
+
+
 def _cells(scores: Tensor, tokens: Sequence[Collection[int]]) -> tuple[Tensor, Tensor]:
-    """An index of each row's `tokens`."""
+    """The rows and the columns that index each row's `tokens` in `scores`."""
     rows = np.repeat(np.arange(len(tokens)), [len(row) for row in tokens])
     columns = np.fromiter(chain.from_iterable(tokens), np.int64, len(rows))
     cells = torch.from_numpy(np.stack([rows, columns])).to(scores.device)

@@ -1,10 +1,8 @@
-"""From the last stage's logits to tokens and scores. A span's matcher is all that lasts between calls."""
+"""From the last stage's logits to tokens and scores. The only state that lasts between calls is a span's matcher."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,23 +14,15 @@ from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Candidate, Sample, Span
 from rayresume.errors import ErrorCode
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
-from rayresume.sample.rules import LARGEST, Choice, apply_rules, ends_sequence
+from rayresume.sample.logprobs import ScoreQuery, compute_scores, prompt_queries, token_queries
+from rayresume.sample.row_groups import copy_rows, row_groups
+from rayresume.sample.rules import Choice, apply_rules, ends_sequence
 
 NO_TOKEN = "No token can be chosen: the options rule out every token."
 NOT_FINITE = "The model's logits are not finite."
-MAX_FORCED = 64  # tokens that a grammar adds to one sample
-CPU_VALUES = 1 << 18  # logits that are worked on together, within a CPU's cache
+MAX_FORCED = 64  # the most tokens that a grammar adds to one sample
 
-T = TypeVar("T")
-
-
-class _Query(NamedTuple):
-    """The scores wanted from one row of the logits."""
-
-    row: int
-    tokens: list[int]
-    top: int
-    raw: bool
+Picks = dict[int, list[Candidate]]  # by the row of the logits: its one token, or its beam's candidates
 
 
 @torch.inference_mode()
@@ -43,44 +33,15 @@ def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
         if has_kernel(logits) or not any(span.context.options.do_sample for span in sampling):
             chosen = iter(_plain_tokens(logits, sampling))
             return [_plain_sample(span, list(islice(chosen, span.samples))) for span in spans]
-    choices: list[list[Choice]] = []
-    prompts: list[list[_Query]] = []
-    raw: dict[int, Sample] = {}
-    end = 0
-    for i, span in enumerate(spans):
-        end += max(span.samples, span.scored)
-        if span.context.raw:
-            raw[i] = Sample(logits=logits[end - span.scored : end].to("cpu", torch.float32, copy=True).numpy())
-        # The row of position p is `offset + p`, and predicts token p + 1.
-        offset = end - span.stop
-        choices.append([Choice(span, p + 1, offset + p) for p in range(span.stop - span.samples, span.stop)])
-        prompts.append(_prompt_queries(span, offset) if span.scored and i not in raw else [])
-
-    picks = _choose(logits, [choice for each in choices for choice in each if not choice.context.wanted])
-    samples, queries = [], []
-    for i, (span, each) in enumerate(zip(spans, choices, strict=True)):
-        if each and span.context.wanted:
-            answer = Sample(candidates=[Candidate(token, 0.0, 0.0, None) for token in span.context.wanted])
-        elif _is_beam(each):
-            answer = _extend(each[0], picks, logits.device)
-        else:
-            answer = _accept(span, each, picks, logits.device)
-        samples.append(raw.get(i, answer))
-        queries.append(_token_queries(span, each, answer))
-    if not any(prompts) and not any(queries):
-        return samples
-    scores = zip(_score(logits, queries), _score(logits, prompts), strict=True)
-    return [_with_scores(answer, *each) for answer, each in zip(samples, scores, strict=True)]
+    return _sample_with_rules(spans, logits)
 
 
-def _argmax(scores: Tensor) -> list[int]:
-    """Each row's best token, or -1 if its score is not finite."""
-    if scores.is_cpu:  # NumPy's is vectorized, and torch's is not
-        values = scores.float().numpy()
-        tokens = values.argmax(1)
-        return np.where(np.isfinite(values[np.arange(len(values)), tokens]), tokens, -1).tolist()
-    best = scores.max(1)
-    return torch.where(best.values.isfinite(), best.indices, -1).tolist()
+# The quick way, for a batch in which no request has rules or wants scores
+
+
+def plain_samples(tokens: Sequence[int]) -> list[Sample]:
+    """The samples for tokens that are already chosen, one for each span. -1 stands for logits that are not finite."""
+    return [Sample([token]) if token >= 0 else Sample(error=NOT_FINITE) for token in tokens]
 
 
 def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
@@ -88,46 +49,102 @@ def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
         return []
     if not has_kernel(logits):
         return _argmax(logits)
-    return choose(
-        logits, [Choice(span, span.stop - back, 0) for span in spans for back in reversed(range(span.samples))]
-    )
+    choices = []
+    for span in spans:
+        for position in range(span.stop - span.samples + 1, span.stop + 1):
+            choices.append(Choice(span, position, row=0))  # `choose` takes the rows in order
+    return choose(logits, choices)
 
 
 def _plain_sample(span: Span, chosen: list[int]) -> Sample:
-    """As `_accept`."""
+    """Keep the drafts that were right and one more token, as `_accept_tokens` does."""
     if len(chosen) > 1:
-        right = common_prefix(chosen, span.tokens[span.stop - span.samples + 1 : span.stop])
-        chosen = chosen[: right + (not right or chosen[right] >= 0)]
-    return Sample(error=NOT_FINITE) if chosen == [-1] else Sample(chosen or ())
+        drafts = span.tokens[span.stop - span.samples + 1 : span.stop]
+        accepted = common_prefix(chosen, drafts)
+        if accepted and chosen[accepted] < 0:
+            # The drafts go out before the failure, since one of them may end the sequence.
+            return Sample(chosen[:accepted])
+        chosen = chosen[: accepted + 1]
+    if chosen == [-1]:
+        return Sample(error=NOT_FINITE)
+    return Sample(chosen or ())
 
 
-def plain_samples(tokens: Sequence[int]) -> list[Sample]:
-    return [Sample([token]) if token >= 0 else Sample(error=NOT_FINITE) for token in tokens]
+def _argmax(scores: Tensor) -> list[int]:
+    """Each row's best token, or -1 if its score is not finite."""
+    if scores.is_cpu:  # NumPy's argmax is vectorized, and torch's is not
+        values = scores.float().numpy()
+        tokens = values.argmax(1)
+        best_values = values[np.arange(len(values)), tokens]
+        return np.where(np.isfinite(best_values), tokens, -1).tolist()
+    best = scores.max(1)
+    return torch.where(best.values.isfinite(), best.indices, -1).tolist()
 
 
-def _is_beam(choices: Sequence[Choice]) -> bool:
-    return bool(choices) and choices[0].options.num_beams > 1
+# The general way
 
 
-def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candidate]]:
-    """For each choice's row, its one token or its beam's candidates."""
+def _sample_with_rules(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
+    # Find each span's rows.
+    choices_by_span: list[list[Choice]] = []
+    prompt_queries_by_span: list[list[ScoreQuery]] = []
+    raw_samples: dict[int, Sample] = {}  # by the index of the span
+    to_pick: list[Choice] = []
+    end = 0
+    for index, span in enumerate(spans):
+        end += max(span.samples, span.scored)
+        # Position p has the row `row_offset + p`, which predicts token p + 1.
+        row_offset = end - span.stop
+        positions = range(span.stop - span.samples, span.stop)
+        choices = [Choice(span, position + 1, row_offset + position) for position in positions]
+        choices_by_span.append(choices)
+        if not span.context.wanted:
+            to_pick += choices
+        if span.context.raw:
+            rows = logits[end - span.scored : end].to("cpu", torch.float32, copy=True)
+            raw_samples[index] = Sample(logits=rows.numpy())
+        scores_prompt = span.scored and not span.context.raw
+        prompt_queries_by_span.append(prompt_queries(span, row_offset) if scores_prompt else [])
 
-    def method(choice: Choice) -> tuple[bool, int]:
-        options = choice.options
-        return options.do_sample, options.beam_candidates if options.num_beams > 1 else 0
+    # Pick a token at every position, and then decide which of them count.
+    picks = _pick(logits, to_pick)
+    device = logits.device
+    samples = []
+    token_queries_by_span = []
+    for index, (span, choices) in enumerate(zip(spans, choices_by_span, strict=True)):
+        answer = _answer(span, choices, picks, device)
+        samples.append(raw_samples.get(index, answer))
+        token_queries_by_span.append(token_queries(span, choices, answer))
 
+    # Add the scores that were asked for.
+    if not any(prompt_queries_by_span) and not any(token_queries_by_span):
+        return samples
+    token_scores = compute_scores(logits, token_queries_by_span)
+    prompt_scores = compute_scores(logits, prompt_queries_by_span)
+    return list(map(_with_scores, samples, token_scores, prompt_scores))
+
+
+def _method(choice: Choice) -> tuple[bool, int]:
+    """Whether a choice samples, and how many candidates it proposes if it is a beam's. Others have 0."""
+    options = choice.options
+    candidate_count = options.beam_candidates if options.num_beams > 1 else 0
+    return options.do_sample, candidate_count
+
+
+def _pick(logits: Tensor, choices: Sequence[Choice]) -> Picks:
+    """Apply each choice's rules, and pick from what they leave. A choice that is left with nothing gets an error."""
     picks = {}
-    for group in _groups(logits, choices, method):
-        _, candidates = method(group[0])
-        scores = _copy_rows(logits, [choice.row for choice in group])
-        if candidates:
+    for group in row_groups(logits, choices, _method):
+        _, candidate_count = _method(group[0])
+        scores = copy_rows(logits, [choice.row for choice in group])
+        if candidate_count:
             scores = log_softmax(scores)
         apply_rules(scores, group)
-        usable = scores.amax(1).isfinite()
-        found = _candidates(scores, group, candidates) if candidates else _tokens(scores, group)
-        for choice, pick, fine in zip(group, found, usable.tolist(), strict=True):
+        are_usable = scores.amax(1).isfinite()
+        group_picks = _pick_candidates(scores, group, candidate_count) if candidate_count else _pick_one(scores, group)
+        for choice, pick, is_usable in zip(group, group_picks, are_usable.tolist(), strict=True):
             picks[choice.row] = pick
-            if (fine and pick) or choice.error:
+            if (is_usable and pick) or choice.error:
                 continue
             if logits[choice.row].max().isfinite():
                 choice.error = NO_TOKEN
@@ -137,15 +154,25 @@ def _choose(logits: Tensor, choices: Sequence[Choice]) -> dict[int, list[Candida
     return picks
 
 
-def _tokens(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
+def _pick_one(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
+    """For each row, a list of its one token. The list is empty if no token can be chosen."""
     if has_kernel(scores):
         tokens = choose(scores, choices)
+    elif choices[0].options.do_sample:
+        floors = warp(scores, choices)
+        tokens = draw(scores, floors, choices)
     else:
-        tokens = draw(scores, warp(scores, choices), choices) if choices[0].options.do_sample else _argmax(scores)
-    return [[Candidate(token, 0.0, 0.0, None)] if 0 <= token < scores.shape[1] else [] for token in tokens]
+        tokens = _argmax(scores)
+    vocab_size = scores.shape[1]
+    return [[_bare_candidate(token)] if 0 <= token < vocab_size else [] for token in tokens]
 
 
-def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[list[Candidate]]:
+def _bare_candidate(token: int) -> Candidate:
+    return Candidate(token, 0.0, 0.0, None)
+
+
+def _pick_candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[list[Candidate]]:
+    """For each beam's row, its best `count` tokens. To sample without replacement, they are ranked with noise."""
     if choices[0].options.do_sample:
         floors = warp(scores, choices)
         scores.masked_fill_(scores < floors, -math.inf)
@@ -155,93 +182,85 @@ def _candidates(scores: Tensor, choices: Sequence[Choice], count: int) -> list[l
     renormalized = [row for row, choice in enumerate(choices) if choice.options.renormalize_logits]
     if renormalized:
         scores[renormalized] = log_softmax(scores[renormalized])
+
     best = (scores + noise).topk(min(count, scores.shape[1])).indices
-    rows = zip(best.tolist(), scores.gather(1, best).tolist(), noise.gather(1, best).tolist(), strict=True)
-    return [
-        [Candidate(token, value, noise, None) for token, value, noise in zip(*row, strict=True) if math.isfinite(value)]
-        for row in rows
-    ]
+    best_tokens = best.tolist()
+    best_logprobs = scores.gather(1, best).tolist()
+    best_noise = noise.gather(1, best).tolist()
+    picks = []
+    for row in range(len(choices)):
+        candidates = []
+        for token, logprob, token_noise in zip(best_tokens[row], best_logprobs[row], best_noise[row], strict=True):
+            if math.isfinite(logprob):
+                candidates.append(Candidate(token, logprob, token_noise, None))
+        picks.append(candidates)
+    return picks
 
 
-def _accept(span: Span, choices: Sequence[Choice], picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
-    """Take choices for as long as the drafts foresaw them. What follows a wrong draft never counts, errors included."""
-    tokens, stopped = [], False
+def _answer(span: Span, choices: Sequence[Choice], picks: Picks, device: torch.device) -> Sample:
+    """A span's sample, still without scores."""
+    if choices and span.context.wanted:
+        return Sample(candidates=[_bare_candidate(token) for token in span.context.wanted])
+    if choices and span.context.options.num_beams > 1:
+        return _beam_sample(choices[0], picks, device)
+    return _accept_tokens(span, choices, picks, device)
+
+
+def _accept_tokens(span: Span, choices: Sequence[Choice], picks: Picks, device: torch.device) -> Sample:
+    """Take the picked tokens for as long as the drafts foresaw them.
+
+    What follows a wrong draft never counts, not even an error.
+    """
+    tokens: list[int] = []
+    stopped = False
     for choice in choices:
         if not choice.error:
-            tokens.append(picks[choice.row][0].token)
-            stopped = ends_sequence(choice, tokens[-1], device)
+            token = picks[choice.row][0].token
+            stopped = ends_sequence(choice, token, device)  # this may set the choice's error
         if choice.error:
-            # Tokens before the failure go out first, since one of them may end the sequence.
-            return Sample(tokens[:done]) if (done := choice.row - choices[0].row) else _failed(choice)
-        if stopped or choice.position == span.stop or tokens[-1] != span.tokens[choice.position]:
+            # The tokens before the failure go out first, since one of them may end the sequence.
+            return Sample(tokens) if tokens else _failed(choice)
+        tokens.append(token)
+        is_last = choice.position == span.stop
+        if stopped or is_last or token != span.tokens[choice.position]:
             break
-    sample = Sample(tokens, stopped=stopped)
-    return _with_forced(sample, choice) if tokens and choice.matcher and not stopped else sample
+    answer = Sample(tokens, stopped=stopped)
+    if tokens and choice.matcher and not stopped:
+        return _with_forced_tokens(answer, choice)
+    return answer
 
 
-def _with_forced(sample: Sample, choice: Choice) -> Sample:
+def _with_forced_tokens(answer: Sample, choice: Choice) -> Sample:
     """Add the tokens that the grammar fixes after `choice`, so that they go through the stages as one chunk."""
     options = choice.options
     matcher = choice.matcher
     assert matcher and options.max_new_tokens is not None
-    if options.rules == FIRST_RULES or (sample.tokens[-1] in options.eos_token_id and not options.ignore_eos):
-        return sample
+    has_ended = answer.tokens[-1] in options.eos_token_id and not options.ignore_eos
+    if options.rules == FIRST_RULES or has_ended:
+        return answer
     room = min(options.max_new_tokens - choice.step - 1, MAX_FORCED)
-    # Where each position must be looked at, they go as drafts that are always right.
+    # These options must look at each position, so the fixed tokens go as drafts that are always right.
     if options.logprobs is not None or options.output_logits or options.stopping_criteria:
-        return sample._replace(drafts=matcher.forced()[:room])
+        return answer._replace(drafts=matcher.forced()[:room])
     forced: list[int] = []
     stopped = False
-    while len(forced) < room and not stopped and (following := matcher.forced()):
+    while len(forced) < room and not stopped:
+        following = matcher.forced()
+        if not following:
+            break
         forced.append(following[0])
         stopped = matcher.ends_with(following[0])
     drafts = [] if stopped else matcher.likely()[: room - len(forced)]
-    return sample._replace(forced=forced, stopped=stopped, drafts=drafts)
+    return answer._replace(forced=forced, stopped=stopped, drafts=drafts)
 
 
-def _extend(choice: Choice, picks: dict[int, list[Candidate]], device: torch.device) -> Sample:
+def _beam_sample(choice: Choice, picks: Picks, device: torch.device) -> Sample:
     candidates = [pick._replace(stopped=ends_sequence(choice, pick.token, device)) for pick in picks[choice.row]]
     return _failed(choice) if choice.error else Sample(candidates=candidates)
 
 
 def _failed(choice: Choice) -> Sample:
     return Sample(error=choice.error, is_set_aside=choice.is_set_aside, error_code=choice.error_code)
-
-
-def _prompt_queries(span: Span, offset: int) -> list[_Query]:
-    options = span.context.options
-    positions = range(span.stop - span.scored, min(span.stop, span.context.prompt_length - 1))
-    return [_Query(offset + p, [span.tokens[p + 1]], options.prompt_logprobs or 0, False) for p in positions]
-
-
-def _token_queries(span: Span, choices: Sequence[Choice], answer: Sample) -> list[_Query]:
-    options = span.context.options
-    if options.logprobs is None and not (options.output_logits or span.context.wanted):
-        return []
-    tokens = [[pick.token for pick in answer.candidates]] if answer.candidates else [[token] for token in answer.tokens]
-    return [
-        _Query(choice.row, each, options.logprobs or 0, options.output_logits)
-        for choice, each in zip(choices, tokens, strict=False)
-    ]
-
-
-def _score(logits: Tensor, queries: Sequence[Sequence[_Query]]) -> list[list[Score]]:
-    """For each span, the scores of all its queries' tokens."""
-    found = {}
-    # Rows that share a group ask for as many alternatives, since that count decides the order of ties.
-    for group in _groups(
-        logits, [query for each in queries for query in each], lambda q: (len(q.tokens), q.top, q.raw)
-    ):
-        rows = _copy_rows(logits, [query.row for query in group])
-        logprobs = log_softmax(rows).clamp_(min=-LARGEST)  # JSON has no infinity
-        values = logprobs.gather(1, torch.tensor([query.tokens for query in group], device=rows.device)).tolist()
-        top_values, top_tokens = (part.tolist() for part in logprobs.topk(min(group[0].top, rows.shape[1])))
-        raw = rows.cpu().numpy().astype("<f4", copy=False) if group[0].raw else None
-        for i, query in enumerate(group):
-            top = tuple(zip(top_tokens[i], top_values[i], strict=True))
-            row_bytes = None if raw is None else raw[i].tobytes()
-            found[query.row] = [Score(value, top, row_bytes) for value in values[i]]
-    return [[score for query in each for score in found[query.row]] for each in queries]
 
 
 def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]) -> Sample:
@@ -253,18 +272,3 @@ def _with_scores(answer: Sample, scores: list[Score], prompt_scores: list[Score]
         candidates = [pick._replace(score=score) for pick, score in zip(answer.candidates, scores, strict=True)]
         return answer._replace(candidates=candidates, prompt_scores=prompt_scores)
     return answer._replace(scores=scores, prompt_scores=prompt_scores)
-
-
-def _groups(logits: Tensor, items: Sequence[T], kind: Callable[[T], Hashable]) -> Iterator[list[T]]:
-    """Items of one kind at a time: few enough to stay in a CPU's cache, or to bound a GPU's scratch memory."""
-    size = max(8, CPU_VALUES // max(1, logits.shape[1])) if logits.is_cpu else 256
-    kinds = defaultdict(list)
-    for item in items:
-        kinds[kind(item)].append(item)
-    for alike in kinds.values():
-        for start in range(0, len(alike), size):
-            yield alike[start : start + size]
-
-
-def _copy_rows(logits: Tensor, rows: list[int]) -> Tensor:
-    return logits.index_select(0, torch.tensor(rows, device=logits.device)).float()
