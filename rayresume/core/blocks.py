@@ -1,6 +1,7 @@
 """Blocks of positions, and their names.
 
-A full block's name is a hash of all that determines its values. KV blocks and activation records share names.
+A full block's name is a hash of all that determines its values, so two blocks with the same name hold the same values.
+KV blocks and activation records use the same names.
 """
 
 import hashlib
@@ -12,37 +13,47 @@ BLOCK_SIZE = 16  # positions in a block
 
 
 def blocks_for(positions: int) -> int:
-    """The number of blocks that hold this many positions."""
-    return -(-positions // BLOCK_SIZE)
+    """The number of blocks that it takes to hold this many positions."""
+    return (positions + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
 def root_name(*determinants: object) -> bytes:
-    """Stands for all that a sequence's values depend on, apart from the model and the tokens so far."""
+    """A hash of all that a sequence's values depend on, apart from the model and the tokens so far."""
     return hashlib.sha256(json.dumps(determinants).encode()).digest()
 
 
 class BlockNames:
-    """The names of one sequence's blocks, each chained to the one before. They are worked out when first asked for."""
+    """The names of one sequence's blocks.
+
+    A block's name is a hash of its tokens and of the name before it. The first block is chained to the root name.
+    Each name is worked out when it is first asked for.
+    """
 
     __slots__ = ("_chain",)
 
-    def __init__(self, *chain: bytes) -> None:
-        """Takes a root name."""
-        self._chain = list(chain)
+    def __init__(self, root: bytes) -> None:
+        self._chain = [root]  # then the name of block 0, of block 1, and so on
 
     def copy(self, length: int) -> "BlockNames":
-        """For a sequence that has the same first `length` tokens."""
-        return BlockNames(*self._chain[: 1 + length // BLOCK_SIZE])
+        """The names for another sequence, whose first `length` tokens are the same."""
+        names = BlockNames(self._chain[0])
+        names._chain = self._chain[: 1 + length // BLOCK_SIZE]
+        return names
 
     def before(self, tokens: Sequence[int], position: int) -> bytes:
-        """The name of the last block that ends by `position`, or the root. The tokens up to there must be final."""
-        chain, count = self._chain, position // BLOCK_SIZE
-        while len(chain) <= count:
-            block = array("i", tokens[(len(chain) - 1) * BLOCK_SIZE : len(chain) * BLOCK_SIZE])
+        """The name of the last block that ends at or before `position`, or the root name if there is none.
+
+        The tokens up to that position must be final, since names are remembered.
+        """
+        chain = self._chain
+        num_blocks = position // BLOCK_SIZE
+        while len(chain) <= num_blocks:
+            start = (len(chain) - 1) * BLOCK_SIZE
+            block = array("i", tokens[start : start + BLOCK_SIZE])
             chain.append(hashlib.sha256(chain[-1] + block.tobytes()).digest())
-        return chain[count]
+        return chain[num_blocks]
 
     def of(self, tokens: Sequence[int], index: int) -> bytes | None:
-        """The name of block `index`, if the tokens fill it."""
+        """The name of the block at `index`, or None if the tokens don't fill that block."""
         stop = (index + 1) * BLOCK_SIZE
         return self.before(tokens, stop) if stop <= len(tokens) else None

@@ -1,39 +1,72 @@
-"""The messages between the engine and its stages. A step carries only what has changed since the last."""
+"""The messages between the engine and its stages.
+
+For each batch, the engine sends a `Step` to every stage. A step carries only what has changed since the step before:
+ops, which edit the stage's table of sequences, and pieces, which are the positions to run. Each stage passes a
+`Boundary` to the next one, and the last stage answers with a `StepOutput`.
+
+Messages refer to a sequence by its key, a number that identifies its caches.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from rayresume.core.runner import Copies, Pool, Rows, Sample, SequenceInfo
 
+# Records
+
 
 class RunRef(NamedTuple):
+    """Tells a stage which run a sequence belongs to, and where that run is stored."""
+
     id: str
     url: str
-    writer: str = ""  # one pipeline may hold a run twice, while a call takes it over from another
+    writer: str = ""  # one pipeline may hold a run twice, while one call takes it over from another
 
 
 class Origin(NamedTuple):
-    """Where a sequence's activations are filed, and all that determines them but its tokens."""
+    """Where a sequence's activations are recorded, and all that determines their values apart from its tokens."""
 
     run: RunRef
     request: int
     scope: str  # a digest of the model and its arithmetic
-    root: bytes  # of its block names
+    root: bytes  # the name from which the sequence's block names are chained
+
+
+class Extent(NamedTuple):
+    """Where one recorded span lies in the store."""
+
+    name: str  # the object that holds it
+    offset: int  # in bytes
+    size: int  # in bytes
+    checksum: str
+    start: int  # its first position
+    length: int  # in positions
+
+
+class Read(NamedTuple):
+    """Positions `start..stop`, to be read from an extent."""
+
+    extent: Extent
+    start: int
+    stop: int
+
+
+# Ops
 
 
 class Extend(NamedTuple):
-    """Add blocks to a sequence's table."""
+    """Append blocks to a sequence's block table."""
 
     key: int
     blocks: list[int]
 
 
 class MapWindow(NamedTuple):
-    """Put blocks into a table that keeps only a window. Those that have left the window are never read again."""
+    """Put blocks into a table that keeps only a window. Entries that have left the window are never read again."""
 
     key: int
     pool: Pool
-    blocks: dict[int, int]  # by their index in the sequence
+    blocks: dict[int, int]  # from a block's index in the sequence to its id
 
 
 class Open(NamedTuple):
@@ -42,21 +75,24 @@ class Open(NamedTuple):
     key: int
     context: SequenceInfo
     tokens: list[int]
-    blocks: list[int]  # none, if the request has a window
-    origin: Origin | None  # None: not recorded
+    blocks: list[int]  # its block table. It is empty if the request has a window, whose blocks are in `windows`.
+    origin: Origin | None  # None if the sequence is not recorded
     slot: int = 0
     windows: Sequence[MapWindow] = ()
 
 
 class Reuse(NamedTuple):
-    """Other sequences have filled, or in this step will fill, the blocks of a sequence's first `length` positions."""
+    """Count a sequence's first `length` positions as cached.
+
+    Other sequences have filled the blocks of those positions, or will fill them in this step.
+    """
 
     key: int
     length: int
 
 
 class Fork(NamedTuple):
-    """Give `child` the first `length` positions of `parent`'s cache, unless it has as many."""
+    """Give `child` the first `length` positions of `parent`'s cache, unless the child already has as many."""
 
     child: int
     parent: int
@@ -65,81 +101,74 @@ class Fork(NamedTuple):
 
 
 class Free(NamedTuple):
+    """Forget a sequence."""
+
     key: int
 
 
 Op = Open | Extend | MapWindow | Reuse | Fork | Free
 
-# (key, first position, tokens, samples, scored): a `Span` in transit. A bare tuple pickles five times faster.
+
+# Steps
+
+# Some consecutive positions of one sequence: (key, first position, tokens, samples, scored). The stage makes a `Span`
+# of it, which explains the last two. It is a bare tuple because that pickles five times faster.
 Piece = tuple[int, int, list[int], int, int]
 
-# As a piece's tokens: the one that the last stage samples for the sequence's previous piece, and then its drafts. The
-# piece's position and samples are the most that they may be, since nobody knows yet how many drafts were right.
+# A piece has this as its tokens if they are not known yet. It stands for the token that the last stage samples for the
+# sequence's previous piece, followed by the drafts that come with that token. Nobody knows yet how many of the previous
+# drafts were right, so the piece's position and its number of samples are upper bounds.
 PLACEHOLDER = [-1]
 
 
 class Continuation(NamedTuple):
-    """What a placeholder stands for where there are drafts. Elsewhere that is just a token."""
+    """What a placeholder stands for in a sequence that has drafts. In other sequences, it stands for a single token."""
 
-    start: int
-    tokens: list[int]
+    start: int  # the position of the first of the tokens
+    tokens: list[int]  # the sampled token, and then its drafts
 
 
 Sampled = dict[int, int | Continuation]  # by key
 
 
-class Extent(NamedTuple):
-    """Where one recorded span lies in the store."""
-
-    name: str
-    offset: int
-    size: int
-    checksum: str
-    start: int  # its first position
-    length: int
-
-
-class Read(NamedTuple):
-    """Positions `start..stop`, to be taken from an extent."""
-
-    extent: Extent
-    start: int
-    stop: int
-
-
 class Step(NamedTuple):
-    """One stage's part of a micro-batch. Outside recovery, every stage gets the same."""
+    """One stage's part of a batch. Unless a sequence is catching up, every stage gets the same step."""
 
     epoch: int
-    ops: list[Op]  # applied first, in order
+    ops: list[Op]  # the stage applies them in order, before it runs the pieces
     pieces: list[Piece]
-    reads: dict[int, list[Read]]  # by key: the rows of a piece to replay. The rest come from the stage before.
-    unrecorded: dict[int, list[range]]  # by key: the output to record, if not all
-    concurrency: int  # stages that will be working at once
+    reads: dict[int, list[Read]]  # by key: the rows of a piece to replay. Its other rows come from the stage before.
+    unrecorded: dict[int, list[range]]  # by key: the positions whose output to record. With no entry, it is all.
+    concurrency: int  # the number of stages that will be working at once
+
+
+# Answers
 
 
 class Boundary(NamedTuple):
-    """A stage's answer to a step, for the next stage."""
+    """A stage's answer to a step, which goes to the next stage."""
 
     tokens: Sampled  # what the step's placeholders stood for
-    layout: list[tuple[int, int, int]]  # (key, start, stop) of each run of rows
+    layout: list[tuple[int, int, int]]  # the (key, start, stop) of each span in `rows`, in order
     rows: Rows | None
 
 
 class StepOutput(NamedTuple):
-    """The last stage's answer, for the engine and for the first stage."""
+    """The last stage's answer to a step. It goes to the engine, and to the first stage to fill in placeholders."""
 
     tokens: Sampled
-    details: dict[int, Sample]  # by key: the whole sample, where it holds anything else
+    details: dict[int, Sample]  # by key: the whole sample, if it holds more than a single token
 
 
 class Failure(NamedTuple):
-    """Travels down the pipeline in place of an answer."""
+    """It travels down the pipeline in place of an answer."""
 
     stage: int
     kind: Literal["stale", "upstream", "record", "memory", "error", "device"]
     message: str = ""
-    run: RunRef | None = None  # for "record": the run, and its damaged objects. With none, the store is down.
+
+    # These are for the kind "record": the run, and its damaged objects. If no object is named, the store is down.
+    run: RunRef | None = None
     objects: tuple[str, ...] = ()
 
 
@@ -149,10 +178,10 @@ Answer = Boundary | StepOutput | Failure
 class StageStatus(NamedTuple):
     """A stage's answer to a ping."""
 
-    activity: Literal["idle", "waiting", "working"] = "idle"  # "waiting" is for another stage's answer
-    progress: int = 0
+    activity: Literal["idle", "waiting", "working"] = "idle"  # a "waiting" stage waits for another stage's answer
+    progress: int = 0  # it grows for as long as the stage gets work done
     tokens_computed: int = 0
     tokens_replayed: int = 0
-    records_dropped: int = 0  # positions
+    records_dropped: int = 0  # in positions
     record_error: str | None = None
-    notes: tuple[str, ...] = ()  # the runner's, which may grow
+    notes: tuple[str, ...] = ()  # the runner's warnings. A later ping may bring more.

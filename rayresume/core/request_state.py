@@ -19,33 +19,45 @@ from rayresume.core.rules import FIRST_RULES
 from rayresume.core.runner import Sample, SequenceInfo
 from rayresume.errors import ErrorCode
 
-new_key = count().__next__
+LONG_FREE_TEXT = 8  # after this many samples in a row with no token fixed by the grammar, a sequence runs ahead again
 
-LONG_FREE_TEXT = 8  # samples
+_keys = count()
+
+
+def new_key() -> int:
+    """A sequence key that this process has not used before."""
+    return next(_keys)
 
 
 class RequestStatus(Enum):
     WAITING = "waiting"
     RUNNING = "running"  # it has blocks, and the stages know its sequences
-    PREEMPTED = "preempted"  # it gave up its blocks, and waits again
+    PREEMPTED = "preempted"  # it has given up its blocks, and is waiting again
     FINISHED = "finished"
 
 
 class RequestListener:
-    """The scheduler's callbacks to whoever added a request."""
+    """The scheduler's callbacks to whoever added a request. By default they do nothing."""
 
     def on_tokens(self, seq: "SequenceState") -> None:
-        """A sequence has grown, and goes on."""
+        """A sequence has new tokens, and has not ended."""
 
     def on_finished(self, request: "RequestState") -> None:
-        """Not called for an aborted request."""
+        """The request has its outputs, or an error. This is not called for an aborted request."""
 
     def on_set_aside(self, request: "RequestState", reason: str) -> None:
         """The request has left the engine with no answer."""
 
     def find_records(self, seq: "SequenceState", layer: int) -> list[Read]:
-        """The positions of a sequence whose input to `layer` is on record."""
+        """The positions of a sequence for which the input to `layer` is on record."""
         return []
+
+
+class ForkPoint(NamedTuple):
+    """A sequence is to start from the first `length` positions of `parent`'s cache."""
+
+    parent: "SequenceState"
+    length: int
 
 
 @dataclass(eq=False, slots=True)
@@ -53,28 +65,31 @@ class SequenceState:
     """One list of tokens, which only grows, and one cache on each stage."""
 
     request: "RequestState"
-    index: int
-    tokens: list[int]
+    index: int  # its number within the request
+    tokens: list[int]  # the prompt, and then the new tokens
     names: BlockNames
-    scores: list[Score] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    detokenizer: Detokenizer | None = None  # only for stop strings and streams
-    drafts: Sequence[int] = ()  # the last stage's guess at what follows the tokens
-    num_free_samples: int = 0  # in a row, after which its grammar fixed nothing
-    fork_from: "tuple[SequenceState, int] | None" = None  # whose cache to start from, and how many positions
+    scores: list[Score] = field(default_factory=list)  # one for each new token, if they were asked for
+    finish_reason: FinishReason | None = None  # None while the sequence is live
+    detokenizer: Detokenizer | None = None  # only stop strings and streams need one
+    drafts: Sequence[int] = ()  # the last stage's guess at the tokens that follow
+    num_free_samples: int = 0  # the latest samples in a row after which its grammar fixed no token
+    fork_from: ForkPoint | None = None  # while this is set, the sequence waits for its parent and does not run
 
-    # Written by the scheduler
-    key: int = field(default_factory=new_key)  # names its caches, and changes when they are freed
+    # The scheduler and the cache manager write the rest.
+    key: int = field(default_factory=new_key)  # it identifies the caches, and changes when they are freed
     num_scheduled: int = 0  # positions sent to the stages. Placeholders and drafts count for the most they may take.
-    num_computed: int = 0  # the furthest position ever seen to come out of the last stage
-    num_marked: int = 0  # positions whose blocks are known to be held
+    num_computed: int = 0  # the most positions that have ever come out of the last stage. A fault does not lower it.
+    num_marked: int = 0  # positions that the block pools have been told that the stages hold
     last_batch: int = -1  # the number of the batch that has its latest piece
-    num_cached: list[int] | None = None  # by stage. Set only until its catch-up is planned.
-    catch_up: CatchUp | None = None  # while its stages hold different lengths of it
+    num_cached: list[int] | None = None  # the positions that each stage holds. It is None once they have been planned.
+    catch_up: CatchUp | None = None  # the plan, for as long as the stages run different positions or replay records
 
     def start_over(self, num_cached: list[int]) -> None:
-        self.num_cached, self.catch_up = num_cached, None
-        self.num_scheduled = self.num_marked = 0
+        """Forget what was scheduled. The scheduler will make a new plan, from what each stage holds."""
+        self.num_cached = num_cached
+        self.catch_up = None
+        self.num_scheduled = 0
+        self.num_marked = 0
 
     @property
     def new_tokens(self) -> list[int]:
@@ -82,10 +97,11 @@ class SequenceState:
 
     @property
     def context(self) -> SequenceInfo:
+        """What the stages are told about this sequence."""
         request = self.request
         return SequenceInfo(
-            request.options,
-            len(request.prompt),
+            options=request.options,
+            prompt_length=len(request.prompt),
             prefix=request.prefix,
             index=self.index,
             raw=request.raw,
@@ -101,20 +117,27 @@ class SequenceState:
 class Changes(NamedTuple):
     """What the stages must be told after a sample."""
 
-    ended: Sequence[SequenceState] = ()
-    renumbered: Sequence[SequenceState] = ()  # or with another change to their context
+    ended: Sequence[SequenceState] = ()  # their caches are to be freed
+    reopened: Sequence[SequenceState] = ()  # their index, or something else in their context, has changed
 
 
 class RequestState:
-    """Sequences that continue one prompt, each on its own.
+    """Sequences that continue one prompt, each independently of the others.
 
-    The prompt's first `prefix` positions are hidden from the decoding rules, and its first `atomic` run in one piece.
-    `rope_length` is the prompt's length, as far as the model's rotary frequencies depend on it.
-    Once its sequences are longer than `rope_switch`, the model runs all their positions again, on other frequencies.
-    `token_types` are the prompt's, if the model embeds them.
+    These arguments describe the prompt's layout. For most models, they all keep their defaults.
+
+    - `prefix` is the number of leading positions that the decoding rules don't see. They are an encoder's input (which
+      the decoder's start token follows), or they stand for the virtual tokens of a prompt-tuning adapter.
+    - `atomic` is the number of leading positions that attend to each other in both directions, and so must run in one
+      piece. They are an encoder's input, or the start of a prefix-LM's prompt, with any virtual tokens before it.
+    - `token_types` has the type of each prompt token, if the model embeds types.
+    - `rope_length` is the prompt's length, clamped to the range in which the model's rotary frequencies depend on it.
+      Prompts with the same `rope_length` get the same frequencies, so they can share blocks.
+    - `rope_switch` is for a model that changes its rotary frequencies once a sequence is longer than this. All of the
+      sequence's positions then run again, with the new frequencies.
     """
 
-    raw = False  # it wants logits, not tokens
+    raw = False  # True if the request wants logits in place of tokens. It then keeps its caches after it has finished.
 
     def __init__(
         self,
@@ -131,45 +154,185 @@ class RequestState:
         parser: OutputParser | None = None,
     ) -> None:
         assert options.max_new_tokens is not None, "limits are settled at admission"
-        self.prompt, self.options, self.prefix, self.atomic = prompt, options, prefix, atomic
-        self.token_types, self.grammar, self.parser = token_types, grammar, parser
-        self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # before any new token
-        self.max_length = len(prompt) + options.max_new_tokens
-        self._forces = bool(grammar) and options.rules > FIRST_RULES
-        self.width, self.window = options.width, options.window
+        self.prompt = prompt
+        self.options = options
+        self.prefix = prefix
+        self.atomic = atomic
+        self.token_types = token_types
         self.rope_length = rope_length
         self.rope_switch = rope_switch
-        self.root = self._root_name()
+        self.grammar = grammar
+        self.parser = parser
+        self._detokenizer = detokenizer or Detokenizer(lambda _: "")  # it has seen the prompt, and no new token
+
+        self.width = options.width  # the most sequences that run at once
+        self.window = options.window
+        self.max_length = len(prompt) + options.max_new_tokens
         self.horizon = self.max_length  # the length to which a sequence may grow on its present caches
         if rope_switch is not None and len(prompt) <= rope_switch:
             self.horizon = min(self.max_length, rope_switch + 1)
-        self.sequences = [self._sequence(index) for index in range(options.num_return_sequences)]
-        self.prompt_scores: list[Score] = []
-        self.first_unscored = prefix if options.prompt_logprobs is not None else None  # None once all are scored
-        self.streams = False  # its listener wants each token as it comes
-        self.is_background = False  # it gives way to any request that isn't
-        self._eos = frozenset(() if options.ignore_eos else options.eos_token_id)
+        self._eos_tokens = frozenset(() if options.ignore_eos else options.eos_token_id)
+        self._may_get_forced_tokens = bool(grammar) and options.rules > FIRST_RULES
+
+        self.root = self._root_name()
+        self.sequences = [self._new_sequence(index) for index in range(options.num_return_sequences)]
         if options.stop:
             self.detokenize()
 
-        # Written by the scheduler
+        self.prompt_scores: list[Score] = []
+        # The first position that has yet to score the prompt token after it. It is None if no score is still due.
+        self.first_unscored = prefix if options.prompt_logprobs is not None else None
+
+        # Whoever adds the request may set these.
+        self.streams = False  # its listener wants each token as it comes
+        self.is_background = False  # it gives way to any request that is not in the background
+
+        # The scheduler writes the rest.
         self.status = RequestStatus.WAITING
         self.error: str | None = None
         self.error_code: ErrorCode | None = None
-        self.priority = 0  # lower goes first
+        self.priority = 0  # a lower number goes first
         self.listener = RequestListener()
         self.origin: Origin | None = None
-        self.has_run = False  # here or in another engine, so it may have records
-        self.num_passes = 0  # by later requests, while it waited
-        self.ran_out_alone = False  # of the blocks for its windows
-        self.cached_tokens = 0  # of the prompt, when it first ran
+        self.has_run = False  # it has run here or in another engine, so it may have records
+        self.num_passes = 0  # how many later requests have started while it waited
+        self.ran_out_alone = False  # it has run out of blocks for its windows while no other request was running
+        self.cached_tokens = 0  # the prompt tokens that the prefix cache supplied when it first ran
 
     def _root_name(self) -> bytes:
+        """The name from which its blocks' names are chained. Stored records are found by it, so it must not change."""
         options = self.options
         determinants: list[object] = [options.adapter, options.cache_salt, self.prompt[: self.atomic], self.rope_length]
-        if self.window or self.token_types:  # only then, so that stored names stay
+        if self.window or self.token_types:  # the stored names of all other requests have no such entry
             determinants.append({"window": self.window, "types": self.token_types})
         return root_name(*determinants)
+
+    def _new_sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
+        return SequenceState(request=self, index=index, tokens=[*self.prompt, *new_tokens], names=BlockNames(self.root))
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether its `atomic` positions are an encoder's input, rather than the start of a prefix-LM's prompt."""
+        return self.atomic > 0 and self.atomic == self.prefix
+
+    @property
+    def given_prompt(self) -> list[int]:
+        """The prompt as it was admitted: without a decoder's start token, and without an adapter's virtual tokens."""
+        if self.is_encoded:
+            return self.prompt[: self.atomic]
+        return self.prompt[self.prefix :]
+
+    def live(self) -> list[SequenceState]:
+        """The sequences that have not ended."""
+        return [seq for seq in self.sequences if seq.finish_reason is None]
+
+    def detokenize(self) -> None:
+        """Keep each sequence's text up to date from now on."""
+        for seq in self.sequences:
+            seq.detokenizer = self._detokenizer.after(seq.new_tokens)
+
+    # What the scheduler asks
+
+    def runs_ahead(self, seq: SequenceState) -> bool:
+        """Whether a sequence's next position may be scheduled while its token is still being sampled.
+
+        A sample may come with tokens that the grammar fixes, but those can be used only if nothing has been scheduled
+        after the sample. So a sequence with a grammar waits for each sample, except in a long stretch of free text.
+        """
+        return not self._may_get_forced_tokens or seq.num_free_samples >= LONG_FREE_TEXT
+
+    def wanted(self, seq: SequenceState) -> Sequence[int]:
+        """The tokens whose scores a sequence's next step must return. If there are any, the step chooses no token."""
+        return ()
+
+    def scores_prompt(self, seq: SequenceState) -> bool:
+        """Whether the prompt's scores are still due, and are to come from this sequence."""
+        return self.first_unscored is not None and seq is self.live()[0]
+
+    def restart(self, share_prompt: bool) -> None:
+        """Forget the samples that were in flight.
+
+        With `share_prompt`, only the first live sequence runs the prompt. The others fork from it just before the
+        prompt's last token, which each runs itself to get its own sample.
+        """
+        first = self.live()[0]
+        for seq in self.sequences:
+            seq.drafts = ()
+            if share_prompt and seq is not first:
+                seq.fork_from = ForkPoint(first, len(self.prompt) - 1)
+            else:
+                seq.fork_from = None
+
+    # Answers from the last stage
+
+    def add_prompt_scores(self, first: int, sample: Sample) -> None:
+        """Take the prompt scores that a piece gave from position `first` on. Those that it has already are skipped."""
+        if self.first_unscored is None:
+            return
+        self.prompt_scores += sample.prompt_scores[self.first_unscored - first :]
+        self.first_unscored = self.prefix + len(self.prompt_scores)
+        if self.first_unscored >= len(self.prompt) - 1:  # no prompt token follows the last position
+            self.first_unscored = None
+
+    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
+        """Append a sample's tokens to a sequence, up to the first stop. Returns None if the sequence just goes on."""
+        seq.drafts = sample.drafts
+        seq.num_free_samples = 0 if sample.forced else seq.num_free_samples + 1
+
+        tokens = seq.tokens
+        is_stopped = sample.stopped
+        for offset, token in enumerate((*sample.tokens, *sample.forced)):
+            tokens.append(token)
+            if sample.scores:
+                seq.scores.append(sample.scores[offset])
+            if seq.detokenizer is not None:
+                seq.detokenizer.push(token)
+            if self._ends_in_a_stop(tokens, seq.detokenizer):
+                is_stopped = True
+                break
+
+        if is_stopped:
+            seq.finish_reason = "stop"
+        elif len(tokens) >= self.max_length:
+            seq.finish_reason = "length"
+        else:
+            return None
+        return Changes(ended=[seq])
+
+    def _ends_in_a_stop(self, tokens: list[int], detokenizer: Detokenizer | None) -> bool:
+        """Whether the last token is an EOS token, or completes a stop string or a sequence of stop tokens."""
+        if tokens[-1] in self._eos_tokens:
+            return True
+        if detokenizer is not None and detokenizer.stopped:
+            return True
+        for phrase in self.options.stop_token_sequences:
+            start = len(tokens) - len(phrase)
+            if start >= len(self.prompt) and tuple(tokens[start:]) == phrase:
+                return True
+        return False
+
+    # Tokens that were produced elsewhere
+
+    def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
+        """Give a sequence the whole output that an earlier driver committed, or that another engine produced."""
+        seq = self.sequences[index]
+        seq.tokens = self.prompt + tokens
+        seq.scores = scores
+        seq.finish_reason = finish_reason
+        if seq.detokenizer:
+            seq.detokenizer = self._detokenizer.after(tokens)
+
+    def extend(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
+        """Append what an engine in another process has produced for its own copy of this request."""
+        seq = self.sequences[index]
+        seq.tokens += tokens
+        seq.scores += scores
+        seq.finish_reason = finish_reason
+        if self.streams and seq.detokenizer and not finish_reason:
+            seq.detokenizer = seq.detokenizer.after(tokens)
+            self.listener.on_tokens(seq)
+
+    # The switch of rotary frequencies
 
     def is_due_to_switch(self) -> bool:
         """Whether every live sequence has grown past `rope_switch`, and so needs new caches."""
@@ -179,7 +342,7 @@ class RequestState:
         return bool(live) and all(len(seq.tokens) >= self.horizon for seq in live)
 
     def switch_rope(self) -> None:
-        """Go on as a long prompt would. The sequences must hold no blocks, since their names change."""
+        """Go on with the frequencies of a long prompt. The sequences must hold no blocks, since their names change."""
         self.rope_length = self.horizon
         self.horizon = self.max_length
         self.root = self._root_name()
@@ -188,141 +351,64 @@ class RequestState:
             seq.num_computed = 0
 
     def catch_up_with_rope(self) -> None:
-        """Call it once a request has been given tokens that were produced elsewhere."""
+        """Make the switch if it is due. Call this once a request has been given tokens that were produced elsewhere."""
         if self.is_due_to_switch():
             self.switch_rope()
 
-    def _sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
-        return SequenceState(self, index, [*self.prompt, *new_tokens], BlockNames(self.root))
-
-    @property
-    def is_encoded(self) -> bool:
-        """Whether its `atomic` positions are an encoder's input, rather than the start of a prefix-LM's prompt."""
-        return 0 < self.atomic == self.prefix
-
-    @property
-    def given_prompt(self) -> list[int]:
-        """As it was admitted: with no decoder's start token, and no adapter's virtual tokens."""
-        return self.prompt[: self.atomic] if self.is_encoded else self.prompt[self.prefix :]
-
-    def detokenize(self) -> None:
-        """Keep each sequence's text up to date from now on."""
-        for seq in self.sequences:
-            seq.detokenizer = self._detokenizer.after(seq.new_tokens)
-
-    def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
-        """Give a sequence the output that an earlier driver committed, or another engine produced."""
-        seq = self.sequences[index]
-        seq.tokens, seq.scores, seq.finish_reason = self.prompt + tokens, scores, finish_reason
-        if seq.detokenizer:
-            seq.detokenizer = self._detokenizer.after(tokens)
-
-    def extend(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
-        """Keep up with the copy of this request that an engine in another process runs."""
-        seq = self.sequences[index]
-        seq.tokens += tokens
-        seq.scores += scores
-        seq.finish_reason = finish_reason
-        if self.streams and seq.detokenizer and not finish_reason:
-            seq.detokenizer = seq.detokenizer.after(tokens)
-            self.listener.on_tokens(seq)
-
-    def live(self) -> list[SequenceState]:
-        return [seq for seq in self.sequences if seq.finish_reason is None]
-
-    def runs_ahead(self, seq: SequenceState) -> bool:
-        """Whether a sequence's next position may be scheduled while its token is still being sampled.
-
-        A sample may bring a grammar's fixed tokens with it. Those are worth waiting for, but not in a long free text.
-        """
-        return not self._forces or seq.num_free_samples >= LONG_FREE_TEXT
-
-    def wanted(self, seq: SequenceState) -> Sequence[int]:
-        """The tokens whose scores a sequence's next step must give, in place of a sample."""
-        return ()
-
-    def scores_prompt(self, seq: SequenceState) -> bool:
-        return self.first_unscored is not None and seq is self.live()[0]
-
-    def restart(self, share_prompt: bool) -> None:
-        """Forget the samples that were in flight. With `share_prompt`, only the first sequence runs the prompt."""
-        first = self.live()[0]
-        for seq in self.sequences:
-            seq.drafts = ()
-            seq.fork_from = (first, len(self.prompt) - 1) if share_prompt and seq is not first else None
-
-    def add_prompt_scores(self, first: int, sample: Sample) -> None:
-        """Take the scores that a piece gave from position `first` on."""
-        if self.first_unscored is not None:
-            self.prompt_scores += sample.prompt_scores[self.first_unscored - first :]
-            self.first_unscored = self.prefix + len(self.prompt_scores)
-            if self.first_unscored >= len(self.prompt) - 1:
-                self.first_unscored = None
-
-    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
-        """Take the sample that follows a sequence's tokens."""
-        tokens = seq.tokens
-        for at, token in enumerate((*sample.tokens, *sample.forced)):
-            tokens.append(token)
-            if sample.scores:
-                seq.scores.append(sample.scores[at])
-            if seq.detokenizer is not None:
-                seq.detokenizer.push(token)
-            if self._stops(tokens, seq.detokenizer):
-                seq.finish_reason = "stop"
-                break
-        else:
-            seq.finish_reason = "stop" if sample.stopped else "length" if len(tokens) >= self.max_length else None
-        seq.drafts = sample.drafts
-        seq.num_free_samples = 0 if sample.forced else seq.num_free_samples + 1
-        return Changes(ended=[seq]) if seq.finish_reason else None
-
-    def _stops(self, tokens: list[int], detokenizer: Detokenizer | None) -> bool:
-        if tokens[-1] in self._eos or (detokenizer is not None and detokenizer.stopped):
-            return True
-        for phrase in self.options.stop_token_sequences:
-            if len(tokens) - len(phrase) >= len(self.prompt) and tuple(tokens[-len(phrase) :]) == phrase:
-                return True
-        return False
+    # Outputs
 
     def outputs(self) -> list[Output]:
+        """One output for each sequence. A sequence that is still live counts as cancelled."""
         return [self._output(seq.new_tokens, seq.scores, seq.finish_reason or "cancelled") for seq in self.sequences]
 
-    def _output(self, tokens: list[int], scores: Sequence[Score] | None, finish_reason: FinishReason) -> Output:
-        scored = self.options.logprobs is not None or self.options.output_logits
-        # An EOS token may have text, which is no part of what the grammar allowed.
-        shown = tokens[:-1] if self.grammar and tokens and tokens[-1] in self._eos else tokens
-        text = self._detokenizer.final_after(shown)
-        output = Output(text, tokens, finish_reason, list(scores or ()) if scored else None)
+    def _output(self, tokens: list[int], scores: Sequence[Score], finish_reason: FinishReason) -> Output:
+        shown = tokens
+        if self.grammar and tokens and tokens[-1] in self._eos_tokens:
+            shown = tokens[:-1]  # an EOS token may have text, which is no part of what the grammar allowed
+        wants_scores = self.options.logprobs is not None or self.options.output_logits
+        output = Output(
+            text=self._detokenizer.final_after(shown),
+            token_ids=tokens,
+            finish_reason=finish_reason,
+            _scores=list(scores) if wants_scores else None,
+        )
         return self.parser.finish(output, shown) if self.parser else output
 
 
 class ForwardRequest(RequestState):
-    """One pass for the logits of the last `keep` positions. Its caches stay, for a later one to start from."""
+    """One forward pass, for the logits of the last `keep` positions.
+
+    Its caches stay after it has finished, so that a later pass can name it as its `parent` and start from them. A pass
+    with a parent ignores `salt`, and takes its parent's.
+    """
 
     raw = True
 
     def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None", salt: str | None) -> None:
-        """A child takes its parent's `salt`."""
-        super().__init__(tokens, Options(max_new_tokens=0, cache_salt=parent.options.cache_salt if parent else salt))
+        if parent is not None:
+            salt = parent.options.cache_salt
+        super().__init__(tokens, Options(max_new_tokens=0, cache_salt=salt))
         self.first_unscored = len(tokens) - keep
         self._logits: list[NDArray[np.float32]] = []
         if parent is not None:
             length = min(common_prefix(tokens, parent.prompt), len(tokens) - keep)
-            self.sequences[0].fork_from = (parent.sequences[0], length)
+            self.sequences[0].fork_from = ForkPoint(parent.sequences[0], length)
 
     def restart(self, share_prompt: bool) -> None:
-        """It has no samples, and keeps its parent."""
+        """There is nothing to forget: it has no samples, and it still forks from its parent."""
 
     def add_prompt_scores(self, first: int, sample: Sample) -> None:
         assert self.first_unscored is not None and sample.logits is not None
-        self._logits.append(sample.logits[self.first_unscored - first :])
-        self.first_unscored += len(self._logits[-1])
+        new_logits = sample.logits[self.first_unscored - first :]
+        self._logits.append(new_logits)
+        self.first_unscored += len(new_logits)
 
     def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
         seq.finish_reason = "length"
-        return Changes()
+        return Changes()  # the sequence is not listed as ended, so its caches are not freed
 
     def take_logits(self) -> NDArray[np.float32]:
-        logits, self._logits = self._logits, []
-        return np.concatenate(logits) if logits else np.empty((0, 0), np.float32)
+        """Hand over the logits, with the shape `[keep, vocabulary]`. The request no longer holds them afterwards."""
+        parts = self._logits
+        self._logits = []
+        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)

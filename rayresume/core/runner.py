@@ -1,4 +1,8 @@
-"""The contract between a stage and the model runner that holds its layers."""
+"""The contract between a stage and the model runner that holds its layers.
+
+A stage turns the engine's messages into spans, and gives those to its runner. On the last stage, the runner answers
+with a sample for each span. On any other stage, it answers with the rows that the next stage takes as its input.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,163 +18,210 @@ from rayresume.core.request import Score
 from rayresume.core.weights import Checksums
 from rayresume.errors import ErrorCode
 
-# What crosses a boundary: `[positions, bytes]`, a position's tensors side by side in its row. The layout
-# depends only on the model, the dtype and the layer entered, so that a record outlives a change of split.
+# What crosses a boundary, with the shape `[positions, bytes]`. A row holds one position's tensors side by side.
+# The layout depends only on the model, the dtype and the layer that the rows enter. So a record can still be read
+# after the model has been split in another way.
 Rows = NDArray[np.uint8]
 
 
-# The options that neither change the logits nor ask for scores. A plain sequence has all others at their defaults.
-_NOT_CHOOSING = {"max_new_tokens", "max_length", "eos_token_id", "ignore_eos", "stop", "stop_token_sequences", "seed"}
-_NOT_CHOOSING |= {"temperature", "top_k", "top_p", "min_p", "decoder_start_token_id", "adapter", "prompt_logprobs"}
-_NOT_CHOOSING |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "do_sample", "cache_salt", "parse_response"}
-_NOT_CHOOSING |= {"tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
-_NOT_CHOOSING |= {"token_type_ids", "max_attention_window_size", "sink_token_length", "num_draft_tokens"}
-_NOT_CHOOSING |= {"continue_final_message", "rules"}
-_NOT_CHOOSING |= {"renormalize_logits"}  # only beams feel it
-_choosing = attrgetter(*Options.model_fields.keys() - _NOT_CHOOSING)
-_PLAIN = _choosing(Options())
+# The options that a plain sequence may set: they neither edit the logits nor ask for the scores of new tokens.
+_PLAIN_OPTIONS = {
+    # When to stop
+    "max_new_tokens",
+    "max_length",
+    "eos_token_id",
+    "ignore_eos",
+    "stop",
+    "stop_token_sequences",
+    # How to draw a token
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    # What the model is given
+    "decoder_start_token_id",
+    "adapter",
+    "token_type_ids",
+    "max_attention_window_size",
+    "sink_token_length",
+    # Drafts
+    "num_draft_tokens",
+    "prompt_lookup_num_tokens",
+    "max_matching_ngram_size",
+    # Chat
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+    "parse_response",
+    # Others
+    "prompt_logprobs",
+    "cache_salt",
+    "rules",
+    "renormalize_logits",  # only beam search is affected by it
+}
+_get_other_options = attrgetter(*Options.model_fields.keys() - _PLAIN_OPTIONS)
+_DEFAULTS_OF_OTHER_OPTIONS = _get_other_options(Options())
 
 
 class Pool(IntEnum):
-    """A stage's pools of KV blocks, by the layers that they serve."""
+    """A stage's pools of KV blocks, named after the layers that they serve."""
 
-    FULL = 0
-    WINDOWED = 1
+    FULL = 0  # layers that attend to the whole sequence
+    WINDOWED = 1  # layers that attend to a sliding window
 
 
 class CacheKind(Enum):
-    """What a stage keeps of a sequence, which decides where it can continue from."""
+    """What a stage keeps of a sequence. This decides from which positions the sequence can continue there."""
 
-    POSITIONS = "positions"  # a KV cache: from any length up to the one it holds
-    STATE = "state"  # recurrent state: from the length it holds, or from 0
-    NOTHING = "nothing"  # encoder layers alone: from 0, or anywhere past the encoder's input
+    POSITIONS = "positions"  # A KV cache. It can continue from any length up to the one that it holds.
+    STATE = "state"  # Recurrent state. It can continue from the length that it holds, or start again from 0.
+    NOTHING = "nothing"  # Only encoder layers. They can start from 0, or anywhere after the encoder's input.
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceInfo:
-    """All that is fixed about a sequence.
+    """All that a stage must know about a sequence, apart from its tokens and its blocks.
 
-    Its positions are `prefix`, the rest of the prompt, then new tokens. The prefix is an encoder's input
-    (which always runs in one span) or a prompt-tuning table's placeholders; decoding rules don't see it.
+    A sequence's positions are, in order: the prefix (often empty), the rest of the prompt, and the new tokens.
     """
 
-    options: Options  # with `seed` set, and `max_new_tokens` set to the request's true limit
-    prompt_length: int  # with the prefix
+    options: Options  # `seed` is always set, and `max_new_tokens` is the request's true limit
+    prompt_length: int  # in positions, including the prefix
+
+    # The number of leading positions that the decoding rules don't see. They are an encoder's input, which always runs
+    # in one span, or they stand for the virtual tokens of a prompt-tuning adapter.
     prefix: int = 0
-    index: int = 0  # which of its request's sequences this is
-    raw: bool = False  # answer with the logits of each span's `scored` positions, and nothing else
-    grammar: str | None = None  # that its new tokens must follow
-    wanted: Sequence[int] = ()  # answer with the scores of these tokens, as candidates, and choose none
-    bidirectional: int = 0  # its first positions, which all attend to each other and so run in one span
-    token_types: Sequence[int] = ()  # of its prompt, for the model to embed. New tokens get the last.
-    is_encoded: bool = False  # its prefix is an encoder's input
-    rope_length: int = 0  # its positions are rotated as in a prompt of at least this length
-    plain: bool = field(init=False)  # the next token comes from the model's own logits, and nothing else is wanted
-    window: Window | None = field(init=False)  # the options', which every step reads
+    index: int = 0  # the sequence's number within its request
+    raw: bool = False  # if true, the runner answers only with the logits of each span's `scored` positions
+    grammar: str | None = None  # the grammar that the new tokens must follow
+    wanted: Sequence[int] = ()  # if not empty, the runner chooses no token, and returns these as scored candidates
+
+    # The number of leading positions that attend to each other in both directions, as in a prefix-LM. They run in one
+    # span. An encoder's input is not counted here.
+    bidirectional: int = 0
+    token_types: Sequence[int] = ()  # the type of each prompt token, for the model to embed. New tokens get the last.
+    is_encoded: bool = False  # the prefix is an encoder's input
+    rope_length: int = 0  # positions get the rotary frequencies of a prompt that has at least this length
+
+    # These are derived from the fields above, once, because every step reads them.
+    plain: bool = field(init=False)  # the next token is drawn from unedited logits, and nothing else is asked for
+    window: Window | None = field(init=False)  # the same as `options.window`
 
     def __post_init__(self) -> None:
+        is_special = self.raw or self.grammar or self.wanted
+        is_plain = not is_special and _get_other_options(self.options) == _DEFAULTS_OF_OTHER_OPTIONS
+        object.__setattr__(self, "plain", is_plain)
         object.__setattr__(self, "window", self.options.window)
-        object.__setattr__(
-            self, "plain", not (self.raw or self.grammar or self.wanted) and _choosing(self.options) == _PLAIN
-        )
 
 
 @dataclass(slots=True)
 class Span:
-    """Positions `start..stop` of one sequence. They replace whatever its cache holds there."""
+    """Positions `start..stop` of one sequence, to be run. They replace whatever its cache holds at those positions."""
 
-    key: int  # names the sequence's cache
+    key: int  # identifies the sequence's cache
     context: SequenceInfo
-    tokens: list[int]  # from position 0 to at least `stop`; read only
+    tokens: list[int]  # the sequence's tokens from position 0 to at least `stop`. The runner must not change them.
     start: int
     stop: int
-    samples: int = 0  # trailing positions to choose a next token at; all but the first of them hold drafts
-    scored: int = 0  # the positions among `stop - scored..stop` that precede a prompt token are to score it
-    blocks: Sequence[int] = ()  # its block table, to at least `stop`. Under a window, only the window's are right.
-    slot: int = 0  # of its recurrent state
-    window_blocks: Sequence[int] = ()  # the same for windowed layers
-    matcher: Any = None  # what `ModelRunner.matcher` gave for the sequence
+
+    # At how many of its last positions the runner chooses a next token. All but the first of these hold drafts.
+    samples: int = 0
+    # How many of its last positions score the token that follows them, if that token is part of the prompt.
+    scored: int = 0
+
+    # The sequence's block table, up to at least `stop`. Under a window, only the entries inside the window are valid.
+    blocks: Sequence[int] = ()
+    slot: int = 0  # where the sequence's recurrent state is kept
+    window_blocks: Sequence[int] = ()  # like `blocks`, for the windowed layers
+    matcher: Any = None  # what `ModelRunner.matcher` returned for the sequence
 
 
 class Copies(NamedTuple):
-    """What a fork copies, each as (source, target)."""
+    """What a runner must copy for a fork. Each copy is a pair of (source, target)."""
 
-    blocks: Sequence[list[tuple[int, int]]]  # by pool: those that parent and child don't share
+    blocks: Sequence[list[tuple[int, int]]]  # for each pool, the blocks that parent and child don't share
     slots: tuple[int, int] = (0, 0)
 
 
 class Candidate(NamedTuple):
-    """A token that a beam or a label may go on with."""
+    """A token with which a beam or a label may continue."""
 
     token: int
     logprob: float  # after penalties and constraints
-    noise: float  # added to the beam's total when ranking; 0 unless sampling
+    noise: float  # it is added to the beam's total for ranking, and is 0 unless the request samples
     score: Score | None
-    stopped: bool = False  # a custom criterion or the grammar would end the beam here
+    stopped: bool = False  # a custom criterion or the grammar would end the beam at this token
 
 
 class Sample(NamedTuple):
     """The last stage's answer to one span."""
 
-    tokens: Sequence[int] = ()  # the drafts that were right, then one more; none for a beam
-    scores: Sequence[Score] = ()  # one a token, if asked for
-    prompt_scores: Sequence[Score] = ()
-    candidates: Sequence[Candidate] = ()
+    tokens: Sequence[int] = ()  # the drafts that were right, and then one more token. A beam gets none.
+    scores: Sequence[Score] = ()  # one for each token, if scores were asked for
+    prompt_scores: Sequence[Score] = ()  # from the span's `scored` positions
+    candidates: Sequence[Candidate] = ()  # a beam or a label gets these in place of tokens
     stopped: bool = False  # a custom criterion or the grammar ended the sequence at its last token
-    error: str | None = None  # fails this request alone
-    logits: NDArray[np.float32] | None = None  # for a raw context
+    error: str | None = None  # it fails this request, and no other
+    logits: NDArray[np.float32] | None = None  # only for a `raw` sequence
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
     forced: Sequence[int] = ()  # the tokens that the grammar fixes after `tokens`. No position had to sample them.
-    is_set_aside: bool = False  # the error is this deployment's, such as a lack of memory, so the request stays open
-    error_code: ErrorCode | None = None
+    is_set_aside: bool = False  # the deployment caused the error (say, it lacks memory), so the request stays open
+    error_code: ErrorCode | None = None  # the kind of `error`, from which the server chooses its HTTP status
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """Which part of a model a worker loads, and with what."""
+    """Which part of a model a worker loads, and with which settings."""
 
-    layers: range  # an encoder's layers count before its decoder's
+    layers: range  # an encoder's layers are numbered before its decoder's
     device: str = "cpu"
     dtype: str = "auto"
-    quantization: str | None = None  # None: as the checkpoint is
+    quantization: str | None = None  # None leaves the weights as they are in the checkpoint
     exact: bool = True  # False allows kernels whose bits depend on the batch
     max_model_len: int = 2048
     max_sequences: int = 256
     max_batch_tokens: int = 512
-    kv_cache_bytes: int | None = None  # None: from the device's free memory
-    device_share: float = 1.0  # of the device's memory, where workers share one
-    adapters: Mapping[str, Any] = field(default_factory=dict)  # by name, as `describe_adapter` gave them
-    speculator: Any = None  # as `open_speculator` gave it
+    kv_cache_bytes: int | None = None  # None works it out from the device's free memory
+    device_share: float = 1.0  # this worker's share of the device's memory, where several workers use one device
+    adapters: Mapping[str, Any] = field(default_factory=dict)  # by name, as `describe_adapter` returned them
+    speculator: Any = None  # as `open_speculator` returned it
     rank: int = 0
     world_size: int = 1
-    rendezvous: str | None = None  # "host:port", at which rank 0 listens
+    rendezvous: str | None = None  # the "host:port" at which rank 0 listens
 
 
 @dataclass(frozen=True)
 class RunnerInfo:
-    """What a worker found out by loading."""
+    """What a worker knows once it has loaded its layers."""
 
     weight_bytes: int
-    num_blocks: int  # of KV cache
+    num_blocks: int  # the size of its KV cache
     block_bytes: int
-    dtype: str  # of the arithmetic
+    dtype: str  # the type that it computes in
     exact: bool  # logits are bit-identical whatever the batch, chunking, threads and split
     cache_kind: CacheKind = CacheKind.POSITIONS
-    num_slots: int | None = None  # of recurrent state, if it keeps any. A sequence takes one.
+    num_slots: int | None = None  # each sequence takes one slot of recurrent state. None if there is no such state.
     slot_bytes: int = 0
-    window: int = 0  # the longest of its windowed layers', whose blocks are in a pool of their own
+    window: int = 0  # the longest window of its windowed layers, whose blocks are in a pool of their own
     num_window_blocks: int | None = None
     window_block_bytes: int = 0
-    max_idle_blocks: int | None = None  # kept in a pool for their prefix, if those take memory that is otherwise free
-    shares_blocks: bool = True  # its cache lies in the blocks, so that sequences can share them
-    device: str = "CPU"  # or the kind of GPU. Exact bits hold on one kind.
-    is_async: bool = False  # `start` may return while the device is still at work
+
+    # The most idle blocks that a pool keeps for the prefix cache. It is set if they take memory that would be free.
+    max_idle_blocks: int | None = None
+    shares_blocks: bool = True  # its cache is stored in the blocks, so sequences can share them
+    device: str = "CPU"  # or the name of the kind of GPU. Bits are exact only within one kind.
+    is_async: bool = False  # `ModelRunner.start` may return while the device is still at work
     notes: tuple[str, ...] = ()  # warnings for the user
-    checksums: Checksums = field(default_factory=dict, repr=False)  # of the weights that it has read
+    checksums: Checksums = field(default_factory=dict, repr=False)  # they cover the weights that it has read
 
     @property
     def reruns_in_place(self) -> bool:
-        """Whether running some positions again leaves the cache of the later ones as it is."""
+        """Whether running some positions again leaves the cache of the later positions intact."""
         return self.shares_blocks and self.cache_kind is CacheKind.POSITIONS
 
 
@@ -179,32 +230,38 @@ class DeviceError(Exception):
 
 
 class ModelRunner(Protocol):
-    """Some layers of a model, and their caches. Positions are checked before they get here."""
+    """Some layers of a model, and their caches. The stage checks all positions before they get here."""
 
     info: RunnerInfo
-    progress: int  # grows with every layer run
+    progress: int  # it grows with every layer that runs, which shows that a slow step is not stuck
 
     def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
-        """Start one unpadded micro-batch: from tokens on the first stage, to one Sample a span on the last.
+        """Start to run one batch, which has no padding. Returns a function that waits for the output, on any thread.
 
-        The result waits for the output, on any thread. `rows` may be read-only. Both calls raise MemoryError where a
-        smaller batch may succeed, or DeviceError. After any error the stage frees the sequences that took part.
+        The first stage starts from the spans' tokens. Other stages start from `rows`, which may be read-only. The last
+        stage's output is one sample for each span.
+
+        Both calls raise MemoryError where a smaller batch may succeed, or DeviceError. After any error, the stage frees
+        the sequences that took part.
         """
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        """Whether these spans may have -1 for a token that the step before is still choosing."""
+        """Whether these spans may hold -1 in place of a token that the previous step is still choosing."""
 
     def matcher(self, context: SequenceInfo) -> Any:
-        """For a sequence with a grammar, the last stage's place in it: a cache with a `copy` method. Otherwise None."""
+        """On the last stage, an object that tracks a sequence's place in its grammar. In any other case, None.
+
+        The object is only a cache, and it has a `copy` method.
+        """
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks and slots."""
 
     def free(self, key: int) -> None:
-        """Drop whatever is kept for a sequence outside the blocks and slots."""
+        """Drop whatever is kept for a sequence outside its blocks and its slot."""
 
     def agree(self, ready: bool) -> bool:
-        """Whether every tensor-parallel rank is ready for this step. One that went on alone would hang."""
+        """Whether every tensor-parallel rank is ready for this step. A rank that went on alone would hang."""
 
     def use_threads(self, count: int) -> None:
-        """Use this many cores from the next `run` on."""
+        """Use this many cores from the next step on."""

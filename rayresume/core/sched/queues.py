@@ -1,6 +1,7 @@
 """Which requests run, and which of them get blocks.
 
-Older requests go first, and background ones last. One that needs a block takes it from the last, which then waits.
+Older requests go first, and background requests go last. When a running request needs a block and none is free, the
+last running request is preempted: it gives up its blocks, and waits again.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -14,52 +15,73 @@ from rayresume.core.request_state import RequestListener, RequestState, RequestS
 from rayresume.core.stats import Totals
 from rayresume.errors import ErrorCode
 
-LOOK_AHEAD = 128  # waiting requests that are grouped by prefix
-MAX_PASSES = 512  # over one of them
+LOOK_AHEAD = 128  # this many waiting requests are searched for one whose prefix is in the cache
+MAX_PASSES = 512  # at most this many later requests may start ahead of a waiting one
 
 _is_background = attrgetter("is_background")
 
 
 class RequestQueues:
-    """The part of the scheduler that knows nothing of batches or stages."""
+    """The part of the scheduler that knows nothing of batches or stages. `Scheduler` builds on it."""
 
     def __init__(self, max_sequences: int, prefix_cache: bool) -> None:
         self.max_sequences = max_sequences
         self.caches = CacheManager(prefix_cache)
-        self.waiting: deque[RequestState] = deque()  # the preempted come first
-        self.running: list[RequestState] = []
-        self.isolated: RequestState | None = None  # while set, nothing else runs
         self.totals = Totals()
-        self._retained: list[RequestState] = []  # finished forward passes, whose blocks stay until they are needed
-        self._num_sequences = self._load = 0  # of the running requests
-        self._priority = 0  # of the latest request to start
-        self._is_full = False  # the next request did not fit, and nothing has ended or arrived since
-        self._out_of_blocks = False  # a running request is waiting for one
 
-    # Requests
+        # In both queues, the background requests come after all others.
+        self.waiting: deque[RequestState] = deque()  # preempted requests come before those that have not started
+        self.running: list[RequestState] = []  # in the order in which they started
+        self.isolated: RequestState | None = None  # while this is set, no other request runs
+        self._retained: list[RequestState] = []  # finished forward passes. Their blocks stay until others need them.
+
+        self._num_sequences = 0  # the sum of the running requests' widths
+        self._load = 0  # how much of `max_sequences` the running requests take
+        self._started_priority = 0  # the highest priority number of any request that has started
+        self._next_did_not_fit = False  # the next request found no room, and nothing has ended or arrived since
+        self._out_of_blocks = False  # a running request is waiting for a block
+
+    # Adding and ending requests
 
     def add(
         self, request: RequestState, listener: RequestListener, origin: Origin | None = None, after: int | None = 0
     ) -> None:
-        """Queue a request. Callers that pass their last request's priority as `after` take turns with each other.
+        """Queue a request.
 
-        With None it goes ahead of them all, as befits one that was under way elsewhere.
+        If each caller passes the priority of its own previous request as `after`, the callers take turns. With None,
+        the request goes ahead of them all. That is for a request that was already under way elsewhere.
         """
-        request.listener, request.origin = listener, origin
+        request.listener = listener
+        request.origin = origin
         request.catch_up_with_rope()
-        request.priority = 0 if after is None else max(self._priority, after) + 1
+        if after is None:
+            request.priority = 0
+        else:
+            request.priority = max(self._started_priority, after) + 1
         insort(self.waiting, request, key=attrgetter("is_background", "priority"))
-        self._is_full = False
+        self._next_did_not_fit = False
 
     def abort(self, request: RequestState) -> None:
-        """End a request, wherever it is, and free its blocks."""
+        """End a request, wherever it is, and free its blocks. Its listener is not told."""
         self._set_status(request, RequestStatus.FINISHED)
         if request in self._retained:
             self._retained.remove(request)
         self.caches.free(request.sequences)
 
+    def fail(self, request: RequestState, error: str, code: ErrorCode | None = None) -> None:
+        """End a request with an error as its answer."""
+        request.error = error
+        request.error_code = code
+        self.abort(request)
+        self._report_finished(request)
+
+    def set_aside(self, request: RequestState, reason: str) -> None:
+        """Give up on a request that this deployment can't run. It gets no answer, so another deployment may try it."""
+        self.abort(request)
+        request.listener.on_set_aside(request, reason)
+
     def withdraw_all(self) -> list[RequestState]:
-        """Take out the unfinished requests, in a state that another scheduler can add."""
+        """Take out the unfinished requests, in a state in which another scheduler can add them."""
         requests = [*self.running, *self.waiting]
         for request in requests:
             self.abort(request)
@@ -69,99 +91,149 @@ class RequestQueues:
                 seq.last_batch = -1
         return requests
 
-    def fail(self, request: RequestState, error: str, code: ErrorCode | None = None) -> None:
-        request.error = error
-        request.error_code = code
-        self.abort(request)
-        self._finished(request)
+    def isolate(self, request: RequestState | None) -> None:
+        """Let only this request run. With None, all requests run again."""
+        self.isolated = request
+        if request is not None and request in self.running:
+            self.running.remove(request)
+            self.running.insert(0, request)
 
-    def _finished(self, request: RequestState) -> None:
+    def _finish(self, request: RequestState) -> None:
+        """End a request whose sequences have all ended."""
+        self._set_status(request, RequestStatus.FINISHED)
+        if request.raw:
+            self._retained.append(request)
+        self._report_finished(request)
+
+    def _report_finished(self, request: RequestState) -> None:
         self.totals.finished += 1
         request.listener.on_finished(request)
 
-    def set_aside(self, request: RequestState, reason: str) -> None:
-        """Give up on a request that this deployment can't run. It gets no answer, so that another one may try."""
-        self.abort(request)
-        request.listener.on_set_aside(request, reason)
-
-    def isolate(self, request: RequestState | None) -> None:
-        self.isolated = request
-        if request in self.running:
-            self.running.sort(key=lambda other: other is not request)
+    # Moving between the queues
 
     def _set_status(self, request: RequestState, status: RequestStatus) -> None:
-        """The one place where a status changes. It keeps the queues in step."""
+        """Change a request's status, and move it to the right queue. A status changes nowhere else."""
         if request.status is RequestStatus.RUNNING:
-            self.running.remove(request)
-            self._num_sequences -= request.width
-            self._load -= self._load_of(request)
+            self._leave_running(request)
         elif request.status is not RequestStatus.FINISHED and request in self.waiting:
             self.waiting.remove(request)
-        request.status, self._is_full = status, False
+
+        request.status = status
+        self._next_did_not_fit = False
+
         if status is RequestStatus.RUNNING:
-            place = bisect_right(self.running, request.is_background, key=_is_background)
-            self.running.insert(0 if request is self.isolated else max(place, bool(self.isolated)), request)
-            self._num_sequences += request.width
-            self._load += self._load_of(request)
-            self._priority = max(self._priority, request.priority)
+            self._join_running(request)
         elif status is RequestStatus.PREEMPTED:
-            self.waiting.insert(bisect_left(self.waiting, request.is_background, key=_is_background), request)
+            front_of_its_kind = bisect_left(self.waiting, request.is_background, key=_is_background)
+            self.waiting.insert(front_of_its_kind, request)
             self.caches.free(request.sequences)
 
+    def _preempt(self, request: RequestState) -> None:
+        self._set_status(request, RequestStatus.PREEMPTED)
+
+    def _join_running(self, request: RequestState) -> None:
+        place = bisect_right(self.running, request.is_background, key=_is_background)  # the last of its kind
+        if request is self.isolated:
+            place = 0
+        elif self.isolated:
+            place = max(place, 1)  # the first place is the isolated request's
+        self.running.insert(place, request)
+        self._num_sequences += request.width
+        self._load += self._load_of(request)
+        self._started_priority = max(self._started_priority, request.priority)
+
+    def _leave_running(self, request: RequestState) -> None:
+        self.running.remove(request)
+        self._num_sequences -= request.width
+        self._load -= self._load_of(request)
+
     def _load_of(self, request: RequestState) -> int:
-        """Its share of `max_sequences`. A wide request starts if there is any room, and never takes it all."""
+        """How much of `max_sequences` a request takes. A wide request counts for half at most, so others still run."""
         return min(request.width, max(1, self.max_sequences // 2))
 
-    # Starting
+    # Starting requests
 
     @property
     def num_blocked(self) -> int:
-        """The waiting requests, if there is no room to start the next."""
-        return len(self.waiting) if self._load >= self.max_sequences or self._out_of_blocks or self._is_full else 0
+        """The number of waiting requests if there is no room to start the next one, and otherwise 0."""
+        is_full = self._load >= self.max_sequences or self._out_of_blocks or self._next_did_not_fit
+        return len(self.waiting) if is_full else 0
 
     def _admit(self) -> None:
-        """Start waiting requests while they fit."""
-        while self.waiting and not (self.isolated and self.isolated.status is RequestStatus.RUNNING):
-            request = self.isolated if self.isolated and self.isolated in self.waiting else None
-            if not request and self.num_blocked:
-                if not self._give_way():
-                    break
-                continue
-            request = request or self._next_waiting()
-            request.restart(share_prompt=self.caches.capacity.rewinds)
-            if self._reserve(request, preempt=request is self.isolated):
-                for passed in islice(self.waiting, self.waiting.index(request)):
-                    passed.num_passes += 1
-                self._set_status(request, RequestStatus.RUNNING)
-            elif request.status is not RequestStatus.FINISHED:
-                self._is_full = True
-                if self.isolated or not self._give_way():
-                    break
+        """Start waiting requests for as long as they fit. While there is any room, a request of any width may start."""
+        while self.waiting:
+            if self.isolated and self.isolated.status is RequestStatus.RUNNING:
+                return
 
-    def _give_way(self) -> bool:
-        """Preempt a background request, if another kind is waiting."""
-        if can := bool(self.running) and self.running[-1].is_background and not self.waiting[0].is_background:
-            self._set_status(self.running[-1], RequestStatus.PREEMPTED)
-            self._out_of_blocks = False
-        return can
+            if self.isolated and self.isolated in self.waiting:
+                request = self.isolated
+            elif not self.num_blocked:
+                request = self._next_waiting()
+            elif self._preempt_background():
+                continue
+            else:
+                return
+
+            if self._try_to_start(request):
+                continue
+            if request.status is RequestStatus.FINISHED:  # it can never fit, so it was set aside
+                continue
+            self._next_did_not_fit = True
+            if self.isolated or not self._preempt_background():
+                return
+
+    def _try_to_start(self, request: RequestState) -> bool:
+        """Start a waiting request if it gets its blocks. Only an isolated request may preempt others to start."""
+        request.restart(share_prompt=self.caches.capacity.rewinds)
+        if not self._reserve(request, preempt=request is self.isolated):
+            return False
+        for passed in islice(self.waiting, self.waiting.index(request)):
+            passed.num_passes += 1
+        self._set_status(request, RequestStatus.RUNNING)
+        return True
+
+    def _preempt_background(self) -> bool:
+        """Preempt a background request, if one is running while a foreground request waits. Returns whether it did."""
+        if not self.running or not self.running[-1].is_background:
+            return False
+        if self.waiting[0].is_background:
+            return False
+        self._preempt(self.running[-1])
+        self._out_of_blocks = False
+        return True
 
     def _next_waiting(self) -> RequestState:
-        """The earliest of those with the longest prefix in the cache, so that it is used before it is evicted."""
-        best, num_blocks = self.waiting[0], 0
-        if self.caches.shares_prefixes and best.status is RequestStatus.WAITING and best.num_passes < MAX_PASSES:
-            for request in islice(self.waiting, LOOK_AHEAD):
-                while request.is_background == best.is_background and self.caches.is_cached(
-                    request.sequences[0], num_blocks
-                ):
-                    best, num_blocks = request, num_blocks + 1
+        """The request to start next.
+
+        It is the earliest of those with the longest prefix in the cache, so that the prefix is used before it is
+        evicted. But no request goes ahead of one that was preempted, or that has been passed too often.
+        """
+        first = self.waiting[0]
+        may_be_passed = first.status is RequestStatus.WAITING and first.num_passes < MAX_PASSES
+        if not (self.caches.shares_prefixes and may_be_passed):
+            return first
+
+        best = first
+        best_num_blocks = 0
+        for request in islice(self.waiting, LOOK_AHEAD):
+            if request.is_background != first.is_background:
+                continue
+            # A request beats the best so far only if its next block, after as many as the best has, is cached.
+            while self.caches.is_cached(request.sequences[0], best_num_blocks):
+                best = request
+                best_num_blocks += 1
         return best
 
-    # Blocks
+    # Finding blocks
 
     def _reserve(self, request: RequestState, preempt: bool) -> bool:
-        """Give a request's sequences the blocks for their known tokens. One that they don't fit is set aside."""
-        if not all(map(self.caches.has_blocks, live := request.live())):
-            if not self._fits(request):
+        """Give a request's sequences the blocks for their known tokens, and make the forks that are ready.
+
+        Returns False if there is no room. A request that would not fit even in an empty cache is also set aside.
+        """
+        live = request.live()
+        if not all(map(self.caches.has_blocks, live)):
+            if self._set_aside_if_too_large(request):
                 return False
             while not self.caches.has_room(live):
                 if not self._make_room(request, preempt):
@@ -171,35 +243,54 @@ class RequestQueues:
         self._fork(request)
         return True
 
-    def _start_over(self, request: RequestState) -> None:
-        """A lone request may lack room only as it holds two windows for a replay, or as its forks came too late."""
-        if request.ran_out_alone and (lacks := self._shortfall(request, request.max_length, shares_window=False)):
-            self.set_aside(request, lacks)
-        else:
-            request.ran_out_alone = True
-            self._set_status(request, RequestStatus.PREEMPTED)
-
-    def _fits(self, request: RequestState) -> bool:
-        """Whether its next position would, with the whole cache. If not, it is set aside."""
-        longest = max(len(seq.tokens) for seq in request.live())
-        if lacks := self._shortfall(request, longest + 1):
-            self.set_aside(request, self._shortfall(request, request.max_length) or lacks)
-        return not lacks
-
-    def _make_room(self, request: RequestState, preempt: bool) -> bool:
-        if self._retained:
-            self.abort(self._retained[0])
-        elif preempt and self.running and self.running[-1] is not request:
-            self._set_status(self.running[-1], RequestStatus.PREEMPTED)
-        else:
-            return False
-        return True
-
-    def _shortfall(self, request: RequestState, max_length: int, shares_window: bool = True) -> str | None:
-        sizes = len(request.prompt), request.options, max_length, self.max_sequences
-        return self.caches.capacity.shortfall(*sizes, shares_window, request.width)
-
     def _fork(self, request: RequestState) -> None:
+        """Start the sequences that wait for a parent from its cache, where the parent has got far enough."""
         for seq in request.live():
             if seq.fork_from and seq in self.caches:
                 self.caches.fork(seq)
+
+    def _make_room(self, request: RequestState, preempt: bool) -> bool:
+        """Free the blocks of one other request. Returns False if there is none that `request` may take them from."""
+        if self._retained:
+            self.abort(self._retained[0])
+            return True
+        if preempt and self.running and self.running[-1] is not request:
+            self._preempt(self.running[-1])
+            return True
+        return False
+
+    def _set_aside_if_too_large(self, request: RequestState) -> bool:
+        """Set a request aside if its next position would not fit even in an empty cache. Returns whether it did."""
+        longest = max(len(seq.tokens) for seq in request.live())
+        shortfall = self._shortfall(request, longest + 1)
+        if not shortfall:
+            return False
+        # The reason says what the request needs to reach its limit, so that one change of settings is enough.
+        self.set_aside(request, self._shortfall(request, request.max_length) or shortfall)
+        return True
+
+    def _restart_or_set_aside(self, request: RequestState) -> None:
+        """Deal with a request that has run out of blocks for its windows, though no other request is running.
+
+        The cause may pass: it may hold two windows during a replay, or its forks may have come too late to share their
+        parent's window. So it is preempted, and starts afresh. It is set aside only if this has happened before, and
+        its sequences would not fit with a window each.
+        """
+        if request.ran_out_alone:
+            shortfall = self._shortfall(request, request.max_length, shares_window=False)
+            if shortfall:
+                self.set_aside(request, shortfall)
+                return
+        request.ran_out_alone = True
+        self._preempt(request)
+
+    def _shortfall(self, request: RequestState, max_length: int, shares_window: bool = True) -> str | None:
+        """A message that says what a request lacks to reach `max_length` in an empty cache, or None if it fits."""
+        return self.caches.capacity.shortfall(
+            prompt_length=len(request.prompt),
+            options=request.options,
+            max_length=max_length,
+            max_sequences=self.max_sequences,
+            shares_window=shares_window,
+            width=request.width,
+        )

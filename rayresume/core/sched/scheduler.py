@@ -1,233 +1,391 @@
 """Which positions of which sequences run next, inside the KV budget.
 
-A preempted request catches up exactly as after a fault: `_plan` is the only way that a sequence starts, whatever it
-lost and why. It is planned just before its first piece, so it reuses whatever those ahead of it have been sent, even in
-the same batch.
+The engine calls `schedule` for a batch, sends that through the stages, and gives the answer to `update`. After a fault,
+it calls `begin_recovery`, asks the stages what they still hold, and gives their answers to `end_recovery`.
+
+Every sequence starts in the same way, through `_plan`, whether it is new, was preempted, or lost a stage. It is planned
+just before its first piece. So it reuses whatever has been sent for the sequences ahead of it, even in the same batch.
 
 The scheduler runs ahead of the stages. While a sequence's token is still being sampled, its next position is scheduled
 with a placeholder. A stop is then seen late, and the surplus tokens are dropped.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any
 
 from rayresume.core import recovery
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.messages import PLACEHOLDER, Open, Read, StepOutput
-from rayresume.core.recovery import CatchUp
-from rayresume.core.request_state import RequestStatus, SequenceState
+from rayresume.core.recovery import CatchUp, Held
+from rayresume.core.request_state import Changes, RequestState, RequestStatus, SequenceState
 from rayresume.core.runner import RunnerInfo, Sample
 from rayresume.core.sched.batch import Batch
 from rayresume.core.sched.queues import RequestQueues
 
-MAX_PLACEHOLDERS = 2  # of one sequence in flight. With one, a lone sequence would still wait for the engine.
+# The most placeholders of one sequence that may be in flight. With only one, a lone sequence would wait for the engine.
+MAX_PLACEHOLDERS = 2
 
 
 class Scheduler(RequestQueues):
+    """Makes one replica's batches. It sends nothing itself, and touches no tensor."""
+
     def __init__(
         self, layers: Sequence[range], max_sequences: int, max_batch_tokens: int, prefix_cache: bool = True
     ) -> None:
         super().__init__(max_sequences, prefix_cache)
-        self.layers, self.max_batch_tokens = layers, max_batch_tokens
+        self.layers = layers  # one range for each stage
+        self.max_batch_tokens = max_batch_tokens
         self.num_advances = 0  # pieces that have brought a sequence further than it had ever been
-        self.num_replayed = self.num_recomputed = 0  # positions planned to run again in this epoch, over all stages
-        self._num_batches = self._num_answered = 0
 
-    # The step
+        # The positions that were planned to run again in this epoch, summed over the stages.
+        self.num_replayed = 0  # their input is on record
+        self.num_recomputed = 0  # their input is a token, or comes from the stage before
+
+        self._num_batches = 0
+        self._num_answered = 0  # batches are answered in order, so those from this number on are in flight
+
+    # Making a batch
 
     def schedule(self) -> Batch | None:
-        """The next micro-batch. It takes an equal share of the running sequences, so that every stage has one."""
+        """The next batch, or None if there is nothing to send."""
         self._admit()
-        if not (self.running or self._retained):
+        if not self.running and not self._retained:
             self.caches.check_no_leaks()
+
+        # A placeholder makes the first stage wait until the last stage has sampled its token. That wait costs nothing
+        # if the token's batch is a whole round of batches back. Later batches are tried only if this one stays empty.
         batch = Batch(self._num_batches)
-        # A placeholder makes the first stage wait for the last. That is free only a whole round of batches later.
-        for due in range(batch.number - len(self.layers), batch.number):
-            self._fill(batch, due)
+        one_round_back = batch.number - len(self.layers)
+        for latest_dependency in range(one_round_back, batch.number):
+            self._fill(batch, latest_dependency)
             if batch.pieces:
                 break
-        batch.ops, self.caches.ops = self.caches.ops, []
-        for request in dict.fromkeys(seq.request for seq in batch.sequences if seq.request.width > 1):
-            self._fork(request)  # these fork from what the batch computes, so their ops follow it
-        if not (batch.pieces or batch.ops):
+        batch.ops = self.caches.take_ops()
+
+        # Sequences may fork from what this batch computes. Their ops must follow it, so they go into the next batch.
+        wide_requests = dict.fromkeys(seq.request for seq in batch.sequences if seq.request.width > 1)
+        for request in wide_requests:
+            self._fork(request)
+
+        if not batch.pieces and not batch.ops:
             return None
         self._num_batches += 1
         return batch
 
+    def _fill(self, batch: Batch, latest_dependency: int) -> None:
+        """Add pieces to a batch. Its placeholders may stand only for tokens of batches up to `latest_dependency`."""
+        self._out_of_blocks = False
+        # A batch takes an equal share of the running sequences, so that there is a batch for every stage.
+        max_pieces = math.ceil(self._num_sequences / len(self.layers))
+        # This is a copy, because a request that needs blocks may preempt those after it.
+        requests = self.running[:1] if self.isolated else self.running.copy()
+        for request in requests:
+            if len(batch.pieces) >= max_pieces or batch.num_tokens >= self.max_batch_tokens:
+                break
+            if request.status is RequestStatus.RUNNING:
+                self._add_request(batch, request, latest_dependency)
+
+    def _add_request(self, batch: Batch, request: RequestState, latest_dependency: int) -> None:
+        """Add a piece for each of a running request's sequences that is ready to go on."""
+        # Reserving may set the request aside, and that must happen before any of its pieces is in the batch.
+        has_blocks = False
+        if request.width > 1:
+            has_blocks = self._reserve(request, preempt=True)
+            if request.status is not RequestStatus.RUNNING:
+                return
+
+        for seq in request.sequences:
+            if seq.finish_reason or batch.num_tokens >= self.max_batch_tokens:
+                continue
+            length = len(seq.tokens)
+            if length >= request.horizon and request.horizon > len(request.prompt):
+                continue  # it waits for the other sequences to reach the switch of rotary frequencies
+
+            if seq.num_scheduled >= length:  # its next token is still being sampled
+                if seq.last_batch <= latest_dependency and request.runs_ahead(seq):
+                    self._add_placeholder(batch, seq)
+                continue
+
+            if not has_blocks:
+                has_blocks = self._reserve(request, preempt=True)
+            if has_blocks and seq.fork_from:
+                continue  # it waits for its parent's positions to be sent
+            if not has_blocks or not self._add_known_tokens(batch, seq):
+                if request.status is RequestStatus.RUNNING:
+                    self._out_of_blocks = True
+                return
+
+    def _add_placeholder(self, batch: Batch, seq: SequenceState) -> None:
+        """Add the position of a token that is still being sampled, and positions for the drafts that may follow it."""
+        request = seq.request
+        start = seq.num_scheduled
+        num_positions = 1
+        if seq.drafts and self.caches.capacity.rewinds:
+            # These drafts went into a piece that is in flight. Its answer is likely to bring as many again.
+            num_positions += max(len(seq.drafts), request.options.prompt_lookup_num_tokens)
+
+        last_stop = request.horizon - 1  # a sequence's last token is never run
+        if start >= last_stop:
+            return
+        if start >= len(seq.tokens) + MAX_PLACEHOLDERS * num_positions:
+            return
+
+        room = self.max_batch_tokens - batch.num_tokens
+        stop = min(start + num_positions, start + room, last_stop)
+        enters_new_block = (start - 1) // BLOCK_SIZE != (stop - 1) // BLOCK_SIZE
+        if enters_new_block and not self.caches.extend_if_free(seq, start, stop):
+            return
+        batch.depends_on.add(seq.last_batch)
+        batch.add(seq, PLACEHOLDER, samples=stop - start)
+
+    def _add_known_tokens(self, batch: Batch, seq: SequenceState) -> bool:
+        """Add as many of a sequence's known tokens as the batch has room for. Returns False if they get no blocks."""
+        if seq.num_cached is not None:
+            self._plan(seq)
+        request = seq.request
+        length = len(seq.tokens)
+        room = self.max_batch_tokens - batch.num_tokens
+
+        # Decide where the piece ends.
+        start = seq.num_scheduled
+        stop = min(length, start + room)
+        if stop < request.atomic:  # these positions can't be split, so they wait for an empty batch and overfill it
+            if batch.pieces:
+                return True
+            stop = request.atomic
+        stop = self._make_room_in_windows(seq, start, stop)
+        if stop == start:
+            return False
+        if seq.catch_up:
+            stop = seq.catch_up.piece_stop(start, stop)
+        self.caches.extend_windows(seq, start, stop)
+
+        # Decide what the last stage does with it.
+        tokens = seq.tokens[start:stop]
+        samples = 0
+        if stop == length and length < request.max_length:
+            drafts = self._reserve_drafts(seq, room)
+            tokens += drafts
+            samples = 1 + len(drafts)
+        scored = 0
+        if request.scores_prompt(seq):
+            first_scored = max(start, request.first_unscored or 0)
+            scored = max(0, stop - first_scored)
+        batch.add(seq, tokens, samples, scored)
+
+        # Note what the stages will hold once they have run it.
+        if seq.catch_up:
+            batch.catch_ups[seq.key] = seq.catch_up
+            self._advance_catch_up(seq, seq.catch_up, start, stop)
+        else:
+            self.caches.mark(seq, seq.num_marked, stop)
+            seq.num_marked = stop
+        return True
+
+    def _reserve_drafts(self, seq: SequenceState, room: int) -> Sequence[int]:
+        """The drafts to check after a sequence's last token. There are none if their blocks are not free."""
+        if not seq.drafts or not self.caches.capacity.rewinds:  # a wrong draft must be cut from the caches again
+            return ()
+        length = len(seq.tokens)
+        max_samples = min(seq.request.horizon - length, room)
+        drafts = seq.drafts[: max_samples - 1]
+        if drafts and self.caches.extend_if_free(seq, length, length + len(drafts)):
+            return drafts
+        return ()
+
+    def _make_room_in_windows(self, seq: SequenceState, start: int, stop: int) -> int:
+        """How far towards `stop` a piece can go with the blocks that are free for its windows.
+
+        If not even the shortest piece fits, other requests are preempted. Returns `start` if that does not help.
+        """
+        request = seq.request
+        least_stop = max(start + 1, request.atomic)
+        while True:
+            reach = self.caches.reach(seq, start, stop)
+            if reach >= least_stop:
+                return reach
+            if any(other.last_batch >= self._num_answered for other in request.sequences):
+                return start  # one of the request's pieces is in flight, and its answer may release some blocks
+            if self._set_aside_if_too_large(request):
+                return start
+            if not self._make_room(request, preempt=True):
+                if self.running == [request]:
+                    self._restart_or_set_aside(request)
+                return start
+
+    def _advance_catch_up(self, seq: SequenceState, catch_up: CatchUp, start: int, stop: int) -> None:
+        """Note what each stage runs of the piece `start..stop`, and skip to the next position that any stage needs."""
+        for stage in range(len(self.layers)):
+            share = catch_up.share(stage, start, stop)
+            self.caches.mark(seq, share.start, share.stop, stage)
+        if stop < len(seq.tokens):
+            seq.num_scheduled = catch_up.next_position(stop)
+        else:
+            seq.num_scheduled = stop
+            seq.catch_up = None
+        seq.num_marked = seq.num_scheduled
+
+    # Taking an answer
+
     def update(self, batch: Batch, output: StepOutput) -> None:
         """Take the last stage's answer to a batch."""
         for seq, (key, start, tokens, samples, scored) in zip(batch.sequences, batch.pieces, strict=True):
-            if seq.key != key:  # it has ended or been preempted since
+            if seq.key != key:  # it has ended, or has been preempted, since the batch was sent
                 continue
-            request, stop = seq.request, start + len(tokens)
-            sample = output.details.get(key) or Sample((cast(int, output.tokens[key]),) if samples else ())
+            request = seq.request
+            sample = output.details.get(key)
+            if sample is None:  # the answer is a single token, or nothing
+                new_tokens: Any = (output.tokens[key],) if samples else ()
+                sample = Sample(new_tokens)
+
             if sample.is_set_aside:
                 self.set_aside(request, f"Its {sample.error}.")
                 continue
             if sample.error:
                 self.fail(request, sample.error, sample.error_code)
                 continue
+
+            stop = start + len(tokens)
             if scored:
                 request.add_prompt_scores(stop - scored, sample)
-            if (known := min(stop, len(seq.tokens))) > seq.num_computed:
-                seq.num_computed = known
+            num_computed = min(stop, len(seq.tokens))  # drafts don't count
+            if num_computed > seq.num_computed:
+                seq.num_computed = num_computed
                 self.num_advances += 1
-            if not samples and stop < request.max_length:
-                continue
+
             if samples > 1:
-                seq.num_scheduled -= samples - len(sample.tokens)  # which hold rejected drafts, or were not used
-                self.totals.tokens_drafted += min(samples - 1, len(seq.drafts))
-                self.totals.drafts_accepted += len(sample.tokens) - 1
-            if sample.forced and seq.last_batch > batch.number:  # the placeholders in flight will bring them again
-                sample = sample._replace(forced=(), stopped=False, drafts=())
-                seq.num_free_samples = 0
-            if changes := request.add_sample(seq, sample):
-                self.caches.free(changes.ended)
-                self._is_full = False
-                self.caches.ops += map(self.caches.open, changes.renumbered)
-                if not request.live():
-                    self._set_status(request, RequestStatus.FINISHED)
-                    self._retained += [request] * request.raw
-                    self._finished(request)
-            elif sample.tokens:
-                request.listener.on_tokens(seq)
-            if request.is_due_to_switch():
-                self._set_status(request, RequestStatus.PREEMPTED)
-                request.switch_rope()
+                self._settle_drafts(seq, sample, samples)
+            # A request that wants no new token gets no sample. It ends when its last position has run.
+            if samples or stop >= request.max_length:
+                self._take_sample(batch, seq, sample)
+
         self._num_answered = batch.number + 1
-        if self.caches.has_windows:  # not when scheduled: after a fault, the stages go on from here
-            for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
-                if seq.key == key:
-                    self.caches.release(seq, min(start + len(tokens), seq.num_scheduled, len(seq.tokens) - 1))
+        if self.caches.has_windows:
+            self._release_windows(batch)
 
-    def _fill(self, batch: Batch, due: int) -> None:
-        """Add pieces to a batch, with placeholders only for the tokens of batches up to number `due`."""
-        max_pieces, self._out_of_blocks = -(-self._num_sequences // len(self.layers)), False
-        for request in self.running[: 1 if self.isolated else None]:
-            if len(batch.pieces) >= max_pieces or batch.num_tokens >= self.max_batch_tokens:
-                break
-            # Reserving may set a request aside, which must come before any of its pieces.
-            reserved = request.width > 1 and request.status is RequestStatus.RUNNING and self._reserve(request, True)
-            for seq in request.sequences if request.status is RequestStatus.RUNNING else ():
-                if seq.finish_reason or batch.num_tokens >= self.max_batch_tokens:
-                    continue
-                if len(seq.tokens) >= request.horizon > len(request.prompt):  # it waits for the others to get there
-                    continue
-                if seq.num_scheduled >= len(seq.tokens):
-                    if request.runs_ahead(seq) and seq.last_batch <= due:
-                        self._add_placeholder(batch, seq)
-                    continue
-                reserved = reserved or self._reserve(request, preempt=True)
-                if not (reserved and (seq.fork_from or self._add_tokens(batch, seq))):
-                    self._out_of_blocks |= request.status is RequestStatus.RUNNING
-                    break
+    def _settle_drafts(self, seq: SequenceState, sample: Sample, num_samples: int) -> None:
+        """Take back the positions of a piece that held wrong drafts, or were not used."""
+        seq.num_scheduled -= num_samples - len(sample.tokens)
+        self.totals.tokens_drafted += min(num_samples - 1, len(seq.drafts))
+        self.totals.drafts_accepted += len(sample.tokens) - 1
 
-    def _add_placeholder(self, batch: Batch, seq: SequenceState) -> None:
-        request, start, samples = seq.request, seq.num_scheduled, 1
-        if seq.drafts and self.caches.capacity.rewinds:  # those were for a piece in flight, and more will follow
-            samples += max(len(seq.drafts), request.options.prompt_lookup_num_tokens)
-        if start + 1 >= request.horizon or start >= len(seq.tokens) + MAX_PLACEHOLDERS * samples:
-            return
-        stop = min(start + samples, request.horizon - 1, start + self.max_batch_tokens - batch.num_tokens)
-        if (start - 1) // BLOCK_SIZE == (stop - 1) // BLOCK_SIZE or self.caches.extend_if_free(seq, start, stop):
-            batch.depends_on.add(seq.last_batch)
-            batch.add(seq, PLACEHOLDER, samples=stop - start)
-
-    def _add_tokens(self, batch: Batch, seq: SequenceState) -> bool:
-        """Add as many of a sequence's known tokens as the batch has room for. False if they have no blocks."""
-        if seq.num_cached is not None:
-            self._plan(seq)
-        request, start, length, catch_up = seq.request, seq.num_scheduled, len(seq.tokens), seq.catch_up
-        room = self.max_batch_tokens - batch.num_tokens
-        if (stop := min(length, start + room)) < request.atomic:
-            if batch.pieces:
-                return True
-            stop = request.atomic
-        if (stop := self._reserve_windows(seq, start, stop)) == start:
-            return False
-        stop = catch_up.piece_stop(start, stop) if catch_up else stop
-        self.caches.extend_windows(seq, start, stop)
-
-        tokens, samples, scored = seq.tokens[start:stop], int(length == stop < request.max_length), 0
-        if request.scores_prompt(seq):
-            scored = max(0, stop - max(start, request.first_unscored or 0))
-        drafts = seq.drafts[: min(request.horizon - length, room) - 1] if self.caches.capacity.rewinds else ()
-        if drafts and samples and self.caches.extend_if_free(seq, stop, stop + len(drafts)):
-            tokens, samples = [*tokens, *drafts], samples + len(drafts)
-        batch.add(seq, tokens, samples, scored)
-
-        if catch_up:
-            batch.catch_ups[seq.key] = catch_up
-            for stage in range(len(self.layers)):
-                share = catch_up.share(stage, start, stop)
-                self.caches.mark(seq, share.start, share.stop, stage)
-            seq.catch_up = catch_up if stop < length else None
-            seq.num_marked = seq.num_scheduled = catch_up.next_position(stop) if stop < length else stop
-        else:
-            self.caches.mark(seq, seq.num_marked, stop)
-            seq.num_marked = stop
-        return True
-
-    def _reserve_windows(self, seq: SequenceState, start: int, stop: int) -> int:
-        """How far a piece can go with the blocks that are free for its windows."""
+    def _take_sample(self, batch: Batch, seq: SequenceState, sample: Sample) -> None:
         request = seq.request
-        while (reach := self.caches.reach(seq, start, stop)) < max(start + 1, request.atomic):
-            # The answer to a piece in flight may release some.
-            if any(other.last_batch >= self._num_answered for other in request.sequences) or not self._fits(request):
-                return start
-            if not self._make_room(request, preempt=True):
-                if self.running == [request]:
-                    self._start_over(request)
-                return start
-        return reach
+        if sample.forced and seq.last_batch > batch.number:
+            # Placeholders are in flight at the positions of the forced tokens, and will bring the same tokens again.
+            sample = sample._replace(forced=(), stopped=False, drafts=())
+            seq.num_free_samples = 0
 
-    # Starting and recovering
+        changes = request.add_sample(seq, sample)
+        if changes is not None:
+            self._apply_changes(request, changes)
+        elif sample.tokens:
+            request.listener.on_tokens(seq)
+
+        if request.rope_switch is not None and request.is_due_to_switch():
+            self._preempt(request)
+            request.switch_rope()
+
+    def _apply_changes(self, request: RequestState, changes: Changes) -> None:
+        self.caches.free(changes.ended)
+        self._next_did_not_fit = False
+        for seq in changes.reopened:
+            self.caches.reopen(seq)
+        if not request.live():
+            self._finish(request)
+
+    def _release_windows(self, batch: Batch) -> None:
+        """Release the blocks that have left the windows of an answered batch's sequences.
+
+        This can't be done when the batch is scheduled: after a fault, the stages go on from the last answered batch.
+        """
+        for seq, (key, start, tokens, _, _) in zip(batch.sequences, batch.pieces, strict=True):
+            if seq.key == key:
+                next_position = min(start + len(tokens), seq.num_scheduled, len(seq.tokens) - 1)
+                self.caches.release(seq, next_position)
+
+    # Planning where a sequence starts
+
+    def _plan(self, seq: SequenceState) -> None:
+        """Plan what each stage must run, from what it holds of a sequence, to get the sequence's next token."""
+        request = seq.request
+        length = len(seq.tokens)
+
+        # The last stage must run the last position, and any earlier one whose score is still due.
+        first_wanted = length - 1
+        if request.scores_prompt(seq) and request.first_unscored is not None:
+            first_wanted = min(request.first_unscored, first_wanted)
+
+        held = self.caches.reuse_prefix(seq, limit=first_wanted)
+        reads = self._find_records(seq, first_wanted, held)
+        is_final = request.width == 1 and not request.raw and length + 1 >= request.max_length
+        runs = recovery.plan(range(first_wanted, length), held, reads, final=is_final)
+        catch_up = CatchUp(runs, reads)
+
+        # If all stages run the same positions and replay nothing, this is an ordinary prefill, which needs no plan.
+        start = catch_up.next_position(0)
+        is_prefill = not any(reads) and all(stage_runs == [range(start, length)] for stage_runs in runs)
+        seq.catch_up = None if is_prefill else catch_up
+        seq.num_cached = None
+        seq.num_scheduled = start
+        seq.num_marked = start
+
+        if not request.has_run:
+            request.has_run = True
+            request.cached_tokens = max(0, start - request.prefix)
+            self.totals.tokens_cached += request.cached_tokens
+        self._count_repeated_work(seq, catch_up)
+
+    def _find_records(self, seq: SequenceState, first_wanted: int, held: Sequence[Held]) -> list[list[Read]]:
+        """What is on record of a sequence at each boundary, in the form of `CatchUp.reads`."""
+        reads: list[list[Read]] = [[] for _ in range(len(held) + 1)]
+        request = seq.request
+        if not request.has_run:  # all stages of a new request start at one position, so records are no help
+            return reads
+        last = len(seq.tokens) - 1
+        if first_wanted == last and all(stage.length == last for stage in held):  # such as a new beam
+            return reads
+        for stage in range(1, len(self.layers)):  # the first stage's input is the tokens
+            reads[stage] = request.listener.find_records(seq, self.layers[stage].start)
+        return reads
+
+    def _count_repeated_work(self, seq: SequenceState, catch_up: CatchUp) -> None:
+        """Count the planned positions that have been computed before, as replayed or as recomputed."""
+        for stage, stage_runs in enumerate(catch_up.runs):
+            for run in recovery.clip(stage_runs, 0, seq.num_computed):
+                gaps = recovery.gaps(catch_up.reads[stage], run.start, run.stop)
+                num_unrecorded = sum(map(len, gaps))
+                self.num_recomputed += num_unrecorded
+                self.num_replayed += len(run) - num_unrecorded
+
+    # Recovering from a fault
 
     def begin_recovery(self) -> list[Open]:
         """Forget what was in flight, and list the sequences that the stages should hold."""
         for request in list(self._retained):
             self.abort(request)
-        self.caches.ops, self._num_answered = [], self._num_batches
-        return [self.caches.open(seq) for seq in self._running_sequences() if seq in self.caches]
+        self.caches.take_ops()  # the list that is returned replaces them
+        self._num_answered = self._num_batches
+        return [self.caches.describe(seq) for seq in self._running_sequences() if seq in self.caches]
 
     def end_recovery(self, runners: Sequence[RunnerInfo], cached: Sequence[Mapping[int, int]]) -> None:
-        """Go on from how many positions of each listed sequence each stage says that it holds."""
-        self.num_replayed, self.num_recomputed, self._is_full = 0, 0, False
-        outside = self.caches.reset(runners, self._running_sequences(), cached)
+        """Go on from what the stages report. For each stage, `cached` maps a key to the positions that it holds."""
+        self.num_replayed = 0
+        self.num_recomputed = 0
+        self._next_did_not_fit = False
+
+        keys_that_do_not_fit = self.caches.reset(runners, self._running_sequences(), cached)
+        # Each preempted request goes to the front of the queue, so going backwards keeps them in order.
         for request in self.running[::-1]:
-            if any(seq.key in outside for seq in request.sequences):
-                self._set_status(request, RequestStatus.PREEMPTED)
+            if any(seq.key in keys_that_do_not_fit for seq in request.sequences):
+                self._preempt(request)
         for request in self.running:
             request.restart(share_prompt=self.caches.capacity.rewinds)
 
-    def _plan(self, seq: SequenceState) -> None:
-        """Plan a sequence's way from what each stage holds of it to its next token."""
-        request, length = seq.request, len(seq.tokens)
-        first_unscored = request.first_unscored if request.scores_prompt(seq) else None
-        wanted = range(length - 1 if first_unscored is None else min(first_unscored, length - 1), length)
-        stages = self.caches.held(seq, wanted.start)
-        reads: list[list[Read]] = [[] for _ in range(len(stages) + 1)]
-        # Records are no help to a new request, whose stages all start at one position, or to a new beam.
-        if request.has_run and {wanted.start, *(stage.length for stage in stages)} != {length - 1}:
-            reads[1:-1] = (request.listener.find_records(seq, layers.start) for layers in self.layers[1:])
-        final = request.width == 1 and not request.raw and length + 1 >= request.max_length
-        catch_up = CatchUp(recovery.plan(wanted, stages, reads, final), reads)
-
-        start = catch_up.next_position(0)
-        is_plain = not any(reads) and all(runs == [range(start, length)] for runs in catch_up.runs)
-        seq.num_cached, seq.catch_up = None, None if is_plain else catch_up
-        seq.num_marked = seq.num_scheduled = start
-        if not request.has_run:
-            request.has_run, request.cached_tokens = True, max(0, start - request.prefix)
-            self.totals.tokens_cached += request.cached_tokens
-        for runs, recorded in zip(catch_up.runs, reads, strict=False):
-            for run in recovery.clip(runs, 0, seq.num_computed):
-                missing = sum(map(len, recovery.gaps(recorded, run.start, run.stop)))
-                self.num_recomputed += missing
-                self.num_replayed += len(run) - missing
+    def is_catching_up(self) -> bool:
+        """Whether any running sequence has yet to be scheduled as far as it had got before."""
+        return any(seq.catch_up or seq.num_scheduled < seq.num_computed for seq in self._running_sequences())
 
     def _running_sequences(self) -> list[SequenceState]:
         return [seq for request in self.running for seq in request.live()]
-
-    def is_catching_up(self) -> bool:
-        return any(seq.catch_up or seq.num_scheduled < seq.num_computed for seq in self._running_sequences())

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Json, Output, Score
-from rayresume.core.request_state import Changes, SequenceState
+from rayresume.core.request_state import Changes, ForkPoint, SequenceState
 from rayresume.core.runner import Sample
 from rayresume.core.search.labels import LabelSearch, LabelTrie, Path
 from rayresume.core.search.search_request import SearchRequest
@@ -36,7 +36,7 @@ class LabelRequest(SearchRequest):
         for node, scores in saved["expanded"]:
             self._search.expand(tuple(node), [Score.from_json(score) for score in scores])
         self._answers: dict[int, Sample] = {}
-        self.sequences = [self._sequence(index, [*self._thought, *node]) for index, node in enumerate(self._next())]
+        self.sequences = [self._new_sequence(index, [*self._thought, *node]) for index, node in enumerate(self._next())]
         return self
 
     def checkpoint(self) -> Json:
@@ -88,7 +88,7 @@ class LabelRequest(SearchRequest):
             self._take(self._node_of(each), self._answers[each.index])
         self._answers = {}
         changes = self._move_to([[*self.prompt, *self._thought, *node] for node in self._next()])
-        return changes._replace(renumbered=()) if was_reasoning and self._is_reasoning else changes
+        return changes._replace(reopened=()) if was_reasoning and self._is_reasoning else changes
 
     def _take(self, node: Path, sample: Sample) -> None:
         if self._is_reasoning:
@@ -123,19 +123,19 @@ class LabelRequest(SearchRequest):
             seq.index = index
             seq.tokens = tokens
             self.sequences.append(seq)
-        return Changes(ended=list(unclaimed), renumbered=list(heirs.values()))
+        return Changes(ended=list(unclaimed), reopened=list(heirs.values()))
 
     def _branch(self, tokens: list[int], computed: dict[SequenceState, list[int]]) -> SequenceState:
         """A new sequence, which starts from the cache that has the most of its tokens."""
-        seq = self._sequence(0)
+        seq = self._new_sequence(0)
         shared = {other: common_prefix(known, tokens[:-1]) for other, known in computed.items()}
         if shared:
             source = max(shared, key=shared.__getitem__)
-            seq.fork_from = (source, shared[source])
+            seq.fork_from = ForkPoint(source, shared[source])
             seq.num_computed = shared[source]
             seq.names = source.names.copy(shared[source])
         elif self.sequences:  # the first finds the prompt in the prefix cache, or runs it again
-            seq.fork_from = (self.sequences[0], len(self.prompt) + len(self._thought) - 1)
+            seq.fork_from = ForkPoint(self.sequences[0], len(self.prompt) + len(self._thought) - 1)
         return seq
 
     def outputs(self) -> list[Output]:

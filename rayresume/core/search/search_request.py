@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from rayresume.core.detokenizer import Detokenizer
 from rayresume.core.request import Json, Output
-from rayresume.core.request_state import Changes, RequestState, SequenceState
+from rayresume.core.request_state import Changes, ForkPoint, RequestState, SequenceState
 from rayresume.core.runner import Sample
 from rayresume.core.search.beams import BeamSearch
 
@@ -47,7 +47,7 @@ class SearchRequest(RequestState):
 class BeamRequest(SearchRequest):
     def begin(self, checkpoint: Json | None = None) -> Self:
         self.search = BeamSearch(self.options, checkpoint)
-        self.sequences = [self._sequence(index, beam) for index, beam in enumerate(self.search.beams)]
+        self.sequences = [self._new_sequence(index, beam) for index, beam in enumerate(self.search.beams)]
         self._answers = {}
         self._texts: dict[tuple[int, ...], Detokenizer] = {}  # for stop strings, by a beam's new tokens
         return self
@@ -70,23 +70,23 @@ class BeamRequest(SearchRequest):
         if self.options.stop:
             self._texts = {beam: self._text_of(beam) for beam in map(tuple, self.search.beams)}
         self.sequences = []
-        renumbered = []
+        reopened = []
         childless = dict.fromkeys(old)
         for index, (at, beam) in enumerate(zip(parents, self.search.beams, strict=False)):
             child = parent = old[at]
             if parent in childless:  # a beam's first child takes over its caches
                 del childless[parent]
                 if child.index != index:
-                    renumbered.append(child)
+                    reopened.append(child)
             else:
                 length = len(parent.tokens) - 1
                 child = SequenceState(
-                    self, index, [], parent.names.copy(length), fork_from=(parent, length), num_computed=length
+                    self, index, [], parent.names.copy(length), fork_from=ForkPoint(parent, length), num_computed=length
                 )
             child.index = index
             child.tokens = self.prompt + beam
             self.sequences.append(child)
-        return Changes(list(childless), renumbered)
+        return Changes(list(childless), reopened)
 
     def _text_of(self, new_tokens: Sequence[int]) -> Detokenizer:
         """Usually one token more than that of a beam of the step before."""
@@ -95,7 +95,7 @@ class BeamRequest(SearchRequest):
 
     def _ends(self, new_tokens: list[int]) -> Literal["stop", "length"] | None:
         detokenizer = self._text_of(new_tokens) if self.options.stop else None
-        if self._stops(self.prompt + new_tokens, detokenizer):
+        if self._ends_in_a_stop(self.prompt + new_tokens, detokenizer):
             return "stop"
         return "length" if len(self.prompt) + len(new_tokens) >= self.max_length else None
 
