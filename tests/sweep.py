@@ -1,4 +1,4 @@
-"""Compares every architecture, split, with the whole stock model, and writes the support table and its page.
+"""Compares every architecture, split, with the whole stock model, and writes the support table and its docs.
 
 python -m tests.sweep [MODEL_TYPE ...]
 """
@@ -6,6 +6,7 @@ python -m tests.sweep [MODEL_TYPE ...]
 import csv
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -23,7 +24,9 @@ from tests.chain import free_rendezvous, stock_model
 from tests.tiny import tiny_config, tiny_model
 
 ROOT = Path(__file__).parents[1]
-TABLE, PAGE = ROOT / "rayresume/model/verify/architectures.tsv", ROOT / "docs/architectures.md"
+TABLE = ROOT / "rayresume/model/verify/architectures.tsv"
+PAGE = ROOT / "docs/models.md"
+HEADING = "## Supported architectures"  # The sweep writes the page from here to its end.
 CAUSAL = [(name, False) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 SEQ2SEQ = [(name, True) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
 MULTIMODAL = sorted({(name, False) for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES} - {*CAUSAL})
@@ -88,10 +91,11 @@ def sweep(keys):
     return {key: each._replace(parallel=passed[key]) for key, each in results.items()}
 
 
-def render_table(results):
-    def word(flag):
-        return "yes" if flag else "no"
+def word(flag):
+    return "yes" if flag else "no"
 
+
+def render_table(results):
     yield "model_type", "encoder_decoder", "paged", "general", "exact", "splits", "parallel", "reason"
     for (name, both), each in sorted(results.items()):
         general = each.general.value if each.general else "no"
@@ -99,41 +103,54 @@ def render_table(results):
         yield name, word(both), word(each.paged), general, *flags, each.reason or "-"
 
 
+def render_names(keys):
+    names = []
+    for name, encoder_decoder in sorted(keys):
+        names.append(f"`{name}` (encoder-decoder)" if encoder_decoder else f"`{name}`")
+    return ", ".join(names)
+
+
+def render_groups(working, keys):
+    """A Markdown table with one row for all the types that have the same support."""
+    groups = defaultdict(list)
+    for key, support in working.items():
+        if key in keys:
+            runner = "paged" if support.paged else f"general, {support.general.value}"
+            columns = (runner, word(support.exact), word(support.splits), word(support.parallel))
+            groups[columns].append(key[0])
+
+    lines = ["| Runner | Bit-identical | Splits | Tensor-parallel | `model_type` |", "|---|---|---|---|---|"]
+    for columns in sorted(groups, reverse=True):
+        lines.append(f"| {' | '.join(columns)} | {', '.join(groups[columns])} |")
+    return "\n".join(lines)
+
+
 def render_page(results):
-    working = {key: each for key, each in sorted(results.items()) if each.paged or each.general}
+    """The page on models, with its last section written anew."""
+    working = {key: support for key, support in sorted(results.items()) if support.paged or support.general}
     causal = [working[key] for key in CAUSAL if key in working]
-    lines = [
-        "# Supported architectures",
-        "",
-        f"`python -m tests.sweep` wrote this page with transformers {transformers.__version__}.",
-        "[Models](models.md) says what it compares, and what the runners are.",
-        "",
-        f"Of {len(CAUSAL)} causal language model types, {sum(each.splits for each in causal)} can be split, "
-        f"and {sum(not each.splits for each in causal)} more run as one stage.",
-        f"{sum(each.paged and each.splits for each in causal)} of those that split run on the paged runner, "
-        f"{sum(each.exact and each.splits for each in causal)} of them with bit-identical logits on a CPU.",
+    splitting = [support for support in causal if support.splits]
+    paged = [support for support in splitting if support.paged]
+    exact = [support for support in splitting if support.exact]
+
+    introduction, _, _ = PAGE.read_text().partition(HEADING)
+    paragraphs = [
+        introduction + HEADING,
+        f"With transformers {transformers.__version__}, {len(splitting)} of {len(CAUSAL)} causal language model types "
+        f"can be split, and {len(causal) - len(splitting)} more run as one stage.\n"
+        f"Of those that split, {len(paged)} use the paged runner, and {len(exact)} have bit-identical logits on a CPU.",
     ]
     for title, keys in (("Decoder-only", CAUSAL), ("Encoder-decoder", SEQ2SEQ), ("Multimodal, as text", MULTIMODAL)):
-        lines += ["", f"## {title}", "", "| `model_type` | Runner | Bit-identical | Splits | Tensor-parallel |"]
-        lines.append("|---" * 5 + "|")
-        for key, each in working.items():
-            if key in keys:
-                runner = "paged" if each.paged else f"general, {each.general.value}"
-                flags = ("yes" if flag else "no" for flag in (each.exact, each.splits, each.parallel))
-                lines.append(f"| {key[0]} | {runner} | {' | '.join(flags)} |")
+        paragraphs += [f"### {title}", render_groups(working, keys)]
 
-    def names(keys):
-        return ", ".join(f"`{name}`" + " (encoder-decoder)" * both for name, both in sorted(keys))
-
-    refused = names(results.keys() - working.keys())
-    lines += [
-        "",
-        "## Refused",
-        "",
-        f"These gave other logits than the whole model, or have no stack to cut: {refused}.",
+    refused = render_names(results.keys() - working.keys())
+    unchecked = render_names(set(CAUSAL) - results.keys())
+    paragraphs += [
+        "### Other types",
+        f"These are refused, because their logits differ or they have no stack of layers to cut: {refused}.",
+        f"The sweep has no small model of these, so they are checked at start-up: {unchecked}.",
     ]
-    unknown = f"Any other type, such as those of which the sweep has no small model: {names({*CAUSAL} - {*results})}."
-    return "\n".join([*lines, "", "## Checked at start-up", "", unknown, ""])
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def main(model_types):

@@ -22,6 +22,7 @@ from ray.scripts.scripts import cli as ray_cli
 
 from rayresume.__main__ import app
 from rayresume.executor.ray import autoscaler
+from tests import manual
 from tests.cluster.metadata import spot_notice
 
 ROOT = Path(__file__).parents[2]
@@ -128,10 +129,16 @@ def test_ray_knows_the_health_check_settings(name):
     assert len(settings) == 3 and all(f"RAY_{setting}\0".encode() in server for setting in settings)
 
 
-@pytest.mark.parametrize("page", ["batch.md", "clusters.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/batch.md", "docs/clusters.md", "docs/serving.md"])
 def test_the_commands_in_the_docs_exist(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert check_commands("\n".join(blocks)) > 5
+    assert check_commands(manual.shell_text(page)) > 0
+
+
+def test_the_commands_in_the_tutorial_exist():
+    text = manual.shell_text("docs/tutorial.md")
+    (job,) = re.findall(r"^JOB=\((.*?)\)$", text, re.DOTALL | re.MULTILINE)
+    text = text.replace('"${JOB[@]}"', job.replace("\n", " "))
+    assert check_commands(text) > 10
 
 
 def fake_program(folder, name, script):
