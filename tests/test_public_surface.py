@@ -1,6 +1,8 @@
-"""What programs may count on: names, signatures, settings, options, flags and routes.
+"""What programs may count on: the names, signatures, settings, options, flags and routes that the manual shows.
 
-A line of the fixture never changes or goes once it is released. `python -m tests.test_public_surface` adds new ones.
+A name is pinned only if the part of the manual that describes its owner shows it as code. So this test also fails when
+a pinned name leaves the manual. A pinned line never changes or goes.
+`python -m tests.test_public_surface` adds new ones.
 """
 
 import dataclasses
@@ -21,56 +23,127 @@ from rayresume.driver.settings import Settings
 from rayresume.journal.view import RunView
 from rayresume.serve.app import application
 from rayresume.serve.config import ServerConfig
+from tests import manual
 
 FIXTURE = Path(__file__).parent / "fixtures/public-surface.txt"
-NAMED_IN_DOCS = ("rayresume.kernels.threads:warm_up", "rayresume.serve.deployment:build")
-RETURNED = (request.Output, stats.Stats, stats.ReplicaStats, stats.StageStats, stats.Worker, stats.Recovery, RunView)
+
+API = manual.read("docs/api.md")
+CALLS = manual.section("docs/api.md", "Calls")
+RESULTS = manual.section("docs/api.md", "Results")
+STATS = manual.section("docs/api.md", "Stats")
+OPTIONS = API + manual.read("docs/structured-output.md")
+CHAOS = manual.section("docs/guarantees.md", "Trying it")
+RESUMABLE = manual.read("docs/resumable.md")
+SERVING = manual.read("docs/serving.md")
+REFERENCE = manual.read("docs/reference.md")
+
+# Each module, class or path, with the text that describes it.
+MODULES = {rayresume: API + RESUMABLE, rayresume.chaos: CHAOS}
+CLASSES = {
+    rayresume.Pipeline: CALLS,
+    RunView: CALLS,
+    rayresume.Result: RESULTS,
+    rayresume.Chunk: RESULTS,
+    request.Output: RESULTS,
+    stats.Stats: STATS,
+    stats.ReplicaStats: STATS,
+    stats.StageStats: STATS,
+    stats.Worker: STATS,
+    stats.Recovery: STATS,
+    rayresume.chaos.Strike: CHAOS,
+}
+IMPORT_PATHS = {"rayresume.kernels.threads:warm_up": REFERENCE, "rayresume.serve.deployment:build": SERVING}
+CONSTRUCTED_BY_USERS = (rayresume.Pipeline, rayresume.Request)
 
 
-def parameters(name, function):
+def signature(name, function, text):
+    """The function, and each parameter that a caller must give or that the text shows."""
     yield name
-    for place, each in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
-        position = f" at {place}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
-        yield f"{name}({each.replace(annotation=each.empty)}){position}"
+    shown = manual.names(text)
+    parameters = list(inspect.signature(function).parameters.values())
+    if parameters and parameters[0].name == "self":
+        del parameters[0]
+    for place, parameter in enumerate(parameters):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            yield f"{name}(**)"
+        elif parameter.default is parameter.empty or parameter.name in shown:
+            position = f" at {place}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name}({parameter.replace(annotation=parameter.empty)}){position}"
 
 
-def members(kind):
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    inherited = dir(BaseException if issubclass(kind, BaseException) else tuple)
-    for name in sorted({*fields, *getattr(kind, "_fields", ()), *set(dir(kind)).difference(inherited)}):
-        if not name.startswith("_"):
-            member, qualified = getattr(kind, name, None), f"{kind.__name__}.{name}"
-            yield from parameters(qualified, member) if inspect.isfunction(member) else [qualified]
+def module_names(module, text):
+    for name in manual.names(text).intersection(module.__all__):
+        value = getattr(module, name)
+        qualified = f"{module.__name__}.{name}"
+        if inspect.isclass(value) and value not in CONSTRUCTED_BY_USERS:
+            yield qualified
+        else:
+            yield from signature(qualified, value, text)
+
+
+def class_members(kind, text):
+    names = set(dir(kind)) - set(dir(tuple))
+    names.update(getattr(kind, "_fields", ()))
+    if dataclasses.is_dataclass(kind):
+        names.update(field.name for field in dataclasses.fields(kind))
+    for name in names & manual.names(text):
+        member = getattr(kind, name, None)
+        qualified = f"{kind.__name__}.{name}"
+        if inspect.isfunction(member):
+            yield from signature(qualified, member, text)
+        else:
+            yield qualified
+
+
+def model_fields(title, model, text):
+    for name in manual.names(text).intersection(model.model_fields):
+        field = model.model_fields[name]
+        yield f"{title} {name}" if field.is_required() else f"{title} {name}={field.default!r}"
+
+
+def flags():
+    shown = manual.names(REFERENCE)
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            for flag in parameter.opts + parameter.secondary_opts:
+                if flag.startswith("-") and flag in shown:
+                    yield f"rayresume {name} {flag}"
+
+
+def routes():
+    shown = manual.code(SERVING)
+    for route in application(mock.Mock()).routes:
+        path = re.sub(r"\{(\w+).*?\}", lambda match: match[1].upper(), route.path)  # The manual writes {id} as ID.
+        for method in route.methods:
+            if f"{method} {path}" in shown:
+                yield f"{method} {route.path}"
 
 
 def surface():
-    for module in (rayresume, rayresume.chaos):
-        for name in module.__all__:
-            value = getattr(module, name)
-            is_called = not inspect.isclass(value) or value in (rayresume.Pipeline, rayresume.Request)
-            yield from parameters(f"{module.__name__}.{name}", value) if is_called else [f"{module.__name__}.{name}"]
-            yield from members(value) if inspect.isclass(value) else ()
-    for kind in RETURNED:
-        yield from members(kind)
-    for path in NAMED_IN_DOCS:
-        module, _, name = path.partition(":")
-        yield from parameters(path, getattr(import_module(module), name))
-    for title, model in (("setting", Settings), ("option", Options), ("serve argument", ServerConfig)):
-        for name, field in model.model_fields.items():
-            if (title, name) == ("option", "rules"):  # admission sets it, and no user can
-                continue
-            yield f"{title} {name}" + ("" if field.is_required() else f"={field.default!r}")
-    for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            yield from (f"rayresume {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
-    for route in application(mock.Mock()).routes:
-        yield from (f"{method} {route.path}" for method in route.methods)
+    for module, text in MODULES.items():
+        yield from module_names(module, text)
+    for kind, text in CLASSES.items():
+        yield from class_members(kind, text)
+    for path, text in IMPORT_PATHS.items():
+        if path in text:
+            module, _, name = path.partition(":")
+            yield from signature(path, getattr(import_module(module), name), text)
+    yield from model_fields("setting", Settings, API)
+    yield from model_fields("option", Options, OPTIONS)
+    yield from model_fields("serve argument", ServerConfig, SERVING)
+    yield from flags()
+    yield from routes()
+
+
+def pinned_lines():
+    return set(FIXTURE.read_text().splitlines())
 
 
 def test_the_public_surface_is_the_pinned_one():
-    pinned, found = set(FIXTURE.read_text().splitlines()), set(surface())
-    assert not pinned - found, "these have gone or changed"
-    assert not found - pinned, "these are new, and will have to be kept"
+    pinned = pinned_lines()
+    documented = set(surface())
+    assert not pinned - documented, "these have changed, or have gone from the code or the manual"
+    assert not documented - pinned, "these are new in the manual, and will have to be kept"
 
 
 def test_no_class_name_stands_for_two_things():
@@ -80,4 +153,5 @@ def test_no_class_name_stands_for_two_things():
 
 
 if __name__ == "__main__":
-    FIXTURE.write_text("".join(f"{line}\n" for line in sorted({*FIXTURE.read_text().splitlines(), *surface()})))
+    lines = sorted(pinned_lines().union(surface()))
+    FIXTURE.write_text("".join(f"{line}\n" for line in lines))
