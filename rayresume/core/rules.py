@@ -1,7 +1,7 @@
 """The edition of the rules by which a run turns its inputs into requests.
 
 A run stores only the options that differ from their defaults. So when a default changes, a run that began before the
-change keeps the old meaning, and its later rows agree with its first. docs/run-directory.md lists the editions.
+change keeps the old meaning, and its later rows agree with its first. docs/guarantees.md lists the editions.
 """
 
 from rayresume.core.request import Json

@@ -1,4 +1,4 @@
-"""The bytes of a run directory, which every later release must read. See docs/run-directory.md."""
+"""The bytes of a run directory, which every later release must read. See docs/guarantees.md."""
 
 import hashlib
 import json
