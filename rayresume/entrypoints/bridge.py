@@ -1,4 +1,4 @@
-"""A blocking call, for a caller on an event loop."""
+"""Runs a blocking call for a caller that is on an event loop."""
 
 import asyncio
 import contextlib
@@ -13,15 +13,18 @@ T = TypeVar("T")
 
 
 async def in_thread(make: Callable[[], Prompts], items: Callable[[Prompts], Iterable[T]]) -> AsyncGenerator[T, None]:
-    """Each call has a thread of its own: with a pool, its size would limit how many share a batch.
+    """Yield `items(make())`, which are produced in another thread.
 
+    Each call has a thread of its own. With a pool, the pool's size would limit how many calls share a batch.
     Closing or cancelling this stops the call's requests, and waits until they have stopped.
     """
-    loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Any]()
-    prompts, ended = await asyncio.to_thread(make), loop.create_future()
+    loop = asyncio.get_running_loop()
+    prompts = await asyncio.to_thread(make)
+    arrived = asyncio.Queue[Any]()  # the items, and then `ended`
+    ended = loop.create_future()  # Its result is the call's error, or None.
 
     def post(call: Callable[[Any], None], value: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(call, value)
 
     def work() -> None:
@@ -41,5 +44,6 @@ async def in_thread(make: Callable[[], Prompts], items: Callable[[Prompts], Iter
     finally:
         prompts.abandon()
         await asyncio.shield(ended)
-    if error := ended.result():
+    error = ended.result()
+    if error:
         raise error

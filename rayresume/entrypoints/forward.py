@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import count
 from secrets import token_hex
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,39 +13,48 @@ from rayresume.core.request_state import ForwardRequest, RequestListener, Reques
 from rayresume.driver.driver import Driver
 from rayresume.errors import StageError, UsageError
 
-Row = tuple[list[int], int | None, int]  # all tokens; the handle of a row to share a prefix with; logits to keep
+
+class ForwardRow(NamedTuple):
+    """One sequence of a forward pass."""
+
+    tokens: list[int]  # all of them, including those that are cached
+    parent: int | None  # the handle of an earlier row, whose cache has a prefix of these tokens
+    keep: int  # how many of the last positions to return logits for
 
 
 class ForwardPasses(RequestListener):
+    """Runs each row as a request that keeps its caches on the stages. A handle names those until it is released."""
+
     def __init__(self, driver: Driver, owner: object) -> None:
-        if driver.settings.replicas != 1:  # each pass starts from the caches of the one before
+        if driver.settings.replicas != 1:  # Each pass starts from the caches of the pass before it.
             raise UsageError("as_transformers() needs replicas=1. To use several replicas, call generate().")
-        self._driver, self._router, self._owner = driver, driver.start().router, owner  # which must not be collected
-        self._requests: dict[int, ForwardRequest] = {}
+        self._driver = driver
+        self._router = driver.start().router
+        self._owner = owner  # The pipeline would close the driver if it were garbage collected.
+        self._requests: dict[int, ForwardRequest] = {}  # by handle
         self._handles = count()
         self._finished: dict[RequestState, asyncio.Event] = {}
-        self._set_aside: dict[RequestState, str] = {}
+        self._set_aside: dict[RequestState, str] = {}  # the reason for each
 
-    def forward(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
+    def forward(self, rows: Sequence[ForwardRow]) -> list[tuple[int, NDArray[np.float32]]]:
         """For each row, a handle on its caches and the logits of its last positions."""
-        self._driver.start()
+        self._driver.start()  # It raises if the driver has failed or closed.
         processor = self._driver.processor
-        if (longest := max((len(tokens) for tokens, *_ in rows), default=0)) > processor.max_model_len:
+        longest = max((len(tokens) for tokens, _, _ in rows), default=0)
+        if longest > processor.max_model_len:
             raise UsageError(f"The input is too long: {longest} tokens, where the limit is {processor.max_model_len}.")
-        return self._driver.background.wait(self._run([(processor.tokens(tokens), *rest) for tokens, *rest in rows]))  # type: ignore[misc]
+        checked = [ForwardRow(processor.tokens(tokens), parent, keep) for tokens, parent, keep in rows]
+        return self._driver.background.wait(self._run(checked))
 
-    async def _run(self, rows: Sequence[Row]) -> list[tuple[int, NDArray[np.float32]]]:
+    def _request(self, row: ForwardRow) -> ForwardRequest:
         # Where the rotation follows the length, a cache depends on the passes that built it, so no others may share it.
         is_private = any(self._driver.processor.shape.rope_lengths)
-        requests = {
-            next(self._handles): ForwardRequest(
-                tokens,
-                keep,
-                None if parent is None else self._requests.get(parent),
-                token_hex() if is_private else None,
-            )
-            for tokens, parent, keep in rows
-        }
+        salt = token_hex() if is_private else None
+        parent = None if row.parent is None else self._requests.get(row.parent)
+        return ForwardRequest(row.tokens, keep=row.keep, parent=parent, salt=salt)
+
+    async def _run(self, rows: Sequence[ForwardRow]) -> list[tuple[int, NDArray[np.float32]]]:
+        requests = {next(self._handles): self._request(row) for row in rows}
         self._requests |= requests
         try:
             for request in requests.values():
@@ -52,7 +62,8 @@ class ForwardPasses(RequestListener):
                 self._router.add(request, self, None, 0)
             for request in requests.values():
                 await self._driver.unless_failed(self._finished[request])
-                if error := request.error or self._set_aside.pop(request, None):
+                error = request.error or self._set_aside.get(request)
+                if error:
                     raise StageError(error)
         except BaseException:
             self._drop(requests)
@@ -76,5 +87,6 @@ class ForwardPasses(RequestListener):
 
     def _drop(self, handles: Iterable[int]) -> None:
         for handle in handles:
-            if request := self._requests.pop(handle, None):
+            request = self._requests.pop(handle, None)
+            if request:
                 self._router.abort(request)

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -13,19 +13,21 @@ from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedCon
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 
+from rayresume.entrypoints.forward import ForwardRow
 from rayresume.errors import UsageError
 
+# As in transformers' own models, `past_key_values` is accepted as the old name of `cache`.
 old_cache_name = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
 
 class ForwardClient(Protocol):
     """Forward passes on the stages. A handle names the cache that one row left there."""
 
-    def forward(self, rows: Sequence[tuple[list[int], int | None, int]]) -> list[tuple[int, NDArray[np.float32]]]:
-        """For each `(tokens, parent handle, keep)`, a new handle and the last `keep` positions' logits."""
+    def forward(self, rows: Sequence[ForwardRow]) -> list[tuple[int, NDArray[np.float32]]]:
+        """For each row, a new handle and the logits of its last `keep` positions."""
 
     def release(self, handles: Sequence[int]) -> None:
-        """May be called by the garbage collector, so at any point of any thread."""
+        """Free caches. The garbage collector may call this, so it can happen at any point of any thread."""
 
 
 class _Lease:
@@ -52,7 +54,8 @@ class RemoteCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         rows = torch.arange(len(self.tokens))[indices].tolist()
-        self.tokens, self.handles = self.tokens[rows], [self.handles[row] for row in rows]
+        self.tokens = self.tokens[rows]
+        self.handles = [self.handles[row] for row in rows]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -62,7 +65,9 @@ class RemoteCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers, a negative count is removed and a positive one is kept."""
-        self.tokens = self.tokens[:, : int(tokens_to_remove) or None]
+        stop = int(tokens_to_remove)
+        if stop != 0:
+            self.tokens = self.tokens[:, :stop]
 
     def reset(self) -> None:
         self.tokens = self.tokens[:0, :0]
@@ -70,7 +75,15 @@ class RemoteCache(Cache):
 
     def release(self) -> None:
         """Free the stages' memory. The cache stays valid, at the price of running its tokens again."""
-        self.handles, self.lease = [None] * len(self.tokens), None
+        self.handles = [None] * len(self.tokens)
+        self.lease = None
+
+
+class _Row(NamedTuple):
+    """A row of a batch, without its padding. Rows that are equal run only once."""
+
+    tokens: tuple[int, ...]
+    keep: int
 
 
 class RemoteModel(PreTrainedModel, GenerationMixin):
@@ -85,12 +98,14 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
     ) -> None:
         if config.is_encoder_decoder:
             raise UsageError("as_transformers() needs a decoder-only model. Use generate() or stream() for this one.")
-        super().__init__(PreTrainedConfig())  # given the model's, it would look here for the model's kernels
+        # Given the model's own config, transformers would look in this class for the model's kernels.
+        super().__init__(PreTrainedConfig())
         self.config = copy.deepcopy(config)
         self.generation_config = GenerationConfig.from_dict({**generation_config, "cache_implementation": None})
         self.client = client
         self._rope_switch = rope_switch
-        self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)  # gives the model a device and a dtype
+        # transformers reads a model's device and dtype from its parameters, so this has an empty one.
+        self.anchor = torch.nn.Parameter(torch.empty(0), requires_grad=False)
         self.eval()
         if config.architectures:  # transformers.pipeline() judges a model by its class's name
             self.__class__ = type(config.architectures[0], (RemoteModel,), {"__module__": __name__})
@@ -102,7 +117,7 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
         try:
             return super().generate(inputs, generation_config, *args, cache=cache, **kwargs)
         except BaseException:
-            cache.release()  # the traceback would keep it alive
+            cache.release()  # The traceback would keep it alive.
             raise
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, cache: Any = None, **kwargs: Any) -> Any:
@@ -131,15 +146,20 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
         if input_ids is None or input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
             raise UsageError("input_ids must be a tensor of token ids with the shape [batch, length].")
         cache = RemoteCache() if cache is None or use_cache is False else _checked(cache)
-        if cache.get_seq_length() and len(cache.tokens) != len(input_ids):
-            raise UsageError(f"The cache has {len(cache.tokens)} rows, but input_ids has {len(input_ids)}.")
-        tokens = torch.cat([cache.tokens, input_ids.cpu()], 1) if cache.get_seq_length() else input_ids.cpu().clone()
+        tokens = _with_cached_tokens(cache, input_ids)
         mask = _mask(tokens, attention_mask, position_ids)
 
-        new = input_ids.shape[1]
-        logits = self._run(cache, tokens, mask, min(new, logits_to_keep or new) if type(logits_to_keep) is int else new)
-        logits = (logits[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else logits).to(input_ids.device)
-        loss = None if labels is None else torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        keep = input_ids.shape[1]
+        if type(logits_to_keep) is int and logits_to_keep != 0:  # 0 means all.
+            keep = min(keep, logits_to_keep)
+        logits = self._run(cache, tokens, mask, keep)
+        if isinstance(logits_to_keep, Tensor):
+            logits = logits[:, logits_to_keep]
+        logits = logits.to(input_ids.device)
+
+        loss = None
+        if labels is not None:
+            loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=None if use_cache is False else cache)
         return output.to_tuple() if return_dict is False else output
 
@@ -148,26 +168,43 @@ class RemoteModel(PreTrainedModel, GenerationMixin):
 
     def _run(self, cache: RemoteCache, tokens: Tensor, mask: Tensor, keep: int) -> Tensor:
         """The logits of the last `keep` columns of `tokens`, which the cache then holds."""
-        wanted = mask[:, -keep:]
-        rows = [
-            (tuple(row[real].tolist()), max(count, 1))
-            for row, real, count in zip(tokens, mask, wanted.sum(1).tolist(), strict=True)
-        ]
-        # Beams start as copies of one row, which then runs once and shares its blocks.
-        parents = dict(zip(rows, cache.handles if cache.get_seq_length() else [None] * len(rows), strict=True))
-        asked = [row for row in parents if row[0]]
-        if not asked:
-            raise UsageError("attention_mask hides every token.")
-        replies = self.client.forward([(list(row[0]), parents[row], row[1]) for row in asked])
-        answers = dict(zip(asked, replies, strict=True))
-        cache.lease = _Lease(self.client, [handle for handle, _ in replies])
-        cache.tokens, cache.handles = tokens, [answers[row][0] if row[0] else None for row in rows]
+        wanted = mask[:, -keep:]  # [batch, keep]: the positions that need logits
+        rows = []
+        for row_tokens, row_mask, num_wanted in zip(tokens, mask, wanted.sum(1).tolist(), strict=True):
+            rows.append(_Row(tokens=tuple(row_tokens[row_mask].tolist()), keep=max(num_wanted, 1)))
 
-        logits = np.zeros((len(rows), keep, replies[0][1].shape[1]), np.float32)
-        for i, (row, real) in enumerate(zip(rows, wanted.numpy(), strict=True)):
-            if real.any():
-                logits[i, real] = answers[row][1]
+        # Beams start as copies of one row, which then runs once and shares its blocks.
+        old_handles = cache.handles if cache.get_seq_length() else [None] * len(rows)
+        parents = dict(zip(rows, old_handles, strict=True))
+        distinct = [row for row in parents if row.tokens]
+        if not distinct:
+            raise UsageError("attention_mask hides every token.")
+        replies = self.client.forward([ForwardRow(list(row.tokens), parents[row], row.keep) for row in distinct])
+        handle_of = {}
+        logits_of = {}
+        for row, (handle, row_logits) in zip(distinct, replies, strict=True):
+            handle_of[row] = handle
+            logits_of[row] = row_logits
+
+        cache.lease = _Lease(self.client, list(handle_of.values()))
+        cache.tokens = tokens
+        cache.handles = [handle_of.get(row) for row in rows]
+
+        vocab_size = logits_of[distinct[0]].shape[1]
+        logits = np.zeros((len(rows), keep, vocab_size), np.float32)
+        for index, (row, row_wanted) in enumerate(zip(rows, wanted.numpy(), strict=True)):
+            if row_wanted.any():
+                logits[index, row_wanted] = logits_of[row]
         return torch.from_numpy(logits)
+
+
+def _with_cached_tokens(cache: RemoteCache, input_ids: Tensor) -> Tensor:
+    """A new tensor with the cache's tokens, followed by `input_ids`."""
+    if cache.get_seq_length() == 0:
+        return input_ids.cpu().clone()
+    if len(cache.tokens) != len(input_ids):
+        raise UsageError(f"The cache has {len(cache.tokens)} rows, but input_ids has {len(input_ids)}.")
+    return torch.cat([cache.tokens, input_ids.cpu()], 1)
 
 
 def _checked(cache: Cache) -> RemoteCache:
@@ -179,6 +216,7 @@ def _checked(cache: Cache) -> RemoteCache:
 
 
 def _mask(tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """Which of `tokens` are not padding. It refuses positions that differ from those that the stages will use."""
     mask = torch.ones_like(tokens, dtype=torch.bool) if attention_mask is None else attention_mask.cpu().bool()
     if mask.shape != tokens.shape:
         raise UsageError(
@@ -186,6 +224,8 @@ def _mask(tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | 
         )
     if position_ids is not None:
         new = slice(-position_ids.shape[-1], None)
-        if ((position_ids.cpu() != mask.cumsum(1)[:, new] - 1) & mask[:, new]).any():
+        expected = mask.cumsum(1)[:, new] - 1
+        is_wrong = (position_ids.cpu() != expected) & mask[:, new]
+        if is_wrong.any():
             raise UsageError("position_ids must count each row's unmasked tokens from 0. To generate, pad on the left.")
     return mask

@@ -53,7 +53,8 @@ class Pipeline:
     """
 
     def __init__(self, model: Location, **settings: Any) -> None:
-        self._driver = driver = Driver(model, parse_settings(settings))
+        driver = Driver(model, parse_settings(settings))
+        self._driver = driver
         try:
             driver.background.wait(self._wait_until_up(driver.start()))
         except BaseException:
@@ -86,8 +87,9 @@ class Pipeline:
     ) -> list[Result]:
         """`generate`, without blocking the event loop. Cancelling it stops its requests."""
         make = partial(self._prompts, prompts, options, run_dir=run_dir, take_over=take_over)
-        (results,) = [each async for each in in_thread(make, lambda call: [call.results()])]
-        return results
+        # The results cross to the event loop as one item, so that it is woken once.
+        items = [item async for item in in_thread(make, lambda call: [call.results()])]
+        return items[0]
 
     def astream(
         self, prompts: Any, run_dir: Location | None = None, *, take_over: bool = False, **options: Any
@@ -97,13 +99,15 @@ class Pipeline:
         return in_thread(make, Prompts.chunks)
 
     def _stream(self, prompts: Prompts) -> Iterator[Chunk]:
-        yield from prompts.chunks()  # as a method, it keeps the pipeline alive
+        """This generator holds `self`, so the pipeline is not garbage collected while a stream is being read."""
+        yield from prompts.chunks()
 
     def _prompts(self, prompts: Any, options: dict[str, Any], **how: Any) -> Prompts:
-        self._driver.start()  # raises if it has failed or closed
-        for name in options.keys() & Settings.model_fields.keys():
-            raise UsageError(f"{name} is a setting of the pipeline. Pass it to Pipeline().")
-        self._driver.processor.options(options)
+        self._driver.start()  # It raises if the driver has failed or closed.
+        for name in options:
+            if name in Settings.model_fields:
+                raise UsageError(f"{name} is a setting of the pipeline. Pass it to Pipeline().")
+        self._driver.processor.options(options)  # It raises if an option is invalid.
         return Prompts(self._driver, prompts, options, **how)
 
     def as_transformers(self) -> "RemoteModel":
@@ -111,18 +115,20 @@ class Pipeline:
         from rayresume.entrypoints.hf_model import RemoteModel
 
         return RemoteModel(
-            self.config,
-            self._driver.settings.generation_config(self._driver.source),
-            ForwardPasses(self._driver, owner=self),
-            self._driver.processor.shape.rope_switch,
+            config=self.config,
+            generation_config=self._driver.settings.generation_config(self._driver.source),
+            client=ForwardPasses(self._driver, owner=self),
+            rope_switch=self._driver.processor.shape.rope_switch,
         )
 
     def export_stage(self, index: int) -> "torch.export.ExportedProgram":
         """A stage as a program that needs only torch, without adapters. Its layers are loaded again, here."""
         from rayresume.worker.export.program import export_stage
 
-        dtype, stages = str(self.dtype).removeprefix("torch."), self.stats().stages
-        if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < len(stages):
+        dtype = str(self.dtype).removeprefix("torch.")
+        stages = self.stats().stages
+        is_integer = isinstance(index, Integral) and not isinstance(index, bool)
+        if not is_integer or not 0 <= index < len(stages):
             raise UsageError(f"The stage's index must be an integer from 0 to {len(stages) - 1}, not {index!r:.80}.")
         if self._driver.settings.quantization:
             raise UsageError("A quantized stage can't be exported. Make the pipeline without quantization=.")
@@ -141,7 +147,7 @@ class Pipeline:
 
     @property
     def dtype(self) -> "torch.dtype":
-        """That of the arithmetic."""
+        """The dtype that the stages compute in."""
         import torch
 
         return getattr(torch, self._driver.start().monitor.runners[0].dtype)

@@ -1,5 +1,6 @@
 """What a job would take, without loading the model's weights."""
 
+import contextlib
 import math
 
 from rayresume.core.planning.batch_limits import default_limits
@@ -18,18 +19,19 @@ from rayresume.model.loader.source import ModelSource, open_source
 from rayresume.worker.inspection import describe, open_speculator
 
 HOUR = 3600
-TOKEN_BYTES = 20  # about: a token is written when it is new, when its request finishes, and into the results
+# About how much a token adds to the journal. It is written when new, when its request finishes, and into the results.
+TOKEN_BYTES = 20
 
 
 def gpus_of(gpu: str, most: int | None) -> Gpus:
-    """`gpu` is a name or a number of GiB."""
-    if named := Gpus.named(gpu):
+    """`gpu` is a name or a number of GiB, and `most` is how many there can be."""
+    named = Gpus.named(gpu)
+    if named:
         return named._replace(most=most)
-    try:
-        if 0 < (size := float(gpu.upper().removesuffix("GIB"))) < 2**20:
-            return Gpus(size * GIB, size * GIB, most)
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError):
+        size = float(gpu.upper().removesuffix("GIB"))
+        if 0 < size < 2**20:
+            return Gpus(smallest=size * GIB, largest=size * GIB, most=most)
     raise UsageError(f"Unknown GPU {gpu!r}. Give its memory in GiB, or one of {', '.join(GPU_GIB)}.")
 
 
@@ -44,6 +46,7 @@ def open_model(model: str, settings: Settings) -> ModelSource:
 
 
 def plan_input(source: ModelSource, settings: Settings, input: InputSpec, options: Json) -> Json:
+    """Tokenize a job's rows, and count what they come to."""
     from rayresume.driver.processing import input_processor
     from rayresume.entrypoints.batch.adapters import ModelNames
     from rayresume.entrypoints.batch.survey import survey
@@ -51,9 +54,9 @@ def plan_input(source: ModelSource, settings: Settings, input: InputSpec, option
 
     tokenizer = load_tokenizer(source)
     with input.open(options, settings.storage_options) as file:
-        virtual_tokens, speculator = dict.fromkeys(settings.adapters, 0), _speculator(source, settings)
-        processor = input_processor(source, settings, tokenizer, virtual_tokens, speculator)
-        names = ModelNames(source.name, list(settings.adapters), options.get("adapter"))
+        virtual_tokens = dict.fromkeys(settings.adapters, 0)
+        processor = input_processor(source, settings, tokenizer, virtual_tokens, _speculator(source, settings))
+        names = ModelNames(base=source.name, adapters=list(settings.adapters), default_adapter=options.get("adapter"))
         return survey(file, processor, tokenizer, options, names)
 
 
@@ -62,19 +65,22 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
     ranks = settings.tensor_parallel
     shape = describe(source, ranks, settings.quantization, _speculator(source, settings))
     length = shape.length_limit(settings.max_model_len)
+    # This is one worker's share of a GPU. It is 0 on CPUs.
     share = 1 if settings.gpus_per_stage is None else settings.gpus_per_stage / ranks
-    sizing = Sizing(shape, length, settings.dtype, share, ranks, settings.batch_limits().max_live_requests)
-    gpus = gpus if share else None
+    if share == 0:
+        gpus = None
+    sizing = Sizing(
+        shape=shape,
+        max_model_len=length,
+        dtype=settings.dtype,
+        share=share,
+        ranks=ranks,
+        max_sequences=settings.batch_limits().max_live_requests,
+    )
+    # The last split is the one to use. Those before it have fewer stages, for when there are too few GPUs.
     *shorter, split = sizing.splits(settings.stages, settings.min_stages, gpus)
     limits = settings.batch_limits(default_limits(sizing, [*shorter, split], gpus))
-    workers, per_gpu = len(split) * ranks, math.floor(1 / share + 1e-9) if share else 0
-    replicas = settings.replicas
-    if replicas == "auto":
-        replicas = max(1, gpus.most * per_gpu // workers) if gpus and gpus.most else 1
-    needed = math.ceil(replicas * workers / per_gpu) if share else 0
-    if gpus and gpus.most is not None and needed > gpus.most:
-        what = f"{replicas} replicas of " * (replicas > 1) + f"{len(split)} stages"
-        raise UsageError(f"Too few GPUs: {what} need {needed}, and there are {gpus.most}.")
+    replicas, needed = _replicas_and_gpus(settings, len(split), share, gpus)
     return {
         "model": source.name,
         "dtype": sizing.arithmetic,
@@ -83,11 +89,28 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
         "replicas": replicas,
         "min_stages": len(split) - len(shorter),
         "gpus": needed,
-        "gpu_bytes": gpus and round(gpus.smallest),
+        "gpu_bytes": round(gpus.smallest) if gpus else None,
         "stages": [_stage(sizing, layers, gpus) for layers in split],
         "prefix_cache": _prefix_cache(shape, settings),
         "journal": _journal(sizing.boundary_bytes, len(split) - 1, replicas, tokens_per_second),
     }
+
+
+def _replicas_and_gpus(settings: Settings, stages: int, share: float, gpus: Gpus | None) -> tuple[int, int]:
+    """The number of replicas, and of the GPUs that they need. It refuses a plan that needs more than there can be."""
+    replicas = 1 if settings.replicas == "auto" else settings.replicas
+    if share == 0:
+        return replicas, 0
+    workers_per_replica = stages * settings.tensor_parallel
+    workers_per_gpu = math.floor(1 / share + 1e-9)
+    most = gpus.most if gpus else None
+    if settings.replicas == "auto" and most:
+        replicas = max(1, most * workers_per_gpu // workers_per_replica)
+    needed = math.ceil(replicas * workers_per_replica / workers_per_gpu)
+    if most is not None and needed > most:
+        what = f"{replicas} replicas of {stages} stages" if replicas > 1 else f"{stages} stages"
+        raise UsageError(f"Too few GPUs: {what} need {needed}, and there are {most}.")
+    return replicas, needed
 
 
 def _speculator(source: ModelSource, settings: Settings) -> MedusaSource | str | None:
@@ -95,39 +118,49 @@ def _speculator(source: ModelSource, settings: Settings) -> MedusaSource | str |
 
 
 def _prefix_cache(shape: ModelShape, settings: Settings) -> Json:
-    obstacles = {
-        "prefix_cache=False": not settings.prefix_cache,
-        "the model's recurrent state holds only the end of a sequence": shape.recurrent,
-        "the model keeps a cache of its own for each sequence": not shape.paged,
-    }
-    reason = next((reason for reason, applies in obstacles.items() if applies), None)
+    reason = None
+    if not settings.prefix_cache:
+        reason = "prefix_cache=False"
+    elif shape.recurrent:
+        reason = "the model's recurrent state holds only the end of a sequence"
+    elif not shape.paged:
+        reason = "the model keeps a cache of its own for each sequence"
     return {"enabled": reason is None, "reason": reason}
 
 
 def _stage(sizing: Sizing, layers: range, gpus: Gpus | None) -> Json:
-    spare, each = gpus and max(0, sizing.spare_bytes(layers, gpus.smallest)), sizing.kv_bytes(layers)
+    bytes_per_token = sizing.kv_bytes(layers)
+    cache_bytes = None
+    cache_tokens = None
+    if gpus:
+        cache_bytes = max(0, sizing.spare_bytes(layers, gpus.smallest))
+        if bytes_per_token:
+            cache_tokens = cache_bytes // bytes_per_token
     return {
         "layers": [layers.start, layers.stop],
         "weight_bytes": sizing.weight_bytes(layers),
-        "kv_bytes_per_token": each,
-        "cache_bytes": spare,
-        "cache_tokens": spare // each if isinstance(spare, int) and each else None,
+        "kv_bytes_per_token": bytes_per_token,
+        "cache_bytes": cache_bytes,
+        "cache_tokens": cache_tokens,
     }
 
 
 def _journal(boundary_bytes: int, boundaries: int, replicas: int, tokens_per_second: float) -> Json:
-    """Leaves out repacking, which depends on how much the requests' lengths differ."""
+    """The journal's traffic in an hour. It leaves out repacking, which depends on how the requests' lengths differ."""
     tokens = tokens_per_second * HOUR
-    records = boundaries * max(
-        replicas * HOUR / RECORD_EVERY, tokens * boundary_bytes / ActivationRecorder.OBJECT_BYTES
-    )
-    commits, sweeps = HOUR / COMMIT_EVERY, HOUR / SWEEP_EVERY
+    # A record is written when it is due or when it is full, whichever comes first.
+    records_due = replicas * HOUR / RECORD_EVERY
+    records_full = tokens * boundary_bytes / ActivationRecorder.OBJECT_BYTES
+    records = boundaries * max(records_due, records_full)
+    commits = HOUR / COMMIT_EVERY
+    sweeps = HOUR / SWEEP_EVERY
+    deleting_sweeps = sweeps if boundaries else 0
     compactions = max(commits / Log.MAX_ENTRIES, tokens * TOKEN_BYTES / Log.MAX_BYTES)
     requests = {
         "put": records + commits + HOUR / HEARTBEAT + 2 * compactions,
         "get": records,
         "list": sweeps + 2 * compactions,
-        "delete": sweeps * bool(boundaries) + 2 * compactions,
+        "delete": deleting_sweeps + 2 * compactions,
     }
     return {
         "tokens_per_second": tokens_per_second,

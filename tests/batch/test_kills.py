@@ -10,7 +10,7 @@ import pytest
 HEAD = """
 import os
 import fsspec
-from rayresume.entrypoints.batch.reading.files import Holder
+from rayresume.entrypoints.batch.reading.openers import Holder
 from rayresume.entrypoints.batch.reading.inputs import Input
 from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.storage.urls import Url

@@ -17,7 +17,7 @@ from openai.types.chat import ChatCompletion
 from rayresume.core.request import Output, Result, Score, failure
 from rayresume.entrypoints.batch.compression import decompressed
 from rayresume.entrypoints.batch.reading.inputs import Input
-from rayresume.entrypoints.batch.reading.rows import answer
+from rayresume.entrypoints.batch.writing.answers import answer
 from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.errors import StoreError, UsageError
 

@@ -1,1 +1,1 @@
-"""Files of prompts and files of results. No torch, no Ray."""
+"""Batch jobs, which turn files of prompts into files of results. Nothing here imports torch or Ray."""

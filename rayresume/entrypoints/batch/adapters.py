@@ -11,24 +11,26 @@ from rayresume.entrypoints.batch.reading.rows import Row
 
 @dataclass(frozen=True)
 class ModelNames:
+    """The names that a row's `model` may have in one job."""
+
     base: str
     adapters: Collection[str]
     default_adapter: str | None  # from the job's options
 
     @classmethod
     def of_run(cls, fields: Json) -> Self:
-        """From run.json. Under the first rules, a row's `model` is ignored."""
+        """Read the names from run.json. Under the first rules, a row's `model` is ignored."""
         identity = fields["identity"]
-        adapters = identity["adapters"] if rules_of(fields) > FIRST_RULES else {}
-        return cls(fields["model"], list(adapters), identity["options"].get("adapter"))
+        adapters = list(identity["adapters"]) if rules_of(fields) > FIRST_RULES else []
+        return cls(base=fields["model"], adapters=adapters, default_adapter=identity["options"].get("adapter"))
 
     def answering(self, row: Row) -> str:
-        """The name for the row's response."""
+        """The `model` of the row's response."""
         name = row.call.body.model if row.call else None
         return name if name and name in self.adapters else self.base
 
     def applied(self, row: Row) -> Row:
-        """The row with the adapter that it names, or with an error if it may have meant one."""
+        """The row with the adapter that it names. An unknown name fails the row, unless it has an adapter anyway."""
         if not (self.adapters and row.call and row.request):
             return row
         name = row.call.body.model

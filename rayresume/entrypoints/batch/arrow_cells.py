@@ -1,9 +1,11 @@
-"""Arrow's values as Python's, and back. Python has no nanoseconds, no year 10000 and no float32."""
+"""Converts Arrow's values to Python's, and back.
+
+Python has no nanoseconds, no year 10000 and no float32. So a value of such a type is kept as Arrow stores it.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,42 +25,54 @@ class ArrowCell:
     type: Any
 
     def shown(self, short_floats: bool = True) -> Any:
+        """The value for a person to read. With `short_floats`, a float32 has the fewest digits that identify it."""
         return _shown(self.stored, self.type, short_floats)
 
 
 def read(column: Any, **how: Any) -> list[Any]:
-    """Python's values where they lose nothing, and otherwise `ArrowCell`s."""
+    """A column's cells: Python's values where those lose nothing, and otherwise `ArrowCell`s."""
     type = column.type
-    if (stored := _stored(type)) != type:
-        column = column.view(stored)
-    elif _with_leaves(type, _without_short_floats) == type:
+    stored_type = _stored(type)
+    if stored_type != type:
+        column = column.view(stored_type)
+    elif not _has_short_floats(type):
         return column.to_pylist(**how)
     return [None if value is None else ArrowCell(value, type) for value in column.to_pylist(**how)]
 
 
 def array(cells: list[Any], type: Any) -> Any:
-    """The cells that `read` gave, from any number of files, as one column. Raises if a value doesn't fit."""
+    """Make one column of cells that `read` gave, from any number of files. It raises if a value doesn't fit `type`."""
     import pyarrow
 
-    def chunk(source: Any, values: list[Any]) -> Any:
-        source = widened(source) if source else type
-        stored = [value.stored if isinstance(value, ArrowCell) else value for value in values]
-        made = pyarrow.array(stored, _stored(source))
-        return (made if made.type == source else made.view(source)).cast(type)
+    chunks = []
+    for source_type, run in _runs_of_one_type(cells):
+        source_type = widened(source_type) if source_type else type
+        values = [cell.stored if isinstance(cell, ArrowCell) else cell for cell in run]
+        chunk = pyarrow.array(values, _stored(source_type))
+        if chunk.type != source_type:
+            chunk = chunk.view(source_type)
+        chunks.append(chunk.cast(type))
+    return pyarrow.chunked_array(chunks, type)
 
-    source = None
 
-    def source_of(cell: Any) -> Any:
-        nonlocal source
-        if cell is not None:  # a null fits any chunk
-            source = cell.type if isinstance(cell, ArrowCell) else None
-        return source
-
-    return pyarrow.chunked_array([chunk(key, list(values)) for key, values in groupby(cells, source_of)], type)
+def _runs_of_one_type(cells: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """Split cells into consecutive runs, each with its Arrow type. A run of Python's values has the type None."""
+    runs: list[tuple[Any, list[Any]]] = []
+    source_type = None
+    for cell in cells:
+        if cell is not None:  # A null fits any run.
+            source_type = cell.type if isinstance(cell, ArrowCell) else None
+        if not runs or runs[-1][0] != source_type:
+            runs.append((source_type, []))
+        runs[-1][1].append(cell)
+    return runs
 
 
 def widened(type: Any) -> Any:
-    """Each file or row group has its own dictionary, and together they may outgrow its indices and its order."""
+    """The type with unordered dictionaries that have 32-bit indices.
+
+    Each file or row group has its own dictionary. Together they may outgrow its indices, and break its order.
+    """
     import pyarrow
 
     def leaf(type: Any) -> Any:
@@ -68,6 +82,7 @@ def widened(type: Any) -> Any:
 
 
 def _stored(type: Any) -> Any:
+    """The type as Arrow stores it: an extension type as its storage, and a time as an integer."""
     import pyarrow
 
     def leaf(type: Any) -> Any:
@@ -78,13 +93,17 @@ def _stored(type: Any) -> Any:
     return _with_leaves(type, leaf)
 
 
-def _without_short_floats(type: Any) -> Any:
+def _has_short_floats(type: Any) -> bool:
     import pyarrow
 
-    return pyarrow.float64() if str(type) in FLOATS else type
+    def leaf(type: Any) -> Any:
+        return pyarrow.float64() if str(type) in FLOATS else type
+
+    return _with_leaves(type, leaf) != type
 
 
 def _with_leaves(type: Any, leaf: Callable[[Any], Any]) -> Any:
+    """A nested type, with `leaf` applied to each of its innermost types."""
     import pyarrow
     from pyarrow import types
 
@@ -103,7 +122,10 @@ def _with_leaves(type: Any, leaf: Callable[[Any], Any]) -> Any:
         pyarrow.ListViewType: pyarrow.list_view,
         pyarrow.LargeListViewType: pyarrow.large_list_view,
     }
-    return make(changed(type.value_field)) if (make := lists.get(type.__class__)) else leaf(type)
+    make_list = lists.get(type.__class__)
+    if make_list:
+        return make_list(changed(type.value_field))
+    return leaf(type)
 
 
 def _shown(value: Any, type: Any, short_floats: bool) -> Any:
@@ -121,9 +143,10 @@ def _shown(value: Any, type: Any, short_floats: bool) -> Any:
     if types.is_struct(type):
         return {field.name: _shown(value[field.name], field.type, short_floats) for field in type}
     if types.is_map(type):
+        items = value.items() if isinstance(value, dict) else value
         pairs = [
             (_shown(key, type.key_type, short_floats), _shown(item, type.item_type, short_floats))
-            for key, item in (value.items() if isinstance(value, dict) else value)
+            for key, item in items
         ]
         return dict(pairs) if isinstance(value, dict) else pairs
     if isinstance(value, list):
@@ -134,7 +157,10 @@ def _shown(value: Any, type: Any, short_floats: bool) -> Any:
 
 
 def _time(count: int, type: Any) -> Any:
-    """Python's own value if it has one, or else text. Never pandas's, so that installing it changes nothing."""
+    """A time as Python's own value if there is one, or else as text.
+
+    It is never a value of pandas, so that installing pandas changes no output.
+    """
     import pyarrow
     from pyarrow import types
 
@@ -144,9 +170,11 @@ def _time(count: int, type: Any) -> Any:
         if unit != "ns":
             return scalar.as_py()
         if count % 1000 == 0 and not types.is_timestamp(type):
-            return scalar.cast((pyarrow.duration if types.is_duration(type) else pyarrow.time64)("us")).as_py()
+            in_microseconds = pyarrow.duration("us") if types.is_duration(type) else pyarrow.time64("us")
+            return scalar.cast(in_microseconds).as_py()
         if not types.is_duration(type):
             return scalar.cast(pyarrow.string()).as_py()
     if types.is_duration(type) or types.is_time(type):
         return f"{count} {unit}"
-    return f"{np.datetime64(count, unit)}{'Z' if getattr(type, 'tz', None) else ''}"
+    zone = "Z" if getattr(type, "tz", None) else ""
+    return f"{np.datetime64(count, unit)}{zone}"

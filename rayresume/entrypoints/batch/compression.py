@@ -17,11 +17,13 @@ from rayresume.errors import UsageError
 def _arrow(stream: IO[bytes], mode: str, codec: str) -> Any:
     import pyarrow
 
-    return (pyarrow.CompressedInputStream if mode == "rb" else pyarrow.CompressedOutputStream)(stream, codec)
+    if mode == "rb":
+        return pyarrow.CompressedInputStream(stream, codec)
+    return pyarrow.CompressedOutputStream(stream, codec)
 
 
 OPENERS: dict[str, Any] = {
-    "gz": lambda stream, mode: gzip.GzipFile("", mode, 6, stream, mtime=0),
+    "gz": lambda stream, mode: gzip.GzipFile(filename="", mode=mode, compresslevel=6, fileobj=stream, mtime=0),
     "bz2": bz2.open,
     "xz": lzma.open,
     "zst": lambda stream, mode: _arrow(stream, mode, "zstd"),
@@ -35,7 +37,9 @@ def split_name(name: str) -> tuple[str, str | None]:
     """A file name's format suffix, such as ".csv", and the compression that it names."""
     path = PurePosixPath(name.lower())
     compression = SUFFIXES.get(path.suffix)
-    return PurePosixPath(path.stem).suffix if compression else path.suffix, compression
+    if compression:
+        path = PurePosixPath(path.stem)
+    return path.suffix, compression
 
 
 def decompressed(stream: IO[bytes]) -> Any:
@@ -47,8 +51,13 @@ def decompressed(stream: IO[bytes]) -> Any:
 
 
 def _only_member(stream: IO[bytes], kind: str) -> IO[bytes]:
-    if kind in DOCUMENTS or "[Content_Types].xml" in (archive := zipfile.ZipFile(stream)).namelist():
-        raise UsageError("it is a spreadsheet or a document. Save it as CSV")
+    """The one file in a zip archive. Spreadsheets and documents are often zip archives too, and are refused."""
+    is_a_document = UsageError("it is a spreadsheet or a document. Save it as CSV")
+    if kind in DOCUMENTS:
+        raise is_a_document
+    archive = zipfile.ZipFile(stream)
+    if "[Content_Types].xml" in archive.namelist():
+        raise is_a_document
     names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if len(names) != 1:
         raise UsageError(f"it is a zip archive of {len(names)} files, and must hold one")
@@ -60,13 +69,18 @@ def _only_member(stream: IO[bytes], kind: str) -> IO[bytes]:
 
 @contextmanager
 def compressing(file: IO[bytes], compression: str | None, member: str) -> Iterator[Any]:
-    """Leaves `file` open, although Arrow's streams close what they write to."""
+    """A stream that compresses into `file`. `member` is the name within a zip archive.
+
+    It leaves `file` open, although Arrow's streams close what they write to.
+    """
     with open(file.fileno(), "wb", closefd=False) as stream:
         if compression == "zip":
             info = zipfile.ZipInfo(member)
             info.compress_type = zipfile.ZIP_DEFLATED
             with zipfile.ZipFile(stream, "w") as archive, archive.open(info, "w", force_zip64=True) as inner:
                 yield inner
+        elif compression:
+            with OPENERS[compression](stream, "wb") as compressed:
+                yield compressed
         else:
-            with OPENERS[compression](stream, "wb") if compression else stream as outer:
-                yield outer
+            yield stream

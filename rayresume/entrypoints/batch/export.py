@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import repeat
 from typing import Any
@@ -14,9 +14,10 @@ from rayresume.driver.revisions import recorded_commit
 from rayresume.entrypoints.batch.adapters import ModelNames
 from rayresume.entrypoints.batch.protected import check_job_files, check_output_of_run
 from rayresume.entrypoints.batch.reading.inputs import Input
-from rayresume.entrypoints.batch.reading.rows import answer, plain_answer
+from rayresume.entrypoints.batch.reading.locations import WILDCARD
 from rayresume.entrypoints.batch.revising import check_rows, recorded_input
 from rayresume.entrypoints.batch.spec import InputSpec
+from rayresume.entrypoints.batch.writing.answers import answer, plain_answer
 from rayresume.entrypoints.batch.writing.columns import OutputColumns
 from rayresume.entrypoints.batch.writing.outputs import OutputFile
 from rayresume.entrypoints.openai.responses import Vocabulary
@@ -33,25 +34,36 @@ log = logging.getLogger("rayresume")
 def answers(
     store: Store, fields: Json, state: State, file: Input | None, vocabulary: Callable[[], Vocabulary | None]
 ) -> tuple[Iterator[Json], OutputColumns]:
-    """A row for each result in `state`, in order: in the shape of its input row, or plain if there is no `file`."""
+    """The output rows for the results in `state`, in order, and their columns.
+
+    Each has the shape of its input row. With no `file`, all are plain rows. `fields` is the run's run.json.
+    """
     records = read_finished(store, fields["id"], state)
     options = fields["identity"]["options"]
     if file is None:
         return (plain_answer(result_of(record)) for record in records), OutputColumns(options)
-    columns = OutputColumns(options, file.columns if file.keep_columns else None, file.has_openai_rows, file.id_columns)
+    kept = file.columns if file.keep_columns else None
+    columns = OutputColumns(options, kept, openai=file.has_openai_rows, ids=file.id_columns)
+    return _shaped_like_input(records, file, ModelNames.of_run(fields), columns, vocabulary), columns
 
-    def shaped() -> Iterator[Json]:
-        names = ModelNames.of_run(fields)
-        rows = zip(file.rows(), file.cells() if file.keep_columns else repeat({}), strict=False)
-        for record in records:
-            row, cells = next(pair for pair in rows if pair[0].index == record["request"])
-            result = result_of(record)
-            needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
-            yield columns.with_cells(
-                answer(row, result, names.answering(row), vocabulary() if needs_tokens else None), cells
-            )
 
-    return shaped(), columns
+def _shaped_like_input(
+    records: Iterable[Json],
+    file: Input,
+    names: ModelNames,
+    columns: OutputColumns,
+    vocabulary: Callable[[], Vocabulary | None],
+) -> Iterator[Json]:
+    all_cells = file.cells() if file.keep_columns else repeat({})
+    inputs = zip(file.rows(), all_cells, strict=False)
+    for record in records:
+        row, cells = next(inputs)
+        while row.index != record["request"]:  # This row has no result yet.
+            row, cells = next(inputs)
+        result = result_of(record)
+        needs_tokens = row.call is not None and (row.call.echo or result.logprobs is not None)
+        output_row = answer(row, result, names.answering(row), vocabulary() if needs_tokens else None)
+        yield columns.with_cells(output_row, cells)
 
 
 def export(
@@ -62,10 +74,12 @@ def export(
     keep_columns: bool | None = None,
 ) -> tuple[int, int]:
     """Write the results so far. Returns their count and the run's total. `moved` is where the inputs are now."""
-    fields, target = require_run(store), OutputFile(output, storage_options)
+    fields = require_run(store)
+    target = OutputFile(output, storage_options)
     check_output_of_run(output, store, storage_options)
     state = read_state(store, fields["id"])
-    rules = rules_of(fields)
+    recorded = recorded_input(fields, state)
+    batch = recorded["batch"]
 
     @functools.cache
     def vocabulary() -> Vocabulary | None:
@@ -73,24 +87,26 @@ def export(
         from rayresume.model.loader.source import open_source
 
         commit = recorded_commit(fields["model"], fields["identity"]["model"])
-        return load_tokenizer(
-            open_source(fields["model"], revision=commit, storage_options=storage_options, weights=False)
-        )
+        source = open_source(fields["model"], revision=commit, storage_options=storage_options, weights=False)
+        return load_tokenizer(source)
 
     with contextlib.ExitStack() as opened:
-        file, recorded = None, recorded_input(fields, state)
-        if batch := recorded["batch"]:
+        file = None
+        if batch:
             spec = InputSpec.from_json(batch)
-            keeps = spec.keep_columns if keep_columns is None else keep_columns
-            spec = replace(spec, locations=moved or spec.locations, keep_columns=keeps)
+            if keep_columns is not None:
+                spec = replace(spec, keep_columns=keep_columns)
             if moved:
+                spec = replace(spec, locations=moved)
                 check_job_files(output, spec, batch["options"], storage_options)
             target.check()
             try:
-                file = opened.enter_context(_reopen(spec, batch["options"], storage_options, bool(moved), rules))
+                if not moved:
+                    _check_still_there(spec)
+                file = opened.enter_context(spec.open(batch["options"], storage_options, rules_of(fields)))
                 _check_same(store, fields, state, file)
             except (UsageError, StoreError, PermissionError) as error:
-                if moved or keeps:
+                if moved or spec.keep_columns:
                     raise
                 file = None
                 log.warning("%s Writing plain rows: for OpenAI's rows and for line numbers, give --input.", error)
@@ -98,17 +114,20 @@ def export(
             raise UsageError("This run had no input file, so leave out --input and --keep-columns.")
         else:
             target.check()
-        target.write(*answers(store, fields, state, file, vocabulary))
+        rows, columns = answers(store, fields, state, file, vocabulary)
+        target.write(rows, columns)
     return state.done, recorded["total"] or state.cursor
 
 
-def _reopen(
-    spec: InputSpec, options: Json, storage_options: dict[str, Any] | None, is_given: bool, rules: int
-) -> Input:
-    for path in filter(None, map(local_path, () if is_given else spec.locations)):
-        if not (path.is_file() or path.is_dir()) and (path.exists() or not set("*?[") & set(str(path))):
-            raise UsageError(f"The input {path} is gone, or was a pipe.")  # opening a pipe could block
-    return spec.open(options, storage_options, rules)
+def _check_still_there(spec: InputSpec) -> None:
+    """Refuse a local input that is now neither a file, a folder nor a glob. Opening a pipe could block."""
+    for location in spec.locations:
+        path = local_path(location)
+        if path is None or path.is_file() or path.is_dir():
+            continue
+        is_glob = not path.exists() and WILDCARD.search(str(path))
+        if not is_glob:
+            raise UsageError(f"The input {path} is gone, or was a pipe.")
 
 
 def _check_same(store: Store, fields: Json, state: State, file: Input) -> None:

@@ -1,8 +1,9 @@
-"""A file of prompts as a call's input. Neither the rows nor the results are ever all in memory."""
+"""Runs a file of prompts as one call. Neither the rows nor the results are ever all in memory."""
 
 import logging
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from rayresume.core.request import Json
@@ -70,39 +71,58 @@ def run_batch(
 
     with file:
         batch = input.to_json(options)
-
-        def revise(run: Run, state: State) -> Json | None:
-            recorded = recorded_input(run.fields, state)
-            if recorded["batch"] is None:
-                raise UsageError(f"{run.store.url} belongs to a call that had no input file. Use another run_dir.")
-            _check_defaults(file, recorded["batch"]["options"], options)
-            check_rows(run.store, run.fields, state, file, retry_failed)
-            redo = failed_rows(run.store, run.fields, state) if retry_failed else []
-            if redo or file.digest != recorded["digest"]:
-                return {"type": "input", "digest": file.digest, "total": file.count, "batch": batch, "redo": redo}
-            return None
-
-        how: Json = {"about": {"batch": batch}, "identity": input.prompting.to_json(), "revise": revise}
-        spec = CallSpec(options, file.digest, file.count, run_dir, take_over, check_result=cut_error, **how)
+        spec = CallSpec(
+            options=options,
+            inputs=file.digest,
+            total=file.count,
+            run_dir=run_dir,
+            take_over=take_over,
+            about={"batch": batch},
+            identity=input.prompting.to_json(),
+            revise=partial(_revise, file, batch, retry_failed),
+            check_result=cut_error,
+        )
         with Call(driver, spec) as call:
             run = call.run
             file.rules = rules_of(run.fields)
-            if refusal and file.rules > FIRST_RULES:  # the old run with this input is another call's
+            if refusal and file.rules > FIRST_RULES:  # The old run with this input belongs to another call.
                 raise UsageError(refusal)
             if retry_limit is not None:
                 log.warning("--max-new-tokens %d is for the rows that are redone. Others keep the run's.", retry_limit)
             for _ in call.drive(_admissions(call, file, retry_limit)):
-                pass  # the results are in the journal, which gives them back in order
-            driver.close()  # no GPU need wait for the output
+                pass  # The results are in the journal, which gives them back in order.
+            driver.close()  # The GPUs need not wait while the output is written.
 
             state = read_state(run.store, run.id)
             if target:
-                target.write(*answers(run.store, run.fields, state, file, lambda: driver.tokenizer))
-    return BatchSummary(run.store.url, state.done, state.failed, state.tokens, state.failures.by_count(state.failed))
+                rows, columns = answers(run.store, run.fields, state, file, lambda: driver.tokenizer)
+                target.write(rows, columns)
+    return BatchSummary(
+        url=run.store.url,
+        rows=state.done,
+        failed=state.failed,
+        tokens=state.tokens,
+        failures=state.failures.by_count(state.failed),
+    )
+
+
+def _revise(file: Input, batch: Json, retry_failed: bool, run: Run, state: State) -> Json | None:
+    """Check that an existing run may go on with this input. Returns the log's record of the change, if there is one."""
+    recorded = recorded_input(run.fields, state)
+    if recorded["batch"] is None:
+        raise UsageError(f"{run.store.url} belongs to a call that had no input file. Use another run_dir.")
+    _check_defaults(file, recorded["batch"]["options"], batch["options"])
+    check_rows(run.store, run.fields, state, file, retry_failed)
+    redo = failed_rows(run.store, run.fields, state) if retry_failed else []
+    if redo or file.digest != recorded["digest"]:
+        return {"type": "input", "digest": file.digest, "total": file.count, "batch": batch, "redo": redo}
+    return None
 
 
 def _admissions(call: Call, file: Input, retry_limit: int | None) -> Iterator[Admission]:
-    before, warned = call.before, False
+    """The rows that the run has yet to take, and those that it is to redo."""
+    before = call.before
+    warned = False
     names = ModelNames.of_run(call.run.fields)
     for row in file.rows(min(before.redo, default=before.cursor)):
         if not before.wants(row.index):
@@ -111,7 +131,7 @@ def _admissions(call: Call, file: Input, retry_limit: int | None) -> Iterator[Ad
         if retry_limit is not None and row.index in before.redo:
             row = with_limit(row, retry_limit)
         admission = row.admission(call.prepare)
-        if admission.error and not warned:  # a mistake in every row should show before the job is over
+        if admission.error and not warned:  # A mistake that is in every row should show before the job is over.
             log.warning("A row failed, and the job goes on: %s", row.error or f"{row.place}: {admission.error}")
             warned = True
         yield admission
@@ -119,5 +139,6 @@ def _admissions(call: Call, file: Input, retry_limit: int | None) -> Iterator[Ad
 
 def _check_defaults(file: Input, first: Json, now: Json) -> None:
     """An option given at our default leaves the run's identity unchanged, but still overrides OpenAI's default."""
-    if (changed := sorted(first.keys() ^ now.keys())) and next(file.rows()).is_openai:
+    changed = sorted(first.keys() ^ now.keys())
+    if changed and next(file.rows()).is_openai:
         raise UsageError(f"This run began with other options. Changed: {', '.join(changed)}. Change that back.")

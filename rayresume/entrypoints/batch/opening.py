@@ -17,9 +17,11 @@ from rayresume.storage.urls import local_path
 
 
 def open_unnamed(input: InputSpec, options: Json, storage_options: dict[str, Any] | None) -> tuple[Input, str | None]:
-    """The input of a job with no run directory, and the reason why no new run may take it, if there is one.
+    """Open the input of a job that has no run directory.
 
-    Such a job finds its run by the input's digest. So only the input can show that a run of the first rules has it.
+    Such a job finds its run by the input's digest, so the run's rules are unknown until the input has been read.
+    An input that the current rules refuse is still opened if a run of the first rules has it. The second value is
+    then the refusal, to be raised if the job ends up with any other run.
     """
     if any(map(_is_pipe, input.locations)):
         return _open_once(input, options, storage_options), None

@@ -43,10 +43,10 @@ def check_job_files(output: str, input: InputSpec, options: Json, storage_option
         if not may_hold_it:
             continue
         try:
-            found = expand(given, input.format, storage_options or {})
-        except UsageError:  # the folder has been moved or emptied since the job ran
+            locations = expand(given, input.format, storage_options or {})
+        except UsageError:  # The folder has been moved or emptied since the job ran.
             continue
-        target.check_is_not(*(location.url.text for location in found))
+        target.check_is_not(*(location.url.text for location in locations))
     if path is None or not is_local_file:
         return
 
@@ -67,7 +67,7 @@ def check_job_files(output: str, input: InputSpec, options: Json, storage_option
 def _holds(path: Path, text: str) -> bool:
     try:
         return read_text("--output", str(path)).strip() == text.strip()
-    except UsageError:  # it is large or binary
+    except UsageError:  # The file is large or binary.
         return False
 
 
@@ -79,6 +79,7 @@ def check_run_files(output: str, run_dir: Folder | None, storage_options: dict[s
     whole = _resolved(output)
     if whole == own:
         raise UsageError(f"The output {public_url(output)} is the run directory. Give a file's name.")
+    # Any folder above the output may be a run directory.
     for slash in re.finditer("/", whole):
         folder = whole[: slash.start()]
         if not RUN_KEY.fullmatch(whole[slash.end() :]):
@@ -93,7 +94,7 @@ def _resolved(location: str) -> str:
 
 
 def _is_run(folder: str, storage_options: dict[str, Any] | None) -> bool:
-    with contextlib.suppress(JournalError):  # some other program's run.json
+    with contextlib.suppress(JournalError):  # The run.json may be some other program's.
         return read_run(open_store(folder or "/", storage_options)) is not None
     return False
 
@@ -111,7 +112,7 @@ def check_run_dir(run_dir: Folder, input: InputSpec, options: Json, storage_opti
 
 
 def check_output_of_run(output: str, store: Store, storage_options: dict[str, Any] | None) -> None:
-    """For a command that has only the run directory. This covers the run's first input and its latest."""
+    """Check an output for a command that has only the run directory. This covers the run's first and latest input."""
     fields = require_run(store)
     check_run_files(output, store.url, storage_options)
     latest = read_state(store, fields["id"]).input or {}

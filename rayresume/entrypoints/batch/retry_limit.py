@@ -7,19 +7,24 @@ LIMIT = "max_new_tokens"
 
 
 def split_limit(options: Json, fields: Json) -> tuple[Json, int | None]:
-    """The options with the limit of the run that has this run.json, and the higher limit that they had, if so."""
+    """Take a raised limit out of the options. `fields` is the run's run.json.
+
+    Returns the options with the limit that the run began with, and the raised limit, or None if it was not raised.
+    """
     given = options.get(LIMIT)
     if "batch" not in fields or not isinstance(given, int):
         return options, None
     first = fields["batch"]["options"].get(LIMIT)
     if first is not None and given <= int(first):
         return options, None
-    others = {name: value for name, value in options.items() if name != LIMIT}
-    return others if first is None else others | {LIMIT: first}, given
+    original = {name: value for name, value in options.items() if name != LIMIT}
+    if first is not None:
+        original[LIMIT] = first
+    return original, given
 
 
 def with_limit(row: Row, limit: int) -> Row:
-    """A limit of the row's own still comes first."""
+    """The row with the raised limit, unless it has a limit of its own."""
     request = row.request
     if request is None:
         return row

@@ -23,7 +23,9 @@ def recorded_input(fields: Json, state: State) -> Json:
 
 
 def failed_rows(store: Store, fields: Json, state: State) -> list[int]:
-    records = read_finished(store, fields["id"], state) if state.failed else ()
+    if not state.failed:
+        return []
+    records = read_finished(store, fields["id"], state)
     return [record["request"] for record in records if record["error"] is not None]
 
 
@@ -31,43 +33,56 @@ def check_rows(store: Store, fields: Json, state: State, file: Input, retry_fail
     """Refuse an input in which a row that the run has taken is no longer the same."""
     if file.digest == recorded_input(fields, state)["digest"]:
         return
-    other = f"{store.url} belongs to another call. Changed: inputs"
-    rows, has_same_start = file.rows(), False
-    replacing: dict[str, RowPlace] = {}  # by fingerprint, the rows that stand where failed ones did
+    refusal = f"{store.url} belongs to another call. Changed: inputs"
+    rows = file.rows()
+    has_same_start = False
+    replacing: dict[str, RowPlace] = {}  # by fingerprint, the rows that now stand where failed rows stood
     for record in _taken(store, fields, state):
-        source, index = record.get("source"), record["request"]
-        if source is None:  # release 0.1.0 kept only a digest of them all
-            if not (
-                has_same_start := has_same_start or file.digest_of(fields["total"]) == fields["identity"]["inputs"]
-            ):
-                raise UsageError(f"{other}. Change that back to resume, or use another run_dir.")
+        source = record.get("source")
+        if source is None:  # Release 0.1.0 kept no fingerprint for each row, but only a digest of all the rows.
+            has_same_start = has_same_start or file.digest_of(fields["total"]) == fields["identity"]["inputs"]
+            if not has_same_start:
+                raise UsageError(f"{refusal}. Change that back to resume, or use another run_dir.")
             continue
+        index = record["request"]
         row = next(row for row in rows if row.index == index) if index < file.count else None
         if row and row.fingerprint == source["fingerprint"]:
             continue
-        id, has_failed = f"{record['id']!r:.80}", record["type"] != "admit" and record["error"] is not None
-        if row and has_failed and retry_failed:
+        if row and retry_failed and _has_failed(record):
             replacing[row.fingerprint] = row.place
-        elif row and row.rival and row.rival.fingerprint == source["fingerprint"]:
-            raise UsageError(
-                f"{other}: {row.rival.place} has the id {id}, which the run has given to the row on {row.place}. "
-                f"Give {row.rival.place} another id, or use another run_dir."
-            )
-        elif place := replacing.get(source["fingerprint"]) or (row and _place_among(rows, record)):
-            raise UsageError(
-                f"{other}: the row with the id {id}, now on {place}, has moved, as rows above it were added or "
-                "removed. Keep as many rows above it as there were, or use another run_dir."
-            )
-        elif row is None:
-            raise UsageError(
-                f"{other}: the run has taken {state.cursor:,} rows, and the input now has {file.count:,}. "
-                f"The first that is missing had the id {id}. Put it back, or use another run_dir."
-            )
-        else:
-            which = f"the row with the id {id}, on {row.place},"
-            if has_failed:
-                raise UsageError(f"{other}: {which} failed and has been changed. Pass --retry-failed to redo it.")
-            raise UsageError(f"{other}: {which} is not what it was. Change that back, or use another run_dir.")
+            continue
+        moved_to = replacing.get(source["fingerprint"])
+        if row and not moved_to:
+            moved_to = _place_among(rows, record)
+        raise UsageError(f"{refusal}: {_difference(record, row, moved_to, state.cursor, file.count)}")
+
+
+def _has_failed(record: Json) -> bool:
+    return record["type"] != "admit" and record["error"] is not None
+
+
+def _difference(record: Json, row: Row | None, moved_to: RowPlace | None, num_taken: int, num_rows: int) -> str:
+    """Say what has become of the row that the run took as `record`. `row` is the one that has its index now."""
+    id = f"{record['id']!r:.80}"
+    if row and row.rival and row.rival.fingerprint == record["source"]["fingerprint"]:
+        return (
+            f"{row.rival.place} has the id {id}, which the run has given to the row on {row.place}. "
+            f"Give {row.rival.place} another id, or use another run_dir."
+        )
+    if moved_to:
+        return (
+            f"the row with the id {id}, now on {moved_to}, has moved, as rows above it were added or "
+            "removed. Keep as many rows above it as there were, or use another run_dir."
+        )
+    if row is None:
+        return (
+            f"the run has taken {num_taken:,} rows, and the input now has {num_rows:,}. "
+            f"The first that is missing had the id {id}. Put it back, or use another run_dir."
+        )
+    which = f"the row with the id {id}, on {row.place},"
+    if _has_failed(record):
+        return f"{which} failed and has been changed. Pass --retry-failed to redo it."
+    return f"{which} is not what it was. Change that back, or use another run_dir."
 
 
 def _place_among(rows: Iterator[Row], record: Json) -> RowPlace | None:
@@ -76,5 +91,6 @@ def _place_among(rows: Iterator[Row], record: Json) -> RowPlace | None:
 
 
 def _taken(store: Store, fields: Json, state: State) -> Iterator[Json]:
+    """The record of each row that the run has taken, finished or not, in input order."""
     live = (state.live[number].admit for number in sorted(state.live))
     return merge(read_finished(store, fields["id"], state), live, key=itemgetter("request"))

@@ -10,7 +10,7 @@ MAX_TEXT_BYTES = 8 << 20
 
 
 def read_text(flag: str, path: str) -> str:
-    """A small text file, as any editor saves it."""
+    """Read a small text file, in any encoding that an editor saves by default. `flag` is named in errors."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)

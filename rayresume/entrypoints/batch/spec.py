@@ -25,34 +25,55 @@ class InputSpec:
     keep_columns: bool = False
 
     def open(self, options: Json, storage_options: dict[str, Any] | None, rules: int = CURRENT_RULES) -> Input:
-        how = {name: value for name, value in vars(self).items() if name != "locations"}
-        return Input(*self.locations, storage_options=storage_options, job_options=options, rules=rules, **how)
+        return Input(
+            *self.locations,
+            format=self.format,
+            encoding=self.encoding,
+            storage_options=storage_options,
+            job_options=options,
+            prompting=self.prompting,
+            limit=self.limit,
+            keep_columns=self.keep_columns,
+            rules=rules,
+        )
 
     def check_apart(self, output: str | None = None, run_dir: str | os.PathLike[str] | None = None) -> None:
         """Refuse to write where the same command, when it is repeated, would look for rows."""
-        written = [("output", output, output)] if output and output != "-" else []
+        if output and output != "-":
+            self._check_not_read(output, f"The output {public_url(output)}")
         if run_dir is not None:
             root = public_url(os.fspath(run_dir)).rstrip("/")
-            keys = (RUN, *(numbered(folder, 0) for folder in (LOG, RESULTS, SNAPSHOTS)))
-            written += [("run directory", root, f"{root}/{key}") for key in keys]
-        for what, name, file in written:
-            for given in self.locations:
-                if would_include(given, self.format, file):
-                    raise UsageError(
-                        f"The {what} {public_url(name)} is inside the input {public_url(given)}, so it would be read "
-                        "as rows. Put it elsewhere, or in a folder whose name starts with _."
-                    )
+            for key in (RUN, numbered(LOG, 0), numbered(RESULTS, 0), numbered(SNAPSHOTS, 0)):
+                self._check_not_read(f"{root}/{key}", f"The run directory {root}")
+
+    def _check_not_read(self, file: str, what: str) -> None:
+        for given in self.locations:
+            if would_include(given, self.format, file):
+                raise UsageError(
+                    f"{what} is inside the input {public_url(given)}, so it would be read as rows. "
+                    "Put it elsewhere, or in a folder whose name starts with _."
+                )
 
     def to_json(self, options: Json) -> Json:
-        where = [str(local_path(location) or public_url(location)) for location in self.locations]
-        given = {"input": where if len(where) > 1 else where[0], "format": self.format, "encoding": self.encoding}
+        """The `batch` of run.json, which also has the job's options."""
+        locations = [str(local_path(location) or public_url(location)) for location in self.locations]
+        batch = {
+            "input": locations if len(locations) > 1 else locations[0],
+            "format": self.format,
+            "encoding": self.encoding,
+            "options": options,
+        }
         optional = {"prompting": self.prompting.to_json(), "limit": self.limit, "keep_columns": self.keep_columns}
-        return given | {"options": options} | {name: value for name, value in optional.items() if value}
+        return batch | {name: value for name, value in optional.items() if value}
 
     @classmethod
     def from_json(cls, batch: Json) -> Self:
-        where, prompting = batch["input"], Prompting(**batch.get("prompting", {}))
-        optional = batch.get("limit"), batch.get("keep_columns", False)
+        locations = batch["input"]
         return cls(
-            [where] if isinstance(where, str) else where, batch["format"], batch["encoding"], prompting, *optional
+            locations=[locations] if isinstance(locations, str) else locations,
+            format=batch["format"],
+            encoding=batch["encoding"],
+            prompting=Prompting(**batch.get("prompting", {})),
+            limit=batch.get("limit"),
+            keep_columns=batch.get("keep_columns", False),
         )

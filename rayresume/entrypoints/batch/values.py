@@ -1,4 +1,4 @@
-"""The values that a Parquet file can hold, as JSON can."""
+"""Converts any value of a Parquet file to one that JSON can hold."""
 
 import base64
 import math

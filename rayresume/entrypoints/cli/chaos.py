@@ -1,3 +1,5 @@
+"""`rayresume chaos`."""
+
 from typing import Annotated
 
 from typer import Option
@@ -31,5 +33,7 @@ def chaos(
         storage_options=flags.storage_options(storage_option),
     )
     for strike in strikes:
-        of = f" of replica {strike.replica}" if strike.replica or replica else ""
-        print(f"{strike.action} stage {strike.stage}{of}: process {strike.pid} on {strike.host}", flush=True)
+        target = f"stage {strike.stage}"
+        if strike.replica or replica:
+            target += f" of replica {strike.replica}"
+        print(f"{strike.action} {target}: process {strike.pid} on {strike.host}", flush=True)

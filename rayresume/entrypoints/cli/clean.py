@@ -1,3 +1,5 @@
+"""`rayresume clean`."""
+
 from typing import Annotated
 
 from typer import Argument, Option
@@ -37,10 +39,19 @@ def clean(
             print(one_line(f"{verdict.url}: {verb} {verdict.removed} ({size(verdict.size)})."))
         if verdict.kept_because:
             print(one_line(f"{verdict.url}: kept, because {verdict.kept_because}."))
-    held, limit = weight_cache.size(), weight_cache.limit()
-    evicted = weight_cache.evict(0 if weights else limit, dry_run=dry_run) if weights or folder is None else 0
-    advice = (
-        f"{'Would free' if dry_run else 'Freed'} {size(evicted)}." if evicted else "--weights empties it." * bool(held)
-    )
-    print(f"The weight cache in {weight_cache.root()} holds {size(held)} of {size(limit)}. {advice}".rstrip())
-    print(f"{'Would free' if dry_run else 'Freed'} {size(freed)} in {root.url}.")
+
+    frees = "Would free" if dry_run else "Freed"
+    cached = weight_cache.size()
+    limit = weight_cache.limit()
+    evicted = 0
+    if weights:
+        evicted = weight_cache.evict(0, dry_run=dry_run)
+    elif folder is None:
+        evicted = weight_cache.evict(limit, dry_run=dry_run)
+    line = f"The weight cache in {weight_cache.root()} holds {size(cached)} of {size(limit)}."
+    if evicted:
+        line += f" {frees} {size(evicted)}."
+    elif cached:
+        line += " --weights empties it."
+    print(line)
+    print(f"{frees} {size(freed)} in {root.url}.")

@@ -1,3 +1,5 @@
+"""`rayresume doctor`."""
+
 import json
 from typing import Annotated
 
@@ -11,7 +13,10 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="For programs.")
     reports = examine()
     ok = all(check.ok for report in reports for check in report.checks)
     if as_json:
-        devices = [report._asdict() | {"checks": [check._asdict() for check in report.checks]} for report in reports]
+        devices = []
+        for report in reports:
+            checks = [check._asdict() for check in report.checks]
+            devices.append(report._asdict() | {"checks": checks})
         print(json.dumps({"ok": ok, "devices": devices}, indent=2))
     else:
         for report in reports:

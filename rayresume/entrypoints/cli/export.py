@@ -1,3 +1,5 @@
+"""`rayresume export`."""
+
 import sys
 from typing import Annotated
 

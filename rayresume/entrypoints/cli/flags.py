@@ -11,6 +11,8 @@ from typer import Argument, Option
 from rayresume.entrypoints.batch.small_files import read_text
 from rayresume.errors import UsageError
 
+SOME_FAILED = 3  # the exit code of a command that finished, but with failed requests
+
 Model = Annotated[str, Option("--model", "-m", help="A Hub id, a folder or a URL.")]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run directory: a path or a URL.")]
 TakeOver = Annotated[bool, Option("--take-over", help="Take the run even from a driver that is still alive.")]
@@ -21,9 +23,11 @@ StorageOptions = Annotated[
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, Any]:
-    """NAME=VALUE pairs. A value that is JSON means that, and any other is a string."""
+    """Parse NAME=VALUE pairs. A value is read as JSON if it is valid JSON, and otherwise as a string."""
+    if given is None:
+        return {}
     parsed = {}
-    for pair in given or ():
+    for pair in given:
         name, equals, value = pair.partition("=")
         if not (name and equals):
             raise UsageError(f"{flag} takes NAME=VALUE.")
@@ -36,6 +40,16 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, Any]:
 
 def storage_options(given: list[str] | None) -> dict[str, Any] | None:
     return pairs("--storage-option", given) or None
+
+
+def _stages(text: str) -> str | int | list[int]:
+    if text == "auto":
+        return text
+    try:
+        counts = [int(count) for count in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--stages takes a count, layer counts such as 10,20, or auto, not {text!r}.") from None
+    return counts[0] if len(counts) == 1 else counts
 
 
 def settings(
@@ -53,12 +67,9 @@ def settings(
     ] = None,
     storage_option: StorageOptions = None,
 ) -> dict[str, Any]:
-    try:
-        counts = [int(count) for count in stages.split(",")] if stages != "auto" else [stages]
-    except ValueError:
-        raise UsageError(f"--stages takes a count, layer counts such as 10,20, or auto, not {stages!r}.") from None
+    """The group of flags for a pipeline's settings."""
     return {
-        "stages": counts if counts[1:] else counts[0],
+        "stages": _stages(stages),
         "replicas": int(replicas) if replicas.isdecimal() else replicas,
         "spares": spares,
         "gpus_per_stage": gpus_per_stage,
@@ -88,29 +99,43 @@ def options(
         list[str] | None, Option(metavar="NAME=VALUE", help="Any other decoding option. May be repeated.")
     ] = None,
 ) -> dict[str, Any]:
+    """The group of flags for decoding options. The result has only those that were given."""
     named: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "seed": seed,
+        "stop": stop or None,
+        "ignore_eos": ignore_eos or None,
+        "continue_final_message": continue_final_message or None,
+        "json_schema": read_text("--json-schema", json_schema) if json_schema else json_schema,
     }
-    named |= {"seed": seed, "stop": stop or None, "ignore_eos": ignore_eos or None}
-    named["continue_final_message"] = continue_final_message or None
-    named["json_schema"] = json_schema and read_text("--json-schema", json_schema)
-    return {name: value for name, value in named.items() if value is not None} | pairs("--option", option)
+    given = {name: value for name, value in named.items() if value is not None}
+    return given | pairs("--option", option)
 
 
 def grouped(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command each group's flags. It gets the group's result as the parameter of that name."""
+    """A decorator that adds groups of flags to a command.
+
+    A group is a function whose parameters are its flags. It is called with their values, and the command gets its
+    result as the parameter that has the group's name.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
-        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own + [p for f in flags.values() for p in f.values()]]
+        flags_of = {name: inspect.signature(group).parameters for name, group in groups.items()}
+        own = inspect.signature(command).parameters
+        parameters = [parameter for name, parameter in own.items() if name not in groups]
+        for flags in flags_of.values():
+            parameters += flags.values()
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            results = {name: groups[name](**{flag: given.pop(flag) for flag in flags[name]}) for name in groups}
+            results = {}
+            for name, group in groups.items():
+                values = {flag: given.pop(flag) for flag in flags_of[name]}
+                results[name] = group(**values)
             command(**given, **results)
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -45,17 +45,29 @@ class InputFlags:
             raise UsageError("A system message needs a chat. With --no-chat, write it into the template.")
         if (system or self.chat) and not has_chat_template:
             raise UsageError("This model has no chat template. Leave out --chat, and write any rules into --template.")
-        chat = has_chat_template and bool(template or system) if self.chat is None else self.chat
-        prompting = Prompting(template, system, chat, self.id_column)
-        return InputSpec(self.input, self.format, self.encoding, prompting, self.limit, keep_columns)
+        chat = self.chat
+        if chat is None:
+            chat = has_chat_template and bool(template or system)
+        return InputSpec(
+            locations=self.input,
+            format=self.format,
+            encoding=self.encoding,
+            prompting=Prompting(template=template, system=system, chat=chat, id_column=self.id_column),
+            limit=self.limit,
+            keep_columns=keep_columns,
+        )
 
 
 def _text(flag: str, typed: str | None, file: str | None) -> str | None:
-    """A shell passes \\n on as two characters, and an editor ends a file with a line break."""
+    """The text that was typed after a flag, or that is in the file of its `-file` twin."""
     if typed is not None and file is not None:
         raise UsageError(f"Give {flag} or {flag}-file, not both.")
-    text = typed and re.sub(r"\\[nt\\]", lambda match: ESCAPES[match[0]], typed)
-    text = text if file is None else read_text(f"{flag}-file", file).removesuffix("\n")
-    if text is not None and not text.strip():
+    if file is not None:
+        text = read_text(f"{flag}-file", file).removesuffix("\n")  # An editor ends a file with a line break.
+    elif typed is not None:
+        text = re.sub(r"\\[nt\\]", lambda match: ESCAPES[match[0]], typed)  # A shell passes \n on as two characters.
+    else:
+        return None
+    if not text.strip():
         raise UsageError(f"{flag} is empty.")
     return text

@@ -1,3 +1,5 @@
+"""`rayresume plan`."""
+
 import json
 from typing import Annotated, Any
 
@@ -29,8 +31,10 @@ def plan(
     from rayresume.entrypoints.plan import gpus_of, open_model, plan, plan_input
     from rayresume.entrypoints.report.plan import plan_text
 
-    parsed, hardware = parse_settings(settings), gpus_of(gpu, gpus) if gpu else None
-    made = plan(source := open_model(model, parsed), parsed, hardware, tokens_per_second)
-    if rows != InputFlags():
+    parsed = parse_settings(settings)
+    hardware = gpus_of(gpu, gpus) if gpu else None
+    source = open_model(model, parsed)
+    made = plan(source, parsed, hardware, tokens_per_second)
+    if rows != InputFlags():  # Some flag about the input was given.
         made["input"] = plan_input(source, parsed, rows.spec(source.has_chat_template), options)
     print(json.dumps(made, indent=2) if as_json else plan_text(made))

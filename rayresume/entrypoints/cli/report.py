@@ -1,3 +1,5 @@
+"""`rayresume report`."""
+
 from typing import Annotated
 
 from typer import Option
@@ -24,7 +26,9 @@ def report(
     target = OutputFile(output, storage)
     check_output_of_run(output, store, storage)
     target.check()
-    if not DOCTYPE.startswith(target.first_bytes(len(DOCTYPE)).lower()):  # such as the job's results
+    # Only an empty file or an earlier report may be replaced. Any other file may be the job's results.
+    start = target.first_bytes(len(DOCTYPE)).lower()
+    if not DOCTYPE.startswith(start):
         raise UsageError(f"The output {target.name} exists, and is not an earlier report. Give it another name.")
     target.write_bytes(page(store).encode(errors="replace"))
     if output != "-":

@@ -1,3 +1,5 @@
+"""`rayresume run`."""
+
 import contextlib
 import shlex
 import signal
@@ -7,7 +9,6 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from rayresume.entrypoints.cli import flags
-from rayresume.entrypoints.cli.generate import SOME_FAILED
 from rayresume.entrypoints.cli.input_flags import InputFlags
 from rayresume.errors import ResumableError, UsageError
 
@@ -52,6 +53,8 @@ def run(
         summary += f" Wrote {public_url(output)}."
     print(f"rayresume: {summary}", file=sys.stderr)
     if totals.failed:
-        retry = ["Correct them if need be, and add --retry-failed to redo them."] * bool(run_dir)
-        print(*failure_lines(totals.failures), *retry, sep="\n", file=sys.stderr)
-        raise Exit(SOME_FAILED)
+        lines = failure_lines(totals.failures)
+        if run_dir:
+            lines.append("Correct them if need be, and add --retry-failed to redo them.")
+        print("\n".join(lines), file=sys.stderr)
+        raise Exit(flags.SOME_FAILED)

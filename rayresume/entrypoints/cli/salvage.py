@@ -1,3 +1,5 @@
+"""`rayresume salvage`."""
+
 from rayresume.entrypoints.cli import flags
 
 

@@ -1,3 +1,5 @@
+"""`rayresume status`."""
+
 import json
 import logging
 import sys
@@ -9,8 +11,8 @@ from typer import Option
 from rayresume.entrypoints.cli import flags
 from rayresume.errors import StoreError, StoreRefusedError
 
-CLEAR = "\x1b[H\x1b[J"
-OUTAGE = 120.0  # seconds for which a watch outlasts the store
+CLEAR = "\x1b[H\x1b[J"  # It clears a terminal's screen.
+OUTAGE = 120.0  # seconds for which --watch goes on while the store does not answer
 
 
 def status(
@@ -27,20 +29,24 @@ def status(
     from rayresume.journal.view import open_run
 
     view = open_run(run, storage_options=flags.storage_options(storage_option))
-    now, answered = view.status(), time.monotonic()
+    latest = view.status()
+    answered_at = time.monotonic()
     while True:
         if as_json:
-            print(json.dumps(now, indent=None if watch else 2), flush=True)
-        elif watch and not sys.stdout.isatty():
-            print(one_line(f"{now['state']}: {describe(now)}"), flush=True)
+            print(json.dumps(latest, indent=None if watch else 2), flush=True)
+        elif not watch:
+            print(status_text(latest), flush=True)
+        elif sys.stdout.isatty():
+            print(CLEAR + status_text(latest), flush=True)
         else:
-            print((CLEAR if watch else "") + status_text(now), flush=True)
-        if not watch or now["state"] != "running":
+            print(one_line(f"{latest['state']}: {describe(latest)}"), flush=True)
+        if not watch or latest["state"] != "running":
             return
         time.sleep(interval)
         try:
-            now, answered = view.status(), time.monotonic()
+            latest = view.status()
+            answered_at = time.monotonic()
         except StoreError as error:
-            if isinstance(error, StoreRefusedError) or time.monotonic() - answered > OUTAGE:
+            if isinstance(error, StoreRefusedError) or time.monotonic() - answered_at > OUTAGE:
                 raise
             logging.getLogger("rayresume").warning("%s", error)

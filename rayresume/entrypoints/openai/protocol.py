@@ -11,16 +11,27 @@ from rayresume.core.request import Json, Prompt, Request
 from rayresume.core.validation import FieldError, invalid, validated
 from rayresume.inputs.fields import checked_prompt, client_options, with_plain_role
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 # Bookkeeping and hints, which don't change an answer
 IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
 }
 # Features that we lack, each with the values that mean "off"
 UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [] for name in ("audio", "moderation", "verbosity", "web_search_options")},
+    "audio": [],
+    "moderation": [],
+    "verbosity": [],
+    "web_search_options": [],
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
@@ -38,20 +49,37 @@ OPTION_FIELDS = (
 )
 # OpenAI's defaults. They replace whatever the model's generation_config prefers for sampling and search.
 DEFAULTS = {
-    **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "num_beams": 1, "num_beam_groups": 1, "diversity_penalty": 0.0},
-    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "no_repeat_ngram_size": 0},
-    **{"min_length": 0, "min_new_tokens": 0},
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
 }
 
 
 def _text_only(content: Any) -> Any:
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
-    if not (parts or isinstance(content, str)):
-        raise ValueError("only text is supported")
-    return content
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        return content
+    raise ValueError("only text is supported")
 
 
-JsonInteger = Annotated[int, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
+def _whole_float_as_int(number: Any) -> Any:
+    """Some clients write the integer 5 as 5.0."""
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
+    return number
+
+
+JsonInteger = Annotated[int, BeforeValidator(_whole_float_as_int)]
 TokenCount = Annotated[JsonInteger, Field(ge=0, lt=2**31)]
 TopCount = Annotated[JsonInteger, Field(ge=0, le=20)]
 
@@ -68,7 +96,9 @@ class ChatMessage(BaseModel, extra="allow"):
         message = with_plain_role(message)
         if message.get("content") is None and message.keys() & {"tool_calls", "reasoning", "reasoning_content"}:
             message = message | {"content": ""}
-        return message | {"role": "system"} if message.get("role") == "developer" else message  # its older name
+        if message.get("role") == "developer":  # Chat templates know this role by its older name.
+            message = message | {"role": "system"}
+        return message
 
 
 class StreamOptions(BaseModel):
@@ -84,21 +114,24 @@ class RequestedFormat(BaseModel, extra="forbid"):
     json_schema: NamedSchema | None = None
 
     def options(self) -> Json:
-        if self.type == "json_schema" and not (self.json_schema and self.json_schema.model_fields_set):
+        if self.type == "text":
+            return {}
+        if self.type == "json_object":
+            return {"json_schema": {"type": "object"}}
+        if self.json_schema is None or not self.json_schema.model_fields_set:
             raise FieldError("The field response_format.json_schema.schema is required.", "response_format")
-        schema = self.json_schema.schema_ if self.json_schema and self.type == "json_schema" else {"type": "object"}
-        return {} if self.type == "text" else {"json_schema": schema}
+        return {"json_schema": self.json_schema.schema_}
 
 
 class StructuredOutputs(BaseModel, extra="forbid"):
-    """vLLM's field."""
+    """The field `structured_outputs`, in which vLLM's clients ask for a constraint."""
 
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None
-    disable_any_whitespace: bool | None = None  # it always is
+    disable_any_whitespace: bool | None = None  # It is ignored, because free white space is always disabled.
 
     def options(self) -> Json:
         schema = {"type": "object"} if self.json_ is None and self.json_object else self.json_
@@ -131,20 +164,24 @@ class OpenAIBody(BaseModel):
     @classmethod
     def _drop_unused(cls, body: Json) -> Json:
         body = {name: value for name, value in body.items() if value is not None and name not in IGNORED}
-        for name in filter(UNSUPPORTED.__contains__, list(body)):
-            if body.pop(name) not in UNSUPPORTED[name]:
+        for name, value in body.items():
+            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
                 raise FieldError(f"{name} is not supported.", name)
         if "num_return_sequences" in body:
             raise FieldError("Use n instead of num_return_sequences.", "num_return_sequences")
-        return body
+        return {name: value for name, value in body.items() if name not in UNSUPPORTED}
 
     def options(self) -> Json:
         """The decoding options that the body sets."""
-        given = (self.model_extra or {}) | {
-            name: getattr(self, name) for name in OPTION_FIELDS if name in self.model_fields_set
-        }
+        given = dict(self.model_extra or {})
+        for name in OPTION_FIELDS:
+            if name in self.model_fields_set:
+                given[name] = getattr(self, name)
         for name in ("response_format", "structured_outputs"):
-            constraint = field.options() if (field := getattr(self, name)) else {}
+            field = getattr(self, name)
+            if field is None:
+                continue
+            constraint = field.options()
             if constraint and given.keys() & CONSTRAINTS:
                 raise FieldError(f"{name} can't be combined with another constraint on the output.", name)
             given |= constraint
@@ -152,8 +189,8 @@ class OpenAIBody(BaseModel):
 
 
 def check_generation_prompt(adds: bool | None, continues: Any) -> None:
-    """vLLM's clients send both fields. Here one follows from the other."""
-    if adds not in (None, not continues):
+    """vLLM's clients send both `add_generation_prompt` and `continue_final_message`. Here they must be opposites."""
+    if adds is not None and adds == bool(continues):
         message = "add_generation_prompt must be false with continue_final_message, and true without it."
         raise FieldError(message, "add_generation_prompt")
 
@@ -166,12 +203,17 @@ class ChatBody(OpenAIBody):
     add_generation_prompt: bool | None = None
 
     def prompts(self) -> list[Prompt]:
-        return [[{"role": one.role, "content": one.content, **(one.model_extra or {})} for one in self.messages]]
+        chat = []
+        for message in self.messages:
+            extra = message.model_extra or {}
+            chat.append({"role": message.role, "content": message.content, **extra})
+        return [chat]
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        check_generation_prompt(self.add_generation_prompt, (self.model_extra or {}).get("continue_final_message"))
+        extra = self.model_extra or {}
+        check_generation_prompt(self.add_generation_prompt, extra.get("continue_final_message"))
         own = {"max_new_tokens": self.max_completion_tokens, "logprobs": self.top_logprobs if self.logprobs else None}
         return super().options() | _without_none(own)
 
@@ -183,8 +225,9 @@ class CompletionBody(OpenAIBody):
     best_of: JsonInteger | None = None
 
     def prompts(self) -> list[Prompt]:
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        prompts = [checked_prompt("prompt", prompt) for prompt in (self.prompt if several else [self.prompt])]
+        has_several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        given = self.prompt if has_several else [self.prompt]
+        prompts = [checked_prompt("prompt", prompt) for prompt in given]
         if any(prompt and isinstance(prompt[0], dict) for prompt in prompts):
             raise FieldError(f"Messages go to {CHAT}.", "prompt")
         return prompts
@@ -192,8 +235,10 @@ class CompletionBody(OpenAIBody):
     def options(self) -> Json:
         if self.best_of not in (None, self.n):
             raise FieldError("best_of is not supported. Ask for n completions with logprobs, and choose.", "best_of")
-        if (extra := self.model_extra or {}).get("tools") or extra.get("parse_response"):
-            raise FieldError(f"Tools and reasoning need {CHAT}.", "tools" if extra.get("tools") else "parse_response")
+        extra = self.model_extra or {}
+        for name in ("tools", "parse_response"):
+            if extra.get(name):
+                raise FieldError(f"Tools and reasoning need {CHAT}.", name)
         if self.echo and self.stream:
             raise FieldError("echo can't be combined with stream.", "echo")
         own = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
@@ -210,7 +255,7 @@ class ParsedBody:
     body: ChatBody | CompletionBody
     prompts: list[Prompt]
     options: Json
-    copies: int  # of each output: greedy decoding has one answer, however many are asked for
+    copies: int  # how many times the response has each output. Greedy decoding computes one, whatever `n` is.
 
     @property
     def chat(self) -> bool:
@@ -221,35 +266,54 @@ class ParsedBody:
         return isinstance(self.body, CompletionBody) and self.body.echo
 
     def requests(self, id: str | int) -> list[Request]:
-        ids = [id] if len(self.prompts) == 1 else [f"{id}-{number}" for number in range(len(self.prompts))]
-        return [Request(prompt, id, **self.options) for prompt, id in zip(self.prompts, ids, strict=True)]
+        """A request for each prompt. If there are several, their ids are numbered."""
+        if len(self.prompts) == 1:
+            return [Request(self.prompts[0], id, **self.options)]
+        return [Request(prompt, f"{id}-{number}", **self.options) for number, prompt in enumerate(self.prompts)]
 
 
 def parse(url: str, data: Any, job_options: Mapping[str, Any] | None = None) -> ParsedBody:
-    """Raises `FieldError`. What the body leaves out comes from `job_options`, and failing that is OpenAI's default."""
+    """Check a body, or raise `FieldError`.
+
+    An option that the body leaves out comes from `job_options`. If it is not there either, it has OpenAI's default.
+    """
     if url not in BODIES:
         raise invalid("url", url, f"expected {CHAT} or {COMPLETIONS}")
     if not isinstance(data, dict):
         raise FieldError(f"The body must be a JSON object, not {data!r:.40}.")
-    body, job = validated(BODIES[url], data), _without_none(job_options or {})
-    options = body.options()
-    options = _defaults(url, job | options) | options
-    chosen = job | options
-    greedy = (chosen.get("temperature") == 0 or chosen.get("do_sample") is False) and chosen.get("num_beams", 1) == 1
+    body = validated(BODIES[url], data)
+    job = _without_none(job_options or {})
+    own = body.options()
+    options = _defaults(url, job | own) | own
+    if _is_greedy(job, options):
+        options["num_return_sequences"] = 1
+        copies = body.n
+    else:
+        options["num_return_sequences"] = body.n
+        copies = 1
+    return ParsedBody(body=body, prompts=body.prompts(), options=options, copies=copies)
+
+
+def _is_greedy(job: Json, options: Json) -> bool:
     if "do_sample" not in options and options.get("temperature"):
-        greedy = False  # a body's temperature turns sampling on, whatever the job says
-    options["num_return_sequences"] = 1 if greedy else body.n
-    return ParsedBody(body, body.prompts(), options, body.n if greedy else 1)
+        return False  # A body's temperature turns sampling on, whatever the job says.
+    chosen = job | options
+    if chosen.get("num_beams", 1) != 1:
+        return False
+    return chosen.get("temperature") == 0 or chosen.get("do_sample") is False
 
 
 def _defaults(url: str, given: Json) -> Json:
-    defaults: Json = dict(DEFAULTS)
+    """OpenAI's defaults for the options that are not `given`."""
+    defaults: Json = {name: value for name, value in DEFAULTS.items() if name not in given}
     if "temperature" not in given:
-        defaults |= {"temperature": 1.0, "do_sample": given.get("do_sample", given.get("num_beams", 1) == 1)}
-    if url == COMPLETIONS and "max_length" not in given:
+        defaults["temperature"] = 1.0
+        # A given do_sample is repeated here, because the temperature beside it would otherwise turn sampling on.
+        has_one_beam = given.get("num_beams", 1) == 1
+        defaults["do_sample"] = given.get("do_sample", has_one_beam)
+    if url == COMPLETIONS and "max_length" not in given and "max_new_tokens" not in given:
         defaults["max_new_tokens"] = 16
-    # do_sample stays even if given, since the temperature beside it would turn sampling on.
-    return {name: value for name, value in defaults.items() if name not in given or name == "do_sample"}
+    return defaults
 
 
 def _without_none(options: Mapping[str, Any]) -> Json:

@@ -12,24 +12,32 @@ from rayresume.journal.reader import read_finished, read_state, read_status, req
 from rayresume.journal.view import RunView
 from rayresume.storage.store import Store
 
-FAILURES = 20  # shown
+FAILURES = 20  # how many failed requests are shown
 
 
 def page(store: Store) -> str:
-    status, said, run_id = RunView(store).status(), read_status(store), require_run(store)["id"]
+    status = RunView(store).status()
+    stored_status = read_status(store)
+    run_id = require_run(store)["id"]
     state = read_state(store, run_id)
     failed = (record for record in read_finished(store, run_id, state) if record["error"] is not None)
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": words.duration, "span": words.span, "one_line": words.one_line}
-    environment.filters |= {"number": "{:,.0f}".format, "moment": _moment}
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
+    environment.filters |= {
+        "duration": words.duration,
+        "span": words.span,
+        "one_line": words.one_line,
+        "number": "{:,.0f}".format,
+        "moment": _moment,
+    }
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(
         url=store.url,
         status=status,
-        drivers=said.get("drivers", []),
-        timeline=lay_out(said),
+        drivers=stored_status.get("drivers", []),
+        timeline=lay_out(stored_status),
         failures=list(islice(failed, min(FAILURES, state.failed))),
     )
 

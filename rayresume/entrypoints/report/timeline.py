@@ -1,6 +1,6 @@
 """Lays a run's history out on one axis, in percent of its width.
 
-The axis counts the time that drivers were at work. The pause between two takes a fixed width, however long it was.
+The axis counts the time that drivers were at work. A pause between two drivers has a fixed width, however long it was.
 """
 
 import math
@@ -12,12 +12,19 @@ from typing import NamedTuple
 from rayresume.core.request import Json
 from rayresume.entrypoints.report.words import duration, one_line, span
 
-PAUSE, ALL_PAUSES = 7.0, 28.0  # percent of the axis
-BARS = 120  # of throughput, at most
+PAUSE = 7.0  # the width of one pause, in percent of the axis
+ALL_PAUSES = 28.0  # the most that all pauses together may take
+BARS = 120  # the most bars of throughput
+# The seconds between two ticks are one of these.
 TIME_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 21600, 43200, 86400, 604800)
 
 
+Sample = list[float]  # a time, and the count of tokens at that time
+
+
 class Box(NamedTuple):
+    """A rectangle on the page. Its sizes are percentages, and `kind` is its CSS class."""
+
     left: float
     width: float
     kind: str = ""
@@ -39,85 +46,138 @@ class Timeline:
 
 
 class _Axis:
+    """Turns times into places. An `index` says which driver, in the order in which they owned the run."""
+
     def __init__(self, drivers: list[Json]) -> None:
-        self._drivers, self.starts = drivers, [0.0]  # the seconds worked before each driver
+        self._drivers = drivers
+        self._starts = []  # the seconds that were worked before each driver
+        self.seconds = 0.0
         for driver in drivers:
-            self.starts.append(self.starts[-1] + max(0.001, driver["ended"] - driver["began"]))
-        self.seconds = self.starts.pop()
-        self.pause = min(PAUSE, ALL_PAUSES / len(drivers))
-        self.scale = (100 - self.pause * (len(drivers) - 1)) / self.seconds
+            self._starts.append(self.seconds)
+            self.seconds += max(0.001, driver["ended"] - driver["began"])
+        self._pause_width = min(PAUSE, ALL_PAUSES / len(drivers))
+        self._scale = (100 - self._pause_width * (len(drivers) - 1)) / self.seconds
 
     def worked(self, index: int, moment: float) -> float:
+        """The seconds that all drivers had worked by this moment."""
         driver = self._drivers[index]
-        return self.starts[index] + max(0, min(moment, driver["ended"]) - driver["began"])
+        return self._starts[index] + max(0, min(moment, driver["ended"]) - driver["began"])
+
+    def _place(self, index: int, worked: float) -> float:
+        return worked * self._scale + index * self._pause_width
 
     def box(self, index: int, first: float, last: float, kind: str, label: str = "", title: str = "") -> Box:
-        left, right = (self.worked(index, moment) * self.scale + index * self.pause for moment in (first, last))
-        return Box(left, right - left, kind, label, title)
+        left = self._place(index, self.worked(index, first))
+        right = self._place(index, self.worked(index, last))
+        return Box(left=left, width=right - left, kind=kind, label=label, title=title)
+
+    def pause_before(self, index: int) -> Box:
+        away = duration(round(self._drivers[index]["began"] - self._drivers[index - 1]["ended"]))
+        left = self._place(index, self._starts[index]) - self._pause_width
+        return Box(left=left, width=self._pause_width, kind="pause", label=away, title=f"No driver for {away}")
 
     def ticks(self) -> list[Box]:
         step = next((step for step in TIME_STEPS if self.seconds / step < 8), TIME_STEPS[-1])
-        return [
-            Box(
-                seconds * self.scale + (bisect_right(self.starts, seconds) - 1) * self.pause, 0, label=duration(seconds)
-            )
-            for seconds in range(0, math.ceil(self.seconds), step)
-        ]
+        ticks = []
+        for seconds in range(0, math.ceil(self.seconds), step):
+            index = bisect_right(self._starts, seconds) - 1
+            ticks.append(Box(left=self._place(index, seconds), width=0, label=duration(seconds)))
+        return ticks
 
 
 def lay_out(status: Json) -> Timeline:
-    """`status` is status.json."""
-    drivers, recoveries = status.get("drivers", []), status.get("recoveries", [])
+    """`status` is the content of status.json."""
+    drivers = status.get("drivers", [])
     if not drivers:
         return Timeline()
     axis = _Axis(drivers)
     is_fleet = any(driver.get("replicas", 1) > 1 for driver in drivers)
     labels = [_labels(driver, is_fleet) for driver in drivers]
     lanes: list[list[Box]] = [[] for _ in range(max(map(len, labels)))]
-    timeline, speeds = Timeline(lanes, is_fleet, ticks=axis.ticks(), seconds=axis.seconds), []
+    timeline = Timeline(lanes=lanes, is_fleet=is_fleet, ticks=axis.ticks(), seconds=axis.seconds)
+
+    speeds = []
     for index, driver in enumerate(drivers):
-        began, ended = driver["began"], driver["ended"]
+        began = driver["began"]
+        ended = driver["ended"]
         samples = [sample for sample in status.get("samples", []) if began - 0.1 <= sample[0] <= ended + 0.1]
-        working = next((before[0] for before, after in pairwise(samples) if after[1] > before[1]), ended)
+        working = _first_progress(samples, default=ended)
         for lane, label in zip(lanes, labels[index], strict=False):
-            lane.append(axis.box(index, began, working, "starting", label, "Starting, and catching up"))
+            lane.append(axis.box(index, began, working, "starting", label, title="Starting, and catching up"))
             lane.append(axis.box(index, working, ended, "working", title=label))
-        for one in (one for one in recoveries if began <= one["time"] <= ended):
-            one = {"replica": 0, "moved": 0} | one
-            label = f"moved {one['moved']:,}" if one["moved"] else f"replayed {one['replayed']:,}"
-            then = f"{one['replayed']:,} positions replayed in {duration(one['seconds'])}"
-            title = f"{one_line(one['cause'])}: " + (f"{one['moved']:,} requests moved" if one["moved"] else then)
-            lane = lanes[min(one["replica"] if is_fleet else one["stage"] or 0, len(lanes) - 1)]  # it may have re-split
-            lane.append(axis.box(index, one["time"], one["time"] + one["seconds"], "fault", label, title))
-            timeline.faults.append(one | {"at": axis.worked(index, one["time"])})
-        for (first, before), (last, after) in pairwise(_thinned(samples, axis.seconds / BARS)):
-            speed = max(0, after - before) / max(0.1, last - first)
-            speeds.append((axis.box(index, first, last, "bar", title=f"{speed:,.0f} tokens/s"), speed))
-        if index:
-            away = duration(round(began - drivers[index - 1]["ended"]))
-            left = axis.box(index, began, began, "").left - axis.pause
-            timeline.pauses.append(Box(left, axis.pause, "pause", away, f"No driver for {away}"))
+        for recovery in status.get("recoveries", []):
+            if began <= recovery["time"] <= ended:
+                _add_fault(timeline, axis, index, recovery)
+        speeds += _speeds(axis, index, samples)
+        if index > 0:
+            timeline.pauses.append(axis.pause_before(index))
+
     timeline.top_speed = _round_up(max((speed for _, speed in speeds), default=0))
     timeline.bars = [box._replace(height=100 * speed / timeline.top_speed) for box, speed in speeds if speed]
     return timeline
 
 
+def _first_progress(samples: list[Sample], default: float) -> float:
+    """The time at which the count of tokens began to grow."""
+    for (moment, before), (_, after) in pairwise(samples):
+        if after > before:
+            return moment
+    return default
+
+
+def _add_fault(timeline: Timeline, axis: _Axis, index: int, recovery: Json) -> None:
+    recovery = {"replica": 0, "moved": 0} | recovery  # An earlier release stored neither.
+    if recovery["moved"]:
+        label = f"moved {recovery['moved']:,}"
+        outcome = f"{recovery['moved']:,} requests moved"
+    else:
+        label = f"replayed {recovery['replayed']:,}"
+        outcome = f"{recovery['replayed']:,} positions replayed in {duration(recovery['seconds'])}"
+    title = f"{one_line(recovery['cause'])}: {outcome}"
+
+    stage = recovery["stage"] or 0  # It is None if the engine was lost.
+    lane = recovery["replica"] if timeline.is_fleet else stage
+    lane = min(lane, len(timeline.lanes) - 1)  # The model may have been split again, over fewer stages.
+    began = recovery["time"]
+    timeline.lanes[lane].append(axis.box(index, began, began + recovery["seconds"], "fault", label, title))
+    timeline.faults.append(recovery | {"at": axis.worked(index, began)})
+
+
+def _speeds(axis: _Axis, index: int, samples: list[Sample]) -> list[tuple[Box, float]]:
+    """A driver's bars, each with its speed in tokens a second."""
+    speeds = []
+    for (first, before), (last, after) in pairwise(_thinned(samples, axis.seconds / BARS)):
+        speed = max(0, after - before) / max(0.1, last - first)
+        speeds.append((axis.box(index, first, last, "bar", title=f"{speed:,.0f} tokens/s"), speed))
+    return speeds
+
+
 def _labels(driver: Json, is_fleet: bool) -> list[str]:
-    """Of the lanes that a driver had."""
+    """A label for each lane that a driver had."""
     if is_fleet:
         return [""] * driver.get("replicas", 1)
     return [f"layers {span(layers)}" for layers in driver["layers"]]
 
 
-def _thinned(samples: list[list[float]], seconds: float) -> list[list[float]]:
-    """Heartbeats and commits each come once a second, so a shorter step shows their beating and not the speed."""
-    kept = samples[:1]
-    for sample in samples[1:-1]:
-        if min(sample[0] - kept[-1][0], samples[-1][0] - sample[0]) >= max(1.9, seconds):
+def _thinned(samples: list[Sample], seconds: float) -> list[Sample]:
+    """The first and the last sample, and those between them that are at least `seconds` apart.
+
+    They are also about two seconds apart at least. Heartbeats and commits each come once a second, so a shorter step
+    would show how those two drift against each other, and not the speed.
+    """
+    if len(samples) < 2:
+        return samples
+    step = max(1.9, seconds)
+    first, *middle, last = samples
+    kept = [first]
+    for sample in middle:
+        if sample[0] - kept[-1][0] >= step and last[0] - sample[0] >= step:
             kept.append(sample)
-    return kept + samples[1:][-1:]
+    return [*kept, last]
 
 
 def _round_up(value: float) -> float:
-    unit = 10 ** math.floor(math.log10(max(value, 2)))
-    return next(unit * factor for factor in (1, 2, 3, 4, 6, 8, 10) if unit * factor >= max(value, 2))
+    """A round number for the top of a scale."""
+    value = max(value, 2)
+    unit = 10 ** math.floor(math.log10(value))
+    return next(unit * factor for factor in (1, 2, 3, 4, 6, 8, 10) if unit * factor >= value)

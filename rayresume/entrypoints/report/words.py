@@ -4,11 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
+def plural(noun: str, count: int) -> str:
+    return f"{noun}s" if count > 1 else noun
+
+
 def duration(seconds: float) -> str:
+    has_fraction = seconds % 1 != 0
+    if 0 < seconds < 9.95 and has_fraction:
+        return f"{seconds:.1f} s"
     if seconds < 59.5:
-        return f"{seconds:.1f} s" if 0 < seconds < 9.95 and seconds % 1 else f"{max(0, seconds):.0f} s"
+        return f"{max(0, seconds):.0f} s"
     minutes, rest = divmod(round(seconds), 60)
-    parts = [(minutes, "min"), (rest, "s")] if minutes < 60 else [(minutes // 60, "h"), (minutes % 60, "min")]
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "min")] if hours else [(minutes, "min"), (rest, "s")]
     return " ".join(f"{count} {unit}" for count, unit in parts if count)
 
 
@@ -21,7 +29,7 @@ def size(count: float) -> str:
 
 
 def span(layers: Sequence[int]) -> str:
-    """The layers of a `[start, stop]`, both ends included."""
+    """A range of layers with both ends included, such as "0-3" for `[0, 4]`."""
     start, stop = layers
     return f"{start}-{stop - 1}" if stop - start > 1 else str(start)
 
@@ -32,19 +40,29 @@ def one_line(text: object) -> str:
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """The lines of a table whose columns are aligned."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return ["  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def place(row: Mapping[str, Any]) -> str:
+    """Where a row is in the input."""
     if row["line"] is None:
         return f"request {row['request']}"
-    return f"line {row['line']:,}" + (f" of {row['file']}" if row["file"] else "")
+    if row["file"]:
+        return f"line {row['line']:,} of {row['file']}"
+    return f"line {row['line']:,}"
 
 
 def failure_lines(failures: Sequence[Mapping[str, Any]]) -> list[str]:
-    rows = [
-        (f"{each['count']:,}", place(each), each["error"]) if each["error"] else (f"{each['count']:,}", "", "Others.")
-        for each in failures
-    ]
-    return list(map(one_line, table([("failed", "first at", "cause"), *rows]))) if rows else []
+    """A table with a row for each cause of failure."""
+    if not failures:
+        return []
+    rows = [("failed", "first at", "cause")]
+    for failure in failures:
+        count = f"{failure['count']:,}"
+        if failure["error"]:
+            rows.append((count, place(failure), failure["error"]))
+        else:
+            rows.append((count, "", "Others."))
+    return [one_line(line) for line in table(rows)]

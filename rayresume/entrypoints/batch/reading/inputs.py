@@ -15,12 +15,13 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from rayresume.core.request import Json
+from rayresume.core.request import Json, Request
 from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.entrypoints.batch.reading import json_files, tables
-from rayresume.entrypoints.batch.reading.files import Holder, InputFile
+from rayresume.entrypoints.batch.reading.files import InputFile
 from rayresume.entrypoints.batch.reading.formats import FORMATS
 from rayresume.entrypoints.batch.reading.locations import Location, expand
+from rayresume.entrypoints.batch.reading.openers import Holder
 from rayresume.entrypoints.batch.reading.prompting import Prompting
 from rayresume.entrypoints.batch.reading.rows import (
     Rival,
@@ -33,21 +34,27 @@ from rayresume.entrypoints.batch.reading.rows import (
     used_fields,
 )
 from rayresume.entrypoints.batch.reading.text import UNDECODABLE, RawRow
+from rayresume.entrypoints.openai.protocol import ParsedBody
 from rayresume.errors import UsageError
 from rayresume.storage.names import public_url
 
 log = logging.getLogger("rayresume")
 
-# Where a row's id comes from. If rows share an id, one that gives it goes before one that has it as its index.
-GIVEN, INDEX, UNKNOWN = range(3)
-MAX_COLUMNS = 4096  # that are kept, over all files
+# Where a row's id comes from. If rows share an id, the row with the lowest of these keeps it.
+GIVEN = 0  # The row has an id.
+INDEX = 1  # The row has no id, so its index is its id.
+UNKNOWN = 2  # The row can't be read.
+
+MAX_COLUMNS = 4096  # the most columns that are kept, over all files
 
 
 class Input:
-    """Opening reads each file, for `count`, `digest` and repeated ids, and refuses one that can't be read through.
+    """The rows of a job's files.
 
-    `job_options` are the options of the whole job, which override OpenAI's defaults. It ends after `limit` rows.
-    `rules` is the edition that its run follows.
+    Opening reads each file through, to find `count`, `digest` and repeated ids. It refuses a file that can't be read.
+
+    `job_options` are the options of the whole job, which override OpenAI's defaults. The input ends after `limit`
+    rows. `rules` is the edition of the rules that its run follows.
     """
 
     def __init__(
@@ -65,34 +72,40 @@ class Input:
     ) -> None:
         if format not in (None, *FORMATS.values()):
             raise UsageError(f"Unknown format {format!r}. The formats are {', '.join(sorted({*FORMATS.values()}))}.")
-        try:
-            encoding = encoding and codecs.lookup(encoding).name
-            "".encode(encoding or "utf-8")
-        except LookupError:
-            raise UsageError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-        self._job_options, self._prompting, self.keep_columns = (
-            job_options or {},
-            prompting or Prompting(),
-            keep_columns,
-        )
+        if encoding:
+            encoding = _checked_encoding(encoding)
+        self._job_options = job_options or {}
+        self._prompting = prompting or Prompting()
+        self.keep_columns = keep_columns
         self._only_openai = only_openai
-        self.rules = rules  # a job corrects this once it has found its run
+        self.rules = rules  # A job corrects this once it has found its run.
         # A server's batch has no flags that could settle a refusal, so there a bad row fails alone.
         self._is_screened = rules > FIRST_RULES and not only_openai
         self.name = " + ".join(public_url(os.fspath(given)) for given in locations)
-        self.locations = [one for given in locations for one in expand(os.fspath(given), format, storage_options or {})]
-        self.columns: dict[str, set[Any]] = {}  # with each file's Parquet type for it, or None
+        self.locations: list[Location] = []
+        for given in locations:
+            self.locations += expand(os.fspath(given), format, storage_options or {})
+        self.columns: dict[str, set[Any]] = {}  # each with the Parquet types that its files give it, or None
         self._files: list[InputFile] = []
-        self._ignored: dict[str, None] = {}
+        self._lines = array("q")  # the line of each row
+        self._starts = array("q")  # the index of each file's first row
+        self._ignored: dict[str, None] = {}  # the columns that are not read, as an ordered set
         with Holder() as holder:
 
             def open_file(location: Location) -> InputFile:
-                own = replace(self._prompting, partition=location.partition)
-                return InputFile(location.url, format, encoding, own, holder, self._is_screened)
+                return InputFile(
+                    url=location.url,
+                    format=format,
+                    encoding=encoding,
+                    prompting=replace(self._prompting, partition=location.partition),
+                    holder=holder,
+                    is_screened=self._is_screened,
+                )
 
             self._scan(map(open_file, self.locations), limit)
+            self._warn_of_ignored()
             self.id_columns = self._scan_cells() if keep_columns else set()
-            self.close = holder.pop_all().close
+            self.close = holder.pop_all().close  # The files stay open only if all of this has gone well.
 
     def __enter__(self) -> Self:
         return self
@@ -122,112 +135,149 @@ class Input:
         return digest.hexdigest()
 
     def _place(self, index: int) -> RowPlace:
-        number = bisect_right(self._starts, index)
-        name = self.locations[number - 1].name or (f"input {number}" if len(self.locations) > 1 else None)
+        file_number = bisect_right(self._starts, index)  # from 1
+        name = self.locations[file_number - 1].name
+        if not name and len(self.locations) > 1:
+            name = f"input {file_number}"
         return RowPlace(self._lines[index], name)
 
     def _row(self, index: int, file: InputFile, raw: RawRow) -> Row:
-        place, content, rival = self._place(index), raw.content, None
+        place = self._place(index)
+        # These are improved as the row is read. A row that fails has what was known by then.
         id: str | int | None = None if self._has_ids else index
-        openai = self._is_openai or self._only_openai
+        openai = self._is_mostly_openai or self._only_openai
+        content = raw.content  # what the fingerprint is taken of
+        rival = None
         try:
             try:
-                content = fields = _fields(file, raw)
+                fields = _fields(file, raw)
             except UsageError:
                 if self._has_ids and isinstance(raw.content, str) and not self._prompting.id_column:
                     id = json_files.salvage_id(raw.content)
                 raise
+            content = fields
             openai = is_openai(fields) or self._only_openai
             given = id_of(fields)
             id = index if given is None else given
-            if (owner := self._owners[index]) != index:
+            owner = self._owners[index]
+            if owner != index:
+                content = [fields, "repeated"]
+                rival = Rival(self._place(owner), _fingerprint(fields))
                 problem = f"The id {id!r:.80}" if given is not None else f"The row has no id, and its index {index}"
-                content, rival = [fields, "repeated"], Rival(self._place(owner), _fingerprint(fields))
-                raise UsageError(f"{problem} is already the id of {self._place(owner)}.")
-            if self.rules > FIRST_RULES and self._prompting.is_unfilled(fields.get("prompt")):
-                raise UsageError("Every cell that the template names is empty.")  # as in a row of totals or units
-            if file.reader.columns:
-                fields = {name: tables.typed(name, cell) for name, cell in fields.items()}
-            if not openai:
-                request, call = plain_request(self._prompting.as_chat(fields), id), None
-            else:
-                body = fields.get("body")
-                body = replace(self._prompting, chat=False).as_chat(body) if isinstance(body, dict) else body
-                call = openai_call(fields | {"body": body}, self._job_options)
-                request = call.requests(id)[0]
-            return Row(index, place, id, openai, request, call=call, fingerprint=_fingerprint(content))
+                raise UsageError(f"{problem} is already the id of {rival.place}.")
+            request, call = self._request(file, fields, id, openai)
+            return Row(index, place, id, openai, request=request, call=call, fingerprint=_fingerprint(content))
         except UsageError as error:
-            return Row(
-                index, place, id, openai, error=f"{place}: {error}", fingerprint=_fingerprint(content), rival=rival
-            )
+            message = f"{place}: {error}"
+            return Row(index, place, id, openai, error=message, fingerprint=_fingerprint(content), rival=rival)
+
+    def _request(self, file: InputFile, fields: Json, id: str | int, openai: bool) -> tuple[Request, ParsedBody | None]:
+        """The request that a row's fields ask for, and its body if the row has OpenAI's shape."""
+        if self.rules > FIRST_RULES and self._prompting.is_unfilled(fields.get("prompt")):
+            raise UsageError("Every cell that the template names is empty.")  # as in a row of totals or units
+        if file.reader.columns:
+            fields = {name: tables.typed(name, cell) for name, cell in fields.items()}
+        if not openai:
+            return plain_request(self._prompting.as_chat(fields), id), None
+        body = fields.get("body")
+        if isinstance(body, dict):  # A body gets the system message, but its prompt is never made into a chat.
+            body = replace(self._prompting, chat=False).as_chat(body)
+        call = openai_call(fields | {"body": body}, self._job_options)
+        return call.requests(id)[0], call
 
     def _scan(self, files: Iterator[InputFile], limit: int | None) -> None:
         """Count the rows, take their digest and find repeated ids. Holds 25 bytes a row, however long the ids are."""
         digest = xxhash.xxh3_128()
-        hashes, origins = bytearray(), bytearray()
-        self._lines, self._starts = array("q"), array("q")  # each row's line, and each file's first index
-        kinds = [0, 0]  # how many rows are plain, and how many OpenAI's
+        id_hashes = bytearray()
+        id_origins = bytearray()
+        num_plain = 0
+        num_openai = 0
         for file, location in zip(files, self.locations, strict=True):
             _check_has_prompts(file, may_be_empty=location.name is not None)
+            start = len(self._lines)
             self._files.append(file)
-            self._starts.append(start := len(self._lines))
+            self._starts.append(start)
             self._note_columns(file)
             for index, raw in enumerate(_digested(file, start, limit, digest), start):
                 json_row: Json = {}
                 try:
-                    fields = _fields(file, raw, json_row.update)
-                    kinds[is_openai(fields)] += 1
+                    fields = _fields(file, raw, on_object=json_row.update)
+                    if is_openai(fields):
+                        num_openai += 1
+                    else:
+                        num_plain += 1
                     id = id_of(fields)
                     origin = INDEX if id is None else GIVEN
                 except UsageError:
-                    id, origin = None, UNKNOWN
+                    id = None
+                    origin = UNKNOWN
                 self._note_keys(json_row)
                 if self._is_screened:
                     file.screen(raw, json_row)
                 if self.keep_columns:
                     self._check_keepable(file, raw)
-                hashes += xxhash.xxh3_128_digest(str(index if id is None else id).encode())
-                origins.append(origin)
+                id_hashes += xxhash.xxh3_128_digest(str(index if id is None else id).encode())
+                id_origins.append(origin)
                 self._lines.append(raw.line)
             if len(self._lines) == limit:
                 break
         if not self._lines:
             raise UsageError(f"Can't read {self.name}: it has no rows.")
-        self.count, self.digest = len(self._lines), digest.hexdigest()
-        self._has_ids, self._is_openai = GIVEN in origins, kinds[True] > kinds[False]
-        self._owners, self.has_openai_rows = _id_owners(hashes, origins), bool(kinds[True])
+        self.count = len(self._lines)
+        self.digest = digest.hexdigest()
+        self.has_openai_rows = num_openai > 0
+        self._is_mostly_openai = num_openai > num_plain  # This gives its shape to a row that can't be read.
+        self._has_ids = GIVEN in id_origins
+        self._owners = _id_owners(id_hashes, id_origins)
+
+    def _warn_of_ignored(self) -> None:
+        ignored = list(self._ignored)
         if not self._prompting.template:
-            tables.warn_of_ignored(list(self._ignored), self.keep_columns)
-        elif stray := self._prompting.stray_options(list(self._ignored)):
+            tables.warn_of_ignored(ignored, self.keep_columns)
+            return
+        stray = self._prompting.stray_options(ignored)
+        if stray:
             log.warning("The input's columns %.200s are not options.", ", ".join(map(repr, stray)))
 
     def _scan_cells(self) -> set[str]:
-        """Refuse now a cell that can't be read. Returns the columns that the ids come from, and that say no more."""
+        """Read the cells to keep, so that a bad one is refused now. Returns the columns that only repeat the ids."""
         source = self._prompting.id_column
-        ids = {name for name in self.columns.keys() & {"id", "custom_id"} if tables.normal(source or name) == name}
-        if ids or any(file.reader.types for file in self._files):
-            rows = self.rows()
-            for cells in islice(self.cells(), self.count):
-                if ids:
-                    row = next(rows)
-                    ours = {"custom_id" if row.is_openai else "id": row.id}
-                    ids = {name for name in ids if name not in cells or (name in ours and _same(cells[name], row.id))}
-        return ids
+        id_columns: set[str] = {name for name in ("id", "custom_id") if name in self.columns}
+        if source:
+            id_columns &= {tables.normal(source)}
+        has_parquet = any(file.reader.types for file in self._files)
+        if not id_columns and not has_parquet:
+            return id_columns
+        rows = self.rows()
+        for cells in islice(self.cells(), self.count):
+            if id_columns:
+                row = next(rows)
+                id_columns = {name for name in id_columns if name not in cells or _is_id_of(row, name, cells[name])}
+        return id_columns
 
     def _note_columns(self, file: InputFile) -> None:
-        names, types = file.reader.columns or [], file.reader.types
-        for name in (*file.prompting.partition, *(types or tables.distinct(names))):
+        names = file.reader.columns or []
+        types = file.reader.types
+        distinct_names = list(types) or tables.distinct(names)
+        for name in (*file.prompting.partition, *distinct_names):
             self.columns.setdefault(name, set()).add(types.get(name))
         used = file.prompting.columns(names)
-        self._ignored |= dict.fromkeys(name for at, name in enumerate(names) if at not in used and name.strip())
+        for place, name in enumerate(names):
+            if place not in used and name.strip():
+                self._ignored[name] = None
 
     def _note_keys(self, row: Json) -> None:
         """A JSON row's keys are its columns."""
-        if len(self.columns) <= MAX_COLUMNS and any(None not in self.columns.get(key, ()) for key in row):
-            for key in row:
-                self.columns.setdefault(key, set()).add(None)
-            used = {*used_fields(row), self._prompting.id_column}
-            self._ignored |= dict.fromkeys(key for key in row if key not in used)
+        if len(self.columns) > MAX_COLUMNS:
+            return
+        has_new_key = any(None not in self.columns.get(key, ()) for key in row)
+        if not has_new_key:
+            return
+        used = {*used_fields(row), self._prompting.id_column}
+        for key in row:
+            self.columns.setdefault(key, set()).add(None)
+            if key not in used:
+                self._ignored[key] = None
 
     def _check_keepable(self, file: InputFile, raw: RawRow) -> None:
         with file.explain_errors():
@@ -237,26 +287,41 @@ class Input:
                 raise UsageError(f"line {raw.line} has bytes that are not text, so can't be kept. Give its encoding")
 
 
+def _checked_encoding(encoding: str) -> str:
+    """Python's own name for an encoding."""
+    try:
+        encoding = codecs.lookup(encoding).name
+        "".encode(encoding)  # It raises for a codec that is no text encoding, such as base64.
+    except LookupError:
+        raise UsageError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+    return encoding
+
+
 def _digested(file: InputFile, start: int, limit: int | None, digest: Any) -> Iterator[RawRow]:
+    """Yield a file's rows, and add each to `digest`. The first has the index `start`, and none reaches `limit`."""
     if start:
-        digest.update(b"\xff")  # no text encodes to this, so no row can be taken for a file's start
+        digest.update(b"\xff")  # No text encodes to this, so no row can be taken for a file's start.
     digest.update(f"{file.reader.layout}{file.prompting.partition or ''}".encode(errors="surrogatepass"))
-    for raw in islice(file.raw_rows(), limit and limit - start):
+    most = limit - start if limit else limit
+    for raw in islice(file.raw_rows(), most):
         digest.update(f"{raw.content}\n".encode(errors="surrogatepass"))
         yield raw
 
 
-def _same(one: Any, other: Any) -> bool:
-    return type(one) is type(other) and one == other
+def _is_id_of(row: Row, column: str, cell: Any) -> bool:
+    """Whether the output row has this very cell as its id, under the same name."""
+    id_column = "custom_id" if row.is_openai else "id"
+    return column == id_column and type(cell) is type(row.id) and cell == row.id
 
 
 def _fingerprint(content: Any) -> str:
-    """Of what a row asks for. Its other columns, and how the file is laid out, may change."""
+    """A digest of what a row asks for. The row's other columns, and how the file is laid out, don't change it."""
     content = sorted(content.items()) if isinstance(content, dict) else content
     return xxhash.xxh3_64_hexdigest(json.dumps(content, default=str, skipkeys=True).encode())
 
 
 def _fields(file: InputFile, raw: RawRow, on_object: Callable[[Json], None] = lambda _: None) -> Json:
+    """The fields of a row's request. For a JSON row, `on_object` is first called with all of its keys."""
     if raw.problem:
         raise UsageError(raw.problem)
     fields = file.reader.fields(raw.content)
@@ -268,36 +333,51 @@ def _fields(file: InputFile, raw: RawRow, on_object: Callable[[Json], None] = la
 
 def _check_has_prompts(file: InputFile, may_be_empty: bool) -> None:
     """Refuse a file that lacks a column, as every row would fail. Reads only as far as it takes to see them all."""
-    prompting, is_empty, has_prompt = file.prompting, True, bool(file.prompting.template)
+    prompting = file.prompting
+    is_empty = True
+    has_prompt = bool(prompting.template)
     names = dict.fromkeys(file.reader.columns or ())
     for raw in file.raw_rows():
         is_empty = False
         with suppress(UsageError):
             fields = {} if raw.problem else file.reader.fields(raw.content)
-            names |= dict.fromkeys(fields if file.reader.columns is None and len(names) < MAX_COLUMNS else ())
-            # A column named "body" is as likely to hold an email's text as a request.
-            has_prompt |= "prompt" in fields or "messages" in fields or str(fields.get("body")).lstrip().startswith("{")
+            if file.reader.columns is None and len(names) < MAX_COLUMNS:
+                names |= dict.fromkeys(fields)
+            has_prompt = has_prompt or _has_prompt(fields)
             if has_prompt and not prompting.missing(list(names)):
                 return
     with file.explain_errors():
         if is_empty and not may_be_empty:
             raise UsageError("it has no rows")
-        if names and not is_empty and prompting.missing(list(names)):
+        if is_empty or not names:
+            return
+        if prompting.missing(list(names)):
             prompting.check_columns(list(names))
-        has_column = {"prompt", "messages"} & set(tables.known_columns(file.reader.columns or []).values())
-        if names and not (is_empty or has_prompt or has_column):
+        known = tables.known_columns(file.reader.columns or []).values()
+        has_column = "prompt" in known or "messages" in known
+        if not has_prompt and not has_column:
             raise UsageError(
                 f"no row has a prompt, messages or the JSON body of a request. It has {list(names)!r:.200}. "
                 "Rename the one with the text to prompt, or give a --template"
             )
 
 
+def _has_prompt(fields: Json) -> bool:
+    if "prompt" in fields or "messages" in fields:
+        return True
+    # A column named "body" is as likely to hold an email's text as a request.
+    return str(fields.get("body")).lstrip().startswith("{")
+
+
 def _id_owners(hashes: bytearray, origins: bytearray) -> memoryview:
     """For each row, the index of the row that keeps its id: its own index, unless the id is repeated."""
-    keys, origin = np.frombuffer(hashes, np.uint64).reshape(-1, 2), np.frombuffer(origins, np.uint8)
-    order = np.lexsort((origin, keys[:, 0], keys[:, 1]))  # stable, so the earliest of equals comes first
+    keys = np.frombuffer(hashes, np.uint64).reshape(-1, 2)
+    origin = np.frombuffer(origins, np.uint8)
+    # Sort the rows by id, and then by origin. The sort is stable, so the first row of each id is the one that keeps it.
+    order = np.lexsort((origin, keys[:, 0], keys[:, 1]))
     keys = keys[order]
-    first = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+    starts_group = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
     owners = np.empty_like(order)
-    owners[order] = order[first][np.cumsum(first) - 1]
+    owner_of_group = order[starts_group]
+    owners[order] = owner_of_group[np.cumsum(starts_group) - 1]
     return owners.data

@@ -20,69 +20,97 @@ from rayresume.storage.urls import Url, local_path
 log = logging.getLogger("rayresume")
 
 WILDCARD = re.compile(r"[*?\[]")
+WHOLE_FOLDER = "**"  # the pattern for an input that is a folder
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Location(NamedTuple):
+    """One file of an input."""
+
     url: Url
-    name: str | None = None  # within its folder or glob
+    name: str | None = None  # its name within its folder or glob, or None if it was given by itself
+    # The cells that folders such as `lang=en` give all of its rows
     partition: Json = {}  # noqa: RUF012
 
 
 def expand(given: str, format: str | None, storage_options: Mapping[str, Any]) -> list[Location]:
-    """In the order of their names, with numbers compared by value, so that part-10 follows part-9."""
-    url, path = Url(given, storage_options), local_path(given)
-    if not path and (url.is_web or "::" in given):
-        return [Location(url)]
-    if parts := _split_glob(given):
-        base, pattern = parts
-        if not path and _is_file(url):  # its name has a bracket
-            return [Location(url)]
-        url = Url(base, storage_options)
-    elif path.is_dir() if path else not _is_file(url):
-        pattern = "**"
-    else:
-        return [Location(url)]
+    """The files that `given` stands for.
 
-    names = sorted((name for name, size in _list(url, pattern).items() if size), key=_natural)
-    names = [name for name in names if not _is_hidden(name, pattern)]
-    if pattern == "**":
-        names = _data_files(url, names, format)
+    They are in the order of their names. Numbers are compared by value, so part-10 follows part-9.
+    """
+    folder_and_pattern = _folder_and_pattern(given, storage_options)
+    if folder_and_pattern is None:
+        return [Location(Url(given, storage_options))]
+    folder, pattern = folder_and_pattern
+
+    sizes = _list(folder, pattern)
+    names = [name for name, size in sizes.items() if size and not _is_hidden(name, pattern)]
+    names.sort(key=_natural)
+    if pattern == WHOLE_FOLDER:
+        names = _data_files(folder, names, format)
     if not names:
         raise UsageError(f"The input {Url(given)} does not exist, or has no file to read.")
-    return [Location(url / name, name, cells) for name, cells in zip(names, _partitions(names), strict=True)]
+    return [Location(folder / name, name, cells) for name, cells in zip(names, _partitions(names), strict=True)]
+
+
+def _folder_and_pattern(given: str, storage_options: Mapping[str, Any]) -> tuple[Url, str] | None:
+    """The folder to list and the pattern within it, or None if `given` is one file."""
+    url = Url(given, storage_options)
+    path = local_path(given)
+    if not path and (url.is_web or "::" in given):
+        return None
+    parts = _split_glob(given)
+    if parts:
+        if not path and _is_file(url):  # It only has a bracket in its name.
+            return None
+        base, pattern = parts
+        return Url(base, storage_options), pattern
+    is_folder = path.is_dir() if path else not _is_file(url)
+    return (url, WHOLE_FOLDER) if is_folder else None
 
 
 def would_include(given: str, format: str | None, file: str) -> bool:
     """Whether a `file`, once it is written, would change what a folder or glob stands for."""
-
-    def plain(location: str) -> str:
-        path = local_path(location)
-        return str(path.parent.resolve() / path.name) if path else public_url(location)
-
     if Url(given).is_web or "::" in given:
         return False
-    base, pattern = _split_glob(given) or (given, "**")
-    folder = str(path.resolve() if (path := local_path(base)) else public_url(base)).rstrip("/") + "/"
-    if not (whole := plain(file)).startswith(folder) or _is_hidden(name := whole.removeprefix(folder), pattern):
+    base, pattern = _split_glob(given) or (given, WHOLE_FOLDER)
+    base_path = local_path(base)
+    folder = str(base_path.resolve()) if base_path else public_url(base)
+    folder = folder.rstrip("/") + "/"
+    file_path = local_path(file)
+    whole = str(file_path.parent.resolve() / file_path.name) if file_path else public_url(file)
+    if not whole.startswith(folder):
         return False
-    if pattern == "**":
-        return format is None or FORMATS.get(split_name(name)[0]) in (format, None)
+    name = whole.removeprefix(folder)
+    if _is_hidden(name, pattern):
+        return False
+    if pattern == WHOLE_FOLDER:
+        return format is None or _format_of(name) in (format, None)
     return _matches(name.split("/"), pattern.split("/"))
 
 
+def _format_of(name: str) -> str | None:
+    suffix, _ = split_name(name)
+    return FORMATS.get(suffix)
+
+
 def _matches(parts: list[str], patterns: list[str]) -> bool:
-    if not (parts and patterns):
-        return not (parts or patterns)
+    """Whether a path matches a glob. Both are split at their slashes."""
+    if not parts or not patterns:
+        return not parts and not patterns
     if patterns[0] == "**":
-        return any(_matches(parts[at:], patterns[1:]) for at in range(len(parts) + 1))
+        return any(_matches(parts[skipped:], patterns[1:]) for skipped in range(len(parts) + 1))
     return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
 
 
 def _split_glob(given: str) -> tuple[str, str] | None:
-    """The folder above the first wildcard, and the pattern within it."""
+    """The folder above the first wildcard and the pattern within it, or None if `given` is no glob."""
     path = local_path(given)
-    if (path and path.exists()) or not (wildcard := WILDCARD.search(text := str(path or given.partition("?")[0]))):
+    if path and path.exists():
+        return None
+    text = str(path) if path else given.partition("?")[0]  # In a URL, a question mark starts the query.
+    wildcard = WILDCARD.search(text)
+    if not wildcard:
         return None
     base = text[: text.rindex("/", 0, wildcard.start()) + 1]
     return base, text.removeprefix(base)
@@ -101,29 +129,52 @@ def _is_file(url: Url) -> bool:
 
 
 def _list(folder: Url, pattern: str) -> dict[str, int]:
-    if (root := local_path(folder.text)) is None:
+    """The size of each file that matches, by its name within the folder."""
+    root = local_path(folder.text)
+    if root is None:
         return folder.glob(pattern)
-    found = (Path(root, name) for name in glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
-    return {path.relative_to(root).as_posix(): path.stat().st_size for path in found if path.is_file()}
+    paths = (Path(root, name) for name in glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    return {path.relative_to(root).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
 
 def _natural(name: str) -> tuple[list[Any], str]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))], name
+    """A sort key that compares the numbers in a name by value."""
+    parts: list[Any] = re.split("([0-9]+)", name)  # Every second part is a number.
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
 def _data_files(folder: Url, names: list[str], format: str | None) -> list[str]:
-    formats = {name: FORMATS.get(split_name(name)[0]) for name in names}
-    if len(found := {*formats.values()} - {None}) > 1 and format not in found:
-        raise UsageError(f"{folder} holds {' and '.join(sorted(map(str, found)))} files. Give a glob, or the format.")
-    kind = format if format in found else next(iter(found), None)
-    if others := [name for name in names if formats[name] != kind]:
-        log.warning("Reading only the %s files in %s, and not %.200s.", kind, folder, ", ".join(others))
-    return [name for name in names if formats[name] == kind]
+    """The files of a folder that have its one format, or the given `format` if it has several."""
+    formats = {name: _format_of(name) for name in names}
+    present = {format for format in formats.values() if format}
+    if format not in present:
+        if len(present) > 1:
+            raise UsageError(f"{folder} holds {' and '.join(sorted(present))} files. Give a glob, or the format.")
+        format = next(iter(present), None)
+    others = [name for name in names if formats[name] != format]
+    if others:
+        log.warning("Reading only the %s files in %s, and not %.200s.", format, folder, ", ".join(others))
+    return [name for name in names if formats[name] == format]
 
 
 def _partitions(names: list[str]) -> list[Json]:
-    """Folders such as `lang=en` give their files a column. It holds integers if all its values are."""
-    pairs = [[part.split("=", 1) for part in name.split("/")[:-1] if "=" in part] for name in names]
-    rows: list[Json] = [{unquote(k): None if v == HIVE_NULL else unquote(v) for k, v in each} for each in pairs]
-    texts = {key for row in rows for key, cell in row.items() if cell and isinstance(as_integer(cell), str)}
-    return [{key: cell if key in texts else as_integer(cell) for key, cell in row.items()} for row in rows]
+    """Folders such as `lang=en` give their files a column. It holds integers if all its values are integers."""
+    rows = [_folder_cells(name) for name in names]
+    text_columns = set()
+    for row in rows:
+        text_columns |= {key for key, cell in row.items() if cell and isinstance(as_integer(cell), str)}
+    for row in rows:
+        for key in row.keys() - text_columns:
+            row[key] = as_integer(row[key])
+    return rows
+
+
+def _folder_cells(name: str) -> Json:
+    cells = {}
+    *folders, _ = name.split("/")
+    for folder in folders:
+        key, equals, value = folder.partition("=")
+        if equals:
+            cells[unquote(key)] = None if value == HIVE_NULL else unquote(value)
+    return cells

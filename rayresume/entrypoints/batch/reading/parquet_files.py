@@ -21,26 +21,33 @@ def schema_of(stream: IO[bytes]) -> Any:
 def _batches(stream: IO[bytes], columns: list[str] | None) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
-    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # otherwise a whole row group is read at once
+    # With Arrow's defaults, a whole row group is read at once.
+    file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     return file.iter_batches(batch_size=128, columns=columns, use_threads=False)
 
 
-def rows(columns: dict[str, str], stream: IO[bytes]) -> Iterator[RawRow]:
-    """`columns` has the field that each is read as."""
+def rows(field_of: dict[str, str], stream: IO[bytes]) -> Iterator[RawRow]:
+    """`field_of` has the columns to read, each with the field that it is read as."""
     number = 0
-    for batch in _batches(stream, list(columns)):
-        names = [columns[name] for name in batch.schema.names]
-        read = [arrow_cells.read(column, maps_as_pydicts="lossy") for column in batch.columns]
-        for at in range(batch.num_rows):  # there may be no column, if the folder's name has all that is needed
-            row = [column[at] for column in read]
+    for batch in _batches(stream, list(field_of)):
+        names = [field_of[name] for name in batch.schema.names]
+        columns = [arrow_cells.read(column, maps_as_pydicts="lossy") for column in batch.columns]
+        may_be_too_long = batch.get_total_buffer_size() > MAX_ROW
+        # The rows are counted, as there may be no column to read. The folder's name may have all that is needed.
+        for index in range(batch.num_rows):
             number += 1
-            # An option's float32 keeps all its digits, which are in the digests of existing runs.
-            fields = {
-                name: cell.shown(short_floats=name[0] == "{") if isinstance(cell, ArrowCell) else cell
-                for name, cell in zip(names, row, strict=True)
-            }
-            too_long = batch.get_total_buffer_size() > MAX_ROW and len(repr(fields)) > MAX_ROW
-            yield RawRow(number, {}, TOO_LONG) if too_long else RawRow(number, fields)
+            row = {}
+            for name, column in zip(names, columns, strict=True):
+                cell = column[index]
+                if isinstance(cell, ArrowCell):
+                    # An option's float32 keeps all its digits, which are in the digests of existing runs.
+                    is_data = name.startswith("{")
+                    cell = cell.shown(short_floats=is_data)
+                row[name] = cell
+            if may_be_too_long and len(repr(row)) > MAX_ROW:
+                yield RawRow(number, {}, TOO_LONG)
+            else:
+                yield RawRow(number, row)
 
 
 def cells(names: list[str], stream: IO[bytes]) -> Iterator[Json]:
@@ -50,6 +57,7 @@ def cells(names: list[str], stream: IO[bytes]) -> Iterator[Json]:
 
 
 def fields(row: Json) -> Json:
+    """The fields of a row that `rows` gave. The cells that are read as data stay as they are."""
     data = {name: cell for name, cell in row.items() if name.startswith("{")}
     asked = _without_nulls({name: cell for name, cell in row.items() if name not in data})
     # A whole cell of JSON is left as text, which is read like that of any other table.

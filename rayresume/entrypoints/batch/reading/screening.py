@@ -20,8 +20,8 @@ EVERYDAY = {"temperature", "seed", "stop", "adapter", "max_length", "min_length"
 EVERYDAY_IN_JSON = {*EVERYDAY, "choice", "grammar", "regex"}
 MAX_TEMPERATURE = 2  # the most that OpenAI's API takes
 
-CONTROL = re.compile(r"[\x01-\x06\x0e-\x19]")  # text has no use for these
-MANY_CONTROLS = 3  # different ones, beside a NUL. Fewer may be damage to one row.
+CONTROL = re.compile(r"[\x01-\x06\x0e-\x19]")  # Text has no use for these characters.
+MANY_CONTROLS = 3  # A file with a NUL and this many different ones is binary. Fewer may be damage to one row.
 
 
 def check_not_binary(start: bytes, head: str) -> None:
@@ -35,14 +35,14 @@ def check_not_binary(start: bytes, head: str) -> None:
 
 
 def check_head(head: str) -> None:
-    """Called before a header is looked for, as a wrong encoding would hide its names."""
-    before, mark, _ = head[:-1].partition(UNDECODABLE)  # the head may end inside its last character
+    """Refuse a start that does not decode. This comes before the header, whose names a wrong encoding would hide."""
+    before, mark, _ = head[:-1].partition(UNDECODABLE)  # The head may end inside its last character.
     if mark:
         raise _wrong_encoding(before.count("\n") + 1)
 
 
 def check_text(raw: RawRow) -> None:
-    """Under a wrong encoding, the rows that do decode may be misread too. So one that doesn't refuses the file."""
+    """Refuse the whole file for a row that does not decode. Under a wrong encoding, the others may be misread too."""
     text = "".join(raw.content) if isinstance(raw.content, list) else raw.content
     if isinstance(text, str) and UNDECODABLE in text:
         raise _wrong_encoding(raw.line)
@@ -56,14 +56,14 @@ def _wrong_encoding(line: int) -> UsageError:
 
 
 def check_columns(names: Sequence[str]) -> None:
-    """Of a table that is read with no template."""
+    """Refuse a column that may be an option or data. This is for a table that is read with no template."""
     for name in names:
         if tables.normal(name) in EVERYDAY:
             raise _option_or_data(f"its column {name!r}", tables.normal(name))
 
 
 def check_keys(row: Json, line: int, id_column: str | None) -> None:
-    """Of a JSON row that is read with no template.
+    """Refuse a key that may be an option or data. This is for a JSON row that is read with no template.
 
     A row that has only our keys is a request, whose options need no prefix. One with data of its own is a table's row.
     """
@@ -75,7 +75,7 @@ def check_keys(row: Json, line: int, id_column: str | None) -> None:
         raise _option_or_data(f"line {line} has data such as {data[0]!r:.80}, so its key {names[0]!r}", names[0])
     try:
         temperature = float(row.get("temperature") or 0)
-    except (TypeError, ValueError, OverflowError):  # the row fails alone
+    except (TypeError, ValueError, OverflowError):  # The row will fail alone.
         return
     if not 0 <= temperature <= MAX_TEMPERATURE:
         raise _option_or_data(f"on line {line}, the temperature {temperature:g}", "temperature")

@@ -18,8 +18,18 @@ PROMPT_COLUMNS = {"prompt", "messages", "body"}
 OR_TEMPLATE = "A --template can build the prompt from any columns"
 # Tables often have data under these names, so as options they need the prefix.
 PREFIX = "option."
-PREFIXED = {*CONSTRAINTS, *TEMPLATE_OPTIONS, "tool_choice", "parallel_tool_calls", "parse_response", "token_type_ids"}
-PREFIXED |= {"max_attention_window_size", "sink_token_length", "num_draft_tokens"}
+PREFIXED = {
+    *CONSTRAINTS,
+    *TEMPLATE_OPTIONS,
+    "tool_choice",
+    "parallel_tool_calls",
+    "parse_response",
+    "token_type_ids",
+    "max_attention_window_size",
+    "sink_token_length",
+    "num_draft_tokens",
+}
+# The option that each column's name stands for
 OPTION_COLUMNS = {name: name for name in OPTION_NAMES - PREFIXED} | {PREFIX + name: name for name in OPTION_NAMES}
 TEXT_OPTIONS = ("regex", "grammar", "json_schema")
 REAL_OPTIONS = {name for name, field in Options.model_fields.items() if field.annotation is float}
@@ -34,39 +44,46 @@ THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 @lru_cache(maxsize=4096)
 def normal(name: str) -> str:
+    """A column's name in lower case, without quotes around it, and with underscores between its words."""
     return re.sub(r"[\s-]+", "_", name.strip().strip("#\"'").strip().lower())
 
 
 def as_integer(cell: Any) -> Any:
-    """Only if it would be written as the same text again."""
+    """The cell as an integer, but only if that integer would be written as the same text again."""
     return int(cell) if isinstance(cell, str) and INTEGER.fullmatch(cell) else cell
 
 
 def known_columns(names: Sequence[str]) -> dict[int, str]:
     """The fields that we read, by position."""
     plain = list(map(normal, names))
-    wrapped = "body" in plain and not {"prompt", "messages"} & set(plain)
-    fields = ("custom_id", "method", "url", "body") if wrapped else ("id", "custom_id", "prompt", "messages")
-    known = {name: name for name in fields} | ({} if wrapped else OPTION_COLUMNS)
+    is_openai = "body" in plain and "prompt" not in plain and "messages" not in plain
+    if is_openai:
+        known = {name: name for name in ("custom_id", "method", "url", "body")}
+    else:
+        known = {name: name for name in ("id", "custom_id", "prompt", "messages")} | OPTION_COLUMNS
     return {place: known[name] for place, name in enumerate(plain) if name in known}
 
 
 def option_columns(names: Sequence[str]) -> dict[int, str]:
-    """Those that say that they are options."""
+    """The options whose columns have the prefix, by position."""
     prefixed = {place: name for place, name in enumerate(map(normal, names)) if name.startswith(PREFIX)}
     return {place: name.removeprefix(PREFIX) for place, name in prefixed.items() if name in OPTION_COLUMNS}
 
 
 def check_columns(names: Sequence[str], used: dict[int, str]) -> None:
+    """Refuse a table that can't be read without a template. `used` has the fields that are read, by position."""
     if not PROMPT_COLUMNS & set(used.values()):
         raise UsageError(f"it has no column named prompt or messages, only {list(names)!r:.200}. {OR_TEMPLATE}")
     for name in used.values():
         if list(used.values()).count(name) > 1:
             raise UsageError(f"it has two columns named {name!r}")
-    for name in (name for place, name in enumerate(names) if place not in used):
+    for place, name in enumerate(names):
+        if place in used:
+            continue
         if "body" in used.values() and normal(name) in OPTION_COLUMNS:
             raise UsageError(f"it has the option {name!r} beside a body, and no prompt. {OR_TEMPLATE}")
-        if hint := misspelling(name):
+        hint = misspelling(name)
+        if hint:
             raise UsageError(f"its column {name!r} is not an option.{hint} Rename or remove it")
 
 
@@ -74,7 +91,8 @@ def check_columns(names: Sequence[str], used: dict[int, str]) -> None:
 def misspelling(name: str) -> str:
     """A hint, if a name is nearly that of an option."""
     name = normal(name)
-    return suggestion(name, OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED, cutoff=0.82)
+    candidates = OPTION_COLUMNS if name.startswith(PREFIX) else OPTION_NAMES - PREFIXED
+    return suggestion(name, candidates, cutoff=0.82)
 
 
 def warn_of_ignored(names: list[str], are_kept: bool) -> None:
@@ -86,13 +104,13 @@ def warn_of_ignored(names: list[str], are_kept: bool) -> None:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """A name for each column, also for one that has none or another's."""
-    found: dict[str, None] = {}
+    """A different name for each column. One that has no name, or an earlier column's, gets its position added."""
+    chosen: dict[str, None] = {}
     for place, name in enumerate(names, 1):
-        while not name.strip() or name in found:
+        while not name.strip() or name in chosen:
             name = f"{name.strip() or 'column'}_{place}"
-        found[name] = None
-    return list(found)
+        chosen[name] = None
+    return list(chosen)
 
 
 def typed(name: str, cell: Any) -> Any:
@@ -112,6 +130,11 @@ def typed(name: str, cell: Any) -> Any:
         return json_files.parse(text)
     if name not in OPTION_NAMES:
         return text
+    return _number(name, text)
+
+
+def _number(name: str, text: str) -> Any:
+    """Read an option's number as a spreadsheet may write it. An integer stays text, and is converted later."""
     text = "".join(unicodedata.normalize("NFKC", text).split())
     if THOUSANDS.fullmatch(text) and ("," in text or name not in REAL_OPTIONS):
         raise invalid(name, text, "the separator could mark decimals or thousands. Write it like 1000 or 0.5")

@@ -15,14 +15,18 @@ DOUBLE_IT = "For a brace that is text, write {{ or }}"
 
 class Template:
     def __init__(self, text: str) -> None:
-        self._text, found = text, list(BRACES.finditer(text))
-        if lone := next((match for match in found if len(match[0]) == 1), None):
-            raise UsageError(f"The template has a lone {lone[0]} at character {lone.start() + 1}. {DOUBLE_IT}.")
-        self.names = list(dict.fromkeys(match[1] for match in found if match[1] is not None))
+        self._text = text
+        matches = list(BRACES.finditer(text))
+        for match in matches:
+            if match[0] in ("{", "}"):
+                raise UsageError(f"The template has a lone {match[0]} at character {match.start() + 1}. {DOUBLE_IT}.")
+        names = [match[1] for match in matches if match[1] is not None]
+        self.names = list(dict.fromkeys(names))
         if not self.names:
             raise UsageError("The template names no column, so every row would get one prompt. Write a name as {name}.")
 
     def render(self, cell: Callable[[str], Any]) -> FilledTemplate:
+        """Fill the template in. `cell` gives the value of a column."""
         text = ""
         cells = []
         end = 0
@@ -42,10 +46,14 @@ class Template:
 
 
 def cell_text(cell: Any, column: str) -> str:
-    if isinstance(cell, bytes):  # some writers store text so
+    if isinstance(cell, bytes):  # Some programs store text in Parquet as bytes.
         try:
             return cell.decode()
         except UnicodeDecodeError:
             raise UsageError(f"The column {column!r:.80} has bytes that are not UTF-8 text.") from None
     value = as_json(cell)
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -10,7 +10,7 @@ from rayresume.errors import UsageError
 
 MAX_ROW = 2**23  # characters
 TOO_LONG = f"The row is longer than the limit of {MAX_ROW:,} characters."
-BOM = "\ufeff"  # files joined with `cat` have one at the start of a later row
+BOM = "\ufeff"  # A file that was joined from several may have one at the start of a later row.
 
 # Bytes that don't decode become a lone surrogate, so that they spoil only their own row.
 UNDECODABLE = "\udcff"
@@ -31,14 +31,15 @@ def open_text(stream: IO[bytes], encoding: str, newline: str | None = None) -> I
 
 
 def text_encoding(head: bytes, encoding: str | None) -> str:
-    """From a stream's first bytes, and the encoding that the user gave."""
+    """The encoding to read with. `head` is the stream's first bytes, and `encoding` is what the user gave."""
     detected = json.detect_encoding(head)
     if detected == "utf-8" and head.count(0) > len(head) // 8 and bytes(3) not in head:
-        # UTF-16 with no BOM shows only at an ASCII character.
-        detected = json.detect_encoding(head[head.index(0) // 2 * 2 :])
-    if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # a BOM overrules the given encoding
+        # UTF-16 with no BOM shows only at an ASCII character, so look again from the first of those.
+        first_ascii = head.index(0) // 2 * 2
+        detected = json.detect_encoding(head[first_ascii:])
+    if not encoding or detected in ("utf-8-sig", "utf-16", "utf-32"):  # A BOM overrules the given encoding.
         encoding = detected
-    elif encoding == "utf-16":  # Python refuses this one without a BOM
+    elif encoding == "utf-16":  # Python refuses this one without a BOM.
         encoding = detected if detected == "utf-16-be" else "utf-16-le"
     return encoding
 
@@ -58,6 +59,7 @@ def lines(text: IO[str]) -> Iterator[RawRow]:
 
 
 def filled_lines(text: IO[str]) -> Iterator[RawRow]:
+    """The lines that are not blank, without their line breaks."""
     for number, line, problem in lines(text):
         line = line.lstrip(BOM)
         if problem or line.strip().strip("\0\x1a"):

@@ -26,6 +26,7 @@ class OutputFile:
     def __init__(self, location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self._url = Url(os.fspath(location), storage_options or {})
         self.name = str(self._url)
+        # The path is None for a remote file.
         self._path = Path("/dev/stdout") if self._url.text == "-" else local_path(self._url.text)
         suffix, self._compression = split_name(self._url.file_name)
         self._format = FORMATS.get(suffix, "jsonl")
@@ -41,13 +42,14 @@ class OutputFile:
             elif self._path.is_dir() or self._url.text.endswith("/"):
                 raise UsageError(f"The output {self.name} is a folder. Give a file's name, such as results.jsonl.")
             elif not self._is_stream():
-                (folder := self._path.resolve().parent).mkdir(parents=True, exist_ok=True)
+                folder = self._path.resolve().parent
+                folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise UsageError(f"Can't write {self.name}: {error.strerror}.") from None
 
     def first_bytes(self, count: int) -> bytes:
-        """Of the local file that writing would replace, if there is one."""
+        """The start of the local file that writing would replace. It is empty if there is no such file."""
         if self._path is None or self._is_stream() or not self._path.exists():
             return b""
         try:
@@ -62,7 +64,7 @@ class OutputFile:
             encode(self._format, rows, columns or OutputColumns(), stream, self._folder())
 
     def write_bytes(self, data: bytes) -> None:
-        """As they are, whatever the name's suffixes."""
+        """Write the bytes as they are, whatever the name's suffixes."""
         with self._writing() as file:
             file.write(data)
 
@@ -107,7 +109,7 @@ class OutputFile:
         return self._path.resolve().parent if self._path and not self._is_stream() else None
 
     def _is_stream(self) -> bool:
-        """A pipe or a device, which must be written to and not replaced."""
+        """Whether the output is a pipe or a device, which must be written to and not replaced."""
         assert self._path
         return self._path == Path("/dev/stdout") or (self._path.exists() and not self._path.is_file())
 
@@ -118,4 +120,5 @@ class OutputFile:
         return str(Url(location)) == self.name
 
     def _member(self) -> str:
+        """The name of the file within a zip archive."""
         return Path(self._url.file_name).stem
