@@ -37,7 +37,10 @@ def atomic_write(
 
 
 def atomic_upload(call: Callable[..., object], path: str, upload: Callable[[str], object]) -> None:
-    """The same on a remote filesystem with real folders, such as SFTP. `call` runs the fsspec method of a name."""
+    """An atomic write on a remote filesystem with real folders, such as SFTP.
+
+    `upload` writes the file at the path that it is given. `call(name, ...)` runs the fsspec method of that name.
+    """
     folder = path.rpartition("/")[0]
     temporary = f"{folder}/{temporary_name()}"
     call("makedirs", folder, exist_ok=True)

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -19,7 +18,9 @@ from rayresume.storage.names import redact
 
 T = TypeVar("T")
 
-CONNECT_TIMEOUT, READ_TIMEOUT = 10.0, 30.0
+CONNECT_TIMEOUT = 10.0
+READ_TIMEOUT = 30.0
+# On these backends an upload appears whole or not at all, with no temporary file.
 _ATOMIC_UPLOADS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "memory"}
 _HTTP_OPTIONS = ("headers", "cookies", "params", "proxy", "ssl")
 _CREDENTIAL_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HF_")
@@ -36,14 +37,19 @@ class Connection:
     slowest_rate: int  # bytes a second
 
     def seconds(self, size: int) -> float:
+        """The time limit for a call that moves `size` bytes."""
         return self.timeout + size / self.slowest_rate
 
     def call(self, method: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
+        """Run one of the filesystem's methods, within the time limit for `size` bytes."""
         function = partial(getattr(self.fs, method), *args, **kwargs)
+        seconds = self.seconds(size)
         if self.fs.async_impl:
-            return function(timeout=self.seconds(size))  # This cancels the request, and the backend's own retries.
-        with _MEMORY_LOCK if self.protocol == "memory" else nullcontext():
-            return _in_thread(function, self.seconds(size))
+            return function(timeout=seconds)  # This cancels the request, and the backend's own retries.
+        if self.protocol == "memory":
+            with _MEMORY_LOCK:
+                return _in_thread(function, seconds)
+        return _in_thread(function, seconds)
 
     def write(self, path: str, upload: Callable[[str], object]) -> None:
         """Have `upload` write a file, so that it appears at `path` whole or not at all."""
@@ -58,30 +64,41 @@ class Filesystem:
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float, slowest_rate: int) -> None:
         self.protocol = url.partition("://")[0]
-        self._url, self._options, self._limits = url, options, (timeout, slowest_rate)
+        self._url = url
+        self._options = options
+        self._timeout = timeout
+        self._slowest_rate = slowest_rate
 
     def run(self, action: str, name: str, operation: Callable[[Connection, str], T], may_be_missing: bool) -> T:
-        """Make one attempt at `operation(connection, the URL's path)`. `action` and `name` are for the message."""
-        pool = fs = None
+        """Make one attempt at `operation(connection, the URL's path)`. `action` and `name` are for the message.
+
+        Unless `may_be_missing`, a backend's "not found" is a refusal. In a write, it means that the bucket is missing.
+        """
+        pool = None
+        fs = None
         try:
-            pool, fs, path = _in_thread(self._connect, self._limits[0])
-            result = operation(Connection(fs, self.protocol, *self._limits), path)
+            pool, fs, path = _in_thread(self._connect, self._timeout)
+            connection = Connection(fs, self.protocol, timeout=self._timeout, slowest_rate=self._slowest_rate)
+            result = operation(connection, path)
             pool.give_back(fs)
             return result
         except RayResumeError:
             raise
         except Exception as error:  # Each backend has exceptions of its own.
             kind, reason = classify(error)
-        # Raised out here, with no cause attached, because causes hold credentials.
+        # Our error is raised outside the `except` block, so that it has no cause attached. Causes hold credentials.
         if pool and kind is MissingObjectError and may_be_missing:
             pool.give_back(fs)
             raise kind(f"{name} does not exist.")
         if pool and kind is not StoreError:
             pool.clear()  # The next attempt looks for credentials again.
         reason = redact(reason, {"url": self._url, "options": self._options}).rstrip(".")
-        raise (kind if issubclass(kind, StoreError) else StoreRefusedError)(f"Could not {action} {name}: {reason}.")
+        if not issubclass(kind, StoreError):
+            kind = StoreRefusedError
+        raise kind(f"Could not {action} {name}: {reason}.")
 
     def _connect(self) -> tuple["_ConnectionPool", Any, str]:
+        """An open filesystem, with the pool to give it back to and the URL's path in it."""
         options = _backend_options(self.protocol, self._options)
         if "::" in self._url:  # A chained URL holds an archive or a cache open, which would go stale if it were kept.
             fs, path = fsspec.url_to_fs(self._url, **options)
@@ -123,10 +140,12 @@ class _ConnectionPool:
 
 @lru_cache(maxsize=16)
 def _shared_pool(_pid: int, _settings: str) -> _ConnectionPool:
+    """One pool for each process and each set of settings. The arguments are only the cache's key."""
     return _ConnectionPool()
 
 
 def _backend_options(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for fsspec: the user's, with our timeouts and no caching of listings."""
     options = {name: value for name, value in given.items() if name != "single_writer"}
     if protocol in ("http", "https"):
         from aiohttp import ClientTimeout
@@ -136,13 +155,18 @@ def _backend_options(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
         timeout = ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT, sock_read=READ_TIMEOUT)
         options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
     elif protocol in ("s3", "s3a"):
-        config = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": READ_TIMEOUT, "max_pool_connections": 32}
-        options["config_kwargs"] = config | {"retries": {"total_max_attempts": 1}} | (given.get("config_kwargs") or {})
+        defaults = {
+            "connect_timeout": CONNECT_TIMEOUT,
+            "read_timeout": READ_TIMEOUT,
+            "max_pool_connections": 32,
+            "retries": {"total_max_attempts": 1},
+        }
+        options["config_kwargs"] = defaults | (given.get("config_kwargs") or {})
     return options | {"use_listings_cache": False}
 
 
 def _in_thread(function: Callable[[], T], seconds: float) -> T:
-    """Blocking backends take no timeout, so wait for a thread that can be left behind."""
+    """Run a function with a time limit. Blocking backends take no timeout, but a thread can be left behind."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -16,12 +16,12 @@ from rayresume.storage.names import TEMPORARY, checked, folder, needs_single_wri
 
 _REFUSALS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
-_PRUNING_RACES = 100
+_PRUNING_RACES = 100  # How often a write starts over because its folder was removed meanwhile.
 _COPY_BYTES = 1 << 20
 
 
 class LocalStore:
-    """A call lasts as long as its system calls do: a hung mount can't be interrupted."""
+    """A `Store` in a folder. Its calls have no time limit, because a call to a hung mount can't be interrupted."""
 
     def __init__(self, root: Path, single_writer: bool = False) -> None:
         self.url = str(root)
@@ -43,19 +43,20 @@ class LocalStore:
                 raise MissingObjectError(f"{path} does not exist.") from None
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(key, lambda target: target.write(data), durable, Path.replace)
+        self._write(key, lambda target: target.write(data), durable=durable, publish=Path.replace)
 
     def put_file(self, key: str, file: IO[bytes]) -> None:
         def copy(target: IO[bytes]) -> None:
             file.seek(0)
             shutil.copyfileobj(file, target, _COPY_BYTES)
 
-        self._write(key, copy, True, Path.replace)
+        self._write(key, copy, durable=True, publish=Path.replace)
 
     def create(self, key: str, data: bytes) -> bool:
         holds_data = True
 
         def link(temporary: Path, path: Path) -> None:
+            """Publish the file with a hard link, which fails if the name is taken."""
             nonlocal holds_data
             try:
                 path.hardlink_to(temporary)
@@ -70,7 +71,7 @@ class LocalStore:
                     temporary.replace(path)
                 holds_data = path.read_bytes() == data
 
-        self._write(key, lambda target: target.write(data), True, link)
+        self._write(key, lambda target: target.write(data), durable=True, publish=link)
         return holds_data
 
     def list(self, prefix: str = "") -> dict[str, int]:
@@ -84,19 +85,25 @@ class LocalStore:
             with _reporting("delete", path), suppress(FileNotFoundError, IsADirectoryError):
                 path.unlink()
         with suppress(OSError):  # Empty folders that stay do no harm.
-            if paths and not any(_objects(self._root, "")):
-                folders = {Path(name) for name, _, _ in os.walk(self._root)}
-            else:
-                folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(self._root)}
-            for path in sorted(folders, reverse=True):
-                _prune(path)
+            self._prune_after_deleting(paths)
+
+    def _prune_after_deleting(self, paths: Sequence[Path]) -> None:
+        """Remove the folders of these files if they are empty now. If no object is left at all, remove every folder."""
+        if paths and not any(_objects(self._root, "")):
+            folders = {Path(name) for name, _, _ in os.walk(self._root)}
+        else:
+            folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(self._root)}
+        for path in sorted(folders, reverse=True):  # A folder comes after those inside it.
+            _prune(path)
 
     def probe(self) -> None:
+        # The probe goes in the nearest folder that exists, because making a folder would cost a sync.
         nearest = self._root
-        while not os.path.lexists(nearest):  # Making a folder would cost a sync.
+        while not os.path.lexists(nearest):
             nearest = nearest.parent
+        path = nearest / temporary_name()
         with _reporting("write in", self._root):
-            with atomic_write(path := nearest / temporary_name(), durable=False):
+            with atomic_write(path, durable=False):
                 pass
             path.unlink(missing_ok=True)
         if nearest == self._root:
@@ -121,6 +128,7 @@ class LocalStore:
 
 @contextmanager
 def _reporting(action: str, path: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `StoreError` that names the action and the path."""
     try:
         yield
     except OSError as error:
@@ -137,6 +145,7 @@ def _make_folder(path: Path) -> None:
 
 
 def _objects(path: Path, prefix: str) -> Iterator[tuple[str, int]]:
+    """The key and the size of each file under `path`. `prefix` is the start of each key."""
     with suppress(FileNotFoundError), os.scandir(path) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):

@@ -28,15 +28,17 @@ _URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]+")
 
 
 def checked(key: str) -> str:
-    """Keys can come from stored objects, so none may lead out of the root."""
+    """Return a key if it is valid. Keys can come from stored objects, so none may lead out of the root."""
     if "\0" in key or any(part in ("", ".", "..") or part.startswith(TEMPORARY) for part in key.split("/")):
         raise UsageError(f"{key!r} is not a valid key: it must be a plain relative path.")
     return key
 
 
 def folder(prefix: str) -> str:
-    """A prefix as it starts keys: empty, or with one trailing slash."""
-    return checked(prefix.removesuffix("/")) + "/" if prefix else ""
+    """A folder's name in the form that its keys start with: empty for the root, and otherwise with one slash after."""
+    if not prefix:
+        return ""
+    return checked(prefix.removesuffix("/")) + "/"
 
 
 def temporary_name() -> str:
@@ -61,7 +63,8 @@ def public_url(url: str) -> str:
 
 def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
     """Hide URL logins, query strings, and the credentials found in `storage_options` or the environment."""
-    known = {*_secrets(storage_options, False), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
+    known = set(_secrets(storage_options, is_secret=False))
+    known.update(os.environ.get(name, "") for name in _SECRET_VARIABLES)
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= 4:  # Hiding "a" would reveal it, and leave nothing to read.
             text = text.replace(secret, "***")
@@ -70,12 +73,17 @@ def redact(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
     return _URL_QUERY.sub(r"\1?***", text)
 
 
-def _secrets(value: Any, secret: bool) -> Iterator[str]:
+def _secrets(value: Any, is_secret: bool) -> Iterator[str]:
+    """The secrets in nested options: each string under a name that suggests one, and each password in a URL."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _secrets(item, secret or bool(_SECRET_NAME.search(str(name))))
+            has_secret_name = bool(_SECRET_NAME.search(str(name)))
+            yield from _secrets(item, is_secret or has_secret_name)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _secrets(item, secret)
+            yield from _secrets(item, is_secret)
     elif isinstance(value, str):
-        yield from [value] if secret else _URL_PASSWORD.findall(value)
+        if is_secret:
+            yield value
+        else:
+            yield from _URL_PASSWORD.findall(value)

@@ -23,6 +23,8 @@ _CONDITIONAL_WRITES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory"
 
 
 class RemoteStore:
+    """A `Store` at a URL. Each public method checks its keys, and runs a private one that a subclass may replace."""
+
     _upload_options: ClassVar[dict[str, Any]] = {}  # for the backend's `put_file`
 
     def __init__(self, url: str, options: dict[str, Any], single_writer: bool, timeout: float) -> None:
@@ -31,7 +33,7 @@ class RemoteStore:
         self._filesystem = Filesystem(url, options, timeout, _SLOWEST_BYTES_PER_SECOND)
         self._prefix = ""
         self._single_writer = single_writer
-        self._probed: dict[str, bool] = {}  # Shared with the children.
+        self._probed: dict[str, bool] = {}  # What probes have shown of the server. Child stores share it.
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -54,12 +56,17 @@ class RemoteStore:
 
     def list(self, prefix: str = "") -> dict[str, int]:
         prefix = folder(prefix)
-        found = self._run("list", prefix, lambda connection, path: sorted(self._list(connection, path)))
-        # A name that ends in a slash is a folder marker, which consoles make.
-        return {prefix + name: size for name, size in found if name[-1:] not in "/" and TEMPORARY not in name}
+        entries = self._run("list", prefix, lambda connection, path: sorted(self._list(connection, path)))
+        sizes = {}
+        for name, size in entries:
+            is_folder_marker = not name or name.endswith("/")  # The clouds' web consoles make these.
+            if not is_folder_marker and TEMPORARY not in name:
+                sizes[prefix + name] = size
+        return sizes
 
     def delete(self, keys: Iterable[str]) -> None:
-        if names := [checked(key) for key in keys]:
+        names = [checked(key) for key in keys]
+        if names:
             self._run("delete from", "", self._delete, names)
 
     def probe(self) -> None:
@@ -74,10 +81,13 @@ class RemoteStore:
         return child
 
     def _run(self, action: str, key: str, method: Callable[..., T], *args: Any) -> T:
+        """Make one attempt at `method(connection, the key's path, *args)`."""
+
         def operation(connection: Connection, root: str) -> T:
             return method(connection, f"{root.rstrip('/')}/{self._prefix}{key}", *args)
 
-        return self._filesystem.run(action, f"{self.url}/{key}".removesuffix("/"), operation, action == "read")
+        name = f"{self.url}/{key}".removesuffix("/")
+        return self._filesystem.run(action, name, operation, may_be_missing=action == "read")
 
     def _get(self, connection: Connection, path: str, start: int, stop: int | None) -> bytes:
         info = connection.call("info", path)
@@ -86,7 +96,9 @@ class RemoteStore:
         if start == 0 and stop is None:
             return connection.call("cat_file", path, size=info["size"])
         end = info["size"] if stop is None else min(stop, info["size"])
-        return connection.call("cat_file", path, start=start, end=end, size=end - start) if start < end else b""
+        if start >= end:
+            return b""
+        return connection.call("cat_file", path, start=start, end=end, size=end - start)
 
     def _put(self, connection: Connection, path: str, data: bytes) -> None:
         connection.write(path, lambda target: connection.call("pipe_file", target, data, size=len(data)))
@@ -107,14 +119,19 @@ class RemoteStore:
         return True
 
     def _create_is_atomic(self, connection: Connection, path: str) -> bool:
-        """Try it once, beside `path`. Some S3-compatible servers ignore the condition, and overwrite the object."""
+        """Whether the server refuses to create an object that exists. That is tested once, beside `path`.
+
+        Some S3-compatible servers ignore the condition, and overwrite the object.
+        """
         if connection.protocol in _CONDITIONAL_WRITES and "atomic" not in self._probed:
             probe = f"{path.rpartition('/')[0]}/{temporary_name()}"
             try:
-                created = [_create_if_absent(connection, probe, data) for data in (b"1", b"2")]
-                self._probed["atomic"] = not created[1]
+                _create_if_absent(connection, probe, b"1")
+                was_overwritten = _create_if_absent(connection, probe, b"2")
+                self._probed["atomic"] = not was_overwritten
             except OSError as error:
-                if response_of(error)[0] != 501:  # A server from before conditional writes.
+                status, _ = response_of(error)
+                if status != 501:  # A server from before conditional writes answers with 501.
                     raise
                 self._probed["atomic"] = False
             with suppress(Exception):  # If it stays, listings hide it.
@@ -122,18 +139,20 @@ class RemoteStore:
         return self._probed.get("atomic", False)
 
     def _list(self, connection: Connection, path: str) -> Iterator[tuple[str, int]]:
-        # Not `find`, which takes an error for an empty folder.
-        for info in _if_present(connection, "ls", path.rstrip("/"), detail=True) or ():
+        # fsspec's `find` is not used, because it reports a folder as empty when listing it fails.
+        entries = _if_present(connection, "ls", path.rstrip("/"), detail=True) or ()
+        for info in entries:
             if info["name"].strip("/") == path.strip("/"):
                 continue
             name = info["name"].rstrip("/").rpartition("/")[2]
             if info["type"] == "directory":
-                yield from ((f"{name}/{key}", size) for key, size in self._list(connection, f"{path}{name}/"))
+                for key, size in self._list(connection, f"{path}{name}/"):
+                    yield f"{name}/{key}", size
             else:
                 yield name, info["size"]
 
     def _delete(self, connection: Connection, root: str, keys: Iterable[str]) -> None:
-        for key in keys:  # Not `rm`, which expands wildcards.
+        for key in keys:  # fsspec's `rm` is not used, because it expands wildcards.
             _if_present(connection, "rm_file", root + key)
 
 
@@ -141,7 +160,8 @@ def _create_if_absent(connection: Connection, path: str, data: bytes) -> bool:
     try:
         connection.call("pipe_file", path, data, mode="create", size=len(data))
     except OSError as error:
-        if isinstance(error, FileExistsError) or response_of(error)[0] == 412:
+        status, _ = response_of(error)
+        if isinstance(error, FileExistsError) or status == 412:  # 412 is "precondition failed".
             return False
         raise
     return True
@@ -152,6 +172,7 @@ def _if_present(connection: Connection, method: str, path: str, **kwargs: Any) -
     try:
         return connection.call(method, path, **kwargs)
     except FileNotFoundError as error:
-        if classify(error)[0] is not MissingObjectError:
+        kind, _ = classify(error)
+        if kind is not MissingObjectError:
             raise
         return None

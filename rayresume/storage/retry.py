@@ -12,7 +12,8 @@ from rayresume.errors import StoreError, StoreRefusedError
 T = TypeVar("T")
 log = logging.getLogger("rayresume")
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
+FIRST_PAUSE = 0.1  # seconds
+LONGEST_PAUSE = 2.0
 
 
 async def attempt(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -27,18 +28,25 @@ class Retrier:
     """
 
     def __init__(self, seconds: float, quiet: bool = False, min_attempts: int = 1) -> None:
-        self.seconds, self._quiet, self._min_attempts = seconds, quiet, min_attempts
+        self.seconds = seconds
+        self._quiet = quiet
+        self._min_attempts = min_attempts
         self.trouble: str | None = None
 
     async def __call__(self, call: Callable[..., T], *args: Any) -> T:
-        return await self._retry(partial(attempt, call, *args), asyncio.get_running_loop().time, asyncio.sleep)
+        """Retry a blocking call, off the event loop's thread."""
+        clock = asyncio.get_running_loop().time
+        return await self._retry(partial(attempt, call, *args), clock, asyncio.sleep)
 
     def blocking(self, call: Callable[..., T], *args: Any) -> T:
+        """Retry a blocking call on this thread. It needs no event loop."""
+
         async def run(function: Callable[..., Any], *arguments: Any) -> Any:
             return function(*arguments)
 
-        try:  # Nothing in this coroutine suspends, so one step runs it to its end, with no event loop.
-            self._retry(partial(run, call, *args), time.monotonic, partial(run, time.sleep)).send(None)
+        coroutine = self._retry(partial(run, call, *args), clock=time.monotonic, sleep=partial(run, time.sleep))
+        try:
+            coroutine.send(None)  # Nothing in this coroutine suspends, so one step runs it to its end.
         except StopIteration as finished:
             return finished.value
         raise AssertionError("a blocking call was suspended")
@@ -46,7 +54,9 @@ class Retrier:
     async def _retry(
         self, call: Callable[[], Awaitable[T]], clock: Callable[[], float], sleep: Callable[[float], Awaitable[None]]
     ) -> T:
-        began, pause, failures = clock(), FIRST_PAUSE, 0
+        began = clock()
+        pause = FIRST_PAUSE
+        failures = 0
         while True:
             try:
                 result = await call()

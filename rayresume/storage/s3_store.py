@@ -1,4 +1,7 @@
-"""The store on S3. Reads are plain requests: s3fs's own add a HEAD, and take a missing bucket for a missing key."""
+"""The store on S3.
+
+It sends its own requests. s3fs would add a HEAD to each read, and report a missing bucket as a missing key.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -30,13 +33,18 @@ class S3Store(RemoteStore):
 
     def _get(self, connection: Connection, path: str, start: int, stop: int | None) -> bytes:
         bucket, key, _ = connection.fs.split_path(path)
-        # HTTP has no empty range, but a missing object must still be reported.
-        span: dict[str, Any] = {"Range": f"bytes={start}-{'' if stop is None else max(start, stop - 1)}"}
-        whole = start == 0 and stop is None
+        request: dict[str, Any] = {"Bucket": bucket, "Key": key}
+        if stop is not None:
+            # HTTP has no empty range. One byte is asked for in its place, so that a missing object is still reported.
+            last_byte = max(start, stop - 1)
+            request["Range"] = f"bytes={start}-{last_byte}"
+        elif start != 0:
+            request["Range"] = f"bytes={start}-"
         try:
-            reply = connection.call("call_s3", "get_object", Bucket=bucket, Key=key, **{} if whole else span)
+            reply = connection.call("call_s3", "get_object", **request)
         except OSError as error:
-            if response_of(error)[0] == 416:  # The range starts past the end.
+            status, _ = response_of(error)
+            if status == 416:  # The range starts past the end.
                 return b""
             raise
 
@@ -54,7 +62,8 @@ class S3Store(RemoteStore):
         cursor: dict[str, Any] = {}
         while True:
             page = connection.call("call_s3", "list_objects_v2", Bucket=bucket, Prefix=prefix, **cursor)
-            yield from ((item["Key"].removeprefix(prefix), item["Size"]) for item in page.get("Contents", ()))
+            for item in page.get("Contents", ()):
+                yield item["Key"].removeprefix(prefix), item["Size"]
             if not page["IsTruncated"]:
                 return
             cursor = {"ContinuationToken": page["NextContinuationToken"]}
@@ -64,7 +73,8 @@ class S3Store(RemoteStore):
         objects = [{"Key": prefix + key} for key in keys]
         for first in range(0, len(objects), _DELETE_BATCH):
             batch = objects[first : first + _DELETE_BATCH]
-            request, size = {"Objects": batch, "Quiet": True}, len(batch) * _DELETE_COST
+            request = {"Objects": batch, "Quiet": True}
+            size = len(batch) * _DELETE_COST
             reply = connection.call("call_s3", "delete_objects", Bucket=bucket, Delete=request, size=size)
             for failure in reply.get("Errors", ()):
                 if failure["Code"] != "NoSuchKey":

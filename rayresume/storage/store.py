@@ -25,7 +25,10 @@ class Store(Protocol):
     """Absolute and free of credentials: safe to print, and to open in another process."""
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
-        """A range past the end gives fewer bytes. Raises `MissingObjectError` only when the store said so."""
+        """Read an object, or a range of it. A range past the end gives fewer bytes.
+
+        Raises `MissingObjectError` only when the store has said that there is no such object.
+        """
 
     def put(self, key: str, data: bytes, *, durable: bool = True) -> None:
         """Write or replace an object, whole or not at all. Unless `durable`, a power cut may lose or damage it."""
@@ -43,7 +46,7 @@ class Store(Protocol):
         """Remove objects, in no particular order. Absent ones are fine."""
 
     def probe(self) -> None:
-        """Fail as a write would. It leaves nothing behind."""
+        """Check that the store can be written, and fail as a write would if it can't. It leaves nothing behind."""
 
     def child(self, name: str) -> Store:
         """The store whose root is a folder of this one."""
@@ -58,7 +61,7 @@ def open_store(
 ) -> Store:
     """Open a folder or an fsspec URL, with no I/O.
 
-    `single_writer`, which may also be a storage option, is the user's word that nobody else writes there. Backends
+    `single_writer`, which may also be a storage option, is the user's promise that nobody else writes there. Backends
     with no atomic create-if-absent need it. A remote call gets `timeout` seconds, and more for large objects.
     """
     location = os.fspath(url) if isinstance(url, str | os.PathLike) else None
@@ -71,7 +74,8 @@ def open_store(
 
     protocol, separator, rest = location.partition("://")
     if not separator or protocol in ("file", "local"):
-        return LocalStore(Path(rest if separator else location).expanduser().absolute(), single_writer)
+        path = Path(rest if separator else location)
+        return LocalStore(path.expanduser().absolute(), single_writer)
 
     if "::" in protocol:
         raise UsageError(f"Can't store at {redact(location)}: a chained URL could answer from a stale cache.")
@@ -85,7 +89,7 @@ def open_store(
     if protocol in ("s3", "s3a"):
         from rayresume.storage.s3_store import S3Store
 
-        return S3Store(location, options, single_writer, timeout)
+        return S3Store(location, options, single_writer=single_writer, timeout=timeout)
     from rayresume.storage.remote_store import RemoteStore
 
-    return RemoteStore(location, options, single_writer, timeout)
+    return RemoteStore(location, options, single_writer=single_writer, timeout=timeout)

@@ -10,15 +10,28 @@ import time
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from rayresume.errors import UsageError
 
 LIMIT = "RAYRESUME_CACHE_GIB"
-FOLDER, PART = re.compile("[0-9a-f]{32}"), re.compile(r"\d+-\d+")
-OPENED_WITHIN = 600  # seconds. A whole file is opened by its name after it is fetched, and a part is never missed.
-STEPS = 64  # a process looks at the cache again after writing one such step of the limit
+FOLDER = re.compile("[0-9a-f]{32}")  # the name of a model's folder
+PART = re.compile(r"\d+-\d+")  # the name of a cached range of bytes
+# A whole file is opened by its name after it is fetched, so it is not evicted for this many seconds after a use.
+# A part needs no such care, because a missing one is simply fetched again.
+OPENED_WITHIN = 600
+# Measuring the cache is slow. A process does it again only after it has written 1/STEPS of the limit.
+STEPS = 64
 
-_lock, _room = threading.Lock(), dict[tuple[Path, int], int]()
+_lock = threading.Lock()
+# For each root and limit, the bytes that this process may still write before it measures the cache again.
+_room: dict[tuple[Path, int], int] = {}
+
+
+class _CachedFile(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
 
 
 def root() -> Path:
@@ -48,57 +61,70 @@ def _close_to_others(cache_root: Path) -> None:
 
 
 def limit() -> int:
-    """In bytes. By default, half of the disk."""
-    if not (given := os.environ.get(LIMIT)):
-        return (
-            shutil.disk_usage(next(path for path in (root(), *root().absolute().parents) if path.exists())).total // 2
-        )
+    """The cache's limit in bytes. By default it is half of the disk."""
+    given = os.environ.get(LIMIT)
+    if not given:
+        candidates = (root(), *root().absolute().parents)
+        nearest_existing = next(path for path in candidates if path.exists())
+        return shutil.disk_usage(nearest_existing).total // 2
     with contextlib.suppress(ValueError):
-        if 0 <= float(given) < math.inf:
-            return int(float(given) * 2**30)
+        gib = float(given)
+        if 0 <= gib < math.inf:
+            return int(gib * 2**30)
     raise UsageError(f"{LIMIT} must be a number of GiB, not {given!r:.40}.")
 
 
 def touch(path: Path) -> None:
+    """Mark a file as used just now."""
     with contextlib.suppress(OSError):
         os.utime(path)
 
 
-def _files() -> list[tuple[float, int, Path]]:
-    """Ours alone, whatever else the folder holds, with when each was last used."""
+def _files() -> list[_CachedFile]:
+    """The cache's own files, the least recently used first. Whatever else the root holds is left out."""
     files = []
     for path in root().glob("*/**/*"):
-        if FOLDER.fullmatch(path.relative_to(root()).parts[0]) and path.suffix != ".lock" and path.is_file():
+        top_folder = path.relative_to(root()).parts[0]
+        if FOLDER.fullmatch(top_folder) and path.suffix != ".lock" and path.is_file():
             with contextlib.suppress(FileNotFoundError):
-                files.append(((status := path.stat()).st_mtime, status.st_size, path))
+                status = path.stat()
+                files.append(_CachedFile(status.st_mtime, status.st_size, path))
     return sorted(files)
 
 
 def size() -> int:
-    return sum(size for _, size, _ in _files())
+    return sum(file.size for file in _files())
 
 
 def evict(down_to: int, spared: Collection[Path] = (), dry_run: bool = False) -> int:
-    """Returns the bytes freed. Files in the `spared` folders stay."""
-    files, freed = _files(), 0
-    excess = sum(size for _, size, _ in files) - down_to
-    for used, size, path in files:
-        may_be_opened = not PART.fullmatch(path.name) and time.time() - used < OPENED_WITHIN
-        if freed < excess and path.parent not in spared and not may_be_opened:
-            freed += size
-            if not dry_run:
-                path.unlink(missing_ok=True)
+    """Remove old files until `down_to` bytes are left. Files in the `spared` folders stay. Returns the bytes freed."""
+    files = _files()
+    excess = sum(file.size for file in files) - down_to
+    freed = 0
+    for file in files:
+        if freed >= excess:
+            break
+        is_whole_file = not PART.fullmatch(file.path.name)
+        may_be_opened = is_whole_file and time.time() - file.last_used < OPENED_WITHIN
+        if may_be_opened or file.path.parent in spared:
+            continue
+        freed += file.size
+        if not dry_run:
+            file.path.unlink(missing_ok=True)
     return freed
 
 
 def make_room(needed: int, spared: Collection[Path]) -> bool:
-    """Whether so many more bytes fit, once old files have gone."""
+    """Evict old files so that `needed` more bytes fit. Returns whether they do."""
     with _lock:
-        key = root(), (most := limit())
+        most = limit()
+        key = (root(), most)
         if _room.get(key, 0) < needed:
             step = max(needed, most // STEPS)
-            evict(most - step if needed <= most else most, spared)
+            down_to = most - step if needed <= most else most  # Don't empty the cache for what can never fit.
+            evict(down_to, spared)
             _room[key] = min(step, most - size())
-        if fits := _room[key] >= needed:
-            _room[key] -= needed
-        return fits
+        if _room[key] < needed:
+            return False
+        _room[key] -= needed
+        return True
