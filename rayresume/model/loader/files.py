@@ -8,9 +8,12 @@ from rayresume.errors import ModelError
 
 
 class Files:
-    """Plain data that can travel to another node. Every failure is a rayresume error that names the file."""
+    """A place that holds a model's files. It is plain data, so it can be sent to another node.
 
-    RETRY_SECONDS = 20.0  # how long a remote place may be out before the run stops
+    Every failure is a rayresume error that names the file.
+    """
+
+    RETRY_SECONDS = 20.0  # A remote place may be down for this long before the run stops.
 
     @property
     def name(self) -> str:
@@ -18,7 +21,7 @@ class Files:
         raise NotImplementedError
 
     def path(self, file: str) -> Path:
-        """The whole file on this node, fetched if need be."""
+        """The path of the whole file on this node. The file is fetched if it is not here yet."""
         raise NotImplementedError
 
     def bundle(self, files: Iterable[str]) -> None:
@@ -28,17 +31,18 @@ class Files:
         return self.path(file).stat().st_size
 
     def stamp(self, file: str) -> str:
-        """Changes whenever the file is written, and costs no reading."""
+        """A text that changes whenever the file is written. Getting it reads none of the file."""
         status = self.path(file).stat()
         return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
     def peek(self, file: str, start: int, stop: int) -> bytes:
-        """A few bytes, such as a header, fetching as little else as possible."""
+        """Read a few bytes, such as a header, fetching as little else as possible."""
         with self.path(file).open("rb") as stream:
             stream.seek(start)
             return stream.read(stop - start)
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        """Fill `buffer` with the file's bytes from `start` on."""
         with self.path(file).open("rb") as stream:
             stream.seek(start)
             if stream.readinto(buffer) != len(buffer):
@@ -57,7 +61,7 @@ class LocalFiles(Files):
         return str(self.root)
 
     def listing(self, subfolder: str) -> set[str]:
-        """The names of the files, with those in one `subfolder`."""
+        """The names of the files in the folder, and of those in one `subfolder` of it."""
         try:
             paths = [*self.root.iterdir(), *self.root.glob(f"{subfolder}/*")]
             return {path.relative_to(self.root).as_posix() for path in paths}

@@ -25,12 +25,16 @@ UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalE
 
 
 class _NoBar(tqdm):
+    """A progress bar that shows nothing."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
 
 
 @dataclass(frozen=True)
 class HubFiles(Files):
+    """The files of one commit of a repository."""
+
     repo: str
     commit: str
 
@@ -39,7 +43,8 @@ class HubFiles(Files):
         return self.repo
 
     def path(self, file: str) -> Path:
-        if cached := self._cached(file):
+        cached = self._cached(file)
+        if cached:
             return cached
         log.debug("Downloading %s of %s", file, self.repo)
         download = partial(hub.hf_hub_download, self.repo, file, revision=self.commit, tqdm_class=_NoBar)
@@ -58,8 +63,11 @@ class HubFiles(Files):
                 hf_raise_for_status(response)
                 return response.read() if response.status_code == 206 else None  # a mirror may ignore the range
 
-        data = None if self._cached(file) else _retrying(self._fetch, file, read_range)
-        return super().peek(file, start, stop) if data is None else data
+        if not self._cached(file):
+            data = _retrying(self._fetch, file, read_range)
+            if data is not None:
+                return data
+        return super().peek(file, start, stop)
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.repo, file, revision=self.commit)
@@ -69,6 +77,7 @@ class HubFiles(Files):
         return path if path.is_file() else None
 
     def _fetch(self, file: str, request: Callable[[], T]) -> T:
+        """Make one request for a file. A failure that may pass is a `StoreError`, and any other a `ModelError`."""
         try:
             return request()
         except errors.GatedRepoError:
@@ -77,7 +86,7 @@ class HubFiles(Files):
             raise _unknown(self.repo) from None
         except errors.RemoteEntryNotFoundError:
             raise self.error(file, "is missing") from None
-        except (httpx2.HTTPError, OSError, RuntimeError) as error:  # the last is how a Xet download fails
+        except (httpx2.HTTPError, OSError, RuntimeError) as error:  # A Xet download raises RuntimeError.
             answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
             if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (401, 403):
                 raise self.error(file, f"was refused ({_reason(answer)}). Check that HF_TOKEN may read it") from None
@@ -89,7 +98,7 @@ class HubFiles(Files):
 def pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tuple[HubFiles, set[str]]:
     """The commit that `revision` means now, and its files.
 
-    Without the Hub, the cache answers, if it has a file from each group in `needed`.
+    If the Hub can't be asked, the cached commit is used, provided that it has a file from each group in `needed`.
     """
     return _retrying(_pin, repo, revision, needed)
 
@@ -99,7 +108,6 @@ def _retrying(call: Callable[..., T], *args: Any) -> T:
 
 
 def _pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tuple[HubFiles, set[str]]:
-    ref = _cache(repo) / "refs" / (revision or "main")
     try:
         info = hub.HfApi().model_info(repo, revision=revision, timeout=TIMEOUT)
     except errors.GatedRepoError:
@@ -108,25 +116,51 @@ def _pin(repo: str, revision: str | None, needed: Sequence[Sequence[str]]) -> tu
         raise _unknown(repo) from None
     except (errors.HfHubHTTPError, *UNREACHABLE) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        commit = ref.read_text().strip() if ref.is_file() else revision or "main"
-        snapshot = _cache(repo) / "snapshots" / commit
-        if status != 404 and all(any((snapshot / file).exists() for file in group) for group in needed):
-            log.debug("Using the cached %s: %s", repo, _reason(error))
-            return HubFiles(repo, commit), {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+        if status != 404:
+            cached = _pin_from_cache(repo, revision, needed)
+            if cached:
+                log.debug("Using the cached %s: %s", repo, _reason(error))
+                return cached
         if status == 404 and revision and not isinstance(error, errors.RepositoryNotFoundError):
             raise ModelError(f"{repo} has no revision {revision!r} on the Hugging Face Hub.") from None
         if status in (401, 403, 404):
             raise _unknown(repo) from None
-        raise (ModelError if hub.is_offline_mode() else StoreError)(
+        kind = ModelError if hub.is_offline_mode() else StoreError
+        raise kind(
             f"{repo} is neither a folder nor in the Hugging Face cache, and the Hub can't be reached: {_reason(error)}."
         ) from None
     assert info.sha
-    if revision != info.sha and not (ref.is_file() and ref.read_text() == info.sha):
-        # Downloads by commit leave no ref, and an offline run needs one. The cache may be read-only.
-        with suppress(OSError):
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            ref.write_text(info.sha)
-    return HubFiles(repo, info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+    if revision != info.sha:
+        _write_ref(repo, revision, info.sha)
+    siblings = info.siblings or ()
+    return HubFiles(repo, info.sha), {sibling.rfilename for sibling in siblings}
+
+
+def _pin_from_cache(
+    repo: str, revision: str | None, needed: Sequence[Sequence[str]]
+) -> tuple[HubFiles, set[str]] | None:
+    """The commit that `revision` last meant, and its cached files. None if a needed file is not among them."""
+    ref = _ref(repo, revision)
+    commit = ref.read_text().strip() if ref.is_file() else (revision or "main")
+    snapshot = _cache(repo) / "snapshots" / commit
+    for group in needed:
+        if not any((snapshot / file).exists() for file in group):
+            return None
+    return HubFiles(repo, commit), {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+
+
+def _write_ref(repo: str, revision: str | None, commit: str) -> None:
+    """Note in the cache which commit `revision` means. An offline run needs that, and a download by commit omits it."""
+    ref = _ref(repo, revision)
+    if ref.is_file() and ref.read_text() == commit:
+        return
+    with suppress(OSError):  # The cache may be read-only.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
+
+
+def _ref(repo: str, revision: str | None) -> Path:
+    return _cache(repo) / "refs" / (revision or "main")
 
 
 def _cache(repo: str) -> Path:

@@ -18,23 +18,26 @@ def count_mtp_layers(architecture: Architecture) -> int:
 
 
 def mtp_keys(architecture: Architecture) -> re.Pattern[str]:
-    """They are stored as the layers after the last, or under a name of their own."""
+    """A pattern for the prediction layers' keys. They are stored as layers after the last, or under "mtp"."""
     depth = architecture.decoder.size
     numbers = "|".join(map(str, range(depth, depth + count_mtp_layers(architecture))))
     return re.compile(rf"(^|\.)(layers\.({numbers})\.|mtp)")
 
 
 def load_mtp(architecture: Architecture, tensors: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
-    """Without the embedding, the head and the rotary frequencies, which are the model's."""
-    patterns = [mtp_keys(architecture), *map(re.compile, keys_shared_with_mtp(architecture.model))]
+    """Load the prediction layers, without the embedding, the head and the rotary frequencies. Those are the model's."""
+    layer_keys = mtp_keys(architecture)
+    patterns = [layer_keys, *map(re.compile, keys_shared_with_mtp(architecture.model))]
     own = {key: tensor for key, tensor in tensors.items() if any(pattern.search(key) for pattern in patterns)}
-    if not any(map(patterns[0].search, own)):
+    if not any(map(layer_keys.search, own)):
         raise ModelError("The checkpoint's config names prediction layers, but their weights were left out of it.")
-    if layout := published(architecture):
+    layout = published(architecture)
+    if layout:
         own = gather_matrices(architecture, layout, own)
     with quiet():
         mtp = empty_mtp(architecture.model, count_mtp_layers(architecture), dtype)
-        if lacking := fill_mtp(mtp, architecture.model, own, dtype, device):
+        lacking = fill_mtp(mtp, architecture.model, own, dtype, device)
+        if lacking:
             raise ModelError(f"The checkpoint's prediction layers lack {min(lacking)}, or have it in another shape.")
     if layout:
         require_packed(mtp, own, str(architecture.quantization.get("quant_method")))

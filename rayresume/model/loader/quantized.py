@@ -24,6 +24,8 @@ SKIP = "-:"  # marks a pattern in `dynamic` whose modules are not quantized
 
 
 class Published(NamedTuple):
+    """How to read a quantized checkpoint: the layouts that its matrices may have, and what its config adds."""
+
     layouts: tuple[Layout, ...]
     conventions: Conventions
 
@@ -35,22 +37,24 @@ def published(architecture: Architecture) -> Published | None:
     if method not in KEYS:
         _require_transformers_reads(config)
         return None
-    for setting in unknown_settings(config, KEYS[method]):
-        raise unread(f"{method} and {setting}")
+    unknown = next(unknown_settings(config, KEYS[method]), None)
+    if unknown is not None:
+        raise unread(f"{method} and {unknown}")
     chosen = _layouts(config)
     if not chosen:
         return None
     variants = [config, *(config | override for override in _overrides(config))]
     conventions = Conventions(
-        sizes=sorted({size for each in variants for size in _stated_sizes(each)}),
+        sizes=sorted({size for variant in variants for size in _stated_sizes(variant)}),
         zero_points=_zero_points(config),
-        has_symmetric=any(each.get("sym", True) for each in variants),
+        has_symmetric=any(variant.get("sym", True) for variant in variants),
         keeps_zeros=not config.get("sym", True),
     )
     return Published(chosen, conventions)
 
 
 def unread(scheme: str) -> ModelError:
+    """The error for a quantization that can't be read."""
     return ModelError(
         f"The checkpoint is quantized with {scheme}, which can't be read. "
         "Use an FP8, W8A8, W4A16, AWQ, GPTQ or MXFP4 checkpoint, or the plain one with the quantization setting."
@@ -58,7 +62,7 @@ def unread(scheme: str) -> ModelError:
 
 
 def _require_transformers_reads(config: dict[str, Any]) -> None:
-    """For a method that it doesn't know, transformers would only warn, and take the codes for weights."""
+    """Refuse a method that transformers doesn't know. It would only warn, and load the codes as weights."""
     if not config:
         return
     method = config.get("quant_method")
@@ -70,7 +74,7 @@ def _require_transformers_reads(config: dict[str, Any]) -> None:
 
 
 def _layouts(config: Config) -> tuple[Layout, ...]:
-    """Empty for a variant that is left to transformers."""
+    """The layouts that the config's matrices may have. There are none for a variant that is left to transformers."""
     match config["quant_method"]:
         case "mxfp4":
             return (layouts.MXFP4,)
@@ -80,18 +84,21 @@ def _layouts(config: Config) -> tuple[Layout, ...]:
                 raise unread(f"AWQ in the {form} layout")
             return (layouts.AWQ,)
         case "gptq":
-            bits = {config.get("bits"), *(each["bits"] for each in _overrides(config) if "bits" in each)}
+            bits = {config.get("bits")}
+            bits.update(override["bits"] for override in _overrides(config) if "bits" in override)
             is_plain = _format(config, "gptq") in ("gptq", "gptq_v2") and not config.get("is_marlin_format")
             return (layouts.GPTQ,) if is_plain and bits <= INTEGERS.keys() else ()
         case "compressed-tensors":
             _require_dense(config)
             return (layouts.PACKED, *layouts.BYTES)
-    is_gptq_models = config.get("weight_scale_semantics") or config.get("weight_scale_method")
-    return (layouts.DIVIDED,) if is_gptq_models else layouts.BYTES
+    # The other methods are FP8. Only GPTQModel writes these two keys.
+    if config.get("weight_scale_semantics") or config.get("weight_scale_method"):
+        return (layouts.DIVIDED,)
+    return layouts.BYTES
 
 
 def _format(config: Config, default: str) -> str:
-    """Three keys name it, and readers differ in which they prefer."""
+    """The checkpoint's format. Three keys can name it. They must agree, because readers differ in which they prefer."""
     named = {str(config[key]).lower() for key in ("checkpoint_format", "format", "version") if config.get(key)}
     if len(named) > 1:
         raise unread(f"a config that names the formats {' and '.join(sorted(named))}")
@@ -99,8 +106,9 @@ def _format(config: Config, default: str) -> str:
 
 
 def _weight_groups(config: Config) -> list[Config]:
+    """The groups in a compressed-tensors config that quantize weights."""
     groups = (config.get("config_groups") or {}).values()
-    return [each for each in groups if each and each.get("weights")]
+    return [group for group in groups if group and group.get("weights")]
 
 
 def _require_dense(config: Config) -> None:
@@ -119,11 +127,18 @@ def _overrides(config: Config) -> list[dict[str, Any]]:
 
 def _stated_sizes(config: Config) -> list[tuple[int, int]]:
     """The rows and the inputs that share a scale, for each kind of matrix that the config describes."""
+    descriptions = [group["weights"] for group in _weight_groups(config)] or [config]
     sizes = []
-    for each in [group["weights"] for group in _weight_groups(config)] or [config]:
-        size = each.get("weight_block_size") or each.get("block_structure") or (1, each.get("group_size") or 0)
-        rows, inputs = map(int, size.split("x")) if isinstance(size, str) else size  # once "128x128"
-        sizes.append((rows, max(inputs, 0)))
+    for description in descriptions:
+        block = description.get("weight_block_size") or description.get("block_structure")
+        if not block:
+            rows = 1
+            inputs = description.get("group_size") or 0
+        elif isinstance(block, str):  # Older configs say "128x128".
+            rows, inputs = map(int, block.split("x"))
+        else:
+            rows, inputs = block
+        sizes.append((rows, max(inputs, 0)))  # A group size of -1 means a whole row, which is 0 here.
     return sizes
 
 
@@ -136,7 +151,7 @@ def _zero_points(config: Config) -> ZeroPoints:
 
 
 def planned_schemes(architecture: Architecture) -> dict[str, Scheme]:
-    """The matrices that the config says are quantized, by name. On loading, the tensors have the last word."""
+    """The matrices that the config says are quantized, by name. This is for planning: loading goes by the tensors."""
     if not published(architecture):
         return {}
     config = architecture.quantization
@@ -155,19 +170,25 @@ def planned_schemes(architecture: Architecture) -> dict[str, Scheme]:
 
 def _may_be_quantized(config: Config, matrix: MatrixShape) -> bool:
     if config["quant_method"] == "mxfp4":
-        return len(matrix.shape) == 3  # only experts are
+        return len(matrix.shape) == 3  # Only stacks of experts are quantized.
     return not matrix.is_outer or bool(config.get("lm_head"))
 
 
 def _skipped(config: Config) -> list[re.Pattern[str]]:
-    names = [name for key in SKIP_LISTS for name in config.get(key) or ()]
-    names += [name.replace("language_model.", "") for name in names]  # as the text model alone names them
-    patterns = [name[3:] if name.startswith("re:") else rf"(.*\.)?{_wildcards(name)}(\.|$)" for name in names]
-    return [_compiled(pattern) for pattern in patterns]
+    """Patterns for the paths of the modules that the config leaves unquantized."""
+    names: list[str] = []
+    for key in SKIP_LISTS:
+        names += config.get(key) or ()
+    names += [name.replace("language_model.", "") for name in names]  # The text model alone has them without it.
+    return [_compiled(_skip_pattern(name)) for name in names]
 
 
-def _wildcards(pattern: str) -> str:
-    return re.escape(pattern).replace(r"\*", "[^.]*")
+def _skip_pattern(name: str) -> str:
+    """A name is a regular expression after "re:". Otherwise it is part of a path, and `*` stands for one name in it."""
+    if name.startswith("re:"):
+        return name.removeprefix("re:")
+    escaped = re.escape(name).replace(r"\*", "[^.]*")
+    return rf"(.*\.)?{escaped}(\.|$)"
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -183,9 +204,11 @@ class _Rule(NamedTuple):
 
 
 def _dynamic_rules(config: Config) -> list[_Rule]:
-    """In the order that GPTQModel tries them: first those that skip."""
-    skipping, changing = [], []
-    for pattern, override in (config.get("dynamic") or {}).items():
+    """The rules in `dynamic`, in the order that GPTQModel tries them: first those that skip."""
+    skipping = []
+    changing = []
+    dynamic = config.get("dynamic") or {}
+    for pattern, override in dynamic.items():
         if pattern.startswith(SKIP):
             skipping.append(_Rule(_compiled(pattern.removeprefix(SKIP)), None))
         else:
@@ -194,6 +217,7 @@ def _dynamic_rules(config: Config) -> list[_Rule]:
 
 
 def _override(rules: Sequence[_Rule], paths: Sequence[str]) -> Config | None:
+    """The settings of the first rule that matches one of a module's paths. None if that rule skips the module."""
     for rule in rules:
         if any(map(rule.pattern.match, paths)):
             return rule.override
@@ -209,6 +233,7 @@ def _stored_paths(architecture: Architecture, path: str) -> list[str]:
 
 
 def _scheme(config: Config, override: Config, dtype: torch.dtype | None) -> Scheme:
+    """The scheme that a matrix will have once it is loaded."""
     own = {**config, **override}
     _, group = _stated_sizes(own)[0]
     match config["quant_method"]:
@@ -217,9 +242,8 @@ def _scheme(config: Config, override: Config, dtype: torch.dtype | None) -> Sche
         case "awq":
             return Scheme(INT4, group, has_zeros=True)
         case "gptq":
-            return Scheme(
-                INTEGERS[own["bits"]], group, has_zeros=not (config.get("sym", True) and own.get("sym", True))
-            )
+            is_symmetric = config.get("sym", True) and own.get("sym", True)
+            return Scheme(INTEGERS[own["bits"]], group, has_zeros=not is_symmetric)
         case "compressed-tensors":
             return _compressed_scheme(config, group, dtype)
     return Scheme(FP8, group)
@@ -230,4 +254,4 @@ def _compressed_scheme(config: Config, group: int, dtype: torch.dtype | None) ->
     weights = groups[0]["weights"] if groups else {}
     bits = 8 if config.get("format") == "int-quantized" else weights.get("num_bits", 8)  # that format packs nothing
     encoding = FP8 if weights.get("type") == "float" else INTEGERS[bits]
-    return Scheme(encoding, group, dtype == torch.bfloat16, not weights.get("symmetric", True))
+    return Scheme(encoding, group, half_scales=dtype == torch.bfloat16, has_zeros=not weights.get("symmetric", True))

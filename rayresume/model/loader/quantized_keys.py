@@ -1,6 +1,6 @@
 """The keys that a quantization config may have, as the tools that write each format name them.
 
-Any other key might change what the tensors mean, so it is refused. A key whose value is null says nothing.
+Any other key might change what the tensors mean, so it is refused. A key whose value is null is ignored.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,9 +13,9 @@ class EachValue(NamedTuple):
     keys: Mapping[str, Any]
 
 
-# A key maps to a list of the values that are read, to the keys inside it, or to one of these.
-ANY = object()
-OFF: list[Any] = [False, "", [], {}]
+# In the tables below, a key maps to a list of its allowed values, to a table of the keys inside it, or to one of these.
+ANY = object()  # Any value is allowed.
+OFF: list[Any] = [False, "", [], {}]  # The feature must be turned off.
 
 
 def _any(names: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ _GPTQ_MODEL = {
 }
 _SHARED = _COMMON | _CALIBRATION | _AUTO_ROUND | _GPTQ_MODEL
 
-# What its `dynamic` may say of single modules, in any method.
+# What GPTQModel's `dynamic` may say of single modules, in any method.
 _OVERRIDES = {
     **_any(
         "act_group_aware damp_auto_increment damp_percent desc_act failsafe fallback foem gptaq group_size hessian mse "

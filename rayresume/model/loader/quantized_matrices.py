@@ -1,4 +1,4 @@
-"""Quantized checkpoints: their matrices as lazy tensors like any other.
+"""Presents each matrix of a quantized checkpoint as one lazy tensor, which transformers loads like any other.
 
 transformers' own quantizers are not used for these. They download kernels as code, or widen the weights.
 """
@@ -42,6 +42,7 @@ class LazyMatrix:
         return [*lead, depth, width] if self._transposed else [*lead, width, depth]
 
     def _checked(self, read: Callable[[], Any]) -> Any:
+        """Call `read`, and turn its failure into an error that names the matrix."""
         try:
             return read()
         except KeyError as error:
@@ -56,7 +57,8 @@ class _Unscaled:
     """A tensor that no layout claimed. If it holds codes, casting it would make nonsense of it."""
 
     def __init__(self, key: str, tensor: Any) -> None:
-        self._key, self._tensor = key, tensor
+        self._key = key
+        self._tensor = tensor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tensor, name)
@@ -67,50 +69,65 @@ class _Unscaled:
         return self._tensor[index]
 
 
-def gather_matrices(architecture: Architecture, found: Published, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def gather_matrices(architecture: Architecture, reading: Published, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """`tensors`, with each quantized matrix under the key that it would have in a plain checkpoint."""
     prefix = f"{architecture.model.base_model_prefix}."
-    transposed = {name.removeprefix(prefix) for name, each in matrices(architecture.model).items() if each.transposed}
-    left, gathered = dict(tensors), {}
-    for layout in found.layouts:
-        for stem in [key.removesuffix(layout.parts[0]) for key in left if key.endswith(layout.parts[0])]:
-            if "" in layout.parts and stem not in left:  # the scale of an input, or of the cache
-                continue
-            key, parts = stem + layout.name, {end: left.pop(stem + end) for end in layout.parts if stem + end in left}
-            is_turned = key.removeprefix(prefix) in transposed and not layout.lies_as_in_model
-            gathered[key] = LazyMatrix(key, layout, parts, found.conventions, is_turned)
-    if (scaled := next((key for key in left if key.endswith(".scales")), None)) and AWQ in found.layouts:
-        raise unread(f"AWQ's scaled activations ({scaled})")
-    return {key: _Unscaled(key, tensor) for key, tensor in left.items()} | gathered
+    model_matrices = matrices(architecture.model)
+    transposed = {name.removeprefix(prefix) for name, matrix in model_matrices.items() if matrix.transposed}
+    unclaimed = dict(tensors)
+    gathered = {}
+    for layout in reading.layouts:
+        marker = layout.parts[0]
+        stems = [key.removesuffix(marker) for key in unclaimed if key.endswith(marker)]
+        for stem in stems:
+            if "" in layout.parts and stem not in unclaimed:
+                continue  # This scale has no weight. It belongs to an input, or to the cache.
+            parts = {}
+            for suffix in layout.parts:
+                if stem + suffix in unclaimed:
+                    parts[suffix] = unclaimed.pop(stem + suffix)
+            key = stem + layout.name
+            must_transpose = key.removeprefix(prefix) in transposed and not layout.lies_as_in_model
+            gathered[key] = LazyMatrix(key, layout, parts, reading.conventions, transposed=must_transpose)
+    if AWQ in reading.layouts:
+        for key in unclaimed:
+            if key.endswith(".scales"):
+                raise unread(f"AWQ's scaled activations ({key})")
+    return {key: _Unscaled(key, tensor) for key, tensor in unclaimed.items()} | gathered
 
 
 def require_plain(tensors: Mapping[str, Any]) -> None:
-    """Some tools say that a checkpoint is quantized only in a file of their own. Its codes would load as weights."""
+    """Refuse a checkpoint that is quantized, though its config doesn't say so. Its codes would load as weights.
+
+    Some tools say it only in a file of their own.
+    """
     for key in tensors:
-        if key.endswith(".weight") and any(key + end in tensors for end in ("_scale", "_scale_inv")):
+        if key.endswith(".weight") and any(key + suffix in tensors for suffix in ("_scale", "_scale_inv")):
             if tensors[key].dtype.itemsize == 1:
                 raise ModelError(f"The checkpoint's {key} is quantized, but its config has no quantization_config.")
-            return  # so that no more shards are opened
+            return  # Looking at the others would open more shards.
 
 
 def config_to_load(architecture: Architecture) -> Any:
-    """Without what would make transformers choose a quantizer."""
+    """A copy of the config without the fields that would make transformers choose a quantizer."""
     config = copy.deepcopy(architecture.config)
-    for each in (config, config.get_text_config(decoder=True)):
+    for part in (config, config.get_text_config(decoder=True)):
         for name in QUANTIZATION_FIELDS:
-            vars(each).pop(name, None)
+            vars(part).pop(name, None)
     return config
 
 
 def require_packed(model: nn.Module, tensors: Mapping[str, Any], method: str) -> None:
-    """transformers reshapes some models' weights as it loads them, in ways that would dequantize them."""
-    read = sum(each.weights_read for each in tensors.values() if isinstance(each, LazyMatrix))
-    held = {
-        id(each): each.numel()
-        for module in model.modules()
-        for each in module.parameters(recurse=False)
-        if isinstance(each, QuantizedTensor)
-        and each.transposed == is_transposed(module)  # or it sums across its groups
-    }
-    if read > sum(held.values()):
+    """Refuse a model that holds fewer quantized weights than were read for it.
+
+    transformers reshapes some models' weights as it loads them, in ways that dequantize them.
+    """
+    num_read = sum(tensor.weights_read for tensor in tensors.values() if isinstance(tensor, LazyMatrix))
+    sizes = {}  # by id, so that a tied matrix counts once
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            # A matrix that lies the wrong way for its module would be summed across its groups.
+            if isinstance(weight, QuantizedTensor) and weight.transposed == is_transposed(module):
+                sizes[id(weight)] = weight.numel()
+    if num_read > sum(sizes.values()):
         raise ModelError(f"The checkpoint's {method} weights can't stay quantized in this architecture's layout.")

@@ -17,25 +17,31 @@ from rayresume.model.split.architecture import Architecture
 from rayresume.model.split.matrices import is_transposed, matrices
 from rayresume.model.split.pruning import named_tensors
 
-IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
+IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"  # With this variable set, transformers reads one weight after another.
 
 
 def schemes_on_load(architecture: Architecture, quantization: str | None, ranks: int) -> dict[str, Scheme]:
     """The matrices that the setting quantizes, by name."""
     if quantization is None:
         return {}
-    if method := architecture.quantization.get("quant_method"):
+    method = architecture.quantization.get("quant_method")
+    if method:
         raise UsageError(f"The checkpoint is quantized already, with {method}, so leave out {quantization=}.")
     # Ranks look tokens up in their shards of an embedding through torch, which needs it plain.
-    kept = ranks > 1 and bool(architecture.model.all_tied_weights_keys)
-    inner = ON_LOAD[quantization]
-    outer = ON_LOAD["int8"] if quantization == "int4" else inner  # 4 bits hurt most there
-    found = {name: matrix for name, matrix in matrices(architecture.model).items() if not (kept and matrix.is_outer)}
-    return {name: outer if matrix.is_outer else inner for name, matrix in found.items()}
+    outer_stays_plain = ranks > 1 and bool(architecture.model.all_tied_weights_keys)
+    inner_scheme = ON_LOAD[quantization]
+    outer_scheme = ON_LOAD["int8"] if quantization == "int4" else inner_scheme  # 4 bits hurt most in outer matrices.
+    schemes = {}
+    for name, matrix in matrices(architecture.model).items():
+        if not matrix.is_outer:
+            schemes[name] = inner_scheme
+        elif not outer_stays_plain:
+            schemes[name] = outer_scheme
+    return schemes
 
 
 def quantize_when_set(model: nn.Module, schemes: Mapping[str, Scheme], device: torch.device) -> None:
-    """Call this on the empty model, and `settle` on the loaded one."""
+    """Make the empty model's modules quantize each matrix as it is set. Call `settle` once the model is loaded."""
     for name, _ in named_tensors(model):
         if name in schemes:
             path = name.rpartition(".")[0]
@@ -46,10 +52,12 @@ def quantize_when_set(model: nn.Module, schemes: Mapping[str, Scheme], device: t
 def _register(
     module: nn.Module, path: str, schemes: Mapping[str, Scheme], device: torch.device, name: str, weight: nn.Parameter
 ) -> None:
-    if (scheme := schemes.get(f"{path}.{name}")) and not (weight.is_meta or isinstance(weight, QuantizedTensor)):
+    """A replacement for a module's `register_parameter`, which quantizes the weight first if it has a scheme."""
+    scheme = schemes.get(f"{path}.{name}")
+    if scheme and not weight.is_meta and not isinstance(weight, QuantizedTensor):
         own = weight.to_local() if isinstance(weight, DTensor) else weight
         weight = nn.Parameter(_quantized_on(device, own, scheme, is_transposed(module)), requires_grad=False)
-        vars(weight)["_is_hf_initialized"] = True  # or it is filled in at random
+        vars(weight)["_is_hf_initialized"] = True  # Otherwise transformers fills it in at random.
     nn.Module.register_parameter(module, name, weight)
 
 
@@ -63,13 +71,14 @@ def _quantized_on(device: torch.device, weight: Tensor, scheme: Scheme, transpos
     for matrix, target in zip(rows.view(-1, width, depth), words.view(-1, width, stride), strict=True):
         for slab, part in zip(matrix.split(step), target.split(step), strict=True):
             part.copy_(quantize(scheme, slab.to(device)))
-    return QuantizedTensor(words, scheme, depth, None, transposed, weight.dtype)
+    return QuantizedTensor(words, scheme, depth, order=None, transposed=transposed, dtype=weight.dtype)
 
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """transformers' threads would read all weights ahead, as fast as they can."""
-    before, os.environ[IN_TURN] = os.environ.get(IN_TURN, "0"), "1"
+    """Stop transformers' threads from reading ahead, which would hold many unquantized weights at once."""
+    before = os.environ.get(IN_TURN, "0")
+    os.environ[IN_TURN] = "1"
     try:
         yield
     finally:
@@ -77,16 +86,25 @@ def one_at_a_time() -> Iterator[None]:
 
 
 def settle(model: nn.Module) -> None:
-    """Leave each module its own part of a quantized weight, which its tensor-parallel `forward` takes as it is."""
+    """Undo `quantize_when_set`, and replace each sharded quantized weight by this rank's own part of it.
+
+    A tensor-parallel `forward` takes that part as it is.
+    """
     for module in model.modules():
         vars(module).pop("register_parameter", None)
         for name, weight in list(module.named_parameters(recurse=False)):
-            if isinstance(weight, DTensor) and isinstance(own := weight.to_local(), QuantizedTensor):
+            if not isinstance(weight, DTensor):
+                continue
+            own = weight.to_local()
+            if isinstance(own, QuantizedTensor):
                 setattr(module, name, nn.Parameter(own, requires_grad=False))
 
 
 def coverage_notes(model: nn.Module) -> tuple[str, ...]:
-    """Some models keep their experts in classes of their own, whose products no kernel serves."""
+    """A note for the user if the model's experts were not quantized.
+
+    Some models keep their experts in classes of their own, whose products no kernel serves.
+    """
     for name, weight in model.named_parameters():
         is_stack = (weight.ndim == 3 and ("experts" in name or ".mlp." in name)) or ".experts.mlp." in name
         if is_stack and not isinstance(weight, QuantizedTensor):

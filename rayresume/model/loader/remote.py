@@ -22,16 +22,20 @@ from rayresume.storage.urls import Url
 log = logging.getLogger("rayresume")
 
 CONNECTIONS = 16
-SMALLEST_PART, LARGEST_PART = 2**20, 2**24
+SMALLEST_PART = 2**20  # A tensor is fetched and cached in parts, whose bytes lie between these two.
+LARGEST_PART = 2**24
+CHECKSUM_BYTES = 8
 LOCK_SECONDS = 3600
 
 
 @dataclass
 class RemoteFiles(Files):
+    """The files in a folder at a URL. A file's stamp is "SIZE:VERSION", with no size if the server gives none."""
+
     url: Url
-    _stamps: dict[str, str] = field(default_factory=dict)  # as last seen
+    _stamps: dict[str, str] = field(default_factory=dict)  # each file's stamp, as it was last seen
     _bundle: dict[str, str] = field(default_factory=dict)  # the files that share a folder, with their first stamps
-    _ranges: bool = True
+    _ranges: bool = True  # whether the server can send a range of bytes
     # The version of a file whose server gives none. It is random, so a later run never trusts the cached bytes.
     _nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -40,7 +44,10 @@ class RemoteFiles(Files):
         return str(self.url).removesuffix("/")
 
     def listing(self, candidates: Iterable[str], subfolder: str) -> set[str]:
-        """As for a folder. A web server has no list, so it is asked for each of `candidates`."""
+        """The names of the files in the folder, and of those in one `subfolder` of it.
+
+        A web server lists no files, so it is asked for each of `candidates`.
+        """
         try:
             names = self._probe(list(candidates)) if self.url.is_web else self.url.names()
             if subfolder in names:
@@ -55,7 +62,8 @@ class RemoteFiles(Files):
 
     def bundle(self, files: Iterable[str]) -> None:
         files = list(files)
-        self._bundle = dict(zip(files, _pool(os.getpid()).map(self.stamp, files), strict=True))
+        stamps = _pool(os.getpid()).map(self.stamp, files)
+        self._bundle = dict(zip(files, stamps, strict=True))
         if self.url.is_web and len(self.peek(files[0], 0, 1)) > 1:
             log.warning("%s serves no byte ranges, so every node downloads whole files.", self.name)
             self._ranges = False
@@ -63,7 +71,8 @@ class RemoteFiles(Files):
     def stamp(self, file: str) -> str:
         with self._explained(file):
             size, version = (self.url / file).status()
-        self._stamps[file] = f"{'' if size is None else size}:{version or self._nonce}"
+        size_text = "" if size is None else str(size)
+        self._stamps[file] = f"{size_text}:{version or self._nonce}"
         return self._stamps[file]
 
     def size(self, file: str) -> int:
@@ -76,9 +85,10 @@ class RemoteFiles(Files):
             if not path.exists():
                 weight_cache.make_folder(folder)
                 path.parent.mkdir(parents=True, exist_ok=True)  # The file's name may hold folders.
-                with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):  # stages on one node download it once
+                with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):  # The stages on one node download it once.
                     if not path.exists():
-                        weight_cache.make_room(self._stated_size(file) or 0, self._in_use)  # it is needed either way
+                        # The file is needed, so it is downloaded even if there is no room for it.
+                        weight_cache.make_room(self._stated_size(file) or 0, self._in_use)
                         self._download(file, path)
         weight_cache.touch(path)
         return path
@@ -91,26 +101,37 @@ class RemoteFiles(Files):
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
         if not self._ranges:
-            return super().read_into(file, start, buffer)
+            super().read_into(file, start, buffer)
+            return
         # Parts in flight take memory of their own, so they stay a small share of the tensor.
-        step = min(max(len(buffer) // (8 * CONNECTIONS), SMALLEST_PART), LARGEST_PART)
-        parts = [(start + offset, buffer[offset : offset + step]) for offset in range(0, len(buffer), step)]
-        list(_pool(os.getpid()).map(lambda part: self._read_part(file, *part), parts))
-        return None
+        part_bytes = len(buffer) // (8 * CONNECTIONS)
+        part_bytes = min(max(part_bytes, SMALLEST_PART), LARGEST_PART)
+
+        def read_part(offset: int) -> None:
+            self._read_part(file, start + offset, buffer[offset : offset + part_bytes])
+
+        list(_pool(os.getpid()).map(read_part, range(0, len(buffer), part_bytes)))
 
     def _read_part(self, file: str, start: int, buffer: memoryview) -> None:
-        """A cached part ends with its checksum, so it needs no fsync: damage is a miss."""
-        path = self._folder(file) / f"{start}-{start + len(buffer)}"
+        """Fill `buffer` from the cache, or else from the server."""
+        stop = start + len(buffer)
+        path = self._folder(file) / f"{start}-{stop}"
         with suppress(OSError), path.open("rb") as stream:
             if stream.readinto(buffer) == len(buffer) and stream.read() == xxhash.xxh3_64_digest(buffer):
-                return weight_cache.touch(path)
-        data = self.peek(file, start, start + len(buffer))
+                weight_cache.touch(path)
+                return
+        data = self.peek(file, start, stop)
         if len(data) != len(buffer):
             raise self.error(file, "is truncated")
         buffer[:] = data
+        self._cache_part(path, data)
+
+    def _cache_part(self, path: Path, data: bytes) -> None:
+        """A cached part ends with its checksum, so it needs no fsync: a damaged one is a cache miss."""
         try:
-            if not weight_cache.make_room(len(data) + 8, self._in_use):
-                return _warn_once(f"Some weights are not being cached, as they exceed ${weight_cache.LIMIT}.")
+            if not weight_cache.make_room(len(data) + CHECKSUM_BYTES, self._in_use):
+                _warn_once(f"Some weights are not being cached, as they exceed ${weight_cache.LIMIT}.")
+                return
             weight_cache.make_folder(path.parent)
             with atomic_write(path, durable=False, mode=0o600) as stream:
                 stream.writelines([data, xxhash.xxh3_64_digest(data)])
@@ -126,39 +147,50 @@ class RemoteFiles(Files):
 
     @property
     def _in_use(self) -> set[Path]:
-        """Evicting these for this model's later bytes would leave it none to reuse."""
+        """This model's folders in the cache. If its later bytes evicted its earlier ones, none would ever be reused."""
         return set(map(self._folder, list(self._stamps)))
 
+    def _last_stamp(self, file: str) -> str:
+        """The file's stamp. The server is asked only if it never has been."""
+        return self._stamps.get(file) or self.stamp(file)
+
     def _stated_size(self, file: str) -> int | None:
-        size = (self._stamps.get(file) or self.stamp(file)).partition(":")[0]
+        size, _, _ = self._last_stamp(file).partition(":")
         return int(size) if size else None
 
     def _folder(self, file: str) -> Path:
-        """Named after the files' versions, so that a replaced checkpoint never gets the old one's cached bytes."""
-        versions = self._bundle if file in self._bundle else {file: self._stamps.get(file) or self.stamp(file)}
-        return weight_cache.private_folder(xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode()))
+        """The file's folder in the cache.
+
+        It is named after the files' versions, so that a replaced checkpoint never gets the old one's cached bytes.
+        """
+        versions = self._bundle if file in self._bundle else {file: self._last_stamp(file)}
+        name = xxhash.xxh3_128_hexdigest(repr((self.name, versions)).encode())
+        return weight_cache.private_folder(name)
 
     def _probe(self, files: list[str]) -> set[str]:
-        refusals = []
+        """Which of these files a web server has. If it has none and refused some, the first refusal is raised."""
+        refusals: dict[int, StoreRefusedError] = {}  # by the file's place in `files`
 
         def exists(file: str) -> bool:
             try:
                 (self.url / file).status()
             except MissingObjectError:
                 return False
-            except StoreRefusedError as error:  # how a bucket that can't be listed says "missing"
-                refusals.append((files.index(file), error))
+            except StoreRefusedError as error:  # A bucket that can't be listed says "missing" this way.
+                refusals[files.index(file)] = error
                 return False
             return True
 
         with ThreadPoolExecutor(len(files)) as pool:
-            found = {file for file, present in zip(files, pool.map(exists, files), strict=True) if present}
-        if refusals and not found:
-            raise min(refusals)[1]
-        return found
+            answers = list(pool.map(exists, files))
+        present = {file for file, is_present in zip(files, answers, strict=True) if is_present}
+        if refusals and not present:
+            raise refusals[min(refusals)]
+        return present
 
     @contextmanager
     def _explained(self, file: str) -> Iterator[None]:
+        """Turn a failure of the server or of the cache into an error that names the file."""
         try:
             yield
         except MissingObjectError:
@@ -174,7 +206,7 @@ class RemoteFiles(Files):
 
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """One for each process, so that the bytes in flight stay bounded however many threads load."""
+    """One pool for each process, so that the bytes in flight stay bounded however many threads load."""
     return ThreadPoolExecutor(CONNECTIONS, "rayresume-weights")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -28,7 +28,7 @@ VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json", "vocab.txt"),
     *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "prophetnet.tokenizer"),
 )
-# What describes a model, apart from its weights. Named in full because a web server lists no files.
+# The files that describe a model, apart from its weights. All are named here, because a web server lists no files.
 DESCRIPTIONS = (
     *(*CONFIGS, *VOCABULARIES, "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes"),
@@ -37,20 +37,28 @@ DESCRIPTIONS = (
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
 USUAL_TEMPLATES = tuple(f"{NAMED_TEMPLATES}/{name}.jinja" for name in ("default", "tool_use", "rag"))
 CODE = (".py", ".tiktoken")
-# In order of preference
+# The files that hold or index the weights, in order of preference.
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
     *("adapter_model.safetensors", "adapter_model.bin"),
 )
+# The fields of config.json that are decoding defaults.
 GENERATION_FIELDS = re.compile(
     r"(bos|eos|pad|decoder_start|forced_bos|forced_eos)_token_id|(max|min)_(length|new_tokens)|do_sample|temperature"
     r"|(top|min|typical)_p|top_k|num_(beams|beam_groups|return_sequences)|early_stopping|bad_words_ids"
     r"|(length|diversity|repetition)_penalty|(encoder_)?no_repeat_ngram_size|(begin_)?suppress_tokens"
 )
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-FINGERPRINT_READS = 4096
+FINGERPRINT_READS = 4096  # for all of a model's weights files together
 THREADS = 16
 CHECKSUM_PART = 1 << 24  # bytes that are read at once
+
+
+class _Seal(NamedTuple):
+    """A file as it was when the model was opened."""
+
+    stamp: str
+    content_hash: str
 
 
 @dataclass(frozen=True)
@@ -63,18 +71,21 @@ class ModelSource:
     _files: Files = field(repr=False, compare=False)
     _descriptions: tuple[str, ...] = field(repr=False)
     _weights: str | None = field(repr=False)  # the only weights file, or the index of several
-    _seals: Mapping[str, tuple[str, str]] = field(repr=False, compare=False)  # each file's stamp and hash
-    templates_digest: str | None = None  # of its named chat templates, where a commit doesn't cover them
-    checksums: Checksums = field(default_factory=dict, repr=False, compare=False)  # of what this process has read
+    _seals: Mapping[str, _Seal] = field(repr=False, compare=False)  # by file. Empty for a model pinned to a commit.
+    templates_digest: str | None = None  # the digest of its named chat templates, where a commit doesn't cover them
+    checksums: Checksums = field(default_factory=dict, repr=False, compare=False)  # of the ranges this process has read
 
     @property
     def weight_stamps(self) -> dict[str, str]:
-        """By `file_key`, as they were when the model was opened. A model that is pinned to a commit needs none."""
-        weights = [file for file in self._seals if not (self.has(file) or file.endswith(".json"))]
-        return {file_key(self.digest, file): self._seals[file][0] for file in weights}
+        """Each weights file's stamp when the model was opened, by `file_key`. A model pinned to a commit has none."""
+        stamps = {}
+        for file, seal in self._seals.items():
+            if self._holds_weights(file):
+                stamps[file_key(self.digest, file)] = seal.stamp
+        return stamps
 
     def checksum(self, file: str, place: str) -> str:
-        """Of a range of a weights file, as a stage that read it would have reported."""
+        """The checksum of a range of a weights file, as a stage that read the range would have reported it."""
         start, stop = range_of(place)
         digest = xxhash.xxh3_64()
         for offset in range(start, stop, CHECKSUM_PART):
@@ -82,12 +93,14 @@ class ModelSource:
         return digest.hexdigest()
 
     def has(self, file: str) -> bool:
+        """Whether the model has this config, tokenizer, template or code file."""
         return file in self._descriptions
 
     @property
     def has_chat_template(self) -> bool:
-        inline = self.has("tokenizer_config.json") and self.read_json("tokenizer_config.json").get("chat_template")
-        return bool(inline) or any(map(self.has, ("chat_template.jinja", "chat_template.json", USUAL_TEMPLATES[0])))
+        if self.has("tokenizer_config.json") and self.read_json("tokenizer_config.json").get("chat_template"):
+            return True
+        return any(map(self.has, ("chat_template.jinja", "chat_template.json", USUAL_TEMPLATES[0])))
 
     def read_json(self, file: str) -> Json:
         self._verify(file)
@@ -113,10 +126,12 @@ class ModelSource:
         if not self.has("config.json"):
             raise ModelError(f"{self.name} is an adapter, not a model: it has no config.json.")
         stored = self.read_json("config.json")
-        kind, has_code = stored.get("model_type"), "AutoConfig" in (stored.get("auto_map") or ())
-        if not (isinstance(kind, str) and kind in CONFIG_MAPPING) and not (has_code and self.trust_remote_code):
-            if has_code:
-                raise ModelError(f"{self.name} brings its own code. Read it, then pass trust_remote_code=True.")
+        kind = stored.get("model_type")
+        is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
+        has_code = "AutoConfig" in (stored.get("auto_map") or ())
+        if not is_known and has_code and not self.trust_remote_code:
+            raise ModelError(f"{self.name} brings its own code. Read it, then pass trust_remote_code=True.")
+        if not is_known and not has_code:
             raise ModelError(f"{self.name} has the model_type {kind!r}, which the installed transformers doesn't know.")
         folder = self.folder(tokenizer=False)
         try:
@@ -144,6 +159,7 @@ class ModelSource:
         ranges[range_key(start, start + len(data))] = xxhash.xxh3_64_hexdigest(data)
 
     def _index(self) -> dict[str, str] | None:
+        """The file that holds each tensor. None if the weights are in one file."""
         if not (self._weights and self._weights.endswith(".json")):
             return None
         index = self.read_json(self._weights).get("weight_map")
@@ -160,32 +176,46 @@ class ModelSource:
         index = self._index()
         return sorted(set(index.values())) if index else [self._weights]
 
-    def _hash(self, file: str, shards: int) -> str:
-        if self.has(file) or file.endswith(".json"):
+    def _holds_weights(self, file: str) -> bool:
+        return not self.has(file) and not file.endswith(".json")
+
+    def _hash(self, file: str, num_shards: int) -> str:
+        """A hash of a file's content. A weights file is only sampled, with its share of `FINGERPRINT_READS`."""
+        if not self._holds_weights(file):
             return xxhash.xxh3_128_hexdigest(self._files.path(file).read_bytes())
         with ThreadPoolExecutor(THREADS) as pool:
-            return fingerprint(self._files, file, FINGERPRINT_READS // shards + 1, pool)
+            return fingerprint(self._files, file, FINGERPRINT_READS // num_shards + 1, pool)
 
     def _verify(self, file: str) -> None:
-        """A replacement stage must not load a checkpoint that was overwritten since the run began."""
-        if file in self._seals:
-            stamp, content = self._seals[file]
-            if self._files.stamp(file) != stamp and self._hash(file, len(self.weight_stamps)) != content:
-                raise self._files.error(file, "has changed since the model was opened, or differs between nodes")
+        """Refuse a file that has changed. A replacement stage must not load a checkpoint that was overwritten."""
+        seal = self._seals.get(file)
+        if seal is None or self._files.stamp(file) == seal.stamp:
+            return
+        if self._hash(file, len(self.weight_stamps)) != seal.content_hash:
+            raise self._files.error(file, "has changed since the model was opened, or differs between nodes")
 
     def _sealed(self, shards: list[str]) -> "ModelSource":
-        files = sorted({*self._descriptions, *shards, *([self._weights] if shards and self._weights else [])})
-        with ThreadPoolExecutor(4) as pool:
-            seals = list(pool.map(lambda file: (self._files.stamp(file), self._hash(file, len(shards))), files))
-        sealed = dict(zip(files, seals, strict=True))
+        """A copy with a seal for each file, and a digest of them all. This pins a model that has no commit."""
+        names = {*self._descriptions, *shards}
+        if shards and self._weights:
+            names.add(self._weights)
+        files = sorted(names)
 
-        def digest_of(names: list[str]) -> str:
-            return xxhash.xxh3_128_hexdigest(json.dumps([names, [sealed[name][1] for name in names]]).encode())
+        def seal(file: str) -> _Seal:
+            return _Seal(stamp=self._files.stamp(file), content_hash=self._hash(file, len(shards)))
+
+        with ThreadPoolExecutor(4) as pool:
+            seals = dict(zip(files, pool.map(seal, files), strict=True))
+
+        def digest_of(some_files: list[str]) -> str:
+            hashes = [seals[file].content_hash for file in some_files]
+            return xxhash.xxh3_128_hexdigest(json.dumps([some_files, hashes]).encode())
 
         # Stored runs have digests that leave the named templates out, so those get one of their own.
         templates = [file for file in files if _is_named_template(file)]
-        digest = digest_of([file for file in files if file not in templates])
-        return replace(self, digest=digest, templates_digest=digest_of(templates) if templates else None, _seals=sealed)
+        others = [file for file in files if file not in templates]
+        templates_digest = digest_of(templates) if templates else None
+        return replace(self, digest=digest_of(others), templates_digest=templates_digest, _seals=seals)
 
 
 def _is_named_template(file: str) -> bool:
@@ -209,18 +239,27 @@ def open_source(
     if config is None:
         gguf = " GGUF files are not supported." if any(file.endswith(".gguf") for file in present) else ""
         raise ModelError(f"{files.name} is not a transformers model: it has no config.json.{gguf}")
-    code = sorted(file for file in present if trust_remote_code and file.endswith(CODE) and "/" not in file)
-    templates = sorted(filter(_is_named_template, present))
-    descriptions = (*(file for file in DESCRIPTIONS if file in present), *code, *templates)
+    descriptions = [file for file in DESCRIPTIONS if file in present]
+    if trust_remote_code:
+        descriptions += sorted(file for file in present if file.endswith(CODE) and "/" not in file)
+    descriptions += sorted(filter(_is_named_template, present))
     files.bundle(descriptions)
-    first = next((file for file in weight_files if file in present), None)
-    source = ModelSource(files.name, commit or "", trust_remote_code, files, descriptions, first, {})
-    source.read_json(config)  # a gated model lists its files, and refuses only here
+    source = ModelSource(
+        name=files.name,
+        digest=commit or "",
+        trust_remote_code=trust_remote_code,
+        _files=files,
+        _descriptions=tuple(descriptions),
+        _weights=next((file for file in weight_files if file in present), None),
+        _seals={},
+    )
+    source.read_json(config)  # A gated model lists its files, and refuses only now.
     shards = source._shards() if weights else []
     return source if commit else source._sealed(shards)
 
 
 def is_hub_id(model: object) -> bool:
+    """Whether it looks like a repository's name on the Hub. A local path of the same name comes first."""
     return isinstance(model, str) and bool(HUB_ID.fullmatch(model)) and not os.path.exists(model)  # noqa: PTH110
 
 
@@ -237,13 +276,17 @@ def _locate(
     if is_hub_id(model):
         from rayresume.model.loader.hub import pin
 
-        hub, present = pin(text, revision, [CONFIGS, weights] if weights else [CONFIGS])
+        needed = [CONFIGS, weights] if weights else [CONFIGS]
+        hub, present = pin(text, revision, needed)
         return hub, present, hub.commit
     if revision is not None:
         raise UsageError("revision applies only to a model on the Hub, not to a folder or a URL.")
-    if path := local_path(text):
-        return LocalFiles(path), LocalFiles(path).listing(NAMED_TEMPLATES), None
+    path = local_path(text)
+    if path:
+        local = LocalFiles(path)
+        return local, local.listing(NAMED_TEMPLATES), None
     from rayresume.model.loader.remote import RemoteFiles
 
-    remote = RemoteFiles(Url(text, dict(storage_options or {}), Files.RETRY_SECONDS))
-    return remote, remote.listing((*DESCRIPTIONS, *USUAL_TEMPLATES, *weights), NAMED_TEMPLATES), None
+    remote = RemoteFiles(Url(text, options=dict(storage_options or {}), retry_seconds=Files.RETRY_SECONDS))
+    candidates = (*DESCRIPTIONS, *USUAL_TEMPLATES, *weights)
+    return remote, remote.listing(candidates, NAMED_TEMPLATES), None

@@ -13,18 +13,21 @@ import torch
 from rayresume.model.loader.files import Files
 from rayresume.model.loader.weights_layout import DTYPES, TensorEntry, read_header
 
-CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
+TORCH_DTYPES = {code: getattr(torch, name) for code, (name, _) in DTYPES.items()}  # by safetensors' name
+CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 OWN_PAGES = 2**16  # from this size on, a tensor's memory bypasses the allocator
 MAPPED_LIMIT = 2**24  # how much of a .bin file may stay resident
 
-OnRead = Callable[[str, int, memoryview], None]  # is shown a file's name, an offset in it, and the bytes from there on
+# Called after each read, with the file's name, the offset of the read, and its bytes.
+OnRead = Callable[[str, int, memoryview], None]
 
 
 class LazyTensor:
-    """What transformers takes for a safetensors slice. The result of indexing shares memory with nothing."""
+    """A tensor that is read when indexed, into memory of its own. To transformers it looks like a safetensors slice."""
 
     def __init__(self, shard: "Shard", key: str) -> None:
-        self._shard, self._key = shard, key
+        self._shard = shard
+        self._key = key
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._shard.read(self._key, index if isinstance(index, tuple) else (index,))
@@ -35,7 +38,7 @@ class LazyTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(torch, DTYPES[self.get_dtype()][0])
+        return TORCH_DTYPES[self.get_dtype()]
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +58,9 @@ class Shard:
     """One safetensors file, opened on first use."""
 
     def __init__(self, files: Files, file: str, verify: Callable[[str], None], on_read: OnRead | None) -> None:
-        self.files, self.file, self._verify = files, file, verify
+        self.files = files
+        self.file = file
+        self._verify = verify
         self._on_read = on_read
         self._lock = threading.RLock()
         self._entries: dict[str, TensorEntry] | None = None
@@ -73,14 +78,18 @@ class Shard:
         return self.entries()[key]
 
     def read(self, key: str, index: tuple[Any, ...]) -> torch.Tensor:
+        """Read `tensor[index]` from the file."""
         entry = self.entry(key)
-        shape, start = list(entry.shape), entry.start
+        shape = list(entry.shape)
+        start = entry.start
         # Rows are contiguous, so a tensor-parallel rank fetches only its own.
-        if entry.nbytes and shape and index and isinstance(index[0], slice) and index[0].step in (None, 1):
+        if entry.nbytes and shape and _selects_consecutive_rows(index):
             rows = range(shape[0])[index[0]]
-            start += rows.start * (entry.nbytes // shape[0])
-            shape[0], index = len(rows), (slice(None), *index[1:])
-        tensor = _allocate(shape, getattr(torch, DTYPES[entry.dtype][0]))
+            row_bytes = entry.nbytes // shape[0]
+            start += rows.start * row_bytes
+            shape[0] = len(rows)
+            index = (slice(None), *index[1:])
+        tensor = _allocate(shape, TORCH_DTYPES[entry.dtype])
         if tensor.numel():
             data = tensor.view(-1).view(torch.uint8).numpy().data
             self.files.read_into(self.file, start, data)
@@ -98,15 +107,16 @@ class PickledShard(Shard):
 
     _loaded: dict[str, torch.Tensor] | None = None
     _mapped = False
-    _touched = 0
+    _touched = 0  # the bytes read since the file was mapped
 
     def read(self, key: str, index: tuple[Any, ...]) -> torch.Tensor:
-        self.entry(key)
+        self.entry(key)  # This raises if the file has changed, or lacks the key.
         with self._lock:
             tensor = _copy(self._tensors()[key][index])
             self._touched += tensor.nbytes
             if self._mapped and self._touched > MAPPED_LIMIT:
-                self._loaded, self._touched = None, 0  # pages that were read stay resident until unmapped
+                self._loaded = None  # This unmaps the file. Until then, the pages that were read stay resident.
+                self._touched = 0
         return tensor
 
     def _list(self) -> dict[str, TensorEntry]:
@@ -139,14 +149,18 @@ def lazy_tensors(
     verify: Callable[[str], None],
     on_read: OnRead | None,
 ) -> dict[str, LazyTensor]:
-    """With an `index` from keys to files, a shard that nobody asks about is never opened."""
-    shards = {
-        file: (Shard if file.endswith(".safetensors") else PickledShard)(files, file, verify, on_read)
-        for file in shard_files
-    }
+    """All of a checkpoint's tensors. With an `index` from keys to files, a shard is opened only once it is needed."""
+    shards = {}
+    for file in shard_files:
+        shard_class = Shard if file.endswith(".safetensors") else PickledShard
+        shards[file] = shard_class(files, file, verify, on_read)
     if index is None:
         index = {key: file for file, shard in shards.items() for key in shard.entries()}
     return {key: LazyTensor(shards[file], key) for key, file in index.items()}
+
+
+def _selects_consecutive_rows(index: tuple[Any, ...]) -> bool:
+    return len(index) > 0 and isinstance(index[0], slice) and index[0].step in (None, 1)
 
 
 def _allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
