@@ -1,4 +1,4 @@
-"""Options that arrive as data, in a file's row or a request's body, checked one by one."""
+"""Checks the options and prompts that arrive as data, in a file's row or a request's body, one field at a time."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -28,32 +28,42 @@ def client_options(fields: Mapping[str, Any], others: Iterable[str] = ()) -> dic
     """The options that a body's fields stand for, which may be written as vLLM's or Triton's clients do."""
     options = {}
     for name, value in fields.items():
-        if value is None or (name in ("bad_words", "stop_words") and value in ("", [], [""])):
+        is_empty_word_list = name in ("bad_words", "stop_words") and value in ("", [], [""])
+        if value is None or is_empty_word_list:
             continue
+        if name == "top_k" and value == -1:  # this is how vLLM turns the filter off
+            value = 0
         if name in CLIENT_NAMES:
             options[CLIENT_NAMES[name]] = _checked(name, CLIENT_NAMES[name], value)
         else:
-            options[name] = checked_option(name, 0 if (name, value) == ("top_k", -1) else value, others)
+            options[name] = checked_option(name, value, others)
     return options
 
 
 def _checked(name: str, option: str, value: Any) -> Any:
-    converted = getattr(validated(_model_of(name, option), {name: value}), name)
+    """Validate `value` as `option`. An error names the field as the client wrote it, which is `name`."""
+    model = validated(_model_of(name, option), {name: value})
+    converted = getattr(model, name)
     return converted if isinstance(converted, int | float) else value
 
 
 def checked_prompt(name: str, value: Any) -> Any:
     """The value, if it has the form of a prompt. Its length and token ids are checked at admission."""
-    kinds = set(map(type, value)) if isinstance(value, list) else None
-    if kinds == {dict}:
+    item_types = set(map(type, value)) if isinstance(value, list) else None
+    if item_types == {dict}:
         return [with_plain_role(message) for message in value]
-    if name != "messages" and (isinstance(value, str) or kinds == {int}):
+    if name == "messages":
+        raise invalid(name, value, "expected a list of messages")
+    if isinstance(value, str) or item_types == {int}:
         return value
-    raise invalid(name, value, "expected a list of messages" if name == "messages" else "expected text or token ids")
+    raise invalid(name, value, "expected text or token ids")
 
 
 def with_plain_role(message: dict[str, Any]) -> dict[str, Any]:
-    """A chat template would copy "User" into the prompt, or drop the message, without complaint."""
+    """The message with a known role in lower case.
+
+    A chat template would silently copy the role "User" into the prompt, or drop its message.
+    """
     role = str(message.get("role")).strip().lower()
     return message | {"role": role} if role in ROLES else message
 

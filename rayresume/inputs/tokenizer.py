@@ -1,8 +1,8 @@
-"""Text and chat messages to token ids and back."""
+"""Turns text and chat messages into token ids, and token ids back into text."""
 
 import re
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,21 +13,30 @@ from rayresume.core.request import FilledTemplate
 from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.errors import ModelError, UsageError
 from rayresume.inputs.chat.plain_text import ControlTokens
-from rayresume.inputs.chat.response_formats import ResponseFormat, response_format
+from rayresume.inputs.chat.response_formats import TAG, ResponseFormat, response_format
 from rayresume.inputs.chat.template import render_chat, require_tools
-from rayresume.inputs.spelling import Speller
+from rayresume.inputs.spelling import Spell, Speller
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-PROBE = "Well , it isn't\n  café 😀."
-BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
-PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
-}
+PROBE = "Well , it isn't\n  café 😀."  # a text that a tokenizer's clean-up would change
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece writes a single byte
+MIN_ORDINARY_TOKENS = 128  # of a real tokenizer
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    for rank, byte in enumerate(others):
+        alphabet[chr(256 + rank)] = byte
+    return alphabet
+
+
+BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -37,28 +46,38 @@ class Tokenizer:
         self.transformers = transformers
         self._lock = threading.Lock()
         self._size = max(transformers.get_vocab().values()) + 1
-        self._pieces: dict[int, bytes] = {}
+        self._pieces: dict[int, bytes] = {}  # a cache for `piece_bytes`
+        # A token's text depends on whether anything comes before it, so single tokens are decoded after this anchor.
         self._anchor = transformers.encode("a", add_special_tokens=False)
         bos = transformers.bos_token_id
-        self._double_bos = [bos, bos] if transformers.encode("a")[:1] == [bos] else None  # None: it adds no BOS
+        adds_bos = transformers.encode("a")[:1] == [bos]
+        self._double_bos = [bos, bos] if adds_bos else None
         self._control_tokens = ControlTokens(transformers)
         self._response_formats: dict[int, ResponseFormat | None] = {}  # by the edition of the rules
 
-        # Calling the Rust backend is faster. A few classes change its text afterwards, so compare first.
-        self._backend = None
-        probe = [*transformers.encode(PROBE), *transformers.all_special_ids]
-        backend = getattr(transformers, "backend_tokenizer", None)
+        self._backend: Any = None
+        self._use_backend_if_it_agrees()
+        decode_all = partial(self._decode, skip_special_tokens=False)
+        self._anchor_text = decode_all(self._anchor)
+        self.special_tokens = self._find_special_tokens()
+        self.spell = Speller(partial(self.encode, add_special_tokens=False), decode_all, self.special_tokens)
+
+    def _use_backend_if_it_agrees(self) -> None:
+        """Decoding with the Rust backend is faster. But a few tokenizer classes change its text afterwards."""
+        probe = [*self.transformers.encode(PROBE), *self.transformers.all_special_ids]
+        backend = getattr(self.transformers, "backend_tokenizer", None)
         if backend is not None and backend.decode(probe, skip_special_tokens=True) == self.decode(probe):
             self._backend = backend
 
-        self._anchor_text = self._decode(self._anchor, skip_special_tokens=False)
-        anchor, marked = self.decode(self._anchor), {*transformers.all_special_ids, *transformers.added_tokens_decoder}
-        # The tokens that `decode` leaves out, with their text
-        self.special_tokens = {
-            id: transformers.convert_ids_to_tokens(id) for id in marked if self.decode([*self._anchor, id]) == anchor
-        }
-        encode_plain = partial(self.encode, add_special_tokens=False)
-        self.spell = Speller(encode_plain, partial(self._decode, skip_special_tokens=False), self.special_tokens)
+    def _find_special_tokens(self) -> dict[int, str]:
+        """The tokens that `decode` leaves out, with their text."""
+        candidates = {*self.transformers.all_special_ids, *self.transformers.added_tokens_decoder}
+        anchor_text = self.decode(self._anchor)
+        special = {}
+        for id in candidates:
+            if self.decode([*self._anchor, id]) == anchor_text:
+                special[id] = self.transformers.convert_ids_to_tokens(id)
+        return special
 
     def encode(
         self,
@@ -76,23 +95,25 @@ class Tokenizer:
             raise UsageError(
                 f"The prompt is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
             ) from None
-        # `encode` switches off any padding or truncation that a user's call left on. After that it only reads, so
-        # the lock is not held for the real text, which may take seconds.
+        # transformers' `encode` switches off any padding or truncation that a user's call left on. After that it only
+        # reads, so the lock is not held for the real text, which may take seconds.
         with self._lock:
             self.transformers.encode("", add_special_tokens=False)
-        add_special_tokens &= isinstance(prompt, str)  # a chat template writes its own
+        if not isinstance(prompt, str):
+            add_special_tokens = False  # a chat template writes its own
         if self._control_tokens.has_hidden(text):
             ids = self._control_tokens.encode(text, add_special_tokens)
         else:
             ids = self.transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        if add_special_tokens and rules > FIRST_RULES and ids[:2] == self._double_bos:  # the text had one already
+        if add_special_tokens and rules > FIRST_RULES and ids[:2] == self._double_bos:  # the text began with a BOS
             return ids[1:]
         return ids
 
     def _text_of(
         self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None, options: Options | None, rules: int
     ) -> str:
-        if rules == FIRST_RULES:
+        """The text to tokenize, in which the special tokens that users spelled out are hidden."""
+        if rules == FIRST_RULES:  # these rules hid nothing, and checked neither tools nor calls
             if isinstance(prompt, str):
                 return prompt
             return render_chat(self.transformers, prompt, now, options, checks_calls=False)
@@ -100,13 +121,16 @@ class Tokenizer:
             return self._control_tokens.hide(prompt)
         if isinstance(prompt, str):
             return prompt
-        text = render_chat(self.transformers, prompt, now, options, self._control_tokens.hide)
+        text = render_chat(self.transformers, prompt, now, options, protect=self._control_tokens.hide)
         if options:
             require_tools(text, options)
         return text
 
     def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
-        """The text without special tokens, but for `keep`. Models may have more logits than there are tokens."""
+        """The text without special tokens, except those in `keep`.
+
+        An id beyond the vocabulary adds no text. A model may write one, as it may have more logits than tokens.
+        """
         if keep:
             ids = [id for id in ids if id in keep or id not in self.special_tokens]
         return self._decode(ids, skip_special_tokens=not keep)
@@ -119,16 +143,19 @@ class Tokenizer:
     @property
     def drops_space(self) -> bool:
         """Whether a text loses the space that its first token starts with, as with SentencePiece."""
-        return self.piece_bytes(self._anchor[0]).startswith(b" ") and not self.decode(self._anchor).startswith(" ")
+        token_has_space = self.piece_bytes(self._anchor[0]).startswith(b" ")
+        return token_has_space and not self.decode(self._anchor).startswith(" ")
 
     def vocabulary(self) -> list[bytes | None]:
         """Each token's bytes, or None for one that is special or a marker such as `<think>`."""
-        added = self.transformers.added_tokens_decoder.items()
-        special = {*self.special_tokens, *(id for id, token in added if re.fullmatch("<[^<>]+>", token.content))}
+        special = set(self.special_tokens)
+        for id, token in self.transformers.added_tokens_decoder.items():
+            if TAG.fullmatch(token.content):
+                special.add(id)
         return [None if id in special else self._piece_bytes(id) for id in range(self._size)]
 
-    def portable(self, source: ModelSource) -> tuple[Decode, Callable[[str], list[int] | None]]:
-        """`decode` and `spell` for another process. With a Rust backend, it needs neither transformers nor torch."""
+    def portable(self, source: ModelSource) -> tuple[Decode, Spell]:
+        """`decode` and `spell` for another process. With a Rust backend, they need neither transformers nor torch."""
         backend = self._backend
         if backend is None:
             reloaded = _Reloaded(source)
@@ -149,13 +176,19 @@ class Tokenizer:
     def _piece_bytes(self, id: int) -> bytes:
         # Alone, a SentencePiece token would lose its leading space.
         text = self._decode([*self._anchor, id], skip_special_tokens=False).removeprefix(self._anchor_text)
-        return (self._raw_bytes(id) if "\ufffd" in text else None) or text.encode()
+        if "\ufffd" in text:  # the token may be part of a character
+            return self._raw_bytes(id) or text.encode()
+        return text.encode()
 
     def _raw_bytes(self, id: int) -> bytes | None:
+        """The bytes that a token's name stands for, if it is SentencePiece's byte token or a byte-level BPE's."""
         token = self.transformers.convert_ids_to_tokens(id)
-        if match := BYTE_TOKEN.fullmatch(token):
+        match = BYTE_TOKEN.fullmatch(token)
+        if match:
             return bytes.fromhex(match[1])
-        return bytes(BYTE_OF[letter] for letter in token) if set(token) <= BYTE_OF.keys() else None
+        if set(token) <= BYTE_OF.keys():
+            return bytes(BYTE_OF[letter] for letter in token)
+        return None
 
     def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         if self._backend is not None:
@@ -171,7 +204,7 @@ def _backend_ids(backend: Any, text: str) -> list[int]:
 
 
 class _Reloaded:
-    """Loads the tokenizer where it is unpickled."""
+    """Stands in for a tokenizer that is sent to another process. It loads the tokenizer when it is unpickled."""
 
     _tokenizer: Tokenizer
 
@@ -202,9 +235,10 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
         stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     except Exception as error:  # the Rust backend raises plain Exceptions
         raise ModelError(f"The tokenizer of {source.name} can't be loaded: {error}") from error
-    # Without a vocabulary file, transformers invents a tokenizer of little but special tokens. ByT5's is real.
-    if not has_vocabulary and len(stock) - len(stock.added_tokens_decoder) < 128:
+    # Without a vocabulary file, transformers invents a tokenizer that has little more than special tokens.
+    # ByT5 has no such file either, but its tokenizer is real.
+    if not has_vocabulary and len(stock) - len(stock.added_tokens_decoder) < MIN_ORDINARY_TOKENS:
         return None
-    if not stock.chat_template and source.has("chat_template.json"):  # where multimodal checkpoints kept it
+    if not stock.chat_template and source.has("chat_template.json"):  # older multimodal checkpoints have it there
         stock.chat_template = source.read_json("chat_template.json").get("chat_template")
     return Tokenizer(stock)

@@ -1,4 +1,7 @@
-"""The forms in which one chat can be given to a template. Templates take less than OpenAI's API does."""
+"""The forms in which one chat can be given to a template.
+
+Templates accept less than OpenAI's API does. So a chat is tried in several forms that all mean the same.
+"""
 
 import contextlib
 import json
@@ -17,7 +20,10 @@ class ChatForm(NamedTuple):
 
 
 def plain_message(message: Mapping[str, Any]) -> Json:
-    """With lists for arrays, and without empty fields: many templates only ask whether `tool_calls` is there."""
+    """The message with lists in place of arrays, and without its empty fields.
+
+    Many templates only ask whether a field such as `tool_calls` is there, and not whether it is empty.
+    """
     fields = {name: value for name, value in _plain(message).items() if not _is_missing(value)}
     if not fields.get("tool_calls"):
         fields.pop("tool_calls", None)
@@ -29,29 +35,40 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value
 
 
 def _is_missing(value: Any) -> bool:
+    """Tables write a missing value as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def with_calls_as_content(message: Json, template: str) -> Json:
-    """For a template that takes no `tool_calls`. They are written as its model wrote them."""
+    """The message with its calls written into its content, for a template that takes no `tool_calls`."""
     calls = message.get("tool_calls")
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
         return message
-    functions = [_with_argument_object(call["function"]) for call in calls]
-    written = [{"name": each["name"], "arguments": each.get("arguments", {})} for each in functions]
     try:
-        if "<tool_call>" in template:
-            lines = [f"<tool_call>\n{json.dumps(each, ensure_ascii=False)}\n</tool_call>" for each in written]
-        else:
-            lines = [json.dumps(written, ensure_ascii=False)]  # as a forced call is
+        lines = _call_lines(calls, template)
     except (TypeError, ValueError, RecursionError):
         return message
-    others = {name: value for name, value in message.items() if name != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, [message["content"], *lines]))}
+    if message["content"]:
+        lines.insert(0, message["content"])
+    other_fields = {name: value for name, value in message.items() if name != "tool_calls"}
+    return other_fields | {"content": "\n".join(lines)}
+
+
+def _call_lines(calls: list[Json], template: str) -> list[str]:
+    """The calls as the template's model would have written them."""
+    written = []
+    for call in calls:
+        function = _with_argument_object(call["function"])
+        written.append({"name": function["name"], "arguments": function.get("arguments", {})})
+    if "<tool_call>" in template:
+        return [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in written]
+    return [json.dumps(written, ensure_ascii=False)]  # forced calls are written as one JSON list
 
 
 def _is_call(call: Any) -> bool:
@@ -59,12 +76,11 @@ def _is_call(call: Any) -> bool:
 
 
 def forms(messages: list[Json], tools: list[Json] | None) -> Iterator[ChatForm]:
-    """First as it was given, and then with more and more changes that keep its meaning."""
+    """The chat as it was given, and then with more and more changes that keep its meaning."""
     given = ChatForm(messages, tools)
     yield from _with_each_kind_of_arguments(given)
-    changes = [
-        change for change in (_with_whole_tools, _with_single_calls, _without_reasoning) if change(given) != given
-    ]
+    all_changes = (_with_whole_tools, _with_single_calls, _without_reasoning)
+    changes = [change for change in all_changes if change(given) != given]
     for count in range(1, len(changes) + 1):
         for chosen in combinations(changes, count):
             form = given
@@ -77,14 +93,18 @@ def with_functions(message: Json, change: Callable[[Json], Json]) -> Json:
     """A message with the function of each of its calls changed. What is not in OpenAI's form stays as it is."""
 
     def changed(call: Any) -> Any:
-        return call | {"function": change(call["function"])} if _is_call(call) else call
+        if not _is_call(call):
+            return call
+        return call | {"function": change(call["function"])}
 
     calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(changed, calls))} if isinstance(calls, list) else message
+    if not isinstance(calls, list):
+        return message
+    return message | {"tool_calls": list(map(changed, calls))}
 
 
 def _with_each_kind_of_arguments(form: ChatForm) -> Iterator[ChatForm]:
-    """OpenAI's clients send a call's arguments as JSON text. Templates take an object, but for a few."""
+    """OpenAI's clients send a call's arguments as JSON text. Most templates want an object, and a few want text."""
     with_objects = [with_functions(message, _with_argument_object) for message in form.messages]
     yield ChatForm(with_objects, form.tools)
     with_texts = [with_functions(message, _with_argument_text) for message in form.messages]
@@ -116,23 +136,28 @@ def _with_whole_tools(form: ChatForm) -> ChatForm:
         filled = {"description": function.get("description") or "", "parameters": parameters}
         return tool | {"function": function | filled}
 
-    return ChatForm(form.messages, form.tools and list(map(whole, form.tools)))
+    if not form.tools:
+        return form
+    return ChatForm(form.messages, list(map(whole, form.tools)))
 
 
 def _with_single_calls(form: ChatForm) -> ChatForm:
-    """Each call in a message of its own, followed by its result. Llama and gpt-oss take one call to a message."""
-    turns: list[list[Json]] = []  # a message, and the tools' results that follow it
+    """Puts each call in a message of its own, followed by its result. Llama and gpt-oss need that."""
+    turns: list[list[Json]] = []  # each is a message, and the tools' results that follow it
     for message in form.messages:
         if message["role"] == "tool" and turns:
             turns[-1].append(message)
         else:
             turns.append([message])
-    return ChatForm([each for message, *results in turns for each in _split_turn(message, results)], form.tools)
+    messages = []
+    for message, *results in turns:
+        messages += _split_turn(message, results)
+    return ChatForm(messages, form.tools)
 
 
 def _split_turn(message: Json, results: list[Json]) -> list[Json]:
     calls = message.get("tool_calls")
-    if not (isinstance(calls, list) and len(calls) > 1 and all(isinstance(call, dict) for call in calls)):
+    if not isinstance(calls, list) or len(calls) <= 1 or not all(isinstance(call, dict) for call in calls):
         return [message, *results]
     paired = _in_order_of(calls, results)
     if paired is None:
@@ -140,7 +165,7 @@ def _split_turn(message: Json, results: list[Json]) -> list[Json]:
     split = []
     for call, result in zip(calls, paired, strict=True):
         split += [message | {"tool_calls": [call]}, result]
-        message = {"role": message["role"], "content": ""}
+        message = {"role": message["role"], "content": ""}  # only the first keeps the content and other fields
     return split
 
 
@@ -152,14 +177,16 @@ def _in_order_of(calls: list[Json], results: list[Json]) -> list[Json] | None:
         return results
     by_id = {str(result.get("tool_call_id")): result for result in results}
     ids = [str(call.get("id")) for call in calls]
-    return [by_id[id] for id in ids] if sorted(ids) == sorted(by_id) else None
+    if sorted(ids) != sorted(by_id):
+        return None
+    return [by_id[id] for id in ids]
 
 
 def _without_reasoning(form: ChatForm) -> ChatForm:
     """gpt-oss writes reasoning, a remark and a call in one answer, but its template takes only two of them."""
 
     def lean(message: Json) -> Json:
-        if not (message["content"] and "tool_calls" in message):
+        if not message["content"] or "tool_calls" not in message:
             return message
         return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
 

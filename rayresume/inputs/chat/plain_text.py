@@ -1,18 +1,22 @@
-"""Users' text stays text: a special token that it spells out must not end its turn, or begin another.
+"""Keeps users' text as text: a special token that a user spells out must not end the turn, or begin another.
 
-A tokenizer can't be told that one occurrence of a token is special and another is not. So a second tokenizer has each
-special token under a secret name, and only the occurrences that a template wrote are changed to that name.
+A tokenizer can't be told that one occurrence of a token is special and another is not. So this takes three steps:
+
+1. In a user's text, each special token is replaced by a *stand-in*, a secret number. The chat template then runs.
+2. The special tokens that are left are the template's. Each is replaced by its *alias*, a secret name. The stand-ins
+   become the user's text again.
+3. A second tokenizer encodes the result. It knows the special tokens only by their aliases.
 """
 
 import json
 import re
 import secrets
-from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rayresume.core.request import FilledTemplate
 from rayresume.errors import UsageError
+from rayresume.inputs.literals import any_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,15 +29,10 @@ class ControlTokens:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
-        template = str(tokenizer.chat_template or "")
-        texts = {
-            token.content
-            for token in tokenizer.added_tokens_decoder.values()
-            if token.content.strip() and (token.special or _is_marker_of(template, token.content))
-        }
-        self._texts = sorted(texts, key=len, reverse=True)  # the longest matches first, as in the tokenizer
+        # The longest text comes first and so matches first, as in the tokenizer.
+        self._texts = sorted(_control_texts(tokenizer), key=len, reverse=True)
         self._numbers = {text: number for number, text in enumerate(self._texts)}
-        self._pattern = _any_of(self._texts)
+        self._pattern = re.compile(any_of(self._texts))
         # Digits survive a template's filters and a tokenizer's normalizer. They never show in the token ids.
         self._secret = str(secrets.randbits(96))
         self._stand_ins = re.compile(rf"{self._secret}(\d{{6}})")
@@ -41,13 +40,14 @@ class ControlTokens:
     def hide(self, text: str) -> str:
         """A user's text, with a stand-in for each control token. It can then go through a chat template.
 
-        Of a filled template, only the tokens that lie in a cell, wholly or in part, are the user's.
+        In a `FilledTemplate`, only the tokens that lie wholly or partly in a cell count as the user's.
         """
         spans = text.cells if isinstance(text, FilledTemplate) else [range(len(text))]
 
         def hidden(match: re.Match[str]) -> str:
-            is_users = any(span.start < match.end() and match.start() < span.stop for span in spans if span)
-            return f"{self._secret}{self._numbers[match[0]]:06}" if is_users else match[0]
+            if any(_overlaps(span, match) for span in spans):
+                return f"{self._secret}{self._numbers[match[0]]:06}"
+            return match[0]
 
         return self._pattern.sub(hidden, text)
 
@@ -55,20 +55,25 @@ class ControlTokens:
         return self._secret in text
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The hidden tokens are spelled out as ordinary text."""
+        """The ids of a text that `has_hidden` tokens. Those are spelled out in ordinary tokens."""
         text = self._pattern.sub(lambda match: self._alias(match[0]), text)
         text = self._stand_ins.sub(lambda match: self._texts[int(match[1])], text)
         encoding = self._aliased.encode(text, add_special_tokens=add_special_tokens)
-        # A token of no sequence, such as a BOS, was added under its own id already.
-        tokens = zip(encoding.ids, encoding.sequence_ids, strict=True)
-        return [id if sequence is None else self._own_ids.get(id, id) for id, sequence in tokens]
+        ids = []
+        for id, sequence in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            is_from_text = sequence is not None  # any other token, such as an added BOS, has its own id already
+            ids.append(self._own_ids.get(id, id) if is_from_text else id)
+        return ids
 
     def _alias(self, text: str) -> str:
         return f"<{self._numbers[text]}:{self._secret}>"
 
     @cached_property
     def _own_ids(self) -> dict[int, int]:
-        """Added tokens are numbered anew when a tokenizer is loaded, and may not come out as they were."""
+        """Each added token's real id, by its id in the second tokenizer.
+
+        The two may differ, because added tokens are numbered anew when a tokenizer is loaded.
+        """
         ids = {}
         for id, token in self._tokenizer.added_tokens_decoder.items():
             name = self._alias(token.content) if token.content in self._numbers else token.content
@@ -77,6 +82,7 @@ class ControlTokens:
 
     @cached_property
     def _aliased(self) -> Any:
+        """The second tokenizer: a copy of the Rust backend in which each control token has its alias."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise UsageError("The text spells out a special token, which this tokenizer can't keep as text.")
@@ -85,16 +91,23 @@ class ControlTokens:
             if token["content"] in self._numbers:
                 token["content"] = self._alias(token["content"])
         vocabulary = fields["model"]["vocab"]
-        if fields["model"]["type"] == "Unigram":  # it would find the token by itself, among its pieces
+        if fields["model"]["type"] == "Unigram":  # this model would also find the token among its pieces
             for piece in vocabulary:
                 if piece[0] in self._numbers:
                     piece[0] = self._alias(piece[0])
         return type(backend).from_str(json.dumps(fields))
 
 
-def _is_marker_of(template: str, text: str) -> bool:
-    return bool(MARKER.fullmatch(text)) and text in template
+def _control_texts(tokenizer: "PreTrainedTokenizerBase") -> set[str]:
+    template = str(tokenizer.chat_template or "")
+    texts = set()
+    for token in tokenizer.added_tokens_decoder.values():
+        text = token.content
+        is_templates_marker = MARKER.fullmatch(text) and text in template
+        if text.strip() and (token.special or is_templates_marker):
+            texts.add(text)
+    return texts
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+def _overlaps(span: range, match: re.Match[str]) -> bool:
+    return len(span) > 0 and span.start < match.end() and match.start() < span.stop

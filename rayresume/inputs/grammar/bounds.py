@@ -1,19 +1,17 @@
-"""Bounds on numbers, moved inwards to where llguidance enforces them rightly."""
+"""Moves a schema's bounds on numbers inwards, to where llguidance enforces them correctly."""
 
 from decimal import Context, Decimal
 from typing import Any
 
 from rayresume.core.request import Json
-from rayresume.inputs.grammar.json_schema import MAX_INTEGER
+from rayresume.inputs.grammar.json_schema import BOUND_SIDES, MAX_INTEGER
 
 EXACT_DIGITS = Context(prec=15)  # llguidance may misread the last digit of a longer number
 NEAREST_TO_ZERO = 1e-20
-# An inclusive keyword, its exclusive one, and the sign of the direction in which the allowed numbers lie.
-SIDES = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
 
 
 def rewrite_bounds(schema: Json) -> None:
-    for inclusive, exclusive, inwards in SIDES:
+    for inclusive, exclusive, inwards in BOUND_SIDES:
         if schema.get(exclusive) is True and inclusive in schema:  # as draft 4 and OpenAPI 3.0 write it
             schema[exclusive] = schema.pop(inclusive)
         _clamp(schema, inclusive, inwards)
@@ -22,25 +20,29 @@ def rewrite_bounds(schema: Json) -> None:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    return type(value) in (int, float)  # a bool is not one
 
 
 def _clamp(schema: Json, keyword: str, inwards: int) -> None:
-    """llguidance refuses a bound such as the largest float."""
+    """Clamp a float bound that lies beyond ±2**53, such as the largest float. llguidance would refuse it."""
     bound = schema.get(keyword)
     if isinstance(bound, float) and bound * inwards < -MAX_INTEGER:
         schema[keyword] = -inwards * MAX_INTEGER
 
 
 def _make_inclusive(schema: Json, inclusive: str, exclusive: str, inwards: int) -> None:
-    """Where the range leads away from zero, llguidance may write the exclusive bound itself: 0 for (0, 0.5]."""
+    """Replace an exclusive bound by the nearest number that it allows, if the range leads away from zero.
+
+    In such a range, llguidance may write the exclusive bound itself: 0 for (0, 0.5].
+    """
     if not _is_number(schema.get(exclusive)):
         return
-    distance = schema[exclusive] * inwards
+    distance = schema[exclusive] * inwards  # from zero
     if not 0 <= distance <= MAX_INTEGER:
         return
     del schema[exclusive]
-    distance = max(float(EXACT_DIGITS.next_plus(Decimal(repr(distance)))), NEAREST_TO_ZERO)
+    next_number = EXACT_DIGITS.next_plus(Decimal(repr(distance)))
+    distance = max(float(next_number), NEAREST_TO_ZERO)
     if _is_number(schema.get(inclusive)):
         distance = max(distance, schema[inclusive] * inwards)
     schema[inclusive] = distance * inwards

@@ -1,4 +1,4 @@
-"""String formats and patterns that llguidance lacks or is too lax about, as patterns that it enforces."""
+"""Replaces the string formats and patterns that llguidance lacks, or is too lax about, by patterns that it enforces."""
 
 from rayresume.core.request import Json
 from rayresume.inputs.grammar.json_schema import FREE_FORMATS, add_condition, members
@@ -24,9 +24,9 @@ def _uuid(version: int) -> str:
     return f"{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-[89abAB]{HEX}{{3}}-{HEX}{{12}}"
 
 
-# llguidance's own allow 29 February of any year, and second 60 of any minute.
+# llguidance's own versions of these formats allow 29 February of any year, and second 60 of any minute.
 CORRECTED = {"date": DATE, "time": TIME, "date-time": f"{DATE}[tT]{TIME}"}
-# These are pydantic's and OpenAPI's.
+# llguidance lacks these formats, which are pydantic's and OpenAPI's.
 ADDED = {
     "base64": _base64("[A-Za-z0-9+/]"),
     "base64url": _base64("[A-Za-z0-9_-]"),
@@ -36,11 +36,28 @@ ADDED = {
 }
 # llguidance has these too, but can't apply a format to the names of properties.
 FOR_NAMES = {"uuid": f"{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}", "ipv4": IPV4}
-FREE = (*FREE_FORMATS, "file-path", "directory-path")
+FREE = (*FREE_FORMATS, "file-path", "directory-path")  # any string has these formats
+# The formats that JSON Schema itself defines
 STANDARD = (
-    *("date", "time", "date-time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6"),
-    *("uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid", "regex"),
-    *("json-pointer", "relative-json-pointer"),
+    "date",
+    "time",
+    "date-time",
+    "duration",
+    "email",
+    "idn-email",
+    "hostname",
+    "idn-hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uri-reference",
+    "iri",
+    "iri-reference",
+    "uri-template",
+    "uuid",
+    "regex",
+    "json-pointer",
+    "relative-json-pointer",
 )
 
 # Common tools write these patterns with look-around, which llguidance lacks. Together with the format, each
@@ -59,7 +76,7 @@ WITHOUT_LOOK_AROUND: dict[tuple[str | None, str], str] = {  # by format and patt
 
 
 def rewrite_format(schema: Json) -> None:
-    """A format that is left may be one that llguidance lacks. It then refuses the schema."""
+    """A format that is not known here stays as it is. If llguidance lacks it too, it refuses the schema."""
     _remove_look_around(schema)
     name = schema.get("format")
     if not isinstance(name, str):
@@ -77,10 +94,15 @@ def rewrite_format(schema: Json) -> None:
 
 
 def adds_nothing(schema: Json) -> bool:
-    """Whether any string has the schema's format, or the format is only a tool's name for the pattern beside it."""
+    """Whether the schema's format can be dropped.
+
+    That is so if every string has the format, or if it is only some library's name for the pattern beside it.
+    """
+    if schema["format"] in FREE:
+        return True
     parts = [schema, *members(schema, "allOf")]
     has_pattern = any(isinstance(part, dict) and "pattern" in part for part in parts)
-    return schema["format"] in FREE or (has_pattern and schema["format"] not in STANDARD)
+    return has_pattern and schema["format"] not in STANDARD
 
 
 def format_pattern(name: str) -> str | None:
@@ -89,6 +111,6 @@ def format_pattern(name: str) -> str | None:
 
 
 def _remove_look_around(schema: Json) -> None:
-    for known, replacement in WITHOUT_LOOK_AROUND.items():
-        if (schema.get("format"), schema.get("pattern")) == known:
+    for (format, pattern), replacement in WITHOUT_LOOK_AROUND.items():
+        if schema.get("format") == format and schema.get("pattern") == pattern:
             schema["pattern"] = replacement

@@ -1,4 +1,4 @@
-"""`propertyNames`, which llguidance lacks, as the `properties` and `patternProperties` that it has."""
+"""Rewrites `propertyNames`, which llguidance lacks, as `properties` and `patternProperties`, which it has."""
 
 import re
 from collections import deque
@@ -16,9 +16,10 @@ from rayresume.inputs.grammar.json_schema import (
 )
 from rayresume.inputs.grammar.patterns import matches
 
-MAX_READ = 1 << 18  # characters
+MAX_READ = 1 << 18  # characters of all `propertyNames` together, with each `$ref` written out
 UNSUPPORTED = {"allOf", "oneOf", "not", "if", "$dynamicRef", "$recursiveRef"}
 CONDITIONS = {"$ref", "anyOf", "const", "enum", "format", "pattern", "minLength", "maxLength"}
+KEYWORD_TYPES = {"$ref": str, "format": str, "pattern": str, "minLength": int, "maxLength": int, "enum": list}
 REPEATED_CLASS = re.compile(r"\^(\[(?:[^][\\]|\\.)+\]|\\[dw])([*+])\$")  # such as ^[a-z]+$
 
 
@@ -27,11 +28,15 @@ def rewrite_property_names(root: Json) -> None:
     reader = _Reader(root)
     for schema in list(subschemas(root)):
         if "propertyNames" in schema:
-            _allow_only(schema, reader.choices(schema.pop("propertyNames")))
+            choices = reader.choices(schema.pop("propertyNames"))
+            _allow_only(schema, choices)
 
 
 class _Reader:
-    """References may go round in a circle, or lead many objects to one large list. So all reading shares a limit."""
+    """Reads all the `propertyNames` of one schema, under one limit on their size.
+
+    The limit is needed because references may go round in a circle, or lead many objects to one large list.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root = root
@@ -48,7 +53,7 @@ class _Reader:
                 raise _refusal(f"it refers to itself, or has over {MAX_READ:,} characters with each $ref written out")
             if choice is True:
                 choice = {}
-            if not (isinstance(choice, dict) and _allows_strings(choice)):
+            if not isinstance(choice, dict) or not _allows_strings(choice):
                 continue
             _check_keywords(choice)
             if "$ref" in choice:
@@ -61,6 +66,7 @@ class _Reader:
 
 
 def _allow_only(schema: Json, choices: list[Json]) -> None:
+    """Add the condition that each property's name meets one of the choices."""
     listed: list[str] = []
     patterns: list[str] = []
     for choice in choices:
@@ -71,12 +77,13 @@ def _allow_only(schema: Json, choices: list[Json]) -> None:
             patterns.append(pattern)
     if "" in patterns:  # any name will do
         return
-    if not (listed or patterns):
+    if not listed and not patterns:
         raise _refusal("it allows no string, and every name is one")
     # llguidance intersects this with the rest of the schema, which says what the values are.
     allowed: Json = {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
     if patterns:
-        allowed["patternProperties"] = {"|".join(f"(?:{pattern})" for pattern in patterns): True}
+        any_pattern = "|".join(f"(?:{pattern})" for pattern in patterns)
+        allowed["patternProperties"] = {any_pattern: True}
     add_condition(schema, allowed)
 
 
@@ -89,12 +96,12 @@ def _allows_strings(choice: Json) -> bool:
 
 
 def _check_keywords(choice: Json) -> None:
-    if unsupported := choice.keys() & UNSUPPORTED:
+    unsupported = choice.keys() & UNSUPPORTED
+    if unsupported:
         raise _refusal(f"it has {min(unsupported)}")
     if choice.keys() & {"$ref", "anyOf"} and len(choice.keys() & CONDITIONS) > 1:
         raise _refusal("it has other keywords beside $ref or anyOf")
-    expected = {"$ref": str, "format": str, "pattern": str, "minLength": int, "maxLength": int, "enum": list}
-    for keyword, kind in expected.items():
+    for keyword, kind in KEYWORD_TYPES.items():
         if keyword in choice and type(choice[keyword]) is not kind:
             raise _refusal(f"its {keyword} is not valid")
     check_size("a pattern", choice.get("pattern", ""), MAX_PATTERN)
@@ -111,9 +118,11 @@ def _target(reference: str, root: Json) -> Any:
 
 
 def _listed_names(choice: Json, pattern: str) -> list[str]:
+    """The strings of the choice's `enum` or `const` that also meet its other conditions."""
     values = choice["enum"] if "enum" in choice else [choice["const"]]
-    names = [value for value in values if isinstance(value, str) and value == choice.get("const", value)]
-    return [name for name in names if matches(pattern, name)]
+    if "const" in choice:
+        values = [value for value in values if value == choice["const"]]
+    return [value for value in values if isinstance(value, str) and matches(pattern, value)]
 
 
 def _pattern(choice: Json) -> str:
@@ -123,7 +132,8 @@ def _pattern(choice: Json) -> str:
         of_format = format_pattern(choice["format"])
         if of_format is None:
             raise _refusal(f"it has the format {choice['format']!r:.80}")
-        # zod writes both. Its pattern is the stricter, and the check of the finished output holds a name to both.
+        # zod writes both a pattern and a format, and its pattern is the stricter. The finished output is still
+        # checked against both.
         pattern = pattern or of_format
     return _with_lengths(pattern, choice.get("minLength", 0), choice.get("maxLength"))
 
@@ -131,12 +141,13 @@ def _pattern(choice: Json) -> str:
 def _with_lengths(pattern: str, least: int, most: int | None) -> str:
     if least == 0 and most is None:
         return pattern
-    if not pattern:
-        character = "(?s:.)"
-    elif repeated := REPEATED_CLASS.fullmatch(pattern):
-        character = repeated[1]
-        if repeated[2] == "+":
+    character = "(?s:.)"
+    if pattern:
+        repeated = REPEATED_CLASS.fullmatch(pattern)
+        if not repeated:
+            raise _refusal("it has a length beside a pattern or format. Write the length into the pattern")
+        character, quantifier = repeated.groups()
+        if quantifier == "+":
             least = max(least, 1)
-    else:
-        raise _refusal("it has a length beside a pattern or format. Write the length into the pattern")
-    return f"^{character}{{{least},{'' if most is None else most}}}$"
+    upper = "" if most is None else most
+    return f"^{character}{{{least},{upper}}}$"

@@ -1,4 +1,4 @@
-"""A schema's patterns, read as llguidance reads them."""
+"""Rewrites a schema's patterns for llguidance, and matches them as llguidance reads them."""
 
 import re
 from functools import lru_cache
@@ -12,9 +12,9 @@ ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^][\\])*\]", re.DOTALL)
 
 
 def rewrite_patterns(schema: Json) -> None:
-    """Where a class has every control character, llguidance allows every JSON escape: `[^"]` would match a quote.
+    """Take the character U+0000 out of each negated class.
 
-    So each negated class loses the character 0.
+    Where a class has every control character, llguidance allows every JSON escape, so `[^"]` would match a quote.
     """
     if isinstance(schema.get("pattern"), str):
         schema["pattern"] = _without_zero(schema["pattern"])
@@ -24,8 +24,9 @@ def rewrite_patterns(schema: Json) -> None:
 
 
 def _without_zero(pattern: str) -> str:
-    def narrowed(found: re.Match[str]) -> str:
-        return rf"[{found[0]}--\x00]" if found[0].startswith("[^") else found[0]
+    def narrowed(match: re.Match[str]) -> str:
+        text = match[0]
+        return rf"[{text}--\x00]" if text.startswith("[^") else text
 
     return ESCAPE_OR_CLASS.sub(narrowed, pattern)
 
@@ -40,7 +41,7 @@ def matches(pattern: str, text: str) -> bool | None:
 
 @lru_cache(maxsize=256)
 def _compiled(pattern: str) -> SchemaValidator | None:
-    """pydantic has Rust's engine. Python's `re` has another syntax, and can backtrack for hours."""
+    """This uses Rust's engine, through pydantic. Python's `re` has another syntax, and can backtrack for hours."""
     ascii_pattern = regex_to_lark(pattern, "dw")  # in a schema, \d and \w match only ASCII
     try:
         return SchemaValidator(core_schema.str_schema(pattern=ascii_pattern, regex_engine="rust-regex"))
