@@ -10,27 +10,31 @@ from rayresume.core.request import Output, Result
 
 
 def checked(result: Result, options: Options) -> Result:
-    """An invalid output keeps its text and calls, but ends with "error". The result has the first one's cause."""
+    """An invalid output keeps its text and calls, but ends with "error". The result's error is the first problem."""
     if options.constraint is None:
         return result
     outputs = []
     error = None
     for output in result.outputs:
         problem = _problem(output, options) if output.finish_reason == "stop" else None
-        outputs.append(replace(output, finish_reason="error") if problem else output)
-        error = error or problem
+        if problem:
+            output = replace(output, finish_reason="error")
+            error = error or problem
+        outputs.append(output)
     return replace(result, outputs=outputs, error=error) if error else result
 
 
 def _problem(output: Output, options: Options) -> str | None:
     if output._is_json and options.json_schema:
         cause = _validate(output.text, options.json_schema)
-        return cause and f"The output is not valid under json_schema: {cause}."
-    if not options.forces_call:
+        return f"The output is not valid under json_schema: {cause}." if cause else None
+    if not options.forces_call or not output.tool_calls:
         return None
-    for call in output.tool_calls or ():
+    for call in output.tool_calls:
         name = call["function"]["name"]
-        if cause := _validate(call["function"]["arguments"], _parameters(options.tools)[name]):
+        schema = _parameters(options.tools)[name]
+        cause = _validate(call["function"]["arguments"], schema)
+        if cause:
             return f"The arguments of the call of {name} are not valid: {cause}."
     return None
 

@@ -1,6 +1,6 @@
 """Checks JSON text against a user's own schema, with jsonschema.
 
-Some of the library's keywords are replaced here. Its own would fail valid values, or take exponential time.
+Some of the library's keywords are replaced here, because its own would fail valid values, or take exponential time.
 """
 
 import calendar
@@ -30,10 +30,11 @@ LONG_DIVISION = decimal.Context(prec=10_000)
 LAST_MINUTE = 24 * 60 - 1
 DATE = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)", re.ASCII)
 TIME = re.compile(r"([01]\d|2[0-3]):([0-5]\d):([0-5]\d|60)(?:\.\d+)?(?:[zZ]|([+-])([01]\d|2[0-3]):([0-5]\d))", re.ASCII)
-# Only formats that need no optional package, so that every machine gives the same answer.
+# Only the formats that need no optional package are checked, so that every machine gives the same answer.
 FORMATS = FormatChecker(["ipv4", "ipv6", "uuid"])
 
-# Within one check: the first complaint, if any, about a value under a `$ref`. Both are known by their `id`.
+# During one check, this has the first error message for each value under each `$ref`, or None if the value is valid.
+# The key is the `id` of the schema that has the `$ref`, and the `id` of the value.
 _verdicts: ContextVar[dict[tuple[int, int], str | None]] = ContextVar("verdicts")
 
 
@@ -45,7 +46,7 @@ class Number(decimal.Decimal):
 
 
 class RepeatedNameError(ValueError):
-    pass
+    """A JSON object has two members of one name."""
 
 
 def problem(text: str, schema: str) -> str | None:
@@ -71,8 +72,9 @@ def problem(text: str, schema: str) -> str | None:
 def _object(pairs: list[tuple[str, Any]]) -> Json:
     value = dict(pairs)
     if len(value) < len(pairs):
-        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise RepeatedNameError(name)
+        counts = Counter(name for name, _ in pairs)
+        most_repeated, _ = counts.most_common(1)[0]
+        raise RepeatedNameError(most_repeated)
     return value
 
 
@@ -80,7 +82,8 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
 def _validator(text: str) -> Any:
     schema = json.loads(text, parse_float=Number)
     draft = validator_for(schema, default=Draft202012Validator)
-    return _adapted(draft)(schema, registry=Registry(), format_checker=FORMATS)  # an empty registry fetches nothing
+    validator_class = _adapted(draft)
+    return validator_class(schema, registry=Registry(), format_checker=FORMATS)  # an empty registry fetches nothing
 
 
 @cache
@@ -95,12 +98,13 @@ def _adapted(draft: Any) -> Any:
         "multipleOf": _multiple_of,
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
-        "unevaluatedProperties": lambda *_: (),  # it uses `re`, and no grammar has it
+        "unevaluatedProperties": lambda *_: (),  # the library's uses `re`, and no grammar allows this keyword
     }
     if draft is Draft202012Validator:
         keywords |= {"items": _items, "additionalItems": _additional_items}
     adapted = extend(draft, keywords, type_checker=draft.TYPE_CHECKER.redefine("integer", _is_integer))
-    adapted.evolve = attrs.evolve  # its own goes back to the library's class wherever it meets `$schema`
+    # The library's own `evolve` goes back to the library's class wherever it meets `$schema`.
+    adapted.evolve = attrs.evolve
     return adapted
 
 
@@ -117,7 +121,7 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Json) -> Errors:
 
 
 def _exclusive(keyword: str, inclusive: str, validator: Any, bound: Any, value: Any, schema: Json) -> Errors:
-    """In draft 4 and OpenAPI 3.0, it is a flag on the inclusive keyword."""
+    """An exclusive bound is a number. But in draft 4 and OpenAPI 3.0, it is a flag on the inclusive keyword."""
     if not isinstance(bound, bool):
         yield from Draft202012Validator.VALIDATORS[keyword](validator, bound, value, schema)
     elif inclusive in schema:
@@ -128,8 +132,11 @@ def _exclusive(keyword: str, inclusive: str, validator: Any, bound: Any, value: 
 
 
 def _enum(validator: Any, values: list[Any], value: Any, schema: Json) -> Errors:
-    """The library's comparison is too slow to make with each of thousands of values."""
-    candidates = [each for each in values if each == value]  # Python also takes true for 1
+    """The library's comparison is too slow for thousands of values, so Python's `==` first picks the candidates.
+
+    The library still has the last word, because Python takes true for 1.
+    """
+    candidates = [listed for listed in values if listed == value]
     if any(Draft202012Validator.VALIDATORS["enum"](validator, candidates, value, schema)):
         yield ValidationError(f"{value!r:.80} is not listed")
 
@@ -143,10 +150,10 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Errors:
 def _is_date(value: Any) -> bool:
     if not isinstance(value, str):
         return True
-    found = DATE.fullmatch(value)
-    if not found:
+    match = DATE.fullmatch(value)
+    if not match:
         return False
-    year, month, day = map(int, found.groups())
+    year, month, day = map(int, match.groups())
     _, days = calendar.monthrange(year, month)
     return 1 <= day <= days
 
@@ -155,14 +162,16 @@ def _is_date(value: Any) -> bool:
 def _is_time(value: Any) -> bool:
     if not isinstance(value, str):
         return True
-    found = TIME.fullmatch(value)
-    if not found:
+    match = TIME.fullmatch(value)
+    if not match:
         return False
-    hour, minute, second, sign, zone_hours, zone_minutes = found.groups("0")
+    hour, minute, second, sign, zone_hours, zone_minutes = match.groups("0")
     if second != "60":
         return True
-    zone = 60 * int(zone_hours) + int(zone_minutes)
-    minute_in_utc = 60 * int(hour) + int(minute) + (zone if sign == "-" else -zone)
+    zone_offset = 60 * int(zone_hours) + int(zone_minutes)
+    if sign == "-":
+        zone_offset = -zone_offset
+    minute_in_utc = 60 * int(hour) + int(minute) - zone_offset
     return minute_in_utc % (24 * 60) == LAST_MINUTE  # only that minute can have a leap second
 
 
@@ -205,7 +214,7 @@ def _is_additional(name: str, schema: Json) -> bool:
 
 
 def _items(validator: Any, items: Any, value: Any, schema: Json) -> Errors:
-    """llguidance also takes a tuple as the older drafts write it."""
+    """Older drafts write a tuple as a list under `items`, and llguidance takes that in any draft."""
     draft = Draft201909Validator if isinstance(items, list) else Draft202012Validator
     yield from draft.VALIDATORS["items"](validator, items, value, schema)
 
@@ -216,7 +225,7 @@ def _additional_items(validator: Any, subschema: Any, value: Any, schema: Json) 
 
 
 def _reference(validator: Any, reference: str, value: Any, schema: Json) -> Errors:
-    """Follows a reference once for each value. Under a recursive union, each level would multiply the work."""
+    """Follow a reference only once for each value. Otherwise each level of a recursive union multiplies the work."""
     verdicts = _verdicts.get()
     key = (id(schema), id(value))
     if key not in verdicts:
@@ -224,5 +233,5 @@ def _reference(validator: Any, reference: str, value: Any, schema: Json) -> Erro
         verdicts[key] = error.message if error else None
         if error:
             yield error
-    elif message := verdicts[key]:
-        yield ValidationError(message)
+    elif verdicts[key]:
+        yield ValidationError(verdicts[key])

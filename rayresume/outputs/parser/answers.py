@@ -20,7 +20,10 @@ MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
 
 
 class AnswerReader:
-    """`reasoning` is what the prompt leaves of the model's, and `calls` is None if none are to be read."""
+    """Reads one output into `parts`.
+
+    `reasoning` is what is left of the model's reasoning after the prompt. `calls` is None if no calls are to be read.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,8 @@ class AnswerReader:
     ) -> None:
         self._parts = parts
         self._options = options
-        self._is_harmony = format is not None and format.reasoning is not None and format.reasoning.open == HARMONY.open
+        models_reasoning = format.reasoning if format else None
+        self._is_harmony = models_reasoning is not None and models_reasoning.open == HARMONY.open
         self._reasoning = reasoning
         self._calls = calls
         self._cursor = Cursor()
@@ -41,7 +45,7 @@ class AnswerReader:
 
     def feed(self, text: str, is_last: bool) -> None:
         self._cursor.feed(text, is_last)
-        next(self._reading, None)
+        next(self._reading, None)  # this reads as far as the text goes
 
     def _read(self) -> Reading[None]:
         try:
@@ -54,13 +58,13 @@ class AnswerReader:
                 yield from self._thought(self._reasoning)
                 yield from self._text_and_calls()
         except MalformedError:
-            # What follows stays too: it may be the inside of the broken call.
+            # The broken call goes into the text. So does all that follows, since that may be the inside of the call.
             self._parts.has_broken_call = True
             self._parts.text.write(self._cursor.taken())
         yield from self._cursor.copy_rest(self._parts.text.write)
 
     def _thought(self, reasoning: Reasoning | None) -> Reading[None]:
-        """Only at the start: later in an answer, the same marks are its text."""
+        """Read the reasoning, if the output begins with it. Later in an answer, the same marks are only text."""
         cursor = self._cursor
         if reasoning is None:
             return
@@ -80,16 +84,21 @@ class AnswerReader:
         calls = self._calls
         reasoning = self._reasoning
         if reasoning and calls:
-            reasoning = reasoning._replace(close=reasoning.close.removesuffix(calls.opening.answer))
+            reasoning = reasoning.closed_before(calls.opening)
         yield from self._thought(reasoning)
-        if calls and calls.opening.answer and (yield from cursor.take(calls.opening.answer)):
-            return
+        if calls and calls.opening.answer:
+            is_answer = yield from cursor.take(calls.opening.answer)
+            if is_answer:
+                return
         cursor.taken()
         if self._options.forces_call:
             yield from self._reader.json_list()
         elif calls and (yield from cursor.peek(*calls.opening.marks)):
             self._parts.text.strip()
-            yield from self._messages() if self._is_harmony else self._text_and_calls()
+            if self._is_harmony:
+                yield from self._messages()
+            else:
+                yield from self._text_and_calls()
         elif calls and calls.opening.is_bare:
             yield from self._bare_calls()
 
@@ -101,14 +110,16 @@ class AnswerReader:
         if self._calls.opening.is_bare and not self._options.continue_final_message:
             yield from self._bare_calls()
             return
+        read_calls = getattr(self._reader, self._calls.name)
         while (yield from cursor.copy_until(self._calls.opening.marks, text.write)):
             cursor.taken()
-            yield from getattr(self._reader, self._calls.name)()
+            yield from read_calls()
             text.separate()
 
     def _bare_calls(self) -> Reading[None]:
-        """An answer that turns out not to be calls is an ordinary one."""
-        self._parts.text.write((yield from self._cursor.space()))
+        """Read calls that may have no mark before them. If they turn out not to be calls, they are the answer."""
+        space = yield from self._cursor.space()
+        self._parts.text.write(space)
         self._cursor.taken()
         is_marked = yield from self._cursor.peek("<|python_tag|>")
         try:
@@ -121,7 +132,7 @@ class AnswerReader:
     # gpt-oss
 
     def _begun_message(self) -> Reading[None]:
-        """The rest of the message that the prompt has begun, if it has."""
+        """Read the rest of the message that the prompt has begun, if there is one."""
         if self._reasoning is None:
             yield from self._message_body("final")
         elif not self._reasoning.open:
@@ -134,7 +145,7 @@ class AnswerReader:
             header = yield from self._header()
             if not (yield from cursor.take("<|message|>")):
                 if CUT_HEADER.fullmatch(header) and (yield from cursor.at_end()):
-                    return
+                    return  # the output was cut off within a header
                 raise MalformedError
             recipient = RECIPIENT.search(header)
             channel = CHANNEL.search(header)

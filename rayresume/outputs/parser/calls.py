@@ -1,19 +1,18 @@
 """A reader for each way in which models write tool calls.
 
-Each starts before the mark that opens its calls, and raises `MalformedError` at whatever it doesn't expect. What it
-has read since the last whole call then goes back into the text.
+Each reader starts before the mark that opens its calls, and raises `MalformedError` at whatever it doesn't expect.
+What it has read since the last whole call then goes back into the answer's text.
 """
 
-import json
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rayresume.core.request import Json
 from rayresume.inputs.chat.response_formats import DSML, deepseek_mark
-from rayresume.outputs.parser.argument_types import ArgumentTypes, typed_json
+from rayresume.outputs.parser.argument_types import ArgumentTypes, BareValue
 from rayresume.outputs.parser.cursor import Cursor, MalformedError, Reading, Sink
-from rayresume.outputs.parser.json_values import GemmaCopier, JsonCopier, escaped, read_string
+from rayresume.outputs.parser.json_values import GemmaCopier, JsonCopier, escaped, object_text, read_string
 from rayresume.outputs.parser.parts import GrowingCalls
 
 NAME_LETTERS = re.compile(r'[^\s<>\[\]{}()"]*')
@@ -23,25 +22,25 @@ KEY_LETTERS = re.compile(r'[^<>"\n]*')
 class Tags(NamedTuple):
     """The marks of a format that writes each argument as bare text."""
 
-    key: str  # before an argument's name
-    values: tuple[str, ...]  # the ends of a value
-    end: str  # of the call
+    key: str  # comes before an argument's name
+    value_ends: tuple[str, ...]
+    call_end: str
 
 
-QWEN_TAGS = Tags("<parameter=", ("\n</parameter>", "</parameter>"), "</function>")
-GLM_TAGS = Tags("<arg_key>", ("</arg_value>",), "</tool_call>")
-DSML_TAGS = Tags(f'<{DSML}parameter name="', (f"</{DSML}parameter>",), f"</{DSML}invoke>")
+QWEN_TAGS = Tags(key="<parameter=", value_ends=("\n</parameter>", "</parameter>"), call_end="</function>")
+GLM_TAGS = Tags(key="<arg_key>", value_ends=("</arg_value>",), call_end="</tool_call>")
+DSML_TAGS = Tags(key=f'<{DSML}parameter name="', value_ends=(f"</{DSML}parameter>",), call_end=f"</{DSML}invoke>")
 
 
 class CallReader:
-    """`parameters` has each tool's schema, by its name."""
+    """Reads calls from `cursor` into `calls`. `parameters` has each tool's schema, by the tool's name."""
 
     def __init__(self, cursor: Cursor, calls: GrowingCalls, parameters: dict[str, Json]) -> None:
         self._cursor = cursor
         self._calls = calls
         self._parameters = parameters
 
-    # Formats
+    # Formats. A `CallFormat` names its method here.
 
     def hermes(self) -> Reading[None]:
         """`<tool_call>{"name": "f", "arguments": {}}</tool_call>`"""
@@ -58,14 +57,16 @@ class CallReader:
     def llama(self) -> Reading[None]:
         """`{"name": "f", "parameters": {}}; {...}`, which must be the whole answer."""
         cursor = self._cursor
-        is_marked = bool((yield from cursor.take("<|python_tag|>")))
+        mark = yield from cursor.take("<|python_tag|>")
         while True:
-            yield from self._json_call(is_marked)
+            yield from self._json_call(is_marked=mark is not None)
             yield from cursor.space()
             has_separator = yield from cursor.take(";")
             is_last = yield from cursor.at_end()
-            if not (has_separator or is_last or (yield from cursor.peek("{"))):
-                raise MalformedError
+            if not has_separator and not is_last:
+                has_next_call = yield from cursor.peek("{")
+                if not has_next_call:
+                    raise MalformedError
             self._end()
             yield from cursor.space()
             if (yield from cursor.at_end()):
@@ -121,25 +122,26 @@ class CallReader:
         """DeepSeek's later models: `invoke` elements that hold `parameter` elements."""
         cursor = self._cursor
         opening = yield from cursor.expect(f"<{DSML}function_calls>", f"<{DSML}tool_calls>")
+        closing = "</" + opening.removeprefix("<")
         while True:
             yield from cursor.expect(f'<{DSML}invoke name="')
             yield from self._name()
             yield from cursor.expect('">')
             yield from self._tagged_arguments(DSML_TAGS, self._dsml_value_start)
             self._end()
-            if (yield from self._is_closed("</" + opening[1:])):
+            if (yield from self._is_closed(closing)):
                 return
 
     def _dsml_value_start(self, key: str) -> Reading[set[str]]:
-        says = yield from self._cursor.expect('" string="true">', '" string="false">')
-        return {"string"} if "true" in says else set()
+        attribute = yield from self._cursor.expect('" string="true">', '" string="false">')
+        return {"string"} if "true" in attribute else set()
 
     def qwen_xml(self) -> Reading[None]:
         """`<tool_call><function=f><parameter=key>text</parameter></function></tool_call>`, with line breaks."""
         cursor = self._cursor
-        is_marked = yield from cursor.take("<tool_call>")
+        mark = yield from cursor.take("<tool_call>")
         yield from cursor.expect("<function=")
-        name = yield from self._name(is_marked=bool(is_marked))
+        name = yield from self._name(is_marked=mark is not None)
         yield from cursor.expect(">")
         types = self._types(name)
 
@@ -150,14 +152,16 @@ class CallReader:
 
         yield from self._tagged_arguments(QWEN_TAGS, value_start)
         self._end()
-        yield from self._is_closed("</tool_call>")  # a model that leaves out the opening mark often writes this one
+        # This mark is optional. A model that leaves out the opening mark often writes it all the same.
+        yield from self._is_closed("</tool_call>")
 
     def glm(self) -> Reading[None]:
         """`<tool_call>f<arg_key>key</arg_key><arg_value>text</arg_value></tool_call>`"""
         cursor = self._cursor
         yield from cursor.expect("<tool_call>")
         yield from cursor.space()
-        types = self._types((yield from self._name()))
+        name = yield from self._name()
+        types = self._types(name)
 
         def value_start(key: str) -> Reading[set[str]]:
             yield from cursor.expect("</arg_key>")
@@ -185,6 +189,7 @@ class CallReader:
     # What formats share
 
     def _name(self, is_marked: bool = True) -> Reading[str]:
+        """Read a function's name, and begin its call."""
         name = yield from self._cursor.word(NAME_LETTERS)
         self._begin(name, is_marked)
         return name
@@ -197,12 +202,14 @@ class CallReader:
 
     def _end(self) -> None:
         self._calls.end()
-        self._cursor.taken()
+        self._cursor.taken()  # a later error must not put this call back into the text
 
     def _is_closed(self, *marks: str) -> Reading[bool]:
-        """A closing mark may be missing at the very end, where it was a stop string or the EOS token."""
+        """Move past a closing mark. It may be missing at the very end, where it was a stop string or the EOS token."""
         yield from self._cursor.space()
-        return bool((yield from self._cursor.take(*marks))) or (yield from self._cursor.at_end())
+        if (yield from self._cursor.take(*marks)):
+            return True
+        return (yield from self._cursor.at_end())
 
     def _close(self, *marks: str) -> Reading[None]:
         if not (yield from self._is_closed(*marks)):
@@ -220,58 +227,68 @@ class CallReader:
         """An object with a name and arguments, in either order. It may be wrapped as OpenAI's calls are."""
         cursor = self._cursor
         seen: set[str] = set()
-        early: list[str] = []  # arguments that came before the name
+        early_arguments: list[str] = []  # those that came before the name
         mark = yield from cursor.expect("{")
         while mark != "}":
             key = yield from read_string(cursor)
-            key = "arguments" if key == "parameters" else key
+            if key == "parameters":
+                key = "arguments"
             yield from cursor.expect(":")
             if key in seen:
                 raise MalformedError
             if key == "name":
-                self._begin((yield from read_string(cursor)), is_marked)
-                self._calls.write("".join(early))
+                name = yield from read_string(cursor)
+                self._begin(name, is_marked)
+                self._calls.write("".join(early_arguments))
             elif key == "arguments":
-                yield from self._any_arguments(self._calls.write if "name" in seen else early.append)
-            elif key == "function" and not (is_inner or seen & {"name", "arguments"}):
+                sink = self._calls.write if "name" in seen else early_arguments.append
+                yield from self._any_arguments(sink)
+            elif key == "function" and not is_inner and seen.isdisjoint({"name", "arguments"}):
                 yield from self._json_call(is_marked, is_inner=True)
                 seen |= {"name", "arguments"}
             elif key in ("type", "id"):
-                yield from JsonCopier(cursor, lambda _: None).value()
+                yield from JsonCopier(cursor, lambda _: None).value()  # skip it
             else:
                 raise MalformedError
             seen.add(key)
             mark = yield from cursor.expect(",", "}")
-        if "name" not in seen or not (is_marked or "arguments" in seen):
+        if "name" not in seen:
             raise MalformedError
         if "arguments" not in seen:
+            if not is_marked:  # an object with only a name is too likely to be an ordinary answer
+                raise MalformedError
             self._calls.write("{}")
 
     def _any_arguments(self, sink: Sink) -> Reading[None]:
-        """An object, null, or a string that holds an object."""
+        """Copy arguments that are an object, null, or a string that holds an object."""
         cursor = self._cursor
         yield from cursor.space()
         if (yield from cursor.take("null")):
             sink("{}")
         elif (yield from cursor.peek('"')):
-            sink(object_text((yield from read_string(cursor))))
+            text = yield from read_string(cursor)
+            sink(object_text(text))
         else:
             yield from JsonCopier(cursor, sink).object()
 
     # Arguments as bare text
 
     def _tagged_arguments(self, tags: Tags, value_start: Callable[[str], Reading[set[str]]]) -> Reading[None]:
-        """`value_start` reads from a key to its value, and gives the types that the value may have."""
+        """Write a call's tagged arguments as one JSON object.
+
+        `value_start` reads from the end of a key to the start of its value, and returns the types that it may have.
+        """
         write = self._calls.write
         keys: set[str] = set()
-        mark = yield from self._cursor.expect(tags.key, tags.end)
+        mark = yield from self._cursor.expect(tags.key, tags.call_end)
         write("{")
-        while mark != tags.end:
+        while mark != tags.call_end:
             key = yield from self._cursor.word(KEY_LETTERS)
             if key in keys:
                 raise MalformedError
             types = yield from value_start(key)
-            write(f'{", " if keys else ""}"{escaped(key)}": ')
+            separator = ", " if keys else ""
+            write(f'{separator}"{escaped(key)}": ')
             keys.add(key)
             value = BareValue(types, write)
             mark = yield from self._bare_value(tags, value.write)
@@ -279,21 +296,24 @@ class CallReader:
         write("}")
 
     def _bare_value(self, tags: Tags, sink: Sink) -> Reading[str]:
-        """Nothing is escaped, so a closing mark counts only if a key or the call's end follows. Returns that."""
+        """Copy a value, and return the mark that follows it: that of the next key, or the end of the call.
+
+        Nothing in a value is escaped, so its closing mark counts only if one of those two follows.
+        """
         cursor = self._cursor
         while True:
-            found = yield from cursor.copy_until((*tags.values, tags.key), sink)
-            if found is None or found == tags.key:  # the value may have swallowed the next argument
+            closing = yield from cursor.copy_until((*tags.value_ends, tags.key), sink)
+            if closing is None or closing == tags.key:  # the value may have swallowed the next argument
                 raise MalformedError
-            yield from cursor.take(found)
-            space = yield from self._space_before(tags.values)
-            mark = yield from cursor.take(tags.key, tags.end)
-            if mark:
-                return mark
-            sink(found + space)
+            yield from cursor.take(closing)
+            space = yield from self._space_before(tags.value_ends)
+            following = yield from cursor.take(tags.key, tags.call_end)
+            if following:
+                return following
+            sink(closing + space)
 
     def _space_before(self, marks: tuple[str, ...]) -> Reading[str]:
-        """Whitespace, but not the line break with which one of the marks begins."""
+        """Move past whitespace, but not past a line break with which one of the marks begins."""
         blanks = []
         while not (yield from self._cursor.peek(*marks)):
             blank = yield from self._cursor.take(" ", "\t", "\r", "\n")
@@ -301,40 +321,3 @@ class CallReader:
                 break
             blanks.append(blank)
         return "".join(blanks)
-
-
-class BareValue:
-    """Writes an argument's bare text as JSON: as it comes if it can only be a string, and otherwise at its end."""
-
-    def __init__(self, types: set[str], sink: Sink) -> None:
-        self._types = types
-        self._sink = sink
-        self._held: list[str] = []
-        self._length = 0
-        self._is_string = False
-
-    def write(self, text: str) -> None:
-        self._held.append(text)
-        self._length += len(text)
-        if not self._is_string and self._length > len("null") and self._types - {"null"} == {"string"}:
-            self._is_string = True
-            self._sink('"')
-        if self._is_string:
-            self._sink(escaped("".join(self._held)))
-            self._held.clear()
-
-    def end(self) -> None:
-        self._sink('"' if self._is_string else typed_json("".join(self._held), self._types))
-
-
-def object_text(arguments: object) -> str:
-    """A call's arguments, which are an object or JSON text that holds one, as JSON text."""
-    try:
-        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        text.encode()
-    except (ValueError, RecursionError):
-        raise MalformedError from None
-    if not isinstance(value, dict):
-        raise MalformedError
-    return text

@@ -20,6 +20,8 @@ def escaped(text: str) -> str:
 
 
 class JsonCopier:
+    """Each public method copies one value of its kind to the sink, or raises `MalformedError`."""
+
     def __init__(self, cursor: Cursor, sink: Sink) -> None:
         self._cursor = cursor
         self._sink = sink
@@ -28,7 +30,7 @@ class JsonCopier:
         if depth > MAX_NESTING:
             raise MalformedError
         yield from self._cursor.space()
-        start = yield from self._cursor.peek("{", "[", '"', "<")
+        start = yield from self._cursor.peek("{", "[", '"', "<")  # Gemma's strings begin with "<"
         if start == "{":
             yield from self.object(depth)
         elif start == "[":
@@ -43,17 +45,18 @@ class JsonCopier:
 
     def _members(self, open: str, close: str, depth: int) -> Reading[None]:
         cursor = self._cursor
-        self._sink((yield from cursor.expect(open)))
+        yield from cursor.expect(open)
+        self._sink(open)
         yield from cursor.space()
-        is_done = bool((yield from cursor.take(close)))
-        while not is_done:
+        mark = yield from cursor.take(close)
+        while mark != close:
             if open == "{":
                 yield from self._key()
                 yield from cursor.expect(":")
                 self._sink(": ")
             yield from self.value(depth + 1)
-            is_done = (yield from cursor.expect(",", close)) == close
-            if not is_done:
+            mark = yield from cursor.expect(",", close)
+            if mark == ",":
                 self._sink(", ")
         self._sink(close)
 
@@ -61,6 +64,7 @@ class JsonCopier:
         yield from self.string()
 
     def _word(self) -> Reading[None]:
+        """Copy a number, `true`, `false` or `null`. Python's spellings of those three are translated."""
         word = yield from self._cursor.word(WORD_LETTERS)
         word = PYTHON_WORDS.get(word, word)
         if not WORD.fullmatch(word):
@@ -68,16 +72,20 @@ class JsonCopier:
         self._sink(word)
 
     def string(self) -> Reading[None]:
-        self._sink((yield from self._cursor.expect('"')))
+        yield from self._cursor.expect('"')
+        self._sink('"')
         while True:
             yield from self._cursor.copy_while(STRING_LETTERS, self._sink)
-            if (yield from self._letter('"\\')) == '"':
+            quote_or_backslash = yield from self._letter('"\\')
+            if quote_or_backslash == '"':
                 return
-            if (yield from self._letter('"\\/bfnrtu')) == "u":
+            escape = yield from self._letter('"\\/bfnrtu')
+            if escape == "u":
                 for _ in range(4):
                     yield from self._letter(HEX_DIGITS)
 
     def _letter(self, letters: str) -> Reading[str]:
+        """Copy the next character, which must be one of `letters`."""
         letter = yield from self._cursor.take(*letters)
         if letter is None:
             raise MalformedError
@@ -86,7 +94,7 @@ class JsonCopier:
 
 
 class GemmaCopier(JsonCopier):
-    """Gemma's keys are bare. Its strings have no escapes, and a token of their own for a quote."""
+    """Gemma's keys have no quotes. Its strings have no escapes, and their quote is a special token."""
 
     QUOTE = '<|"|>'
 
@@ -109,6 +117,28 @@ class GemmaCopier(JsonCopier):
 
 
 def read_string(cursor: Cursor) -> Reading[str]:
+    """The value of the JSON string that comes next."""
     pieces: list[str] = []
     yield from JsonCopier(cursor, pieces.append).string()
     return json.loads("".join(pieces))
+
+
+def object_text(arguments: object) -> str:
+    """A call's arguments as JSON text. They are given as an object, or as JSON text that holds one."""
+    value = arguments
+    try:
+        if isinstance(arguments, str):
+            value = json.loads(arguments or "{}")
+        text = strict_json(value)
+    except (ValueError, RecursionError):
+        raise MalformedError from None
+    if not isinstance(value, dict):
+        raise MalformedError
+    return text
+
+
+def strict_json(value: object) -> str:
+    """Raises `ValueError` if the value has a number that is not finite, or a string with half of a character."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text.encode()  # this fails on a lone surrogate, which a JSON escape can make
+    return text

@@ -20,7 +20,7 @@ log = logging.getLogger("rayresume")
 
 
 class OutputSplitter:
-    """One output's way from tokens to parts."""
+    """Turns one output's tokens into text, and has a reader split that text into parts."""
 
     def __init__(self, text: MarkedText, reader: AnswerReader | OwnTemplateReader, parts: OutputParts) -> None:
         self._text = text
@@ -37,7 +37,7 @@ class OutputSplitter:
 
 
 class StructureParser:
-    """For one request's outputs."""
+    """Reads the reasoning, tool calls and JSON in one request's outputs. It is the request's `OutputParser`."""
 
     def __init__(
         self,
@@ -48,15 +48,16 @@ class StructureParser:
         options: Options,
         reasoning: Reasoning | None,
     ) -> None:
-        """`reasoning` is what the prompt leaves of the model's."""
+        """`reasoning` is what is left of the model's reasoning after the prompt."""
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._prompt = prompt
-        self._context = () if is_seq2seq else prompt
+        self._context = () if is_seq2seq else prompt  # the tokens whose text an output continues
         self._options = options
         # A constrained output is read in the format that its grammar was made for.
         rules = CURRENT_RULES if options.constraint else options.rules
-        self._format = format = tokenizer.response_format(rules) if options.parse_response else None
+        format = tokenizer.response_format(rules) if options.parse_response else None
+        self._format = format
         self._reasoning = reasoning if format and format.reasoning else None
         keeps_unknown = rules > FIRST_RULES and options.parse_response is not None and not options.constraint
         known = format.markers if format else frozenset()
@@ -70,42 +71,53 @@ class StructureParser:
         self._trimmed = frozenset() if keeps_ends else self._marks.unknown
 
     def stream(self) -> OutputSplitter | None:
-        """None if the output's text is its answer."""
+        """A splitter for one output. None if all of an output's text is its answer."""
+        options = self._options
+        if not self._format and not options.forces_call and not self._marks.unknown:
+            return None
+        strips = self._format is not None and not options.constraint
+        parts = OutputParts(self._prompt, options, strips=strips)
+        reader = self._reader(parts)
+        detokenizer = Detokenizer(self._marks.decode, options.stop, self._context, self._marks.hidden)
+        text = MarkedText(detokenizer, hidden=self._marks.hidden, trimmed=self._trimmed)
+        return OutputSplitter(text, reader, parts)
+
+    def _reader(self, parts: OutputParts) -> AnswerReader | OwnTemplateReader:
         options = self._options
         format = self._format
-        if not (format or options.forces_call or self._marks.unknown):
-            return None
-        parts = OutputParts(self._prompt, options, strips=format is not None and not options.constraint)
-        reader: AnswerReader | OwnTemplateReader
         if format and format.own and not options.constraint:
-            prompt = self._tokenizer.decode(self._prompt, keep=format.markers.union(self._tokenizer.special_tokens))
-            reader = OwnTemplateReader(parts, format, prompt, options.tools if options.may_call else None)
-        else:
-            calls = format.calls if format and options.may_call else None
-            reader = AnswerReader(parts, options, format, self._reasoning, calls)
-        detokenizer = Detokenizer(self._marks.decode, options.stop, self._context, self._marks.hidden)
-        return OutputSplitter(MarkedText(detokenizer, self._marks.hidden, self._trimmed), reader, parts)
+            all_marks = format.markers.union(self._tokenizer.special_tokens)
+            prompt = self._tokenizer.decode(self._prompt, keep=all_marks)
+            tools = options.tools if options.may_call else None
+            return OwnTemplateReader(parts, format, prompt=prompt, tools=tools)
+        calls = format.calls if format and options.may_call else None
+        return AnswerReader(parts, options, format=format, reasoning=self._reasoning, calls=calls)
 
     def finish(self, output: Output, shown: list[int]) -> Output:
+        """The output with its parts. `shown` is the tokens that make its text."""
         options = self._options
         has_broken_call = False
-        if splitter := self.stream():
-            text, reasoning, _ = splitter.finish(shown)
+        splitter = self.stream()
+        if splitter:
+            whole = splitter.finish(shown)
             calls = splitter.parts.calls.whole
-            output = replace(output, text=text, reasoning=reasoning or None, tool_calls=calls or None)
+            output = replace(output, text=whole.text, reasoning=whole.reasoning or None, tool_calls=calls or None)
             has_broken_call = splitter.parts.has_broken_call
         if options.constraint and output.finish_reason == "stop":
-            is_whole = not has_broken_call and (output.tool_calls or self._is_valid(output.text))
-            if not is_whole:
+            # A constrained output that was stopped before it was complete counts as cut off.
+            is_complete = not has_broken_call and (output.tool_calls or self._is_valid(output.text))
+            if not is_complete:
                 output = replace(output, finish_reason="length")
-        return replace(output, _is_json=options.constraint == "json_schema" and not output.tool_calls)
+        is_json = options.constraint == "json_schema" and not output.tool_calls
+        return replace(output, _is_json=is_json)
 
     def _is_valid(self, text: str) -> bool:
-        """The grammar sees to that, unless something else ended the output."""
+        """Whether the grammar accepts the whole text. It always does, unless something else may have ended it."""
         options = self._options
         if not (options.stop or options.stop_token_sequences or options.stopping_criteria):
             return True
-        return (grammar := grammar_of(options)) is None or self._grammars.accepts(grammar, text)
+        grammar = grammar_of(options)
+        return grammar is None or self._grammars.accepts(grammar, text)
 
 
 @cache

@@ -11,13 +11,13 @@ from rayresume.outputs.parser.cursor import MalformedError
 
 
 class GrowingText:
-    """Whitespace that is to be stripped from its end is held back until more text follows."""
+    """An answer or its reasoning. If its end is to be stripped, whitespace is held back until more text follows."""
 
     def __init__(self, strips_start: bool, strips_end: bool) -> None:
         self._strips_start = strips_start
         self._strips_end = strips_end
         self._new: list[str] = []
-        self._held: list[str] = []
+        self._held: list[str] = []  # whitespace
         self._has_text = False
 
     def write(self, text: str) -> None:
@@ -28,50 +28,60 @@ class GrowingText:
             self._new += [*self._held, body]
             self._held = []
             self._has_text = True
-        if space := text[len(body) :]:
+        space = text[len(body) :]
+        if space:
             self._held.append(space)
 
     def strip(self) -> None:
-        """Strip both ends after all."""
+        """From now on, strip both ends of the text."""
         self._strips_start = True
         self._strips_end = True
 
     def separate(self) -> None:
-        """Something was taken out here, and the texts on its two sides must not run together."""
+        """Note that something was taken out here, so that the texts on its two sides don't run together."""
         if self._has_text and not self._held:
             self._held.append("\n")
 
     def new(self) -> str:
+        """The text that was added since the last call of this method."""
         text = "".join(self._new)
         self._new.clear()
         return text
 
 
 class GrowingCalls:
-    """A call's last brace is held back until its end, so one that breaks off never has valid arguments in a stream."""
+    """An output's tool calls. A reader calls `begin`, `write` and `end` for each of them.
+
+    A call's last brace is held back until its end. So in a stream, a call that breaks off never has valid arguments.
+    """
 
     def __init__(self, prompt: list[int], options: Options) -> None:
         self._prompt = prompt
         self._options = options
         self._new: list[CallPiece] = []
+        self._prompt_digest: int | None = None
+        self.whole: list[Json] = []  # the calls that have ended, in OpenAI's form
+        # The call that is being written
         self._id = ""
         self._name = ""
         self._arguments: list[str] = []
         self._held = ""
-        self._digest: int | None = None
-        self.whole: list[Json] = []  # in OpenAI's form
 
     def begin(self, name: str) -> None:
-        if not (name and name.isprintable()):
+        if not name or not name.isprintable():
             raise MalformedError
         if self.whole and not self._options.parallel_tool_calls:
             raise MalformedError
-        if self._digest is None:
-            self._digest = xxhash.xxh3_64_intdigest(json.dumps(self._prompt).encode())
-        # The id is the same on every attempt. Mistral's templates take only nine letters or digits.
-        self._id = xxhash.xxh3_64_hexdigest(f"{self._digest} {len(self.whole)} {name}".encode())[:9]
+        self._id = self._id_for(name)
         self._name = name
         self._arguments = []
+
+    def _id_for(self, name: str) -> str:
+        """The next call's id, which is the same on every attempt at the request."""
+        if self._prompt_digest is None:
+            self._prompt_digest = xxhash.xxh3_64_intdigest(json.dumps(self._prompt).encode())
+        key = f"{self._prompt_digest} {len(self.whole)} {name}"
+        return xxhash.xxh3_64_hexdigest(key.encode())[:9]  # Mistral's templates take only nine letters or digits
 
     def write(self, text: str) -> None:
         text = self._held + text
@@ -90,14 +100,17 @@ class GrowingCalls:
             self._new.append(CallPiece(len(self.whole), self._id, self._name, text))
 
     def new(self) -> list[CallPiece]:
+        """The pieces that were added since the last call of this method."""
         pieces = self._new
         self._new = []
         return pieces
 
 
 class OutputParts:
+    """What a reader writes to. With `strips`, the whitespace around the answer is left out."""
+
     def __init__(self, prompt: list[int], options: Options, strips: bool) -> None:
-        # The space with which an output goes on from the user's own beginning is part of it.
+        # If an output continues a message that the user began, the whitespace at its start is part of that message.
         continued = options.continue_final_message
         self.text = GrowingText(strips_start=strips and continued is not True, strips_end=strips)
         self.reasoning = GrowingText(strips_start=not continued, strips_end=True)
@@ -105,5 +118,5 @@ class OutputParts:
         self.has_broken_call = False
 
     def growth(self) -> OutputGrowth:
-        """What is new since this was last called."""
+        """What is new since the last call of this method."""
         return OutputGrowth(self.text.new(), self.reasoning.new(), self.calls.new())
