@@ -1,4 +1,4 @@
-"""Compiles grammars in a process of its own.
+"""Tries to compile a grammar in a separate process, where it can do no harm.
 
 llguidance overflows its stack on a long chain of references, and takes minutes over some patterns. A grammar that has
 passed here can be compiled anywhere. The process lives until a grammar kills it, or until its parent ends.
@@ -11,7 +11,8 @@ import sys
 import threading
 
 SECONDS = 2  # of CPU time, for one grammar
-# It has a quarter of a thread's usual stack.
+# The program reads one grammar from each line, and prints an empty line once it has compiled it. Its thread has a
+# quarter of the usual stack, so a grammar that passes is safe on any other thread.
 PROGRAM = """
 import resource, signal, sys, threading
 from llguidance import LLMatcher
@@ -29,12 +30,14 @@ for line in sys.stdin:
 
 
 class TrialProcess:
+    """Starts the process when it is needed, and gives it one grammar at a time."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def problem(self, grammar: str) -> str | None:
-        """Why compiling it is not safe, if it is not. `grammar` is JSON, on one line."""
+        """Why the grammar is not safe to compile, or None if it is. `grammar` is JSON, on one line."""
         with self._lock:
             code = self._exit_code(grammar)
         if code is None:
@@ -47,12 +50,17 @@ class TrialProcess:
         raise subprocess.CalledProcessError(code, "the process that tries grammars")
 
     def _exit_code(self, grammar: str) -> int | None:
-        """None if the process has come through."""
+        """Try the grammar. Returns the process's exit code if it has died, and None if it has survived."""
         process = self._process
         self._process = None  # an interrupted trial must not leave its answer for the next
         if process is None or process.poll() is not None:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            process = subprocess.Popen([sys.executable, "-c", PROGRAM], start_new_session=True, **pipes)  # type: ignore[call-overload]
+            process = subprocess.Popen(
+                [sys.executable, "-c", PROGRAM],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(f"{SECONDS} {grammar}\n".encode())
