@@ -9,11 +9,13 @@ from rayresume.inputs.admission import InputProcessor
 from rayresume.inputs.options import resolve
 from tests.simulation.model import shape
 
-RULES = InputProcessor(shape(), max_model_len=10)
+PROCESSOR = InputProcessor(shape(), max_model_len=10)
+SEED_OF_A = 4453716986992266975
 
 
-def admit(prompt, number=0, id=None, rules=RULES, seed=1, **options):
-    return rules.admit(number, Request(prompt, id, **options), {}, rules.options({}), seed)
+def admit(prompt, number=0, id=None, processor=PROCESSOR, seed=1, **options):
+    request = Request(prompt, id, **options)
+    return processor.admit(number, request, given={}, shared=processor.options({}), seed=seed)
 
 
 @pytest.mark.parametrize(
@@ -50,11 +52,8 @@ def test_the_length_limit_is_settled_at_admission(options, allowed):
 def test_a_seed_is_the_requests_own_or_follows_from_the_runs_and_its_id():
     assert admit([1], seed=1, id="a").options.seed == admit([2], number=5, seed=1, id="a").options.seed
     assert len({admit([1], seed=run, id=id).options.seed for run in (1, 2) for id in "ab"}) == 4
-    assert RULES.admit(0, Request([1], seed=42), {}, None, 1).options.seed == 42
+    assert PROCESSOR.admit(0, Request([1], seed=42), {}, None, 1).options.seed == 42
     assert admit([1], seed=1, id="a").options.seed == SEED_OF_A  # stored runs depend on this
-
-
-SEED_OF_A = 4453716986992266975
 
 
 @pytest.mark.parametrize(
@@ -86,11 +85,11 @@ def test_temperature_decides_about_sampling(defaults, given, samples):
 )
 def test_a_bad_option_is_refused_by_name(options, message):
     with pytest.raises(UsageError, match=message):
-        RULES.options(options)
+        PROCESSOR.options(options)
 
 
 def test_an_encoders_input_does_not_count_against_the_output():
-    rules = replace(RULES, shape=shape(encoder_layers=2), defaults={"decoder_start_token_id": 3})
-    admission = admit([1] * 10, rules=rules, max_length=4)
-    request = rules.request(admission.prompt, admission.options)
+    processor = replace(PROCESSOR, shape=shape(encoder_layers=2), defaults={"decoder_start_token_id": 3})
+    admission = admit([1] * 10, processor=processor, max_length=4)
+    request = processor.request(admission.prompt, admission.options)
     assert (admission.options.max_new_tokens, request.prompt[-1], request.atomic) == (3, 3, 10)

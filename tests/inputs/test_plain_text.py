@@ -60,21 +60,20 @@ def test_cells_stay_text_and_a_templates_own_tokens_stay_special(smol, first, se
 def test_a_job_keeps_a_cell_as_text(tmp_path):
     model = chat_model(tmp_path / "model")
     (tmp_path / "rows.csv").write_text("text\na<|stop|>b\n")
-    for flag in ("--chat", "--no-chat"):
+    # The template has one EOS token, and the chat template ends a turn with another.
+    for flag, eos_count in (("--chat", 2), ("--no-chat", 1)):
         flags = ["-i", tmp_path / "rows.csv", "--template", "Say<|stop|> {text}", "--max-new-tokens", 1, flag]
         outcome = commands.rayresume("run", "-m", model, *flags, "--run-dir", tmp_path / flag)
         assert outcome.code == 0, outcome.err
         (result,) = rayresume.open_run(tmp_path / flag).results()
-        assert result.prompt_token_ids.count(EOS) == 1 + (flag == "--chat")  # the chat template ends a turn with it
+        assert result.prompt_token_ids.count(EOS) == eos_count
 
 
 def test_a_marker_that_the_template_writes_stays_text_though_it_is_not_special(tmp_path):
     tokenizer = load_tokenizer(open_source(add_marks(talking_model(tmp_path), THINKING, ["<tool_call>", "<b>"])))
     ids = tokenizer.encode([{"role": "tool", "content": "<tool_call><b>"}])
-    assert [token for token in tokenizer.transformers.convert_ids_to_tokens(ids) if len(token) > 1] == [
-        "<b>",
-        "<|stop|>",
-    ]
+    tokens = tokenizer.transformers.convert_ids_to_tokens(ids)
+    assert [token for token in tokens if len(token) > 1] == ["<b>", "<|stop|>"]
 
 
 def test_sentencepiece_and_unigram_tokenizers_keep_a_cell_as_text(llama):

@@ -48,7 +48,8 @@ def tokenizer(request):
 
 
 def test_encoding_and_decoding_match_transformers(tokenizer):
-    stock, rng = tokenizer.transformers, random.Random(0)
+    stock = tokenizer.transformers
+    rng = random.Random(0)
     assert tokenizer.encode(TEXT) == stock(TEXT).input_ids
     assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
     for _ in range(50):
@@ -125,9 +126,12 @@ def test_the_special_tokens_are_those_that_decoding_leaves_out(tokenizer):
 @pytest.mark.parametrize("prompt", ["red", "red ", " ", "a 中", "🦙" * 40, "a\ufffd", "red</s>", "</s>", "a\n"])
 @pytest.mark.parametrize("new", [" fox runs", "中 a", "  b"])
 def test_new_text_is_what_it_adds_to_the_prompts_text(tokenizer, prompt, new):
-    ids, start = tokenizer.encode(prompt), tokenizer.transformers.encode("a", add_special_tokens=False)
-    tokens = tokenizer.transformers.encode("a" + new, add_special_tokens=False)[len(start) :]
-    before, after = (tokenizer.transformers.decode(each, skip_special_tokens=True) for each in (ids, ids + tokens))
+    stock = tokenizer.transformers
+    ids = tokenizer.encode(prompt)
+    start = stock.encode("a", add_special_tokens=False)
+    tokens = stock.encode("a" + new, add_special_tokens=False)[len(start) :]
+    before = stock.decode(ids, skip_special_tokens=True)
+    after = stock.decode(ids + tokens, skip_special_tokens=True)
     text = Detokenizer(tokenizer.decode, (), ids, tokenizer.special_tokens)
     assert text.final_after(tokens) == text.after(tokens).safe == after[len(before) :]
 
@@ -185,7 +189,9 @@ def test_a_template_may_cut_reasoning_and_replace_a_tool_calls_text(llama, monke
 
 
 def test_a_slow_prompt_holds_up_no_other_thread(tokenizer, monkeypatch):
-    encode, entered, release = tokenizer.transformers.encode, threading.Event(), threading.Event()
+    encode = tokenizer.transformers.encode
+    entered = threading.Event()
+    release = threading.Event()
 
     def slow_encode(text, **how):
         if text == "slow":

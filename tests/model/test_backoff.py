@@ -11,23 +11,44 @@ class Machine:
     """A step takes 1, or longer if it has more than `free_rows`. Drafting at all adds `overhead`."""
 
     def __init__(self, free_rows, guessed=4, overhead=0.05):
-        self.free_rows, self.overhead, self.now, self.rng = free_rows, overhead, 0.0, random.Random(0)
-        self.policy = DraftDepth(3, guessed, lambda: self.now)
+        self.free_rows = free_rows
+        self.overhead = overhead
+        self.now = 0.0
+        self.rng = random.Random(0)
+        self.policy = DraftDepth(most=3, free_rows=guessed, clock=lambda: self.now)
 
     def seconds(self, sequences, depth):
-        return max(1, sequences * (1 + depth) / self.free_rows) + self.overhead * bool(depth)
+        rows = sequences * (1 + depth)
+        overhead = self.overhead if depth else 0
+        return max(1, rows / self.free_rows) + overhead
+
+    def step(self, sequences, rate):
+        """Run one step, in which each draft is right with the probability `rate`. Returns its depth."""
+        depth = self.policy.choose(sequences, is_decode=True)
+        self.now += self.seconds(sequences, depth) * self.rng.uniform(0.9, 1.1)
+        if self.rng.random() < 0.001:  # a rare stall
+            self.now += 5
+        for _ in range(sequences):
+            accepted = 0
+            while accepted < depth and self.rng.random() <= rate:
+                accepted += 1
+            self.policy.observe(depth, accepted)
+        return depth
 
     def share_of_best(self, sequences, rate, steps):
         """The speed over these steps, as a share of the best depth's."""
-        began, tokens = self.now, 0
+        began = self.now
+        tokens = 0
         for _ in range(steps):
-            depth = self.policy.choose(sequences, is_decode=True)
-            self.now += self.seconds(sequences, depth) * self.rng.uniform(0.9, 1.1) + 5 * (self.rng.random() < 0.001)
-            tokens += sum(rate**index for index in range(depth + 1))
-            for _ in range(sequences):
-                self.policy.observe(depth, next((at for at in range(depth) if self.rng.random() > rate), depth))
-        best = max(sum(rate**at for at in range(depth + 1)) / self.seconds(sequences, depth) for depth in range(4))
-        return tokens / (self.now - began) / best
+            depth = self.step(sequences, rate)
+            tokens += expected_tokens(depth, rate)
+        speed = tokens / (self.now - began)
+        best_speed = max(expected_tokens(depth, rate) / self.seconds(sequences, depth) for depth in range(4))
+        return speed / best_speed
+
+
+def expected_tokens(depth, rate):
+    return sum(rate**index for index in range(depth + 1))
 
 
 @pytest.mark.parametrize(

@@ -113,14 +113,13 @@ def test_filters_keep_what_transformers_keeps(scale):
 
 @pytest.mark.parametrize("varied", ["seed", "index", "step"])
 def test_draws_follow_the_distribution(varied):
-    count, logits = 3000, torch.tensor([1.0, -9.0, 0.0, 2.0, 0.5, -1.0])
+    count = 3000
+    logits = torch.tensor([1.0, -9.0, 0.0, 2.0, 0.5, -1.0])
     options = {"do_sample": True, "temperature": 2.0, "top_k": 4}
-    spans = [
-        span_of([0] * (1 + i), prompt_length=1, **options)
-        if varied == "step"
-        else span_of([0], **{varied: i}, **options)
-        for i in range(count)
-    ]
+    if varied == "step":
+        spans = [span_of([0] * (1 + step), prompt_length=1, **options) for step in range(count)]
+    else:
+        spans = [span_of([0], **{varied: value}, **options) for value in range(count)]
     seen = Counter(answer.tokens[0] for answer in sample(spans, logits.expand(count, -1)))
     expected = dict(zip([0, 2, 3, 4], (logits[[0, 2, 3, 4]] / 2).softmax(0) * count, strict=True))
     assert seen.keys() == expected.keys()
@@ -130,7 +129,8 @@ def test_draws_follow_the_distribution(varied):
 def test_the_draw_for_accelerators_agrees_with_the_cpus():
     scores = noise(64, 300)
     choices = choices_of([span_of([1], do_sample=True, seed=i, top_k=i % 3 * 20, top_p=0.9) for i in range(64)])
-    floors, points = sampling_draws.warp(scores, choices), torch.from_numpy(sampling_draws.uniforms(choices, 1))
+    floors = sampling_draws.warp(scores, choices)
+    points = torch.from_numpy(sampling_draws.uniforms(choices, 1))
     assert sampling_draws._draw_batch(scores, floors, points) == sampling_draws.draw(scores, floors, choices)
 
 
@@ -153,20 +153,13 @@ def test_random_numbers_never_change():
             [((output(stream, n) >> 12) + 0.5) / 2**52 for n in (0, 1)]
         ]
     spans = [span_of([0] * (1 + step), prompt_length=1, seed=42, do_sample=True) for step in range(8)]
-    assert [answer.tokens[0] for answer in sample(spans, torch.linspace(0, 2, 20).expand(8, -1))] == [
-        12,
-        2,
-        11,
-        6,
-        17,
-        12,
-        13,
-        0,
-    ]
+    answers = sample(spans, torch.linspace(0, 2, 20).expand(8, -1))
+    assert [answer.tokens[0] for answer in answers] == [12, 2, 11, 6, 17, 12, 13, 0]
 
 
 def mixed_batch(vocabulary):
-    rng, spans = random.Random(0), []
+    rng = random.Random(0)
+    spans = []
     for seed in range(40):
         beams = rng.choice([1, 1, 1, 3])
         options = {
@@ -193,7 +186,8 @@ def test_a_row_is_bit_identical_whatever_its_neighbours_and_threads(vocabulary, 
         torch.set_num_threads(1)
         alone = [sample([span], rows.to(dtype))[0] for span, rows in zip(spans, logits, strict=True)]
         torch.set_num_threads(2)
-        together = sample(spans, batch := torch.cat(logits).to(dtype))
+        batch = torch.cat(logits).to(dtype)
+        together = sample(spans, batch)
     finally:
         torch.set_num_threads(threads)
     assert together == alone
@@ -216,14 +210,16 @@ def test_scores_are_the_models_own():
     logprobs = logits.log_softmax(1)
     assert [score.logprob for score in answer.prompt_scores] == [logprobs[0, 6], logprobs[1, 7]]
     assert [score.top[0][0] for score in answer.prompt_scores] == logits[:2].argmax(1).tolist()
-    [score], top = answer.scores, logprobs[2].topk(2)
+    [score] = answer.scores
+    top = logprobs[2].topk(2)
     assert score.logprob == logprobs[2, answer.tokens[0]]
     assert score.top == tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
     assert score.logits == logits[2].numpy().tobytes()
 
 
 def test_spans_that_choose_nothing():
-    logits, tokens = noise(4, 50), [5, 6, 7, 8, 9]
+    logits = noise(4, 50)
+    tokens = [5, 6, 7, 8, 9]
     idle = Span(0, SequenceInfo(Options(), 5), tokens, 0, 2)
     chunk = Span(1, SequenceInfo(Options(prompt_logprobs=0), 5), tokens, 1, 3, scored=2)
     raw = Span(2, SequenceInfo(Options(), 5, raw=True), tokens, 0, 5, scored=2)
@@ -268,7 +264,8 @@ def test_drafts_end_at_a_criterion_and_before_a_failure():
     ],
 )
 def test_a_failure_stays_with_its_span(method, value, options, message):
-    logits, good = noise(2, 8), span_of([1], logprobs=1, **method)
+    good = span_of([1], logprobs=1, **method)
+    logits = noise(2, 8)
     logits[0, 3] = value
     failed, fine = sample([span_of([1], logprobs=1, **method, **options), good], logits)
     assert message in failed.error and not failed.tokens and not failed.candidates

@@ -112,7 +112,7 @@ FORMATS = {
 def calling(*calls, content=""):
     """The assistant's message that makes these calls, each a name and its arguments."""
     functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    made = [{"id": f"call0000{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
+    made = [{"id": f"call0000{n}", "type": "function", "function": function} for n, function in enumerate(functions)]
     return {"role": "assistant", "content": content, "tool_calls": made}
 
 

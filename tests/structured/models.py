@@ -64,7 +64,9 @@ def chat_model(folder, template=THINKING, marks=THINK_MARKS, special=()):
 
 def writing(tokenizer, text, ends=True):
     """Options under which any model prefers `text`, or these tokens, wherever a grammar lets it."""
-    tokens = (tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text) + [EOS] * ends
+    tokens = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else list(text)
+    if ends:
+        tokens.append(EOS)
     biases = [[tokens[: end + 1], 100.0 * (end + 1)] for end in range(len(tokens))]
     return {"sequence_bias": biases, "temperature": 0, "max_new_tokens": len(tokens)}
 
@@ -88,9 +90,10 @@ def split(tokenizer, written, finish="stop", **options):
     assert "".join(growth.text for growth in growths) == output.text
     assert "".join(growth.reasoning for growth in growths) == (output.reasoning or "")
     sent = {}
-    for piece in (piece for growth in growths for piece in growth.calls):
-        sent[piece.number] = sent.get(piece.number, "") + piece.arguments
-    whole = [call["function"]["arguments"] for call in output.tool_calls or ()]
+    for growth in growths:
+        for piece in growth.calls:
+            sent[piece.number] = sent.get(piece.number, "") + piece.arguments
+    whole = [call["function"]["arguments"] for call in calls_in(output)]
     assert list(sent.values())[: len(whole)] == whole
     assert not any(map(is_json, list(sent.values())[len(whole) :])), "a broken call must not look whole"
     return output
@@ -104,8 +107,12 @@ def is_json(text):
     return True
 
 
+def calls_in(output):
+    return output.tool_calls or []
+
+
 def arguments(output):
-    return [json.loads(call["function"]["arguments"]) for call in output.tool_calls or ()]
+    return [json.loads(call["function"]["arguments"]) for call in calls_in(output)]
 
 
 def streamed(pipe, prompt, **options):
@@ -116,8 +123,12 @@ def streamed(pipe, prompt, **options):
     assert "".join(chunk.text for chunk in chunks) == result.text
     assert "".join(chunk.reasoning for chunk in chunks) == (result.reasoning or "")
     assert [chunk.tool_calls for chunk in chunks] == [None] * (len(chunks) - 1) + [result.tool_calls]
-    calls = [{"index": index, **call} for index, call in enumerate(result.tool_calls or ())]
-    deltas = joined_deltas(delta for chunk in chunks for delta in chunk.tool_call_deltas or ()) or []
-    assert deltas[: len(calls)] == calls
-    assert not result.reasoning or sum(bool(chunk.reasoning) for chunk in chunks) > 1
+    calls = [{"index": index, **call} for index, call in enumerate(calls_in(result))]
+    deltas = []
+    for chunk in chunks:
+        deltas += chunk.tool_call_deltas or []
+    joined = joined_deltas(deltas) or []
+    assert joined[: len(calls)] == calls
+    if result.reasoning:
+        assert len([chunk for chunk in chunks if chunk.reasoning]) > 1
     return result

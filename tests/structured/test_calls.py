@@ -1,4 +1,4 @@
-"""A call is read rightly, or stays in the text untouched."""
+"""A call is read correctly, or stays in the text untouched."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rayresume.core.request import Output
 from rayresume.core.rules import FIRST_RULES
 from tests.structured.formats import FORMATS, rendered
-from tests.structured.models import TOOLS, arguments, marked_tokenizer, parser_of, split
+from tests.structured.models import TOOLS, arguments, calls_in, marked_tokenizer, parser_of, split
 
 ROME = {"city": "Rome", "days": 2}
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -33,7 +33,8 @@ def tokenizers(llama, tmp_path_factory):
 
 
 def calls_of(output):
-    return list(zip([call["function"]["name"] for call in output.tool_calls or ()], arguments(output), strict=True))
+    names = [call["function"]["name"] for call in calls_in(output)]
+    return list(zip(names, arguments(output), strict=True))
 
 
 # Strings hold every mark but those that would make a format with no escapes ambiguous.

@@ -76,7 +76,8 @@ def test_a_choice_has_the_probability_of_each_label(server):
 
 
 def test_a_tool_call_and_its_second_turn(server):
-    completions, call = server.openai.chat.completions, {"name": "weather", "arguments": {"city": "Rome", "days": 2}}
+    completions = server.openai.chat.completions
+    call = {"name": "weather", "arguments": {"city": "Rome", "days": 2}}
     first = scripted(server, f"<think>Ask it.</think><tool_call>{json.dumps(call)}</tool_call>") | {"tools": TOOLS}
     (choice,) = completions.create(**first).choices
     message = choice.message
@@ -97,7 +98,8 @@ def test_a_tool_call_and_its_second_turn(server):
 
 
 def test_a_forced_call_is_parsed_by_the_client(server):
-    tool, choice = openai.pydantic_function_tool(Ticket), {"type": "function", "function": {"name": "Ticket"}}
+    tool = openai.pydantic_function_tool(Ticket)
+    choice = {"type": "function", "function": {"name": "Ticket"}}
     reply = server.openai.chat.completions.parse(tools=[tool], tool_choice=choice, **CHAT)
     assert isinstance(reply.choices[0].message.tool_calls[0].function.parsed_arguments, Ticket)
 
@@ -148,7 +150,10 @@ def test_a_calls_arguments_reach_the_client_before_the_call_ends(server):
     request = scripted(server, f"<tool_call>{json.dumps(call)}</tool_call>") | {"tools": TOOLS}
     request["extra_body"]["max_new_tokens"] -= len(', "days": 2}}') + 2  # and the closing mark, and the EOS token
     choices = [event.choices[0] for event in server.openai.chat.completions.create(stream=True, **request)]
-    first, *rest = deltas = [delta for choice in choices for delta in choice.delta.tool_calls or ()]
+    deltas = []
+    for choice in choices:
+        deltas += choice.delta.tool_calls or []
+    first, *rest = deltas
     assert "".join(delta.function.arguments for delta in deltas) == '{"city": "Rome'
     assert (first.function.name, choices[-1].finish_reason) == ("weather", "length")
     assert first.id and not any(delta.id or delta.function.name for delta in rest)

@@ -37,15 +37,12 @@ def validate(value, schema):
 
 
 def objects(values):
+    def schema(properties, required_count, extra):
+        required = list(properties)[:required_count]
+        return {"type": "object", "properties": properties, "required": required} | extra
+
     return st.builds(
-        lambda properties, count, extra: (
-            {
-                "type": "object",
-                "properties": properties,
-                "required": list(properties)[:count],
-            }
-            | extra
-        ),
+        schema,
         st.dictionaries(st.text('a"é\\/ ', max_size=3), values, max_size=3),
         st.integers(0, 3),
         st.sampled_from([{}, {"additionalProperties": False}, {"additionalProperties": {"type": "null"}}]),
@@ -145,11 +142,17 @@ def test_each_kind_of_constraint(pipe):
 
 @pytest.mark.parametrize("search", [{}, {"num_beams": 3, "num_return_sequences": 3, "early_stopping": "never"}])
 def test_the_tokens_are_those_of_transformers_with_the_same_mask(pipe, thinker, search):
-    letters, prompt = pipe.tokenizer.encode("abcdefgh"), pipe.tokenizer.encode("Hi")
+    letters = pipe.tokenizer.encode("abcdefgh")
+    prompt = pipe.tokenizer.encode("Hi")
+
+    def allowed(_, ids):
+        may_end = len(ids) >= len(prompt) + 2
+        return [*letters, EOS] if may_end else letters
+
     (result,) = pipe.generate(prompt, regex="[a-h]{2,}", max_new_tokens=9, **search)
     stock = stock_model(thinker).generate(
         torch.tensor([prompt]),
-        prefix_allowed_tokens_fn=lambda _, ids: letters + [EOS] * (len(ids) >= len(prompt) + 2),
+        prefix_allowed_tokens_fn=allowed,
         max_new_tokens=9,
         **search,
     )
@@ -166,8 +169,9 @@ def test_a_lost_stage_and_a_resumed_driver_change_no_token(thinker, tmp_path, op
     options = options | {"json_schema": LIST, "max_new_tokens": 120}
     with in_process.pipeline(thinker) as pipe:
         clean = pipe.generate(["Hi", "Bye"], **options)
-        for output in (output for result in clean for output in result.outputs):
-            validate(output.parsed, LIST)
+        for result in clean:
+            for output in result.outputs:
+                validate(output.parsed, LIST)
         in_process.losing(pipe, 1, at=30)
         assert pipe.generate(["Hi", "Bye"], **options) == clean and len(pipe.stats().recoveries) == 1
         if "num_beams" not in options:
@@ -184,7 +188,8 @@ def test_a_lost_stage_and_a_resumed_driver_change_no_token(thinker, tmp_path, op
 
 @pytest.mark.parametrize("options", [{}, SAMPLING])
 def test_drafts_change_no_token(pipe, options):
-    prompt, options = '{"city": "Rome", "days": 2}, ' * 2, options | {"json_schema": LIST, "max_new_tokens": 120}
+    prompt = '{"city": "Rome", "days": 2}, ' * 2
+    options = options | {"json_schema": LIST, "max_new_tokens": 120}
     plain = pipe.generate(prompt, **options)
     chunks = list(pipe.stream(prompt, prompt_lookup_num_tokens=8, **options))
     assert [token for chunk in chunks for token in chunk.token_ids] == plain[0].token_ids
@@ -192,7 +197,8 @@ def test_drafts_change_no_token(pipe, options):
 
 
 def test_only_a_valid_output_ends_with_stop(pipe):
-    schema, text = {"type": "array", "items": {"type": "integer"}}, writing(pipe.tokenizer, "[1, 22]", ends=False)
+    schema = {"type": "array", "items": {"type": "integer"}}
+    text = writing(pipe.tokenizer, "[1, 22]", ends=False)
     cut = [{"stop": "22"}, {"stop_token_sequences": [pipe.tokenizer.encode(",")]}, {"max_new_tokens": 6}]
     cut += [{"stopping_criteria": lambda *_: True}, {"max_new_tokens": 4, "forced_eos_token_id": EOS}]
     for result in pipe.generate([Request("Hi", **each) for each in cut], json_schema=schema, **text):
@@ -322,7 +328,8 @@ def test_no_ref_is_fetched(pipe, tmp_path):
 
 
 def test_a_grammar_is_compiled_once_by_the_driver_and_once_beside_the_last_stages_step(thinker, tmp_path, caplog):
-    threads, compile = [], Grammars._compile
+    threads = []
+    compile = Grammars._compile
 
     def watched(*args):
         threads.append(threading.current_thread().name)

@@ -22,6 +22,7 @@ from tests.structured.models import (
     TURNS,
     WEATHER,
     arguments,
+    calls_in,
     chat_model,
     marked_tokenizer,
     split,
@@ -71,7 +72,9 @@ CASES = [
     (
         "harmony",
         ANALYSIS + f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{json.dumps(ROME)}",
-        *("", "Hm é.", [ROME]),
+        "",
+        "Hm é.",
+        [ROME],
     ),
     ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{json.dumps(ROME)}", "", None, [ROME]),
     ("own", "<think>Hm</think>So. <|call|>[weather(2)] b", "So. <|call|>[weather(2)] b", "Hm", []),
@@ -88,14 +91,15 @@ def tokenizers(llama, tmp_path_factory):
 def test_each_format_is_split(tokenizers, format, written, text, reasoning, calls):
     output = split(tokenizers[format], written, tools=TOOLS)
     assert (output.text, output.reasoning, arguments(output)) == (text, reasoning, calls)
-    assert {call["function"]["name"] for call in output.tool_calls or ()} <= {"weather"}
-    assert len({call["id"] for call in output.tool_calls or ()}) == len(calls)
+    assert {call["function"]["name"] for call in calls_in(output)} <= {"weather"}
+    assert len({call["id"] for call in calls_in(output)}) == len(calls)
     for end in range(0, len(written), 7):  # wherever the limit cuts it
         split(tokenizers[format], written[:end], "length", tools=TOOLS)
 
 
 def test_a_tokenizers_own_template_gives_what_transformers_does(tokenizers):
-    tokenizer, written = tokenizers["own"], CASES[-1][1]
+    tokenizer = tokenizers["own"]
+    written = CASES[-1][1]
     stock = tokenizer.transformers.parse_response(written, prefix="assistant:")
     output = split(tokenizer, written, tools=TOOLS)
     assert (output.text, output.reasoning) == (stock["content"], stock["thinking"])
@@ -174,7 +178,8 @@ FINAL = "<|channel|>final<|message|>"
     ],
 )
 def test_a_schema_applies_after_the_reasoning(pipe, tmp_path, model, variables, written, reasoning):
-    with in_process.pipeline(chat_model(tmp_path, **model)) if model else contextlib.nullcontext(pipe) as pipe:
+    opened = in_process.pipeline(chat_model(tmp_path, **model)) if model else contextlib.nullcontext(pipe)
+    with opened as pipe:
         options = {"json_schema": {"type": "object"}, "chat_template_kwargs": variables}
         tokens = pipe.tokenizer.encode(written) + [pipe.tokenizer.encode(letter)[0] for letter in ANSWER]
         result = streamed(pipe, ASK, **options, **writing(pipe.tokenizer, tokens))

@@ -59,7 +59,8 @@ def walk(matcher, chance):
 def outputs(schema):
     matcher = compiled(schema)
     chance = random.Random(0)
-    texts = [text for _ in range(50) if (text := walk(matcher, chance))]
+    walks = [walk(matcher, chance) for _ in range(50)]
+    texts = [text for text in walks if text]
     assert len(texts) >= 5
     return texts
 
