@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+# The largest value that each config field keeps in a small copy.
 _NAMES_BY_SIZE = {
     256: "vocab_size vocab_size_per_layer_input unpadded_vocab_size shape_vocab_size pronunciation_vocab_size",
     512: "max_position_embeddings n_positions n_ctx max_seq_len context_length max_target_positions model_max_length",
@@ -35,6 +36,7 @@ _NAMES_BY_SIZE = {
     1: "n_group topk_group num_expert_group n_groups",
 }
 SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+# The special tokens must lie within the small vocabulary.
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
 
@@ -48,9 +50,14 @@ def shrink(fields: Mapping[str, Any]) -> dict[str, Any]:
             small[name] = min(value, SIZES[name])
         elif name in _TOKENS and value is not None:
             small[name] = _TOKENS[name]
-    if fields.get("num_key_value_heads") and fields["num_key_value_heads"] == fields.get("num_attention_heads"):
+
+    # A model that has a KV head for each query head stays that way.
+    kv_heads = fields.get("num_key_value_heads")
+    if kv_heads and kv_heads == fields.get("num_attention_heads"):
         small["num_key_value_heads"] = small["num_attention_heads"]
-    if rope := small.get("rope_parameters"):
+
+    rope = small.get("rope_parameters")
+    if rope:
         small["rope_parameters"] = _shrink_rope(rope, _head_size(small) / _head_size(fields))
     return small
 
@@ -60,21 +67,24 @@ def _head_size(fields: Mapping[str, Any]) -> float:
 
 
 def _shrink_rope(rope: Mapping[str, Any], ratio: float) -> dict[str, Any]:
-    """Its lists have an entry for each frequency, or divide them up."""
+    """Fit the rotary parameters to heads that are `ratio` times as large, and so have fewer frequencies."""
     small = dict(rope)
-    for name in small.keys() & {"short_factor", "long_factor"}:
+    for name in small.keys() & {"short_factor", "long_factor"}:  # These have an entry for each frequency.
         small[name] = rope[name][: round(len(rope[name]) * ratio)]
-    if sections := rope.get("mrope_section"):
-        total, others = round(sum(sections) * ratio), len(sections) - 1
-        small["mrope_section"] = [total - total // len(sections) * others, *[total // len(sections)] * others]
+    sections = rope.get("mrope_section")  # These divide the frequencies among them.
+    if sections:
+        frequencies = round(sum(sections) * ratio)
+        share, remainder = divmod(frequencies, len(sections))
+        small["mrope_section"] = [share + remainder] + [share] * (len(sections) - 1)
     return small
 
 
 @torch.no_grad()
 def randomize(model: nn.Module, seed: int = 0) -> None:
-    """Give a model weights under which every part matters; the stock ones make attention nearly uniform."""
+    """Give a model weights under which every part matters. The stock weights make attention nearly uniform."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         if parameter.requires_grad:
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(noise * 0.17 if parameter.squeeze().ndim > 1 else parameter + noise * 0.05)
+            is_matrix = parameter.squeeze().ndim > 1  # Norms and biases stay near their stock values.
+            parameter.copy_(noise * 0.17 if is_matrix else parameter + noise * 0.05)
