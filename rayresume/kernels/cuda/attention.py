@@ -1,9 +1,31 @@
 # mypy: allow-untyped-defs
-"""Paged attention for any mix of prefill chunks and decoding rows.
+"""Paged attention in Triton, for any mix of prefill chunks and decoding rows.
 
-The keys are divided into partitions that begin at fixed positions. Each partition's softmax starts from nothing, and
-the results are merged in order. A few decoding rows give each partition a program of its own, and others do one after
-another in one program. The arithmetic is the same either way.
+`store_kernel` writes the batch's keys and values into the cache, and `attend_kernel` reads all of them from there.
+
+    keys, values    [blocks, kv heads, 16, size] in memory
+    q, out          [rows, heads, size]
+    tiles           [fields, tiles], with the fields of `metadata.Tiles`
+
+The keys are divided into partitions of 256. Each partition has a running softmax of its own, as in FlashAttention, and
+the partitions' results are merged from first to last. A softmax's state is three things:
+
+    top      the highest score so far
+    total    the sum of the weights, where a weight is exp(score - top)
+    mixed    the sum of the values, each times its weight
+
+Usually one program goes through all of a query's partitions. But a few decoding rows would leave most of the card idle,
+so their partitions are split among programs, as in Flash-Decoding. Those write their states to `partials`, and
+`merge_kernel` merges them.
+
+A query gets the same bits in any batch, and whether or not it is split:
+
+- Partitions, and the steps inside them, begin at fixed positions. Both ways merge the same states in the same order.
+- Only the number of queries in a program depends on the batch, and no sum runs along the queries.
+- A key that a query can't see has a weight of exactly 0, so the keys read for its neighbours add nothing.
+
+Two things are called a sink. `sinks` has a learned score for each head, which takes weight but has no value. A tile's
+`sink` is the number of first positions that stay visible when its sequence's window has moved past them.
 """
 
 from typing import Any
@@ -14,70 +36,92 @@ import triton.language as tl
 from torch import Tensor
 
 from rayresume.core.kv_cache import block_manager
-from rayresume.kernels.cuda.rows import row_options
+from rayresume.kernels.cuda.rows import row_options, with_contiguous_rows
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
 BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
-NO_SCORE = tl.constexpr(-3e38)  # finite, so that it can be subtracted from itself
-NEVER = tl.constexpr(2**31 - 1)
-UNIT = tl.constexpr(2.0**24)  # a weight of 1
-PARTITION = 256  # keys
-ENOUGH_PROGRAMS = 512  # to fill the largest card
-MOST_PARTIAL_BYTES = 1 << 28
+NO_SCORE = tl.constexpr(-3e38)  # The top before any key. It is finite, so that it can be subtracted from itself.
+NEVER = tl.constexpr(2**31 - 1)  # a position that no sequence reaches
+UNIT = tl.constexpr(2.0**24)  # Weights are summed as integers, and this one stands for a weight of 1.
+UNLIMITED = 1 << 30  # the window or the chunk of a layer that has none
+PARTITION = 256  # the keys in a partition
+ENOUGH_PROGRAMS = 512  # This many programs fill the largest card.
+MOST_PARTIAL_BYTES = 1 << 28  # A batch whose `partials` would be larger is not split.
 
 
 def allocate(
     blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """With the reference's shapes. In memory, a key's values lie side by side."""
+    """One layer's keys and values. The keys are a transposed view, so both have the shapes of `reference.allocate`."""
     keys = torch.empty(blocks, kv_heads, BLOCK_SIZE.value, key_size, dtype=dtype, device=device)
-    return keys.mT, keys.new_empty(blocks, kv_heads, BLOCK_SIZE.value, value_size)
+    values = keys.new_empty(blocks, kv_heads, BLOCK_SIZE.value, value_size)
+    return keys.mT, values
 
 
 @triton.jit
 def store_kernel(keys, values, slots, k, k_row, k_head, v, v_row, v_head, KEY: tl.constexpr, VALUE: tl.constexpr):
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """The grid is (rows, KV heads). A program copies one key and one value into the cache."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     slot = tl.load(slots + row)
     place = (slot // BLOCK_SIZE * tl.num_programs(1) + head) * BLOCK_SIZE + slot % BLOCK_SIZE
-    d, e = tl.arange(0, triton.next_power_of_2(KEY)), tl.arange(0, triton.next_power_of_2(VALUE))
-    tl.store(keys + place * KEY + d, tl.load(k + row * k_row + head * k_head + d, d < KEY), d < KEY)
-    tl.store(values + place * VALUE + e, tl.load(v + row * v_row + head * v_head + e, e < VALUE), e < VALUE)
+    key_dim = tl.arange(0, triton.next_power_of_2(KEY))
+    value_dim = tl.arange(0, triton.next_power_of_2(VALUE))
+
+    key_target = keys + place * KEY + key_dim
+    key = tl.load(k + row * k_row + head * k_head + key_dim, key_dim < KEY)
+    tl.store(key_target, key, key_dim < KEY)
+
+    value_target = values + place * VALUE + value_dim
+    value = tl.load(v + row * v_row + head * v_head + value_dim, value_dim < VALUE)
+    tl.store(value_target, value, value_dim < VALUE)
 
 
 @triton.jit
 def _earliest(position, window, chunk):
+    """The first key that the layer's window and chunk let the query at `position` see."""
     return tl.maximum(position - window + 1, position - position % chunk)
 
 
 @triton.jit
 def _window(tiles, tile_count, tile):
-    recent = tl.minimum(tl.load(tiles + 5 * tile_count + tile), NEVER // 2)  # so that a position can be added to it
-    return recent.to(tl.int32), tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
+    """`Tiles.recent` and `Tiles.sink` of one tile. The first is clamped, so that adding a position can't overflow."""
+    recent = tl.minimum(tl.load(tiles + 5 * tile_count + tile), NEVER // 2).to(tl.int32)
+    sink = tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
+    return recent, sink
 
 
 @triton.jit
 def _partitions(oldest, oldest_recent, sink, PARTITION: tl.constexpr):
-    """The first partition to read, the first past the sink, and how many are skipped there."""
+    """The first partition to read, the first that is past the sink, and how many to skip from that one on.
+
+    The skipped partitions lie between the sink and `oldest_recent`, where the sequence's window begins.
+    """
     first = oldest // PARTITION
     past_sink = tl.maximum(first, tl.cdiv(sink, PARTITION))
-    return first, past_sink, tl.maximum(0, oldest_recent // PARTITION - past_sink)
+    skipped = tl.maximum(0, oldest_recent // PARTITION - past_sink)
+    return first, past_sink, skipped
 
 
 @triton.jit
 def _before_any_key(sinks, head):
-    """The highest score and the total weight, in the shape of `head`."""
-    top, total = tl.full(head.shape, NO_SCORE, tl.float32), tl.zeros(head.shape, tl.float32)
+    """The top and the total that a softmax starts with, in the shape of `head`. A learned sink is like a first key."""
+    top = tl.full(head.shape, NO_SCORE, tl.float32)
+    total = tl.zeros(head.shape, tl.float32)
     if sinks is not None:
-        top, total = tl.load(sinks + head).to(tl.float32), total + 1.0
+        top = tl.load(sinks + head).to(tl.float32)
+        total = total + 1.0
     return top, total
 
 
 @triton.jit
 def _merge(top, total, mixed, own_top, own_total, own_mixed):
+    """Merge one partition's own state into the state of the partitions before it."""
     higher = tl.maximum(top, own_top)
-    old, new = tl.exp(top - higher), tl.exp(own_top - higher)
-    return higher, total * old + own_total * new, mixed * old + own_mixed * new
+    factor = tl.exp(top - higher)
+    own_factor = tl.exp(own_top - higher)
+    return higher, total * factor + own_total * own_factor, mixed * factor + own_mixed * own_factor
 
 
 @triton.jit(do_not_specialize=["table_width", "tile_count", "partitions", "group", "window", "chunk"])
@@ -86,123 +130,178 @@ def attend_kernel(
     values,
     tiles,
     tile_count,
-    tables,
+    tables,  # [spans, table_width]
     table_width,
     q,
-    q_row,
-    q_head,
+    q_row,  # the stride between rows
+    q_head,  # the stride between heads
     kv_heads,
-    group,
+    group,  # the number of query heads for each KV head
     scale,
     window,
     chunk,
-    softcap,
-    sinks,
+    softcap,  # or None
+    sinks,  # [heads], or None
     out,
-    partials,
+    partials,  # [rows, heads, partitions, VALUE + 4]: mixed, top, total and padding; or None if nothing is split
     partitions,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEY: tl.constexpr,  # the size of a key
+    VALUE: tl.constexpr,  # the size of a value
+    KEY_BLOCK: tl.constexpr,  # the dimensions of a key in one product
+    VALUE_BLOCK: tl.constexpr,  # the dimensions of a value that one program computes
+    QUERIES: tl.constexpr,  # the queries in one program
+    KEYS: tl.constexpr,  # the keys in one step
     PARTITION: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    CAUSAL: tl.constexpr,  # No tile has bidirectional positions.
 ):
-    """A program takes QUERIES of a tile's (row, head) pairs that share a KV head, and VALUE_BLOCK of their outputs."""
-    tile, kv_head, piece = tl.program_id(0), tl.program_id(1) % kv_heads, tl.program_id(1) // kv_heads
-    value_blocks: tl.constexpr = (VALUE + VALUE_BLOCK - 1) // VALUE_BLOCK
-    count, first = tl.load(tiles + 3 * tile_count + tile).to(tl.int32), piece // value_blocks * QUERIES
-    if first >= count * group:
-        return
-    table, start = tables + tl.load(tiles + tile) * table_width, tl.load(tiles + 2 * tile_count + tile).to(tl.int32)
-    pair = first + tl.arange(0, QUERIES)[None, :]
-    offset, head = tl.minimum(pair // group, count - 1), kv_head * group + pair % group
-    row, position = tl.load(tiles + tile_count + tile) + offset, start + offset
-    earliest = _earliest(position, window, chunk)
-    oldest = _earliest(start + first // group, window, chunk)
-    recent, sink = _window(tiles, tile_count, tile)
-    oldest_recent = tl.maximum(0, start + first // group - recent + 1)
-    stop = start + tl.minimum((first + QUERIES - 1) // group, count - 1) + 1
-    if not CAUSAL:  # from here on, `position` is the last key that a query sees
-        both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)
-        position, stop = tl.maximum(position, both_ways - 1), tl.maximum(stop, both_ways)
+    """The grid is (tiles, KV heads times pieces, splits).
 
-    # Queries are columns, so that every batch uses the same tensor-core instruction.
-    d, e = tl.arange(0, KEY_BLOCK), piece % value_blocks * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
-    q_at, real = q + row * q_row + head * q_head + d[:, None], pair < count * group
-    query = tl.load(q_at, d[:, None] < KEY, other=0.0)
+    For one KV head, a tile has `length * group` queries: one for each pair of a row and a query head. A piece is
+    QUERIES of those pairs, and VALUE_BLOCK dimensions of their outputs. Of n splits, each takes every nth partition.
+    """
+    # Find this program's queries. What differs between them is `[1, QUERIES]`.
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1) % kv_heads
+    piece = tl.program_id(1) // kv_heads
+    value_blocks: tl.constexpr = (VALUE + VALUE_BLOCK - 1) // VALUE_BLOCK
+    length = tl.load(tiles + 3 * tile_count + tile).to(tl.int32)  # Tiles.length
+    first_pair = piece // value_blocks * QUERIES
+    if first_pair >= length * group:  # The grid has pieces for the longest tile.
+        return
+    table = tables + tl.load(tiles + tile) * table_width  # Tiles.span
+    start = tl.load(tiles + 2 * tile_count + tile).to(tl.int32)  # Tiles.position
+    pair = first_pair + tl.arange(0, QUERIES)[None, :]
+    offset = tl.minimum(pair // group, length - 1)  # Pairs past the tile's end repeat its last row, and are not stored.
+    head = kv_head * group + pair % group
+    row = tl.load(tiles + tile_count + tile) + offset  # Tiles.row
+    position = start + offset
+
+    # Each query sees the keys from `earliest` to `latest`, if its sequence's window allows. Together they see keys
+    # `oldest..stop`, without those from `sink` to `oldest_recent`.
+    earliest = _earliest(position, window, chunk)
+    latest = position
+    oldest = _earliest(start + first_pair // group, window, chunk)
+    recent, sink = _window(tiles, tile_count, tile)
+    oldest_recent = tl.maximum(0, start + first_pair // group - recent + 1)
+    stop = start + tl.minimum((first_pair + QUERIES - 1) // group, length - 1) + 1
+    if not CAUSAL:  # A bidirectional prefix fits in its sequence's window, so `latest` can be tested against that.
+        both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)  # Tiles.bidirectional
+        latest = tl.maximum(position, both_ways - 1)
+        stop = tl.maximum(stop, both_ways)
+
+    # The queries are the columns of both products, so that every batch uses the same tensor-core instruction.
+    key_dim = tl.arange(0, KEY_BLOCK)
+    value_dim = piece % value_blocks * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
+    q_at = q + row * q_row + head * q_head + key_dim[:, None]
+    is_real = pair < length * group
+    query = tl.load(q_at, key_dim[:, None] < KEY, other=0.0)  # [KEY_BLOCK, QUERIES]
     top, total = _before_any_key(sinks, head)
     mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
 
+    # `index` counts the partitions as if the skipped ones were not there.
     first_partition, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
-    for step in range(first_partition + tl.program_id(2), (stop - 1) // PARTITION + 1 - skipped, tl.num_programs(2)):
-        partition = tl.where(step < past_sink, step, step + skipped)
-        low, high = tl.maximum(oldest, partition * PARTITION), tl.minimum(stop, (partition + 1) * PARTITION)
+    first_index = first_partition + tl.program_id(2)
+    stop_index = (stop - 1) // PARTITION + 1 - skipped
+    for index in range(first_index, stop_index, tl.num_programs(2)):
+        # Keys `low..high` are the part of this partition that is needed.
+        partition = tl.where(index < past_sink, index, index + skipped)
+        low = tl.maximum(oldest, partition * PARTITION)
+        high = tl.minimum(stop, (partition + 1) * PARTITION)
         low = tl.where(low < sink, low, tl.maximum(low, oldest_recent))
         high = tl.where(high > oldest_recent, high, tl.minimum(high, sink))
-        own_top, own_total = tl.full([1, QUERIES], NO_SCORE, tl.float32), tl.zeros([1, QUERIES], tl.float32)
+
+        own_top = tl.full([1, QUERIES], NO_SCORE, tl.float32)
+        own_total = tl.zeros([1, QUERIES], tl.float32)
         own_mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
         for begin in range(low // KEYS * KEYS, high, KEYS):
-            at = begin + tl.arange(0, KEYS)
-            # Elsewhere a block may hold what another sequence left.
-            written = (at >= low) & (at < high) & ((at >= oldest_recent) | (at < sink))
-            block = tl.load(table + at // BLOCK_SIZE, written, other=0)
-            place = (block * kv_heads + kv_head) * BLOCK_SIZE + at % BLOCK_SIZE
-            k_at = keys + place[:, None] * KEY + d[None, :]
-            k = tl.load(k_at, written[:, None] & (d[None, :] < KEY), other=0.0)
+            # Only the needed keys are loaded. Elsewhere a block may hold anything that another sequence left.
+            key_position = begin + tl.arange(0, KEYS)
+            is_inside = (key_position >= low) & (key_position < high)
+            is_needed = is_inside & ((key_position >= oldest_recent) | (key_position < sink))
+            block = tl.load(table + key_position // BLOCK_SIZE, is_needed, other=0)
+            place = (block * kv_heads + kv_head) * BLOCK_SIZE + key_position % BLOCK_SIZE
+
+            # The scores are [KEYS, QUERIES].
+            k_at = keys + place[:, None] * KEY + key_dim[None, :]
+            k = tl.load(k_at, is_needed[:, None] & (key_dim[None, :] < KEY), other=0.0)
             scores = tl.dot(k, query, input_precision="ieee")
-            if KEY > KEY_BLOCK:  # a latent's keys are too long for shared memory
-                for more in tl.range(KEY_BLOCK, KEY, KEY_BLOCK, num_stages=1):
-                    k = tl.load(k_at + more, written[:, None] & (d[None, :] + more < KEY), other=0.0)
-                    part = tl.load(q_at + more, d[:, None] + more < KEY, other=0.0)
-                    scores = tl.dot(k, part, scores, input_precision="ieee")
+            if KEY > KEY_BLOCK:  # The keys of latent attention are too long for shared memory.
+                for done in tl.range(KEY_BLOCK, KEY, KEY_BLOCK, num_stages=1):
+                    k = tl.load(k_at + done, is_needed[:, None] & (key_dim[None, :] + done < KEY), other=0.0)
+                    query_part = tl.load(q_at + done, key_dim[:, None] + done < KEY, other=0.0)
+                    scores = tl.dot(k, query_part, scores, input_precision="ieee")
             scores *= scale
-            if softcap is not None:
+            if softcap is not None:  # tanh(x) is 2 * sigmoid(2 * x) - 1
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
-            seen = (at[:, None] >= earliest) & (at[:, None] <= position)
-            scores = tl.where(
-                seen & (position < tl.where(at < sink, NEVER, at + recent)[:, None]), scores, float("-inf")
-            )
+
+            # Mask them. `expiry` is the first position whose window no longer has the key.
+            is_seen = (key_position[:, None] >= earliest) & (key_position[:, None] <= latest)
+            expiry = tl.where(key_position < sink, NEVER, key_position + recent)
+            scores = tl.where(is_seen & (latest < expiry[:, None]), scores, float("-inf"))
+
+            # Update the partition's softmax. The values are [VALUE_BLOCK, KEYS].
             higher = tl.maximum(own_top, tl.max(scores, 0, keep_dims=True))
-            weights, factor = tl.exp(scores - higher), tl.exp(own_top - higher)
-            v = tl.load(values + place[None, :] * VALUE + e, written[None, :] & (e < VALUE), other=0.0)
+            weights = tl.exp(scores - higher)
+            factor = tl.exp(own_top - higher)
+            v_at = values + place[None, :] * VALUE + value_dim
+            v = tl.load(v_at, is_needed[None, :] & (value_dim < VALUE), other=0.0)
             own_mixed = tl.dot(v, weights.to(v.dtype), own_mixed * factor, input_precision="ieee")
-            # The order of `tl.sum` follows the tile's shape, so it gets integers.
+            # The order of `tl.sum` depends on QUERIES. So it is given integers, whose sum is the same in any order.
             units = tl.sum((weights * UNIT + 0.5).to(tl.int32), 0, keep_dims=True)
-            own_top, own_total = higher, own_total * factor + units.to(tl.float32) * (1 / UNIT)
+            own_total = own_total * factor + units.to(tl.float32) * (1 / UNIT)
+            own_top = higher
+
         if partials is None:
             top, total, mixed = _merge(top, total, mixed, own_top, own_total, own_mixed)
         else:
             partial = partials + ((row * kv_heads * group + head) * partitions + partition) * (VALUE + 4)
-            tl.store(partial + e, own_mixed, real & (e < VALUE))
-            tl.store(partial + VALUE, own_top, real)
-            tl.store(partial + VALUE + 1, own_total, real)
+            tl.store(partial + value_dim, own_mixed, is_real & (value_dim < VALUE))
+            tl.store(partial + VALUE, own_top, is_real)
+            tl.store(partial + VALUE + 1, own_total, is_real)
+
     if partials is None:
-        tl.store(out + (row * kv_heads * group + head) * VALUE + e, mixed / total, real & (e < VALUE))
+        out_at = out + (row * kv_heads * group + head) * VALUE + value_dim
+        tl.store(out_at, mixed / total, is_real & (value_dim < VALUE))
 
 
 @triton.jit(do_not_specialize=["partitions", "window", "chunk"])
 def merge_kernel(partials, partitions, tiles, window, chunk, sinks, out, VALUE: tl.constexpr, PARTITION: tl.constexpr):
-    row, head, e = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, triton.next_power_of_2(VALUE))
-    position, pair = tl.load(tiles + 2 * tl.num_programs(0) + row).to(tl.int32), row * tl.num_programs(1) + head
-    recent, sink = _window(tiles, tl.num_programs(0), row)
-    oldest, oldest_recent = _earliest(position, window, chunk), tl.maximum(0, position - recent + 1)
-    first, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
-    top, total = _before_any_key(sinks, head + tl.zeros_like(e))
-    mixed = tl.zeros(e.shape, tl.float32)
-    for step in tl.range(first, position // PARTITION + 1 - skipped, num_stages=4):
-        partial = partials + (pair * partitions + tl.where(step < past_sink, step, step + skipped)) * (VALUE + 4)
-        own_mixed = tl.load(partial + e, e < VALUE, other=0.0)
-        top, total, mixed = _merge(top, total, mixed, tl.load(partial + VALUE), tl.load(partial + VALUE + 1), own_mixed)
-    tl.store(out + pair * VALUE + e, mixed / total, e < VALUE)
+    """The grid is (rows, heads), and each row is a tile. A program merges one query's partitions, in order."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    value_dim = tl.arange(0, triton.next_power_of_2(VALUE))
+    tile_count = tl.num_programs(0)
+    position = tl.load(tiles + 2 * tile_count + row).to(tl.int32)  # Tiles.position
+    pair = row * tl.num_programs(1) + head
+
+    # Find the partitions as `attend_kernel` did. It wrote nothing for the others.
+    recent, sink = _window(tiles, tile_count, row)
+    oldest = _earliest(position, window, chunk)
+    oldest_recent = tl.maximum(0, position - recent + 1)
+    first_partition, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
+
+    top, total = _before_any_key(sinks, head + tl.zeros_like(value_dim))
+    mixed = tl.zeros(value_dim.shape, tl.float32)
+    for index in tl.range(first_partition, position // PARTITION + 1 - skipped, num_stages=4):
+        first_state = pair * partitions
+        partition = tl.where(index < past_sink, index, index + skipped)
+        partial = partials + (first_state + partition) * (VALUE + 4)
+        own_mixed = tl.load(partial + value_dim, value_dim < VALUE, other=0.0)
+        own_top = tl.load(partial + VALUE)
+        own_total = tl.load(partial + VALUE + 1)
+        top, total, mixed = _merge(top, total, mixed, own_top, own_total, own_mixed)
+    tl.store(out + pair * VALUE + value_dim, mixed / total, value_dim < VALUE)
 
 
 def tile_sizes(key_size: int, value_size: int, itemsize: int, pairs: int) -> dict[str, Any]:
-    """Sizes that fit the registers and shared memory. Only QUERIES follows the batch, and no sum runs along it."""
-    key_block, value_block = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
-    key_block = key_block if key_block * itemsize <= 512 else 256 // itemsize
+    """The constants and options of `attend_kernel`, chosen to fit the registers and the shared memory.
+
+    `pairs` is the number of queries in the batch's longest tile. It must not change a size that a sum runs along.
+    """
+    key_block = max(16, triton.next_power_of_2(key_size))
+    if key_block * itemsize > 512:
+        key_block = 256 // itemsize
+    value_block = max(16, triton.next_power_of_2(value_size))
     value_block = min(value_block, 256 // itemsize)
     return {
         "KEY": key_size,
@@ -214,43 +313,72 @@ def tile_sizes(key_size: int, value_size: int, itemsize: int, pairs: int) -> dic
         "PARTITION": PARTITION,
         "num_warps": 4 if pairs <= 16 else 8,
         "num_stages": 3 if itemsize == 2 else 2,
-        "maxnreg": 255,  # or the assembler spills to fit more programs on a multiprocessor
-        "enable_fp_fusion": False,  # or each variant of a kernel could fuse other products and sums
+        "maxnreg": 255,  # Without this, the assembler spills registers to fit more programs on a multiprocessor.
+        "enable_fp_fusion": False,  # With fusion, each variant of the kernel could round at different places.
     }
 
 
 def attend(
     keys: Tensor, values: Tensor, batch: AttentionMetadata, q: Tensor, k: Tensor, v: Tensor, rule: AttentionOptions
 ) -> Tensor:
-    """Store `k` and `v`, and attend."""
+    """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`."""
     rows, heads, key_size = q.shape
     _, kv_heads, value_size = v.shape
     out = q.new_empty(rows, heads, value_size)
-    q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q.to(keys.dtype), k, v))
+    q = with_contiguous_rows(q.to(keys.dtype))
+    k = with_contiguous_rows(k)
+    v = with_contiguous_rows(v)
+    q_row, q_head, _ = q.stride()
+    k_row, k_head, _ = k.stride()
+    v_row, v_head, _ = v.stride()
     store_kernel[rows, kv_heads](
-        keys, values, batch.slots, k, *k.stride()[:2], v, *v.stride()[:2], key_size, value_size, **row_options(1)
+        keys, values, batch.slots, k, k_row, k_head, v, v_row, v_head, key_size, value_size, **row_options(1)
     )
 
-    group, tile_count, table_width = heads // kv_heads, batch.tiles.shape[1], batch.tables.shape[1]
-    sizes = tile_sizes(key_size, value_size, keys.itemsize, batch.longest_tile * group)
-    pieces = triton.cdiv(batch.longest_tile * group, sizes["QUERIES"]) * triton.cdiv(value_size, sizes["VALUE_BLOCK"])
+    group = heads // kv_heads
+    tile_count = batch.tiles.shape[1]
+    table_width = batch.tables.shape[1]
+    pairs = batch.longest_tile * group
+    sizes = tile_sizes(key_size, value_size, keys.itemsize, pairs)
+    pieces = triton.cdiv(pairs, sizes["QUERIES"]) * triton.cdiv(value_size, sizes["VALUE_BLOCK"])
+
+    # Split the keys if all rows are decoding, and they are too few to fill the card.
     partitions = triton.cdiv(table_width * BLOCK_SIZE.value, PARTITION)
     splits = min(partitions, ENOUGH_PROGRAMS // (tile_count * kv_heads * pieces))
-    shape = (rows, heads, partitions, value_size + 4)  # with the top and the total, and aligned
-    is_split = splits > 1 and batch.longest_tile == 1 and 4 * torch.Size(shape).numel() <= MOST_PARTIAL_BYTES
-    partials = q.new_empty(shape, dtype=torch.float32) if is_split else None
-    window, chunk = rule.window or 1 << 30, rule.chunk or 1 << 30
+    state_size = value_size + 4  # mixed, top and total, and padding for alignment
+    partial_bytes = 4 * rows * heads * partitions * state_size
+    is_split = splits > 1 and batch.longest_tile == 1 and partial_bytes <= MOST_PARTIAL_BYTES
+    partials = q.new_empty((rows, heads, partitions, state_size), dtype=torch.float32) if is_split else None
+
+    window = rule.window or UNLIMITED
+    chunk = rule.chunk or UNLIMITED
+    softcap = float(rule.softcap) if rule.softcap else None
     sinks = None if rule.sinks is None else rule.sinks.contiguous()
     attend_kernel[tile_count, kv_heads * pieces, splits if is_split else 1](
-        *(keys, values, batch.tiles, tile_count, batch.tables, table_width, q, *q.stride()[:2], kv_heads, group),
-        *(float(rule.scale), window, chunk, float(rule.softcap) if rule.softcap else None, sinks),
-        *(out, partials, partitions),
+        keys,
+        values,
+        batch.tiles,
+        tile_count,
+        batch.tables,
+        table_width,
+        q,
+        q_row,
+        q_head,
+        kv_heads,
+        group,
+        float(rule.scale),
+        window,
+        chunk,
+        softcap,
+        sinks,
+        out,
+        partials,
+        partitions,
         **sizes,
         CAUSAL=batch.is_causal,
     )
     if is_split:
         merge_kernel[rows, heads](
-            *(partials, partitions, batch.tiles, window, chunk, sinks, out, value_size, PARTITION),
-            **row_options(1),
+            partials, partitions, batch.tiles, window, chunk, sinks, out, value_size, PARTITION, **row_options(1)
         )
     return out

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""A mixture of experts around the grouped matrix product. The host never learns which expert got which row."""
+"""The steps before and after the grouped matrix product in a mixture of experts.
+
+All of it runs on the device. The host never learns which expert got which row, so it never has to wait.
+"""
 
 import torch
 import triton
@@ -9,18 +12,21 @@ from torch import Tensor
 from rayresume.kernels.cuda.linear import Groups
 from rayresume.kernels.cuda.rows import row_options
 
-COLUMNS = 1024
+COLUMNS = 1024  # the most columns that one program combines
 
 
 def group_by_expert(choices: Tensor, experts: int) -> Groups:
-    """From `[rows, k]` expert ids. Output `row * k + i` is for a row's choice `i`."""
+    """The groups for `grouped_linear`, from `[rows, k]` expert ids. Output `row * k + i` is a row's choice `i`."""
     ids, order = choices.flatten().sort()
-    return Groups(order, torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device)))
+    bounds = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
+    return Groups(order, bounds)
 
 
 @triton.jit
 def combine_kernel(outputs, shares, out, choices, width, COLUMNS: tl.constexpr):
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    """The grid is (rows, blocks of COLUMNS). A row's experts are added in the order of its choices, in any batch."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
     for choice in range(choices):
         pair = row * choices + choice
@@ -30,9 +36,11 @@ def combine_kernel(outputs, shares, out, choices, width, COLUMNS: tl.constexpr):
 
 
 def combine(outputs: Tensor, shares: Tensor) -> Tensor:
-    """Each row's weighted sum, from `[rows * k, width]` and `[rows, k]`."""
-    (rows, choices), width = shares.shape, outputs.shape[1]
-    out, block = outputs.new_empty(rows, width), min(COLUMNS, triton.next_power_of_2(width))
+    """Each row's weighted sum. `outputs` is `[rows * k, width]`, and the router's `shares` are `[rows, k]`."""
+    rows, choices = shares.shape
+    width = outputs.shape[1]
+    out = outputs.new_empty(rows, width)
+    block = min(COLUMNS, triton.next_power_of_2(width))
     combine_kernel[rows, triton.cdiv(width, COLUMNS)](
         outputs.contiguous(), shares.contiguous(), out, choices, width, block, **row_options(block)
     )

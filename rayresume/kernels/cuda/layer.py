@@ -1,4 +1,13 @@
-"""A pre-norm transformer layer as nine launches around its attention."""
+"""A pre-norm transformer layer as a few launches around its attention.
+
+    before_attention    q, k, v = qkv(first_norm(x)); then q and k get their own norms and the rotary embedding
+    after_attention     hidden = x + attention_norm(output(mixed))
+                        gate, times = up(second_norm(hidden))
+                        y = hidden + mlp_norm(down(activation(gate) * times))
+
+`mixed` is attention's output. A layer takes nine launches, and one more for each of `attention_norm` and `mlp_norm`
+if the model has them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,37 +26,49 @@ class Matrix(NamedTuple):
 
 @dataclass(slots=True)
 class CudaLayer:
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    """One fused layer's weights, in the order that they are used in."""
+
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `torch.nn.functional.linear`
     first_norm: NormWeights
     qkv: Matrix
     query_heads: int
     kv_heads: int
     head_size: int
-    head_scales: Tensor | None  # [2, head size]: the RMS norms of the queries and of the keys
+    head_scales: Tensor | None  # [2, head size]: the weights of the queries' and the keys' RMS norms
     head_eps: float
     output: Matrix
-    attention_norm: NormWeights | None  # of what attention adds
+    attention_norm: NormWeights | None
     second_norm: NormWeights
-    up: Matrix  # the gate, then what it multiplies if anything
+    up: Matrix  # Its outputs are the gate and then, in a gated MLP, what the gate multiplies.
     activation: int
     down: Matrix
-    mlp_norm: NormWeights | None  # of what the MLP adds
+    mlp_norm: NormWeights | None
 
     def before_attention(self, x: Tensor, angles: tuple[Tensor, Tensor] | None) -> list[Tensor]:
         """From `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`."""
-        heads = self.linear(cuda_rows.normalize(x[0], self.first_norm), *self.qkv).unflatten(1, (-1, self.head_size))
-        qk, v = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+        normed = cuda_rows.normalize(x[0], self.first_norm)
+        heads = self.linear(normed, *self.qkv).unflatten(1, (-1, self.head_size))  # [rows, heads of q, k and v, size]
+        qk = heads[:, : -self.kv_heads]
+        v = heads[:, -self.kv_heads :]
         if angles or self.head_scales is not None:
             qk = cuda_rows.normalize_and_rotate(qk, self.query_heads, self.head_scales, self.head_eps, angles)
-        return [each.transpose(0, 1)[None] for each in (qk[:, : self.query_heads], qk[:, self.query_heads :], v)]
+        q = qk[:, : self.query_heads]
+        k = qk[:, self.query_heads :]
+        return [part.transpose(0, 1)[None] for part in (q, k, v)]
 
     def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
-        """The layer's output, from the same `x` and what attention made of it."""
-        delta = _normalized(self.linear(mixed.reshape(x.shape[1], -1), *self.output), self.attention_norm)
+        """The layer's output, from the same `x` and from attention's output `mixed`."""
+        rows = x.shape[1]
+        delta = self.linear(mixed.reshape(rows, -1), *self.output)
+        delta = _normalized(delta, self.attention_norm)
         hidden, normed = cuda_rows.add_and_normalize(x[0], delta, self.second_norm)
-        halves = self.linear(normed, *self.up).split(self.down.weight.shape[1], 1)
-        delta = self.linear(cuda_rows.activate(self.activation, *halves), *self.down)
-        return (hidden + _normalized(delta, self.mlp_norm))[None]
+
+        mlp_width = self.down.weight.shape[1]
+        halves = self.linear(normed, *self.up).split(mlp_width, 1)  # An MLP that is not gated has only one.
+        activated = cuda_rows.activate(self.activation, *halves)
+        delta = self.linear(activated, *self.down)
+        delta = _normalized(delta, self.mlp_norm)
+        return (hidden + delta)[None]
 
 
 def _normalized(x: Tensor, norm: NormWeights | None) -> Tensor:

@@ -1,7 +1,11 @@
 # mypy: allow-untyped-defs
 """Greedy choice, the top-k, top-p and min-p filters, and the draw: one program for each row, and no sorting.
 
-Probabilities are summed as integers, so the order of a sum can't change it.
+Each filter keeps the tokens whose logit is at or above some floor, so the filters only have to find that floor. Top-k
+and top-p find it by bisection. The draw then adds up the kept tokens' masses in order of their ids, and takes the token
+at which the sum passes a random point.
+
+A token's mass is its probability, unnormalized and as an integer. So the order of a sum can't change its result.
 """
 
 import torch
@@ -9,11 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.kernels.cuda.rows import row_options
+from rayresume.kernels.cuda.rows import row_options, with_contiguous_rows
 
-SETTINGS = ("temperature", "top_k", "top_p", "min_p", "point")  # a temperature of 0 is greedy, and `point` is random
+# The rows of `settings`. A temperature of 0 is greedy. `point` is the draw's random number, from 0 to 1.
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "point")
 UNIT = tl.constexpr(2.0**40)  # the mass of the likeliest token
-COLUMNS = 8192
+COLUMNS = 8192  # the most logits that a program reads at a time
 
 
 @triton.jit
@@ -28,50 +33,68 @@ def _mass(scores, best, temperature):
 
 @triton.jit
 def _weigh(row, vocabulary, floor, best, temperature, BY_MASS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The count or the mass of the scores from `floor` up, and the nearest scores on both sides of it."""
+    """The count or the mass of the tokens that `floor` keeps, their lowest score, and the highest of the rest."""
     total = tl.zeros([COLUMNS], tl.int64)
-    above, below = tl.full([COLUMNS], float("inf"), tl.float32), tl.full([COLUMNS], float("-inf"), tl.float32)
+    lowest_kept = tl.full([COLUMNS], float("inf"), tl.float32)
+    highest_dropped = tl.full([COLUMNS], float("-inf"), tl.float32)
     for first in range(0, vocabulary, COLUMNS):
         scores = _scores(row, first + tl.arange(0, COLUMNS), vocabulary)
-        kept = scores >= floor
-        total += tl.where(kept, _mass(scores, best, temperature), 0) if BY_MASS else kept.to(tl.int64)
-        above = tl.minimum(above, tl.where(kept, scores, float("inf")))
-        below = tl.maximum(below, tl.where(kept, float("-inf"), scores))
-    return tl.sum(total, 0), tl.min(above, 0), tl.max(below, 0)
+        is_kept = scores >= floor
+        if BY_MASS:
+            total += tl.where(is_kept, _mass(scores, best, temperature), 0)
+        else:
+            total += is_kept.to(tl.int64)
+        lowest_kept = tl.minimum(lowest_kept, tl.where(is_kept, scores, float("inf")))
+        highest_dropped = tl.maximum(highest_dropped, tl.where(is_kept, float("-inf"), scores))
+    return tl.sum(total, 0), tl.min(lowest_kept, 0), tl.max(highest_dropped, 0)
 
 
 @triton.jit
 def _highest_floor(row, vocabulary, low, best, temperature, wanted, BY_MASS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The highest score from which up there is `wanted`, by bisection. Each step moves a bound to a real score."""
+    """The highest floor that keeps a count or a mass of at least `wanted`. It is never below `low`.
+
+    Each step of the bisection moves one bound to a token's score, so the bounds end up equal.
+    """
     high = best
     while low < high:
         middle = low * 0.5 + high * 0.5
-        middle = tl.where(middle > low, middle, high)
-        total, above, below = _weigh(row, vocabulary, middle, best, temperature, BY_MASS, COLUMNS)
-        enough = total.to(tl.float64) >= wanted
-        low, high = tl.where(enough, above, low), tl.where(enough, high, below)
+        middle = tl.where(middle > low, middle, high)  # With no float between the bounds, it may round to `low`.
+        total, lowest_kept, highest_dropped = _weigh(row, vocabulary, middle, best, temperature, BY_MASS, COLUMNS)
+        is_enough = total.to(tl.float64) >= wanted
+        low = tl.where(is_enough, lowest_kept, low)
+        high = tl.where(is_enough, high, highest_dropped)
     return low
 
 
 @triton.jit(do_not_specialize=["rows"])
 def sample_kernel(logits, logits_row, settings, rows, tokens, vocabulary, COLUMNS: tl.constexpr):
-    index, column = tl.program_id(0), tl.arange(0, COLUMNS)
+    index = tl.program_id(0)
+    column = tl.arange(0, COLUMNS)
     row = logits + index.to(tl.int64) * logits_row
-    tops, places = tl.full([COLUMNS], float("-inf"), tl.float32), tl.zeros([COLUMNS], tl.int32)
+
+    # Find the best score, and the lowest token that has it. A NaN counts as infinite.
+    tops = tl.full([COLUMNS], float("-inf"), tl.float32)
+    top_tokens = tl.zeros([COLUMNS], tl.int32)
     for first in range(0, vocabulary, COLUMNS):
         scores = _scores(row, first + column, vocabulary)
         scores = tl.where(scores != scores, float("inf"), scores)
-        tops, places = tl.maximum(tops, scores), tl.where(scores > tops, first + column, places)
+        higher = tl.maximum(tops, scores)
+        top_tokens = tl.where(scores > tops, first + column, top_tokens)
+        tops = higher
     best = tl.max(tops, 0)
-    token = tl.min(tl.where(tops == best, places, vocabulary), 0)
+    token = tl.min(tl.where(tops == best, top_tokens, vocabulary), 0)
     temperature = tl.load(settings + index).to(tl.float32)
 
     if tl.abs(best) == float("inf"):
         token = -1
     elif temperature > 0:
-        top_k, top_p = tl.load(settings + rows + index), tl.load(settings + 2 * rows + index)
-        min_p, point = tl.load(settings + 3 * rows + index).to(tl.float32), tl.load(settings + 4 * rows + index)
-        floor = best - 28 * temperature  # below it, a mass rounds to 0
+        top_k = tl.load(settings + rows + index)
+        top_p = tl.load(settings + 2 * rows + index)
+        min_p = tl.load(settings + 3 * rows + index).to(tl.float32)
+        point = tl.load(settings + 4 * rows + index)
+
+        # Each filter raises the floor.
+        floor = best - 28 * temperature  # Below this, a mass rounds to 0.
         if top_k > 0:
             floor = _highest_floor(row, vocabulary, floor, best, temperature, top_k, False, COLUMNS)
         if top_p < 1:
@@ -79,23 +102,29 @@ def sample_kernel(logits, logits_row, settings, rows, tokens, vocabulary, COLUMN
             floor = _highest_floor(row, vocabulary, floor, best, temperature, wanted, True, COLUMNS)
         if min_p > 0:
             floor = tl.maximum(floor, best + tl.log(min_p) * temperature)
+
+        # Draw. `remaining` is the mass that still lies before the point, and it is negative once the token is found.
         total = _weigh(row, vocabulary, floor, best, temperature, True, COLUMNS)[0]
-        left = tl.minimum((point * total.to(tl.float64)).to(tl.int64), total - 1)
+        remaining = tl.minimum((point * total.to(tl.float64)).to(tl.int64), total - 1)
         first = 0
-        while left >= 0:
+        while remaining >= 0:
             scores = _scores(row, first + column, vocabulary)
             masses = tl.where(scores >= floor, _mass(scores, best, temperature), 0)
-            within = tl.sum(masses, 0)
-            if within > left:
-                token = first + tl.sum((tl.cumsum(masses, 0) <= left).to(tl.int32), 0)
-            left, first = tl.where(first + COLUMNS < vocabulary, left - within, -1), first + COLUMNS
+            step_mass = tl.sum(masses, 0)
+            if step_mass > remaining:
+                is_before = tl.cumsum(masses, 0) <= remaining
+                token = first + tl.sum(is_before.to(tl.int32), 0)
+            remaining = tl.where(first + COLUMNS < vocabulary, remaining - step_mass, -1)
+            first = first + COLUMNS
     tl.store(tokens + index, token)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """A token for each row, or -1 where the best logit is not finite. `settings` is float64, `[SETTINGS, rows]`."""
-    (rows, vocabulary), logits = logits.shape, logits if logits.stride(1) == 1 else logits.contiguous()
-    tokens, columns = logits.new_empty(rows, dtype=torch.int64), min(COLUMNS, triton.next_power_of_2(vocabulary))
+    rows, vocabulary = logits.shape
+    logits = with_contiguous_rows(logits)
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    columns = min(COLUMNS, triton.next_power_of_2(vocabulary))
     sample_kernel[(rows,)](
         logits, logits.stride(0), settings, rows, tokens, vocabulary, columns, **row_options(columns)
     )
