@@ -1,4 +1,4 @@
-"""Where the rows of an unpadded micro-batch lie in the paged cache."""
+"""Where the rows of a batch lie in the paged cache. A batch has no padding: its sequences' rows lie end to end."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,28 +12,31 @@ from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.options import Window
 from rayresume.kernels.memory import to_device
 
-TILE = 32  # most queries that attend together
-WHOLE = Window(2**31 - 1)  # the most that an option may ask for
+TILE = 32  # the most rows in a tile
+WHOLE = Window(2**31 - 1)  # The window of a sequence that has none. No option may ask for a larger one.
 
 
 class Tiles(NamedTuple):
-    """Runs of consecutive rows of one span, which read the same blocks."""
+    """The batch, cut into tiles. Each field has an entry for each tile, and the kernels rely on the fields' order.
 
-    span: NDArray[np.int64]
-    row: NDArray[np.int64]  # the first, in the batch
-    position: NDArray[np.int64]  # the first, in the sequence
-    length: NDArray[np.int64]
-    bidirectional: NDArray[np.int64]  # the positions that its queries all see, even if they come later
-    recent: NDArray[np.int64]  # this and the next are its sequence's `Window`
-    sink: NDArray[np.int64]
+    A tile is a run of consecutive rows of one span. Its queries read the same blocks, so they attend together.
+    A decoding row is a tile of length 1.
+    """
+
+    span: NDArray[np.int64]  # the index of its block table
+    row: NDArray[np.int64]  # its first row in the batch
+    position: NDArray[np.int64]  # that row's position in the sequence
+    length: NDArray[np.int64]  # its number of rows
+    bidirectional: NDArray[np.int64]  # Its queries all see this many first positions, even those that come later.
+    recent: NDArray[np.int64]  # `Window.recent` of its sequence
+    sink: NDArray[np.int64]  # `Window.sink` of its sequence
 
 
 class AttentionMetadata:
-    """Built once a step and shared by all layers. Span `i` is positions `starts[i]..stops[i]` of a sequence.
+    """What attention needs to know about a batch. It is built once for each step, and all layers share it.
 
-    `tables[i]` lists that sequence's blocks from position 0 on. All indices are worked out on the host, so that
-    no layer has to wait for the device. A sequence's first `bidirectional[i]` positions attend to each other both ways.
-    Its `windows[i]` holds in every layer, beside the layer's own. Blocks outside it are not read.
+    All indices are worked out on the host, so that no layer has to wait for the device. They are copied to the device
+    when a kernel first asks for them.
     """
 
     def __init__(
@@ -45,29 +48,47 @@ class AttentionMetadata:
         bidirectional: Sequence[int] = (),
         windows: Sequence[Window | None] = (),
     ) -> None:
+        """Span `i` of the batch is positions `starts[i]..stops[i]` of one sequence.
+
+        `tables[i]` is that sequence's block table, from position 0 on. Its first `bidirectional[i]` positions attend to
+        each other in both directions. `windows[i]` limits what it sees in every layer, in addition to a layer's own
+        window. Blocks outside `windows[i]` are not read.
+        """
         self.device = torch.device(device)
         self.host_tables = np.zeros((len(tables), blocks_for(max(stops))), np.int64)
         positions: list[int] = []
-        tiles: list[int] = []
+        tiles: list[int] = []  # the fields of one tile after another
         for span, (start, stop, table) in enumerate(zip(starts, stops, tables, strict=True)):
             if not 0 <= start <= stop <= len(table) * BLOCK_SIZE:
                 raise ValueError(f"positions {start}..{stop} do not fit in {len(table)} blocks")
             both_ways = bidirectional[span] if bidirectional and bidirectional[span] > start else 0
             if both_ways > stop:
                 raise ValueError(f"positions {start}..{stop} attend to all {both_ways}, so they can't run alone")
-            recent, sink = (windows and windows[span]) or WHOLE
-            oldest, count = max(0, start - recent + 1) // BLOCK_SIZE, blocks_for(stop)
-            self.host_tables[span, oldest:count] = table[oldest:count]
-            if kept := min(blocks_for(sink), oldest):
-                self.host_tables[span, :kept] = table[:kept]
+
+            # Copy the blocks of the window, and those of the sink. The entries between them stay 0.
+            window = windows[span] if windows else None
+            recent, sink = window or WHOLE
+            first_block = max(0, start - recent + 1) // BLOCK_SIZE
+            stop_block = blocks_for(stop)
+            self.host_tables[span, first_block:stop_block] = table[first_block:stop_block]
+            sink_blocks = min(blocks_for(sink), first_block)
+            if sink_blocks:
+                self.host_tables[span, :sink_blocks] = table[:sink_blocks]
+
             while start < stop:
-                length = stop - start if stop - start < TILE else TILE
-                tiles += span, len(positions), start, length, both_ways, recent, sink
+                length = stop - start if stop - start < TILE else TILE  # A call of `min` is slower.
+                tiles += (span, len(positions), start, length, both_ways, recent, sink)
                 positions += range(start, start + length)
                 start += length
-        fields = [tiles[field :: len(Tiles._fields)] for field in range(len(Tiles._fields))]
-        self.size, self.longest_tile, self.is_causal = len(positions), max(fields[3], default=0), not any(fields[4])
-        self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1  # a negative block counts as a huge one
+
+        field_count = len(Tiles._fields)
+        fields = [tiles[field::field_count] for field in range(field_count)]
+        _, _, _, tile_lengths, tile_both_ways, _, _ = fields
+        self.size = len(positions)  # the number of rows
+        self.longest_tile = max(tile_lengths, default=0)
+        self.is_causal = not any(tile_both_ways)
+        # A pool must have this many blocks. The ids are read as unsigned, so that a negative one counts as huge.
+        self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1
         self.host_positions = np.array(positions, np.int64)
         self.host_tiles = np.array(fields, np.int64)
 
@@ -78,39 +99,48 @@ class AttentionMetadata:
 
     @cached_property
     def slots(self) -> torch.Tensor:
-        """`[rows]`: each row's block times `BLOCK_SIZE`, plus its place in that block."""
-        tiles, positions = Tiles(*self.host_tiles), self.host_positions
-        blocks = self.host_tables[np.repeat(tiles.span, tiles.length), positions // BLOCK_SIZE]
+        """`[rows]`: where each row's key and value go, as its block times `BLOCK_SIZE` plus its place in that block."""
+        tiles = Tiles._make(self.host_tiles)
+        positions = self.host_positions
+        spans = np.repeat(tiles.span, tiles.length)
+        blocks = self.host_tables[spans, positions // BLOCK_SIZE]
         return self.upload(blocks * BLOCK_SIZE + positions % BLOCK_SIZE)
 
     @cached_property
     def tables(self) -> torch.Tensor:
-        """`[spans, blocks]`, padded with zeros."""
+        """`[spans, blocks]`: the block tables, padded with zeros."""
         return self.upload(self.host_tables)
 
     @cached_property
     def tiles(self) -> torch.Tensor:
-        """`[fields, tiles]`, as in `Tiles`."""
+        """`[fields, tiles]`, with the fields of `Tiles`."""
         return self.upload(self.host_tiles)
 
     @cached_property
     def addresses(self) -> tuple[int, int, int, int]:
-        """On the host: of the tiles and of the tables, each followed by its width."""
-        tiles, tables = self.host_tiles, self.host_tables
+        """For the CPU kernel: the tiles' address, the number of tiles, the tables' address, and the tables' width."""
+        tiles = self.host_tiles
+        tables = self.host_tables
         return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1]
 
     def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
+        """Start copying `array` to the batch's device."""
         return to_device(torch.from_numpy(array), self.device)
 
 
 class DecodeMetadata(AttentionMetadata):
-    """For one position of each sequence, in buffers that stay where they are. Nothing is read on the host.
+    """A batch with one row for each sequence, in device buffers whose addresses stay the same, as a CUDA graph needs.
 
-    Each row is a tile, whose first field names a row of `tables`.
+    Each row is a tile, whose `span` is an index into `tables`. Nothing is read on the host.
     """
 
     is_causal = True
 
     def __init__(self, tiles: torch.Tensor, slots: torch.Tensor, tables: torch.Tensor) -> None:
-        self.device, self.size, self.longest_tile, self.blocks_needed = tiles.device, len(slots), 1, 0
-        vars(self).update(tiles=tiles, positions=tiles[2], slots=slots, tables=tables)
+        self.device = tiles.device
+        self.size = len(slots)
+        self.longest_tile = 1
+        self.blocks_needed = 0  # The host can't check the block ids.
+        # These take the place of the cached properties.
+        positions = tiles[Tiles._fields.index("position")]
+        vars(self).update(tiles=tiles, positions=positions, slots=slots, tables=tables)

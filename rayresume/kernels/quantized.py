@@ -1,8 +1,11 @@
 """The one layout that all quantized matrices are kept in, whatever they were read from.
 
-A row is a run of 32-bit words: its codes, low bits first, then a scale for each group of them, then a zero point for
-each group if there are any. A weight is `(value of its code - zero point) * scale`. A row needs nothing from outside
-itself, so matrices are cut, joined and stacked as plain words.
+A row of a matrix has `depth` weights. Each is stored as a code of 4 or 8 bits, and consecutive codes form a group
+that shares a scale. A weight is `(the value of its code - zero point) * scale`. A row is a run of 32-bit words:
+
+    | the codes, low bits first | a scale for each group | a zero point for each group, if there are any | padding |
+
+A row needs nothing from outside itself, so matrices are cut, joined and stacked as plain words.
 """
 
 from dataclasses import dataclass
@@ -12,25 +15,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-INT8, INT4, FP8, FP4 = range(4)  # an integer is stored with 128 or 8 added; the floats are E4M3 and E2M1
-BLOCK = 32  # codes that the kernels take at a time. A group is a power of two of blocks, or a whole row.
-SLAB = 1 << 20  # weights that are held as floats at a time
+# The encodings. An integer's code is its value plus 128, or plus 8. The floats are E4M3 and E2M1.
+INT8, INT4, FP8, FP4 = range(4)
+BLOCK = 32  # The kernels take this many codes at a time. A group is a power of two of blocks, or a whole row.
+SLAB = 1 << 20  # While a matrix is quantized, this many of its weights are held as floats at a time.
+FP8_LARGEST = 448
 
 
 class Sections(NamedTuple):
-    """Where a row's parts begin, in words."""
+    """Where the parts of a row begin, in words. The codes begin at 0."""
 
     scales: int
     zeros: int
-    end: int
-    stride: int  # rows are aligned to 16 bytes, which a GPU's widest loads need
+    end: int  # the padding
+    stride: int  # the next row; rows are aligned to 16 bytes, which a GPU's widest loads need
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """How a matrix is quantized."""
+
     encoding: int
-    group: int = 0  # codes that share a scale; 0 for a whole row
-    half_scales: bool = False  # scales and zero points are bfloat16, not float32
+    group: int = 0  # the number of codes that share a scale, or 0 for a whole row
+    half_scales: bool = False  # Scales and zero points are bfloat16, not float32.
     has_zeros: bool = False
 
     @property
@@ -39,7 +46,7 @@ class Scheme:
 
     @property
     def group_shift(self) -> int:
-        """What takes a block's number to its group's."""
+        """A block's group is `block >> group_shift`. With one group in a row, that is 0 for every block."""
         return (self.group // BLOCK).bit_length() - 1 if self.group else 30
 
     @property
@@ -47,42 +54,58 @@ class Scheme:
         return torch.bfloat16 if self.half_scales else torch.float32
 
     def groups(self, depth: int) -> int:
+        """The number of groups in a row."""
         return -(-depth // self.group) if self.group else 1
 
     def sections(self, depth: int) -> Sections:
-        codes, scales = -(-depth // BLOCK) * self.bits, -(-self.groups(depth) // (1 + self.half_scales))
-        end = codes + scales * (1 + self.has_zeros)
-        return Sections(codes, codes + scales, end, -(-end // 4) * 4)
+        blocks = -(-depth // BLOCK)
+        code_words = blocks * self.bits  # 32 codes of n bits fill n words.
+        scales_per_word = 2 if self.half_scales else 1
+        scale_words = -(-self.groups(depth) // scales_per_word)
+        zeros = code_words + scale_words
+        end = zeros + scale_words if self.has_zeros else zeros
+        return Sections(scales=code_words, zeros=zeros, end=end, stride=-(-end // 4) * 4)
 
 
+# The schemes that a float checkpoint can be quantized to as it is loaded.
 ON_LOAD = {"int8": Scheme(INT8), "int4": Scheme(INT4, BLOCK, half_scales=True), "fp8": Scheme(FP8)}
 
 
 def pack(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    """The words for `codes`, a byte for each weight. `scales` and `zeros` broadcast to one for each group."""
-    even = functional.pad(codes, (0, codes.shape[-1] % 2))
-    octets = codes if scheme.bits == 8 else even[..., ::2] | even[..., 1::2] << 4
-    return pack_bytes(scheme, codes.shape[-1], octets, scales, zeros)
+    """The words for `codes`, which has a byte for each weight. `scales` and `zeros` broadcast to one for each group."""
+    depth = codes.shape[-1]
+    if scheme.bits == 8:
+        octets = codes
+    else:
+        paired = functional.pad(codes, (0, depth % 2))
+        octets = paired[..., ::2] | (paired[..., 1::2] << 4)
+    return pack_bytes(scheme, depth, octets, scales, zeros)
 
 
 def pack_bytes(scheme: Scheme, depth: int, octets: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    """The same, for codes that already share their bytes."""
-    at = scheme.sections(depth)
-    words = torch.zeros(*octets.shape[:-1], at.stride, dtype=torch.int32, device=octets.device)
+    """As `pack`, but codes of 4 bits come two to a byte already."""
+    sections = scheme.sections(depth)
+    words = torch.zeros(*octets.shape[:-1], sections.stride, dtype=torch.int32, device=octets.device)
     words.view(torch.uint8)[..., : octets.shape[-1]] = octets
-    for start, values in ((at.scales, scales), (at.zeros, zeros)):
-        if values is not None:
-            words[..., start:].view(scheme.scale_dtype)[..., : scheme.groups(depth)] = values
+    _group_values(scheme, words, sections.scales, depth)[...] = scales
+    if zeros is not None:
+        _group_values(scheme, words, sections.zeros, depth)[...] = zeros
     return words
 
 
 def unpack(scheme: Scheme, words: Tensor, depth: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """What `pack` was given."""
-    at, groups = scheme.sections(depth), scheme.groups(depth)
-    codes = words[..., : at.scales].view(torch.uint8)
-    scales = words[..., at.scales :].view(scheme.scale_dtype)[..., :groups]
-    zeros = words[..., at.zeros :].view(scheme.scale_dtype)[..., :groups] if scheme.has_zeros else None
-    return (codes if scheme.bits == 8 else nibbles(codes))[..., :depth], scales, zeros
+    """The codes, the scales and the zero points that `pack` was given."""
+    sections = scheme.sections(depth)
+    octets = words[..., : sections.scales].view(torch.uint8)
+    codes = octets if scheme.bits == 8 else nibbles(octets)
+    scales = _group_values(scheme, words, sections.scales, depth)
+    zeros = _group_values(scheme, words, sections.zeros, depth) if scheme.has_zeros else None
+    return codes[..., :depth], scales, zeros
+
+
+def _group_values(scheme: Scheme, words: Tensor, start: int, depth: int) -> Tensor:
+    """A view of the scales or the zero points, which begin at word `start` of each row."""
+    return words[..., start:].view(scheme.scale_dtype)[..., : scheme.groups(depth)]
 
 
 def nibbles(pairs: Tensor) -> Tensor:
@@ -93,41 +116,68 @@ def nibbles(pairs: Tensor) -> Tensor:
 def dequantize(scheme: Scheme, words: Tensor, depth: int) -> Tensor:
     """The weights, as float32."""
     codes, scales, zeros = unpack(scheme, words, depth)
-    if scheme.encoding in (INT8, INT4):
-        values = codes.float() - (1 << scheme.bits - 1)
-    else:  # each is a float16 with a shorter exponent, subnormals included
-        shift, factor = (7, 2.0**8) if scheme.encoding == FP8 else (9, 2.0**14)
-        sign, codes = 1 << scheme.bits - 1, codes.short()
-        values = ((codes & sign) << 16 - scheme.bits | (codes & sign - 1) << shift).view(torch.float16).float() * factor
-    values = _in_groups(scheme, values)
+    values = _in_groups(scheme, _values_of(scheme, codes))
     if zeros is not None:
         values = values - zeros[..., None]
     return (values * scales[..., None]).flatten(-2)[..., :depth]
 
 
+def _values_of(scheme: Scheme, codes: Tensor) -> Tensor:
+    """The number that each code stands for, as float32."""
+    top_bit = 1 << (scheme.bits - 1)
+    if scheme.encoding in (INT8, INT4):
+        return codes.float() - top_bit
+
+    # FP8 and FP4 are like float16 with fewer bits, subnormals included. So a code's bits are moved to their places in a
+    # float16, and a factor makes up for the larger bias of its exponent.
+    shift = 7 if scheme.encoding == FP8 else 9
+    factor = 2.0**8 if scheme.encoding == FP8 else 2.0**14
+    codes = codes.short()
+    halves = (codes & top_bit) << (16 - scheme.bits)  # the sign
+    halves |= (codes & (top_bit - 1)) << shift  # the exponent and the mantissa
+    return halves.view(torch.float16).float() * factor
+
+
 def quantize(scheme: Scheme, weight: Tensor) -> Tensor:
-    """Round `[..., depth]` to the nearest codes. Each row's words depend on that row alone."""
+    """Round a matrix, or a stack of them, to the nearest codes. Each row's words depend on that row alone."""
     depth = weight.shape[-1]
     words = torch.empty(*weight.shape[:-1], scheme.sections(depth).stride, dtype=torch.int32, device=weight.device)
-    for matrix, target in zip(weight, words, strict=True) if weight.ndim == 3 else [(weight, words)]:
-        step = -(-SLAB // depth)
-        for rows, part in zip(matrix.split(step), target.split(step), strict=True):
-            codes, scales = _round(scheme, _in_groups(scheme, rows.float()))
-            part.copy_(pack(scheme, codes.flatten(-2)[..., :depth], scales.squeeze(-1)))
+    if weight.ndim == 3:
+        for matrix, matrix_words in zip(weight, words, strict=True):
+            _quantize_into(matrix_words, scheme, matrix)
+    else:
+        _quantize_into(words, scheme, weight)
     return words
 
 
+def _quantize_into(words: Tensor, scheme: Scheme, matrix: Tensor) -> None:
+    depth = matrix.shape[-1]
+    slab_rows = -(-SLAB // depth)
+    for slab, slab_words in zip(matrix.split(slab_rows), words.split(slab_rows), strict=True):
+        codes, scales = _round(scheme, _in_groups(scheme, slab.float()))
+        slab_words.copy_(pack(scheme, codes.flatten(-2)[..., :depth], scales.squeeze(-1)))
+
+
 def _round(scheme: Scheme, groups: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    """The codes and the scales for `[..., groups, size]`. A group of zeros divides 0 by 0, and gets values of 0."""
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     if scheme.encoding == FP8:
-        scales = torch.maximum(-low, high) / 448
-        return (groups / scales).nan_to_num_(0).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales
-    # The range is one longer below zero, so the scale's sign puts the weight of greatest size there.
-    middle = 1 << scheme.bits - 1
-    scales = (torch.where(high > -low, high, low) / -middle).to(scheme.scale_dtype)
-    return (groups / scales).nan_to_num_(0).round_().clamp_(-middle, middle - 1).add_(middle).byte(), scales
+        scales = torch.maximum(-low, high) / FP8_LARGEST
+        values = (groups / scales).nan_to_num_(0).clamp_(-FP8_LARGEST, FP8_LARGEST)
+        return values.to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+    # The integers reach one further below zero than above it. So the scale gets the sign that puts the weight of
+    # greatest magnitude at the lowest integer.
+    middle = 1 << (scheme.bits - 1)
+    extreme = torch.where(high > -low, high, low)
+    scales = (extreme / -middle).to(scheme.scale_dtype)
+    values = (groups / scales).nan_to_num_(0).round_().clamp_(-middle, middle - 1)
+    return values.add_(middle).byte(), scales
 
 
 def _in_groups(scheme: Scheme, values: Tensor) -> Tensor:
+    """From `[..., depth]` to `[..., groups, size]`. The last group is padded with zeros."""
     size = scheme.group or values.shape[-1]
-    return functional.pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size))
+    padding = -values.shape[-1] % size
+    return functional.pad(values, (0, padding)).unflatten(-1, (-1, size))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = ACTIVATIONS = range(6)
+ACTIVATIONS = range(6)
+SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = ACTIVATIONS
 
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     SILU: functional.silu,
@@ -35,21 +36,25 @@ class NormWeights:
 
     def to(self, device: torch.device) -> "NormWeights":
         bias = None if self.bias is None else self.bias.to(device)
-        return NormWeights(self.weight.to(device), bias, self.eps, self.centered)
+        return NormWeights(weight=self.weight.to(device), bias=bias, eps=self.eps, centered=self.centered)
 
 
 def activate(kind: int, x: Tensor) -> Tensor:
+    """One of the `ACTIVATIONS`, in float32."""
     return _ACTIVATIONS[kind](x.float())
 
 
 def normalize(x: Tensor, norm: NormWeights) -> Tensor:
-    x = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
+    """The norm of the last dimension, in float32."""
+    x = x.float()
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
     y = torch.rms_norm(x, (norm.width,), norm.weight, norm.eps)
     return y if norm.bias is None else y + norm.bias
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of `[rows, heads, size]`, by angles of `[rows, width]`. Columns past `width` stay."""
+    """Rotary embedding of `[rows, heads, size]`, by angles of `[rows, width]`. Columns past `width` are unchanged."""
     width = cos.shape[-1]
     first, second = x[..., :width].chunk(2, -1)
     turned = x[..., :width] * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]

@@ -1,8 +1,25 @@
 # mypy: allow-untyped-defs
-"""Paged attention on the CPU, with a running softmax over partitions of keys.
+"""Paged attention on the CPU, for any mix of prefill chunks and decoding rows.
 
-Partitions begin at fixed positions, and a key that a query can't see adds exactly nothing. So a query gets the same
-bits alone as in a tile of a long prefill.
+A call has two passes. The first writes the batch's keys and values into the cache. The second attends, and reads all
+keys and values from the cache. Its unit of work, an item, is one KV head of one tile. A tile is up to 32 consecutive
+queries of one sequence (`metadata.Tiles`).
+
+    keys      [blocks, kv heads, key size, 16]      one vector holds one dimension of a block's 16 positions
+    values    [blocks, kv heads, 16, value size]
+    q, out    [rows, heads, size]
+
+An item goes through its keys in partitions of 128, with a running softmax as in FlashAttention. For each partition it
+computes `scores = queries @ keys`, turns the scores into weights, and adds `weights @ values` to its running sums.
+
+A query gets the same bits when it is decoded alone as in a tile of a long prefill, for three reasons:
+
+- Partitions begin at fixed positions of the sequence. So the running sums are rescaled at the same keys in any tile.
+- Each sum has a fixed order: a score by dimension, and the weights and weighted values by position.
+- A key that the query can't see has a weight of exactly 0, so the keys read for its neighbours add nothing.
+
+Two things are called a sink. `sinks` has a learned score for each head, which takes weight but has no value. A tile's
+`sink` is the number of first positions that stay visible when its sequence's window has moved past them.
 """
 
 from typing import NamedTuple
@@ -30,75 +47,98 @@ from rayresume.kernels.cpu.simd import (
     total,
 )
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
-from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.metadata import AttentionMetadata, Tiles
 from rayresume.kernels.reference import AttentionOptions
 
-assert BLOCK_SIZE == LANES
+assert BLOCK_SIZE == LANES  # so a block of keys is one panel of `product.py`
 PARTITION = 8 * BLOCK_SIZE
-SMALL = 1 << 15  # multiply-adds that are not worth a second thread
-MANY_ROWS = 24  # of queries, for which it pays to copy a partition's blocks together and take them in one product
+SMALL = 1 << 15  # Fewer multiply-adds than this are not worth a second thread.
+MANY_ROWS = 24  # From this many query vectors on, it pays to copy a partition's blocks together for one product.
+NO_SCORE = -3e38  # The highest score before any key. It is finite, so that it can be subtracted from itself.
+
+# The table of tiles is `[fields, tiles]`. With n tiles, a tile's position is `tiles[POSITION * n + tile]`.
+SPAN, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK = range(len(Tiles._fields))
 
 
 class _Arguments(NamedTuple):
+    """The kernel's arguments. `attend` and `layer._attend` pass them as a plain tuple, in this order."""
+
+    # The cache.
     keys: int
     values: int
     kv_heads: int
     key_size: int
     value_size: int
+    # The batch, as `AttentionMetadata.addresses` gives it.
     tiles: int
     tile_count: int
     tables: int
     table_width: int
+    # The queries. The two strides count floats.
     q: int
-    q_row: int  # strides, in floats
+    q_row: int
     q_head: int
-    group: int  # query heads for each KV head
+    group: int  # the number of query heads for each KV head
+    # The `AttentionOptions`, with 0 for None.
     scale: float
     window: int
     chunk: int
     softcap: float
     sinks: int
+    # The output, which is contiguous.
     out: int
 
 
 _FIELDS = [types.float64 if kind is float else types.int64 for kind in _Arguments.__annotations__.values()]
-SIGNATURE = Tuple(_FIELDS), *[UniTuple(types.int64, 3)] * 2, types.int64  # of `_attend`
+_OPERAND = UniTuple(types.int64, 3)  # an address, the floats between two rows, and the floats between two heads
+SIGNATURE = (Tuple(_FIELDS), _OPERAND, _OPERAND, types.int64)  # of `_attend`
 
 
 @inner
 def _earliest(args, position):
-    """The first key that a query sees."""
+    """The first key that the layer's window and chunk let the query at `position` see."""
     begin = max(0, position - args.window + 1) if args.window else 0
     return max(begin, position - position % args.chunk) if args.chunk else begin
 
 
 @inner
 def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
-    """Turn one query's scores for keys `begin..end` into weights, where it sees `low..high` but for `gap`.
+    """One step of one query's running softmax: turn its `scores` for keys `begin..end` into weights, in place.
 
-    Its `state` is `width` weighted values, 16 partial sums of weights, and the greatest score so far.
+    The query sees keys `low..high`, except those in the range `gap`.
+
+    Its `state` is `width` sums of weighted values, then 16 partial sums of weights, then the highest score so far.
+    The sums are relative to that score. The key at position p always goes into partial sum p % 16.
     """
-    before = floats(state)[width + LANES]
-    top = splat(before)
+    gap_begin, gap_end = gap
+    old_top = floats(state)[width + LANES]
+
+    # Cap and mask the scores, and find the highest.
+    tops = splat(old_top)
     for key in range(begin, end, LANES):
         x = load(scores + 4 * (key - begin), LANES)
         if softcap:
             x = tanh(x / softcap) * softcap
         if key < low or key + LANES > high:
-            x = first(low - key, -np.inf, first(high - key, x, -np.inf))
-        if key < gap[1] and key + LANES > gap[0]:
-            x = first(gap[0] - key, x, first(gap[1] - key, -np.inf, x))
+            below_high = first(high - key, x, -np.inf)
+            x = first(low - key, -np.inf, below_high)
+        if key < gap_end and key + LANES > gap_begin:
+            after_gap = first(gap_end - key, -np.inf, x)
+            x = first(gap_begin - key, x, after_gap)
         store(scores + 4 * (key - begin), LANES, x)
-        top = larger(x, top)
-    after = greatest(top)
-    if after > before:
-        floats(state)[width + LANES] = after
-        factor = exp(splat(before - after))
+        tops = larger(x, tops)
+    new_top = greatest(tops)
+
+    # Rescale the sums of the earlier partitions.
+    if new_top > old_top:
+        floats(state)[width + LANES] = new_top
+        factor = exp(splat(old_top - new_top))
         for at in range(state, state + 4 * (width + LANES), 4 * LANES):
             store(at, LANES, load(at, LANES) * factor)
+
     sums = load(state + 4 * width, LANES)
     for at in range(scores, scores + 4 * (end - begin), 4 * LANES):
-        weights = exp(load(at, LANES) - after)
+        weights = exp(load(at, LANES) - new_top)
         store(at, LANES, weights)
         sums = sums + weights
     store(state + 4 * width, LANES, sums)
@@ -106,7 +146,7 @@ def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
 
 @inner
 def _gather(args, pool, block_bytes, table, start, blocks, head, target):
-    """Copy one head's part of some of a sequence's blocks to `target`, end to end, and return `target`."""
+    """Copy one head's part of the blocks `table[start : start + blocks]` to `target`, end to end. Return `target`."""
     for index in range(blocks):
         source = pool + (table[start + index] * args.kv_heads + head) * block_bytes
         for at in range(0, block_bytes, 4 * LANES):
@@ -116,149 +156,190 @@ def _gather(args, pool, block_bytes, table, start, blocks, head, target):
 
 @inner
 def _keys_after(args, item, key):
-    """The address of the keys that are read a partition after `key`: in this tile, or else in the one after it."""
-    tiles, n = int64s(args.tiles), args.tile_count
+    """The address of the keys that are read one partition after `key`. It is only used to prefetch them."""
+    tiles = int64s(args.tiles)
+    n = args.tile_count
     tile, head = divmod(item, args.kv_heads)
     key += PARTITION
-    if key >= tiles[2 * n + tile] + tiles[3 * n + tile]:
+    if key >= tiles[POSITION * n + tile] + tiles[LENGTH * n + tile]:
+        # This item ends before that key, so look into the next item. Items run in descending order.
         tile, head = divmod(max(item - 1, 0), args.kv_heads)
-        key = min(_earliest(args, tiles[2 * n + tile]) + key % PARTITION, tiles[2 * n + tile])
-    block = int64s(args.tables)[args.table_width * tiles[tile] + key // BLOCK_SIZE]
+        position = tiles[POSITION * n + tile]
+        key = min(_earliest(args, position) + key % PARTITION, position)
+    span = tiles[SPAN * n + tile]
+    block = int64s(args.tables)[args.table_width * span + key // BLOCK_SIZE]
     return args.keys + (block * args.kv_heads + head) * 4 * BLOCK_SIZE * args.key_size
 
 
 @inner
 def _attend_tile(item, args):
-    tile, head = divmod(item, args.kv_heads)
-    tiles, n = int64s(args.tiles), args.tile_count
-    table = int64s(args.tables + 8 * args.table_width * tiles[tile])
-    row, position, count = tiles[n + tile], tiles[2 * n + tile], tiles[3 * n + tile]
-    size, width, rows = args.key_size, (args.value_size + LANES - 1) // LANES * LANES, count * args.group
-    state_row, score_row = 4 * (width + 2 * LANES), 4 * (PARTITION + LANES)
-    run = PARTITION if rows >= MANY_ROWS else BLOCK_SIZE  # keys to a product
-    room = 4 * PARTITION * max(size, width) if run > BLOCK_SIZE else 0
-    scratch = np.empty(4 * (LANES + run) + room + rows * (state_row + score_row + 4 * size), np.uint8)
-    zeros = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-    gathered = zeros + 4 * run
-    states = gathered + room
-    scores = states + rows * state_row
-    queries = scores + rows * score_row
+    """Attend with one tile's queries, in all the query heads that share one KV head.
 
+    Those query vectors are the rows of both products. Row `r` is query head `r % group` of position `r // group`.
+    """
+    tile, head = divmod(item, args.kv_heads)
+    tiles = int64s(args.tiles)
+    n = args.tile_count
+    table = int64s(args.tables + 8 * args.table_width * tiles[SPAN * n + tile])
+    first_row = tiles[ROW * n + tile]
+    position = tiles[POSITION * n + tile]
+    length = tiles[LENGTH * n + tile]
+    key_size = args.key_size
+    width = (args.value_size + LANES - 1) // LANES * LANES  # the value size, padded to whole vectors
+    rows = length * args.group
+    keys_at_once = PARTITION if rows >= MANY_ROWS else BLOCK_SIZE  # in one product; the bits are the same either way
+
+    # Divide the scratch memory.
+    state_bytes = 4 * (width + 2 * LANES)
+    score_bytes = 4 * (PARTITION + LANES)
+    gathered_bytes = 4 * PARTITION * max(key_size, width) if keys_at_once > BLOCK_SIZE else 0
+    row_bytes = state_bytes + score_bytes + 4 * key_size
+    scratch = np.empty(4 * (LANES + keys_at_once) + gathered_bytes + rows * row_bytes, np.uint8)
+    zeros = (np.int64(scratch.ctypes.data) + 63) // 64 * 64  # what the scores start from, aligned to a cache line
+    gathered = zeros + 4 * keys_at_once  # a copy of one partition's keys, or of its values
+    states = gathered + gathered_bytes  # for each row, its running softmax as `_weigh` describes it
+    scores = states + rows * state_bytes  # for each row, one partition's scores, which then become weights
+    queries = scores + rows * score_bytes  # for each row, its query times the scale
+
+    # Copy the queries, and start each running softmax.
     for at in range(zeros, gathered, 4 * LANES):
         store(at, LANES, splat(0.0))
     for r in range(rows):
         q_head = head * args.group + r % args.group
-        q, state = args.q + 4 * ((row + r // args.group) * args.q_row + q_head * args.q_head), states + r * state_row
-        for d in range(0, size, LANES):
-            store(queries + 4 * (r * size + d), size - d, load(q + 4 * d, size - d) * args.scale)
+        q = args.q + 4 * ((first_row + r // args.group) * args.q_row + q_head * args.q_head)
+        state = states + r * state_bytes
+        for d in range(0, key_size, LANES):
+            store(queries + 4 * (r * key_size + d), key_size - d, load(q + 4 * d, key_size - d) * args.scale)
         for d in range(0, width, LANES):
             store(state + 4 * d, LANES, splat(0.0))
+        # A learned sink counts as a first key: its score is the highest so far, and so its weight is 1.
         store(state + 4 * width, LANES, first(1 if args.sinks else 0, 1.0, 0.0))
-        floats(state)[width + LANES] = floats(args.sinks)[q_head] if args.sinks else -3e38
+        floats(state)[width + LANES] = floats(args.sinks)[q_head] if args.sinks else NO_SCORE
 
-    # Typed as plain integers, or Numba would compile the product once for each set of constants.
-    form, zero = np.int64(FLOAT32), np.int64(0)
-    key_block, value_block = 4 * BLOCK_SIZE * size, 4 * BLOCK_SIZE * args.value_size
-    begin, stop = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE, max(position + count, tiles[4 * n + tile])
-    recent, sink = tiles[5 * n + tile], tiles[6 * n + tile]
-    sink_end = (sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # a partition ends here too
+    # These are typed as plain integers, or Numba would compile the product once for each set of constants.
+    form = np.int64(FLOAT32)
+    zero = np.int64(0)
+
+    # The bytes that one head has in one block.
+    key_bytes = 4 * BLOCK_SIZE * key_size
+    value_bytes = 4 * BLOCK_SIZE * args.value_size
+
+    # Go through the keys that any query of the tile sees, one partition `begin..end` at a time.
+    begin = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE
+    stop = max(position + length, tiles[BIDIRECTIONAL * n + tile])
+    recent = tiles[RECENT * n + tile]
+    sink = tiles[SINK * n + tile]
+    sink_end = (sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # A partition ends here too.
     while begin < stop:
-        if begin >= sink_end:
+        if begin >= sink_end:  # Skip the blocks between the sink and the window. Other sequences may own them now.
             begin = max(begin, (position - recent + 1) // BLOCK_SIZE * BLOCK_SIZE)
-        end = min(begin - begin % PARTITION + PARTITION, stop, sink_end if begin < sink_end else stop)
-        for key in range(begin, end, run):
-            block, blocks = (
-                table[key // BLOCK_SIZE] * args.kv_heads + head,
-                (min(run, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE,
-            )
-            at = args.keys + block * key_block
-            ahead = args.values + block * value_block - at
+        partition_end = begin - begin % PARTITION + PARTITION
+        end = min(partition_end, stop, sink_end if begin < sink_end else stop)
+
+        # scores = queries @ keys. Meanwhile, prefetch the values of the same block.
+        for key in range(begin, end, keys_at_once):
+            head_block = table[key // BLOCK_SIZE] * args.kv_heads + head
+            blocks = (min(keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
+            at = args.keys + head_block * key_bytes
+            ahead = args.values + head_block * value_bytes - at
             if blocks > 1:
-                at, ahead = _gather(args, args.keys, key_block, table, key // BLOCK_SIZE, blocks, head, gathered), zero
-            k, y = (at, 4 * BLOCK_SIZE, key_block), (scores + 4 * (key - begin), score_row)
-            float_product(form, rows, blocks, size, (queries, 4 * size), k, (zeros, zero), y, ahead)
-        for i in range(count):
-            low, high = _earliest(args, position + i), max(position + i + 1, tiles[4 * n + tile])
-            gap = sink, position + i - recent + 1
+                at = _gather(args, args.keys, key_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
+                ahead = zero
+            query_rows = (queries, 4 * key_size)
+            key_panels = (at, 4 * BLOCK_SIZE, key_bytes)
+            score_rows = (scores + 4 * (key - begin), score_bytes)
+            float_product(form, rows, blocks, key_size, query_rows, key_panels, (zeros, zero), score_rows, ahead)
+
+        # Turn the scores into weights. Each position of the tile has a mask of its own.
+        for i in range(length):
+            low = _earliest(args, position + i)
+            high = max(position + i + 1, tiles[BIDIRECTIONAL * n + tile])
+            gap = (sink, position + i - recent + 1)
             for r in range(i * args.group, (i + 1) * args.group):
-                state = states + r * state_row
-                _weigh(scores + r * score_row, begin, end, low, high, gap, args.softcap, state, width)
-        for key in range(begin, end, run):
-            block, blocks = (
-                table[key // BLOCK_SIZE] * args.kv_heads + head,
-                (min(run, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE,
-            )
-            at = args.values + block * value_block
+                state = states + r * state_bytes
+                _weigh(scores + r * score_bytes, begin, end, low, high, gap, args.softcap, state, width)
+
+        # states += weights @ values. Meanwhile, prefetch the keys of the next partition.
+        for key in range(begin, end, keys_at_once):
+            head_block = table[key // BLOCK_SIZE] * args.kv_heads + head
+            key_count = min(keys_at_once, end - key)
+            blocks = (key_count + BLOCK_SIZE - 1) // BLOCK_SIZE
+            at = args.values + head_block * value_bytes
             ahead = _keys_after(args, item, key) - at
             if blocks > 1:
-                at, ahead = (
-                    _gather(args, args.values, value_block, table, key // BLOCK_SIZE, blocks, head, gathered),
-                    zero,
-                )
-            x, y = (scores + 4 * (key - begin), score_row), (states, state_row)
-            v = (at, 4 * args.value_size, 4 * LANES)
-            float_product(form, rows, width // LANES, min(run, end - key), x, v, y, y, ahead)
+                at = _gather(args, args.values, value_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
+                ahead = zero
+            weight_rows = (scores + 4 * (key - begin), score_bytes)
+            sum_rows = (states, state_bytes)
+            value_panels = (at, 4 * args.value_size, 4 * LANES)
+            float_product(form, rows, width // LANES, key_count, weight_rows, value_panels, sum_rows, sum_rows, ahead)
         begin = end
 
+    # Divide the weighted values by the sum of the weights.
     for r in range(rows):
-        state = states + r * state_row
-        weight = total(load(state + 4 * width, LANES))
-        out = args.out + 4 * args.value_size * (
-            ((row + r // args.group) * args.kv_heads + head) * args.group + r % args.group
-        )
+        state = states + r * state_bytes
+        total_weight = total(load(state + 4 * width, LANES))
+        row = first_row + r // args.group
+        out = args.out + 4 * args.value_size * ((row * args.kv_heads + head) * args.group + r % args.group)
         for d in range(0, args.value_size, LANES):
-            store(out + 4 * d, args.value_size - d, load(state + 4 * d, LANES) / weight)
-    scratch[0] = 0  # keeps it alive: Numba frees an array after its last mention
+            store(out + 4 * d, args.value_size - d, load(state + 4 * d, LANES) / total_weight)
+    scratch[0] = 0  # This keeps the array alive until here: Numba frees an array after its last mention.
 
 
 @inner
 def _attend_tiles(part, parts, args):
+    """The second pass. It goes backwards, so that a span's last tiles, which have the most keys, start first."""
     low, high = share(args.tile_count * args.kv_heads, parts - 1 - part, parts)
-    for item in range(high - 1, low - 1, -1):  # a span's longest tiles first
+    for item in range(high - 1, low - 1, -1):
         _attend_tile(item, args)
 
 
 @inner
 def _store(part, parts, job):
+    """The first pass: write the batch's keys and values into the cache."""
     args, k, v = job
-    tiles, n = int64s(args.tiles), args.tile_count
+    k_address, k_row, k_head = k
+    v_address, v_row, v_head = v
+    tiles = int64s(args.tiles)
+    n = args.tile_count
     low, high = share(n, part, parts)
     for tile in range(low, high):
-        for i in range(tiles[3 * n + tile]):
-            row, position = tiles[n + tile] + i, tiles[2 * n + tile] + i
-            block, place = (
-                int64s(args.tables)[tiles[tile] * args.table_width + position // BLOCK_SIZE],
-                position % BLOCK_SIZE,
-            )
+        for i in range(tiles[LENGTH * n + tile]):
+            row = tiles[ROW * n + tile] + i
+            position = tiles[POSITION * n + tile] + i
+            span = tiles[SPAN * n + tile]
+            block = int64s(args.tables)[span * args.table_width + position // BLOCK_SIZE]
+            place = position % BLOCK_SIZE
             for head in range(args.kv_heads):
-                key, at = floats(k[0] + 4 * (row * k[1] + head * k[2])), block * args.kv_heads + head
-                for d in range(args.key_size):
-                    floats(args.keys)[(at * args.key_size + d) * BLOCK_SIZE + place] = key[d]
-                value, size = v[0] + 4 * (row * v[1] + head * v[2]), args.value_size
-                for d in range(0, size, LANES):
-                    store(
-                        args.values + 4 * ((at * BLOCK_SIZE + place) * size + d),
-                        size - d,
-                        load(value + 4 * d, size - d),
-                    )
+                key = floats(k_address + 4 * (row * k_row + head * k_head))
+                head_block = block * args.kv_heads + head
+                for d in range(args.key_size):  # A key is a column of its block.
+                    floats(args.keys)[(head_block * args.key_size + d) * BLOCK_SIZE + place] = key[d]
+                value = v_address + 4 * (row * v_row + head * v_head)
+                size = args.value_size
+                for d in range(0, size, LANES):  # A value is a row of its block.
+                    target = args.values + 4 * ((head_block * BLOCK_SIZE + place) * size + d)
+                    store(target, size - d, load(value + 4 * d, size - d))
 
 
 @kernel
 def _attend(fields, k, v, threads):
     args = _Arguments(*fields)
     parallel(bind(_store, (args, k, v)), min(args.tile_count, threads), threads)
+    # Items differ in length, so there are more parts than threads.
     parallel(bind(_attend_tiles, args), min(args.tile_count * args.kv_heads, 8 * threads), threads)
 
 
 def entry() -> int:
+    """The kernel's address, by which the fused layer calls it."""
     return entry_of(_attend, SIGNATURE)
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:
-    """The tensor, which must outlive the call, and its address and strides."""
-    row, head, element = x.stride()
-    if x.dtype is torch.float32 and (element == 1 or x.shape[2] == 1):
-        return x, (x.data_ptr(), row, head)
+    """`x` in a form that the kernel can read, and its address and strides. The tensor must outlive the call."""
+    row_stride, head_stride, element_stride = x.stride()
+    if x.dtype is torch.float32 and (element_stride == 1 or x.shape[2] == 1):
+        return x, (x.data_ptr(), row_stride, head_stride)
     return _operand(x.float().contiguous())
 
 
@@ -271,26 +352,34 @@ def attend(
     v: torch.Tensor,
     rule: AttentionOptions,
 ) -> torch.Tensor:
-    """Store `k` and `v`, and attend. `values` must be followed by 16 readable floats."""
+    """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`.
+
+    The kernel reads whole vectors, so `values` must be followed by 16 readable floats. `reference.allocate` adds them.
+    """
     rows, heads, key_size = q.shape
     _, kv_heads, value_size = v.shape
-    (q, q_at), (k, k_at), (v, v_at) = _operand(q), _operand(k), _operand(v)
+    q, q_operand = _operand(q)
+    k, k_operand = _operand(k)
+    v, v_operand = _operand(v)
     sinks = None if rule.sinks is None else rule.sinks.float().reshape(heads).contiguous()
     out = torch.empty(rows, heads, value_size, dtype=torch.float32)
-    fields = (
-        *(
-            keys.data_ptr(),
-            values.data_ptr(),
-            kv_heads,
-            key_size,
-            value_size,
-            *batch.addresses,
-            *q_at,
-            heads // kv_heads,
-        ),
-        *(float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0)),
-        *(0 if sinks is None else sinks.data_ptr(), out.data_ptr()),
+    fields = (  # as in `_Arguments`
+        keys.data_ptr(),
+        values.data_ptr(),
+        kv_heads,
+        key_size,
+        value_size,
+        *batch.addresses,
+        *q_operand,
+        heads // kv_heads,
+        float(rule.scale),
+        rule.window or 0,
+        rule.chunk or 0,
+        float(rule.softcap or 0),
+        0 if sinks is None else sinks.data_ptr(),
+        out.data_ptr(),
     )
-    small = rows * batch.host_tables.shape[1] * BLOCK_SIZE * heads * key_size < SMALL
-    _attend(fields, k_at, v_at, 1 if small else torch.get_num_threads())
+    most_keys = batch.host_tables.shape[1] * BLOCK_SIZE
+    threads = 1 if rows * most_keys * heads * key_size < SMALL else torch.get_num_threads()
+    _attend(fields, k_operand, v_operand, threads)
     return out

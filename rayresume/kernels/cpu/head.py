@@ -1,4 +1,4 @@
-"""A speculator's head as bare kernel calls. Its matrices are small, and torch's dispatch would take longer."""
+"""A speculator's head as bare kernel calls. Its matrices are so small that torch's dispatch would cost more."""
 
 from collections.abc import Sequence
 
@@ -12,23 +12,34 @@ from rayresume.kernels.rows import SILU
 
 
 class CpuHead:
+    """Adds `embedding(embedded)` to the hidden state, then `silu(block(hidden))` for each block, then runs `output`."""
+
     def __init__(self, embedding: Linear, blocks: Sequence[Linear], output: Linear) -> None:
-        self._embedding, self._blocks, self._output = embedding, blocks, output
+        self._embedding = embedding
+        self._blocks = blocks
+        self._output = output
 
     def __call__(self, hidden: torch.Tensor, embedded: torch.Tensor) -> NDArray[np.intp]:
-        """Take `hidden` through the head in place, and return each row's best output. Both are contiguous float32."""
-        (rows, width), threads, output = hidden.shape, torch.get_num_threads(), self._output.panels
-        scratch = np.empty(rows * max(output.padded, self._embedding.panels.padded), np.float32)
-        state, update = (hidden.data_ptr(), 4 * width), (scratch.ctypes.data, 4 * self._embedding.panels.padded)
+        """Update `hidden` in place, and return each row's best output. Both inputs are contiguous float32."""
+        rows, width = hidden.shape
+        threads = torch.get_num_threads()
+        output = self._output.panels
+        padded_width = self._embedding.panels.padded
+        scratch = np.empty(rows * max(output.padded, padded_width), np.float32)
+        hidden_at = hidden.data_ptr()
+        scratch_at = scratch.ctypes.data
+        state = (hidden_at, 4 * width)
+        update = (scratch_at, 4 * padded_width)
 
-        def linear(layer: Linear, x: int) -> None:
-            layer.panels.multiply(x, rows, layer.bias.data_ptr(), update[0], threads)
+        def linear_into_scratch(layer: Linear, x: int) -> None:
+            layer.panels.multiply(x, rows, layer.bias.data_ptr(), scratch_at, threads)
 
-        linear(self._embedding, embedded.data_ptr())
+        linear_into_scratch(self._embedding, embedded.data_ptr())
         add(state, update, state, rows, width)
         for block in self._blocks:
-            linear(block, state[0])
+            linear_into_scratch(block, hidden_at)
             activate(SILU, update, (0, 0), update, rows, width, 1)
             add(state, update, state, rows, width)
-        linear(self._output, state[0])
-        return scratch[: rows * output.padded].reshape(rows, -1)[:, : output.width].argmax(1)
+        linear_into_scratch(self._output, hidden_at)
+        logits = scratch[: rows * output.padded].reshape(rows, -1)
+        return logits[:, : output.width].argmax(1)

@@ -1,8 +1,18 @@
 # mypy: allow-untyped-defs
-"""Pre-norm transformer layers in one kernel call.
+"""Whole pre-norm transformer layers in one kernel call.
 
-Between two linear layers the caches hold little but weights, so Python runs several times slower than usual. Hence a
-layer is described once, as a record of addresses and sizes, and compiled code walks a table of such records.
+A linear layer fills the CPU's caches with weights, so the Python code after it runs several times slower than usual.
+To avoid that code, a layer is described once, as a record of addresses and sizes, and compiled code walks a table of
+such records. A layer has three parts:
+
+    BEFORE    q, k, v = qkv(first_norm(x)); then q and k get their own norms and the rotary embedding
+    ATTEND    mixed = attention(q, k, v)
+    AFTER     hidden = x + attention_norm(output(mixed))
+              gate, times = up(second_norm(hidden))
+              y = hidden + mlp_norm(down(activation(gate) * times))
+
+`CpuLayer` runs BEFORE and AFTER as two calls, and Python attends between them. `CpuLayers` runs all parts of many
+layers in one call. Both use the same kernels as a layer that is not fused, so the bits are the same.
 """
 
 from collections.abc import Sequence
@@ -17,55 +27,82 @@ from rayresume.kernels.cpu.linear import SIGNATURE, Panels
 from rayresume.kernels.cpu.native import caller, inner, kernel
 from rayresume.kernels.cpu.rows import activate, add, normalize, rotate
 
-BEFORE, ATTEND, AFTER = 1, 2, 4  # the parts of a layer
+# The parts of a layer, as bits.
+BEFORE = 1
+ATTEND = 2
+AFTER = 4
 
 
 def _record(**fields):
     return np.dtype(list(fields.items()), align=True)
 
 
-NORM = _record(width="i8", weight="i8", bias="i8", eps="f8", centered="?")  # a width of 0 is no norm
+# A width of 0 means that there is no norm.
+NORM = _record(width="i8", weight="i8", bias="i8", eps="f8", centered="?")
+# `entry` is the address of a kernel. The other fields but `bias` are those of a `Panels`.
 LINEAR = _record(entry="i8", matrix="i8", bias="i8", depth="i8", padded="i8")
+# This is a `Heads`. `length` is the size of a head: numpy's records have a `size` of their own.
 HEADS = _record(number="i8", length="i8", column="i8", norm=NORM)
+# The attention kernel, the layer's KV cache, and its `AttentionOptions` with 0 for None.
 CACHE = _record(entry="i8", keys="i8", values="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8")
 LAYER = _record(
-    **{"first_norm": NORM, "qkv": LINEAR, "q": HEADS, "k": HEADS, "v": HEADS, "output": LINEAR, "attention_norm": NORM},
-    **{"second_norm": NORM, "up": LINEAR, "gate": "i8", "times": "i8", "activation": "i8", "down": LINEAR},
-    **{"mlp_norm": NORM, "cache": CACHE, "is_windowed": "i8"},
+    first_norm=NORM,
+    qkv=LINEAR,
+    q=HEADS,
+    k=HEADS,
+    v=HEADS,
+    output=LINEAR,
+    attention_norm=NORM,
+    second_norm=NORM,
+    up=LINEAR,
+    gate="i8",  # the column of `up` at which the gate begins
+    times="i8",  # the column at which what the gate multiplies begins, or NOT_GATED
+    activation="i8",
+    down=LINEAR,
+    mlp_norm=NORM,
+    cache=CACHE,
+    is_windowed="i8",  # which of a step's two batches it attends with
 )
+NOT_GATED = -1
 NO_NORM = (0, 0, 0, 0.0, False)
 NO_BATCHES = ((0, 0, 0, 0),) * 2
-_call_linear, _call_attention = caller(SIGNATURE), caller(attention.SIGNATURE)
 
-NormArguments = tuple[int, int, int, float, bool]  # of `rows.normalize`: width, weight, bias, eps, centered
-Angles = tuple[torch.Tensor, torch.Tensor] | None
+_call_linear = caller(SIGNATURE)
+_call_attention = caller(attention.SIGNATURE)
+
+NormArguments = tuple[int, int, int, float, bool]  # as in NORM: width, weight, bias, eps, centered
+Angles = tuple[torch.Tensor, torch.Tensor] | None  # the rotary embedding's cosines and sines, for each row
 
 
 class Linear(NamedTuple):
+    """A linear layer for the kernels."""
+
     panels: Panels
-    bias: torch.Tensor  # padded
+    bias: torch.Tensor  # padded as the panels are
 
     @property
     def record(self) -> tuple[int, ...]:
+        """This layer as a LINEAR."""
         return self.panels.entry, self.panels.matrix, self.bias.data_ptr(), self.panels.depth, self.panels.padded
 
 
 class Heads(NamedTuple):
-    """The queries, keys or values among the columns of their joint projection."""
+    """Where the queries, the keys or the values are among the columns of their joint projection."""
 
     number: int
     size: int
-    column: int
-    norm: NormArguments = NO_NORM
+    column: int  # the first
+    norm: NormArguments = NO_NORM  # applied to each head
 
 
 class Scratch:
-    """Memory for the layers of one model, which run one at a time."""
+    """Working memory that the layers of one model share, as they run one at a time."""
 
     def __init__(self) -> None:
         self._floats = torch.empty(0, dtype=torch.float32)
 
     def take(self, count: int) -> torch.Tensor:
+        """At least `count` floats. They keep their values unless `count` is larger than ever before."""
         if len(self._floats) < count:
             self._floats = torch.empty(count, dtype=torch.float32)
         return self._floats
@@ -78,64 +115,103 @@ def _linear(linear, x, rows, y, threads):
 
 @inner
 def _norm(norm, x, y, rows, width, threads):
+    """Normalize rows of `width`, in runs of the norm's own width. With no norm, `y` is left as it is."""
     if norm.width:
         normalize(x, y, rows, width // norm.width, norm.width, norm.weight, norm.bias, norm.eps, norm.centered, threads)
 
 
 @inner
 def _attend(layer, projected, rows, batch, out, threads):
-    q, k, v, cache, stride = layer.q, layer.k, layer.v, layer.cache, layer.qkv.padded
-    pool = cache.keys, cache.values, k.number, k.length, v.length
-    queries = projected + 4 * q.column, stride, q.length, q.number // k.number
-    rule = cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, out
-    keys, values = (projected + 4 * k.column, stride, k.length), (projected + 4 * v.column, stride, v.length)
-    is_small = rows * batch[3] * BLOCK_SIZE * q.number * q.length < attention.SMALL
-    _call_attention(cache.entry, (pool + batch + queries + rule, keys, values, 1 if is_small else threads))
+    """Call the attention kernel on the q, k and v in `projected`. `batch` is an `AttentionMetadata.addresses`."""
+    q = layer.q
+    k = layer.k
+    v = layer.v
+    cache = layer.cache
+    row_stride = layer.qkv.padded
+
+    # Together with `batch`, these three are the fields of `attention._Arguments`.
+    pool = (cache.keys, cache.values, k.number, k.length, v.length)
+    queries = (projected + 4 * q.column, row_stride, q.length, q.number // k.number)
+    options_and_out = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, out)
+
+    keys = (projected + 4 * k.column, row_stride, k.length)
+    values = (projected + 4 * v.column, row_stride, v.length)
+    table_width = batch[3]
+    is_small = rows * table_width * BLOCK_SIZE * q.number * q.length < attention.SMALL
+    _call_attention(cache.entry, (pool + batch + queries + options_and_out, keys, values, 1 if is_small else threads))
 
 
 @kernel
 def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
-    """Some `parts` of each layer, from `x` to `y`. `mixed` is what attention gave, or 0 if it runs here."""
+    """Run the given `parts` of each layer, from `x` to `y`. Both are `[rows, width]`.
+
+    `mixed` is the address of attention's output, or 0 if attention runs here. `angles` has a row of `_addresses` for
+    each layer. `batches` has the metadata for full layers, and then that for windowed layers.
+    """
     for index in range(len(layers)):
         layer = layers[index]
-        width, wide, inner_width = layer.qkv.depth, max(layer.qkv.padded, layer.up.padded), layer.down.depth
-        written = scratch + 4 * rows * wide, 4 * layer.down.padded
-        hidden = written[0] + rows * written[1], 4 * width
-        read, source = (hidden[0] + rows * hidden[1], 4 * width), (y if index else x, 4 * width)
+        width = layer.qkv.depth
+        projected_width = max(layer.qkv.padded, layer.up.padded)
+        mlp_width = layer.down.depth
+
+        # `scratch` is four matrices, one after the other. `CpuLayer.floats` counts one row of each.
+        projected_at = scratch  # the output of `qkv`, and later of `up`
+        delta_at = projected_at + 4 * rows * projected_width  # the output of `output`, and later of `down`
+        hidden_at = delta_at + 4 * rows * layer.down.padded  # the residual stream after attention
+        inputs_at = hidden_at + 4 * rows * width  # the input of whichever linear layer comes next
+
+        # The row kernels take a matrix as (address, bytes between rows).
+        delta = (delta_at, 4 * layer.down.padded)
+        hidden = (hidden_at, 4 * width)
+        normed = (inputs_at, 4 * width)
+        source = (y if index else x, 4 * width)  # Layers after the first go from `y` to `y`.
+
         if parts & BEFORE:
-            _norm(layer.first_norm, source, read, rows, width, threads)
-            _linear(layer.qkv, read[0], rows, scratch, threads)
+            _norm(layer.first_norm, source, normed, rows, width, threads)
+            _linear(layer.qkv, inputs_at, rows, projected_at, threads)
             for heads in (layer.q, layer.k):
-                part, (cos, sin, turned) = (scratch + 4 * heads.column, 4 * layer.qkv.padded), angles[index]
-                _norm(heads.norm, part, part, rows, heads.number * heads.length, threads)
-                rotate(part, rows, heads.number, heads.length, cos, sin, turned)
+                columns = (projected_at + 4 * heads.column, 4 * layer.qkv.padded)
+                cos, sin, rotary_width = angles[index]
+                _norm(heads.norm, columns, columns, rows, heads.number * heads.length, threads)
+                rotate(columns, rows, heads.number, heads.length, cos, sin, rotary_width)
+
         if parts & ATTEND:
-            _attend(layer, scratch, rows, batches[layer.is_windowed], read[0], threads)
+            _attend(layer, projected_at, rows, batches[layer.is_windowed], inputs_at, threads)
+
         if parts & AFTER:
-            _linear(layer.output, mixed or read[0], rows, written[0], threads)
-            _norm(layer.attention_norm, written, written, rows, width, threads)
-            add(source, written, hidden, rows, width)
-            _norm(layer.second_norm, hidden, read, rows, width, threads)
-            _linear(layer.up, read[0], rows, scratch, threads)
-            gate = scratch + 4 * layer.gate, 4 * layer.up.padded
-            times = scratch + 4 * layer.times if layer.times >= 0 else 0, gate[1]
-            activate(layer.activation, gate, times, (read[0], 4 * inner_width), rows, inner_width, threads)
-            _linear(layer.down, read[0], rows, written[0], threads)
-            _norm(layer.mlp_norm, written, written, rows, width, threads)
-            add(hidden, written, (y, 4 * width), rows, width)
+            _linear(layer.output, mixed or inputs_at, rows, delta_at, threads)
+            _norm(layer.attention_norm, delta, delta, rows, width, threads)
+            add(source, delta, hidden, rows, width)
+
+            _norm(layer.second_norm, hidden, normed, rows, width, threads)
+            _linear(layer.up, inputs_at, rows, projected_at, threads)
+            up_row_bytes = 4 * layer.up.padded
+            gate = (projected_at + 4 * layer.gate, up_row_bytes)
+            times_at = projected_at + 4 * layer.times if layer.times >= 0 else 0
+            activated = (inputs_at, 4 * mlp_width)
+            activate(layer.activation, gate, (times_at, up_row_bytes), activated, rows, mlp_width, threads)
+            _linear(layer.down, inputs_at, rows, delta_at, threads)
+            _norm(layer.mlp_norm, delta, delta, rows, width, threads)
+            add(hidden, delta, (y, 4 * width), rows, width)
 
 
 def warm_up() -> None:
     """Load the kernel, or compile it, by running it on no layers."""
-    _run(np.zeros(0, LAYER), 0, 0, 0, 0, 0, 0, np.zeros((0, 3), np.int64), NO_BATCHES, 1)
+    no_layers = np.zeros(0, LAYER)
+    no_angles = np.zeros((0, 3), np.int64)
+    _run(no_layers, parts=0, x=0, y=0, rows=0, scratch=0, mixed=0, angles=no_angles, batches=NO_BATCHES, threads=1)
 
 
 def _addresses(angles: Angles) -> tuple[int, int, int]:
-    return (angles[0].data_ptr(), angles[1].data_ptr(), angles[0].shape[-1]) if angles else (0, 0, 0)
+    """The addresses of the cosines and the sines, and their width. A width of 0 rotates nothing."""
+    if not angles:
+        return 0, 0, 0
+    cos, sin = angles
+    return cos.data_ptr(), sin.data_ptr(), cos.shape[-1]
 
 
 class CpuLayer:
-    """One layer, around an attention function that is called from Python."""
+    """One fused layer, around an attention function that is called from Python."""
 
     def __init__(
         self,
@@ -146,60 +222,92 @@ class CpuLayer:
         activation: int,
         scratch: Scratch,
     ) -> None:
-        """`norms` and `linears` come in the order that they run in, with `NO_NORM` after attention or the MLP.
+        """`norms` and `linears` come in the order that they run in. The second and the fourth norm may be `NO_NORM`.
 
-        `halves` are the columns of the third linear layer at which the gate, and what it multiplies if anything, begin.
+        `heads` describes q, k and v. `halves` has the column of the MLP's first linear layer at which the gate begins.
+        In a gated MLP, it also has the column of what the gate multiplies.
         """
-        self.linears, self.heads, self.scratch = linears, heads, scratch
-        qkv, output, up, down = (linear.panels for linear in linears)
-        self.floats = max(qkv.padded, up.padded) + down.padded + qkv.depth + max(qkv.depth, output.depth, down.depth)
-        attending = norms[0], linears[0].record, *heads, linears[1].record, norms[1]
-        mlp = norms[2], linears[2].record, *[*halves, -1][:2], activation, linears[3].record, norms[3]
-        self.table = np.array([(*attending, *mlp, (0,) * len(CACHE), 0)], LAYER)
+        self.linears = linears
+        self.heads = heads
+        self.scratch = scratch
+        first_norm, attention_norm, second_norm, mlp_norm = norms
+        qkv, output, up, down = linears
+
+        # The scratch memory for one row, as `_run` divides it.
+        projected = max(qkv.panels.padded, up.panels.padded)
+        delta = down.panels.padded
+        hidden = qkv.panels.depth
+        inputs = max(qkv.panels.depth, output.panels.depth, down.panels.depth)
+        self.floats = projected + delta + hidden + inputs
+
+        self.table = np.zeros(1, LAYER)  # `CpuLayers` fills in the fields for attention.
+        record = self.table[0]
+        record["first_norm"] = first_norm
+        record["qkv"] = qkv.record
+        record["q"], record["k"], record["v"] = heads
+        record["output"] = output.record
+        record["attention_norm"] = attention_norm
+        record["second_norm"] = second_norm
+        record["up"] = up.record
+        record["gate"] = halves[0]
+        record["times"] = halves[1] if len(halves) > 1 else NOT_GATED
+        record["activation"] = activation
+        record["down"] = down.record
+        record["mlp_norm"] = mlp_norm
         self._angles = np.zeros((1, 3), np.int64)
 
     def before_attention(self, x: torch.Tensor, angles: Angles) -> list[torch.Tensor]:
-        """From contiguous `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`."""
-        rows, stride = x.shape[1], self.linears[0].panels.padded
-        self._angles[0], scratch = _addresses(angles), self.scratch.take(rows * self.floats)
+        """From contiguous `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`, which are views of scratch."""
+        rows = x.shape[1]
+        row_stride = self.linears[0].panels.padded
+        self._angles[0] = _addresses(angles)
+        scratch = self.scratch.take(rows * self.floats)
         self._call(BEFORE, x, x, 0)
         return [
-            scratch.as_strided((1, count, rows, size), (0, size, stride, 1), at) for count, size, at, _ in self.heads
+            scratch.as_strided((1, number, rows, size), (0, size, row_stride, 1), column)
+            for number, size, column, _ in self.heads
         ]
 
     def after_attention(self, x: torch.Tensor, mixed: torch.Tensor) -> torch.Tensor:
-        """The layer's output, from the same `x` and what attention made of it."""
-        y, rows, depth = torch.empty_like(x), x.shape[1], self.linears[1].panels.depth
+        """The layer's output, from the same `x` and from attention's output `mixed`."""
+        y = torch.empty_like(x)
+        rows = x.shape[1]
+        depth = self.linears[1].panels.depth
         if mixed.dtype is not torch.float32 or not mixed.is_contiguous() or mixed.numel() != rows * depth:
             mixed = mixed.reshape(rows, depth).float().contiguous()
         self._call(AFTER, x, y, mixed.data_ptr())
         return y
 
     def _call(self, part: int, x: torch.Tensor, y: torch.Tensor, mixed: int) -> None:
-        rows, threads = x.shape[1], torch.get_num_threads()
+        rows = x.shape[1]
+        threads = torch.get_num_threads()
         scratch = self.scratch.take(rows * self.floats).data_ptr()
         _run(self.table, part, x.data_ptr(), y.data_ptr(), rows, scratch, mixed, self._angles, NO_BATCHES, threads)
 
 
 class CpuLayers:
-    """Consecutive layers, with their paged attention. `caches` has the `CACHE` of each, but for its entry."""
+    """Consecutive fused layers with their paged attention, as one call."""
 
     def __init__(
         self, layers: Sequence[CpuLayer], caches: Sequence[tuple[float, ...]], windowed: Sequence[bool]
     ) -> None:
+        """For each layer, `caches` has the fields of CACHE that follow `entry`."""
         self._table = np.concatenate([layer.table for layer in layers], dtype=LAYER)
         self._table["cache"] = [(attention.entry(), *cache) for cache in caches]
         self._table["is_windowed"] = windowed
-        self._floats, self._scratch = max(layer.floats for layer in layers), layers[0].scratch
+        self._floats = max(layer.floats for layer in layers)
+        self._scratch = layers[0].scratch
 
     def __call__(self, x: torch.Tensor, angles: Sequence[Angles], batches: tuple[tuple[int, ...], ...]) -> torch.Tensor:
-        """`batches` are the `addresses` of the metadata for full layers and for windowed ones."""
-        y, rows, threads = torch.empty_like(x), x.shape[1], torch.get_num_threads()
-        table, scratch = (
-            np.array([*map(_addresses, angles)], np.int64),
-            self._scratch.take(rows * self._floats).data_ptr(),
-        )
-        _run(
-            self._table, BEFORE | ATTEND | AFTER, x.data_ptr(), y.data_ptr(), rows, scratch, 0, table, batches, threads
-        )
+        """Run contiguous `[1, rows, width]` through the layers, each with its own entry of `angles`.
+
+        `batches` has two `AttentionMetadata.addresses`: for full layers, and for windowed layers.
+        """
+        y = torch.empty_like(x)
+        rows = x.shape[1]
+        threads = torch.get_num_threads()
+        angle_table = np.array(list(map(_addresses, angles)), np.int64)
+        scratch = self._scratch.take(rows * self._floats).data_ptr()
+        parts = BEFORE | ATTEND | AFTER
+        _run(self._table, parts, x.data_ptr(), y.data_ptr(), rows, scratch, 0, angle_table, batches, threads)
         return y

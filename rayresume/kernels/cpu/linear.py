@@ -1,5 +1,12 @@
 # mypy: allow-untyped-defs
-"""Float32 linear layers over weights that stay in the 16 or 32 bits they came in."""
+"""Linear layers in float32, `y = x @ weight.T + bias`, over weights that keep the 16 or 32 bits they came in.
+
+A `[width, depth]` weight is packed once, as `[panels, depth, 16]`. Width is the number of outputs and depth the number
+of inputs. A panel holds the weights of 16 outputs, and the last panel is padded with zeros.
+
+`product.py` does the arithmetic. This file divides it among the threads, and into pieces that fit the CPU's caches.
+Neither changes the order of a sum: it starts at the bias and goes through the depth from first to last.
+"""
 
 import contextlib
 import ctypes
@@ -18,67 +25,76 @@ from rayresume.kernels.cpu.simd import LANES, int64s
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-DEPTH_BLOCK = 2048
-X_BLOCK = 48 * 1024  # floats of input that stay in the L2 cache while the panels go by
-SMALL = 1 << 15  # multiply-adds that are not worth a second thread
-AHEAD = 4096  # bytes to prefetch ahead by, to hide the wait for memory
+DEPTH_BLOCK = 2048  # With many rows, the depth is taken in blocks of at most this size.
+X_BLOCK = 48 * 1024  # This many floats of input stay in the L2 cache while the panels go by.
+SMALL = 1 << 15  # Fewer multiply-adds than this are not worth a second thread.
+AHEAD = 4096  # Weights are prefetched this many bytes ahead, to hide the wait for memory.
 HUGE_PAGE = 2 << 20
-SLAB = 8 << 20  # bytes of a weight that are held twice while it is packed
-SIGNATURE = (types.int64,) * 6  # of every linear kernel: its `matrix`, x, rows, bias, y, threads
+SLAB = 8 << 20  # This many bytes of a weight are held twice while it is packed.
+SIGNATURE = (types.int64,) * 6  # Every linear kernel takes the arguments of `_linear`.
 
 
 def padded(width: int) -> int:
+    """`width`, rounded up to whole panels."""
     return -(-width // LANES) * LANES
 
 
 @inner
 def _multiply(part, parts, job):
+    """Compute all rows of the outputs that belong to one share of the panels."""
     x, rows, depth, w, form, panels, bias, y = job
-    step, stride = LANES * (4 if form == FLOAT32 else 2), 4 * LANES * panels
-    unit = PANELS[ROWS] if rows > ROWS else 1  # a panel that is left over from whole tiles runs at half the speed
-    low, high = share((panels + unit - 1) // unit, part, parts)
-    low, high = low * unit, min(high * unit, panels)
+    step_bytes = LANES * (4 if form == FLOAT32 else 2)
+    y_row_bytes = 4 * LANES * panels
+
+    # With many rows, a share is whole tiles. A panel that is left over runs at half the speed.
+    unit = PANELS[ROWS] if rows > ROWS else 1
+    first_unit, stop_unit = share((panels + unit - 1) // unit, part, parts)
+    first_panel = first_unit * unit
+    stop_panel = min(stop_unit * unit, panels)
+
+    # The input is cut into slabs of rows and blocks of depth, so that one piece of it fits the cache.
     blocks = 1 if rows <= ROWS else (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
     slabs = (rows * (depth // blocks) + X_BLOCK - 1) // X_BLOCK
-    slab = ((rows + slabs - 1) // slabs + ROWS - 1) // ROWS * ROWS
-    for row in range(0, rows, slab):
-        count = min(slab, rows - row)
-        out = y + row * stride + 4 * LANES * low
+    even_rows = (rows + slabs - 1) // slabs
+    slab_rows = (even_rows + ROWS - 1) // ROWS * ROWS
+
+    for row in range(0, rows, slab_rows):
+        count = min(slab_rows, rows - row)
+        out = y + row * y_row_bytes + 4 * LANES * first_panel
         for block in range(blocks):
             begin, end = share(depth, block, blocks)
-            weights = w + (low * depth + begin) * step
-            product(
-                form,
-                count,
-                high - low,
-                end - begin,
-                (x + 4 * (row * depth + begin), 4 * depth),
-                (weights, step, depth * step),
-                (out, stride) if block else (bias + 4 * LANES * low, 0),
-                (out, stride),
-                depth * step if count > ROWS else AHEAD,  # for many rows, the next panel
-            )
+            inputs = (x + 4 * (row * depth + begin), 4 * depth)
+            weights = (w + (first_panel * depth + begin) * step_bytes, step_bytes, depth * step_bytes)
+            # A later block continues the sums that the one before it stored, so each is still one chain.
+            start = (out, y_row_bytes) if block else (bias + 4 * LANES * first_panel, 0)
+            ahead = depth * step_bytes if count > ROWS else AHEAD  # Many rows prefetch the next panel.
+            outputs = (out, y_row_bytes)
+            product(form, count, stop_panel - first_panel, end - begin, inputs, weights, start, outputs, ahead)
 
 
 @kernel
 def _linear(matrix, x, rows, bias, y, threads):
-    depth, w, form, panels = int64s(matrix)[0], int64s(matrix)[1], int64s(matrix)[2], int64s(matrix)[3]
+    """`matrix` is a `Panels.matrix`. `x` is `[rows, depth]`, `bias` is `[padded]` and `y` is `[rows, padded]`."""
+    fields = int64s(matrix)
+    depth = fields[0]
+    w = fields[1]
+    form = fields[2]
+    panels = fields[3]
     if rows:
         threads = 1 if rows * depth * panels * LANES < SMALL else threads
-        # Few rows wait on memory, which long runs of it suit. For many, more parts even out the threads.
-        parts = min(panels, threads * (4 if rows > ROWS and threads > 1 else 1))
+        # A few rows wait on memory, which is fastest in long runs. With many rows, more parts even out the threads.
+        parts_per_thread = 4 if rows > ROWS and threads > 1 else 1
+        parts = min(panels, threads * parts_per_thread)
         parallel(bind(_multiply, (x, rows, depth, w, form, panels, bias, y)), parts, threads)
 
 
 def _discard(tensor: torch.Tensor) -> None:
-    """Its rows, and whatever lies between them."""
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    size = (
-        max(0, ((len(tensor) - 1) * tensor.stride(0) + tensor.shape[1]) * tensor.itemsize - skipped)
-        // mmap.PAGESIZE
-        * mmap.PAGESIZE
-    )
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    """Give the system back the whole pages under a matrix's rows, and under whatever lies between those rows."""
+    extent = ((len(tensor) - 1) * tensor.stride(0) + tensor.shape[1]) * tensor.itemsize
+    to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
+    pages = max(0, extent - to_next_page) // mmap.PAGESIZE
+    start = ctypes.c_void_p(tensor.data_ptr() + to_next_page)
+    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(pages * mmap.PAGESIZE), mmap.MADV_DONTNEED)
 
 
 class Arena:
@@ -86,86 +102,104 @@ class Arena:
 
     def __init__(self, size: int) -> None:
         memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # huge pages are a gain, where there are any
+        with contextlib.suppress(AttributeError, OSError):  # Huge pages are faster, but not every system has them.
             memory.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(memory, dtype=torch.uint8)
-        self._left = whole[-whole.data_ptr() % HUGE_PAGE :]
+        to_next_page = -whole.data_ptr() % HUGE_PAGE
+        self._left = whole[to_next_page:]
 
     def take(self, size: int) -> torch.Tensor:
+        """The next `size` bytes."""
         taken, self._left = self._left.split([size, len(self._left) - size])
         return taken
 
 
 class Panels:
-    """A `[width, depth]` matrix, packed for the linear kernel."""
+    """A `[width, depth]` matrix, packed for the linear kernel. `data` holds its bytes."""
 
     def __init__(self, data: torch.Tensor, dtype: torch.dtype, width: int, depth: int) -> None:
-        self.data, self.dtype, self.width, self.depth = data, dtype, width, depth
+        self.data = data
+        self.dtype = dtype
+        self.width = width
+        self.depth = depth
         self.padded = padded(width)
-        self._zeros = torch.zeros(self.padded, dtype=torch.float32)
+        self._zeros = torch.zeros(self.padded, dtype=torch.float32)  # the bias of a layer that has none
         self._form = FORMS[dtype]
-        self._kernel, self._fields = _linear, np.array([depth, data.data_ptr(), self._form, self.padded // LANES])
+        self._kernel = _linear
+        self._fields = np.array([depth, data.data_ptr(), self._form, self.padded // LANES])
 
     @property
     def entry(self) -> int:
+        """The address of this matrix's kernel, by which the fused layer calls it."""
         return entry_of(self._kernel, SIGNATURE)
 
     @cached_property
     def matrix(self) -> int:
-        """The address of what its kernel needs to know."""
+        """The kernel's first argument: the address of the integers that describe this matrix."""
         return self._fields.ctypes.data
 
     @staticmethod
     def size_of(weight: torch.Tensor) -> int:
+        """The bytes that `weight` takes once it is packed."""
         return padded(weight.shape[0]) * weight.shape[1] * weight.itemsize
 
     @classmethod
     def pack(cls, weight: torch.Tensor, arena: Arena | None = None, consume: bool = False) -> "Panels":
         """With `consume`, a large `weight` is given back to the system as it is read, and its values are lost."""
+        width, depth = weight.shape
         size = cls.size_of(weight)
         data = arena.take(size) if arena else torch.zeros(size, dtype=torch.uint8)
-        form, threads = FORMS[weight.dtype], torch.get_num_threads()
-        row = weight.shape[1] * weight.itemsize
+        form = FORMS[weight.dtype]
+        threads = torch.get_num_threads()
+        row_bytes = depth * weight.itemsize
         consume = consume and size > 2 * SLAB and weight.stride(1) == 1
-        step = padded(-(-SLAB // row) if consume else len(weight))
-        for begin in range(0, len(weight), step):
-            slab = weight[begin : begin + step]
-            cpu_packing.pack(slab.data_ptr(), *slab.shape, *slab.stride(), form, data.data_ptr() + begin * row, threads)
+        slab_rows = padded(-(-SLAB // row_bytes) if consume else width)
+        for begin in range(0, width, slab_rows):
+            slab = weight[begin : begin + slab_rows]
+            target = data.data_ptr() + begin * row_bytes
+            cpu_packing.pack(slab.data_ptr(), len(slab), depth, slab.stride(0), slab.stride(1), form, target, threads)
             if consume:
                 _discard(slab)
-        return cls(data, weight.dtype, *weight.shape)
+        return cls(data, weight.dtype, width=width, depth=depth)
 
     def followed_by(self, others: Sequence["Panels"]) -> "Panels | None":
-        """All, each with its padding, as one matrix and with no copy. None unless they lie end to end."""
+        """This matrix and `others` as one, with no copy. Each keeps its padding. None unless they lie end to end."""
         end = self.data.data_ptr() + len(self.data)
         for other in others:
-            if (type(other), other.dtype, other.depth, other.data.data_ptr()) != (Panels, self.dtype, self.depth, end):
+            is_alike = type(other) is Panels and other.dtype == self.dtype and other.depth == self.depth
+            if not is_alike or other.data.data_ptr() != end:
                 return None
             end += len(other.data)
         data = self.data.as_strided((end - self.data.data_ptr(),), (1,))
-        return Panels(data, self.dtype, sum(part.padded for part in (self, *others)), self.depth)
+        width = sum(part.padded for part in (self, *others))
+        return Panels(data, self.dtype, width=width, depth=self.depth)
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        *lead, depth = x.shape
+        """As `torch.nn.functional.linear`, from `[..., depth]` to `[..., width]` in float32."""
+        *leading, depth = x.shape
         if depth != self.depth or not x.is_cpu or (bias is not None and bias.shape != (self.width,)):
             raise ValueError(f"{tuple(x.shape)} on {x.device} does not fit a [{self.width}, {self.depth}] weight")
-        x, y = x.float().contiguous(), torch.empty(*lead, self.padded, dtype=torch.float32)
-        bias, rows = self._zeros if bias is None else self.pad(bias), x.numel() // depth
+        x = x.float().contiguous()
+        y = torch.empty(*leading, self.padded, dtype=torch.float32)
+        bias = self._zeros if bias is None else self.pad(bias)
+        rows = x.numel() // depth
         self.multiply(x.data_ptr(), rows, bias.data_ptr(), y.data_ptr(), torch.get_num_threads())
         return y if self.padded == self.width else y[..., : self.width].contiguous()
 
     def multiply(self, x: int, rows: int, bias: int, y: int, threads: int) -> None:
-        """By address, with no checks. `bias` and the rows of `y` are padded."""
+        """Call the kernel with addresses and no checks. `bias` and the rows of `y` have `padded` floats."""
         self._kernel(self.matrix, x, rows, bias, y, threads)
 
     def pad(self, bias: torch.Tensor) -> torch.Tensor:
+        """`bias` as the kernel reads it."""
         bias = bias.float().contiguous()
         return bias if self.padded == self.width else torch.nn.functional.pad(bias, (0, self.padded - self.width))
 
     def rows(self, index: torch.Tensor) -> torch.Tensor:
         """`weight[index]` as float32, so that a tied embedding needs no copy of its own."""
-        index, rows = index.long().contiguous(), torch.empty(*index.shape, self.depth, dtype=self.dtype)
-        matrix = self.data.data_ptr(), self._form, self.width, self.depth
+        index = index.long().contiguous()
+        rows = torch.empty(*index.shape, self.depth, dtype=self.dtype)
+        matrix = (self.data.data_ptr(), self._form, self.width, self.depth)
         if not index.is_cpu or not cpu_packing.gather(*matrix, index.data_ptr(), index.numel(), rows.data_ptr()):
             raise IndexError(f"an index is out of range for {self.width} rows")
         return rows.float()

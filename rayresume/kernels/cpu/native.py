@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled and cached.
+"""How the CPU kernels are compiled and cached, and how one of them calls another.
 
 A kernel takes plain numbers: tensors are passed by address, which makes a call cost under a microsecond.
 """
@@ -15,61 +15,89 @@ from numba.core import cgutils, types
 from numba.core.types.containers import Tuple
 from numba.extending import intrinsic
 
-I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-# Numba's cache watches only the file that defines a function, and these files' code is compiled into other kernels.
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+
+# Numba's cache watches only the file that defines a kernel, but these files' code is compiled into other files'
+# kernels. So each kernel has a hash of them in its name.
 _SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py", "rows.py", "attention.py")
 _SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
 
 
 def _features() -> set[str]:
+    """The instruction sets that Numba compiles for, such as "+avx2"."""
     listed = numba.config.CPU_FEATURES
-    return set((llvm.get_host_cpu_features().flatten() if listed is None else listed).split(","))
+    if listed is None:
+        listed = llvm.get_host_cpu_features().flatten()
+    return set(listed.split(","))
 
 
 def _obstacle() -> str | None:
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    if not (llvm.get_process_triple().startswith(("aarch64", "arm64")) or {"+avx2", "+fma", "+f16c"} <= _features()):
-        return "this CPU has neither AVX2 nor NEON"
-    return None
+    is_arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    if is_arm or {"+avx2", "+fma", "+f16c"} <= _features():
+        return None
+    return "this CPU has neither AVX2 nor NEON"
 
 
-OBSTACLE = _obstacle()  # why the kernels can't run here, if they can't
-WIDE = OBSTACLE is None and "+avx512f" in _features()
-VNNI = WIDE and "+avx512vnni" in _features()
+OBSTACLE = _obstacle()  # why the kernels can't run here, or None if they can
+WIDE = OBSTACLE is None and "+avx512f" in _features()  # One register holds 16 floats.
+VNNI = WIDE and "+avx512vnni" in _features()  # One instruction multiplies bytes and adds up the products.
 
-# For functions that only kernels call.
+# The decorator for functions that only kernels call.
 inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls, and keep the result on disk where there is room for it."""
+    """The decorator for functions that Python calls. The compiled code is kept on disk, if a folder is writable."""
     function.__qualname__ += f"_{_SOURCES[:8]}"
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no writable folder
+    except RuntimeError:  # No folder is writable.
         return numba.njit(**options)(function)
 
 
 def entry_of(compiled: Any, signature: tuple[Any, ...]) -> int:
-    """The address of a kernel that returns nothing, for `caller`."""
+    """The address of a kernel's machine code, for `caller`. The kernel must return nothing."""
     compiled.compile(signature)
     result = compiled.overloads[signature]
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
 def caller(signature: tuple[Any, ...]) -> Any:
-    """`call(entry, arguments)`, by which one kernel runs another without having it compiled into itself."""
+    """Make `call(entry, arguments)`, by which one kernel runs another without having it compiled into itself."""
 
     def emit(context: Any, b: Any, _: Any, args: Any) -> Any:
-        function = b.inttoptr(args[0], context.call_conv.get_function_type(types.none, signature).as_pointer())
-        context.call_conv.call_function(b, function, types.none, signature, cgutils.unpack_tuple(b, args[1]))
+        entry, arguments = args
+        function_type = context.call_conv.get_function_type(types.none, signature)
+        function = b.inttoptr(entry, function_type.as_pointer())
+        context.call_conv.call_function(b, function, types.none, signature, cgutils.unpack_tuple(b, arguments))
         return context.get_dummy_value()
 
     return intrinsic(lambda typing, entry, arguments: (types.none(types.int64, Tuple(signature)), emit))
 
 
 def call_named(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    """Write a call to the LLVM function of this name, whose result has the type `returns`."""
     signature = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def offset(builder: Any, base: Any, *terms: tuple[Any, Any]) -> Any:
+    """Write `base + stride * index + ...` for each (stride, index). Either may be a Python integer or an LLVM value."""
+    for term in terms:
+        stride, index = (I64(factor) if isinstance(factor, int) else factor for factor in term)
+        base = builder.add(base, builder.mul(stride, index))
+    return base
+
+
+def prefetch(builder: Any, address: Any) -> None:
+    """Write a hint to fetch the cache line at `address`. A bad address does no harm."""
+    for_reading = I32(0)
+    into_l2 = I32(2)
+    as_data = I32(1)
+    pointer = builder.inttoptr(address, BYTES)
+    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, as_data)

@@ -1,126 +1,184 @@
 # mypy: allow-untyped-defs
-"""The inner loop of linear layers and of attention: a few rows times a few panels, summed in registers.
+"""The matrix product inside linear layers and attention: `y = start + x @ w`.
 
-A panel is 16 columns of a matrix, lying side by side for each step of depth. Every output is one chain of fused
-multiply-adds in order of depth, whatever tile it falls in. That is what makes a row independent of its batch.
+`x` is `[rows, depth]`, where depth is the dimension that is summed over. `w` is `[depth, columns]`, cut into panels of
+16 columns. A step of a panel is its 16 values at one depth. They lie side by side, so they are one vector.
+
+The product is computed in tiles of a few rows by a few panels, whose sums stay in registers:
+
+    sums[row, panel] = start[row, panel]
+    for k in range(depth):
+        sums[row, panel] = fma(x[row, k], w[panel, k], sums[row, panel])
+
+So every output is one chain of fused multiply-adds in order of depth, whatever tile it falls in. That is what makes a
+row's bits independent of its batch.
 """
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from rayresume.kernels.cpu.native import BYTES, I32, I64, WIDE, call_named, inner
+from rayresume.kernels.cpu.native import I32, I64, WIDE, call_named, inner, offset, prefetch
 from rayresume.kernels.cpu.simd import F32, FLOATS, INTS, LANES, broadcast
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-ROWS = 5 if WIDE else 6
-# How many panels a tile of 0, 1, .. ROWS rows takes: as many as leave a few registers free of sums.
+FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the forms that `w` may be stored in
+ROWS = 5 if WIDE else 6  # the most rows in a tile
+# `PANELS[n]` is the number of panels in a tile of n rows: as many as fit, with a few registers to spare.
 PANELS = (0, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
-STREAMS = 2  # panels for a lone row whose weights come from memory, which delivers two streams faster than one or four
+# A linear layer gives a lone row this many panels. It waits on memory, which delivers two streams faster than 1 or 4.
+STREAMS = 2
 
 
 def _widen(b, address, form):
-    """One step of a panel, exactly, as float32."""
+    """Load one step of a panel as float32. The conversion is exact."""
     if form == FLOAT32:
         return b.load(b.inttoptr(address, FLOATS.as_pointer()), align=4)
     if form == FLOAT16:
-        return b.fpext(b.load(b.inttoptr(address, ir.VectorType(ir.HalfType(), LANES).as_pointer()), align=2), FLOATS)
-    # A word holds columns i and i + 8, so a shift and a mask widen all 16.
+        halves = ir.VectorType(ir.HalfType(), LANES)
+        return b.fpext(b.load(b.inttoptr(address, halves.as_pointer()), align=2), FLOATS)
+
+    # A bfloat16 is the upper half of a float32. `packing.py` puts column i in the lower half of word i, and
+    # column i + 8 in its upper half. So a shift widens the first 8 columns, and a mask widens the other 8.
     words = ir.VectorType(I32, LANES // 2)
+    upper_half = -1 << 16
     pairs = b.load(b.inttoptr(address, words.as_pointer()), align=4)
-    if WIDE:  # this way it compiles to one byte shuffle
+    if WIDE:  # Written this way, it compiles to one byte shuffle.
         twice = b.shuffle_vector(pairs, pairs, INTS([*range(8)] * 2))
-        return b.bitcast(b.and_(b.shl(twice, INTS([16] * 8 + [0] * 8)), INTS([-1 << 16] * LANES)), FLOATS)
-    low, high = b.shl(pairs, words([16] * 8)), b.and_(pairs, words([-1 << 16] * 8))
+        shifted = b.shl(twice, INTS([16] * 8 + [0] * 8))
+        return b.bitcast(b.and_(shifted, INTS([upper_half] * LANES)), FLOATS)
+    low = b.shl(pairs, words([16] * 8))
+    high = b.and_(pairs, words([upper_half] * 8))
     return b.bitcast(b.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS)
 
 
 def _emit_tile(b, form, rows, panels, depth, apart, x, w, start, y, fetch):
-    def at(base, *terms):
-        for stride, index in terms:
-            base = b.add(base, b.mul(stride, I64(index) if isinstance(index, int) else index))
-        return base
+    """Write the loop in this module's docstring, unrolled for `rows` and `panels`. `_tile` explains the arguments."""
+    x_address, x_row_bytes = x
+    w_address, w_step_bytes, w_panel_bytes = w
+    fetch_address, fetch_step_bytes = fetch
 
     def cell(matrix, row, panel):
-        return b.inttoptr(at(matrix[0], (matrix[1], row), (apart, panel)), FLOATS.as_pointer())
+        address, row_bytes = matrix
+        return b.inttoptr(offset(b, address, (row_bytes, row), (apart, panel)), FLOATS.as_pointer())
 
     cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-    sums = {c: cgutils.alloca_once_value(b, b.load(cell(start, *c), align=4)) for c in cells}
+    sums = {}
+    for row, panel in cells:
+        sums[row, panel] = cgutils.alloca_once_value(b, b.load(cell(start, row, panel), align=4))
+
     with cgutils.for_range(b, depth) as loop:
+        k = loop.index
         for panel in range(panels):
-            ahead = b.inttoptr(at(fetch[0], (fetch[1], loop.index), (w[2], panel)), BYTES)
-            call_named(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
-        weights = [_widen(b, at(w[0], (w[1], loop.index), (w[2], panel)), form) for panel in range(panels)]
+            prefetch(b, offset(b, fetch_address, (fetch_step_bytes, k), (w_panel_bytes, panel)))
+        weights = []
+        for panel in range(panels):
+            step = offset(b, w_address, (w_step_bytes, k), (w_panel_bytes, panel))
+            weights.append(_widen(b, step, form))
         for row in range(rows):
-            value = broadcast(b, b.load(b.inttoptr(at(x[0], (x[1], row), (I64(4), loop.index)), F32.as_pointer())))
+            element = b.inttoptr(offset(b, x_address, (x_row_bytes, row), (4, k)), F32.as_pointer())
+            value = broadcast(b, b.load(element))
             for panel, weight in enumerate(weights):
                 partial = sums[row, panel]
                 b.store(call_named(b, "llvm.fma.v16f32", FLOATS, value, weight, b.load(partial)), partial)
-    for c in cells:
-        b.store(b.load(sums[c]), cell(y, *c), align=4)
+
+    for row, panel in cells:
+        b.store(b.load(sums[row, panel]), cell(y, row, panel), align=4)
+
+
+def _compiled_panels(rows):
+    """The numbers of panels that `product` may ask for in a tile of `rows` rows."""
+    return {1, STREAMS, PANELS[1]} if rows == 1 else {1, PANELS[rows]}
 
 
 @intrinsic
 def _tile(typing, forms, form, rows, panels, depth, apart, x, w, start, y, fetch):
-    """Jump to the loop that was unrolled for this form and shape. `forms` is a constant: how many to compile."""
+    """Compute one tile, by a jump to the loop that was unrolled for this form and shape.
+
+    `forms` is a constant: loops are compiled for that many forms. `x`, `w`, `start` and `y` are as in `product`. In
+    `start` and `y`, the tile's panels are `apart` bytes from each other. `fetch` is (address, bytes for each step) of
+    what to prefetch.
+    """
     if not isinstance(forms, types.IntegerLiteral):
         return None
 
     def emit(context, b, signature, args):
-        key = b.add(b.mul(b.add(b.mul(args[1], I64(8)), args[2]), I64(16)), args[3])
-        operands = [cgutils.unpack_tuple(b, arg) for arg in args[6:]]
+        _, given_form, given_rows, given_panels, depth, apart, *tuples = args
+        # The key of a case is `(form * 8 + rows) * 16 + panels`.
+        form_and_rows = b.add(b.mul(given_form, I64(8)), given_rows)
+        key = b.add(b.mul(form_and_rows, I64(16)), given_panels)
+        x, w, start, y, fetch = (cgutils.unpack_tuple(b, packed) for packed in tuples)
         done = b.append_basic_block()
         switch = b.switch(key, done)
         for form in range(forms.literal_value):
             for rows in range(1, ROWS + 1):
-                for panels in {1, STREAMS if rows == 1 else 1, PANELS[rows]}:
+                for panels in _compiled_panels(rows):
                     block = b.append_basic_block()
                     switch.add_case(I64((form * 8 + rows) * 16 + panels), block)
                     b.position_at_end(block)
-                    _emit_tile(b, form, rows, panels, args[4], args[5], *operands)
+                    _emit_tile(b, form, rows, panels, depth, apart, x, w, start, y, fetch)
                     b.branch(done)
         b.position_at_end(done)
         return context.get_dummy_value()
 
-    pair, triple = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
+    pair = types.UniTuple(types.int64, 2)
+    triple = types.UniTuple(types.int64, 3)
     return types.void(forms, *[types.int64] * 5, pair, triple, pair, pair, pair), emit
 
 
-def _product_for(forms, lone):
+def _product_for(forms, lone_row_panels):
+    """Compile `product` for the first `forms` forms, with `lone_row_panels` panels in the tile of a lone row."""
+
     def product(form, rows, panels, depth, x, w, start, y, ahead):
         """`y = start + x @ w`, while prefetching what lies `ahead` bytes past each part of `w` that is read.
 
-        `x`, `start` and `y` are (address, bytes a row); `w` is (address, bytes a step, bytes a panel).
+        `x`, `start` and `y` are (address, bytes between rows). `w` is (address, bytes between steps, bytes between
+        panels). `start` may be `y` itself, or a bias with 0 bytes between its rows.
         """
-        tiles = (rows + ROWS - 1) // ROWS
-        least, extra = divmod(rows, tiles)  # 7 rows go as 4 and 3: a tile of 1 would wait on its own sums
-        pace = (w[1] + tiles - 1) // tiles  # each tile prefetches its share
-        # A tile's panels lie far apart, so that each is part of a long stream.
-        first, wide = 0, PANELS[min(rows, ROWS)] if rows > 1 else lone
-        while first < panels:
-            run = (panels - first) // wide
-            for panel in range(first, first + run):
-                weights, columns, row = w[0] + panel * w[2], 4 * LANES * panel, 0
-                for tile in range(tiles):
-                    count = least + (tile < extra)
+        x_address, x_row_bytes = x
+        w_address, w_step_bytes, w_panel_bytes = w
+        start_address, start_row_bytes = start
+        y_address, y_row_bytes = y
+
+        # The rows are divided evenly. 7 rows go as 4 and 3, because a tile of 1 row would wait on its own sums.
+        row_tiles = (rows + ROWS - 1) // ROWS
+        least_rows, longer_tiles = divmod(rows, row_tiles)
+        # All row tiles read the same weights, so each prefetches only its share of the next ones.
+        pace = (w_step_bytes + row_tiles - 1) // row_tiles
+
+        first_panel = 0
+        tile_panels = PANELS[min(rows, ROWS)] if rows > 1 else lone_row_panels
+        while first_panel < panels:
+            # A tile takes the panels p, p + spacing, p + 2 * spacing and so on, and the next tile starts at p + 1.
+            # So the weights are read as a few long streams.
+            spacing = (panels - first_panel) // tile_panels
+            for panel in range(first_panel, first_panel + spacing):
+                weights = w_address + panel * w_panel_bytes
+                column_bytes = 4 * LANES * panel
+                row = 0
+                for tile in range(row_tiles):
+                    is_longer = tile < longer_tiles
+                    tile_rows = least_rows + is_longer  # This adds 1 or 0, with no branch.
                     _tile(
                         forms,
                         form,
-                        count,
-                        wide,
+                        tile_rows,
+                        tile_panels,
                         depth,
-                        4 * LANES * run,
-                        (x[0] + row * x[1], x[1]),
-                        (weights, w[1], w[2] * run),
-                        (start[0] + row * start[1] + columns, start[1]),
-                        (y[0] + row * y[1] + columns, y[1]),
+                        4 * LANES * spacing,
+                        (x_address + row * x_row_bytes, x_row_bytes),
+                        (weights, w_step_bytes, w_panel_bytes * spacing),
+                        (start_address + row * start_row_bytes + column_bytes, start_row_bytes),
+                        (y_address + row * y_row_bytes + column_bytes, y_row_bytes),
                         (weights + ahead + tile * pace * depth, pace),
                     )
-                    row += count
-            first, wide = first + run * wide, 1  # narrow tiles take what is left
+                    row += tile_rows
+            # The panels that are left over go one to a tile.
+            first_panel += spacing * tile_panels
+            tile_panels = 1
 
-    product.__qualname__ += str(forms)  # the symbols of cached kernels must differ
+    product.__qualname__ += str(forms)  # The symbols of cached kernels must differ.
     return inner(product)
 
 
-product, float_product = _product_for(3, STREAMS), _product_for(1, PANELS[1])
+product = _product_for(forms=3, lone_row_panels=STREAMS)  # for linear layers
+float_product = _product_for(forms=1, lone_row_panels=PANELS[1])  # for attention, which has only float32

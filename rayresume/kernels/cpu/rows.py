@@ -1,8 +1,10 @@
 # mypy: allow-untyped-defs
 """What happens to a row between two linear layers: norms, activations, rotary embeddings and residual sums.
 
-Operands are (address, bytes a row). Torch's own activations use other code for the tail of a tensor and of each
-thread's share, so their bits depend on where a row lies; these don't.
+`kernels/rows.py` has the same functions in plain torch. Here a matrix is (address, bytes between rows).
+
+Torch's own activations use other code for the tail of a tensor, and for the tail of each thread's share. So their bits
+depend on where a row lies in the batch. These kernels run the same instructions on every value.
 """
 
 import numpy as np
@@ -12,91 +14,128 @@ from rayresume.kernels.cpu.simd import LANES, exp, first, fma, if_below, larger,
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 from rayresume.kernels.rows import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
 
-SMALL = 1 << 14  # floats that are not worth a second thread
+SMALL = 1 << 14  # This many floats, or fewer, are not worth a second thread.
 
 
 @inner
 def _normalize(part, parts, job):
+    """A sum is 16 partial sums, which are added up at the end. Its order depends on the width alone."""
     x, y, rows, heads, width, weight, bias, eps, centered = job
+    x_address, x_row_bytes = x
+    y_address, y_row_bytes = y
     low, high = share(rows, part, parts)
     for row in range(low, high):
         for head in range(heads):
-            source, target = x[0] + row * x[1] + 4 * head * width, y[0] + row * y[1] + 4 * head * width
-            mean, sums, squares = np.float32(0), splat(0.0), splat(0.0)
+            source = x_address + row * x_row_bytes + 4 * head * width
+            target = y_address + row * y_row_bytes + 4 * head * width
+
+            mean = np.float32(0)
             if centered:
+                sums = splat(0.0)
                 for i in range(0, width, LANES):
                     sums = sums + load(source + 4 * i, width - i)
                 mean = total(sums) / np.float32(width)
+
+            squares = splat(0.0)
             for i in range(0, width, LANES):
-                value = first(width - i, load(source + 4 * i, width - i) - mean, 0.0)
-                squares = fma(value, value, squares)
-            scale = np.float32(1) / np.sqrt(total(squares) / np.float32(width) + np.float32(eps))
+                deviation = load(source + 4 * i, width - i) - mean
+                deviation = first(width - i, deviation, 0.0)  # The lanes past the end must add nothing.
+                squares = fma(deviation, deviation, squares)
+            variance = total(squares) / np.float32(width)
+            scale = np.float32(1) / np.sqrt(variance + np.float32(eps))
+
             for i in range(0, width, LANES):
-                value = (load(source + 4 * i, width - i) - mean) * scale * load(weight + 4 * i, width - i)
-                store(target + 4 * i, width - i, value + load(bias + 4 * i, width - i) if bias else value)
+                deviation = load(source + 4 * i, width - i) - mean
+                value = deviation * scale * load(weight + 4 * i, width - i)
+                if bias:
+                    value = value + load(bias + 4 * i, width - i)
+                store(target + 4 * i, width - i, value)
 
 
 @kernel
 def normalize(x, y, rows, heads, width, weight, bias, eps, centered, threads):
-    """RMS norm, or layer norm if `centered`, of each of a row's `heads` runs of `width`. `bias` may be 0."""
+    """RMS norm, or layer norm if `centered`, over the last dimension of `[rows, heads, width]`. `bias` may be 0."""
     job = (x, y, rows, heads, width, weight, bias, eps, centered)
-    parallel(bind(_normalize, job), threads if rows * heads * width > SMALL else 1, threads)
+    parts = threads if rows * heads * width > SMALL else 1
+    parallel(bind(_normalize, job), parts, threads)
 
 
 @inner
 def _activation(kind, x):
     if kind == RELU:
         return larger(0.0, x)
-    if kind == GELU:  # Abramowitz and Stegun 7.1.26
-        t = 1.0 / fma(larger(0.0 - x, x), 0.3275911 / np.sqrt(2.0), 1.0)
-        p = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
-        tail = 0.5 * p * t * exp(-0.5 * x * x)
+    if kind == GELU:  # The error function is formula 7.1.26 of Abramowitz and Stegun.
+        magnitude = larger(0.0 - x, x)
+        t = 1.0 / fma(magnitude, 0.3275911 / np.sqrt(2.0), 1.0)
+        p = fma(t, 1.061405429, -1.453152027)
+        p = fma(p, t, 1.421413741)
+        p = fma(p, t, -0.284496736)
+        p = fma(p, t, 0.254829592)
+        tail = 0.5 * p * t * exp(-0.5 * x * x)  # the normal distribution's mass above |x|
         return x * if_below(x, 0.0, tail, 1.0 - tail)
+
+    # The other kinds all have the form `numerator / (1 + exp(x * slope))`.
     if kind == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
         slope = fma(x * x, -0.044715 * np.sqrt(8 / np.pi), -np.sqrt(8 / np.pi))
     else:
         slope = splat(-1.702 if kind == QUICK_GELU else -1.0)
-    return (splat(1.0) if kind == SIGMOID else x) / (1.0 + exp(x * slope))
+    numerator = splat(1.0) if kind == SIGMOID else x
+    return numerator / (1.0 + exp(x * slope))
 
 
 @inner
 def _activate(part, parts, job):
     kind, x, times, y, rows, width = job
+    x_address, x_row_bytes = x
+    times_address, times_row_bytes = times
+    y_address, y_row_bytes = y
     low, high = share(rows, part, parts)
     for row in range(low, high):
         for i in range(0, width, LANES):
-            value = _activation(kind, load(x[0] + row * x[1] + 4 * i, width - i))
-            if times[0]:
-                value = value * load(times[0] + row * times[1] + 4 * i, width - i)
-            store(y[0] + row * y[1] + 4 * i, width - i, value)
+            value = _activation(kind, load(x_address + row * x_row_bytes + 4 * i, width - i))
+            if times_address:
+                value = value * load(times_address + row * times_row_bytes + 4 * i, width - i)
+            store(y_address + row * y_row_bytes + 4 * i, width - i, value)
 
 
 @kernel
 def activate(kind, x, times, y, rows, width, threads):
-    """`y = activation(x) * times`, where `times` may be at address 0."""
-    parallel(bind(_activate, (kind, x, times, y, rows, width)), threads if rows * width > SMALL else 1, threads)
+    """`y = activation(x) * times`. If the address of `times` is 0, then `y = activation(x)`."""
+    job = (kind, x, times, y, rows, width)
+    parts = threads if rows * width > SMALL else 1
+    parallel(bind(_activate, job), parts, threads)
 
 
 @kernel
 def rotate(x, rows, heads, size, cos, sin, width):
-    """In place, turn the first `width` of each head's `size` floats, pairing one half with the other.
+    """Rotary embedding of `[rows, heads, size]` in place. It turns the first `width` floats of each head.
 
-    `cos` and `sin` are the addresses of `[rows, width]`. Rounds as `x * cos + rotate_half(x) * sin` does.
+    Float i is paired with float i + width / 2. `cos` and `sin` are the addresses of `[rows, width]`. There is no fused
+    multiply-add, so the result rounds as transformers' `x * cos + rotate_half(x) * sin` does.
     """
+    x_address, x_row_bytes = x
     half = width // 2
     for row in range(rows):
         for head in range(heads):
             for i in range(0, half, LANES):
-                at, angle, n = x[0] + row * x[1] + 4 * (head * size + i), 4 * (row * width + i), half - i
-                a, b = load(at, n), load(at + 4 * half, n)
-                store(at, n, a * load(cos + angle, n) - b * load(sin + angle, n))
+                at = x_address + row * x_row_bytes + 4 * (head * size + i)
+                angle = 4 * (row * width + i)
+                count = half - i
+                low = load(at, count)
+                high = load(at + 4 * half, count)
+                store(at, count, low * load(cos + angle, count) - high * load(sin + angle, count))
                 angle += 4 * half
-                store(at + 4 * half, n, b * load(cos + angle, n) + a * load(sin + angle, n))
+                store(at + 4 * half, count, high * load(cos + angle, count) + low * load(sin + angle, count))
 
 
 @kernel
 def add(a, b, y, rows, width):
+    """`y = a + b`."""
+    a_address, a_row_bytes = a
+    b_address, b_row_bytes = b
+    y_address, y_row_bytes = y
     for row in range(rows):
         for i in range(0, width, LANES):
-            value = load(a[0] + row * a[1] + 4 * i, width - i) + load(b[0] + row * b[1] + 4 * i, width - i)
-            store(y[0] + row * y[1] + 4 * i, width - i, value)
+            left = load(a_address + row * a_row_bytes + 4 * i, width - i)
+            right = load(b_address + row * b_row_bytes + 4 * i, width - i)
+            store(y_address + row * y_row_bytes + 4 * i, width - i, left + right)

@@ -1,8 +1,10 @@
 # mypy: allow-untyped-defs
 """A vector of 16 floats for Numba, which LLVM maps to the machine's registers: one, two or four of them.
 
-Every operation rounds as IEEE 754 says and nothing is reordered, so a lane's bits depend on that lane's inputs
-alone. A row's tail goes through the same instructions as the rest of it.
+A lane is one of the 16 places. Every operation rounds as IEEE 754 says and nothing is reordered, so a lane's bits
+depend on that lane's inputs alone. A row's tail goes through the same instructions as the rest of it.
+
+Vectors support `+`, `-`, `*` and `/`. A number in place of a vector is rounded to float32 and copied to every lane.
 """
 
 import operator
@@ -15,16 +17,21 @@ from rayresume.kernels.cpu.native import I32, I64, call_named, inner
 
 LANES = 16
 F32 = ir.FloatType()
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
 
 
 class _Vector(types.Type):
+    """The vector's type in Numba."""
+
     def __init__(self):
         super().__init__("Vector")
 
 
 @register_model(_Vector)
 class _Model(models.PrimitiveModel):
+    """Tells Numba that the vector's type in LLVM is `FLOATS`."""
+
     def __init__(self, manager, kind):
         super().__init__(manager, kind, FLOATS)
 
@@ -33,8 +40,10 @@ vector = _Vector()
 
 
 def broadcast(b, value, lanes=LANES):
+    """Write the instructions that copy the LLVM scalar `value` to every lane."""
     empty = ir.VectorType(value.type, lanes)(ir.Undefined)
-    return b.shuffle_vector(b.insert_element(empty, value, I32(0)), empty, ir.VectorType(I32, lanes)([0] * lanes))
+    in_first_lane = b.insert_element(empty, value, I32(0))
+    return b.shuffle_vector(in_first_lane, empty, ir.VectorType(I32, lanes)([0] * lanes))
 
 
 def _vectors(context, b, signature, args):
@@ -46,18 +55,25 @@ def _vectors(context, b, signature, args):
 
 
 def _lanewise(function, build):
-    """Define `function` for a mix of vectors and numbers."""
+    """Define `function(a, b)` for two vectors, or a vector and a number. `build` writes its instructions."""
 
     @type_callable(function)
     def typer(context):
         return lambda a, b: vector if vector in (a, b) else None
 
+    def emit(context, b, signature, args):
+        return build(b, *_vectors(context, b, signature, args))
+
     for kinds in ((vector, vector), (vector, types.Number), (types.Number, vector)):
-        lower_builtin(function, *kinds)(lambda context, b, sig, args: build(b, *_vectors(context, b, sig, args)))
+        lower_builtin(function, *kinds)(emit)
+
+
+def _emit_larger(b, x, y):
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
 def larger(a, b):
-    """`a` where it is greater, else `b`: so a NaN in `b` is kept."""
+    """In each lane, `a` if it is greater, and else `b`. So a NaN in `b` is kept. Only a kernel can call this."""
     raise NotImplementedError
 
 
@@ -65,16 +81,23 @@ _lanewise(operator.add, ir.IRBuilder.fadd)
 _lanewise(operator.sub, ir.IRBuilder.fsub)
 _lanewise(operator.mul, ir.IRBuilder.fmul)
 _lanewise(operator.truediv, ir.IRBuilder.fdiv)
-_lanewise(larger, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+_lanewise(larger, _emit_larger)
 
 
 @intrinsic
 def splat(typing, value):
-    return vector(value), lambda *call: _vectors(*call)[0]
+    """A vector with `value` in every lane."""
+
+    def emit(context, b, signature, args):
+        return _vectors(context, b, signature, args)[0]
+
+    return vector(value), emit
 
 
 @intrinsic
 def fma(typing, x, y, z):
+    """The fused multiply-add: `x * y + z`, rounded once."""
+
     def emit(context, b, signature, args):
         return call_named(b, "llvm.fma.v16f32", FLOATS, *_vectors(context, b, signature, args))
 
@@ -83,6 +106,8 @@ def fma(typing, x, y, z):
 
 @intrinsic
 def if_below(typing, x, limit, then, otherwise):
+    """In each lane, `then if x < limit else otherwise`."""
+
     def emit(context, b, signature, args):
         x, limit, then, otherwise = _vectors(context, b, signature, args)
         return b.select(b.fcmp_ordered("<", x, limit), then, otherwise)
@@ -91,34 +116,40 @@ def if_below(typing, x, limit, then, otherwise):
 
 
 def _first_lanes(b, count):
+    """Write a mask that is true in the first `count` lanes."""
     return b.icmp_signed("<", INTS(list(range(LANES))), broadcast(b, b.trunc(count, I32)))
 
 
 @intrinsic
 def first(typing, count, then, otherwise):
-    """`then` in the first `count` lanes, and `otherwise` in the rest."""
+    """`then` in the first `count` lanes, and `otherwise` in the rest. `count` may be negative, or over 16."""
 
     def emit(context, b, signature, args):
-        return b.select(_first_lanes(b, args[0]), *_vectors(context, b, signature, args)[1:])
+        mask = _first_lanes(b, args[0])
+        _, then, otherwise = _vectors(context, b, signature, args)
+        return b.select(mask, then, otherwise)
 
     return vector(types.int64, then, otherwise), emit
 
 
 @intrinsic
 def load(typing, address, count):
-    """Up to `count` floats, then zeros. Memory past them is not touched."""
+    """Load `count` floats, or 16 if `count` is more. The other lanes are 0, and their memory is not touched."""
 
     def emit(context, b, signature, args):
-        at = b.inttoptr(args[0], FLOATS.as_pointer())
-        with b.if_else(b.icmp_signed(">=", args[1], I64(LANES)), likely=True) as (whole, part):
-            with whole:
-                full = b.load(at, align=4), b.block
-            with part:
-                masked = (at, I32(4), _first_lanes(b, args[1]), FLOATS(None))
-                tail = call_named(b, "llvm.masked.load.v16f32.p0", FLOATS, *masked), b.block
+        address, count = args
+        pointer = b.inttoptr(address, FLOATS.as_pointer())
+        with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (if_whole, if_tail):
+            with if_whole:
+                whole = b.load(pointer, align=4)
+                whole_block = b.block
+            with if_tail:
+                mask = _first_lanes(b, count)
+                tail = call_named(b, "llvm.masked.load.v16f32.p0", FLOATS, pointer, I32(4), mask, FLOATS(None))
+                tail_block = b.block
         result = b.phi(FLOATS)
-        result.add_incoming(*full)
-        result.add_incoming(*tail)
+        result.add_incoming(whole, whole_block)
+        result.add_incoming(tail, tail_block)
         return result
 
     return vector(types.int64, types.int64), emit
@@ -126,50 +157,63 @@ def load(typing, address, count):
 
 @intrinsic
 def store(typing, address, count, value):
+    """Store the first `count` lanes of `value`, or all 16 if `count` is more."""
+
     def emit(context, b, signature, args):
-        at = b.inttoptr(args[0], FLOATS.as_pointer())
-        with b.if_else(b.icmp_signed(">=", args[1], I64(LANES)), likely=True) as (whole, part):
-            with whole:
-                b.store(args[2], at, align=4)
-            with part:
-                masked = (args[2], at, I32(4), _first_lanes(b, args[1]))
-                call_named(b, "llvm.masked.store.v16f32.p0", ir.VoidType(), *masked)
+        address, count, value = args
+        pointer = b.inttoptr(address, FLOATS.as_pointer())
+        with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (if_whole, if_tail):
+            with if_whole:
+                b.store(value, pointer, align=4)
+            with if_tail:
+                mask = _first_lanes(b, count)
+                call_named(b, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, I32(4), mask)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, vector), emit
 
 
 def _pointer_to(element):
+    """Make a function that turns an address into a pointer, which a kernel can index like an array."""
+
     @intrinsic
     def pointer(typing, address):
         kind = types.CPointer(element)
-        return kind(types.int64), lambda context, b, signature, args: b.inttoptr(args[0], context.get_value_type(kind))
+
+        def emit(context, b, signature, args):
+            return b.inttoptr(args[0], context.get_value_type(kind))
+
+        return kind(types.int64), emit
 
     return pointer
 
 
-floats, int16s, int32s, int64s = map(_pointer_to, (types.float32, types.int16, types.int32, types.int64))
+floats = _pointer_to(types.float32)
+int16s = _pointer_to(types.int16)
+int32s = _pointer_to(types.int32)
+int64s = _pointer_to(types.int64)
 
 
 def _fold(combine):
-    """Reduce the lanes to one float, by halves."""
+    """Make a function that reduces a vector to one float. Its order is fixed: lanes 8 apart, then 4, 2 and 1 apart."""
 
     def emit(context, b, signature, args):
         value = args[0]
-        for half in (8, 4, 2, 1):
-            value = combine(b, value, b.shuffle_vector(value, value, INTS([i ^ half for i in range(LANES)])))
+        for distance in (8, 4, 2, 1):
+            partners = b.shuffle_vector(value, value, INTS([i ^ distance for i in range(LANES)]))
+            value = combine(b, value, partners)
         return b.extract_element(value, I32(0))
 
     return intrinsic(lambda typing, value: (types.float32(vector), emit))
 
 
 total = _fold(ir.IRBuilder.fadd)
-greatest = _fold(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+greatest = _fold(_emit_larger)
 
 
 @intrinsic
 def _power_of_two(typing, biased):
-    """2 ** (n - 127), where n is the low bits of each lane."""
+    """`2 ** (n - 127)`, where n is the low bits of each lane. They are shifted into the float's exponent."""
 
     def emit(context, b, signature, args):
         return b.bitcast(b.shl(b.bitcast(args[0], INTS), INTS([23] * LANES)), FLOATS)
@@ -179,18 +223,35 @@ def _power_of_two(typing, biased):
 
 @inner
 def exp(x):
-    """Within two units in the last place. Exactly 1 at 0, 0 below -87.7, and infinite above 88.4."""
+    """`e ** x`, within two units in the last place. It is exactly 1 at 0, 0 below -87.7, and infinite above 88.4.
+
+    It computes `2 ** n * e ** r`, where n is the whole number that is nearest to `x / log(2)`.
+    """
     x = larger(-88.0, x)
     x = if_below(89.0, x, 89.0, x)
-    biased = fma(x, 1.4426950408889634, 12583039.0)  # adding 1.5 * 2**23 + 127 rounds to an integer
+    biased = fma(x, 1.4426950408889634, 12583039.0)  # Adding 1.5 * 2**23 + 127 leaves n + 127 in the low bits.
     n = biased - 12583039.0
-    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # x - n * log(2), with log(2) in two parts
-    p = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
-    return fma(fma(fma(p, r, 0.5), r, 1.0), r, 1.0) * _power_of_two(biased)
+    # r = x - n * log(2). The logarithm is in two parts, so that the first product is exact.
+    r = fma(n, -0.693359375, x)
+    r = fma(n, 2.12194440e-4, r)
+    # The Taylor series of e ** r.
+    series = fma(r, 1 / 5040, 1 / 720)
+    series = fma(series, r, 1 / 120)
+    series = fma(series, r, 1 / 24)
+    series = fma(series, r, 1 / 6)
+    series = fma(series, r, 0.5)
+    series = fma(series, r, 1.0)
+    series = fma(series, r, 1.0)
+    return series * _power_of_two(biased)
 
 
 @inner
 def tanh(x):
-    s = x * x
-    series = fma(fma(fma(fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3) * s, x, x)
-    return if_below(s, 0.09, series, 1.0 - 2.0 / (exp(x + x) + 1.0))  # the second cancels near 0
+    """Near 0 this uses the Taylor series, because the formula with `exp` loses its digits there."""
+    square = x * x
+    series = fma(square, 62 / 2835, -17 / 315)
+    series = fma(series, square, 2 / 15)
+    series = fma(series, square, -1 / 3)
+    near_zero = fma(series * square, x, x)
+    elsewhere = 1.0 - 2.0 / (exp(x + x) + 1.0)
+    return if_below(square, 0.09, near_zero, elsewhere)
