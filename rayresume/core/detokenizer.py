@@ -8,8 +8,9 @@ from typing import NamedTuple, Protocol, Self
 
 from rayresume.core.request import Output
 
-Decode = Callable[[list[int]], str]  # leaves out special tokens
-Match = tuple[int, str]  # a position in the output's text, and the characters seen from there on
+Decode = Callable[[list[int]], str]  # it leaves out special tokens
+# A place where a stop string may begin: its offset in the output's text, and the characters seen from there on.
+Match = tuple[int, str]
 
 BROKEN = "\ufffd"  # what half a character decodes to
 CHARACTER_TOKENS = 4  # the most tokens that one character takes
@@ -17,9 +18,9 @@ CONTEXT_SEARCH = 64  # how many of a prompt's last tokens are searched for a who
 
 
 class CallPiece(NamedTuple):
-    """More of the arguments of an output's tool call."""
+    """The next part of the arguments of a tool call."""
 
-    number: int
+    number: int  # which of the output's calls it is
     id: str
     name: str
     arguments: str
@@ -34,7 +35,7 @@ class OutputGrowth(NamedTuple):
 
 
 class Splitter(Protocol):
-    """Splits one output as its tokens come."""
+    """Splits one output into text, reasoning and tool calls, as its tokens come."""
 
     def push(self, tokens: list[int]) -> OutputGrowth: ...
 
@@ -43,29 +44,32 @@ class OutputParser(Protocol):
     """Reads the structure of one request's outputs: reasoning, tool calls and JSON."""
 
     def stream(self) -> Splitter | None:
-        """None if an output's text is all answer."""
+        """A splitter for one streamed output, or None if all of its text is the answer."""
 
     def finish(self, output: Output, shown: list[int]) -> Output:
-        """`shown` is the tokens that make its text."""
+        """Split a whole output, and check it. `shown` are the tokens that its text was made from."""
 
 
 class StopStrings:
-    """Sorted for binary search, so that many stop strings cost a token little more than one does."""
+    """A request's stop strings. They are sorted for binary search, so that many cost little more than one does."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._sorted: list[str] = []
         for stop in sorted(stops):
-            if not (self._sorted and stop.startswith(self._sorted[-1])):  # the shorter one always matches first
-                self._sorted.append(stop)
+            if self._sorted and stop.startswith(self._sorted[-1]):
+                continue  # the shorter string that it begins with would always match first
+            self._sorted.append(stop)
         self.longest = max(map(len, self._sorted), default=0)
 
     def is_at_start_of(self, text: str) -> bool:
-        at = bisect_right(self._sorted, text)
-        return at > 0 and text.startswith(self._sorted[at - 1])
+        """Whether `text` begins with a stop string."""
+        index = bisect_right(self._sorted, text)
+        return index > 0 and text.startswith(self._sorted[index - 1])
 
     def can_start_with(self, text: str) -> bool:
-        at = bisect_left(self._sorted, text)
-        return at < len(self._sorted) and self._sorted[at].startswith(text)
+        """Whether a stop string begins with `text`."""
+        index = bisect_left(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
 
 
 class Detokenizer:
@@ -81,65 +85,22 @@ class Detokenizer:
         prompt: Sequence[int] = (),
         special: Mapping[int, str] | None = None,
     ) -> None:
-        self._decode, self._stops, self._special = decode, StopStrings(stops), special or {}
+        self._decode = decode
+        self._stops = StopStrings(stops)
+        self._special = special or {}
+
         # `push` replaces the values below and never changes one in place, so a shallow copy is independent.
-        self._settled = ""  # no later token can change it
-        self._pending = ""  # ends in what may be half a character
+        self.stopped = False  # a stop string has matched
+        self._settled = ""  # text that no later token can decode differently
+        self._pending = ""  # the text after that, which ends in what may be half a character
         self._pending_tokens: list[int] = []
-        # A token's text depends on those before it: SentencePiece drops the space that starts a text.
-        self._context = _last_character(decode, (token for token in reversed(prompt) if token not in self._special))
+        self._partial: set[Match] = set()  # the stop strings that may have begun
+
+        # A token's text depends on the tokens before it: SentencePiece drops the space that starts a text.
+        # So new tokens are always decoded after a few earlier ones, which are called the context.
+        prompt_backwards = (token for token in reversed(prompt) if token not in self._special)
+        self._context = _last_whole_character(decode, prompt_backwards)
         self._context_text = decode(self._context)
-        self._partial: set[Match] = set()  # stop strings that may have begun
-        self.stopped = False
-
-    def after(self, tokens: Iterable[int]) -> Self:
-        """A copy that has also taken `tokens`."""
-        text = copy.copy(self)
-        for token in tokens:
-            text.push(token)
-        return text
-
-    def final_after(self, tokens: list[int]) -> str:
-        """`after(tokens).final`, with a single call to `decode` in the usual case."""
-        if not (self._stops.longest or self._pending_tokens):
-            whole = self._decode(self._context + tokens)
-            if BROKEN not in whole and whole.startswith(self._context_text):
-                return self._settled + whole[len(self._context_text) :]
-        return self.after(tokens).final
-
-    def push(self, token: int) -> None:
-        if self.stopped:
-            return
-        if token in self._special:
-            # A stop string may match this token's text, or the output's text on both sides of it.
-            partial = self._match_stops(self._pending + self._special[token], visible=len(self._pending))
-            self._partial = self._partial if self._pending else self._partial | partial
-            return
-        self._pending_tokens = tokens = [*self._pending_tokens, token]
-        whole = self._decode(self._context + tokens)
-        if whole.startswith(self._context_text):
-            self._pending = whole[len(self._context_text) :]
-        else:  # byte fallback: one bad byte spoils the good ones beside it
-            self._pending = self._decode(tokens)
-
-        partial = self._match_stops(self._pending.rstrip(BROKEN), visible=len(self._pending))
-        if self._pending and not self._pending.endswith(BROKEN):
-            self._settled, self._pending, self._pending_tokens = self.final, "", []
-            self._context, self._context_text, self._partial = tokens, self._decode(tokens), partial
-
-    def _match_stops(self, new: str, visible: int) -> set[Match]:
-        """Stop if `new` completes a stop string, or return those that may have begun.
-
-        `new` follows the settled text, and only its first `visible` characters are part of the output.
-        """
-        stops, start = self._stops, len(self._settled)
-        if not stops.longest:
-            return set()
-        matches = [(at, seen + new) for at, seen in self._partial]
-        matches += [(start + min(i, visible), new[i : i + stops.longest]) for i in range(len(new))]
-        if found := [at for at, seen in matches if stops.is_at_start_of(seen)]:
-            self._settled, self._pending, self.stopped = self.final[: min(found)], "", True
-        return {(at, seen) for at, seen in matches if stops.can_start_with(seen)}
 
     @property
     def final(self) -> str:
@@ -149,11 +110,88 @@ class Detokenizer:
     @property
     def safe(self) -> str:
         """The text that no later token can take back: without half a character, or the start of a stop string."""
-        return self._settled if self.stopped or not self._partial else self._settled[: min(self._partial)[0]]
+        if self.stopped or not self._partial:
+            return self._settled
+        earliest_offset, _ = min(self._partial)
+        return self._settled[:earliest_offset]
+
+    def after(self, tokens: Iterable[int]) -> Self:
+        """A copy that has also taken `tokens`."""
+        detokenizer = copy.copy(self)
+        for token in tokens:
+            detokenizer.push(token)
+        return detokenizer
+
+    def final_after(self, tokens: list[int]) -> str:
+        """The same as `after(tokens).final`, but with a single call to `decode` in the usual case."""
+        if not self._stops.longest and not self._pending_tokens:
+            whole = self._decode(self._context + tokens)
+            if BROKEN not in whole and whole.startswith(self._context_text):
+                return self._settled + whole[len(self._context_text) :]
+        return self.after(tokens).final
+
+    def push(self, token: int) -> None:
+        """Take one more token. Once a stop string has matched, tokens are ignored."""
+        if self.stopped:
+            return
+        if token in self._special:
+            self._push_special(self._special[token])
+            return
+
+        tokens = [*self._pending_tokens, token]
+        self._pending_tokens = tokens
+        whole = self._decode(self._context + tokens)
+        if whole.startswith(self._context_text):
+            self._pending = whole[len(self._context_text) :]
+        else:  # Under byte fallback, one bad byte spoils the good ones beside it, even those of the context.
+            self._pending = self._decode(tokens)
+
+        partial = self._match_stops(self._pending.rstrip(BROKEN), visible=len(self._pending))
+        if self._pending and not self._pending.endswith(BROKEN):  # it ends in a whole character, so it is settled
+            self._settled += self._pending
+            self._pending = ""
+            self._pending_tokens = []
+            self._context = tokens
+            self._context_text = self._decode(tokens)
+            self._partial = partial
+
+    def _push_special(self, text: str) -> None:
+        """A stop string may match a special token's text, or skip it and match the output on both sides of it."""
+        partial = self._match_stops(self._pending + text, visible=len(self._pending))
+        if not self._pending:
+            self._partial = self._partial | partial
+
+    def _match_stops(self, new: str, visible: int) -> set[Match]:
+        """Stop if `new` completes a stop string. Returns the matches that later text may still complete.
+
+        `new` follows the settled text, and only its first `visible` characters are part of the output.
+        """
+        stops = self._stops
+        if not stops.longest:
+            return set()
+
+        matches = [(offset, seen + new) for offset, seen in self._partial]
+        for index in range(len(new)):
+            offset = len(self._settled) + min(index, visible)
+            matches.append((offset, new[index : index + stops.longest]))
+
+        stop_offsets = [offset for offset, seen in matches if stops.is_at_start_of(seen)]
+        if stop_offsets:
+            self._settled = self.final[: min(stop_offsets)]
+            self._pending = ""
+            self.stopped = True
+        return {(offset, seen) for offset, seen in matches if stops.can_start_with(seen)}
 
 
-def _last_character(decode: Decode, backwards: Iterable[int]) -> list[int]:
-    """The latest few tokens that decode to whole characters. Half of one would spoil the bytes that follow it."""
-    tokens = list(islice(backwards, CONTEXT_SEARCH))
-    runs = (tokens[end : end + size][::-1] for end in range(len(tokens)) for size in range(1, CHARACTER_TOKENS + 1))
-    return next((run for run in runs if BROKEN not in decode(run)), [])
+def _last_whole_character(decode: Decode, backwards: Iterable[int]) -> list[int]:
+    """The latest few tokens that decode to whole characters. Half of a character would spoil the bytes after it.
+
+    `backwards` yields a prompt's tokens from its end. The result is in the normal order, and is empty if none is found.
+    """
+    latest_first = list(islice(backwards, CONTEXT_SEARCH))
+    for num_skipped in range(len(latest_first)):
+        for size in range(1, CHARACTER_TOKENS + 1):
+            tokens = latest_first[num_skipped : num_skipped + size][::-1]
+            if BROKEN not in decode(tokens):
+                return tokens
+    return []

@@ -10,10 +10,11 @@ from rayresume.core.json_options import TOOL_MODES, object_text, schema_text, to
 from rayresume.core.rules import FIRST_RULES
 from rayresume.core.validation import FieldError
 
-GENERATOR = "splitmix64"  # turns a seed into random numbers; a run that names another can't be resumed
+GENERATOR = "splitmix64"  # what turns a seed into random numbers. A run that names another can't be resumed.
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
-DEPLOYMENT_OPTIONS = {"num_draft_tokens"}  # they go with a setting, which a run's next pipeline may lack
+# These are no part of a run's identity. They depend on a setting, which the run's next pipeline may lack.
+DEPLOYMENT_OPTIONS = {"num_draft_tokens"}
 NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
 
 
@@ -24,11 +25,14 @@ def _no_bool(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> Any:
-    lone = isinstance(value, str | int) or (callable(value) and not isinstance(value, list))
-    return (value,) if lone else value
+    """Accept a single item in place of a list."""
+    is_function = callable(value) and not isinstance(value, list)  # transformers' lists of processors are callable
+    is_single = isinstance(value, str | int) or is_function
+    return (value,) if is_single else value
 
 
 def _pairs(value: Any) -> Any:
+    """Accept a dict in place of a list of pairs."""
     return tuple(value.items()) if isinstance(value, Mapping) else value
 
 
@@ -36,17 +40,18 @@ Integer = Annotated[int, BeforeValidator(_no_bool)]
 Real = Annotated[float, BeforeValidator(_no_bool)]
 Count = Annotated[Integer, Field(ge=0, lt=2**31)]
 Positive = Annotated[Integer, Field(ge=1, lt=2**31)]
-# FailFast: a list of a million bad items must not make a million errors.
+NonEmptyString = Annotated[str, Field(min_length=1)]
+# FailFast stops at the first bad item, so that a list of a million bad items does not make a million errors.
 Tokens = Annotated[tuple[Count, ...], FailFast(), BeforeValidator(_one_or_many)]
 Phrase = Annotated[Tokens, Field(min_length=1)]
 Phrases = Annotated[tuple[Phrase, ...], FailFast()]
-Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], FailFast(), BeforeValidator(_one_or_many)]
+Strings = Annotated[tuple[NonEmptyString, ...], FailFast(), BeforeValidator(_one_or_many)]
 Functions = Annotated[tuple[Callable[..., Any], ...], FailFast(), BeforeValidator(_one_or_many)]
-Choices = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1, fail_fast=True)]
+Choices = Annotated[tuple[NonEmptyString, ...], Field(min_length=1, fail_fast=True)]
 
 
 class Window(NamedTuple):
-    """A position attends to the latest `recent`, itself included, and to its sequence's first `sink`."""
+    """A position attends to the latest `recent` positions, itself included, and to the first `sink` positions."""
 
     recent: int
     sink: int = 0
@@ -96,7 +101,7 @@ class Options(BaseModel):
     forced_eos_token_id: Tokens = ()
     decoder_start_token_id: Count | None = None
 
-    # Structured output: one of these at most
+    # Structured output. A request may have at most one of these.
     json_schema: Annotated[str, BeforeValidator(schema_text)] | None = None
     regex: str | None = None
     choice: Choices | None = None
@@ -108,8 +113,10 @@ class Options(BaseModel):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Annotated[str | None, BeforeValidator(object_text)] = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    continue_final_message: bool | Literal["reasoning_content"] = False  # go on with its content, or with that field
-    parse_response: bool | None = None  # split off reasoning and tool calls. None: if the prompt is a chat.
+    # True continues the last message's content, and "reasoning_content" continues that field of the message.
+    continue_final_message: bool | Literal["reasoning_content"] = False
+    # Whether to split reasoning and tool calls off the text. With None, that is done if the prompt is a chat.
+    parse_response: bool | None = None
 
     # Several outputs
     num_return_sequences: Annotated[Positive, Field(le=1024)] = 1
@@ -120,25 +127,25 @@ class Options(BaseModel):
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
 
-    # Scores. The counts are of top alternatives, so 0 gives the chosen token's alone.
+    # Scores. Each number is how many of the likeliest tokens to return, so 0 gives only the chosen token's score.
     logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
     prompt_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
     output_logits: bool = False
 
-    # Drafts
-    num_draft_tokens: Annotated[Count, Field(le=64)] | None = None  # at most. None: as the speculator has heads.
+    # Drafts. `num_draft_tokens` is an upper limit. With None, it is the number of the speculator's heads.
+    num_draft_tokens: Annotated[Count, Field(le=64)] | None = None
     prompt_lookup_num_tokens: Annotated[Count, Field(le=64)] = 0
     max_matching_ngram_size: Positive = 3
 
-    # What a position attends to. The window's names are TensorRT-LLM's, and the types are the prompt's.
+    # What a position attends to. The window's options have TensorRT-LLM's names. There is a type for each prompt token.
     max_attention_window_size: Positive | None = None
     sink_token_length: Count = 0
     token_type_ids: Annotated[tuple[Count, ...], Field(fail_fast=True)] | None = None
 
     adapter: str | None = None
-    cache_salt: str | None = None  # requests share cached prefixes only under the same one
+    cache_salt: str | None = None  # requests share cached prefixes only if they have the same salt
 
-    # Set at admission, where the engine has to know. It is no option of the user's.
+    # The edition of the rules. Users can't set it. Admission does, for the requests in which it matters to the engine.
     rules: int = FIRST_RULES
 
     # Functions, which are never stored.
@@ -196,6 +203,7 @@ class Options(BaseModel):
 
     @property
     def forces_call(self) -> bool:
+        """Whether the output must be a call of a tool."""
         return self.tool_choice not in ("none", "auto")
 
     @property
@@ -205,28 +213,39 @@ class Options(BaseModel):
 
     @property
     def constraint(self) -> str | None:
-        """The name of the option that a grammar enforces."""
-        return "tools" if self.forces_call else next((n for n in CONSTRAINTS if getattr(self, n) is not None), None)
+        """The name of the option that a grammar enforces, if there is one."""
+        if self.forces_call:
+            return "tools"
+        for name in CONSTRAINTS:
+            if getattr(self, name) is not None:
+                return name
+        return None
 
     @property
     def window(self) -> Window | None:
-        size, sink = self.max_attention_window_size, self.sink_token_length
-        return Window(size - sink, sink) if size else None
+        """The window that the request asks for, if any. The sink counts towards `max_attention_window_size`."""
+        size = self.max_attention_window_size
+        if not size:
+            return None
+        return Window(recent=size - self.sink_token_length, sink=self.sink_token_length)
 
     @property
     def continuations(self) -> int:
-        """Candidates for each beam: enough that one continues even if every EOS token ranks first."""
+        """The candidates that beam search weighs for each beam: enough that one goes on even if all EOS tokens lead."""
         return max(2, 1 + len(set(self.eos_token_id)))
 
     @property
     def beam_candidates(self) -> int:
-        """The tokens that each beam proposes. With no sampling, no more of one beam's can be chosen, EOS aside."""
-        weighed = self.num_beams * self.continuations
-        return weighed if self.do_sample else min(weighed, 2 * self.num_beams + self.continuations - 1)
+        """The number of tokens that each beam proposes."""
+        num_weighed = self.num_beams * self.continuations  # in one step, over all beams
+        if self.do_sample:
+            return num_weighed
+        # With no sampling, only a beam's best `2 * num_beams` tokens can be chosen, not counting EOS tokens.
+        return min(num_weighed, 2 * self.num_beams + self.continuations - 1)
 
     @property
     def width(self) -> int:
-        """The sequences that run at once."""
+        """The number of sequences that run at once."""
         return max(self.num_beams, self.num_return_sequences)
 
     def to_json(self) -> dict[str, Any]:
@@ -234,7 +253,7 @@ class Options(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def identity(self) -> dict[str, Any]:
-        """As far as they belong to a run's identity."""
+        """The part of `to_json` that belongs to a run's identity."""
         return {name: value for name, value in self.to_json().items() if name not in DEPLOYMENT_OPTIONS}
 
     def token_ids(self) -> dict[str, Iterable[int]]:

@@ -18,7 +18,10 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class FilledTemplate(str):
-    """A prompt made from a template. Its `cells` are the ranges that came from a row, where special tokens are text."""
+    """A prompt made from a template.
+
+    `cells` are the ranges of characters that came from a row. In those, a special token's text is read as plain text.
+    """
 
     cells: Sequence[range] = ()
 
@@ -32,7 +35,9 @@ class Request:
     options: dict[str, Any]
 
     def __init__(self, prompt: Prompt, id: str | int | None = None, **options: Any) -> None:
-        self.prompt, self.id, self.options = prompt, id, options
+        self.prompt = prompt
+        self.id = id
+        self.options = options
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +49,21 @@ class Score:
     logits: bytes | None = field(default=None, repr=False)  # little-endian float32
 
     def to_json(self) -> list[Any]:
-        return [self.logprob, self.top] + ([base64.b64encode(self.logits).decode()] if self.logits else [])
+        row: list[Any] = [self.logprob, self.top]
+        if self.logits:
+            row.append(base64.b64encode(self.logits).decode())
+        return row
 
     @classmethod
     def from_json(cls, row: list[Any]) -> Self:
+        top = tuple((token, logprob) for token, logprob in row[1])
         logits = base64.b64decode(row[2]) if len(row) > 2 else None
-        return cls(row[0], tuple((token, logprob) for token, logprob in row[1]), logits)
+        return cls(row[0], top, logits)
 
 
 class _Scored:
+    """The views of their tokens' scores that `Output` and `Chunk` have in common."""
+
     _scores: list[Score] | None
 
     @property
@@ -67,8 +78,10 @@ class _Scored:
 
     @property
     def logits(self) -> NDArray[np.float32] | None:
-        """`[tokens, vocabulary]`, if `output_logits` was asked for."""
-        rows = [np.frombuffer(score.logits, "<f4") for score in self._scores or () if score.logits]
+        """The logits, with the shape `[tokens, vocabulary]`, if `output_logits` was asked for."""
+        if self._scores is None:
+            return None
+        rows = [np.frombuffer(score.logits, "<f4") for score in self._scores if score.logits]
         return np.stack(rows) if rows else None
 
 
@@ -83,28 +96,32 @@ class Output(_Scored):
     reasoning: str | None = None
     tool_calls: list[Json] | None = None  # in OpenAI's form, so their arguments are JSON text
     _is_json: bool = field(default=False, repr=False)  # it was written under a schema
-    probs: dict[str, float] | None = None  # of the labels, under `choice`
+    probs: dict[str, float] | None = None  # each label's probability, under `choice`
 
     @property
     def parsed(self) -> Any:
         """The text's JSON value, if it was written under `json_schema` and is whole."""
+        if not self._is_json or self.finish_reason != "stop":
+            return None
         try:
-            return (
-                json.loads(self.text, parse_float=_finite) if self._is_json and self.finish_reason == "stop" else None
-            )
+            return json.loads(self.text, parse_float=_finite)
         except (ValueError, RecursionError):  # it is valid, but has a number or a depth that Python can't hold
             return None
 
 
 def _finite(number: str) -> float:
-    if math.isinf(value := float(number)):
+    value = float(number)
+    if math.isinf(value):
         raise ValueError(number)
     return value
 
 
 @dataclass(frozen=True)
 class Chunk(_Scored):
-    """New tokens of output `output_index` of prompt `index`, starting at its token number `offset`."""
+    """Some new tokens in a stream.
+
+    They belong to output `output_index` of prompt `index`, and start at that output's token number `offset`.
+    """
 
     index: int
     output_index: int
@@ -115,8 +132,8 @@ class Chunk(_Scored):
     error: str | None = None
     _scores: list[Score] | None = field(default=None, repr=False)
     reasoning: str = ""
-    tool_calls: list[Json] | None = None  # whole, in an output's last chunk
-    probs: dict[str, float] | None = None  # likewise
+    tool_calls: list[Json] | None = None  # the whole calls. Only an output's last chunk has them.
+    probs: dict[str, float] | None = None  # only an output's last chunk has them
     tool_call_deltas: list[Json] | None = None  # the calls as they are written, in the form of OpenAI's streams
 
 
@@ -124,7 +141,8 @@ class Chunk(_Scored):
 class Result:
     """The one answer to a request. A failed request has an `error` and a single empty output.
 
-    One whose output breaks its schema has an `error` and keeps its outputs. So does a job's row that was cut off.
+    If an output breaks its schema, the result has an `error` but keeps its outputs. The same goes for a batch job's
+    row that was cut off.
     """
 
     id: str | int
@@ -132,7 +150,8 @@ class Result:
     outputs: list[Output]
     error: str | None = None
     _prompt_scores: list[Score] | None = field(default=None, repr=False)
-    cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt. Advisory, and never stored.
+    # The prompt tokens that the prefix cache supplied. The number is advisory, and is never stored.
+    cached_tokens: int = field(default=0, compare=False, repr=False)
     _error_code: ErrorCode | None = field(default=None, compare=False, repr=False)  # It is never stored.
 
     @property
@@ -149,8 +168,11 @@ class Result:
 
     @property
     def _invalid_output(self) -> Output | None:
-        """The first that was finished, but breaks its schema."""
-        return next((each for each in self.outputs if each.finish_reason == "error" and each.token_ids), None)
+        """The first output that was generated to its end, but breaks its schema."""
+        for output in self.outputs:
+            if output.finish_reason == "error" and output.token_ids:
+                return output
+        return None
 
     @property
     def logprobs(self) -> list[float] | None:
@@ -174,13 +196,20 @@ class Result:
 
     @property
     def prompt_logprobs(self) -> list[float | None] | None:
-        """Each prompt token's log-probability; the first has none."""
-        return None if self._prompt_scores is None else [None, *(score.logprob for score in self._prompt_scores)]
+        """Each prompt token's log-probability, if `prompt_logprobs` was asked for. The first token has none."""
+        if self._prompt_scores is None:
+            return None
+        return [None, *(score.logprob for score in self._prompt_scores)]
 
     @property
     def prompt_top_logprobs(self) -> list[dict[int, float] | None] | None:
-        return None if self._prompt_scores is None else [None, *(dict(score.top) for score in self._prompt_scores)]
+        """For each prompt token but the first, the `prompt_logprobs` likeliest tokens at its position."""
+        if self._prompt_scores is None:
+            return None
+        return [None, *(dict(score.top) for score in self._prompt_scores)]
 
 
 def failure(id: str | int, error: str, prompt_token_ids: Sequence[int] = (), code: ErrorCode | None = None) -> Result:
-    return Result(id, list(prompt_token_ids), [Output("", [], "error")], error, _error_code=code)
+    """The result of a request that failed."""
+    empty_output = Output(text="", token_ids=[], finish_reason="error")
+    return Result(id=id, prompt_token_ids=list(prompt_token_ids), outputs=[empty_output], error=error, _error_code=code)

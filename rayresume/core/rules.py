@@ -11,7 +11,7 @@ CURRENT_RULES = 2
 
 
 def rules_of(fields: Json) -> int:
-    """The edition of the run with this run.json. With no run yet, `fields` is empty, and a new one gets the latest."""
+    """The edition of the run whose run.json has these fields. With no fields, the run is new, and gets the latest."""
     if not fields:
         return CURRENT_RULES
     return fields.get("rules", FIRST_RULES)

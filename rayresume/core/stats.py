@@ -6,37 +6,42 @@ from typing import Literal
 
 from rayresume.core.request import Json
 
-ReplicaState = Literal["starting", "running", "recovering", "waiting"]  # the last is for room
+ReplicaState = Literal["starting", "running", "recovering", "waiting"]  # a "waiting" replica waits for room
 
 
 @dataclass(slots=True)
 class Totals:
-    """What a scheduler has counted. Those of several engines add up."""
+    """What a scheduler has counted. The totals of several engines can be added."""
 
     finished: int = 0  # requests
-    tokens_cached: int = 0  # of prompts, that no stage had to run
+    tokens_cached: int = 0  # prompt tokens that no stage had to run
     tokens_drafted: int = 0
     drafts_accepted: int = 0
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+        sums = {name: getattr(self, name) + getattr(other, name) for name in self.__slots__}
+        return Totals(**sums)
 
 
 @dataclass(frozen=True)
 class Worker:
+    """One process of a replica: a stage, one tensor-parallel rank of a stage, or an engine."""
+
     pid: int
     node: str  # Ray's node id
     weight_bytes: int
-    name: str  # the actor's, in the namespace "rayresume"
+    name: str  # the actor's name, in the namespace "rayresume"
     host: str
 
 
 @dataclass(frozen=True)
 class StageStats:
+    """One stage of a replica."""
+
     layers: range
-    workers: list[Worker]  # none while the stage is being replaced
-    tokens_computed: int  # positions run by the present actor
-    tokens_replayed: int  # the part of those that it read from the journal
+    workers: list[Worker]  # it is empty while the stage is being replaced
+    tokens_computed: int  # the positions that the present actor has run
+    tokens_replayed: int  # how many of those it read from the journal
 
     def to_json(self) -> Json:
         return asdict(self) | {"layers": [self.layers.start, self.layers.stop]}
@@ -44,10 +49,12 @@ class StageStats:
 
 @dataclass(frozen=True)
 class ReplicaStats:
+    """One copy of the pipeline."""
+
     state: ReplicaState
     stages: list[StageStats]
     requests_done: int
-    engine: Worker | None  # None unless it has a process of its own, and that is up
+    engine: Worker | None  # None if the engine runs in the driver, or if its process is not up
 
     def to_json(self) -> Json:
         return asdict(self) | {"stages": [stage.to_json() for stage in self.stages]}
@@ -55,34 +62,38 @@ class ReplicaStats:
 
 @dataclass(frozen=True)
 class Recovery:
-    stage: int | None  # None: the replica's engine
+    """One fault, and what it cost to recover from it."""
+
+    stage: int | None  # the stage that was lost, or None if it was the replica's engine
     cause: str
     seconds: float  # from noticing the fault until every sequence has caught up, or has left the replica
     replayed: int  # positions run again from the journal, over all stages
     recomputed: int  # positions run again from tokens or from the stage before
-    time: float  # when the fault was noticed, since the Unix epoch
+    time: float  # when the fault was noticed, in seconds since the Unix epoch
     replica: int = 0
     moved: int = 0  # requests that went to other replicas
 
 
 @dataclass(frozen=True)
 class Stats:
+    """The state of a pipeline at one moment."""
+
     exact: bool
     spares_ready: int
     recoveries: list[Recovery]
-    stages: list[StageStats]  # the first replica's
+    stages: list[StageStats]  # those of the first replica
     waiting_for: str | None  # None when every stage of some replica is up
-    kv_pages: int  # of 16 positions, on each of those stages
+    kv_pages: int  # the blocks of 16 positions that each of those stages has
     kv_pages_free: int
-    tokens_cached: int = 0  # of prompts, that the prefix cache supplied
+    tokens_cached: int = 0  # prompt tokens that the prefix cache supplied
     records_dropped: int = 0  # positions that a stage did not record, as the store was too slow or down
     replicas: list[ReplicaStats] = field(default_factory=list)
-    tokens_drafted: int = 0  # by a speculator or prompt lookup, and then checked
+    tokens_drafted: int = 0  # tokens that a speculator or prompt lookup guessed, and that were then checked
     acceptance_rate: float | None = None  # the share of those that were right
 
 
 class Metrics:
-    """Metrics callbacks. By default they do nothing."""
+    """The callbacks through which metrics are reported. By default they do nothing."""
 
     def replicas(self, counts: Mapping[ReplicaState, int]) -> None: ...
 

@@ -1,6 +1,6 @@
 """How the GPUs that a job holds become pipelines, and how many more it asks for.
 
-Here a GPU stands for the room for one stage, which may be several cards, part of one, or CPUs.
+Here, "a GPU" means the room for one stage. That may really be several cards, part of one card, or CPUs.
 """
 
 from collections import Counter, defaultdict
@@ -18,61 +18,98 @@ class Part(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """A GPU that is in no whole pipeline."""
+    """A GPU that the job holds, but that is not in a whole pipeline."""
 
     node: str
-    part: Part | None = None  # whose weights it holds, or is loading
-    replica: int | None = None  # that it was last in
+    part: Part | None = None  # the part whose weights it has loaded, or is loading
+    replica: int | None = None  # the replica that it was last in
+
+
+_Assignment = dict[Part, int]  # a pipeline that is being put together: the index of the holding for each part so far
 
 
 def parts_of(split: Sequence[range]) -> list[Part]:
-    return [Part(stage, layers, len(split)) for stage, layers in enumerate(split)]
+    return [Part(stage=stage, layers=layers, num_stages=len(split)) for stage, layers in enumerate(split)]
 
 
 def stage_count(held: int, counts: Collection[int], current: int, overdue: bool) -> int:
-    """How many stages a pipeline has. A re-split reloads every stage, so only one to the full count never waits."""
+    """How many stages a pipeline should have, out of the possible `counts`, when the job has `held` GPUs.
+
+    A new split reloads every stage. So the count stays at `current` until the wait for more GPUs is `overdue`. Only a
+    change to the full count happens at once.
+    """
     best = max((count for count in counts if count <= held), default=current)
-    return best if overdue or best == max(counts) else current
+    if overdue or best == max(counts):
+        return best
+    return current
 
 
 def requests_for_room(held: int, counts: Collection[int], replicas: int) -> list[int]:
-    """The GPUs to ask for, in groups that come whole or not at all. Each group makes one more pipeline possible."""
-    if held < min(counts):  # until then, single GPUs are of no use
-        return [min(counts) - held] + [max(counts)] * (replicas - 1)
-    useful = {*counts, *(max(counts) * replica for replica in range(1, replicas + 1))}
-    return [more - fewer for fewer, more in pairwise([held, *sorted(total for total in useful if total > held)])]
+    """The GPUs to ask for, in groups that come whole or not at all.
+
+    Each group makes one more pipeline possible, or a longer one. `counts` are the numbers of stages that one may have.
+    """
+    shortest = min(counts)
+    full = max(counts)
+    if held < shortest:  # until one pipeline can run, single GPUs are of no use
+        return [shortest - held] + [full] * (replicas - 1)
+
+    useful_totals = set(counts)
+    useful_totals.update(full * num_pipelines for num_pipelines in range(1, replicas + 1))
+    larger_totals = sorted(total for total in useful_totals if total > held)
+    return [more - fewer for fewer, more in pairwise([held, *larger_totals])]
 
 
 def regroup(holdings: Sequence[Holding], parts: Sequence[Part], most: int) -> list[list[int]]:
-    """As many pipelines as can be, up to `most`, as indexes into `holdings`. The fewest GPUs load new weights.
+    """Form as many pipelines as possible, up to `most`, so that the fewest GPUs have to load new weights.
 
-    The replicas with the most survivors stay together, and their holes are filled from nearby where there is a choice.
+    Each pipeline is returned as the index into `holdings` for each of `parts`. The replicas with the most survivors
+    stay together. Where there is a choice, their holes are filled from the nodes that they are already on.
     """
-    count = max(0, min(most, len(holdings) // len(parts)))
-    survivors: dict[int, dict[Part, int]] = defaultdict(dict)
+    num_pipelines = max(0, min(most, len(holdings) // len(parts)))
+    pipelines = _survivors_by_replica(holdings, parts)[:num_pipelines]
+    while len(pipelines) < num_pipelines:
+        pipelines.append({})
+
+    taken = {index for pipeline in pipelines for index in pipeline.values()}
+    free = [index for index in range(len(holdings)) if index not in taken]
+
+    # The first round fills holes with GPUs that have the right weights already. The second takes any GPU.
+    for needs_weights in (True, False):
+        for pipeline in pipelines:
+            for part in parts:
+                if part in pipeline:
+                    continue
+                choices = free
+                if needs_weights:
+                    choices = [index for index in free if holdings[index].part == part]
+                if choices:
+                    pipeline[part] = _best_choice(holdings, choices, pipeline, free)
+                    free.remove(pipeline[part])
+    return [[pipeline[part] for part in parts] for pipeline in pipelines]
+
+
+def _survivors_by_replica(holdings: Sequence[Holding], parts: Sequence[Part]) -> list[_Assignment]:
+    """What is left of each earlier replica that had this split. The one with the most GPUs comes first."""
+    survivors: dict[int, _Assignment] = defaultdict(dict)
     for index, holding in enumerate(holdings):
         if holding.replica is not None and holding.part and holding.part in parts:
             survivors[holding.replica][holding.part] = index
-    pipelines = sorted(survivors.values(), key=len, reverse=True)[:count]
-    pipelines += [{} for _ in range(count - len(pipelines))]
-    free = sorted(set(range(len(holdings))).difference(*(pipeline.values() for pipeline in pipelines)))
+    return sorted(survivors.values(), key=len, reverse=True)
 
-    def fill(pipeline: dict[Part, int], part: Part, choices: list[int]) -> None:
-        if part in pipeline or not choices:
-            return
-        near, roomy = (Counter(holdings[i].node for i in indexes) for indexes in (pipeline.values(), free))
 
-        def cost(index: int) -> tuple[bool, int, int]:
-            node = holdings[index].node
-            return holdings[index].part is not None, -near[node], -roomy[node]
+def _best_choice(holdings: Sequence[Holding], choices: list[int], pipeline: _Assignment, free: list[int]) -> int:
+    """The GPU to add to a pipeline.
 
-        pipeline[part] = min(choices, key=cost)
-        free.remove(pipeline[part])
+    One with no weights to lose goes first. Then it is one on the node that has the most of the pipeline's GPUs, and
+    then one on the node that has the most free GPUs.
+    """
+    own_by_node = Counter(holdings[index].node for index in pipeline.values())
+    free_by_node = Counter(holdings[index].node for index in free)
 
-    for pipeline in pipelines:
-        for part in parts:
-            fill(pipeline, part, [index for index in free if holdings[index].part == part])
-    for pipeline in pipelines:
-        for part in parts:
-            fill(pipeline, part, free)
-    return [[pipeline[part] for part in parts] for pipeline in pipelines]
+    def cost(index: int) -> tuple[bool, int, int]:
+        holding = holdings[index]
+        has_weights = holding.part is not None
+        return has_weights, -own_by_node[holding.node], -free_by_node[holding.node]
+
+    return min(choices, key=cost)

@@ -24,46 +24,72 @@ class FieldError(UsageError):
 
 
 def invalid(name: str, value: Any, reason: str) -> FieldError:
+    """The error for a field's value. It quotes at most 80 characters of the value."""
     return FieldError(f"Invalid {name}={value!r:.80}: {reason}.", name)
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append to a message, with the known name that is most like `name`. It is empty if none is."""
     nearest = difflib.get_close_matches(name[:80].lower(), known, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def validated(model: type[M], data: Mapping[str, Any]) -> M:
-    """Raises `FieldError` for the first problem. The value of a field with `repr=False` is never quoted."""
+    """Make a model from `data`, or raise `FieldError` for the first problem.
+
+    The value of a field with `repr=False` is never quoted.
+    """
     try:
         return model.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
-    location, cause = problem["loc"], problem.get("ctx", {}).get("error")
-    if not location:  # a check of the whole model, which wrote its own message
-        raise cause if isinstance(cause, FieldError) else FieldError(problem["msg"])
-    name, value = _field_at(location, data)
-    reason = str(cause or problem["msg"])
+    # This is outside the `except`, so that pydantic's error, which quotes the values, is not chained to ours.
+    raise _translated(problem, model, data)
+
+
+def _translated(problem: Mapping[str, Any], model: type[BaseModel], data: Mapping[str, Any]) -> FieldError:
+    """One of pydantic's errors as a `FieldError`."""
+    location = problem["loc"]
+    cause = problem.get("ctx", {}).get("error")
+    if not location:  # it comes from a check of the whole model, which wrote its own message
+        return cause if isinstance(cause, FieldError) else FieldError(problem["msg"])
+
     if problem["type"] == "missing" and isinstance(location[-1], str):
-        name = "".join(map(_path_part, location))[1:]
-        raise FieldError(f"The field {name} is required.", name)
+        name = _path(location)
+        return FieldError(f"The field {name} is required.", name)
+
+    name, value = _field_at(location, data)
     if problem["type"] == "extra_forbidden":
-        raise FieldError(f"Unsupported field {name!r:.80}.{suggestion(name, model.model_fields)}", name)
-    if (field := model.model_fields.get(str(location[0]))) and not field.repr:
-        raise FieldError(f"Invalid {name}: {reason}.", name)
-    raise invalid(name, value, reason)
+        return FieldError(f"Unsupported field {name!r:.80}.{suggestion(name, model.model_fields)}", name)
+
+    reason = str(cause or problem["msg"])
+    field = model.model_fields.get(str(location[0]))
+    if field and not field.repr:
+        return FieldError(f"Invalid {name}: {reason}.", name)
+    return invalid(name, value, reason)
 
 
-def _field_at(location: Sequence[int | str], value: Any) -> tuple[str, Any]:
-    """The innermost named field, such as `messages[1].role`, and its value. A location also names union members."""
-    path, found = "", ("", value)
-    for part in location:
-        if isinstance(part, str) and isinstance(value, Mapping) and part in value:
-            found = (path + _path_part(part))[1:], value[part]
-        elif not (isinstance(part, int) and isinstance(value, list) and part < len(value)):
+def _field_at(location: Sequence[int | str], data: Any) -> tuple[str, Any]:
+    """The path of the innermost named field on the way to a location, and that field's value.
+
+    Pydantic's locations also name the members of a union, which are not in the data. The search stops at the first.
+    """
+    field_path = ""
+    field_value = data
+    value = data
+    for depth, part in enumerate(location):
+        is_key = isinstance(part, str) and isinstance(value, Mapping) and part in value
+        is_index = isinstance(part, int) and isinstance(value, list) and part < len(value)
+        if not (is_key or is_index):
             break
-        path, value = path + _path_part(part), value[part]
-    return found
+        value = value[part]
+        if is_key:
+            field_path = _path(location[: depth + 1])
+            field_value = value
+    return field_path, field_value
 
 
-def _path_part(part: int | str) -> str:
-    return f"[{part}]" if isinstance(part, int) else f".{part}"
+def _path(location: Sequence[int | str]) -> str:
+    """A location as users write it, such as `messages[1].role`."""
+    parts = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in location]
+    return "".join(parts).removeprefix(".")

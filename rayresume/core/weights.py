@@ -1,7 +1,7 @@
 """Checksums of the weights that the stages have read.
 
 A model's digest samples only the ends of each tensor, so that opening a model is quick. A stage reads every byte
-anyway, and these checksums are what notices an edit in the middle.
+anyway, so it checksums them. That is how an edit in the middle of a tensor is noticed.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ def file_key(model_digest: str, file: str) -> str:
 
 
 def file_of(key: str) -> str:
+    """The file's name in a `file_key`."""
     return key.partition("/")[2]
 
 
@@ -22,11 +23,13 @@ def range_key(start: int, stop: int) -> str:
 
 
 def range_of(key: str) -> tuple[int, int]:
+    """The start and the stop in a `range_key`."""
     start, _, stop = key.partition("-")
     return int(start), int(stop)
 
 
 def merged(parts: Iterable[Checksums]) -> Checksums:
+    """The checksums of several workers as one."""
     whole: Checksums = {}
     for part in parts:
         for key, ranges in part.items():
@@ -35,8 +38,9 @@ def merged(parts: Iterable[Checksums]) -> Checksums:
 
 
 def differing_file(first: Checksums, second: Checksums) -> str | None:
-    """The name of a file in which they disagree on a range that both have."""
+    """The name of a file in which the two disagree about a range that both have read, or None."""
     for key in first.keys() & second.keys():
-        if any(first[key].get(place, checksum) != checksum for place, checksum in second[key].items()):
+        common_ranges = first[key].keys() & second[key].keys()
+        if any(first[key][byte_range] != second[key][byte_range] for byte_range in common_ranges):
             return file_of(key)
     return None

@@ -5,13 +5,16 @@ from hypothesis import strategies as st
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.kv_cache.block_manager import BlockManager
 
-KEYS, LENGTHS = st.integers(0, 3), st.integers(0, 50)
+KEYS = st.integers(0, 3)
+LENGTHS = st.integers(0, 50)
 ACTIONS = st.sampled_from(["write", "write", "fork", "free"])
 
 
 @given(st.booleans(), st.lists(st.tuples(ACTIONS, KEYS, KEYS, LENGTHS)))
 def test_no_sequence_sees_another_ones_writes_and_no_block_leaks(sharing, steps):
-    blocks, memory, written = BlockManager(1000, sharing=sharing), {}, {}
+    blocks = BlockManager(1000, sharing=sharing)
+    memory = {}  # what a stage would hold, by block and offset
+    written = {}  # what each sequence should read back, by key
 
     def slot(key, position):
         return blocks.tables[key][position // BLOCK_SIZE], position % BLOCK_SIZE
@@ -37,8 +40,8 @@ def test_no_sequence_sees_another_ones_writes_and_no_block_leaks(sharing, steps)
         elif action == "free" and key in written:
             blocks.free(key)
             del written[key]
-        for each, values in written.items():
-            assert [memory[slot(each, at)] for at in range(len(values))] == values
+        for reader, values in written.items():
+            assert [memory[slot(reader, at)] for at in range(len(values))] == values
         assert 1000 - blocks.num_free == len({block for table in blocks.tables.values() for block in table})
     for key in written:
         blocks.free(key)

@@ -23,7 +23,9 @@ def test_no_split_has_a_cheaper_dearest_stage(costs, data):
 
 
 def test_the_embedding_and_the_head_count():
-    lengths = lambda **sizes: [len(stage) for stage in partition(replace(shape(12), **sizes), 2)]  # noqa: E731
+    def lengths(**sizes):
+        return [len(stage) for stage in partition(replace(shape(12), **sizes), 2)]
+
     assert lengths() == [6, 6]
     assert lengths(head_parameters=8) == [9, 3]
     assert lengths(embedding_parameters=8) == [5, 7]

@@ -12,7 +12,7 @@ from rayresume.core.runner import CacheKind, RunnerInfo
 from rayresume.core.sched.queues import MAX_PASSES
 from rayresume.core.sched.scheduler import Scheduler
 
-RUNNER = RunnerInfo(0, 100, 1024, "float32", True)
+RUNNER = RunnerInfo(weight_bytes=0, num_blocks=100, block_bytes=1024, dtype="float32", exact=True)
 
 
 def scheduler_of(max_sequences=8, prefix_cache=True, **runner):
@@ -22,17 +22,20 @@ def scheduler_of(max_sequences=8, prefix_cache=True, **runner):
 
 
 def add(scheduler, prompt, max_new_tokens=1, **options):
-    scheduler.add(request := RequestState(prompt, Options(max_new_tokens=max_new_tokens, **options)), RequestListener())
+    request = RequestState(prompt, Options(max_new_tokens=max_new_tokens, **options))
+    scheduler.add(request, RequestListener())
     return request
 
 
 def steps(scheduler):
+    """Yield each batch, and answer it with the token 5, until nothing is left to run."""
     while batch := scheduler.schedule():
         yield batch
         scheduler.update(batch, StepOutput({key: 5 for key, *_ in batch.pieces}, {}))
 
 
 def run(scheduler, *prompts, **options):
+    """Run the prompts to their end, and return how many tokens of each came from the prefix cache."""
     requests = [add(scheduler, prompt, **options) for prompt in prompts]
     list(steps(scheduler))
     return [request.cached_tokens for request in requests]
@@ -97,7 +100,8 @@ def test_requests_with_no_hit_are_passed_over_only_so_often(max_sequences):
 
 def test_a_request_that_does_not_fit_is_not_looked_up_again_on_every_step():
     scheduler = scheduler_of(num_blocks=10)
-    first, second = add(scheduler, [1] * 16, max_new_tokens=15), add(scheduler, [2] * 150)
+    first = add(scheduler, [1] * 16, max_new_tokens=15)
+    second = add(scheduler, [2] * 150)
     with mock.patch.object(scheduler.caches, "has_room", wraps=scheduler.caches.has_room) as has_room:
         assert len(list(steps(scheduler))) > 15
     assert has_room.call_count <= 4 and first.status == second.status == RequestStatus.FINISHED
@@ -114,7 +118,8 @@ def test_samples_share_the_window_of_their_prompt(prefix_cache, window):
 
 def test_a_sequence_keeps_only_its_window_and_may_be_far_longer_than_that_pool():
     scheduler = scheduler_of(window=32, num_window_blocks=10)
-    request, pool = add(scheduler, list(range(500)), max_new_tokens=500), scheduler.caches.layer_windows.pool
+    request = add(scheduler, list(range(500)), max_new_tokens=500)
+    pool = scheduler.caches.layer_windows.pool
     in_use = [10 - pool.num_free for _ in steps(scheduler)]
     assert len(request.outputs()[0].token_ids) == 500 and max(in_use[10:]) == 3 and pool.num_free == 10
 
@@ -122,11 +127,15 @@ def test_a_sequence_keeps_only_its_window_and_may_be_far_longer_than_that_pool()
 def test_a_hit_needs_the_window_at_its_end_and_no_more():
     scheduler = scheduler_of(window=32, num_window_blocks=6)
     prompt = list(range(321))
-    assert [run(scheduler, each) for each in (prompt, prompt, prompt[:161])] == [[0], [320], [0]]
+    assert run(scheduler, prompt) == [0]
+    assert run(scheduler, prompt) == [320]
+    assert run(scheduler, prompt[:161]) == [0]
 
 
 def test_a_request_whose_window_does_not_fit_is_set_aside():
-    scheduler, reasons = scheduler_of(window=64, num_window_blocks=3, window_block_bytes=100), []
-    add(scheduler, [1] * 20, max_new_tokens=99).listener.on_set_aside = lambda _, reason: reasons.append(reason)
+    scheduler = scheduler_of(window=64, num_window_blocks=3, window_block_bytes=100)
+    request = add(scheduler, [1] * 20, max_new_tokens=99)
+    reasons = []
+    request.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     list(steps(scheduler))
     assert len(reasons) == 1 and "a windowed KV cache of up to 80 tokens (500 bytes" in reasons[0]

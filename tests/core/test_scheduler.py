@@ -1,5 +1,7 @@
 """The scheduler alone. The test plays the stages, so it decides when each answer comes."""
 
+from dataclasses import replace
+
 import pytest
 
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
@@ -10,11 +12,12 @@ from rayresume.core.sched.crashes import ISOLATE_AFTER, CrashTracker
 from rayresume.core.sched.scheduler import MAX_PLACEHOLDERS, Scheduler
 
 EOS = 9
+RUNNER = RunnerInfo(weight_bytes=0, num_blocks=100, block_bytes=1024, dtype="float32", exact=True)
 
 
 def scheduler_of(stages=1, num_blocks=100, max_sequences=8):
     scheduler = Scheduler([range(i, i + 1) for i in range(stages)], max_sequences, 64)
-    scheduler.end_recovery([RunnerInfo(0, num_blocks, 1024, "float32", True)] * stages, [{}] * stages)
+    scheduler.end_recovery([replace(RUNNER, num_blocks=num_blocks)] * stages, [{}] * stages)
     return scheduler
 
 
@@ -54,7 +57,8 @@ def test_positions_are_scheduled_before_their_tokens_are_known_and_steps_carry_o
 
 def test_the_token_after_a_stop_is_dropped_and_none_is_scheduled_past_the_limit():
     scheduler = scheduler_of()
-    stopping, limited = add(scheduler), add(scheduler, max_new_tokens=1)
+    stopping = add(scheduler)
+    limited = add(scheduler, max_new_tokens=1)
     first, *ahead = all_batches(scheduler)
     assert [seq.request for seq in ahead[0].sequences] == [stopping]
     answer(scheduler, first, EOS)
@@ -72,7 +76,8 @@ def test_with_enough_sequences_a_batch_waits_only_for_the_one_a_whole_round_befo
         add(scheduler)
     in_flight = [scheduler.schedule() for _ in range(stages)]
     for _ in range(20):
-        in_flight.append(batch := scheduler.schedule())
+        batch = scheduler.schedule()
+        in_flight.append(batch)
         assert len(batch.pieces) == 8 // stages and batch.depends_on == {batch.number - stages}
         answer(scheduler, in_flight.pop(0))
 
@@ -88,7 +93,8 @@ def test_a_new_request_is_not_held_up_by_one_that_runs_ahead():
 
 def test_a_placeholder_preempts_nobody_but_a_known_token_does():
     scheduler = scheduler_of(num_blocks=2)
-    old, young = add(scheduler, 16), add(scheduler)
+    old = add(scheduler, 16)
+    young = add(scheduler)
     first, *ahead = all_batches(scheduler)
     assert {seq.request for batch in ahead for seq in batch.sequences} == {young}
 
@@ -109,9 +115,8 @@ def test_it_runs_ahead_of_drafts_by_the_most_that_they_may_take():
     assert [batch.pieces for batch in ahead] == [[(seq.key, start, PLACEHOLDER, 3, 0)] for start in (12, 15)]
     assert [type(op) for op in ahead[1].ops] == [Extend]
 
-    for batch, sample in zip(
-        [checking, *ahead], (Sample([7, 6], drafts=[1]), Sample([1, 2]), Sample([3])), strict=True
-    ):
+    samples = [Sample([7, 6], drafts=[1]), Sample([1, 2]), Sample([3])]
+    for batch, sample in zip([checking, *ahead], samples, strict=True):
         scheduler.update(batch, StepOutput({}, {seq.key: sample}))
     assert (scheduler.totals.tokens_drafted, scheduler.totals.drafts_accepted) == (3, 2)
     assert [contents(batch) for batch in all_batches(scheduler)][:2] == [[(14, [3])], [(15, PLACEHOLDER)]]
@@ -135,10 +140,16 @@ def test_an_idle_scheduler_checks_for_leaks():
 
 
 def test_callers_take_turns():
-    scheduler, large = scheduler_of(), []
-    for _ in range(4):
-        large.append(add(scheduler, after=large[-1].priority if large else 0))
-    small = [first := add(scheduler), add(scheduler, after=first.priority)]
+    scheduler = scheduler_of()
+
+    def add_from_one_caller(count):
+        requests = [add(scheduler)]
+        while len(requests) < count:
+            requests.append(add(scheduler, after=requests[-1].priority))
+        return requests
+
+    large = add_from_one_caller(4)
+    small = add_from_one_caller(2)
     assert list(scheduler.waiting) == [large[0], small[0], large[1], small[1], *large[2:]]
 
 
@@ -150,7 +161,8 @@ def test_a_wide_request_neither_waits_for_all_slots_nor_takes_them():
 
 
 def test_a_request_that_outgrows_the_cache_is_set_aside_with_what_it_needs_in_the_end():
-    scheduler, reasons = scheduler_of(num_blocks=2), []
+    scheduler = scheduler_of(num_blocks=2)
+    reasons = []
     request = add(scheduler, 32, max_new_tokens=593)
     request.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     answer(scheduler, scheduler.schedule())
@@ -163,9 +175,11 @@ def test_a_request_that_outgrows_the_cache_is_set_aside_with_what_it_needs_in_th
 
 
 def test_requests_wait_for_slots_and_one_that_needs_more_than_all_is_set_aside():
-    scheduler, reasons = scheduler_of(), []
-    scheduler.end_recovery([RunnerInfo(0, 100, 1024, "float32", True, CacheKind.STATE, 2, 5000)], [{}])
-    wide, *others = add(scheduler, num_return_sequences=3, do_sample=True), *(add(scheduler) for _ in range(3))
+    scheduler = scheduler_of()
+    reasons = []
+    scheduler.end_recovery([replace(RUNNER, cache_kind=CacheKind.STATE, num_slots=2, slot_bytes=5000)], [{}])
+    wide = add(scheduler, num_return_sequences=3, do_sample=True)
+    others = [add(scheduler) for _ in range(3)]
     wide.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     assert [op.slot for op in scheduler.schedule().ops] == [0, 1] and scheduler.running == others[:2]
     assert "recurrent state for 3 sequences" in reasons[0] and "kv_cache_bytes to 30000" in reasons[0]

@@ -34,7 +34,8 @@ STOPS = st.lists(st.text("ab é😀", min_size=1, max_size=3), max_size=4)
 @given(TOKENS, TOKENS, STOPS, st.sampled_from([byte_level, sentencepiece]), st.sampled_from([{}, {SPECIAL: "a "}]))
 def test_what_is_streamed_is_never_taken_back(prompt, tokens, stops, decode, special):
     start = Detokenizer(decode, stops, prompt, special)
-    text, streamed = start.after([]), ""
+    text = start.after([])
+    streamed = ""
     for count, token in enumerate(tokens, 1):
         text.push(token)
         assert text.safe.startswith(streamed)
@@ -57,7 +58,8 @@ def test_the_text_is_the_tokenizers_up_to_the_first_stop_string(tokens, stops):
 
 
 def test_half_a_character_and_the_start_of_a_stop_string_are_held_back():
-    text, seen = Detokenizer(byte_level, ["b a"]), []
+    text = Detokenizer(byte_level, ["b a"])
+    seen = []
     for token in (0, 4, 5, 1, 2, 1):
         text.push(token)
         seen.append(text.safe)

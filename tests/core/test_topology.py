@@ -25,10 +25,12 @@ def test_new_room_is_grouped_by_node_and_used_before_weights_are_thrown_away():
 def test_as_many_pipelines_form_as_can_and_the_fewest_stages_load(survivors, new, most):
     holdings = [Holding(str(replica), PARTS[stage], replica) for replica, stage in sorted(survivors)]
     holdings += [Holding("new")] * new
-    pipelines, count = regroup(holdings, PARTS, most), max(0, min(most, len(holdings) // 3))
+    pipelines = regroup(holdings, PARTS, most)
+    count = max(0, min(most, len(holdings) // 3))
     assert len(pipelines) == count and len({index for pipeline in pipelines for index in pipeline}) == 3 * count
-    kept = sum(holdings[index].part == part for each in pipelines for index, part in zip(each, PARTS, strict=True))
-    assert kept == sum(min(count, held) for held in Counter(stage for _, stage in survivors).values())
+    placed = [pair for pipeline in pipelines for pair in zip(pipeline, PARTS, strict=True)]
+    kept = [index for index, part in placed if holdings[index].part == part]
+    assert len(kept) == sum(min(count, held) for held in Counter(stage for _, stage in survivors).values())
 
 
 def test_a_resplit_waits_unless_it_is_to_the_full_count():

@@ -1,133 +1,184 @@
-"""Beam search over the candidates that the last stage proposes, ranked as transformers ranks them."""
+"""Beam search over the candidates that the last stage proposes. It ranks beams as transformers does."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Score
 from rayresume.core.runner import Candidate
 
 Ending = Literal["stop", "length"]
-Ends = Callable[[list[int]], Ending | None]
+Ends = Callable[[list[int]], Ending | None]  # from a beam's new tokens to why it ends there, or None if it goes on
+
+MAX_LENGTH_PENALTY = 30  # the penalty is an exponent, and with a larger one the power may overflow
+
+# A way to continue a beam: (the total that it would have, its parent's index in the group, the candidate).
+# A step makes thousands of them, so it is a bare tuple.
+_Offer = tuple[float, int, Candidate]
 
 
 class _Beam(NamedTuple):
-    tokens: list[int]
+    tokens: list[int]  # only the new ones
     scores: list[Score]
     total: float  # the sum of its log-probabilities, after penalties
     ending: Ending | None = None
 
     def to_json(self) -> Json:
-        return self._asdict() | {"scores": [score.to_json() for score in self.scores]}
+        scores = [score.to_json() for score in self.scores]
+        return {"tokens": self.tokens, "scores": scores, "total": self.total, "ending": self.ending}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        scores = [Score.from_json(score) for score in fields["scores"]]
+        return cls(tokens=fields["tokens"], scores=scores, total=fields["total"], ending=fields["ending"])
+
+
+def _empty_beam() -> _Beam:
+    return _Beam(tokens=[], scores=[], total=0.0)
 
 
 @dataclass
 class _Group:
-    """A search of its own, but for the penalty on tokens that earlier groups chose in the same step."""
+    """A search of its own, except that it is penalized for tokens that earlier groups chose in the same step."""
 
-    live: list[_Beam] = field(default_factory=list)
-    finished: list[_Beam] = field(default_factory=list)
+    live: list[_Beam]
+    finished: list[_Beam] = field(default_factory=list)  # the best comes first
+
+    def to_json(self) -> Json:
+        return {"live": [beam.to_json() for beam in self.live], "finished": [beam.to_json() for beam in self.finished]}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        return cls(
+            live=[_Beam.from_json(beam) for beam in fields["live"]],
+            finished=[_Beam.from_json(beam) for beam in fields["finished"]],
+        )
 
 
 class BeamSearch:
-    """One request's search. `state` is an earlier `to_json()`."""
+    """One request's search. To continue an earlier one, pass its `to_json()` as `state`."""
 
     def __init__(self, options: Options, state: Json | None = None) -> None:
         self._options = options
-        self._width = options.num_beams // options.num_beam_groups
+        self._width = options.num_beams // options.num_beam_groups  # the beams in one group
         if state is None:
-            self._groups = [_Group([_Beam([], [], 0.0)]) for _ in range(options.num_beam_groups)]
+            self._groups = [_Group(live=[_empty_beam()]) for _ in range(options.num_beam_groups)]
         else:
-            self._groups = [_Group(_read(group["live"]), _read(group["finished"])) for group in state["groups"]]
+            self._groups = [_Group.from_json(group) for group in state["groups"]]
+
+    def to_json(self) -> Json:
+        return {"groups": [group.to_json() for group in self._groups]}
 
     @property
     def beams(self) -> list[list[int]]:
-        """Each live beam's new tokens. Before the first step, all groups share one."""
+        """Each live beam's new tokens. Before the first step, all groups share one empty beam."""
         beams = [beam.tokens for group in self._groups for beam in group.live]
         return beams if all(beams) else [[]]
 
     def advance(self, candidates: Sequence[Sequence[Candidate]], ends: Ends) -> list[int]:
-        """Take a step, given each live beam's candidates. Returns each new beam's parent; none when it is over."""
-        parents, place = [], 0
-        taken: Counter[int] = Counter()
+        """Take a step, given the candidates for each of `beams`.
+
+        Returns, for each of the new `beams`, the index that its parent had. The list is empty if the search is over.
+        """
+        parents = []
+        times_chosen: Counter[int] = Counter()  # by token, in this step
+        first_index = 0  # where the present group's beams begin among `beams`
         for group in self._groups:
             if not group.live:
                 continue
-            count = len(group.live) if group.live[0].tokens else 0
-            chosen = self._step(group, candidates[place : place + len(group.live)], taken, ends)
+            num_live = len(group.live)
+            is_first_step = not group.live[0].tokens
+
+            offers = self._best_offers(group, candidates[first_index : first_index + num_live], times_chosen)
+            chosen = self._take_offers(group, offers, times_chosen, ends)
             if self._is_settled(group, chosen):
                 chosen = []
             group.live = [beam for _, beam in chosen]
-            parents += [place + parent for parent, _ in chosen]
-            place += count
+            parents += [first_index + parent for parent, _ in chosen]
+
+            if not is_first_step:  # in the first step, all groups use the candidates of the one empty beam
+                first_index += num_live
         return parents
 
     def best(self) -> list[tuple[list[int], list[Score], Ending]]:
         """`num_return_sequences` outputs, best first. If the constraints left fewer, the last is repeated."""
-        beams = sorted((beam for group in self._groups for beam in group.finished), key=self._merit, reverse=True)
-        beams = beams or [_Beam([], [], 0.0)]  # no new tokens were wanted
+        finished = [beam for group in self._groups for beam in group.finished]
+        beams = sorted(finished, key=self._merit, reverse=True)
+        if not beams:  # no new tokens were wanted
+            beams = [_empty_beam()]
         count = self._options.num_return_sequences
-        return [(beam.tokens, beam.scores, beam.ending or "length") for beam in (beams + beams[-1:] * count)[:count]]
+        while len(beams) < count:
+            beams.append(beams[-1])
+        return [(beam.tokens, beam.scores, beam.ending or "length") for beam in beams[:count]]
 
-    def to_json(self) -> Json:
-        return {
-            "groups": [
-                {name: [beam.to_json() for beam in beams] for name, beams in vars(group).items()}
-                for group in self._groups
-            ]
-        }
+    def _best_offers(
+        self, group: _Group, candidates: Sequence[Sequence[Candidate]], times_chosen: Counter[int]
+    ) -> list[_Offer]:
+        """The best ways to continue a group's beams, best first. They are enough to fill it even if some end."""
+        penalty = self._options.diversity_penalty
+        offers: list[_Offer] = []
+        for parent, (beam, beam_candidates) in enumerate(zip(group.live, candidates, strict=True)):
+            for candidate in beam_candidates:
+                total = beam.total + candidate.logprob - penalty * times_chosen[candidate.token]
+                offers.append((total, parent, candidate))
 
-    def _step(
-        self, group: _Group, candidates: Sequence[Sequence[Candidate]], taken: Counter[int], ends: Ends
+        # With Gumbel noise added, the largest are a draw without replacement. Those are then ranked without the noise.
+        offers.sort(key=_highest_with_noise_first)
+        drawn = offers[: self._width * self._options.continuations]
+        return sorted(drawn, key=_highest_first)
+
+    def _take_offers(
+        self, group: _Group, offers: list[_Offer], times_chosen: Counter[int], ends: Ends
     ) -> list[tuple[int, _Beam]]:
-        """Finish the group's beams that end here, and return those that go on, with their parents."""
-        offers = [
-            (beam.total + candidate.logprob - self._options.diversity_penalty * taken[candidate.token], i, candidate)
-            for i, (beam, each) in enumerate(zip(group.live, candidates, strict=True))
-            for candidate in each
-        ]
-        # With Gumbel noise, the largest are a draw without replacement; those drawn are then ranked without it.
-        offers.sort(key=lambda offer: -(offer[0] + offer[2].noise))
-        offers = sorted(offers[: self._width * self._options.continuations], key=lambda offer: -offer[0])
-
+        """Add the beams that end here to the group's finished ones. Returns the others, with their parents' indices."""
         chosen: list[tuple[int, _Beam]] = []
-        used = 0
-        for rank, (total, i, candidate) in enumerate(offers):
-            if used == self._width:
+        num_places_taken = 0
+        for rank, (total, parent_index, candidate) in enumerate(offers):
+            if num_places_taken == self._width:
                 break
-            parent = group.live[i]
+            parent = group.live[parent_index]
             tokens = [*parent.tokens, candidate.token]
             scores = [*parent.scores, candidate.score] if candidate.score else []
-            beam = _Beam(tokens, scores, total, "stop" if candidate.stopped else ends(tokens))
-            if beam.ending != "stop":
-                used += 1
-                taken[candidate.token] += 1
-            if not beam.ending:
-                chosen.append((i, beam))
+            ending = "stop" if candidate.stopped else ends(tokens)
+            beam = _Beam(tokens, scores, total, ending)
+
+            if ending != "stop":  # a beam that stops leaves its place to the next offer
+                num_places_taken += 1
+                times_chosen[candidate.token] += 1
+            if not ending:
+                chosen.append((parent_index, beam))
             elif rank < self._width:
                 group.finished.append(beam)
         group.finished = sorted(group.finished, key=self._merit, reverse=True)[: self._width]
         return chosen
 
     def _is_settled(self, group: _Group, chosen: list[tuple[int, _Beam]]) -> bool:
-        """Whether no live beam is expected to displace a finished one."""
+        """Whether a group can stop, because no live beam is expected to displace a finished one."""
         options = self._options
         if not chosen or len(group.finished) < self._width:
             return False
         if options.early_stopping is True:
             return True
-        hopeful = options.early_stopping == "never" and options.length_penalty > 0
-        return self._merit(chosen[0][1], options.max_new_tokens if hopeful else None) <= self._merit(group.finished[-1])
+        # Under "never", a live beam is judged at the length that would suit it best.
+        gains_from_length = options.early_stopping == "never" and options.length_penalty > 0
+        best_length = options.max_new_tokens if gains_from_length else None
+        _, best_live = chosen[0]
+        worst_finished = group.finished[-1]
+        return self._merit(best_live, best_length) <= self._merit(worst_finished)
 
     def _merit(self, beam: _Beam, length: int | None = None) -> float:
-        exponent = min(max(self._options.length_penalty, -30), 30)  # beyond which the power may overflow
+        """A beam's total, adjusted for its length, or for another `length`."""
+        exponent = min(max(self._options.length_penalty, -MAX_LENGTH_PENALTY), MAX_LENGTH_PENALTY)
         return beam.total / (length or len(beam.tokens)) ** exponent
 
 
-def _read(beams: list[Json]) -> list[_Beam]:
-    return [
-        _Beam(beam["tokens"], [Score.from_json(score) for score in beam["scores"]], beam["total"], beam["ending"])
-        for beam in beams
-    ]
+def _highest_first(offer: _Offer) -> float:
+    total, _, _ = offer
+    return -total
+
+
+def _highest_with_noise_first(offer: _Offer) -> float:
+    total, _, candidate = offer
+    return -(total + candidate.noise)

@@ -1,4 +1,8 @@
-"""A request under `choice` inside the engine: a sequence for each node of the labels' trie that is being expanded."""
+"""A request under `choice` inside the engine. It has a sequence for each node of the trie that is being expanded.
+
+A model that reasons does that first, in a single sequence, and the labels then follow the reasoning. So a sequence's
+tokens are the prompt, the reasoning (often none), and the path to its node.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +12,7 @@ from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Json, Output, Score
 from rayresume.core.request_state import Changes, ForkPoint, SequenceState
 from rayresume.core.runner import Sample
-from rayresume.core.search.labels import LabelSearch, LabelTrie, Path
+from rayresume.core.search.labels import ROOT, LabelSearch, LabelTrie, Path
 from rayresume.core.search.search_request import SearchRequest
 
 
@@ -17,26 +21,28 @@ class Labels(NamedTuple):
 
     trie: LabelTrie
     must_reason: bool = False
-    opener: int | None = None  # the token with which it may choose to begin reasoning
+    opener: int | None = None  # if the model is free to reason or not, the token with which it would begin
 
 
 class LabelRequest(SearchRequest):
+    """Make one with `LabelRequest(...).with_labels(labels).begin()`."""
+
     def with_labels(self, labels: Labels) -> Self:
-        """Call it before `begin`."""
         self._labels = labels
         self.width = labels.trie.width
         return self
 
     def begin(self, checkpoint: Json | None = None) -> Self:
-        saved = checkpoint or {"thought": [], "scores": [], "is_reasoning": self._labels.must_reason, "expanded": []}
-        self._thought: list[int] = list(saved["thought"])  # the reasoning, which the labels follow
-        self._thought_scores = [Score.from_json(score) for score in saved["scores"]]
-        self._is_reasoning: bool = saved["is_reasoning"]
+        self._thought: list[int] = []  # the tokens of the reasoning
+        self._thought_scores: list[Score] = []
+        self._is_reasoning = self._labels.must_reason
         self._search = LabelSearch(self._labels.trie, self.options)
-        for node, scores in saved["expanded"]:
-            self._search.expand(tuple(node), [Score.from_json(score) for score in scores])
-        self._answers: dict[int, Sample] = {}
-        self.sequences = [self._new_sequence(index, [*self._thought, *node]) for index, node in enumerate(self._next())]
+        if checkpoint:
+            self._load(checkpoint)
+        self._answers = {}
+        self.sequences = [
+            self._new_sequence(index, [*self._thought, *node]) for index, node in enumerate(self._next_nodes())
+        ]
         return self
 
     def checkpoint(self) -> Json:
@@ -48,103 +54,133 @@ class LabelRequest(SearchRequest):
             "expanded": [[node, [score.to_json() for score in scores]] for node, scores in expanded.items()],
         }
 
+    def _load(self, checkpoint: Json) -> None:
+        self._thought = list(checkpoint["thought"])
+        self._thought_scores = [Score.from_json(score) for score in checkpoint["scores"]]
+        self._is_reasoning = checkpoint["is_reasoning"]
+        for node, scores in checkpoint["expanded"]:
+            self._search.expand(tuple(node), [Score.from_json(score) for score in scores])
+
     @property
     def progress(self) -> int:
         return len(self._thought) + len(self._search.expanded)
 
+    # What to ask the model
+
     def wanted(self, seq: SequenceState) -> Sequence[int]:
+        """The tokens of a node's children. If the model may begin to reason there, the opener comes last."""
         if self._is_reasoning:
             return ()
         node = self._node_of(seq)
         tokens = self._labels.trie.children[node]
-        return (*tokens, self._labels.opener) if self._may_reason(node) and self._labels.opener is not None else tokens
+        opener = self._opener_at(node)
+        return tokens if opener is None else (*tokens, opener)
+
+    @property
+    def _label_start(self) -> int:
+        """The position of a label's first token."""
+        return len(self.prompt) + len(self._thought)
 
     def _node_of(self, seq: SequenceState) -> Path:
-        return tuple(seq.tokens[len(self.prompt) + len(self._thought) :])
+        return tuple(seq.tokens[self._label_start :])
 
-    def _may_reason(self, node: Path) -> bool:
-        return self._labels.opener is not None and not (node or self._thought)
+    def _opener_at(self, node: Path) -> int | None:
+        """The token with which the model may begin to reason at this node. It can do so only right after the prompt."""
+        if node == ROOT and not self._thought:
+            return self._labels.opener
+        return None
 
-    def _has_room(self) -> bool:
-        """Whether every label still fits after the reasoning."""
-        return len(self.prompt) + len(self._thought) + self._labels.trie.longest <= self.max_length
+    def _labels_fit(self) -> bool:
+        """Whether every label still fits into the request's length after the reasoning."""
+        return self._label_start + self._labels.trie.longest <= self.max_length
 
-    def _next(self) -> list[Path]:
-        if not self._has_room():
+    def _next_nodes(self) -> list[Path]:
+        """The nodes that need a sequence in the next step. There are none if the request is over."""
+        if not self._labels_fit():
             return []
         if self._is_reasoning:
-            return [()]
-        # The rotary frequencies switch once for all sequences, so those that need the first ones must come first.
-        start = len(self.prompt) + len(self._thought)
-        crosses_switch = self.rope_switch in range(start, start + self._labels.trie.longest)
+            return [ROOT]
+        # The rotary frequencies switch once, for all sequences. So nodes that need the first ones must go first.
+        label_positions = range(self._label_start, self._label_start + self._labels.trie.longest)
+        crosses_switch = self.rope_switch in label_positions
         return self._search.next_nodes(by_level=crosses_switch)
 
-    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
-        self._answers[seq.index] = sample
-        if len(self._answers) < len(self.sequences):
-            return None
-        was_reasoning = self._is_reasoning
-        for each in self.sequences:
-            self._take(self._node_of(each), self._answers[each.index])
-        self._answers = {}
-        changes = self._move_to([[*self.prompt, *self._thought, *node] for node in self._next()])
-        return changes._replace(reopened=()) if was_reasoning and self._is_reasoning else changes
+    # Taking the answers
 
-    def _take(self, node: Path, sample: Sample) -> None:
-        if self._is_reasoning:
-            self._thought += [*sample.tokens, *sample.forced]
-            self._thought_scores += sample.scores
-            self._is_reasoning = not sample.stopped
-            return
+    def _advance(self, answers: list[Sample]) -> Changes:
+        was_reasoning = self._is_reasoning
+        for seq, answer in zip(self.sequences, answers, strict=True):
+            if self._is_reasoning:
+                self._take_reasoning(answer)
+            else:
+                self._take_scores(self._node_of(seq), answer)
+
+        changes = self._move_to([[*self.prompt, *self._thought, *node] for node in self._next_nodes()])
+        if was_reasoning and self._is_reasoning:  # the one sequence just goes on, so its context is the same
+            return changes._replace(reopened=())
+        return changes
+
+    def _take_reasoning(self, sample: Sample) -> None:
+        self._thought += [*sample.tokens, *sample.forced]
+        self._thought_scores += sample.scores
+        self._is_reasoning = not sample.stopped
+
+    def _take_scores(self, node: Path, sample: Sample) -> None:
+        """Expand a node. But if the opener is likelier than the first token of every label, begin to reason."""
         scores = [candidate.score for candidate in sample.candidates if candidate.score]
-        if self._may_reason(node):
-            opening = scores.pop()
-            if opening.logprob > max(score.logprob for score in scores):
+        if self._opener_at(node) is not None:
+            opener_score = scores.pop()
+            if opener_score.logprob > max(score.logprob for score in scores):
                 self._thought = [sample.candidates[-1].token]
-                self._thought_scores = [opening]
+                self._thought_scores = [opener_score]
                 self._is_reasoning = True
                 return
         self._search.expand(node, scores)
 
     def _move_to(self, targets: list[list[int]]) -> Changes:
-        """Have a sequence with each of these lists of tokens. One that continues an old one takes over its caches."""
-        unclaimed = dict.fromkeys(self.sequences)
-        heirs: dict[int, SequenceState] = {}
+        """Replace the sequences with one for each of these lists of tokens.
+
+        If a target continues an old sequence, that sequence is reused, with its caches. Other targets fork.
+        """
+        unclaimed = dict.fromkeys(self.sequences)  # an ordered set
+        reused: dict[int, SequenceState] = {}  # by the target's index
         for index, tokens in enumerate(targets):
-            old = next((seq for seq in unclaimed if tokens[: len(seq.tokens)] == seq.tokens), None)
-            if old is not None:
-                del unclaimed[old]
-                heirs[index] = old
-        computed = {seq: seq.tokens for seq in heirs.values()}
+            for old in unclaimed:
+                if tokens[: len(old.tokens)] == old.tokens:
+                    del unclaimed[old]
+                    reused[index] = old
+                    break
+        cached_tokens = {seq: seq.tokens for seq in reused.values()}  # taken before their tokens are replaced
 
         self.sequences = []
         for index, tokens in enumerate(targets):
-            seq = heirs.get(index) or self._branch(tokens, computed)
+            seq = reused.get(index) or self._branch(tokens, cached_tokens)
             seq.index = index
             seq.tokens = tokens
             self.sequences.append(seq)
-        return Changes(ended=list(unclaimed), reopened=list(heirs.values()))
+        return Changes(ended=list(unclaimed), reopened=list(reused.values()))
 
-    def _branch(self, tokens: list[int], computed: dict[SequenceState, list[int]]) -> SequenceState:
-        """A new sequence, which starts from the cache that has the most of its tokens."""
+    def _branch(self, tokens: list[int], cached_tokens: dict[SequenceState, list[int]]) -> SequenceState:
+        """A new sequence for `tokens`. It forks from the reused sequence whose cache has the most of them."""
         seq = self._new_sequence(0)
-        shared = {other: common_prefix(known, tokens[:-1]) for other, known in computed.items()}
+        shared = {other: common_prefix(cached, tokens[:-1]) for other, cached in cached_tokens.items()}
         if shared:
-            source = max(shared, key=shared.__getitem__)
-            seq.fork_from = ForkPoint(source, shared[source])
-            seq.num_computed = shared[source]
-            seq.names = source.names.copy(shared[source])
-        elif self.sequences:  # the first finds the prompt in the prefix cache, or runs it again
-            seq.fork_from = ForkPoint(self.sequences[0], len(self.prompt) + len(self._thought) - 1)
+            parent = max(shared, key=shared.__getitem__)
+            length = shared[parent]
+            seq.fork_from = ForkPoint(parent, length)
+            seq.num_computed = length
+            seq.names = parent.names.copy(length)
+        elif self.sequences:
+            # No sequence was reused. The first new one finds the prompt in the prefix cache, or runs it again.
+            seq.fork_from = ForkPoint(self.sequences[0], self._label_start - 1)
         return seq
 
-    def outputs(self) -> list[Output]:
-        if self.sequences:
-            return [self._output([], [], "cancelled")]
-        if not self._has_room():
+    def _final_outputs(self) -> list[Output]:
+        if not self._labels_fit():
             return [self._output(self._thought, self._thought_scores, "length")]
         probs = self._search.probs()
-        return [
-            replace(self._output([*self._thought, *path], [*self._thought_scores, *scores], "stop"), probs=probs)
-            for path, scores in self._search.winners()
-        ]
+        outputs = []
+        for path, scores in self._search.winners():
+            output = self._output([*self._thought, *path], [*self._thought_scores, *scores], "stop")
+            outputs.append(replace(output, probs=probs))
+        return outputs
