@@ -52,30 +52,41 @@ def resumable(
     records = RecordStore(open_store(directory, storage_options))
     saver = Saver(module, records, every)
     with ExitStack() as stack:
-        bar = stack.enter_context(LayerProgressBar(module)) if progress else None
-        recorder = CallRecorder(modules, interceptor, saver, every, bar)
+        bar = None
+        if progress:
+            bar = stack.enter_context(LayerProgressBar(module))
+        recorder = CallRecorder(modules, interceptor, saver, every=every, progress=bar)
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.enter_context(_saving_on(number, saver))
-        # This outlasts the last save, whose check would take its end for a change of the model.
+        # The interceptions stay until after the last save. Its check would see their removal as a change of the model.
         stack.enter_context(interceptor.installed(recorder.call))
         finished = False
         try:
             yield
             finished = not recorder.unfinished
         finally:
-            saver.close(remove=recorder.passes.visited if finished and not keep else None)
-            if not finished and records.outermost() & recorder.passes.visited:
-                log.warning("Finished calls are saved in %s. Run this again to continue.", records.url)
-            if recorder.skipped:
-                log.info("Skipped %d calls in all.", recorder.skipped)
-            if others := records.outermost() - recorder.passes.visited:
-                log.info("%s also holds %d passes with other inputs, weights or seeds.", records.url, len(others))
+            should_remove = finished and not keep
+            saver.close(remove=recorder.passes.visited if should_remove else None)
+            _log_outcome(recorder, records, finished)
+
+
+def _log_outcome(recorder: CallRecorder, records: RecordStore, finished: bool) -> None:
+    saved = records.outermost()
+    visited = recorder.passes.visited
+    if not finished and saved & visited:
+        log.warning("Finished calls are saved in %s. Run this again to continue.", records.url)
+    if recorder.skipped:
+        log.info("Skipped %d calls in all.", recorder.skipped)
+    others = saved - visited
+    if others:
+        log.info("%s also holds %d passes with other inputs, weights or seeds.", records.url, len(others))
 
 
 @contextmanager
 def _saving_on(stop: signal.Signals, saver: Saver) -> Iterator[None]:
-    """Save, and then do what the signal would have done. Ctrl-C needs no handler: it is an exception."""
-    previous, pid = signal.getsignal(stop), os.getpid()
+    """On this signal, save and then do what the signal would have done. Ctrl-C needs no handler: it is an exception."""
+    previous = signal.getsignal(stop)
+    pid = os.getpid()
     if threading.current_thread() is not threading.main_thread() or previous in (None, signal.SIG_IGN):
         yield
         return
@@ -91,7 +102,7 @@ def _saving_on(stop: signal.Signals, saver: Saver) -> Iterator[None]:
     def handle(number: int, frame: Any) -> None:
         if os.getpid() == pid:
             saver.save_and_then(partial(pass_on, number, frame))
-        else:
+        else:  # A forked child must not write records.
             pass_on(number, frame)
 
     signal.signal(stop, handle)

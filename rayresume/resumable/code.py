@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -18,27 +19,38 @@ def name_of(definition: Any) -> str:
 def find(name: str) -> Any:
     """A class or function that this process has defined already. A record never causes an import."""
     module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
+    definition: Any = sys.modules.get(module)
     for part in path.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if hasattr(found, "__qualname__") and name_of(found) == name:
-        return found
-    classes: set[type] = set()  # Perhaps it was defined inside a function.
-    unvisited: list[type] = [object]
-    while unvisited:
-        subclasses: set[type] = set(type.__subclasses__(unvisited.pop())) - classes
-        classes |= subclasses
-        unvisited += subclasses
-    matches = [cls for cls in classes if cls.__qualname__ == path and cls.__module__ == module]
+        definition = getattr(definition, "__dict__", {}).get(part)
+    if hasattr(definition, "__qualname__") and name_of(definition) == name:
+        return definition
+    # It may be a class that was defined inside a function.
+    matches = [cls for cls in _all_classes() if cls.__qualname__ == path and cls.__module__ == module]
     if len(matches) != 1:
         raise LookupError(f"{name} is defined {len(matches)} times")
     return matches[0]
 
 
+def _all_classes() -> set[type]:
+    classes: set[type] = set()
+    unvisited: list[type] = [object]
+    while unvisited:
+        subclasses: set[type] = set(type.__subclasses__(unvisited.pop())) - classes
+        classes |= subclasses
+        unvisited += subclasses
+    return classes
+
+
+def module_of(definition: Any) -> str:
+    """The name of the module that defines a class or a function."""
+    if isinstance(definition, FunctionType):  # Its own `__module__` may be copied from a function that it wraps.
+        return str(definition.__globals__.get("__name__"))
+    return str(definition.__module__)
+
+
 def in_library(definition: Any) -> bool:
-    # A function's own `__module__` may be copied from one that it wraps.
-    module = definition.__globals__.get("__name__") if isinstance(definition, FunctionType) else definition.__module__
-    return is_library(str(module))
+    """Whether a class or a function belongs to torch, transformers or accelerate."""
+    return is_library(module_of(definition))
 
 
 def is_library(module: str) -> bool:
@@ -46,29 +58,38 @@ def is_library(module: str) -> bool:
 
 
 def class_digest(cls: type) -> str:
-    """Changes when a method is edited. Library classes go by name, and transformers' by its version too."""
+    """A digest that changes when a method is edited. Library classes count by name, transformers' also by version."""
     parts: list[Any] = [name_of(cls)]
     for base in cls.__mro__[:-1]:
         if base.__module__.startswith("transformers."):
             parts.append(sys.modules["transformers"].__version__)
         elif not in_library(base):
             for member in vars(base).values():
-                member = member.fget if isinstance(member, property) else member
-                while isinstance(member, FunctionType | staticmethod | classmethod):
-                    if isinstance(member, FunctionType):
-                        defaults = [*(member.__defaults__ or ()), *(member.__kwdefaults__ or {}).values()]
-                        parts += [code_digest(member.__code__), _constant(tuple(defaults))]
-                    member = getattr(member, "__wrapped__", None)
+                for function in _functions_of(member):
+                    keyword_defaults = function.__kwdefaults__ or {}
+                    defaults = (*(function.__defaults__ or ()), *keyword_defaults.values())
+                    parts += [code_digest(function.__code__), _constant(defaults)]
     return digest_json(parts)
+
+
+def _functions_of(member: Any) -> Iterator[FunctionType]:
+    """The function behind a class's member, and each function that it wraps."""
+    if isinstance(member, property):
+        member = member.fget
+    while isinstance(member, FunctionType | staticmethod | classmethod):
+        if isinstance(member, FunctionType):
+            yield member
+        member = getattr(member, "__wrapped__", None)
 
 
 @lru_cache(maxsize=4096)
 def code_digest(code: CodeType) -> str:
-    """Comments, line numbers and the file's path don't count."""
+    """A digest of bytecode. Comments, line numbers and the file's path don't count."""
     return digest_json([code.co_code.hex(), code.co_names, code.co_freevars, _constant(code.co_consts)])
 
 
 def _constant(value: Any) -> Any:
+    """A constant or a default value as JSON data. Of a value that is not a literal, only the type counts."""
     if isinstance(value, CodeType):
         return code_digest(value)
     if isinstance(value, tuple):
@@ -79,7 +100,10 @@ def _constant(value: Any) -> Any:
 
 
 def in_stable_order(cls: type, keywords: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Sort the named arguments, whose order may differ between processes. `**kwargs` can see its order."""
+    """A call's keyword arguments, in an order that is the same in every process.
+
+    Those that `forward` names are sorted. The others come first and keep their order, because `**kwargs` can see it.
+    """
     if len(keywords) < 2:
         return list(keywords.items())
     named = _parameters_of(getattr(cls, "forward", None))  # A scripted class has none.
@@ -96,8 +120,10 @@ def _parameters_of(function: Any) -> frozenset[str]:
 
 
 def closure(function: FunctionType) -> list[Any]:
+    """The values that a function has captured. A variable that is not set yet gives None."""
     values = []
-    for cell in function.__closure__ or ():
+    cells = function.__closure__ or ()
+    for cell in cells:
         try:
             values.append(cell.cell_contents)
         except ValueError:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -22,31 +21,39 @@ class UncapturableError(Exception):
 
 
 def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) -> CallRecord | None:
-    """The record of a call that has just returned. None if its size is not `worth_saving`, or it is in doubt."""
-    after, known = before.after(output), len(before.nodes)
+    """The record of a call that has just returned.
+
+    Returns None if its size is not `worth_saving`, or if it did more to a KV cache described by rows than add some.
+    """
+    after = before.after(output)
     if after.unsupported:
         raise UncapturableError(after.unsupported)
     if sorted(after.hooks) != sorted(before.hooks):
         raise UncapturableError("it adds or removes hooks")
     if after.random.keys() != before.random.keys():
         raise UncapturableError("it is the first to use a device")
+
+    num_old = len(before.nodes)  # The nodes from this index on are new.
     changed = {index: after.nodes[index] for index, node in enumerate(before.nodes) if node != after.nodes[index]}
-    new = dict(enumerate(after.nodes[known:], known))
+    new = dict(enumerate(after.nodes[num_old:], num_old))
     if before.kv and not _only_added_rows(before.kv, before, after, changed):
         before.context.kv_tracker.is_usable = False  # The next passes are described tensor by tensor.
         return None
-    _check(before, after, changed, new)
+    _require_replayable(before, after, changed, new)
 
-    after.read(0, known)
+    # Find the tensors whose bytes must be stored. The new ones are hashed only if the record is worth saving.
+    after.read(0, num_old)
     overwritten = [index for index, digest in before.digests.items() if digest != after.digests[index]]
-    allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= known]
+    allocated = [index for index, node in new.items() if node.kind == "tensor" and node.form.base >= num_old]
     grown = growth.find(before, after, changed, set(allocated))
     parts = {index: growth.new_elements(after.objects[index], grown.get(index)) for index in overwritten + allocated}
-    if not worth_saving(sum(part.nbytes for part in parts.values()) + (before.kv.added_bytes() if before.kv else 0)):
+    size = sum(part.nbytes for part in parts.values())
+    if before.kv:
+        size += before.kv.added_bytes()
+    if not worth_saving(size):
         return None
+    after.read(num_old, len(after.nodes))
 
-    after.read(known, len(after.nodes))
-    drawn = {name: randomness.as_json(state) for name, state in after.random.items() if state != before.random[name]}
     fields = {
         "call": before.digest(),
         "helpers": before.helpers_digest(),
@@ -55,61 +62,94 @@ def capture(before: Snapshot, output: Any, worth_saving: Callable[[int], bool]) 
         "new": list(new.values()),
         "allocations": _allocations(after, allocated),
         "writes": [(index, after.digests[index], grown.get(index)) for index in parts],
-        "random": {name: (randomness.digest(before.random[name]), state) for name, state in drawn.items()},
+        "random": _advanced_generators(before, after),
     }
     copies = {}
     if before.kv:
-        if (added := before.context.kv_tracker.extend(before.kv)) is None:
+        extension = before.context.kv_tracker.extend(before.kv)
+        if extension is None:
             return None
-        fields["kv"], copies["kv"] = added[0], memoryview(added[1])
-    if len(body := json.dumps(fields, separators=(",", ":"))) > MOST_BODY_BYTES:
+        shapes_and_strides, added_rows = extension
+        fields["kv"] = shapes_and_strides
+        copies["kv"] = memoryview(added_rows)
+    body = json.dumps(fields, separators=(",", ":"))
+    if len(body) > MOST_BODY_BYTES:
         raise UncapturableError("it makes too much data outside tensors")
-    digests = {index: tensors.digest(part) if index in grown else after.digests[index] for index, part in parts.items()}
-    return CallRecord(body, copies, {str(index): (part, digests[index]) for index, part in parts.items()})
+
+    views = {}
+    for index, part in parts.items():
+        digest = tensors.digest(part) if index in grown else after.digests[index]
+        views[str(index)] = (part, digest)
+    return CallRecord(body=body, copies=copies, views=views)
+
+
+def _advanced_generators(before: Snapshot, after: Snapshot) -> dict[str, tuple[str, Any]]:
+    """For each global generator that the call drew from: a digest of its state before, and its state after."""
+    advanced = {}
+    for name, state in after.random.items():
+        if state != before.random[name]:
+            advanced[name] = (randomness.digest(before.random[name]), randomness.as_json(state))
+    return advanced
 
 
 def _only_added_rows(kv: KVRows, before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode]) -> bool:
-    """As far as can be seen at a glance. The tracker checks that the earlier rows are as they were."""
+    """Whether the call seems only to have added rows to the cache. The tracker checks the earlier rows' bytes."""
     if before.shares_kv or not changed.keys().isdisjoint(before.kv_layers):
         return False
     return kv.seems_extended() and not kv.shares_memory(after.bases)
 
 
-def _check(before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode], new: dict[int, SnapshotNode]) -> None:
+def _require_replayable(
+    before: Snapshot, after: Snapshot, changed: dict[int, SnapshotNode], new: dict[int, SnapshotNode]
+) -> None:
+    """Raise `UncapturableError` if the call changed or made something that a replay could not."""
     for index, node in changed.items():
-        if node[:3] != before.nodes[index][:3]:
+        old = before.nodes[index]
+        if (node.kind, node.name, node.form) != (old.kind, old.name, old.form):
             raise UncapturableError(f"it reshapes or rebuilds a {type(after.objects[index]).__name__} in place")
     if any(after.pointers[index] != pointer for index, pointer in before.pointers.items()):
         raise UncapturableError("it swaps a tensor's memory")
-    arrays = {(torch.device("cpu"), each.ctypes.data) for each in before.objects if type(each) is np.ndarray}
-    made = [after.roots[0]]
+
+    arrays = [value for value in before.objects if type(value) is np.ndarray]
+    array_storages = {(torch.device("cpu"), array.ctypes.data) for array in arrays}
+    to_decode = [after.roots[0]]  # all the values that a replay would have to rebuild
     for index, node in new.items():
         value = after.objects[index]
-        if node.kind not in ("tensor", "object"):
-            raise UncapturableError(f"it makes a {type(value).__name__}, which can't be stored")
         if node.kind == "tensor":
             if value.requires_grad or type(value) is not torch.Tensor:
                 raise UncapturableError("it returns a parameter, or a tensor that requires gradients")
-            if (storage := tensors.storage_of(value)) in before.context.weights.storages or storage in arrays:
+            storage = tensors.storage_of(value)
+            if storage in before.context.weights.storages or storage in array_storages:
                 raise UncapturableError("it returns a view of a weight or of an array")
-        made += [node.items, *node.attributes.values(), node.form if node.kind == "object" else None]
+        elif node.kind == "object":
+            to_decode += [node.items, node.form]
+        else:
+            raise UncapturableError(f"it makes a {type(value).__name__}, which can't be stored")
+        to_decode += node.attributes.values()
     for index, node in changed.items():
         old = before.nodes[index]
-        made += [value for name, value in node.attributes.items() if value != old.attributes.get(name)]
-        made += [node.items] if node.kind == "object" and node.items != old.items else []
-    if not all(map(values.can_decode, made)):
+        to_decode += [value for name, value in node.attributes.items() if value != old.attributes.get(name)]
+        if node.kind == "object" and node.items != old.items:
+            to_decode.append(node.items)
+    if not all(map(values.can_decode, to_decode)):
         raise UncapturableError("it makes a value that can't be stored")
 
 
 def _allocations(after: Snapshot, allocated: list[int]) -> list[tuple[int, int, int]]:
     """For each new allocation: its first node, its size, and that node's offset. Only the span in use counts."""
-    spans: dict[int, tuple[int, int]] = {}
+    spans: dict[int, tuple[int, int]] = {}  # by first node: the bytes in use, counted from that node's first element
     for index in allocated:
-        tensor, layout = after.objects[index], after.nodes[index].form
-        last = sum(map(mul, layout.shape, layout.strides)) - sum(layout.strides)
+        layout = after.nodes[index].form
         low, high = spans.get(layout.base, (0, 0))
         if 0 not in layout.shape:
-            low, high = min(low, layout.offset), max(high, layout.offset + (last + 1) * tensor.itemsize)
-        spans[layout.base] = low, high
-    padding = {base: (after.pointers[base] + low) % _ALIGNMENT for base, (low, _) in spans.items()}
-    return [(base, padding[base] + high - low, padding[base] - low) for base, (low, high) in spans.items()]
+            last_element = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+            end = layout.offset + (last_element + 1) * after.objects[index].itemsize
+            low = min(low, layout.offset)
+            high = max(high, end)
+        spans[layout.base] = (low, high)
+
+    allocations = []
+    for base, (low, high) in spans.items():
+        padding = (after.pointers[base] + low) % _ALIGNMENT
+        allocations.append((base, padding + high - low, padding - low))
+    return allocations

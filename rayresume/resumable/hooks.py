@@ -3,7 +3,9 @@
 from types import FunctionType
 from typing import Any
 
-# These only write to the module or to a context variable, and snapshots cover both.
+from rayresume.resumable.code import module_of
+
+# The hooks in these Python modules only write to their torch module or to a context variable. Snapshots cover both.
 KNOWN_MODULES: tuple[str, ...] = (
     "torch.nn.utils.prune",
     "torch.nn.utils.weight_norm",
@@ -12,6 +14,5 @@ KNOWN_MODULES: tuple[str, ...] = (
 
 
 def is_known(hook: Any) -> bool:
-    # A function's own `__module__` may be copied from one that it wraps.
-    module = hook.__globals__.get("__name__") if isinstance(hook, FunctionType) else type(hook).__module__
-    return module in KNOWN_MODULES
+    definition = hook if isinstance(hook, FunctionType) else type(hook)
+    return module_of(definition) in KNOWN_MODULES

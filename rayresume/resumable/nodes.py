@@ -9,20 +9,26 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_imp
 
 
 class SnapshotNode(NamedTuple):
+    """One object. Records store a node as a list of these fields, in this order."""
+
     kind: str
-    """"tensor", "object", "module", "generator", or "fixed" for what can be recognized but not rebuilt or changed."""
+    """One of tensor, object, module, generator and fixed. A fixed object is recognized, but not rebuilt or changed."""
     name: str
+    """A tensor's dtype. For anything else, the name or the digest of its class."""
     form: Any
-    """What no replay can change: a tensor's `Layout`, a module's path and children, a deque's bound."""
+    """What no replay can change: a tensor's `TensorLayout`, a module's path and children, a deque's bound."""
     items: Any
+    """A container's items, a module's buffers, or a generator's state."""
     attributes: dict[str, Any]
 
 
 class TensorLayout(NamedTuple):
+    """Where a tensor's elements lie in memory."""
+
     device: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     base: int
     """The first node that is a view of the same allocation."""
     offset: int
-    """In bytes, from that node's first element."""
+    """The distance in bytes from that node's first element to this tensor's."""

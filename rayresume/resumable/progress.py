@@ -16,10 +16,13 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class LayerProgressBar:
+    """Counts a model's layers. A model with no list of modules counts its children, or else itself."""
+
     def __init__(self, model: nn.Module) -> None:
         from rich import console, progress
 
-        self._layers = {id(layer) for layer in layers_of(model)} or set(map(id, model.children())) or {id(model)}
+        layers = list(layers_of(model)) or list(model.children()) or [model]
+        self._layers = set(map(id, layers))
         self._done: set[int] = set()
         self._skipped: set[int] = set()
         self._passes = 0
@@ -42,11 +45,17 @@ class LayerProgressBar:
 
     def begin_pass(self) -> None:
         self._passes += 1
-        self._done, self._skipped = set(), set()
+        self._done = set()
+        self._skipped = set()
         self._bar.reset(self._task, description=f"pass {self._passes}", skipped=0)
 
     def finished(self, module: nn.Module, skipped: bool) -> None:
-        if layers := self._layers.intersection(map(id, module.modules() if skipped else [module])):
-            self._done |= layers
-            self._skipped |= layers if skipped else set()
-            self._bar.update(self._task, completed=len(self._done), skipped=len(self._skipped))
+        """Count a call that has ended. A skipped call stands for all the layers inside it."""
+        covered = module.modules() if skipped else [module]
+        layers = self._layers.intersection(map(id, covered))
+        if not layers:
+            return
+        self._done |= layers
+        if skipped:
+            self._skipped |= layers
+        self._bar.update(self._task, completed=len(self._done), skipped=len(self._skipped))

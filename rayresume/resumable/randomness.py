@@ -13,7 +13,7 @@ _HAS_MPS = torch.backends.mps.is_available()
 
 
 def state_of(generator: Any) -> Any:
-    """The modules `random` and `numpy.random` stand for their global generators."""
+    """A generator's state. The modules `random` and `numpy.random` stand for their global generators."""
     if isinstance(generator, torch.Generator):
         state = generator.get_state()
         return bytes(memory(state))
@@ -25,7 +25,7 @@ def state_of(generator: Any) -> Any:
 
 
 def as_json(state: Any) -> Any:
-    """Most states are only compared, so this is left until one is stored."""
+    """A state as JSON data. Most states are only compared, so they are not converted until they are stored."""
     return state.hex() if isinstance(state, bytes) else state
 
 
@@ -34,12 +34,14 @@ def digest(state: Any) -> str:
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Give a generator a state that `as_json` made."""
     if isinstance(generator, torch.Generator):
         generator.set_state(_tensor(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = _with_arrays(state)
     elif generator is random or isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+        version, words, next_gaussian = state
+        generator.setstate((version, tuple(words), next_gaussian))
     else:
         generator.set_state(_with_arrays(state))
 
@@ -47,18 +49,20 @@ def set_state(generator: Any, state: Any) -> None:
 def global_generators() -> dict[str, Any]:
     generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
     if torch.cuda.is_initialized():
-        generators |= {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
+        for index, generator in enumerate(torch.cuda.default_generators):
+            generators[f"cuda:{index}"] = generator
     if _HAS_MPS:
         generators["mps"] = torch.mps._get_default_mps_generator()
     return generators
 
 
 def global_states(known: dict[str, Any]) -> dict[str, Any]:
-    """`known` holds those that need not be read."""
+    """The state of each global generator, by name. The states in `known` are taken from there, and not read."""
     return {name: known.get(name) or state_of(generator) for name, generator in global_generators().items()}
 
 
 def outside_torch(states: dict[str, Any]) -> dict[str, Any]:
+    """Only the states of Python's and NumPy's generators."""
     return {name: states[name] for name in ("random", "numpy")}
 
 
@@ -67,12 +71,19 @@ def _tensor(state: str) -> torch.Tensor:
 
 
 def _without_arrays(state: Any) -> Any:
+    """A NumPy generator's state, with each array replaced by its dtype and its bytes in hex."""
     if isinstance(state, dict):
         return {name: _without_arrays(value) for name, value in state.items()}
-    return (state.dtype.str, state.tobytes().hex()) if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray):
+        return state.dtype.str, state.tobytes().hex()
+    return state
 
 
 def _with_arrays(state: Any) -> Any:
+    """The reverse of `_without_arrays`."""
     if isinstance(state, dict):
         return {name: _with_arrays(value) for name, value in state.items()}
-    return np.frombuffer(bytearray.fromhex(state[1]), state[0]) if isinstance(state, list | tuple) else state
+    if isinstance(state, list | tuple):
+        dtype, text = state
+        return np.frombuffer(bytearray.fromhex(text), dtype)
+    return state

@@ -17,7 +17,7 @@ from rayresume.resumable.tensors import digest_json
 
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
-# What each of these holds in place of code of its own.
+# These types have no code of their own. Each is described by the attributes that hold what it wraps.
 WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -30,25 +30,30 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 def reachable_code_digest(root: Any) -> str:
-    """Changes when a function, a class or a callable object is edited, or a helper or a constant that it names.
+    """A digest of a function, a class or a callable object, and of the helpers and constants that it names.
 
-    It is the same in any process. Other packages' code goes by its name and version. Data that can change while a
+    It is the same in any process. Other packages' code counts by its name and version. Data that can change while a
     program runs, such as an object's attributes or a list's items, doesn't count.
     """
     return CodeWalk(root).digest()
 
 
 class CodeWalk:
+    """Walks from a root to all the code that it refers to, and describes each thing once.
+
+    Stored records and run identities hold these digests. Neither a description nor the order of the walk may change.
+    """
+
     def __init__(self, root: Any) -> None:
         self._package = _module_of(root).partition(".")[0]
         self._objects = [root]
         self._indices = {id(root): 0}
 
     def digest(self) -> str:
-        return digest_json([self.describe(each) for each in self._objects])  # The list grows during the loop.
+        return digest_json([self.describe(value) for value in self._objects])  # The list grows during the loop.
 
     def refer(self, value: Any) -> Any:
-        """A constant as it is, and anything else by its place in the walk."""
+        """How a description mentions a value: a constant as it is, and anything else by its place in the walk."""
         if type(value) in _CONSTANTS:
             return repr(value)
         if isinstance(value, tuple):
@@ -60,18 +65,20 @@ class CodeWalk:
         return self.place_of(value)
 
     def place_of(self, value: Any) -> int:
+        """An object's index in the walk. A new object is added at the end, to be described later."""
         if id(value) not in self._indices:
             self._indices[id(value)] = len(self._objects)
             self._objects.append(value)
         return self._indices[id(value)]
 
     def members(self, items: Any) -> list[Any]:
-        """Those of a list's or a dict's that count: the callables."""
+        """The keys and items of a list or a dict. Only the items that are code count."""
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        found = [(key, item) for key, item in pairs if callable(item) or type(item) in WRAPPERS]
-        return [(self.refer(key), self.refer(item)) for key, item in found]
+        callables = [(key, item) for key, item in pairs if callable(item) or type(item) in WRAPPERS]
+        return [(self.refer(key), self.refer(item)) for key, item in callables]
 
     def describe(self, value: Any) -> Any:
+        """One object of the walk as JSON data."""
         if type(value) in WRAPPERS:
             parts = [getattr(value, name) for name in WRAPPERS[type(value)]]
             return [self.refer(tuple(part.items()) if isinstance(part, dict) else part) for part in parts]
@@ -87,38 +94,46 @@ class CodeWalk:
         return self.refer(type(value)), self.members(getattr(value, "__dict__", {}))
 
     def _foreign(self, value: Any, module: str) -> Any:
-        """Another package's decorator may wrap code that is followed."""
+        """Describe another package's object by its name and version. If it wraps other code, the walk follows that."""
         is_named = isinstance(value, type | FunctionType | BuiltinFunctionType)
-        name = (value if is_named else type(value)).__qualname__
+        name = value.__qualname__ if is_named else type(value).__qualname__
         # Like the choice of kernels, torch's version is no part of a call.
         package = module.partition(".")[0]
         version = None if package == "torch" else _attribute(sys.modules.get(package), "__version__")
         return module, name, str(version), self.refer(_attribute(value, "__wrapped__"))
 
     def _function(self, function: FunctionType) -> Any:
+        """Describe a function by its bytecode, its defaults, the values that it names and the files that it imports."""
         uses = _uses(function.__code__)
         named = {name: function.__globals__[name] for name in uses.globals if name in function.__globals__}
         named |= zip(function.__code__.co_freevars, code.closure(function), strict=True)
-        named = {name: value for name, value in named.items() if name not in uses.assigned}  # Those are its state.
+        # A variable that the function assigns is its state, and not part of its code.
+        named = {name: value for name, value in named.items() if name not in uses.assigned}
         for name, value in list(named.items()):
-            named |= self._attributes(name, value, uses.attributes, ())
-        defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+            named |= self._attributes(name, value, uses.attributes, seen=())
+        keyword_defaults = function.__kwdefaults__ or {}
+        defaults = (function.__defaults__, tuple(keyword_defaults.items()))
         imports = [self._source(name) for name in _imported(function, uses)]
         return code.code_digest(function.__code__), self.refer((defaults, *named.items())), imports
 
     def _attributes(self, path: str, module: Any, names: tuple[str, ...], seen: tuple[Any, ...]) -> dict[str, Any]:
-        """What `utils.helper` or `package.utils.helper` may stand for."""
+        """The values that expressions such as `utils.helper` or `package.utils.helper` may stand for, by expression.
+
+        `module` is the value of the expression `path`, and `names` are all the attributes that the function reads.
+        """
         if not isinstance(module, ModuleType) or module in seen or not self._is_own(module.__name__):
             return {}
-        found = {}
+        by_expression = {}
         for name in names:
             if name in vars(module):
-                found[f"{path}.{name}"] = vars(module)[name]
-                found |= self._attributes(f"{path}.{name}", vars(module)[name], names, (*seen, module))
-        return found
+                expression = f"{path}.{name}"
+                value = vars(module)[name]
+                by_expression[expression] = value
+                by_expression |= self._attributes(expression, value, names, seen=(*seen, module))
+        return by_expression
 
     def _source(self, module: str) -> str | None:
-        """A function may import a module that nothing has imported yet, so the whole file stands for that."""
+        """A digest of the file of a module that a function imports. It may not be loaded yet, so it can't be walked."""
         if not self._is_own(module):
             return None
         spec = _find(module)
@@ -127,25 +142,27 @@ class CodeWalk:
         return xxhash.xxh3_128_hexdigest(Path(spec.origin).read_bytes())
 
     def _is_own(self, module: str) -> bool:
-        """Whether it is in the root's package, or in none that was installed."""
+        """Whether a module is the user's own: it is in the root's package, or in one that is not in site-packages."""
         package = module.partition(".")[0]
         if code.is_library(package) or package in sys.stdlib_module_names:
             return False
         if package == self._package:
             return True
         spec = _find(package)
-        places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+        if spec is None:
+            return True
+        places = [spec.origin or "", *(spec.submodule_search_locations or ())]
         return all(_INSTALLED.isdisjoint(Path(place).parts) for place in places)
 
 
 def _module_of(value: Any) -> str:
-    if isinstance(value, FunctionType):  # Its own `__module__` may be copied from one that it wraps.
-        return str(value.__globals__.get("__name__"))
-    return str((value if isinstance(value, type) else type(value)).__module__)
+    """The module that defines a function or a class, or else an object's class."""
+    definition = value if isinstance(value, FunctionType | type) else type(value)
+    return code.module_of(definition)
 
 
 def _attribute(value: Any, name: str) -> Any:
-    """Without running the object's `__getattr__`."""
+    """An object's own attribute, or None. This never runs the object's `__getattr__`."""
     return getattr(value, "__dict__", {}).get(name)
 
 
@@ -157,8 +174,9 @@ def _find(module: str) -> ModuleSpec | None:
     if not parent:
         return importlib.util.find_spec(module)
     spec = _find(parent)
-    places = spec.submodule_search_locations if spec else None
-    return PathFinder.find_spec(name, list(places)) if places else None
+    if spec is None or not spec.submodule_search_locations:
+        return None
+    return PathFinder.find_spec(name, list(spec.submodule_search_locations))
 
 
 class _Uses(NamedTuple):
@@ -176,14 +194,20 @@ def _uses(bytecode: CodeType) -> _Uses:
     imports = []
     for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            level, names = (each.argval for each in steps[index - 2 : index])
+            # The two instructions before an import load the number of its leading dots, and the names that it takes.
+            level = steps[index - 2].argval
+            names = steps[index - 1].argval
             imports.append(("." * level + step.argval, names or ()))
 
     def names_of(*operations: str) -> tuple[str, ...]:
         return tuple(sorted({step.argval for step in steps if step.opname in operations}))
 
-    assigned = frozenset(names_of("STORE_GLOBAL", "STORE_DEREF"))
-    return _Uses(names_of("LOAD_GLOBAL", "LOAD_NAME"), names_of("LOAD_ATTR", "LOAD_METHOD"), assigned, tuple(imports))
+    return _Uses(
+        globals=names_of("LOAD_GLOBAL", "LOAD_NAME"),
+        attributes=names_of("LOAD_ATTR", "LOAD_METHOD"),
+        assigned=frozenset(names_of("STORE_GLOBAL", "STORE_DEREF")),
+        imports=tuple(imports),
+    )
 
 
 def _instructions(bytecode: CodeType) -> Iterator[dis.Instruction]:
@@ -194,7 +218,7 @@ def _instructions(bytecode: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _imported(function: FunctionType, uses: _Uses) -> Iterator[str]:
-    """The modules that its import statements may name."""
+    """The modules that a function's import statements may name. In `from a import b`, `a.b` may be one too."""
     for name, members in uses.imports:
         try:
             module = importlib.util.resolve_name(name, function.__globals__.get("__package__"))

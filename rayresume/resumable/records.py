@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ log = logging.getLogger("rayresume")
 FORMAT = "rayresume-call"
 VERSION = 2
 _READABLE = ("1", "2")  # Version 2 only adds to version 1.
-MOST_BODY_BYTES = 32 * 2**20  # It goes in the header, escaped again, and safetensors limits that to 100 MB.
+MOST_BODY_BYTES = 32 * 2**20  # A body is escaped again to go in the header, which safetensors limits to 100 MB.
 _SUFFIX = ".safetensors"
 RETRY_SECONDS = 2.0
 WRITERS = 16
@@ -43,40 +43,49 @@ Copier = Callable[[memoryview], memoryview]
 
 @dataclass
 class CallRecord:
+    """What one call did, before it is saved."""
+
     body: str
     """JSON text. Python objects would take several times the memory."""
     copies: dict[str, memoryview] = field(default_factory=dict)
     """The bytes to store, by name."""
     views: dict[str, tuple[torch.Tensor, str]] = field(default_factory=dict)
-    """Those that are still part of a live tensor, which the model may change, each with its digest."""
+    """The bytes to store that are not copied yet, each with its digest. The model may still change these tensors."""
     weights: dict[str, str] | None = None
     """What `WeightsFingerprint.in_full` gave. It is filled in before the record is saved."""
 
     @cached_property
     def nbytes(self) -> int:
-        copied = sum(each.nbytes for each in self.copies.values())
+        copied = sum(data.nbytes for data in self.copies.values())
         return copied + sum(view.nbytes for view, _ in self.views.values()) + len(self.body)
 
     def copy_tensors(self, budget: float, copy: Copier) -> None:
-        """Copy `budget` bytes, smallest first, and whatever would pin an accelerator's memory or a larger tensor."""
+        """Turn views into copies, the smallest first, up to `budget` bytes.
+
+        A view is also copied if it would keep an accelerator's memory, or a much larger tensor, from being freed.
+        """
         self.copies = {name: copy(data) for name, data in self.copies.items()}
-        for name, (view, _) in sorted(self.views.items(), key=lambda item: item[1][0].nbytes):
+        views = {name: view for name, (view, _) in self.views.items()}
+        for name in sorted(views, key=lambda name: views[name].nbytes):
+            view = views[name]
             budget -= view.nbytes
             if budget >= 0 or not view.is_cpu or view.untyped_storage().nbytes() > 2 * view.nbytes:
                 self.copies[name] = _copy(view, copy)
                 del self.views[name]
 
     def serialize(self) -> bytes | None:
-        """None if a tensor has been changed since the call returned."""
+        """The bytes of the record's file. None if a tensor has been changed since the call returned."""
         if not all(is_ordinary(view) for view, _ in self.views.values()):
             return None
-        data = self.copies | {name: _copy(view, on_its_own) for name, (view, _) in self.views.items()}
-        checksums = {name: xxhash.xxh3_128_hexdigest(each) for name, each in data.items()}
-        if any(checksums[name] != seen for name, (_, seen) in self.views.items()):
+        buffers = self.copies | {name: _copy(view, on_its_own) for name, (view, _) in self.views.items()}
+        checksums = {name: xxhash.xxh3_128_hexdigest(data) for name, data in buffers.items()}
+        if any(checksums[name] != expected for name, (_, expected) in self.views.items()):
             return None
-        body = f"{self.body[:-1]},{to_json({'weights': self.weights, 'checksums': checksums})[1:]}"
+        # The two JSON objects are joined as text, so that the body needn't be parsed again.
+        more_fields = to_json({"weights": self.weights, "checksums": checksums})
+        body = f"{self.body.removesuffix('}')},{more_fields.removeprefix('{')}"
         metadata = {"format": FORMAT, "version": str(VERSION), "record": body, "checksum": digest_json(body)}
-        return safetensors.numpy.save({name: np.asarray(each) for name, each in data.items()}, metadata)
+        return safetensors.numpy.save({name: np.asarray(data) for name, data in buffers.items()}, metadata)
 
 
 def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -84,7 +93,8 @@ def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     metadata = SafetensorsHeader.read(lambda start, stop: stored[start:stop]).metadata
     if metadata["format"] != FORMAT or metadata["version"] not in _READABLE:
         raise ValueError(f"this release can't read version {metadata['version']} of {metadata['format']}")
-    body, data = json.loads(metadata["record"]), safetensors.torch.load(stored)
+    body = json.loads(metadata["record"])
+    data = safetensors.torch.load(stored)
     checksums = {name: digest(tensor) for name, tensor in data.items()}
     if digest_json(metadata["record"]) != metadata["checksum"] or checksums != body["checksums"]:
         raise ValueError("its checksum does not match")
@@ -92,7 +102,10 @@ def parse(stored: bytes) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
 
 
 class RecordStore:
-    """The records of finished calls, in memory and in the store. A call's record replaces those inside it. No locks."""
+    """The records of finished calls, in memory and in the store.
+
+    A call's record replaces those of the calls inside it. This class takes no locks: the `Saver` does that.
+    """
 
     def __init__(self, store: Store) -> None:
         self.url = store.url
@@ -103,8 +116,8 @@ class RecordStore:
         # A write to an object store is as slow as a token, and each token has a record. A folder needs no threads, and
         # a signal handler can't always start one.
         self._writers = 1 if isinstance(store, LocalStore) else WRITERS
-        self._saved: defaultdict[str, set[str]] = defaultdict(set)  # By outermost call.
-        self._obsolete: set[str] = set()
+        self._saved: defaultdict[str, set[str]] = defaultdict(set)  # The saved records' addresses, by outermost call.
+        self._obsolete: set[str] = set()  # The addresses of the saved records that are yet to be deleted.
         for key in self._retry(self._store.list):
             if key.endswith(_SUFFIX):
                 self._saved[_outermost(key)].add(key.removesuffix(_SUFFIX))
@@ -125,19 +138,25 @@ class RecordStore:
         return self._retry(self._store.get, address + _SUFFIX)
 
     def add(self, address: str, record: CallRecord) -> None:
-        while self.unsaved and (last := next(reversed(self.unsaved))).startswith(address + "."):
-            self.drop([last])
+        """Keep a record until the next save. It replaces the unsaved ones inside it, which are the newest."""
+        while self.unsaved:
+            newest = next(reversed(self.unsaved))
+            if not newest.startswith(address + "."):
+                break
+            self.drop([newest])
         self.drop([address])
         self.unsaved[address] = record
         self.unsaved_bytes += record.nbytes
 
     def drop(self, addresses: Iterable[str]) -> None:
+        """Forget these unsaved records."""
         for address in addresses:
-            if record := self.unsaved.pop(address, None):
+            record = self.unsaved.pop(address, None)
+            if record:
                 self.unsaved_bytes -= record.nbytes
 
     def supersede(self, address: str) -> None:
-        """This call's record is saved, so the ones inside it can go."""
+        """Note that this call's record is saved, so that the ones inside it can be deleted."""
         saved = self._saved[_outermost(address)]
         inside = {other for other in saved if other.startswith(address + ".")}
         self._obsolete |= inside
@@ -146,12 +165,23 @@ class RecordStore:
 
     def save(self) -> None:
         """Write the new records before deleting those that they replace, so that a crash loses no work."""
-        while oldest := list(islice(self.unsaved, self._writers)):
-            totals = accumulate(self.unsaved[address].nbytes for address in oldest)
-            self._write(oldest[: max(1, sum(total <= MOST_BYTES_TOGETHER for total in totals))])
+        while self.unsaved:
+            self._write(self._next_batch())
         self._delete_obsolete()
 
+    def _next_batch(self) -> list[str]:
+        """The oldest unsaved records: as many as may be written together, and at least one."""
+        batch: list[str] = []
+        size = 0
+        for address in list(islice(self.unsaved, self._writers)):
+            size += self.unsaved[address].nbytes
+            if batch and size > MOST_BYTES_TOGETHER:
+                break
+            batch.append(address)
+        return batch
+
     def remove(self, outermost: Iterable[str]) -> None:
+        """Delete the saved records of these outermost calls, and of the calls inside them."""
         for address in outermost:
             self._obsolete |= self._saved.pop(address, set())
         self._delete_obsolete()
@@ -159,7 +189,8 @@ class RecordStore:
     def _write(self, addresses: list[str]) -> None:
         puts = {}
         for address in addresses:
-            if (data := self.unsaved[address].serialize()) is None:
+            data = self.unsaved[address].serialize()
+            if data is None:
                 log.info("Not saving call %s: its output has since been changed in place.", address)
                 self.drop([address])
             else:
@@ -169,8 +200,8 @@ class RecordStore:
             if address not in failures:
                 self.supersede(address)
                 self.drop([address])
-        for failure in failures.values():
-            raise failure
+        if failures:
+            raise next(iter(failures.values()))
 
     def _delete_obsolete(self) -> None:
         self._retry(self._store.delete, [address + _SUFFIX for address in self._obsolete])
@@ -186,7 +217,10 @@ def _outermost(address: str) -> str:
 
 
 def _run_together(calls: Mapping[str, Callable[[], None]]) -> dict[str, Exception]:
-    """Gives those that failed. Not an executor, whose lock a signal handler may find taken by its own thread."""
+    """Make the calls at the same time, the first on this thread. Returns the exceptions of those that failed.
+
+    This uses no executor, because a signal handler may find an executor's lock taken by its own thread.
+    """
     failures = {}
 
     def run(name: str) -> None:
@@ -199,8 +233,8 @@ def _run_together(calls: Mapping[str, Callable[[], None]]) -> dict[str, Exceptio
     threads = [threading.Thread(target=run, args=[name], daemon=True) for name in names[1:]]
     for thread in threads:
         thread.start()
-    for name in names[:1]:
-        run(name)
+    if names:
+        run(names[0])
     for thread in threads:
         thread.join()
     return failures

@@ -18,15 +18,19 @@ from rayresume.resumable.weights import WeightsFingerprint
 
 log = logging.getLogger("rayresume")
 
-COPY_BYTES_PER_SECOND = 4 * MIB
+COPY_BYTES_PER_SECOND = 4 * MIB  # For each second that a call took, this much more of its tensors is copied.
 MOST_UNSAVED_BYTES = 1024 * MIB
-PAUSE_AFTER_FAILURE = 30.0
+PAUSE_AFTER_FAILURE = 30.0  # seconds
 MAX_UNVERIFIED_SECONDS = 10.0
 MOST_PASSES_PUT_OFF = 32
 
 
 class Saver:
-    """May be called from any thread, and from a signal handler."""
+    """Keeps new records, and saves them when that is due. It may be called from any thread, and from a signal handler.
+
+    Snapshots assume that the weights, and the tensors whose digests are cached, don't change. A record is *checked*
+    once that has been confirmed after its call. It is *verified* once it also has the digests of the weights in full.
+    """
 
     def __init__(self, model: nn.Module, records: RecordStore, every: float) -> None:
         self.records = records
@@ -35,21 +39,24 @@ class Saver:
         """Counts changes that the snapshots missed. A call during which it grows is not recorded."""
         self._model = model
         self._every = every
-        self._last_save = self._last_verified = time.monotonic()
-        self._next_attempt = 0.0
-        self._unchecked: list[str] = []
+        self._last_save = time.monotonic()
+        self._last_verified = self._last_save
+        self._next_attempt = 0.0  # After a failed save, no other is due before this time.
+        self._unchecked: list[str] = []  # The addresses of the records that were added since the last check.
         self._reached: set[int] = set()  # The modules of the calls that are not verified yet.
-        self._in_full: dict[str, str] | None = None
-        self._assumed: ModulePart | None = None  # Taken to be unchanged, by the records that are not verified yet.
+        self._in_full: dict[str, str] | None = None  # The result of `weights_in_full`, until the weights change.
+        self._assumed: ModulePart | None = None  # The part that the unchecked records assume to be unchanged.
         self._passes_put_off = 0
-        self._has_lost_steps = False  # To a change after one `generate`, which may follow each.
+        # A check that was put off has failed. The same change may follow each `generate`, so no more are put off.
+        self._has_lost_steps = False
         self._arena = CopyArena()  # For outermost calls. Inner records are soon dropped, and would leave holes.
         self._closed = False
         self._lock = threading.RLock()
-        self._busy = False
-        self._deferred: list[Callable[[], None]] = []
+        self._busy = False  # A method is in `_exclusive`.
+        self._deferred: list[Callable[[], None]] = []  # What signal handlers have left for that method to run.
 
     def add(self, address: str, record: CallRecord, modules: set[int], seconds: float, epoch: int) -> None:
+        """Take a call's record. The call reached these `modules`, took `seconds`, and began in this `epoch`."""
         with self._exclusive():
             if self._closed or epoch != self.epoch:
                 return
@@ -61,14 +68,19 @@ class Saver:
             if address in self.records.unsaved:
                 # Copy more after a longer call. Without a copy, a later change in place loses the record.
                 budget = MIB + seconds * COPY_BYTES_PER_SECOND
-                record.copy_tensors(budget, self._arena.copy if is_outermost(address) else on_its_own)
+                copy = self._arena.copy if is_outermost(address) else on_its_own
+                record.copy_tensors(budget, copy)
 
     def weights_in_full(self) -> dict[str, str]:
-        if (in_full := self._in_full) is None:
-            in_full = self._in_full = self.context.weights.in_full()
+        """`WeightsFingerprint.in_full`, which is read only once for as long as the weights stay the same."""
+        in_full = self._in_full
+        if in_full is None:
+            in_full = self.context.weights.in_full()
+            self._in_full = in_full
         return in_full
 
     def reuse(self, address: str) -> None:
+        """Note that a saved record is being replayed. Any records inside it are no longer needed."""
         with self._exclusive():
             self.records.supersede(address)
 
@@ -77,20 +89,21 @@ class Saver:
         with self._exclusive():
             part = self.context.last_part
             if part and part.is_library_code and is_undisturbed and self._may_assume(part):
-                self._assumed, part.is_assumed = part, True
+                self._assumed = part
+                part.is_assumed = True
                 self._passes_put_off += 1
             else:
                 self._check_constants(whole_model=True)
             return self._assumed is not None
 
     def entered_pass(self, before: Snapshot) -> None:
-        """The pass's first snapshot has used the digests that `begin_pass` checked. The others are done with."""
+        """Take a pass's first snapshot. Of the digests that `begin_pass` checked, only those it uses stay cached."""
         with self._exclusive():
             self.context.digest_cache.forget(but=before.indices)
             self.context.kv_tracker.follow(before.kv, is_step=self._assumed is not None)
 
     def end_pass(self) -> None:
-        """The script may change the weights next, which would discard the records that are not verified."""
+        """Verify the records now and then. The script may change the weights next, which discards unverified ones."""
         if time.monotonic() - self._last_verified >= MAX_UNVERIFIED_SECONDS:
             with self._exclusive():
                 self._verify_unsaved()
@@ -105,7 +118,7 @@ class Saver:
                 self._save()
 
     def save_and_then(self, action: Callable[[], None]) -> None:
-        """For a signal handler. If it interrupted one of this object's methods, the save waits for that."""
+        """Save and then run `action`, for a signal handler. If the signal interrupted a method here, both wait."""
 
         def run() -> None:
             try:
@@ -120,7 +133,7 @@ class Saver:
         run()
 
     def close(self, remove: Iterable[str] | None) -> None:
-        """Remove these outermost calls' records, or with None, save."""
+        """End the block. Delete the records of the outermost calls in `remove`, or save if it is None."""
         with self._exclusive():
             self._closed = True
             try:
@@ -137,6 +150,7 @@ class Saver:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
+        """Keep other threads out, and make a signal handler on this thread wait until the end."""
         with self._lock:
             try:
                 self._busy = True
@@ -149,26 +163,39 @@ class Saver:
     def _due(self) -> bool:
         now = time.monotonic()
         wanted = now >= self._last_save + self._every or self.records.unsaved_bytes > MOST_UNSAVED_BYTES
-        if wanted and now < self._next_attempt:
+        if not wanted:
+            return False
+        if now < self._next_attempt:
             self._limit_memory()
-        return wanted and now >= self._next_attempt
+            return False
+        return True
 
     def _check_constants(self, whole_model: bool) -> None:
-        """Snapshots assume that weights and cached digests don't change. If one did, discard the newer records."""
-        weights = old = self.context.weights
+        """Snapshots assume that weights and cached digests don't change. If one did, discard the newer records.
+
+        Unless `whole_model`, only the weights that those records' calls reached are looked at.
+        """
+        old = self.context.weights
+        weights = old
         if whole_model:
             weights = old.refreshed(self._model)
         elif old.changed(self._reached):
             weights = WeightsFingerprint(self._model)
         weights_changed = not weights.is_like(old)
-        caches_changed = self.context.digest_cache.changed() | self.context.kv_tracker.changed()
+        # Each of these three checks also resets some state, so all of them must run.
+        digests_changed = self.context.digest_cache.changed()
+        rows_changed = self.context.kv_tracker.changed()
         was_put_off = self._assumed is not None
-        if self._assumption_failed() or caches_changed or weights_changed:
-            self._has_lost_steps |= was_put_off
+        assumption_failed = self._assumption_failed()
+
+        if weights_changed or digests_changed or rows_changed or assumption_failed:
+            if was_put_off:
+                self._has_lost_steps = True
             self._discard(self._unchecked)
             self.epoch += 1
         if weights_changed:
-            if self._in_full is None and old.to_read_in_full():  # It is too late to read them.
+            # The records that are left came from the old weights. It is too late to read those in full.
+            if self._in_full is None and old.to_read_in_full():
                 self._discard([address for address, record in self.records.unsaved.items() if record.weights is None])
             self._attach_weights(self._in_full or old.strides)
             self._in_full = None
@@ -176,17 +203,22 @@ class Saver:
         self.context.weights = weights
 
     def _may_assume(self, part: ModulePart) -> bool:
-        """A model that changed in its last pass may do so in each."""
+        """Whether this pass's check can be put off."""
         if self._has_lost_steps or self._passes_put_off >= MOST_PASSES_PUT_OFF:
             return False
-        return part is self._assumed if self._assumed else part.intact()
+        if self._assumed:
+            return part is self._assumed
+        return part.intact()  # A model that changed in its last pass may do so in each.
 
     def _assumption_failed(self) -> bool:
-        """Make the check that was put off."""
-        part, self._assumed, self._passes_put_off = self._assumed, None, 0
-        if part:
-            part.is_assumed = False
-        return part is not None and not part.intact()
+        """Make the check that was put off, if there is one. Returns whether the model has changed."""
+        part = self._assumed
+        self._assumed = None
+        self._passes_put_off = 0
+        if part is None:
+            return False
+        part.is_assumed = False
+        return not part.intact()
 
     def _discard(self, addresses: list[str]) -> None:
         if addresses:
@@ -224,4 +256,5 @@ class Saver:
         """While the store is down, drop the newest records: the older ones are useful without them."""
         with self._lock:
             while self.records.unsaved and self.records.unsaved_bytes > MOST_UNSAVED_BYTES:
-                self.records.drop([next(reversed(self.records.unsaved))])
+                newest = next(reversed(self.records.unsaved))
+                self.records.drop([newest])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
-# Not `Tensor.numpy()`: after that, the tensor could never be resized.
+# This makes a memoryview from an address. `Tensor.numpy()` is not used, as the tensor could never be resized after it.
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -18,7 +18,7 @@ to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether its dtype, shape, strides and bytes describe it fully."""
+    """Whether a tensor's dtype, shape, strides and bytes describe it fully."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return False
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
@@ -34,7 +34,9 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor
     dims = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
-    return tensor.as_strided([size if stride else 1 for stride, size in dims], [stride for stride, _ in dims])
+    shape = [size if stride else 1 for stride, size in dims]  # A dimension with a stride of 0 repeats one element.
+    strides = [stride for stride, _ in dims]
+    return tensor.as_strided(shape, strides)
 
 
 def memory(tensor: torch.Tensor) -> memoryview:
@@ -43,6 +45,7 @@ def memory(tensor: torch.Tensor) -> memoryview:
 
 
 def digest(tensor: torch.Tensor) -> str:
+    """A digest of a tensor's elements, in memory order."""
     dense = tensor if tensor.is_contiguous() and tensor.is_cpu else compact(tensor).contiguous().cpu()
     return xxhash.xxh3_128_hexdigest(memory(dense))
 
@@ -56,7 +59,7 @@ def digest_text(text: str) -> str:
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
-    """Equal for tensors that are views of one allocation."""
+    """The device and the address of a tensor's allocation. They are equal for all views of that allocation."""
     return tensor.device, tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
 
 
@@ -73,25 +76,31 @@ class DigestCache:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[torch.Tensor, int, str]] = {}
+        self._known: dict[int, tuple[torch.Tensor, int, str]] = {}  # By id: the tensor, its `version` and its digest.
         self._trusting = True
 
     def digest(self, tensor: torch.Tensor) -> str:
         if not self._trusting:
             return digest(tensor)
-        entry = self._known.get(id(tensor))
         edits = version(tensor)
-        if entry is None or entry[1] != edits:
-            entry = self._known[id(tensor)] = tensor, edits, digest(tensor)
-        return entry[2]
+        entry = self._known.get(id(tensor))
+        if entry is not None:
+            _, known_edits, known_digest = entry
+            if known_edits == edits:
+                return known_digest
+        new_digest = digest(tensor)
+        self._known[id(tensor)] = (tensor, edits, new_digest)
+        return new_digest
 
     def changed(self) -> bool:
-        """Whether one has changed unnoticed since `forget`. If so, none is trusted again."""
-        if any(version(tensor) == then and digest(tensor) != seen for tensor, then, seen in list(self._known.values())):
-            self._trusting, self._known = False, {}
-            return True
+        """Whether a cached tensor has changed without a new `version`. If so, no digest is ever cached again."""
+        for tensor, known_edits, known_digest in list(self._known.values()):
+            if version(tensor) == known_edits and digest(tensor) != known_digest:
+                self._trusting = False
+                self._known = {}
+                return True
         return False
 
     def forget(self, but: Container[int] = ()) -> None:
-        """`but` holds the ids of the tensors to go on with."""
+        """Drop the cached digests, except those of the tensors whose ids are in `but`."""
         self._known = {key: entry for key, entry in list(self._known.items()) if key in but}

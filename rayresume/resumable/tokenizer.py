@@ -16,13 +16,22 @@ def is_fast_tokenizer(cls: type) -> bool:
 
 
 class TokenizerDigests:
-    """The backend takes as long to read as a small model's step, so it is read again only when tokens are added."""
+    """Digests of tokenizers.
+
+    A tokenizer's backend takes as long to read as a small model's step, so it is read again only when tokens are added.
+    """
 
     def __init__(self) -> None:
-        # It keeps its keys alive, and a script may load a tokenizer for each prompt.
-        self._backend = lru_cache(maxsize=8)(lambda backend, _size: digest_text(backend.to_str()))
+        # The cache is small, because it keeps its keys alive, and a script may load a tokenizer for each prompt.
+        self._backend_digest = lru_cache(maxsize=8)(_backend_digest)
 
     def of(self, tokenizer: Any) -> str:
-        settings = {name: each for name, each in vars(tokenizer).items() if type(each) in PLAIN and name not in _PATHS}
-        backend = self._backend(tokenizer.backend_tokenizer, len(tokenizer))
+        attributes = vars(tokenizer).items()
+        settings = {name: value for name, value in attributes if type(value) in PLAIN and name not in _PATHS}
+        backend = self._backend_digest(tokenizer.backend_tokenizer, len(tokenizer))
         return digest_json([backend, settings, tokenizer.special_tokens_map])
+
+
+def _backend_digest(backend: Any, _num_tokens: int) -> str:
+    """The number of tokens is only part of the cache's key."""
+    return digest_text(backend.to_str())

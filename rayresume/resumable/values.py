@@ -25,13 +25,18 @@ TORCH_VALUES = frozenset({torch.dtype, torch.layout, torch.memory_format, torch.
 
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, SimpleNamespace, object)
 _STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+# Two of CPython's flags for a type.
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
 
 Encoder = Callable[[Any], Any]
 
 
 def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
-    """None for what is not immutable. It is not for `PLAIN` or `TORCH_VALUES`. `encode` is for the parts."""
+    """Encode an immutable value, with `encode` for its parts. Returns None for a value that is not immutable.
+
+    The caller deals with the types in `PLAIN` and `TORCH_VALUES` itself.
+    """
     cls = type(value)
     if cls is tuple:
         return ("tuple", *map(encode, value))
@@ -67,27 +72,37 @@ def encode_immutable(value: Any, encode: Encoder) -> tuple[Any, ...] | None:
 
 @cache
 def encode_torch(value: Any) -> tuple[str, str]:
-    return "device" if type(value) is torch.device else "torch", torch_name(value)
+    """Encode a value whose type is in `TORCH_VALUES`."""
+    tag = "device" if type(value) is torch.device else "torch"
+    return tag, torch_name(value)
 
 
 @cache
 def torch_name(value: Any) -> str:
-    """Of a dtype, a device or the like."""
+    """The name of a dtype, a device or the like."""
     return str(value).removeprefix("torch.")
 
 
 def can_decode(value: Any) -> bool:
-    return not isinstance(value, tuple) or (value[:1] != ("name",) and all(map(can_decode, value)))
+    """Whether an encoded value can be rebuilt. It can't if it, or any part of it, has the tag "name"."""
+    if not isinstance(value, tuple):
+        return True
+    return value[:1] != ("name",) and all(map(can_decode, value))
 
 
 def decode(value: Any, nodes: Sequence[Any]) -> Any:
+    """Rebuild an encoded value. `nodes` has the object for each index that it may refer to."""
     match value:
         case ["@", index]:
             return nodes[index]
-        case ["tuple" | "frozenset" as tag, *items]:
-            return (tuple if tag == "tuple" else frozenset)(decode(item, nodes) for item in items)
-        case ["float" | "complex" as tag, text]:
-            return float(text) if tag == "float" else complex(text)
+        case ["tuple", *items]:
+            return tuple(decode(item, nodes) for item in items)
+        case ["frozenset", *items]:
+            return frozenset(decode(item, nodes) for item in items)
+        case ["float", text]:
+            return float(text)
+        case ["complex", text]:
+            return complex(text)
         case ["torch", name]:
             return vars(torch)[name]
         case ["device", name]:
@@ -95,10 +110,13 @@ def decode(value: Any, nodes: Sequence[Any]) -> Any:
         case ["enum", name, member]:
             return _class(name, Enum)(decode(member, nodes))
         case ["named", name, *items]:
-            cls, parts = _class(name, tuple), [decode(item, nodes) for item in items]
+            cls = _class(name, tuple)
+            parts = [decode(item, nodes) for item in items]
             return tuple.__new__(cls, parts) if _written_in_python(cls) else cls(parts)
-        case ["slice" | "range" as tag, *items]:
-            return (slice if tag == "slice" else range)(*(decode(item, nodes) for item in items))
+        case ["slice", *items]:
+            return slice(*(decode(item, nodes) for item in items))
+        case ["range", *items]:
+            return range(*(decode(item, nodes) for item in items))
         case ["bytes", text]:
             return bytes.fromhex(text)
         case ["numpy", dtype, text]:
@@ -119,25 +137,34 @@ def container_and_slots(cls: type) -> tuple[Any, dict[str, Any]] | None:
     """The built-in container that a class extends, and its slots. None if it keeps state where Python can't see it."""
     if not all(base in _CONTAINERS or _written_in_python(base) for base in cls.__mro__):
         return None
-    members = [item for base in cls.__mro__ if base not in _CONTAINERS for item in vars(base).items()]
-    slots = {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
-    return next(base for base in _CONTAINERS if issubclass(cls, base)), slots
+    slots: dict[str, Any] = {}
+    for base in cls.__mro__:
+        if base not in _CONTAINERS:
+            slots |= {name: member for name, member in vars(base).items() if isinstance(member, MemberDescriptorType)}
+    container = next(base for base in _CONTAINERS if issubclass(cls, base))
+    return container, slots
 
 
 def contents(value: Any) -> tuple[list[Any], dict[str, Any], Any]:
-    """A mutable object's items (a dict's are keys and values in turn), attributes, and what it was built with."""
+    """A mutable object's items, its attributes, and what it was built with.
+
+    A dict's items are its keys and values in turn. A defaultdict is built with its factory, and a deque with its bound.
+    """
     base, slots = container_and_slots(type(value))  # type: ignore[arg-type, misc]
     attributes = getattr(value, "__dict__", {})
     if slots:
         attributes = attributes | {name: getattr(value, name) for name in slots if hasattr(value, name)}
     if issubclass(base, dict):
         items = [part for pair in base.items(value) for part in pair]
-        return items, attributes, value.default_factory if base is defaultdict else None
+        factory = value.default_factory if base is defaultdict else None
+        return items, attributes, factory
     items = list(base.__iter__(value)) if base in (list, set, deque) else []
-    return items, attributes, value.maxlen if base is deque else None
+    bound = value.maxlen if base is deque else None
+    return items, attributes, bound
 
 
 def blank(name: str, built_with: Any) -> Any:
+    """An empty instance of the class with this name, for `fill` to complete."""
     cls = _class(name, object)
     base, _ = container_and_slots(cls)  # type: ignore[misc]
     value = base.__new__(cls)
@@ -155,9 +182,12 @@ def fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
         base.clear(value)
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(value, key, item)
-    elif base in (list, set, deque):
+    elif base is set:
+        set.clear(value)
+        set.update(value, items)
+    elif base in (list, deque):
         base.clear(value)
-        (set.update if base is set else base.extend)(value, items)
+        base.extend(value, items)
     for name, slot in slots.items():
         if name in attributes:
             slot.__set__(value, attributes[name])
@@ -169,11 +199,13 @@ def fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
 
 
 def _class(name: str, base: type) -> Any:
-    if not isinstance(cls := find(name), type) or not issubclass(cls, base):
+    """The class with this name, which must be a subclass of `base`."""
+    cls = find(name)
+    if not isinstance(cls, type) or not issubclass(cls, base):
         raise TypeError(f"{name} is not a kind of {base.__name__}")
     return cls
 
 
 def _written_in_python(cls: type) -> bool:
     made_in_c = isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not made_in_c
+    return bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE and not made_in_c
