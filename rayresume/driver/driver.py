@@ -197,7 +197,8 @@ class Driver:
         return fit(sizing, settings.stages, settings.capacity_timeout, settings.min_stages)
 
     async def _connect(self, connected: Future[None]) -> "RayExecutor":
-        from rayresume.executor.ray.cluster import given_address, gpus_per_worker
+        from rayresume.executor.ray.cluster import given_address
+        from rayresume.executor.ray.gpus import gpus_per_worker
 
         joined = spawn(asyncio.wrap_future(connected))
         if not await within(5, joined) and given_address():

@@ -15,12 +15,15 @@ AnswerRef = Any  # names a step's answer, so that another stage can fetch it wit
 class StageLostError(Exception):
     """A stage or an engine is gone.
 
-    It `crashed` unless it is known that its work had no part in that. There is `evidence` if it is known that it had.
+    `crashed` says that its own work may have been the cause. It is false only if the cause is known to be another,
+    such as the loss of its node. `evidence` says that its work is known to be the cause, as with an exception.
     """
 
     def __init__(self, cause: str, crashed: bool = False, evidence: bool = False) -> None:
         super().__init__(cause)
-        self.cause, self.crashed, self.evidence = cause, crashed or evidence, evidence
+        self.cause = cause
+        self.crashed = crashed or evidence
+        self.evidence = evidence
 
 
 class StageClient(Protocol):
@@ -32,15 +35,17 @@ class StageClient(Protocol):
     def step(self, step: Step, inputs: Sequence[AnswerRef]) -> AnswerRef:
         """Submit a step. Steps run in order, each once the stage has fetched its `inputs`."""
 
-    def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]": ...
+    def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]":
+        """Fetch a step's answer. The future raises `StageLostError` if the stage is lost first."""
 
-    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]: ...
+    async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
+        """Begin an epoch with these sequences. Returns how many positions of each the stage holds, by its key."""
 
 
 class StageHandle(Protocol):
     """One instance of one stage, be it one worker or several. Any awaited call may raise `StageLostError`, or hang."""
 
-    client: StageClient  # once loaded
+    client: StageClient  # set once it has loaded
 
     async def start(self) -> None:
         """Wait until the processes answer."""
@@ -49,7 +54,7 @@ class StageHandle(Protocol):
 
     def stop(self) -> None: ...
 
-    # As on `Stage`
+    # `Stage` has the same methods.
 
     async def ping(self, epoch: int) -> StageStatus: ...
 
@@ -67,7 +72,7 @@ class EngineHandle(Protocol):
 
     def stop(self) -> None: ...
 
-    # As on `EngineServer`
+    # `EngineServer` has the same methods.
 
     async def send(self, commands: list[Any]) -> None: ...
 
@@ -93,7 +98,7 @@ class Executor(Protocol):
 
     @property
     def room_for_a_stage(self) -> str:
-        """In words, for whoever waits for it."""
+        """What a stage needs, such as "a node with 1 free GPU", in words for a user who is waiting."""
 
     async def reserve(self, count: int) -> Sequence[Reservation]:
         """Wait for room for `count` stages, on few nodes. Until all of it is there, none is held."""
@@ -101,4 +106,4 @@ class Executor(Protocol):
     def launch_engine(self, replica: int, split: Sequence[range], node: str) -> EngineHandle: ...
 
     def refill_spares(self) -> None:
-        """Called when a replica is up and has caught up, so that a spare's imports slow no recovery."""
+        """Let new spares start. A replica calls it when it has caught up, since their imports would slow a recovery."""

@@ -15,8 +15,9 @@ import yaml
 from rayresume.core.planning.shape import LayerShape, ModelShape
 from rayresume.core.planning.sizing import GIB, Sizing
 from rayresume.errors import ResumableError, UsageError
-from rayresume.executor.ray import autoscaler, cluster, fitting, ray_private
+from rayresume.executor.ray import autoscaler, fitting, ray_private
 from rayresume.executor.ray.autoscaler import Limits, NodeType
+from rayresume.executor.ray.gpus import gpus_per_worker
 
 HEAD = NodeType(1, 0)
 SIXTY_GIB = ModelShape("fake", (LayerShape(GIB, GIB, 64),) * 30, 0, 0, False, 8, 8, 4096, "bfloat16", 2)
@@ -46,32 +47,32 @@ def test_the_most_gpus():
 
 def test_gpus_that_may_come_count(world):
     world.limits = Limits(HEAD, [NodeType(4, 1)])
-    assert cluster.gpus_per_worker(None, 4, 1) == 1
+    assert gpus_per_worker(None, 4, 1) == 1
     with pytest.raises(UsageError, match="can't grow past 4"):
-        cluster.gpus_per_worker(None, 5, 1)
+        gpus_per_worker(None, 5, 1)
     world.limits = Limits(HEAD, [NodeType(4, 0)])
-    assert cluster.gpus_per_worker(None, 5, 1) == 0
+    assert gpus_per_worker(None, 5, 1) == 0
 
 
 def test_a_standing_cluster_may_get_its_workers_by_hand(world, monkeypatch, caplog):
     with pytest.raises(UsageError, match="Too few GPUs"):
-        cluster.gpus_per_worker(1, 2, 1)
+        gpus_per_worker(1, 2, 1)
     monkeypatch.setenv("RAY_ADDRESS", "head:6379")
-    assert cluster.gpus_per_worker(1, 2, 1) == 1
-    assert cluster.gpus_per_worker(None, 2, 1) == 0 and "set gpus_per_stage" in caplog.text
+    assert gpus_per_worker(1, 2, 1) == 1
+    assert gpus_per_worker(None, 2, 1) == 0 and "set gpus_per_stage" in caplog.text
 
 
 def test_a_cluster_that_can_get_no_gpus_is_refused_with_the_cause(world, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "head:6379")
     world.add(CPU=8)
     with pytest.raises(UsageError, match="none of its nodes has one, and it has no autoscaler"):
-        cluster.gpus_per_worker(1, 2, 1)
-    assert cluster.gpus_per_worker(1, 2, 1, is_patient=True) == 1
+        gpus_per_worker(1, 2, 1)
+    assert gpus_per_worker(1, 2, 1, is_patient=True) == 1
     world.nodes.insert(1, world.nodes[1] | {"Alive": False, "Resources": {"GPU": 1}})  # it may come back
-    assert cluster.gpus_per_worker(1, 2, 1) == 1
+    assert gpus_per_worker(1, 2, 1) == 1
     world.limits = Limits(HEAD, [NodeType(4, 0)])
     with pytest.raises(UsageError, match="its autoscaler has no node type with GPUs"):
-        cluster.gpus_per_worker(1, 2, 1)
+        gpus_per_worker(1, 2, 1)
 
 
 def test_a_pipeline_may_resplit_down_to_what_fits(world):

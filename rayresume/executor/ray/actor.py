@@ -1,4 +1,4 @@
-"""The Ray actor around a `Stage`. It starts as nothing in particular, so that a spare is the same thing."""
+"""The Ray actor around a `Stage`. It becomes a particular stage only when it loads, so it can be a spare."""
 
 import gc
 import os
@@ -33,7 +33,7 @@ class ActorLocation(NamedTuple):
     host: str
     ip: str
     gpus: str  # as CUDA_VISIBLE_DEVICES
-    port: int  # was free a moment ago
+    port: int  # a port that was free a moment ago, where the ranks of a stage can meet
 
 
 class StageSpec(NamedTuple):
@@ -53,14 +53,15 @@ class StageSpec(NamedTuple):
 @ray.remote(max_restarts=0, max_task_retries=0, num_cpus=0, concurrency_groups={"pings": 1, "store": 2, "answers": 1})
 class StageActor:
     def __init__(self) -> None:
-        self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # Ray gives an actor without CPUs one thread. A spare must not make a CUDA context on the first GPU.
-        os.environ |= {"OMP_NUM_THREADS": str(self._cores), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        self._cores = _num_cores()
+        os.environ["OMP_NUM_THREADS"] = str(self._cores)  # Ray gives only one thread to an actor that asks for no CPU.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A spare must not make a CUDA context on the first GPU.
         for name, value in (QUIET | WORKER_ENV).items():
             os.environ.setdefault(name, value)
         skip_gpu_imports()
         self._stage: Stage | None = None
-        self._started: dict[tuple[int, int], Future[StartedStep | Answer]] = {}  # by epoch and the caller's number
+        # The steps between `start` and `finish`, by epoch and the caller's number. Either call may come first.
+        self._started: dict[tuple[int, int], Future[StartedStep | Answer]] = {}
 
     @property
     def stage(self) -> Stage:
@@ -73,18 +74,24 @@ class StageActor:
         with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
             probe.bind((ip, 0))
             port = probe.getsockname()[1]
-        node = ray.get_runtime_context().get_node_id()
-        gpus = ",".join(map(str, ray.get_gpu_ids()))
-        return ActorLocation(own_process(), node, socket.gethostname(), ip, gpus, port)
+        return ActorLocation(
+            process=own_process(),
+            node=ray.get_runtime_context().get_node_id(),
+            host=socket.gethostname(),
+            ip=ip,
+            gpus=",".join(map(str, ray.get_gpu_ids())),
+            port=port,
+        )
 
     def warm_up(self, source: ModelSource) -> None:
+        """Do the slow imports ahead of `load`."""
         with _importing():
-            from rayresume.worker import loading as stage
+            from rayresume.worker.loading import warm_up
 
-            stage.warm_up(source)
+            warm_up(source)
 
     def load(self, packed: bytes) -> RunnerInfo | RayResumeError:
-        """Takes a `StageSpec`. Returns, and doesn't raise, an error that is meant for the user."""
+        """Become the stage of a packed `StageSpec`. An error that is meant for the user is returned, not raised."""
         with _importing():
             import torch
 
@@ -99,15 +106,23 @@ class StageActor:
             end_processes(spec.predecessors)
             runner = load(spec.source, worker_config)
         except RayResumeError as error:
-            return RayResumeError(str(error)) if len(error.args) != 1 else error
+            # An error with any other arguments than its message might not unpickle in the driver.
+            return error if len(error.args) == 1 else RayResumeError(str(error))
 
         @lru_cache(maxsize=64)
         def stores(run: RunRef) -> Store:
             return open_store(run.url, spec.storage_options)
 
-        gc.freeze()  # or each full collection walks the whole model, in the middle of a step
-        writer = f"{spec.stage}-{secrets.token_hex(6)}"
-        self._stage = Stage(spec.stage, runner, stores, spec.output, writer, self._cores, worker_config.world_size)
+        gc.freeze()  # Otherwise each full collection would walk the whole model, in the middle of a step.
+        self._stage = Stage(
+            index=spec.stage,
+            runner=runner,
+            stores=stores,
+            output=spec.output,
+            writer=f"{spec.stage}-{secrets.token_hex(6)}",
+            cores=self._cores,
+            ranks=worker_config.world_size,
+        )
         if self._stage.recorder:
             self._stage.recorder.start_writers()
         if spec.gpus is not None and worker_config.device == "cpu":
@@ -123,7 +138,7 @@ class StageActor:
 
     @ray.method(enable_task_events=False)
     def start(self, number: tuple[int, int], packed: bytes, inputs: Sequence[Any] = ()) -> None:
-        """`step` in two calls, so that the next one can start while a GPU is still at work."""
+        """The first half of `step`. `finish` is the second, so the next step can start while a GPU is still at work."""
         started = self._started.setdefault(number, Future())
         try:
             step: Step = unpack(packed)
@@ -134,16 +149,22 @@ class StageActor:
     @ray.method(enable_task_events=False, concurrency_group="answers")
     def finish(self, number: tuple[int, int]) -> Any:
         started = self._started.setdefault(number, Future())
-        while not wait([started], 0.1).done:
-            if number[0] < self.stage.epoch:  # its engine may have died between the two calls
+        epoch, _ = number
+        while not wait([started], timeout=0.1).done:
+            if epoch < self.stage.epoch:  # The engine may have died between its two calls, so `start` may never come.
                 break
         del self._started[number]
-        return pack(self.stage.finish(started.result()) if started.done() else Failure(self.stage.index, "stale"))
+        if not started.done():
+            return pack(Failure(self.stage.index, "stale"))
+        return pack(self.stage.finish(started.result()))
 
     def _fetch(self, step: Step, inputs: Sequence[Any]) -> list[Answer]:
+        """Wait for the answers that a step takes as input, but only while its epoch lasts."""
         while step.epoch >= self.stage.epoch:
+            if not inputs:
+                return []
             try:
-                return list(map(unpack, ray.get(inputs, timeout=0.1))) if inputs else []
+                return [unpack(packed) for packed in ray.get(inputs, timeout=0.1)]
             except GetTimeoutError:
                 continue
             except RayError as error:
@@ -171,9 +192,15 @@ class StageActor:
         self.stage.forget(run)
 
 
+def _num_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Torch and transformers make many objects and next to no garbage. Spare the collector the search."""
+    """Turn the garbage collector off. Importing torch and transformers makes many objects and almost no garbage."""
     gc.disable()
     try:
         yield

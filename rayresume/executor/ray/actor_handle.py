@@ -22,7 +22,9 @@ class ActorHandle:
         self.where: ActorLocation | None = None
 
     async def start(self) -> ActorLocation:
-        self.where = self.where or await self.call("location")
+        """Wait until the actor answers, and say where it is."""
+        if self.where is None:
+            self.where = await self.call("location")
         return self.where
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -40,16 +42,18 @@ def result(ref: Any) -> "asyncio.Future[Any]":
     def settle(done: "Future[Any]") -> None:
         if future.done():
             return
-        if (error := done.exception()) is None:
+        error = done.exception()
+        if error is None:
             future.set_result(unpack(done.result()))
         elif isinstance(error, RayError):
-            (lost := explain(error)).__cause__ = error
+            lost = explain(error)
+            lost.__cause__ = error
             future.set_exception(lost)
         else:
             future.set_exception(error)
 
     def wake(done: "Future[Any]") -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with contextlib.suppress(RuntimeError):  # The loop may have closed.
             loop.call_soon_threadsafe(settle, done)
 
     ref.future().add_done_callback(wake)
@@ -57,6 +61,7 @@ def result(ref: Any) -> "asyncio.Future[Any]":
 
 
 def explain(error: RayError) -> StageLostError:
+    """Why an actor was lost, and whether its own work may be to blame."""
     text = str(error)
     if isinstance(error, ActorDiedError) and error.actor_init_failed:
         return StageLostError(text, crashed=True)
@@ -67,6 +72,10 @@ def explain(error: RayError) -> StageLostError:
     if isinstance(error, ActorDiedError):
         if "ray.kill" in text:
             return StageLostError("killed by ray.kill")
-        if error.preempted or "its node has died" in text or "node was terminated" in text:
-            return StageLostError("its node was preempted" if error.preempted else "its node died")
-    return StageLostError("its process died" if isinstance(error, RayActorError) else text, crashed=True)
+        if error.preempted:
+            return StageLostError("its node was preempted")
+        if "its node has died" in text or "node was terminated" in text:
+            return StageLostError("its node died")
+    if isinstance(error, RayActorError):
+        return StageLostError("its process died", crashed=True)
+    return StageLostError(text, crashed=True)

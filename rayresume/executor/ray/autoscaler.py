@@ -1,10 +1,11 @@
-"""The nodes that a cluster's autoscaler may start. Ray has no API for that, so this reads what the autoscaler does."""
+"""The nodes that a cluster's autoscaler may start. Ray has no API for that, so this reads the autoscaler's config."""
 
 import json
 import logging
 import os
 import ssl
 import urllib.request
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +21,8 @@ ACCELERATOR = "accelerator_type:"
 
 
 class NodeType(NamedTuple):
-    most: int  # nodes of this type
-    gpus: int | None  # None: it finds out when it starts
+    most: int  # the most nodes of this type
+    gpus: int | None  # in each node. None if that is known only once a node has started.
     accelerator: str | None = None
 
 
@@ -35,18 +36,22 @@ class Limits(NamedTuple):
         """The most that there can be, if every type says what it has."""
         if any(kind.gpus is None and kind.most for kind in self.workers):
             return None
-        total, room = self.head.gpus or 0, self.max_workers
-        for kind in sorted(self.workers, key=lambda kind: -(kind.gpus or 0)):
-            count = kind.most if room is None else min(kind.most, room)
-            total, room = total + count * (kind.gpus or 0), None if room is None else room - count
+        total = self.head.gpus or 0
+        nodes_left = self.max_workers
+        for kind in sorted(self.workers, key=lambda kind: kind.gpus or 0, reverse=True):
+            count = kind.most
+            if nodes_left is not None:
+                count = min(count, nodes_left)
+                nodes_left -= count
+            total += count * (kind.gpus or 0)
         return total
 
 
-UNKNOWN = Limits(NodeType(1, None), [NodeType(1, None)])
+UNKNOWN = Limits(head=NodeType(most=1, gpus=None), workers=[NodeType(most=1, gpus=None)])
 
 
 def limits(gcs_address: str) -> Limits | None:
-    """None if no autoscaler can be seen from this machine."""
+    """The limits of the cluster's autoscaler, or None if no autoscaler can be seen from this machine."""
     try:
         if "KUBERAY_GEN_RAY_START_CMD" in os.environ:
             return of_kuberay(_ray_cluster()["spec"])
@@ -58,50 +63,83 @@ def limits(gcs_address: str) -> Limits | None:
 
 
 def of_launcher(config: Json) -> Limits:
-    """From a `ray up` YAML."""
+    """The limits in a `ray up` YAML."""
 
     def node_type(kind: Json) -> NodeType:
         resources = kind.get("resources") or {}
-        names = (name.removeprefix(ACCELERATOR) for name in resources if name.startswith(ACCELERATOR))
-        count = int(kind.get("max_workers", config.get("max_workers")) or 0)
-        return NodeType(count, resources.get("GPU", 0) if resources else None, next(names, None))
+        most = kind.get("max_workers", config.get("max_workers"))
+        return NodeType(
+            most=int(most or 0),
+            gpus=resources.get("GPU", 0) if resources else None,
+            accelerator=_accelerator(resources),
+        )
 
     types = {name: node_type(kind) for name, kind in config["available_node_types"].items()}
-    return Limits(types[config["head_node_type"]], list(types.values()), config.get("max_workers"))
+    head = types[config["head_node_type"]]
+    return Limits(head, workers=list(types.values()), max_workers=config.get("max_workers"))
 
 
 def of_kuberay(spec: Json) -> Limits:
-    """From a RayCluster's spec."""
+    """The limits in a RayCluster's spec."""
+    count_field = "maxReplicas" if spec.get("enableInTreeAutoscaling") else "replicas"
+    head = _pod_type(spec["headGroupSpec"], count_field)
+    workers = [_pod_type(group, count_field) for group in spec.get("workerGroupSpecs", ())]
+    return Limits(head, workers)
 
-    def node_type(group: Json) -> NodeType:
-        start, own = group.get("rayStartParams") or {}, group.get("resources") or {}
-        container = group["template"]["spec"]["containers"][0].get("resources", {}).get("limits", {})
-        devices = (count for name, count in container.items() if name.endswith("gpu") or "/mig-" in name)
-        gpus = own.get("GPU") or start.get("num-gpus") or next(devices, 0)
-        custom = json.loads(start.get("resources", '"{}"').strip("\"'").replace("\\", ""))
-        names = (name.removeprefix(ACCELERATOR) for name in own | custom if name.startswith(ACCELERATOR))
-        replicas = group.get("maxReplicas" if spec.get("enableInTreeAutoscaling") else "replicas", 0)
-        return NodeType(replicas * group.get("numOfHosts", 1), int(gpus), next(names, None))
 
-    return Limits(node_type(spec["headGroupSpec"]), [node_type(group) for group in spec.get("workerGroupSpecs", ())])
+def _pod_type(group: Json, count_field: str) -> NodeType:
+    """KubeRay takes a pod's GPUs from its group's resources, or else from its flags, or else from its container."""
+    resources = group.get("resources") or {}
+    flags = group.get("rayStartParams") or {}
+    container = group["template"]["spec"]["containers"][0]
+    container_limits = container.get("resources", {}).get("limits", {})
+    devices = (count for name, count in container_limits.items() if name.endswith("gpu") or "/mig-" in name)
+    gpus = resources.get("GPU") or flags.get("num-gpus") or next(devices, 0)
+    # This flag is JSON, quoted for a shell.
+    quoted = flags.get("resources", '"{}"')
+    custom_resources = json.loads(quoted.strip("\"'").replace("\\", ""))
+    return NodeType(
+        most=group.get(count_field, 0) * group.get("numOfHosts", 1),
+        gpus=int(gpus),
+        accelerator=_accelerator(resources | custom_resources),
+    )
+
+
+def _accelerator(resources: Iterable[str]) -> str | None:
+    for name in resources:
+        if name.startswith(ACCELERATOR):
+            return name.removeprefix(ACCELERATOR)
+    return None
 
 
 def _config_path(gcs_address: str) -> Path | None:
+    """The config that this cluster's autoscaler was started with, if that runs on this machine."""
     port = gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
-        flags = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+        flags = _flags(process.info["cmdline"] or [])
         if flags.get("--autoscaling-config") and flags.get("--gcs-address", "").endswith(f":{port}"):
             return Path(flags["--autoscaling-config"]).expanduser()
     return None
 
 
+def _flags(command: list[str]) -> dict[str, str]:
+    flags = {}
+    for word in command:
+        name, _, value = word.partition("=")
+        flags[name] = value
+    return flags
+
+
 def _ray_cluster() -> Json:
     """This pod's RayCluster. Where autoscaling is on, KubeRay lets the head's service account read it."""
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    namespace, token = ((SERVICE_ACCOUNT / name).read_text().strip() for name in ("namespace", "token"))
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ["KUBERNETES_SERVICE_PORT"]
+    namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
+    token = (SERVICE_ACCOUNT / "token").read_text().strip()
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     url = f"{server}/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{os.environ['RAY_CLUSTER_NAME']}"
     tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt"))
     opener = urllib.request.build_opener(tls, urllib.request.ProxyHandler({}))
-    with opener.open(urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"}), timeout=10) as reply:
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
+    with opener.open(request, timeout=10) as reply:
         return json.load(reply)

@@ -1,7 +1,6 @@
-"""Getting a Ray cluster, and knowing how many GPUs it has or could have."""
+"""Joining a Ray cluster, or starting one on this machine."""
 
 import logging
-import math
 import os
 import queue
 import threading
@@ -14,15 +13,13 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayresume.errors import RayResumeError, UsageError
-from rayresume.executor.ray import autoscaler, ray_private
-
-log = logging.getLogger("rayresume")
+from rayresume.executor.ray import ray_private
 
 NAMESPACE = "rayresume"
 QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 EMBEDDED = {
-    "max_direct_call_object_size": 1 << 20,  # through the object store, a boundary costs twice as much
-    "worker_niceness": 0,  # the stages are what the user is waiting for
+    "max_direct_call_object_size": 1 << 20,  # Through the object store, a boundary would cost twice as much.
+    "worker_niceness": 0,  # The stages are what the user is waiting for.
 }
 
 
@@ -30,7 +27,8 @@ class _Connection:
     """The process's hold on Ray. An embedded cluster lives while any pipeline does; any other is left as it was."""
 
     def __init__(self) -> None:
-        self._users, self._embedded = 0, False
+        self._users = 0
+        self._embedded = False  # whether this process started the cluster
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         # Linux kills Ray's processes when the thread that started them ends, so this one never does.
         threading.Thread(target=self._serve, name="rayresume-ray", daemon=True).start()
@@ -42,7 +40,8 @@ class _Connection:
         return self._submit(self._release)
 
     def _submit(self, task: Callable[[], None]) -> Future[None]:
-        self._tasks.put((task, future := Future[None]()))
+        future: Future[None] = Future()
+        self._tasks.put((task, future))
         return future
 
     def _serve(self) -> None:
@@ -58,21 +57,12 @@ class _Connection:
         self._users += 1
         if ray.is_initialized():
             return
-        if address := given_address():
-            if address.startswith("ray://"):
-                raise UsageError("The driver must run on the cluster, not through Ray Client. Use `ray job submit`.")
-            try:
-                with ray_private.no_error_feed(), ray_private.own_signals():
-                    ray.init(**QUIET)
-            except Exception as error:
-                raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
-            return
-        try:
-            with ray_private.loopback_only(), ray_private.no_error_feed(), ray_private.own_signals():
-                ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
-        except Exception as error:
-            raise RayResumeError(f"Can't start Ray on this machine: {error}") from error
-        self._embedded = True
+        address = given_address()
+        if address:
+            _join(address)
+        else:
+            _start_embedded()
+            self._embedded = True
 
     def _release(self) -> None:
         self._users -= 1
@@ -84,13 +74,32 @@ class _Connection:
 connection = _Connection()
 
 
+def _join(address: str) -> None:
+    if address.startswith("ray://"):
+        raise UsageError("The driver must run on the cluster, not through Ray Client. Use `ray job submit`.")
+    try:
+        with ray_private.no_error_feed(), ray_private.own_signals():
+            ray.init(**QUIET)
+    except Exception as error:
+        raise UsageError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _start_embedded() -> None:
+    try:
+        with ray_private.loopback_only(), ray_private.no_error_feed(), ray_private.own_signals():
+            ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
+    except Exception as error:
+        raise RayResumeError(f"Can't start Ray on this machine: {error}") from error
+
+
 def given_address() -> str | None:
+    """The address of the cluster that the user wants to join, if any."""
     address = os.environ.get("RAY_ADDRESS")
     return address if address and address != "local" else None
 
 
 def pickled(code: Callable[..., Any]) -> bytes:
-    """By value where it must be, as Ray would send it."""
+    """Pickle a callable as Ray would: by value, if another process could not import it."""
     return cloudpickle.dumps(code)
 
 
@@ -100,68 +109,13 @@ def is_reachable() -> bool:
 
 
 def run_on_node(node: str, function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result, or None if the node is gone."""
+    """Call a function on a node of the cluster. Returns its result, or None if the node is gone."""
     connection.acquire().result()
     try:
-        task = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(function)
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
         return ray.get(task.remote(*args), timeout=60)
     except ray.exceptions.RayError:
         return None
     finally:
         connection.release().result()
-
-
-def gpus_per_worker(asked: float | None, stages: int, ranks: int, is_patient: bool = False) -> float:
-    """Each worker's share of a GPU. Refuses what the cluster could never place.
-
-    A user who `is_patient` has set a time to wait for room, and so may be about to add workers by hand.
-    """
-    present, possible = int(ray.cluster_resources().get("GPU", 0)), possible_gpus()
-    if asked is None:
-        asked = ranks if present or possible else 0
-        if not asked and possible is None and not ray.cluster_resources().get("CPU"):
-            log.warning("No worker has joined yet, so the stages will run on CPUs. For GPUs, set gpus_per_stage.")
-    share = asked / ranks
-    if share and not present and not is_patient and (why := _why_no_gpus(possible)):
-        raise UsageError(
-            f"This cluster has no GPUs and can't get any: {why}. Pass gpus_per_stage=0 for CPUs. To wait for GPU "
-            "workers that you start by hand, set capacity_timeout."
-        )
-    if share and possible is not None:
-        most = max(present, possible)
-        if most * math.floor(1 / share + 1e-9) < stages * ranks:
-            raise UsageError(
-                f"Too few GPUs: {stages} stages of {asked:g} need {math.ceil(stages * asked)}, and this cluster can't "
-                f"grow past {most}. Use fewer stages, share with a fractional gpus_per_stage, or pass 0 for CPUs."
-            )
-    return share
-
-
-def _why_no_gpus(possible: int | None) -> str | None:
-    if ray_private.declared_gpus() is not None or autoscaler_limits():
-        return "its autoscaler has no node type with GPUs" if possible == 0 else None
-    # A head that offers nothing is waiting for its workers, and a cluster that has lost its GPUs for their return.
-    has_workers = ray.cluster_resources().get("CPU") and not any(node["Resources"].get("GPU") for node in ray.nodes())
-    return "none of its nodes has one, and it has no autoscaler" if has_workers and _sees_head() else None
-
-
-def _sees_head() -> bool:
-    """A driver away from the head sees none of its processes, such as an autoscaler."""
-    here = ray.get_runtime_context().get_node_id()
-    on_head = any(n["NodeID"] == here and "node:__internal_head__" in n["Resources"] for n in ray.nodes())
-    return on_head or len({node["NodeManagerAddress"] for node in ray.nodes()}) == 1
-
-
-def possible_gpus() -> int | None:
-    """The most GPUs that the cluster may grow to: 0 if it can't grow, None if that can't be known."""
-    if (declared := ray_private.declared_gpus()) is not None:
-        return declared
-    if limits := autoscaler_limits():
-        return limits.gpus
-    if os.environ.get("RAY_ADDRESS", "") not in ("", "local") and not ray.cluster_resources().get("GPU"):
-        return None  # a standing cluster with no GPU at all is taken to be waiting for its workers
-    return 0 if _sees_head() else None
-
-
-def autoscaler_limits() -> autoscaler.Limits | None:
-    return autoscaler.limits(ray.get_runtime_context().gcs_address)

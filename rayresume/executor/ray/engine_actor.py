@@ -15,14 +15,15 @@ from rayresume.executor.ray.cluster import NAMESPACE
 from rayresume.executor.ray.metrics import RayMetrics
 from rayresume.executor.ray.placement_groups import MIN_CPU
 
-MakeServer = Callable[[Sequence[range], Metrics], Any]
+MakeServer = Callable[[Sequence[range], Metrics], Any]  # makes an `EngineServer`, given the split
 
 
 @ray.remote(max_restarts=0, max_task_retries=0, num_cpus=MIN_CPU)
 class EngineActor:
     async def start(self, make: MakeServer, split: Sequence[range], replica: int, name: str) -> Worker:
         self._server = make(split, RayMetrics(replica))
-        return Worker(os.getpid(), ray.get_runtime_context().get_node_id(), 0, name, socket.gethostname())
+        node = ray.get_runtime_context().get_node_id()
+        return Worker(pid=os.getpid(), node=node, weight_bytes=0, name=name, host=socket.gethostname())
 
     @ray.method(enable_task_events=False)
     async def send(self, commands: list[Any]) -> None:
@@ -35,9 +36,10 @@ class EngineActor:
 
 class RayEngineHandle:
     def __init__(self, name: str, node: str, make: "ray.ObjectRef[MakeServer]", split: Sequence[range], replica: int):
+        # The engine runs beside its first stage if it can, and otherwise on any node.
         beside = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
         self._actor = EngineActor.options(name=name, namespace=NAMESPACE, scheduling_strategy=beside).remote()  # type: ignore[attr-defined]
-        self._arguments = make, split, replica, name
+        self._arguments = (make, split, replica, name)
 
     async def start(self) -> Worker:
         return await result(self._actor.start.remote(*self._arguments))

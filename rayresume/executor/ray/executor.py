@@ -1,7 +1,6 @@
 """Room, stages and engines on a Ray cluster. The driver owns every actor, so a stage outlives its engine."""
 
 import asyncio
-import contextlib
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rayresume.aio import best_effort, spawn
+from rayresume.aio import best_effort, spawn, wait_at_most
 from rayresume.core.topology import Part
 from rayresume.executor.ray import placement_groups, ray_private
 from rayresume.executor.ray.actor import ActorLocation, StageSpec
@@ -23,20 +22,25 @@ from rayresume.executor.ray.stage_handle import RayStageHandle
 from rayresume.model.loader.source import ModelSource
 from rayresume.storage.retry import attempt
 
-NODES_EVERY = 1.0  # seconds between looks at the cluster's nodes, unless a stage has just been lost
+NODES_EVERY = 1.0  # seconds between polls of the cluster's nodes, unless a stage has just been lost
 MAX_STOPPED = 4096  # actors that are remembered, in case their processes linger
 
 
 class RayExecutor:
     def __init__(self, source: ModelSource, gpus: float, ranks: int, spares: int) -> None:
-        self.gpus, self.ranks = gpus, ranks  # a worker's share of a GPU; workers to a stage
+        self.gpus = gpus  # each worker's share of a GPU
+        self.ranks = ranks  # the workers of each stage
         self.spec: Callable[[Part], StageSpec]  # set before the first load
-        self.spares = Spares(spares, source, self.name, self._nodes)
+        self.spares = Spares(spares, source, name=self.name, nodes=self._nodes)
         self.reservations: list[RayReservation] = []
         self.stopped: deque[ActorLocation] = deque(maxlen=MAX_STOPPED)
         self.lost_nodes: dict[str, str] = {}  # with the cause
-        self.nodes_changed, self.nodes_in_doubt = asyncio.Condition(), asyncio.Event()
-        self._source, self._id, self._lives = source, secrets.token_hex(3), count()
+        self.nodes_changed = asyncio.Condition()
+        self.nodes_in_doubt = asyncio.Event()  # A stage was lost, so the nodes should be polled at once.
+        self._source = source
+        self._id = secrets.token_hex(3)
+        self._actor_numbers = count()
+        # The number of stages that `launch_early` asked for, and their room. The first `reserve` takes it.
         self._early: tuple[int, asyncio.Future[list[RayReservation]]] | None = None
         self._warm_ups: list[asyncio.Future[None]] = []
         self._allocator = Allocator(gpus, ranks)
@@ -49,12 +53,17 @@ class RayExecutor:
     @property
     def room_for_a_stage(self) -> str:
         gpus = self.gpus * self.ranks
-        return f"a node with {gpus:g} free GPU{'s' * (gpus > 1)}" if gpus else "a node with a free CPU"
+        if not gpus:
+            return "a node with a free CPU"
+        unit = "GPUs" if gpus > 1 else "GPU"
+        return f"a node with {gpus:g} free {unit}"
 
     def name(self, what: str) -> str:
-        return f"rayresume-{self._id}-{what}-{next(self._lives)}"
+        """A new name for an actor."""
+        return f"rayresume-{self._id}-{what}-{next(self._actor_numbers)}"
 
     def _nodes(self) -> list[str]:
+        """The node of each worker."""
         return [reservation.node for reservation in self.reservations for _ in range(self.ranks)]
 
     async def run(self) -> NoReturn:
@@ -63,8 +72,7 @@ class RayExecutor:
 
     async def _watch_nodes(self) -> NoReturn:
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.nodes_in_doubt.wait(), NODES_EVERY)
+            await wait_at_most(NODES_EVERY, self.nodes_in_doubt)
             self.nodes_in_doubt.clear()
             (lost,) = await best_effort(ANSWER_WITHIN, attempt(_lost_nodes))
             async with self.nodes_changed:
@@ -79,39 +87,47 @@ class RayExecutor:
         async def launch() -> list[RayReservation]:
             reservations = await self._reserve(stages)
             for stage, reservation in enumerate(reservations):
-                self._warm_ups.append(spawn(self._warm_up(reservation.start_actors(stage))))
+                handle = reservation.start_actors(stage)
+                self._warm_ups.append(spawn(self._warm_up(handle)))
             return reservations
 
         self._early = stages, spawn(launch())
 
     async def _warm_up(self, handle: RayStageHandle) -> None:
-        """Only once the actors have answered, so that the supervisor is already watching if one freezes in it."""
+        """The imports begin only once the actors have answered. If one freezes in them, its supervisor is watching."""
         await handle.start()
-        for each in handle.actors:
-            each.actor.warm_up.remote(self._source)
+        for rank in handle.actors:
+            rank.actor.warm_up.remote(self._source)
 
     async def reserve(self, count: int) -> "list[RayReservation]":
         if self._early:
-            (stages, early), self._early = self._early, None
-            if stages == count:
+            early_count, early = self._early
+            self._early = None
+            if early_count == count:
                 return await early
-            for reservation in () if early.cancel() else early.result():
-                reservation.release()
+            if early.done():
+                for reservation in early.result():
+                    reservation.release()
+            else:
+                early.cancel()
         return await self._reserve(count)
 
     async def _reserve(self, count: int) -> "list[RayReservation]":
-        new = [RayReservation(self, *each) for each in await self._allocator.reserve(count)]
+        room = await self._allocator.reserve(count)
+        new = [RayReservation(self, group, node) for group, node in room]
         self.reservations += new
         return new
 
     # Engines
 
     def serve_with(self, make: MakeServer) -> None:
-        """Set before the first engine. It holds a tokenizer, so it is sent to each node once."""
+        """Call it before the first engine. `make` holds a tokenizer, so it is stored, and sent to each node once."""
         self._make_server = ray.put(make)
 
     def launch_engine(self, replica: int, split: Sequence[range], node: str) -> RayEngineHandle:
-        return RayEngineHandle(self.name(f"engine{replica}"), node, self._make_server, split, replica)
+        return RayEngineHandle(
+            self.name(f"engine{replica}"), node, make=self._make_server, split=split, replica=replica
+        )
 
     def refill_spares(self) -> None:
         self.spares.no_recovery.set()
@@ -119,64 +135,80 @@ class RayExecutor:
     def close(self) -> None:
         self._allocator.close()
         if self._early:
-            self._early[1].cancel()
+            _, early = self._early
+            early.cancel()
         for reservation in list(self.reservations):
             reservation.release()
 
 
 def _lost_nodes() -> dict[str, str]:
     draining = dict.fromkeys(ray_private.draining_nodes(), "its node is being drained")
-    return draining | {node["NodeID"]: "its node died" for node in ray.nodes() if not node["Alive"]}
+    dead = {node["NodeID"]: "its node died" for node in ray.nodes() if not node["Alive"]}
+    return draining | dead
 
 
 class RayReservation:
     """A stage's placement group. It keeps the GPU for a replacement."""
 
     def __init__(self, executor: RayExecutor, group: Any, node: str) -> None:
-        self._executor, self._group, self._home = executor, group, node
-        self.node = node  # on CPUs, a spare may have taken the stage elsewhere
+        self._executor = executor
+        self._group = group
+        self._home = node  # where the group is
+        self.node = node  # where the stage is. On CPUs, a spare may have taken it elsewhere.
         self._placed: list[ActorHandle] = []  # the last actors that Ray placed in the group, and gave its GPUs to
         self._handle: RayStageHandle | None = None
         self._part: Part | None = None
 
     def launch(self, part: Part) -> RayStageHandle:
-        is_first, self._part = self._part is None, part
-        if is_first and self._handle:  # it was launched early
+        is_first = self._part is None
+        self._part = part
+        if is_first and self._handle:  # The actors were started early.
             return self._handle
         if not is_first:
             self._executor.nodes_in_doubt.set()
         return self.start_actors(part.stage)
 
     def start_actors(self, stage: int) -> RayStageHandle:
+        """Take spares for the stage's ranks if there are suitable ones, or else start new actors."""
         executor = self._executor
         executor.spares.no_recovery.clear()
-        if actors := executor.spares.take(executor.ranks, self._suits):
+        actors = executor.spares.take(executor.ranks, self._suits)
+        if actors:
             self.node = actors[0].where.node if actors[0].where else self._home
         else:
-            strategies = (PlacementGroupSchedulingStrategy(self._group, rank) for rank in range(executor.ranks))
-            name, self.node = f"stage{stage}", self._home
-            actors = self._placed = [
-                ActorHandle(executor.name(name), num_gpus=executor.gpus, scheduling_strategy=strategy)
-                for strategy in strategies
-            ]
+            self.node = self._home
+            actors = [self._place_actor(stage, rank) for rank in range(executor.ranks)]
+            self._placed = actors
         self._handle = RayStageHandle(actors, self._specs, executor.stopped)
         return self._handle
 
+    def _place_actor(self, stage: int, rank: int) -> ActorHandle:
+        executor = self._executor
+        in_group = PlacementGroupSchedulingStrategy(self._group, rank)
+        return ActorHandle(executor.name(f"stage{stage}"), num_gpus=executor.gpus, scheduling_strategy=in_group)
+
     def _suits(self, node: str) -> bool:
-        """Whether a spare on this node can take the stage. It has to be told which GPU is ours."""
-        knows_gpus = node == self._home and bool(self._placed) and all(each.where for each in self._placed)
-        return node not in self._executor.lost_nodes and (knows_gpus or not self._executor.gpus)
+        """Whether a spare on this node can take the stage."""
+        if node in self._executor.lost_nodes:
+            return False
+        if not self._executor.gpus:
+            return True
+        # A spare has to be told which GPU is ours. We know that only from an actor that Ray placed in the group.
+        return node == self._home and bool(self._placed) and all(actor.where for actor in self._placed)
 
     def _specs(self) -> list[StageSpec]:
+        """The spec of each rank."""
         assert self._part is not None
-        spec, executor = self._executor.spec(self._part), self._executor
-        if not executor.gpus:
-            return [spec] * executor.ranks
-        return [spec._replace(gpus=each.where.gpus) for each in self._placed if each.where]
+        spec = self._executor.spec(self._part)
+        if not self._executor.gpus:
+            return [spec] * self._executor.ranks
+        return [spec._replace(gpus=actor.where.gpus) for actor in self._placed if actor.where]
 
     async def lost(self) -> str:
-        async with self._executor.nodes_changed:
-            return await self._executor.nodes_changed.wait_for(lambda: self._executor.lost_nodes.get(self.node, ""))
+        executor = self._executor
+        async with executor.nodes_changed:
+            await executor.nodes_changed.wait_for(lambda: self.node in executor.lost_nodes)
+            return executor.lost_nodes[self.node]
 
     def release(self) -> None:
         if self in self._executor.reservations:

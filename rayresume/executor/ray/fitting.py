@@ -16,12 +16,12 @@ from rayresume.core.planning.sizing import GIB, Gpus, Sizing
 from rayresume.core.request import Json
 from rayresume.errors import ResumableError
 from rayresume.executor.ray import autoscaler
-from rayresume.executor.ray.cluster import autoscaler_limits, possible_gpus
+from rayresume.executor.ray.gpus import autoscaler_limits, possible_gpus, present_gpus
 
 log = logging.getLogger("rayresume")
 
-ANY_GPU = 6 * GIB  # what is roomy in this much is not worth waiting to see a GPU for
-ANSWER_WITHIN = 30.0
+ANY_GPU = 6 * GIB  # If a stage fits easily in this much memory, there is no need to wait for a GPU and see its size.
+ANSWER_WITHIN = 30.0  # seconds
 
 
 class Fit(NamedTuple):
@@ -32,12 +32,10 @@ class Fit(NamedTuple):
 def fit(
     sizing: Sizing, stages: int | Sequence[int] | Literal["auto"], timeout: float, min_stages: int | None = None
 ) -> Fit:
-    """Call it with the first stage's placement pending, which has an autoscaler start a node."""
+    """It may wait for a GPU. So call it once room has been asked for, which makes an autoscaler start a node."""
     splits = sizing.splits(stages, min_stages, None)
     if not sizing.share:
-        if autoscaler_limits() is None and (memories := _host_memories()):
-            for split in splits:
-                sizing.check_hosts(split, memories)
+        _check_hosts(sizing, splits)
         return Fit(splits, SMALLEST)
     gpus = _gpus()
     if sizing.is_roomy(splits[0], ANY_GPU):
@@ -52,18 +50,39 @@ def fit(
     return Fit(splits, default_limits(sizing, splits, gpus))
 
 
+def _check_hosts(sizing: Sizing, splits: list[list[range]]) -> None:
+    """Refuse a model that is too large for the machines' memory, unless an autoscaler may add others."""
+    if autoscaler_limits() is not None:
+        return
+    memories = _host_memories()
+    if memories:
+        for split in splits:
+            sizing.check_hosts(split, memories)
+
+
 def _gpus() -> Gpus | None:
-    """The GPUs that are here and those that may come."""
-    sizes = _measure(_gpu_nodes())
-    limits = autoscaler_limits()
-    for kind in limits.workers if limits and not sizes else ():
-        if kind.most and kind.gpus:
-            if (named := Gpus.named(kind.accelerator or "")) is None:
-                return None
-            sizes += [named.smallest, named.largest]
+    """The GPUs that are here, or else those that may come. None if their size is unknown."""
+    sizes = _measure(_gpu_nodes()) or _sizes_to_come()
+    if not sizes:
+        return None
     possible = possible_gpus()
-    most = None if possible is None else max(possible, int(ray.cluster_resources().get("GPU", 0)))
-    return Gpus(min(sizes), max(sizes), most) if sizes else None
+    most = None if possible is None else max(possible, present_gpus())
+    return Gpus(smallest=min(sizes), largest=max(sizes), most=most)
+
+
+def _sizes_to_come() -> list[float]:
+    """The sizes of the GPUs that the autoscaler may start. It is empty if the size of any is unknown."""
+    limits = autoscaler_limits()
+    if limits is None:
+        return []
+    sizes = []
+    for kind in limits.workers:
+        if kind.most and kind.gpus:
+            named = Gpus.named(kind.accelerator or "")
+            if named is None:
+                return []
+            sizes += [named.smallest, named.largest]
+    return sizes
 
 
 def _gpu_nodes() -> list[Json]:
@@ -71,27 +90,36 @@ def _gpu_nodes() -> list[Json]:
 
 
 def _measure(nodes: list[Json]) -> list[float]:
-    """Each node's own word, or failing that what its accelerator's name implies."""
-    asked = [
-        _gpu_bytes.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
-        for node in nodes
-    ]
-    ray.wait(asked, num_returns=len(asked), timeout=ANSWER_WITHIN) if asked else None
+    """The sizes of these nodes' GPUs. Each node is asked. If it doesn't answer, its accelerator's name must do."""
+    answers = []
+    for node in nodes:
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        answers.append(_gpu_bytes.options(scheduling_strategy=there).remote())
+    if answers:
+        ray.wait(answers, num_returns=len(answers), timeout=ANSWER_WITHIN)
     sizes: list[float] = []
-    for node, answer in zip(nodes, asked, strict=True):
+    for node, answer in zip(nodes, answers, strict=True):
         try:
             sizes += ray.get(answer, timeout=0)
         except RayError:
-            names = (Gpus.named(name.removeprefix(autoscaler.ACCELERATOR)) for name in node["Resources"])
-            sizes += [size for named in names if named for size in (named.smallest, named.largest)]
+            sizes += _sizes_by_name(node)
+    return sizes
+
+
+def _sizes_by_name(node: Json) -> list[float]:
+    sizes = []
+    for resource in node["Resources"]:
+        named = Gpus.named(resource.removeprefix(autoscaler.ACCELERATOR))
+        if named:
+            sizes += [named.smallest, named.largest]
     return sizes
 
 
 @ray.remote(num_cpus=0, max_retries=0)
 def _gpu_bytes() -> list[int]:
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    said = subprocess.run(query, capture_output=True, check=True, timeout=ANSWER_WITHIN).stdout
-    return [int(mebibytes) << 20 for mebibytes in said.split()]
+    output = subprocess.run(query, capture_output=True, check=True, timeout=ANSWER_WITHIN).stdout
+    return [int(mebibytes) << 20 for mebibytes in output.split()]
 
 
 def _wait_for_gpu(timeout: float) -> None:
@@ -107,11 +135,16 @@ def _wait_for_gpu(timeout: float) -> None:
 
 
 def _host_memories() -> list[float]:
-    """Of the machines that offer CPUs. Ray counts only what was free when a node started, so ours is asked itself."""
-    here, memories = ray.util.get_node_ip_address(), {}
+    """The memory of each machine that offers CPUs."""
+    here = ray.util.get_node_ip_address()
+    memories = {}  # by address, since one machine may run several nodes
     for node in ray.nodes():
-        resources, host = node["Resources"], node["NodeManagerAddress"]
-        if node["Alive"] and resources.get("CPU"):
-            counted = resources.get("memory", 0) + resources.get("object_store_memory", 0)
-            memories[host] = psutil.virtual_memory().total if host == here else counted
+        resources = node["Resources"]
+        if not (node["Alive"] and resources.get("CPU")):
+            continue
+        host = node["NodeManagerAddress"]
+        if host == here:  # Ray counts only what was free when a node started, so this machine is asked directly.
+            memories[host] = psutil.virtual_memory().total
+        else:
+            memories[host] = resources.get("memory", 0) + resources.get("object_store_memory", 0)
     return list(memories.values())

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 PREFIX = "rayresume-"
-MIN_CPU = 0.01  # of a CPU: lets actors share a core, and keeps them off a head that offers none
+MIN_CPU = 0.01  # Asking for so little lets actors share a core, and still keeps them off a head that offers no CPU.
 
 
 def create(bundles: list[dict[str, float]], strategy: str, labels: Any = None) -> Any:
@@ -22,10 +22,11 @@ def create(bundles: list[dict[str, float]], strategy: str, labels: Any = None) -
 
 
 def release_orphans() -> None:
+    """Remove the groups of drivers that were actors and have died."""
     for table in ray.util.placement_group_table().values():
         name, _, owner = table["name"].partition("@")
         if name.startswith(PREFIX) and owner and table["state"] != "REMOVED" and not _lives(owner):
-            with contextlib.suppress(ValueError):  # it is of another namespace
+            with contextlib.suppress(ValueError):  # The group may be in another namespace.
                 ray.util.remove_placement_group(ray.util.get_placement_group(table["name"]))
 
 

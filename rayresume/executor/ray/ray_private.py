@@ -11,7 +11,7 @@ from ray._private import node, ray_constants, state, worker
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """Have `ray.init` start a cluster that listens on loopback and asks nobody anything."""
+    """Have `ray.init` start a cluster that listens on loopback and contacts no other machine."""
     with contextlib.ExitStack() as patches:
         # Without these, Ray turns 127.0.0.1 into the machine's own address.
         patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -55,7 +55,8 @@ def confine_serve_replica() -> None:
     """Have this replica listen on its node's address alone. Serve would take pickles on every interface."""
     from ray.serve._private import replica
 
-    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    add_port = replica.add_port_to_grpc_server
+    host = ray.util.get_node_ip_address()
     own = f"[{host}]:" if ":" in host else f"{host}:"
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]:", own))
 

@@ -15,21 +15,28 @@ from rayresume.model.loader.source import ModelSource
 
 log = logging.getLogger("rayresume")
 
-PING_EVERY, PING_TIMEOUT, WARM_TIMEOUT = 1.0, 15.0, 600.0
+# In seconds:
+PING_EVERY = 1.0
+PING_TIMEOUT = 15.0
+WARM_TIMEOUT = 600.0
 
 
 class Spares:
-    """They hold no GPU: a spare uses the one that the stage's placement group keeps for it."""
+    """Spares hold no GPU. A spare that becomes a stage uses the one that the stage's placement group keeps for it."""
 
     def __init__(
         self, count: int, source: ModelSource, name: Callable[[str], str], nodes: Callable[[], list[str]]
     ) -> None:
-        self._count, self._source, self._name, self._nodes = count, source, name, nodes
+        """`name` makes a name for an actor, and `nodes` gives the node of each of the pipeline's workers."""
+        self._count = count
+        self._source = source
+        self._name = name
+        self._nodes = nodes
         self.ready: list[ActorHandle] = []
-        self.no_recovery = asyncio.Event()  # no recovery is under way, which a new spare's imports would slow
+        self.no_recovery = asyncio.Event()  # New spares wait for this, as their imports would slow a recovery.
 
     def take(self, count: int, usable: Callable[[str], bool]) -> list[ActorHandle]:
-        """`count` spares on one node that `usable` accepts, or none."""
+        """Hand over `count` spares on one node that `usable` accepts. The list is empty if no such node has enough."""
         for node in dict.fromkeys(spare.where.node for spare in self.ready if spare.where):
             there = [spare for spare in self.ready if spare.where and spare.where.node == node][:count]
             if len(there) == count and usable(node):
@@ -41,22 +48,22 @@ class Spares:
         await asyncio.gather(*(self._keep(place) for place in range(self._count)))
 
     async def _keep(self, place: int) -> None:
+        """Keep one spare ready, and start another whenever it is taken or lost."""
         crashes = 0
         while crashes < MAX_CRASHES:
             await self.no_recovery.wait()
-            nodes = self._nodes()
-            beside = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)], soft=True) if nodes else None
-            # Ray puts an actor that asks for nothing on a random node, whatever its soft affinity.
-            spare, taken = ActorHandle(self._name("spare"), num_cpus=MIN_CPU, scheduling_strategy=beside), False
+            spare = self._start(place)
+            taken = False
             try:
                 await asyncio.wait_for(self._warm(spare), WARM_TIMEOUT)
                 self.ready.append(spare)
                 crashes = 0
-                while spare in self.ready and await best_effort(PING_TIMEOUT, spare.call("ping", 0)) != [None]:
+                while spare in self.ready and await _answers(spare):
                     await asyncio.sleep(PING_EVERY)
                 taken = spare not in self.ready
             except (StageLostError, TimeoutError) as error:
-                crashes += getattr(error, "crashed", True)
+                if isinstance(error, TimeoutError) or error.crashed:
+                    crashes += 1
                 then = "trying again" if crashes < MAX_CRASHES else "going on without it"
                 log.warning("A spare was lost while warming up (%s): %s.", str(error) or "it took too long", then)
             finally:
@@ -66,9 +73,21 @@ class Spares:
                     spare.kill()
             await asyncio.sleep(backoff(crashes))
 
+    def _start(self, place: int) -> ActorHandle:
+        """Start a spare beside a worker. Each place goes with another worker, as far as there are enough."""
+        nodes = self._nodes()
+        beside = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)], soft=True) if nodes else None
+        # Ray puts an actor that asks for nothing on a random node, whatever its soft affinity.
+        return ActorHandle(self._name("spare"), num_cpus=MIN_CPU, scheduling_strategy=beside)
+
     async def _warm(self, spare: ActorHandle) -> None:
         await spare.start()
         warming = spawn(spare.call("warm_up", self._source))
         while not await within(PING_EVERY, warming):
-            await asyncio.wait_for(spare.call("ping", 0), PING_TIMEOUT)  # it may freeze in its imports
+            await asyncio.wait_for(spare.call("ping", 0), PING_TIMEOUT)  # It may freeze in its imports.
         warming.result()
+
+
+async def _answers(spare: ActorHandle) -> bool:
+    (status,) = await best_effort(PING_TIMEOUT, spare.call("ping", 0))
+    return status is not None

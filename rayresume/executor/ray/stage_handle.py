@@ -1,4 +1,4 @@
-"""One instance of one stage: an actor for each tensor-parallel rank. Steps are answered by the first."""
+"""One instance of one stage: an actor for each tensor-parallel rank. The first rank answers each step."""
 
 import asyncio
 from collections import deque
@@ -22,7 +22,7 @@ from rayresume.executor.ray.wire import pack
 
 
 async def _on_all(actors: list[ActorHandle], method: str, *args: Any) -> list[Any]:
-    return await asyncio.gather(*(spawn(each.call(method, *args)) for each in actors))
+    return await asyncio.gather(*(spawn(actor.call(method, *args)) for actor in actors))
 
 
 @dataclass
@@ -36,18 +36,24 @@ class RayStageClient:
         arguments = (pack(step), inputs) if inputs else (pack(step),)
         if self.info.is_async:
             self.num_steps += 1
-            self.actors[0].actor.start.remote(number := (step.epoch, self.num_steps), *arguments)
-            return self.actors[0].actor.finish.remote(number)
-        first, *_ = [each.actor.step.remote(*arguments) for each in self.actors]
-        return first
+            number = (step.epoch, self.num_steps)
+            actor = self.actors[0].actor
+            actor.start.remote(number, *arguments)
+            return actor.finish.remote(number)
+        refs = [rank.actor.step.remote(*arguments) for rank in self.actors]
+        return refs[0]
 
     def answer(self, ref: AnswerRef) -> "asyncio.Future[Answer]":
         return result(ref)
 
     async def sync(self, epoch: int, sequences: list[Open], stages_on_host: int) -> dict[int, int]:
-        """A stage holds a sequence only if its ranks agree on it. One that has failed has dropped its caches."""
+        """A stage holds a sequence only if its ranks agree on it. A rank that has failed has dropped its caches."""
         first, *others = await _on_all(self.actors, "sync", epoch, pack(sequences), stages_on_host)
-        return {key: length if all(rank.get(key) == length for rank in others) else 0 for key, length in first.items()}
+        lengths = {}
+        for key, length in first.items():
+            ranks_agree = all(rank.get(key) == length for rank in others)
+            lengths[key] = length if ranks_agree else 0
+        return lengths
 
 
 class RayStageHandle:
@@ -56,7 +62,7 @@ class RayStageHandle:
     def __init__(
         self, actors: list[ActorHandle], specs: Callable[[], list[StageSpec]], stopped: deque[ActorLocation]
     ) -> None:
-        """`specs` gives each rank's, once the actors have answered. `stopped` is shared by all of a driver's stages."""
+        """`specs` gives each rank's spec, once the actors have answered. All of a driver's stages share `stopped`."""
         self.actors = actors
         self._specs = specs
         self._stopped_actors = stopped
@@ -64,28 +70,44 @@ class RayStageHandle:
         self._stopped = False
 
     async def start(self) -> None:
-        self._where = await asyncio.gather(*(spawn(each.start()) for each in self.actors))
+        self._where = await asyncio.gather(*(spawn(actor.start()) for actor in self.actors))
 
     async def load(self) -> None:
-        rendezvous = f"{self._where[0].ip}:{self._where[0].port}" if self.actors[1:] else None
-        predecessors = [each.process for each in self._stopped_actors if each.node == self._where[0].node]
-        loads = []
-        for rank, (each, spec) in enumerate(zip(self.actors, self._specs(), strict=True)):
-            worker_config = replace(spec.worker_config, rank=rank, rendezvous=rendezvous)
-            own = spec._replace(
-                worker_config=worker_config, output=None if rank else spec.output, predecessors=predecessors
+        loads = [spawn(self._load(actor, spec)) for actor, spec in zip(self.actors, self._rank_specs(), strict=True)]
+        infos = await asyncio.gather(*loads)
+        workers = []
+        for actor, where, info in zip(self.actors, self._where, infos, strict=True):
+            worker = Worker(
+                pid=where.process.pid,
+                node=where.node,
+                weight_bytes=info.weight_bytes,
+                name=actor.name,
+                host=where.host,
             )
-            loads.append(spawn(self._load(each, own)))
-        info = await asyncio.gather(*loads)
-        ranks = zip(self.actors, self._where, info, strict=True)
-        workers = [Worker(at.process.pid, at.node, own.weight_bytes, each.name, at.host) for each, at, own in ranks]
-        num_blocks = min(rank.num_blocks for rank in info)
-        whole = replace(info[0], num_blocks=num_blocks, checksums=merged(rank.checksums for rank in info))
-        self.client = RayStageClient(self.actors, workers, whole)
+            workers.append(worker)
+        stage_info = replace(
+            infos[0],
+            num_blocks=min(info.num_blocks for info in infos),
+            checksums=merged(info.checksums for info in infos),
+        )
+        self.client = RayStageClient(self.actors, workers, stage_info)
 
-    async def _load(self, each: ActorHandle, spec: StageSpec) -> RunnerInfo:
+    def _rank_specs(self) -> list[StageSpec]:
+        """The ranks meet at the first one's address, and only the first records the stage's output."""
+        first = self._where[0]
+        rendezvous = f"{first.ip}:{first.port}" if len(self.actors) > 1 else None
+        predecessors = [stopped.process for stopped in self._stopped_actors if stopped.node == first.node]
+        specs = []
+        for rank, spec in enumerate(self._specs()):
+            worker_config = replace(spec.worker_config, rank=rank, rendezvous=rendezvous)
+            output = spec.output if rank == 0 else None
+            specs.append(spec._replace(worker_config=worker_config, output=output, predecessors=predecessors))
+        return specs
+
+    async def _load(self, actor: ActorHandle, spec: StageSpec) -> RunnerInfo:
+        """Load one rank. It raises `StageLostError` only where another try may help."""
         try:
-            loaded = await each.call("load", cloudpickle.dumps(spec))
+            loaded = await actor.call("load", cloudpickle.dumps(spec))
         except StageLostError as lost:
             error = lost.__cause__
             # Another try is no use against a plain exception, unless it may come from a rank that died.
@@ -103,11 +125,12 @@ class RayStageHandle:
         if not self._stopped:
             self._stopped = True
             self._stopped_actors += self._where
-            for each in self.actors:
-                each.kill()
+            for actor in self.actors:
+                actor.kill()
 
     async def ping(self, epoch: int) -> StageStatus:
-        return (await _on_all(self.actors, "ping", epoch))[0]
+        statuses = await _on_all(self.actors, "ping", epoch)
+        return statuses[0]
 
     async def flush(self) -> None:
         await _on_all(self.actors, "flush")

@@ -5,7 +5,7 @@ from typing import Any
 
 from rayresume.core.messages import Answer, Boundary, Open, Step
 
-LARGE = 1 << 18  # bytes of rows that are left to Ray, which sends large arrays with fewer copies
+LARGE = 1 << 18  # Rows of so many bytes are left to Ray, which sends large arrays with fewer copies.
 
 
 def pack(message: Step | Answer | list[Open]) -> Any:
