@@ -15,18 +15,22 @@ class LocalDriver(InstantDriver):
 
 
 def pipeline(model, **settings):
+    settings = {"stages": 2, "max_batch_tokens": 48} | settings
     with mock.patch("rayresume.entrypoints.pipeline.Driver", LocalDriver):
-        return rayresume.Pipeline(model, progress=False, **{"stages": 2, "max_batch_tokens": 48} | settings)
+        return rayresume.Pipeline(model, progress=False, **settings)
 
 
 def losing(pipe, stage, at):
     """Have a stage lost, once, when the last stage is sent a piece that starts `at` a position, or in a range."""
     stages = pipe._driver.fleet.replicas[0].stages
-    supervisor, last = stages[stage], stages[-1].handle
-    handle, step = supervisor.handle, last.step
+    supervisor = stages[stage]
+    handle = supervisor.handle
+    last = stages[-1].handle
+    step = last.step
+    positions = at if isinstance(at, range) else [at]
 
     def watched(sent, inputs):
-        if any(start in (at if isinstance(at, range) else [at]) for _, start, *_ in sent.pieces):
+        if any(start in positions for _, start, *_ in sent.pieces):
             supervisor.lose(handle, StageLostError("lost"))
         return step(sent, inputs)
 
@@ -36,6 +40,16 @@ def losing(pipe, stage, at):
 def holding(pipe, at):
     """Have the last stage never answer once it is sent position `at`."""
     last = pipe._driver.fleet.replicas[0].stages[-1].handle
-    step, answer = last.step, last.answer
-    last.step = lambda sent, inputs: None if any(piece[1] >= at for piece in sent.pieces) else step(sent, inputs)
-    last.answer = lambda ref: asyncio.Future() if ref is None else answer(ref)
+    step = last.step
+    answer = last.answer
+
+    def step_unless_held(sent, inputs):
+        if any(start >= at for _, start, *_ in sent.pieces):
+            return None
+        return step(sent, inputs)
+
+    def answer_unless_held(ref):
+        return asyncio.Future() if ref is None else answer(ref)
+
+    last.step = step_unless_held
+    last.answer = answer_unless_held

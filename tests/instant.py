@@ -26,7 +26,7 @@ from rayresume.worker.stage import Stage
 
 
 def follow(token):
-    """The model: each token is followed by a letter or so of the byte tokenizer."""
+    """The whole model: the token that follows this one. With the byte tokenizer, it is one ASCII character."""
     return (7 * token + 3) % 90
 
 
@@ -34,8 +34,16 @@ class InstantRunner:
     progress = 0
 
     def __init__(self, last, kv_cache_bytes=None):
-        self.last, num_blocks = last, (kv_cache_bytes or 1 << 30) // 1024
-        self.info = RunnerInfo(0, num_blocks, 1024, "float32", exact=True, max_idle_blocks=IDLE_BLOCKS)
+        self.last = last
+        num_blocks = (kv_cache_bytes or 1 << 30) // 1024
+        self.info = RunnerInfo(
+            weight_bytes=0,
+            num_blocks=num_blocks,
+            block_bytes=1024,
+            dtype="float32",
+            exact=True,
+            max_idle_blocks=IDLE_BLOCKS,
+        )
 
     def start(self, spans, rows):
         output = self.run(spans, rows)
@@ -43,14 +51,18 @@ class InstantRunner:
 
     def run(self, spans, rows):
         if rows is None:
-            rows = np.array([t for span in spans for t in span.tokens[span.start : span.stop]], "<i4")[:, None]
+            inputs = [token for span in spans for token in span.tokens[span.start : span.stop]]
+            rows = np.array(inputs, "<i4")[:, None]
         if not self.last:
             return rows.view(np.uint8)
-        tokens, row, samples = rows.view("<i4")[:, 0].tolist(), -1, []
+        tokens = rows.view("<i4")[:, 0].tolist()
+        stop = 0
+        samples = []
         for span in spans:
-            row += span.stop - span.start
-            chosen = [follow(tokens[row])] if span.samples else []
-            samples.append(Sample(chosen, [Score(-1.0)] * len(chosen) * (span.context.options.logprobs is not None)))
+            stop += span.stop - span.start
+            chosen = [follow(tokens[stop - 1])] if span.samples else []
+            scores = [] if span.context.options.logprobs is None else [Score(-1.0)] * len(chosen)
+            samples.append(Sample(chosen, scores))
         return samples
 
     def matcher(self, context): ...
@@ -64,18 +76,21 @@ class InstantRunner:
 
 class InstantHandle:
     def __init__(self, stage):
-        self.stage, self.info, self.workers = stage, stage.runner.info, [Worker(0, "node", 0, "name", "here")]
+        self.stage = stage
+        self.info = stage.runner.info
+        self.workers = [Worker(pid=0, node="node", weight_bytes=0, name="name", host="here")]
         self.client = self
 
     def step(self, step, inputs):
         return self.stage.step(step, lambda: inputs)
 
     def answer(self, ref):
-        (answer := asyncio.get_running_loop().create_future()).set_result(ref)
+        answer = asyncio.get_running_loop().create_future()
+        answer.set_result(ref)
         return answer
 
     async def ping(self, epoch):
-        self.stage.flush()  # pings come as often as an actor writes
+        self.stage.flush()  # Pings come about as often as a real actor writes its records.
         return self.stage.ping(epoch)
 
     def __getattr__(self, name):
@@ -98,10 +113,12 @@ class InstantEngine:
         self.server = server
 
     async def start(self):
-        return Worker(0, "node", 0, "engine", "here")
+        return Worker(pid=0, node="node", weight_bytes=0, name="engine", host="here")
 
     async def send(self, commands):
-        await self.server.send([each if isinstance(each, Invoke) else copy.deepcopy(each) for each in commands])
+        # An `Invoke` holds the stages themselves, so it is not copied.
+        copies = [command if isinstance(command, Invoke) else copy.deepcopy(command) for command in commands]
+        await self.server.send(copies)
 
     async def poll(self):
         return await self.server.poll()
@@ -115,7 +132,8 @@ class InstantReservation:
     node = "node"
 
     def __init__(self, driver):
-        self.driver, self.loss = driver, asyncio.get_running_loop().create_future()
+        self.driver = driver
+        self.loss = asyncio.get_running_loop().create_future()
 
     def launch(self, part):
         last = part.stage + 1 == part.num_stages
@@ -133,10 +151,12 @@ class InstantReservation:
 
 
 class InstantExecutor:
-    spares_ready, room_for_a_stage = 0, "room"
+    spares_ready = 0
+    room_for_a_stage = "room"
 
     def __init__(self, driver, config):
-        self.driver, self.config = driver, config
+        self.driver = driver
+        self.config = config
 
     async def run(self):
         await asyncio.Event().wait()
@@ -160,17 +180,17 @@ class InstantDriver(Driver):
 
     def start(self):
         if self.fleet is None:
-            stages = self.settings.stages
-            self._executor = self.background.submit(
-                self._bring_up(partition(self.processor.shape, 2 if stages == "auto" else stages))
-            )
+            stages = 2 if self.settings.stages == "auto" else self.settings.stages
+            split = partition(self.processor.shape, stages)
+            self._executor = self.background.submit(self._bring_up(split))
             self._undo.callback(self._shut_down)
             self._executor.result()
         return self.fleet
 
-    async def _bring_up(self, layers):
-        config = self.fleet_config([layers])
-        self.fleet = Fleet(executor := self.executor_class(self, config), config)
+    async def _bring_up(self, split):
+        config = self.fleet_config([split])
+        executor = self.executor_class(self, config)
+        self.fleet = Fleet(executor, config)
         self._work = spawn(self._run(self.fleet, executor))
         return executor
 

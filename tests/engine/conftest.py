@@ -10,10 +10,16 @@ from tests.simulation.world import World
 def world():
     """A simulation with nothing left to chance but its delays."""
     world = World(0)
-    world.shape, world.max_rows, world.step_seconds = model.shape(), None, 0.1
-    world.window, world.recorder_bytes, world.prefix_cache, world.is_paged = 0, 1 << 20, lambda: True, lambda: True
+    world.shape = model.shape()
+    world.max_rows = None
+    world.step_seconds = 0.1
+    world.window = 0
+    world.recorder_bytes = 1 << 20
+    world.prefix_cache = lambda: True
+    world.is_paged = lambda: True
     world.processor = InputProcessor(world.shape, 1000, {"eos_token_id": model.EOS}, decode=model.decode)
-    world.num_blocks, world.cache_kind = lambda: 1000, lambda: CacheKind.POSITIONS
+    world.num_blocks = lambda: 1000
+    world.cache_kind = lambda: CacheKind.POSITIONS
     yield world
     world.wind_up()
     assert not world.violations

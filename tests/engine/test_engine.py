@@ -17,10 +17,14 @@ from tests.simulation.stories import ask, tell, until
 def test_a_stage_that_crashes_on_everything_backs_off_stops_and_blames_nobody(world, monkeypatch):
     monkeypatch.setattr(executor, "POISON", 0)
     ask(world, [[0, 1]] * 3, max_new_tokens=5)
-    launches, launch = [], executor.FakeExecutor.launch
-    monkeypatch.setattr(
-        executor.FakeExecutor, "launch", lambda *args: launches.append(world.loop.time()) or launch(*args)
-    )
+    launch = executor.FakeExecutor.launch
+    launches = []
+
+    def timed_launch(*args):
+        launches.append(world.loop.time())
+        return launch(*args)
+
+    monkeypatch.setattr(executor.FakeExecutor, "launch", timed_launch)
 
     async def story():
         return await FakeDriver(world, stages=1).outcome
@@ -74,7 +78,13 @@ def test_a_beam_search_s_log_grows_in_proportion_to_its_length(world):
     def logged(tokens):
         ask(world, [[1, 2]], max_new_tokens=tokens, num_beams=4, ignore_eos=True)
         world.store.objects.clear()
-        sizes, world.created = [], lambda key, data: sizes.append(len(data) * (b'"beams"' in data))
+        sizes = []
+
+        def created(key, data):
+            if b'"beams"' in data:
+                sizes.append(len(data))
+
+        world.created = created
 
         async def story():
             return await FakeDriver(world, stages=1).outcome
@@ -82,14 +92,16 @@ def test_a_beam_search_s_log_grows_in_proportion_to_its_length(world):
         assert tell(world, story) is None
         return sum(sizes)
 
-    world.check = world.check_result = lambda *_: None
+    world.check = lambda *_: None
+    world.check_result = lambda *_: None
     assert 0 < logged(900) < 15 * logged(90)
 
 
 @pytest.mark.parametrize("change", [{}, {"device": "A100"}, {"exact": False, "notes": ("Its kernels are off.",)}])
 def test_a_replacement_of_another_kind_ends_exactness_with_a_warning(world, monkeypatch, caplog, change):
     ask(world, [[1, 2, 3]], max_new_tokens=40, ignore_eos=True)
-    world.check_result, launch = lambda *_: None, executor.FakeExecutor.launch
+    world.check_result = lambda *_: None
+    launch = executor.FakeExecutor.launch
 
     def another_kind(*args):
         handle = launch(*args)
@@ -107,7 +119,7 @@ def test_a_replacement_of_another_kind_ends_exactness_with_a_warning(world, monk
 
     assert tell(world, story) == (not change)
     assert ("Stage 1 moved from CPU to A100" in caplog.text) == ("device" in change)
-    assert caplog.text.count("Its kernels are off.") == ("notes" in change)
+    assert caplog.text.count("Its kernels are off.") == (1 if "notes" in change else 0)
 
 
 def test_a_stage_that_dies_whenever_it_loads_stops_the_run(world, monkeypatch):
@@ -143,7 +155,9 @@ def test_a_stage_that_freezes_whenever_it_loads_stops_the_run(world, monkeypatch
 
 def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(world, monkeypatch):
     ask(world, [[1, 2, 3] * 20] * 3, max_new_tokens=5)
-    world.max_rows, run, errors = 10, model.FakeRunner.start, [DeviceError("an illegal memory access")]
+    world.max_rows = 10
+    run = model.FakeRunner.start
+    errors = [DeviceError("an illegal memory access")]
 
     def faulty(runner, spans, rows):
         if spans[0].start > 30 and errors:
@@ -194,7 +208,8 @@ def test_scoring_goes_on_from_the_last_recorded_boundary_after_everything_is_los
         first.kill()
         second = FakeDriver(world, stages=3)
         assert await second.outcome is None and second.answered == {0}
-        return [handle.stage.ping()[2:4] for handle in second.executor.handles.values()]
+        statuses = [handle.stage.ping() for handle in second.executor.handles.values()]
+        return [(status.tokens_computed, status.tokens_replayed) for status in statuses]
 
     assert tell(world, story) == [(0, 0), (0, 0), (40, 40)]
 
@@ -207,7 +222,7 @@ def test_a_draining_stage_flushes_its_record_before_it_moves(world):
         driver = FakeDriver(world, stages=2)
         await until(lambda: driver.num_advances > 20)
         old = driver.executor.handles[0]
-        old._tasks[1].cancel()  # no flushes but the drain's
+        old.flusher.cancel()  # From now on, only the drain flushes it.
         await until(lambda: driver.num_advances > 60)
         written = len(world.store.list("activations"))
         next(node for node in driver.executor.reservations if node.handle is old).drain()
@@ -222,9 +237,12 @@ def test_a_draining_stage_flushes_its_record_before_it_moves(world):
 def test_a_run_that_stops_before_it_has_taken_its_input_is_not_done(world, monkeypatch):
     ask(world, [[1, 2]], max_new_tokens=3)
     feed = FakeDriver._feed
-    monkeypatch.setattr(
-        FakeDriver, "_feed", lambda self: (self.active_run.stop(StageError("no such layer")), feed(self))
-    )
+
+    def stop_and_feed(driver):
+        driver.active_run.stop(StageError("no such layer"))
+        feed(driver)
+
+    monkeypatch.setattr(FakeDriver, "_feed", stop_and_feed)
 
     async def story():
         return await FakeDriver(world).outcome
@@ -234,7 +252,8 @@ def test_a_run_that_stops_before_it_has_taken_its_input_is_not_done(world, monke
 
 def test_micro_batches_grow_back_when_memory_has_been_enough_for_a_while(world):
     ask(world, [[1, 2, 3] * 5], max_new_tokens=600, ignore_eos=True)
-    world.max_rows, world.check_result = 10, lambda *_: None
+    world.max_rows = 10
+    world.check_result = lambda *_: None
 
     async def story():
         driver = FakeDriver(world, stages=1, max_batch_tokens=64)
@@ -259,7 +278,8 @@ def computed(driver):
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_shared_prefix_is_computed_recorded_and_replayed_once(world, lost):
     ask(world, [[1, 2, 3, 4] * 80 + [n] * 4 for n in range(6)], max_new_tokens=40, ignore_eos=True)
-    world.check_result, positions = lambda *_: None, 320 + 6 * (4 + 39)
+    world.check_result = lambda *_: None
+    positions = 320 + 6 * (4 + 39)
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=64, max_sequences=6)
@@ -284,8 +304,8 @@ def test_a_hole_in_a_record_costs_only_the_hole(world):
         driver = FakeDriver(world, stages=4, max_batch_tokens=16)
         await until(lambda: len(driver.executor.handles) == 4)
         for handle in driver.executor.handles.values():
-            if recorder := handle.stage.recorder:
-                recorder.OBJECT_BYTES = 1
+            if handle.stage.recorder:
+                handle.stage.recorder.OBJECT_BYTES = 1
         await until(lambda: driver.num_advances > 55)
         for boundary in ("decoder-002", "decoder-003"):
             world.store.delete(extent.name for extent in recorded(world, boundary) if extent.start == 32)
@@ -300,7 +320,8 @@ def test_a_hole_in_a_record_costs_only_the_hole(world):
 
 def test_dropped_records_are_counted_across_a_replacement_and_warned_of_once(world, caplog):
     ask(world, [[1, 2, 3, 4] * 50], max_new_tokens=60, ignore_eos=True)
-    world.check_result, world.recorder_bytes = lambda *_: None, 200
+    world.check_result = lambda *_: None
+    world.recorder_bytes = 200
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=16)

@@ -19,7 +19,8 @@ from tests.simulation.stories import ask, tell, until
 def busy(world, requests, tokens, **settings):
     """A driver with work to do. Every result is checked against the model's."""
     ask(world, [[1 + n % 5, 2, 3] for n in range(requests)], max_new_tokens=tokens, ignore_eos=True)
-    driver = FakeDriver(world, **{"stages": 2, "replicas": 2, "max_sequences": 4, "max_batch_tokens": 64} | settings)
+    settings = {"stages": 2, "replicas": 2, "max_sequences": 4, "max_batch_tokens": 64} | settings
+    driver = FakeDriver(world, **settings)
     driver.window = 1000
     return driver
 
@@ -62,13 +63,15 @@ def test_requests_leave_a_lost_node_at_once_and_replay(world, how):
         driver = busy(world, 4, 100)
         staying, leaving = await under_way(driver)
         await asyncio.sleep(3)
-        world.room, moving = 0, list(leaving.engine.requests)
+        world.room = 0
+        moving = list(leaving.engine.requests)
         getattr(leaving.stages[1].reservation, how)()
         await until(lambda: set(moving) <= staying.engine.requests.keys(), seconds=1)
         assert moving and all(len(request.sequences[0].new_tokens) > 10 for request in moving)
         await until(lambda: staying.stages[1].status.tokens_replayed > 10 * len(moving), seconds=3)
         assert await driver.outcome is None
-        return [(each.replica, each.stage, each.moved) for each in driver.fleet.monitor.recoveries], len(moving)
+        recoveries = driver.fleet.monitor.recoveries
+        return [(recovery.replica, recovery.stage, recovery.moved) for recovery in recoveries], len(moving)
 
     recoveries, moved = tell(world, story)
     assert recoveries == [(1, 1, moved)]
@@ -78,7 +81,8 @@ def test_a_stage_that_can_be_replaced_is_replaced_in_place(world):
     async def story():
         driver = busy(world, 8, 100)
         _, struck = await under_way(driver)
-        engine, first = struck.engine, struck.stages[0].handle
+        engine = struck.engine
+        first = struck.stages[0].handle
         struck.stages[1].handle.stop()
         (recovery,) = await until(lambda: driver.fleet.monitor.recoveries)
         assert (struck.engine, struck.stages[0].handle, recovery.moved) == (engine, first, 0) and recovery.replayed > 10
@@ -94,7 +98,8 @@ def test_survivors_regroup_resplit_and_spread_out_again(world):
     async def story():
         driver = busy(world, 8, 150, stages=4, min_stages=2)
         one, other = await under_way(driver)
-        world.room, kept = 0, [*other.up()[:2], *one.up()[2:]]
+        world.room = 0
+        kept = [*other.up()[:2], *one.up()[2:]]
         for stage in (*one.stages[:2], *other.stages[2:]):
             stage.reservation.die()
         await until(lambda: handles(driver) == [kept], seconds=4)
@@ -134,20 +139,23 @@ def test_a_frozen_engine_that_wakes_changes_nothing(world):
     async def story():
         driver = busy(world, 8, 300)
         _, struck = await under_way(driver)
-        zombie, stages = struck.engine._handle, struck.up()
-        zombie.process.halted, world.fired["freeze_engine"] = True, 1
+        zombie = struck.engine._handle
+        stages = struck.up()
+        zombie.process.halted = True
+        world.fired["freeze_engine"] = 1
         await until(lambda: world.fired["zombie engine"] and struck.state == "running")
         advances = zombie.server.engine.status.num_advances
         for stage in stages:
             assert await stage.sync(1, [], 1) == {}  # as if it had frozen just before a recovery
         assert await driver.outcome is None and zombie.server.engine.status.num_advances == advances
-        return [(each.stage, each.cause) for each in driver.fleet.monitor.recoveries]
+        return [(recovery.stage, recovery.cause) for recovery in driver.fleet.monitor.recoveries]
 
     assert tell(world, story) == [(None, "frozen: no answer for 4 s")]
 
 
 def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
-    step, slow = executor.FakeHandle._step, set()
+    step = executor.FakeHandle._step
+    slow = set()
 
     async def maybe_slowly(handle, *args):
         await asyncio.sleep(1 if handle in slow else 0)
@@ -194,7 +202,8 @@ def test_auto_takes_what_the_work_can_use_and_gives_it_back(world):
 
 
 def test_auto_counts_on_fewer_requests_a_replica_where_the_cache_holds_fewer(world):
-    world.num_blocks, world.prefix_cache = lambda: 8, lambda: False
+    world.num_blocks = lambda: 8
+    world.prefix_cache = lambda: False
 
     async def story():
         driver = busy(world, 12, 60, replicas="auto", max_sequences=12)
@@ -206,10 +215,12 @@ def test_auto_counts_on_fewer_requests_a_replica_where_the_cache_holds_fewer(wor
 
 @pytest.mark.parametrize("bad", [1, math.inf])
 def test_a_gpu_that_always_fails_stops_only_a_fleet_that_has_no_other(world, monkeypatch, bad, caplog):
-    launch, nodes = executor.FakeReservation.launch, []
+    launch = executor.FakeReservation.launch
+    nodes = []
 
     def failing(node, part):
-        nodes.extend({node} - set(nodes))
+        if node not in nodes:
+            nodes.append(node)
         handle = launch(node, part)
         if nodes.index(node) < bad:
             handle.die("an illegal memory access", evidence=True)
@@ -222,7 +233,10 @@ def test_a_gpu_that_always_fails_stops_only_a_fleet_that_has_no_other(world, mon
 
     error = tell(world, story)
     assert len(nodes) == 4 and "The other replicas go on without it" in caplog.text
-    assert error is None if bad == 1 else isinstance(error, StageError) and "illegal memory access" in str(error)
+    if bad == 1:
+        assert error is None
+    else:
+        assert isinstance(error, StageError) and "illegal memory access" in str(error)
 
 
 def test_a_request_that_crashes_stages_is_found_out_on_a_fleet_too(world):
@@ -249,7 +263,8 @@ def test_an_engine_that_always_dies_stops_the_run(world, monkeypatch):
 
 
 def test_an_engine_that_never_starts_is_replaced(world, monkeypatch):
-    start, hung = executor.FakeEngine.start, []
+    start = executor.FakeEngine.start
+    hung = []
 
     async def hang_twice(engine):
         hung.append(engine)
@@ -259,7 +274,8 @@ def test_an_engine_that_never_starts_is_replaced(world, monkeypatch):
     monkeypatch.setattr(executor.FakeEngine, "start", hang_twice)
 
     async def story():
-        driver, world.fired["freeze_engine"] = busy(world, 4, 30), 2
+        driver = busy(world, 4, 30)
+        world.fired["freeze_engine"] = 2
         await until(lambda: driver.fleet and driver.fleet.waiting_for == "the engine of replica 0 to start")
         return await driver.outcome, now() < 100
 
@@ -308,11 +324,18 @@ def test_a_bad_gpu_beside_a_broken_replica_is_left_out_until_its_node_goes(world
     async def story():
         driver = busy(world, 8, 300)
         broken, struck = await under_way(driver)
-        world.room, bad = 0, struck.stages[1].reservation
+        world.room = 0
+        bad = struck.stages[1].reservation
         broken.stages[1].reservation.die()
         await until(lambda: broken.state == "waiting")
         launch = bad.launch
-        bad.launch = lambda part: ((handle := launch(part)).die("a device error", evidence=True), handle)[1]
+
+        def launch_and_die(part):
+            handle = launch(part)
+            handle.die("a device error", evidence=True)
+            return handle
+
+        bad.launch = launch_and_die
         bad.handle.stop()
         await until(lambda: driver.fleet._retired)
         await until(lambda: "running" in states(driver))

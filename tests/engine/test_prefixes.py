@@ -30,7 +30,8 @@ def test_the_cache_changes_no_bit(tmp_path, model_type):
     requests = [Request(prompt, **way) for way in ways for prompt in PROMPTS]
     options = {"max_new_tokens": 20, "logprobs": 2, "seed": 0}
     with pipeline(model, prefix_cache=False) as plain, pipeline(model) as pipe:
-        expected, results = (each.generate(requests, **options) for each in (plain, pipe))
+        expected = plain.generate(requests, **options)
+        results = pipe.generate(requests, **options)
         assert results == expected and tokens(results[:4]) == stock_tokens(model, PROMPTS, max_new_tokens=20)
         assert [result.cached_tokens for result in results] == [0] + [64] * 3 + [0] * 4 + [64] * 12
         assert (plain.stats().tokens_cached, pipe.stats().tokens_cached) == (0, 15 * 64)
@@ -42,7 +43,8 @@ def test_the_cache_changes_no_bit(tmp_path, model_type):
 
 
 def test_a_hit_never_crosses_an_adapter_or_a_prompt_table(tmp_path):
-    model, table = tiny_model(tmp_path / "model", "llama", eos_token_id=None), {"task_type": "CAUSAL_LM"}
+    model = tiny_model(tmp_path / "model", "llama", eos_token_id=None)
+    table = {"task_type": "CAUSAL_LM"}
     configs = {"lora": peft.LoraConfig(r=4, target_modules="all-linear")}
     configs |= {f"table{n}": peft.PromptTuningConfig(**table, num_virtual_tokens=n) for n in (19, 20)}
     for name, config in configs.items():
@@ -51,7 +53,8 @@ def test_a_hit_never_crosses_an_adapter_or_a_prompt_table(tmp_path):
     requests = [Request(prompt, adapter=name) for name in (None, *configs)] * 2
     settings = {"adapters": {name: tmp_path / name for name in configs}}
     with pipeline(model, prefix_cache=False, **settings) as plain, pipeline(model, **settings) as pipe:
-        expected, results = (each.generate(requests, max_new_tokens=4, logprobs=0) for each in (plain, pipe))
+        expected = plain.generate(requests, max_new_tokens=4, logprobs=0)
+        results = pipe.generate(requests, max_new_tokens=4, logprobs=0)
     assert results == expected and len({tuple(result.logprobs) for result in results}) == 4
     assert [result.cached_tokens for result in results] == [0, 0, 0, 0, 32, 32, 48 - 19, 48 - 20]
 

@@ -30,7 +30,8 @@ def boundary(start, stop):
 
 def run(stage, start, stop, key=1, epoch=0, ops=(), upstream=None, tokens=None):
     piece = (key, start, tokens or OPEN.tokens[start:stop], 0, 0)
-    return stage.step(Step(epoch, ops, [piece], {}, {}, 1), lambda: [upstream] * bool(upstream))
+    inputs = [upstream] if upstream else []
+    return stage.step(Step(epoch, ops, [piece], {}, {}, 1), lambda: inputs)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_an_encoder_stage_takes_a_placeholder_at_any_position():
 
 
 def test_a_stage_holds_only_what_all_of_its_ranks_hold():
-    healthy, failed = stage_holding_four(), stage_holding_four()
+    healthy = stage_holding_four()
+    failed = stage_holding_four()
 
     def actor(stage):
         async def call(method, epoch, packed, stages_on_host):

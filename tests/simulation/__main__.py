@@ -24,16 +24,17 @@ def main():
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
     logging.basicConfig(level=logging.WARNING if args.count == 1 else logging.ERROR, format="%(message)s")
-    fired, failures = Counter(), 0
+    fired = Counter()
+    failures = 0
     with ProcessPoolExecutor(args.processes) as pool:
         for counts, failure in pool.map(attempt, range(args.first, args.first + args.count), chunksize=20):
             fired += counts
-            failures += failure is not None
             if failure:
+                failures += 1
                 print(failure, flush=True)
     print(", ".join(f"{name}: {count}" for name, count in sorted(fired.items())))
     print(f"{args.count - failures} passed, {failures} failed")
-    sys.exit(bool(failures))
+    sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import selectors
+from functools import partial
 
 PROCESS = contextvars.ContextVar("process", default=None)
 
@@ -11,29 +12,37 @@ class Process:
     """While it is halted, none of its tasks or timers run. A process that never thaws has been killed."""
 
     def __init__(self):
-        self.halted, self._due, self._tasks = False, [], set()
+        self.halted = False
+        self._due = []  # the callbacks that fell due while it was halted
+        self._tasks = set()
 
     def start(self, coroutine):
         context = contextvars.Context()
         context.run(PROCESS.set, self)
-        self._tasks.add(task := asyncio.get_running_loop().create_task(coroutine, context=context))
+        task = asyncio.get_running_loop().create_task(coroutine, context=context)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def thaw(self):
-        self.halted, due, self._due = False, self._due, []
+        self.halted = False
+        due = self._due
+        self._due = []
         for handle, context, callback, args in due:
             if not handle.cancelled():
                 context.run(callback, *args)
 
 
 class Jump(selectors.SelectSelector):
+    """A selector that never sleeps. Its clock jumps to the next timer."""
+
     now = 0.0
 
     @classmethod
     def loop(cls):
         """A plain loop on this clock, with no processes."""
-        loop = asyncio.SelectorEventLoop(jump := cls())
+        jump = cls()
+        loop = asyncio.SelectorEventLoop(jump)
         loop.time = lambda: jump.now
         return loop
 
@@ -56,11 +65,10 @@ class Loop(asyncio.SelectorEventLoop):
         return self._guarded(super().call_soon, callback, args, context)
 
     def call_at(self, when, callback, *args, context=None):
-        return self._guarded(
-            lambda *a, **k: asyncio.BaseEventLoop.call_at(self, when, *a, **k), callback, args, context
-        )
+        return self._guarded(partial(super().call_at, when), callback, args, context)
 
     def _guarded(self, schedule, callback, args, context):
+        """Schedule a callback that is put off if its process is halted when it falls due."""
         context = contextvars.copy_context() if context is None else context
         process = context.get(PROCESS)
 
@@ -78,7 +86,8 @@ class Loop(asyncio.SelectorEventLoop):
         self.call_later(seconds, callback, *args, context=contextvars.Context())
 
     def run_in_executor(self, executor, func, *args):
-        future, (before, after) = self.create_future(), self._latency(func)
+        future = self.create_future()
+        before, after = self._latency(func)
 
         def run():
             try:
@@ -91,5 +100,10 @@ class Loop(asyncio.SelectorEventLoop):
 
 
 def settle(future, outcome):
-    if not future.done():
-        (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+    """Give a future a result or an exception, unless it is done."""
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

@@ -11,23 +11,33 @@ from rayresume.engine.server import EngineServer
 
 @contextlib.contextmanager
 def counting(fired):
-    take, regroup, stage_count = BlockPool._take, topology.regroup, topology.stage_count
-    rebalance, assign = BalancingRouter.rebalance, EngineServer._assign
+    take = BlockPool._take
+    regroup = topology.regroup
+    stage_count = topology.stage_count
+    rebalance = BalancingRouter.rebalance
+    assign = EngineServer._assign
 
     def counted_take(pool):
-        idle, block = len(pool._idle), take(pool)
-        fired["eviction"] += len(pool._idle) < idle
+        idle_before = len(pool._idle)
+        block = take(pool)
+        if len(pool._idle) < idle_before:
+            fired["eviction"] += 1
         return block
 
     def counted_regroup(holdings, parts, most):
-        for pipeline in (pipelines := regroup(holdings, parts, most)):
-            fired["regroup"] += len({holdings[index].replica for index in pipeline} - {None}) > 1
+        pipelines = regroup(holdings, parts, most)
+        for pipeline in pipelines:
+            former_replicas = {holdings[index].replica for index in pipeline} - {None}
+            if len(former_replicas) > 1:
+                fired["regroup"] += 1
         return pipelines
 
     def counted_stage_count(held, counts, current, overdue):
         count = stage_count(held, counts, current, overdue)
-        fired["re-split"] += count < current
-        fired["spread out"] += count > current
+        if count < current:
+            fired["re-split"] += 1
+        elif count > current:
+            fired["spread out"] += 1
         return count
 
     def counted_rebalance(router):
@@ -35,9 +45,10 @@ def counting(fired):
             fired["rebalanced"] += 1
             yield replica, requests
 
-    def counted_assign(server, given):
-        fired["moved with records"] += bool(given.records)
-        assign(server, given)
+    def counted_assign(server, command):
+        if command.records:
+            fired["moved with records"] += 1
+        assign(server, command)
 
     with (
         mock.patch.object(BlockPool, "_take", counted_take),

@@ -21,22 +21,33 @@ TIMEOUTS = Timeouts(frozen=4, stuck=8, capacity=20, resplit=3, store=15)
 
 class FakeDriver:
     def __init__(self, world, take_over=False, stages=None, replicas=1, min_stages=None, **engine):
-        self.world, self.take_over, rng = world, take_over, world.rng
+        """What is not given is drawn at random. `engine` has fields of the `EngineConfig`."""
+        self.world = world
+        self.take_over = take_over
+        rng = world.rng
         stages = stages or rng.randint(1, 4)
-        splits = [partition(world.shape, count) for count in range(min_stages or stages, stages + 1)]
-        engine = {"max_sequences": rng.randint(1, 10), "max_batch_tokens": rng.choice([5, 16, 64])} | engine
-        self.config = FleetConfig(splits, EngineConfig(**engine, prefix_cache=world.prefix_cache()), replicas, TIMEOUTS)
-        self.executor = FakeExecutor(world, self.config.engine)
-        self.streams, self.window = rng.random() < 0.5, rng.choice([2, 6, 100])
-        self.active_run = self.fleet = None
-        self.heard, self.answered, self.unanswered = {}, set(), 0
+        min_stages = min_stages or stages
+        splits = [partition(world.shape, count) for count in range(min_stages, stages + 1)]
+        drawn = {"max_sequences": rng.randint(1, 10), "max_batch_tokens": rng.choice([5, 16, 64])}
+        engine_config = EngineConfig(**(drawn | engine), prefix_cache=world.prefix_cache())
+        self.config = FleetConfig(splits, engine_config, replicas=replicas, timeouts=TIMEOUTS)
+        self.executor = FakeExecutor(world, engine_config)
+        self.streams = rng.random() < 0.5
+        self.window = rng.choice([2, 6, 100])
+        self.fleet = None
+        self.active_run = None
+        self.heard = {}  # (tokens, text, finish reason) of each stream, by request number and output index
+        self.answered = set()
+        self.unanswered = 0
         self.process = Process()
         self.outcome = self.process.start(self._live())
 
     @property
     def scheduler(self):
-        """A lone replica's, once it has one."""
-        return self.fleet and (engine := self.fleet.replicas[0].engine) and engine.scheduler
+        """The scheduler of a lone replica, once it has one."""
+        if self.fleet is None or self.fleet.replicas[0].engine is None:
+            return None
+        return self.fleet.replicas[0].engine.scheduler
 
     @property
     def num_advances(self):
@@ -45,7 +56,7 @@ class FakeDriver:
     def kill(self):
         self.process.halted = True
         for actor in self.executor.actors():
-            self.world.loop.later(3, actor.stop)  # actors notice in their own time
+            self.world.loop.later(3, actor.stop)  # Actors notice in their own time.
         self.world.room += len(self.executor.reservations)
 
     async def _live(self):
@@ -58,16 +69,27 @@ class FakeDriver:
         finally:
             work.cancel()
             self.world.room += len(self.executor.reservations)
-            self.world.fired["prefix hit"] += any(each.status.totals.tokens_cached for each in self.fleet.replicas)
-            self.world.fired["records dropped"] += bool(self.fleet.monitor.records_dropped)
-            for recovery in self.fleet.monitor.recoveries:
-                self.world.check_cause(recovery.cause)
-                self.world.fired["moved after a loss"] += bool(recovery.moved)
+            self._review_fleet()
+
+    def _review_fleet(self):
+        world = self.world
+        if any(replica.status.totals.tokens_cached for replica in self.fleet.replicas):
+            world.fired["prefix hit"] += 1
+        if self.fleet.monitor.records_dropped:
+            world.fired["records dropped"] += 1
+        for recovery in self.fleet.monitor.recoveries:
+            world.check_cause(recovery.cause)
+            if recovery.moved:
+                world.fired["moved after a loss"] += 1
 
     async def _call(self, work):
         world = self.world
-        finder = RunFinder({"model": "fake", "options": {"seed": 1}}, {"model": "fake", "total": len(world.admissions)},
-                        Retrier(TIMEOUTS.store), random.Random(world.rng.random()))  # fmt: skip
+        finder = RunFinder(
+            identity={"model": "fake", "options": {"seed": 1}},
+            about={"model": "fake", "total": len(world.admissions)},
+            retry=Retrier(TIMEOUTS.store),
+            rng=random.Random(world.rng.random()),
+        )
         run = await finder.named(world.store)
         journal = await finder.claim(run, {"pid": 0}, self.take_over)
         if journal.state.closed == "done":
@@ -75,16 +97,24 @@ class FakeDriver:
         journal.MAX_ENTRIES = world.rng.choice([2, 5, 64])
         self.remaining = [admission for admission in world.admissions if journal.state.wants(admission.number)]
         self.unanswered = len(journal.state.live)
-        on_chunk = self._on_chunk if self.streams else None
-        client = RunClient(self._on_result, on_chunk, self._on_set_aside, window=self.window)
+        client = RunClient(
+            on_result=self._on_result,
+            on_chunk=self._on_chunk if self.streams else None,
+            on_set_aside=self._on_set_aside,
+            window=self.window,
+        )
         self.active_run = ActiveRun(self.fleet, world.processor, run, journal, client)
-        work.add_done_callback(lambda done: done.cancelled() or self.active_run.stop(done.exception()))
+        work.add_done_callback(self._on_fleet_stopped)
         self._feed()
         await self.active_run.run()
         if journal.state.closed != "done":
             raise ResumableError("interrupted")
         if self.config.replicas == 1 and self.scheduler:
             self.scheduler.caches.check_no_leaks()
+
+    def _on_fleet_stopped(self, work):
+        if not work.cancelled():
+            self.active_run.stop(work.exception())
 
     def _feed(self):
         while self.remaining and self.unanswered < self.window:
@@ -104,9 +134,10 @@ class FakeDriver:
         world.check(number in world.finishes, f"result {number} was told before it was committed")
         world.check(number not in self.answered, f"result {number} was told twice")
         world.check_result(number, result)
-        for index, output in enumerate(result.outputs if self.streams and not result.error else ()):
-            whole = (output.token_ids, output.text, output.finish_reason)
-            world.check(self.heard[number, index] == whole, f"stream {number} differs from its result")
+        if self.streams and not result.error:
+            for index, output in enumerate(result.outputs):
+                whole = (output.token_ids, output.text, output.finish_reason)
+                world.check(self.heard[number, index] == whole, f"stream {number} differs from its result")
         self.answered.add(number)
         self._make_room()
 

@@ -17,27 +17,46 @@ from tests.simulation.model import POISON, FakeRunner
 
 
 def _sent(message):
+    """A message as another process would get it."""
     return pickle.loads(pickle.dumps(message))
 
 
 def _has_placeholder(step):
-    return any(piece[2] == PLACEHOLDER for piece in step.pieces)
+    return any(tokens == PLACEHOLDER for _, _, tokens, *_ in step.pieces)
+
+
+def _has_poison(step):
+    return any(POISON in tokens for _, _, tokens, *_ in step.pieces)
+
+
+def _has_repeats(blocks):
+    return len(set(blocks)) < len(blocks)
+
+
+def _answer_in(future):
+    if future.done() and not future.exception():
+        return future.result()
+    return Failure(0, "upstream")
 
 
 class FakeExecutor:
-    spares_ready, room_for_a_stage = 0, "a node"
+    spares_ready = 0
+    room_for_a_stage = "a node"
 
     def __init__(self, world, config):
-        self.world, self.config = world, config
-        self.reservations, self.engines = [], []
-        self.handles = {}  # the latest of each stage
+        self.world = world
+        self.config = config
+        self.reservations = []
+        self.engines = []
+        self.handles = {}  # the latest handle of each stage, by its index
 
     async def reserve(self, count):
         await asyncio.sleep(self.world.delay())
         while self.world.room < count:
             await asyncio.sleep(0.5)
         self.world.room -= count
-        self.reservations += (new := [FakeReservation(self) for _ in range(count)])
+        new = [FakeReservation(self) for _ in range(count)]
+        self.reservations += new
         return new
 
     def launch(self, part):
@@ -46,14 +65,16 @@ class FakeExecutor:
 
     def launch_engine(self, replica, split, node):
         server = EngineServer(self.config, self.world.processor, split, Metrics())
-        self.engines = [*(engine for engine in self.engines if not engine.death), FakeEngine(self.world, server, node)]
+        self.engines = [engine for engine in self.engines if not engine.death]
+        self.engines.append(FakeEngine(self.world, server, node))
         return self.engines[-1]
 
     def refill_spares(self):
         pass
 
     def actors(self):
-        actors = [*(each.handle for each in self.reservations), *self.engines]
+        """The stages and engines that are alive."""
+        actors = [reservation.handle for reservation in self.reservations] + self.engines
         return [actor for actor in actors if actor and not actor.death]
 
 
@@ -61,17 +82,22 @@ class FakeReservation:
     """A node with one GPU."""
 
     def __init__(self, executor):
-        self.executor, self.world, self.node = executor, executor.world, f"{executor.world.rng.getrandbits(32):08x}"
-        self.handle, self.is_dead, self._lost = None, False, executor.world.loop.create_future()
+        self.executor = executor
+        self.world = executor.world
+        self.node = f"{self.world.rng.getrandbits(32):08x}"
+        self.handle = None
+        self.is_dead = False
+        self._lost = self.world.loop.create_future()
 
     def launch(self, part):
         self.handle = self.executor.launch(part)
-        self.handle.process.halted = self.is_dead  # it never starts
+        self.handle.process.halted = self.is_dead  # On a dead node, it never starts.
         return self.handle
 
     def die(self):
         self.is_dead = True
-        for actor in (self.handle, *(engine for engine in self.executor.engines if engine.node == self.node)):
+        engines = [engine for engine in self.executor.engines if engine.node == self.node]
+        for actor in (self.handle, *engines):
             if actor:
                 actor.die("its node died")
         self.world.loop.later(self.world.rng.uniform(0, 0.5), settle, self._lost, "its node died")
@@ -84,16 +110,20 @@ class FakeReservation:
 
     def release(self):
         self.executor.reservations.remove(self)
-        self.world.room += not self._lost.done()
+        if not self._lost.done():
+            self.world.room += 1
 
 
 class FakeActor:
     """A process that is called over a wire, and may die or freeze."""
 
     def __init__(self, world):
-        self.world, self.loop, self.process = world, world.loop, Process()
-        self.death, self._unanswered = None, []
-        world.actors.append(self)  # or the tasks of a dead one would be collected, and say so
+        self.world = world
+        self.loop = world.loop
+        self.process = Process()
+        self.death = None  # once it has died, the error that its calls get
+        self._unanswered = []
+        world.actors.append(self)  # Otherwise a dead actor's tasks would be collected, and asyncio would complain.
 
     def die(self, cause, crashed=False, evidence=False):
         if self.death is None:
@@ -106,9 +136,10 @@ class FakeActor:
         self.die("killed by ray.kill")
 
     def _ask(self):
-        future = self.loop.create_future()
-        future.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._unanswered = [*(other for other in self._unanswered if not other.done()), future]
+        """The future of a new call, which fails if the actor dies first."""
+        future = spawn(self.loop.create_future())
+        self._unanswered = [other for other in self._unanswered if not other.done()]
+        self._unanswered.append(future)
         if self.death:
             self.loop.later(self.world.delay(), settle, future, self.death)
         return future
@@ -118,11 +149,15 @@ class FakeActor:
             self.loop.later(self.world.delay(), settle, future, result)
 
     async def _at_once(self, call, seconds=0):
+        """Make a call that takes `seconds`, and does not queue behind steps."""
+
         async def work():
             await asyncio.sleep(seconds + self.world.delay())
             if self.death is None:
                 result = call()
-                self._answer(future, await result if inspect.iscoroutine(result) else result)
+                if inspect.iscoroutine(result):
+                    result = await result
+                self._answer(future, result)
 
         future = self._ask()
         self.process.start(work())
@@ -132,10 +167,11 @@ class FakeActor:
 class FakeEngine(FakeActor):
     def __init__(self, world, server, node):
         super().__init__(world)
-        self.server, self.node = server, node
+        self.server = server
+        self.node = node
 
     def _end(self, crashed):
-        if self.process.halted:  # it outlives its kill, and wakes to go on sending steps to the stages
+        if self.process.halted:  # A frozen engine outlives its kill, and wakes to send more steps to the stages.
             self.loop.later(self.world.rng.uniform(0, 8), self._wake_after_death)
         self.process.halted = True
 
@@ -144,7 +180,8 @@ class FakeEngine(FakeActor):
         self.process.thaw()
 
     async def start(self):
-        return await self._at_once(lambda: Worker(0, self.node, 0, "engine", "host"), self.world.rng.uniform(0, 0.5))
+        worker = Worker(pid=0, node=self.node, weight_bytes=0, name="engine", host="host")
+        return await self._at_once(lambda: worker, self.world.rng.uniform(0, 0.5))
 
     async def send(self, commands):
         copies = [command if isinstance(command, Invoke) else _sent(command) for command in commands]
@@ -160,23 +197,41 @@ class FakeEngine(FakeActor):
 class FakeHandle(FakeActor):
     def __init__(self, world, part):
         super().__init__(world)
-        self.index, self.layers, self.client = part.stage, part.layers, self
-        kind = (world.num_blocks(), world.cache_kind(), world.max_rows, world.is_paged(), world.stages_are_async)
-        runner = FakeRunner(world.shape, part.layers, *kind, world.window, world.num_blocks())
+        self.index = part.stage
+        self.layers = part.layers
+        self.client = self
+        runner = FakeRunner(
+            world.shape,
+            part.layers,
+            num_blocks=world.num_blocks(),
+            cache_kind=world.cache_kind(),
+            max_rows=world.max_rows,
+            paged=world.is_paged(),
+            is_async=world.stages_are_async,
+            window=world.window,
+            num_window_blocks=world.num_blocks(),
+        )
         output = world.shape.boundary(part.layers.stop) if part.stage + 1 < part.num_stages else None
-        self.stage = Stage(part.stage, runner, lambda _: world.store, output, f"{world.rng.getrandbits(32):08x}")
+        writer = f"{world.rng.getrandbits(32):08x}"
+        self.stage = Stage(part.stage, runner, lambda _: world.store, output, writer)
         if self.stage.recorder:
             self.stage.recorder.MAX_BYTES = world.recorder_bytes
-        self.info, self.workers = runner.info, [Worker(0, "node", 0, "name", "host")]
-        self.loaded = self.stuck = False
-        self.activity, self.placeholders = "idle", 0  # the steps with any that it has yet to run
+        self.info = runner.info
+        self.workers = [Worker(pid=0, node="node", weight_bytes=0, name="name", host="host")]
+        self.loaded = False
+        self.stuck = False
         self.slow = 0  # seconds that the next step takes
+        self.activity = "idle"
+        self.steps_ahead = 0  # the steps with placeholders that it has yet to run
         self._calls = asyncio.Queue()
-        self._tasks = [self.process.start(self._work()), self.process.start(self._record())]
+        self._tasks = [self.process.start(self._work())]
+        self.flusher = self.process.start(self._record())
+        self._tasks.append(self.flusher)
 
     def _end(self, crashed):
-        self.world.fired["death with steps ahead"] += bool(self.placeholders and crashed)
-        if self.process.halted:  # a frozen process outlives its kill, and may wake to write once more
+        if self.steps_ahead and crashed:
+            self.world.fired["death with steps ahead"] += 1
+        if self.process.halted:  # A frozen process outlives its kill, and may wake to write once more.
             self.loop.later(self.world.rng.uniform(0, 20), self._wake_after_death)
         for task in self._tasks:
             task.cancel()
@@ -191,16 +246,18 @@ class FakeHandle(FakeActor):
     async def _work(self):
         while True:
             future, work = await self._calls.get()
-            if not isinstance(result := await work(), StartedStep):
+            result = await work()
+            if not isinstance(result, StartedStep):
                 self._answer(future, result)
-            elif self.info.is_async:  # the next step may start before this one is finished
+            elif self.info.is_async:  # The next step may start before this one is finished.
                 self._tasks.append(self.process.start(self._finish(future, result, self.world.step_seconds)))
             else:
                 await self._finish(future, result, 0)
 
     async def _finish(self, future, started, seconds):
         await asyncio.sleep(seconds * self.world.rng.uniform(0, 2))
-        self.world.fired["two steps in flight"] += started is not self.stage._latest and bool(seconds)
+        if seconds and started is not self.stage._latest:
+            self.world.fired["two steps in flight"] += 1
         answer = self.stage.finish(started)
         self._check(answer)
         self._answer(future, answer)
@@ -216,35 +273,53 @@ class FakeHandle(FakeActor):
 
     async def _step(self, step, inputs):
         self.activity = "waiting"
-        while not all(each.done() for each in inputs) and step.epoch >= self.stage.epoch:
+        while not all(future.done() for future in inputs) and step.epoch >= self.stage.epoch:
             await asyncio.wait(inputs, timeout=0.5)
-        given = [each.result() if each.done() and not each.exception() else Failure(0, "upstream") for each in inputs]
+        given = [_answer_in(future) for future in inputs]
+
         self.activity = "working"
-        while self.stuck:
-            await asyncio.sleep(1)
-        while self.slow > 0:
-            await asyncio.sleep(1)
-            self.slow, self.stage.runner.progress = self.slow - 1, self.stage.runner.progress + 1
-        await asyncio.sleep(self.world.step_seconds * self.world.rng.uniform(0.5, 1.5))
-        runs = step.epoch >= self.stage.epoch and not any(isinstance(each, Failure) for each in given)
-        if runs and self.world.poisoned_layer in self.layers and any(POISON in piece[2] for piece in step.pieces):
+        await self._take_time()
+        will_run = step.epoch >= self.stage.epoch and not any(isinstance(answer, Failure) for answer in given)
+        if will_run and self.world.poisoned_layer in self.layers and _has_poison(step):
             self.world.fired["poison"] += 1
             self.die("its process died", crashed=True, evidence=self.world.poison_leaves_evidence)
             await asyncio.sleep(1)
         answer = self.stage.start(step, lambda: given)
-        for span in answer.spans if isinstance(answer, StartedStep) else ():
-            self.world.fired["hole"] += span.stop < answer.sequences[span.key].num_cached - BLOCK_SIZE
-            self.world.fired["window released"] += len(set(span.window_blocks)) < len(span.window_blocks)
-            self.world.fired["sink window released"] += len(set(span.blocks)) < len(span.blocks)
+
+        if isinstance(answer, StartedStep):
+            self._count_spans(answer)
         self.activity = "idle"
-        self.placeholders -= _has_placeholder(step)
+        if _has_placeholder(step):
+            self.steps_ahead -= 1
         self._check(answer)
         return answer
+
+    async def _take_time(self):
+        """A slow stage shows progress while it works, and a stuck one does not."""
+        while self.stuck:
+            await asyncio.sleep(1)
+        while self.slow > 0:
+            await asyncio.sleep(1)
+            self.slow -= 1
+            self.stage.runner.progress += 1
+        await asyncio.sleep(self.world.step_seconds * self.world.rng.uniform(0.5, 1.5))
+
+    def _count_spans(self, started):
+        fired = self.world.fired
+        for span in started.spans:
+            if span.stop < started.sequences[span.key].num_cached - BLOCK_SIZE:
+                fired["hole"] += 1
+            if _has_repeats(span.window_blocks):
+                fired["window released"] += 1
+            if _has_repeats(span.blocks):
+                fired["sink window released"] += 1
 
     # The handle
 
     def _in_order(self, work):
-        self._calls.put_nowait((future := self._ask(), work))
+        """Make a call that queues behind the earlier steps."""
+        future = self._ask()
+        self._calls.put_nowait((future, work))
         return future
 
     async def start(self):
@@ -255,16 +330,20 @@ class FakeHandle(FakeActor):
         self.loaded = True
 
     def step(self, step, inputs):
-        self.placeholders += _has_placeholder(step)
+        if _has_placeholder(step):
+            self.steps_ahead += 1
         return self._in_order(lambda: self._step(step, inputs))
 
     def answer(self, ref):
         return spawn(asyncio.shield(ref))
 
     async def ping(self, epoch):
-        return await self._at_once(
-            lambda: self.stage.ping(epoch)._replace(activity=self.activity) if self.loaded else StageStatus()
-        )
+        def status():
+            if not self.loaded:
+                return StageStatus()
+            return self.stage.ping(epoch)._replace(activity=self.activity)
+
+        return await self._at_once(status)
 
     async def sync(self, epoch, sequences, stages_on_host):
         async def work():

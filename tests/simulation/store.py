@@ -7,7 +7,8 @@ class FakeStore:
     url = "fake://run"
 
     def __init__(self, world=None):
-        self.objects, self.world = {}, world
+        self.objects = {}
+        self.world = world
         self.condition = None  # or "down", "frozen", "full", "flaky"
 
     def _reach(self):
@@ -19,7 +20,8 @@ class FakeStore:
         if self.condition == "full":
             raise StoreError("The store is full.")
         if self.condition == "flaky":
-            world, luck = self.world, self.world.rng.random()
+            world = self.world
+            luck = world.rng.random()
             if luck < 0.3:
                 effect()
                 world.fired["reply lost"] += 1
@@ -54,4 +56,9 @@ class FakeStore:
 
     def delete(self, keys):
         keys = list(keys)
-        self._change(lambda: [self.objects.pop(key, None) for key in keys] and None)
+
+        def effect():
+            for key in keys:
+                self.objects.pop(key, None)
+
+        self._change(effect)

@@ -7,7 +7,9 @@ from rayresume.core.request import Request
 
 
 def ask(world, prompts, **options):
-    world.admissions = [world.processor.admit(n, Request(p, **options), {}, None, 1) for n, p in enumerate(prompts)]
+    """Make these prompts the world's workload."""
+    requests = [Request(prompt, **options) for prompt in prompts]
+    world.admissions = [world.processor.admit(number, request, {}, None, 1) for number, request in enumerate(requests)]
 
 
 def tell(world, story):
@@ -15,8 +17,11 @@ def tell(world, story):
 
 
 async def until(condition, seconds=3000):
+    """Wait until `condition` returns something true, and return that."""
     deadline = now() + seconds
-    while not (found := condition()):
+    while True:
+        value = condition()
+        if value:
+            return value
         assert now() < deadline, f"waited {seconds} s in vain"
         await asyncio.sleep(0.01)
-    return found

@@ -60,20 +60,31 @@ def test_a_seed_tells_the_same_story_each_time():
 
 
 def often(patch, *chosen):
-    """Only these faults, so that a planted bug which needs them shows within a few seeds."""
+    """Allow only these faults, so that a planted bug which needs them shows within a few seeds."""
     patch.setattr(world, "FAULTS", chosen)
+
+
+# Each of these plants one bug.
 
 
 def no_fence(patch):
     create = FakeStore.create
-    patch.setattr(FakeStore, "create", lambda self, key, data: create(self, key, data) or key.startswith("log"))
+
+    def always_succeeding(self, key, data):
+        created = create(self, key, data)
+        return created or key.startswith("log")
+
+    patch.setattr(FakeStore, "create", always_succeeding)
 
 
 def results_told_before_their_commit(patch):
     finish = ActiveRun._finish
-    patch.setattr(
-        ActiveRun, "_finish", lambda self, entry: (finish(self, entry), self._deliver(entry, entry.result(None)))
-    )
+
+    def finish_and_tell(self, tracked):
+        finish(self, tracked)
+        self._deliver(tracked, tracked.result(None))
+
+    patch.setattr(ActiveRun, "_finish", finish_and_tell)
 
 
 def checksums_unchecked(patch):
@@ -93,13 +104,18 @@ def recurrent_state_cut_back(patch):
 
 def blocks_kept_beyond_a_smaller_pool(patch):
     reset = BlockManager.reset
-    patch.setattr(BlockManager, "reset", lambda self, *sizes: reset(self, *sizes) and set())
+
+    def losing_nothing(self, *sizes):
+        reset(self, *sizes)
+        return set()
+
+    patch.setattr(BlockManager, "reset", losing_nothing)
     patch.setattr(World, "num_blocks", lambda self: self.rng.randint(8, 30))
     often(patch, faults.kill_stage)
 
 
 def a_partly_filled_block_shared(patch):
-    patch.setattr(BlockManager, "num_shared", lambda self, length: blocks_for(length) * self.sharing)
+    patch.setattr(BlockManager, "num_shared", lambda self, length: blocks_for(length) if self.sharing else 0)
 
 
 def placeholders_given_the_wrong_token(patch):

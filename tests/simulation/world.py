@@ -46,36 +46,57 @@ class World:
     QUIET = 25  # seconds after which all that a dead driver set going has happened
 
     def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
-        self.loop, self.store = Loop(self._latency), FakeStore(self)
+        rng = random.Random(seed)
+        self.rng = rng
+        self.loop = Loop(self._latency)
+        self.store = FakeStore(self)
+
+        # The deployment
         self.shape = model.shape(encoder_layers=rng.choice([0, 0, 0, 2]))
         self._cache_kinds = rng.choice([[CacheKind.POSITIONS]] * 3 + [[CacheKind.POSITIONS, CacheKind.STATE]])
         self._pool_sizes = rng.choice([(21, 26), (9, 14), (30, 60), (1000, 1000)] * 3 + [TOO_SMALL])
         self._paged_share = rng.choice([1, 1, 1, 0.5])
         self.window = 0 if self.shape.encoder_layers else rng.choice(WINDOWS)
         self.recorder_bytes = rng.choice([1 << 20, 1 << 20, 300])
-        self.max_rows = rng.choice([None, None, None, 45])
-        self.step_seconds, self.poisoned_layer = rng.choice([0.02, 0.1]), rng.randrange(4)
-        self.poison_leaves_evidence, self.stages_are_async = rng.random() < 0.5, rng.random() < 0.4
+        self.max_rows = rng.choice([None, None, None, 45])  # A step with more runs out of memory.
+        self.step_seconds = rng.choice([0.02, 0.1])
+        self.poisoned_layer = rng.randrange(4)  # The poison token crashes the stage that has this layer.
+        self.poison_leaves_evidence = rng.random() < 0.5
+        self.stages_are_async = rng.random() < 0.4
+
+        # The workload
         defaults = {"eos_token_id": model.EOS, "decoder_start_token_id": 0}
         self.processor = InputProcessor(self.shape, 128, defaults, decode=model.decode)
-        self._prefixes = [[], *([rng.randrange(model.EOS) for _ in range(rng.randint(16, 50))] for _ in range(2))]
-        self._has_sink_windows = not (self.shape.encoder_layers or (seed + 1) % WITH_SINK_WINDOWS)
+        self._prefixes = [[], self._tokens(rng.randint(16, 50)), self._tokens(rng.randint(16, 50))]
+        self._has_sink_windows = not self.shape.encoder_layers and (seed + 1) % WITH_SINK_WINDOWS == 0
         self.admissions = [self._admission(number) for number in range(rng.randint(1, 10))]
 
-        self.room, self.drivers, self._paused_until, self._stormy = math.inf, [], 0, False
+        # The state of the story
+        self.room = math.inf  # free nodes
+        self.drivers = []
         self.actors = []
-        self.fired, self.story, self.finishes, self.violations = Counter(), [], {}, []
+        self._paused_until = 0  # No driver starts before this time.
+        self._stormy = False  # whether faults may still come
+        self.fired = Counter()  # how often each fault or other event has happened
+        self.story = []
+        self.finishes = {}  # the log entry that finished each request, by request number
+        self.violations = []
+
+    def _tokens(self, count):
+        return [self.rng.randrange(model.EOS) for _ in range(count)]
 
     def _admission(self, number):
         rng = self.rng
-        prompt = rng.choice(self._prefixes)[: rng.choice([32, 50, 50])]
-        prompt += [rng.randrange(model.EOS) for _ in range(rng.choice([0, 1, rng.randint(0, 40 - len(prompt) // 2)]))]
-        prompt = prompt[:40] if self.shape.encoder_layers else prompt  # which can't be split to fit `max_rows`
+        prefix = rng.choice(self._prefixes)[: rng.choice([32, 50, 50])]
+        own_length = rng.choice([0, 1, rng.randint(0, 40 - len(prefix) // 2)])
+        prompt = prefix + self._tokens(own_length)
+        if self.shape.encoder_layers:
+            prompt = prompt[:40]  # An encoder's input can't be split to fit `max_rows`.
         if prompt and rng.random() < 0.02:
             prompt[rng.randrange(len(prompt))] = model.POISON
         options = {"max_new_tokens": rng.randint(1, 40), **rng.choice(OPTIONS), **rng.choice(EXTRAS)}
-        options |= rng.choice([{}, *SINK_WINDOWS]) if self._has_sink_windows else {}
+        if self._has_sink_windows:
+            options |= rng.choice([{}, *SINK_WINDOWS])
         return self.processor.admit(number, Request(prompt, **options), {}, None, seed=1)
 
     # What the parts ask of the world
@@ -96,6 +117,7 @@ class World:
         return self.rng.uniform(0.0005, 0.004)
 
     def _latency(self, call):
+        """The seconds before a call to the store takes effect, and the seconds from then until it returns."""
         if self.store.condition == "frozen":
             return self.delay(), 10
         stall = self.rng.uniform(0, 12) if self._stormy and self.rng.random() < 0.01 else 0
@@ -110,9 +132,11 @@ class World:
     def start_driver(self, take_over=False):
         if self.loop.time() < self._paused_until:
             return False
-        rng, stages = self.rng, self.rng.randint(1, 4)
-        replicas, min_stages = rng.choice(REPLICAS), rng.choice([stages, rng.randint(1, stages)])
-        self.drivers.append(FakeDriver(self, take_over, stages, replicas, min_stages))
+        rng = self.rng
+        stages = rng.randint(1, 4)
+        replicas = rng.choice(REPLICAS)
+        min_stages = rng.choice([stages, rng.randint(1, stages)])
+        self.drivers.append(FakeDriver(self, take_over, stages=stages, replicas=replicas, min_stages=min_stages))
         return True
 
     def stop_everything(self):
@@ -132,14 +156,17 @@ class World:
 
     def created(self, key, data):
         """Check a log entry as it lands."""
-        if not key.startswith(LOG) or self.fired["damage_log"]:
-            records = unseal(data).records if key.startswith(LOG) else []
-            self.finishes |= {record["request"]: key for record in records if record["type"] == "finish"}
+        if not key.startswith(LOG):
             return
         for record in unseal(data).records:
-            if record["type"] == "finish":
-                first = self.finishes.setdefault(record["request"], key)
-                self.check(first == key, f"request {record['request']} finished in both {first} and {key}")
+            if record["type"] != "finish":
+                continue
+            number = record["request"]
+            if self.fired["damage_log"]:  # A request whose result was destroyed finishes again.
+                self.finishes[number] = key
+            else:
+                first = self.finishes.setdefault(number, key)
+                self.check(first == key, f"request {number} finished in both {first} and {key}")
 
     def check_result(self, number, result):
         admission = self.admissions[number]
@@ -161,7 +188,8 @@ class World:
 
     def check_cause(self, cause):
         for word, faults in (("stuck", ["stick_stage"]), ("frozen", ["freeze_stage", "freeze_engine"])):
-            self.check(word not in cause or any(map(self.fired.get, faults)), f"a healthy process was taken as {word}")
+            if word in cause:
+                self.check(any(self.fired[name] for name in faults), f"a healthy process was taken as {word}")
 
     def _crashes(self):
         return sum(self.fired[name] for name in (*CRASHES, "damage_activations"))
@@ -179,19 +207,18 @@ class World:
 
     async def _use(self):
         """Repeat the call until it returns, and salvage when told to."""
-        self._stormy, storm, calm_since = True, asyncio.ensure_future(self._storm()), 0
+        self._stormy = True
+        storm = asyncio.ensure_future(self._storm())
+        calm_since = 0
         while not self.violations:
-            calm_since = self.loop.time() if self._stormy else calm_since
+            if self._stormy:
+                calm_since = self.loop.time()
             self.check(self.loop.time() < calm_since + DEADLINE, "the work has not finished, long after the faults")
-            for driver in [driver for driver in self.drivers if driver.outcome.done()]:
+            ended = [driver for driver in self.drivers if driver.outcome.done()]
+            for driver in ended:
                 self.drivers.remove(driver)
                 error = driver.outcome.result()
-                self.story.append(f"{self.loop.time():.2f} a driver ended: {error!r}")
-                self.fired[type(error).__name__] += 1
-                # One kill is enough, if it takes the place of the request that would have shown a poisoned one's guilt.
-                is_unlucky = self._crashes() >= (1 if self.fired["poison"] >= MAX_CRASHES // 2 else 5)
-                self.check(is_unlucky or not isinstance(error, StageError), f"gave up: {error}")
-                self.check(not isinstance(error, DamagedError) or self.fired["damage_log"], f"damaged: {error}")
+                self._check_ending(error)
                 self._follow_advice(str(error))
                 if error is None or isinstance(error, DamagedError):
                     storm.cancel()
@@ -201,6 +228,17 @@ class World:
             if not self.running():
                 self.start_driver()
             await asyncio.sleep(0.5)
+
+    def _check_ending(self, error):
+        """A driver may give up, or find damage, only if the faults have given it cause."""
+        self.story.append(f"{self.loop.time():.2f} a driver ended: {error!r}")
+        self.fired[type(error).__name__] += 1
+        if isinstance(error, StageError):
+            # One kill is enough, if it takes the place of the request that would have shown a poisoned one's guilt.
+            enough = 1 if self.fired["poison"] >= MAX_CRASHES // 2 else 5
+            self.check(self._crashes() >= enough, f"gave up: {error}")
+        if isinstance(error, DamagedError):
+            self.check(self.fired["damage_log"], f"damaged: {error}")
 
     def _follow_advice(self, error):
         """Mend the deployment. What was set aside must then get the answer that it would have had at once."""
@@ -216,7 +254,8 @@ class World:
             await asyncio.sleep(1)
         try:
             view = RunView(self.store)
-            results, status = view.results(), view.status()
+            results = view.results()
+            status = view.status()
         except DamagedError as error:
             self.check(self.fired["damage_log"], f"damaged: {error}")
             self.fired["salvage"] += 1
@@ -228,9 +267,14 @@ class World:
         self.check((status["state"], status["requests"]["done"]) == ("done", len(results)), f"status is {status}")
         for result in results:
             self.check_result(result.id, result)
-        if not any(self.fired[name] for name in self.fired if "driver" in name or "store" in name or "zombie" in name):
-            self.check(self.fired["damage_log"] or not self.store.list(ACTIVATIONS), "a finished run has activations")
+        if not self._may_leave_activations():
+            self.check(not self.store.list(ACTIVATIONS), "a finished run has activations")
         return True
+
+    def _may_leave_activations(self):
+        """Whether anything has happened that could stop a deletion, or make a write land after it."""
+        events = [name for name, count in self.fired.items() if count]
+        return any(word in name for name in events for word in ("driver", "store", "zombie", "damage_log"))
 
     def run(self):
         self.loop.set_exception_handler(lambda _, context: self.check(False, f"unhandled: {context}"))
@@ -246,6 +290,7 @@ class World:
         return self
 
     def wind_up(self):
+        """Close the loop quietly, with whatever tasks are left in it."""
         self.loop.set_exception_handler(lambda *_: None)
         for task in asyncio.all_tasks(self.loop):
             task._log_destroy_pending = False
