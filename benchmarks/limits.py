@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workloads import Workload
 from rayresume.core.planning.shape import ModelShape
-from rayresume.kernels.checks import cpu_obstacle
+from rayresume.kernels.cpu import checks
 
 
 class Limits(NamedTuple):
@@ -37,7 +37,7 @@ def measure() -> Limits:
     """The best of torch's kernels and ours, so that neither's weakness flatters a share."""
     large, square = torch.ones(1 << 17, 1024), torch.ones(1024, 1024)
     reads, products = [large.sum, lambda: large @ square[0]], [lambda: square @ square]
-    if cpu_obstacle() is None:
+    if checks.obstacle() is None:
         from rayresume.kernels.cpu.linear import Arena, Panels
 
         packed, packed_square = Panels.pack(large, Arena(large.nbytes)), Panels.pack(square)

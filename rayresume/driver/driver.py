@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from rayresume.executor.ray.actor import StageSpec
     from rayresume.executor.ray.executor import RayExecutor
     from rayresume.executor.ray.fitting import Fit
+    from rayresume.model.loader.adapters import AdapterInfo
     from rayresume.model.loader.medusa import MedusaSource
-    from rayresume.worker.layers.lora import AdapterInfo
 
 log = logging.getLogger("rayresume")
 
@@ -92,7 +92,7 @@ class Driver:
     def adapters(self) -> "dict[str, AdapterInfo]":
         if not self.settings.adapters:
             return {}
-        from rayresume.worker.layers.lora import describe_adapter
+        from rayresume.model.loader.adapters import describe_adapter
 
         recorded_digests = self._recorded_identity.get("adapters") or {}
         adapters = {}

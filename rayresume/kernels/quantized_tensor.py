@@ -14,8 +14,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from rayresume.errors import ModelError
-from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.quantized import BLOCK, Scheme, dequantize, pack, quantize, unpack
+
+# By device type, the kernel that multiplies by a packed matrix. A backend that has one puts it here.
+# It may return None, and then the matrix is dequantized.
+LINEAR_KERNELS: dict[str, Callable[[Tensor, "QuantizedTensor", Tensor | None], Tensor | None]] = {}
+
+# The axes of a matrix, or of a stack of matrices, in its packed form
+DEPTH = -1
+WIDTH = -2
+STACK = -3
 
 
 class QuantizedTensor(Tensor):
@@ -37,7 +45,11 @@ class QuantizedTensor(Tensor):
         *lead, width, _ = words.shape
         shape = (*lead, depth, width) if transposed else (*lead, width, depth)
         self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=words.device)
-        self.words, self.scheme, self.depth, self.order, self.transposed = words, scheme, depth, order, transposed
+        self.words = words
+        self.scheme = scheme
+        self.depth = depth
+        self.order = order
+        self.transposed = transposed
         return self
 
     @classmethod
@@ -46,6 +58,7 @@ class QuantizedTensor(Tensor):
         return cls(quantize(scheme, rows), scheme, rows.shape[-1], None, transposed, weight.dtype)
 
     def like(self, **changes: Any) -> "QuantizedTensor":
+        """The same matrix, with some of its fields replaced."""
         fields = ("words", "scheme", "depth", "order", "transposed", "dtype")
         return QuantizedTensor(**{name: getattr(self, name) for name in fields} | changes)
 
@@ -58,7 +71,8 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (result := _packed(function, args, kwargs or {})) is not None:
+        result = _packed(function, args, kwargs or {})
+        if result is not None:
             return result
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
@@ -85,7 +99,7 @@ def in_order(values: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _packed(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result, if there is a way to it that unpacks no more than it must."""
+    """The result of a torch call, if it can be had without dequantizing a whole matrix. Otherwise None."""
     name = getattr(function, "__name__", "")
     name = function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
     match name, args:
@@ -127,62 +141,69 @@ def _packed(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _multiply(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor | None:
-    if uses_triton(x.device.type):
-        from rayresume.kernels.cuda.checks import quantized_obstacle
-
-        if not quantized_obstacle(weight.scheme, x.dtype, x.device):
-            from rayresume.kernels.cuda.linear import linear
-
-            return linear(x, weight, bias)
-    return None
+    kernel = LINEAR_KERNELS.get(x.device.type)
+    return kernel(x, weight, bias) if kernel else None
 
 
 def _index(weight: QuantizedTensor, index: tuple[Any, ...]) -> QuantizedTensor | None:
+    def along_stack() -> QuantizedTensor:
+        return weight.like(words=weight.words[index], order=None if weight.order is None else weight.order[index])
+
     match index:
         case (only,) if only is Ellipsis:
             return weight
-        case (None,) | (int() | Tensor(ndim=0),) if weight.ndim == 3 - (index[0] is None):
-            return weight.like(words=weight.words[index], order=None if weight.order is None else weight.order[index])
-        case _ if all(isinstance(each, slice) and each.step in (None, 1) for each in index):
-            for dim, each in enumerate(index):
-                weight = _slice(weight, dim, each)
+        case (None,) if weight.ndim == 2:  # makes a stack of one matrix
+            return along_stack()
+        case (int() | Tensor(ndim=0),) if weight.ndim == 3:  # takes one matrix of a stack
+            return along_stack()
+        case _ if all(isinstance(part, slice) and part.step in (None, 1) for part in index):
+            for dim, part in enumerate(index):
+                weight = _slice(weight, dim, part)
             return weight
     return None
 
 
 def _axis(weight: QuantizedTensor, dim: int) -> int:
-    """-1 for the depth, -2 for the width, and -3 for a stack's."""
+    """Which of DEPTH, WIDTH and STACK a dimension of the tensor's shape is."""
     axis = dim % weight.ndim - weight.ndim
-    return -3 - axis if weight.transposed and axis > -3 else axis
+    if weight.transposed and axis in (DEPTH, WIDTH):
+        return WIDTH if axis == DEPTH else DEPTH
+    return axis
 
 
 def _slice(weight: QuantizedTensor, dim: int, part: slice) -> QuantizedTensor:
-    axis, (start, stop, _) = _axis(weight, dim), part.indices(weight.shape[dim])
+    start, stop, _ = part.indices(weight.shape[dim])
     if stop - start == weight.shape[dim]:
         return weight
-    if axis < -1:
-        order = weight.order if weight.order is None or axis == -2 else weight.order[part]
+    axis = _axis(weight, dim)
+    if axis != DEPTH:
+        order = weight.order if weight.order is None or axis == WIDTH else weight.order[part]
         return weight.like(words=weight.words.narrow(axis, start, stop - start).clone(), order=order)
-    scheme = replace(weight.scheme, group=math.gcd(weight.scheme.group, start) if weight.scheme.group else 0)
+
+    # A cut through the inputs may fall inside a group that shares a scale. Then the groups become smaller.
+    group = math.gcd(weight.scheme.group, start) if weight.scheme.group else 0
+    scheme = replace(weight.scheme, group=group)
     if weight.order is not None or scheme.group % BLOCK:
         why = "its inputs are reordered (act-order)" if weight.order is not None else f"input {start} is inside a group"
         raise ModelError(f"A quantized matrix can't be split between tensor-parallel ranks, as {why}. Use more stages.")
-    codes, *each_group = unpack(weight.scheme, weight.words, weight.depth)
+    codes, scales, zeros = unpack(weight.scheme, weight.words, weight.depth)
     groups = torch.arange(start, stop, scheme.group) // weight.scheme.group if scheme.group else [0]
-    scales, zeros = (None if values is None else values[..., groups] for values in each_group)
-    assert scales is not None
-    return weight.like(words=pack(scheme, codes[..., part], scales, zeros), scheme=scheme, depth=stop - start)
+    words = pack(scheme, codes[..., part], scales[..., groups], None if zeros is None else zeros[..., groups])
+    return weight.like(words=words, scheme=scheme, depth=stop - start)
 
 
 def _join(function: Callable[..., Tensor], parts: Sequence[Any], dim: int) -> QuantizedTensor | None:
-    head = parts[0]
+    """`torch.cat` or `torch.stack` of matrices that are packed alike."""
     if not all(isinstance(part, QuantizedTensor) for part in parts):
         return None
     if len({(part.scheme, part.depth, part.transposed, part.order is None) for part in parts}) > 1:
         return None
-    words, orders = [part.words for part in parts], [part.order for part in parts if part.order is not None]
-    if dim == 0 and head.ndim == (2 if function is torch.stack else 3):
-        return head.like(words=function(words), order=function(orders) if orders else None)
-    if function is torch.cat and _axis(head, dim) == -2 and all(torch.equal(each, orders[0]) for each in orders):
-        return head.like(words=torch.cat(words, -2))
+    first = parts[0]
+    words = [part.words for part in parts]
+    orders = [part.order for part in parts if part.order is not None]
+    makes_a_stack = dim == 0 and first.ndim == (2 if function is torch.stack else 3)
+    if makes_a_stack:
+        return first.like(words=function(words), order=function(orders) if orders else None)
+    if function is torch.cat and _axis(first, dim) == WIDTH and all(torch.equal(order, orders[0]) for order in orders):
+        return first.like(words=torch.cat(words, WIDTH))
     return None

@@ -41,9 +41,16 @@ def attention_of(config: Any) -> str:
 
 
 def set_attention(model: nn.Module, name: str) -> None:
-    """The public setter parses the model's source file, and skips a model that it has doubts about."""
-    for config in {id(each): each for module in model.modules() if (each := vars(module).get("config"))}.values():
+    """Choose the attention function. The public setter parses the model's source, and skips a model that it doubts."""
+    configs = [vars(module).get("config") for module in model.modules()]
+    distinct = {id(config): config for config in configs if config}
+    for config in distinct.values():
         config._attn_implementation = name
+
+
+def has_fused_experts(model: nn.Module) -> bool:
+    """Whether any of its modules keeps a layer's experts as one stack of matrices."""
+    return any(hasattr(module, "is_transposed") for module in model.modules())
 
 
 def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
@@ -52,18 +59,18 @@ def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
 
 
 def normalize_experts(experts: Any, outputs: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-    """And after them."""
+    """What a fused experts module does after its second product."""
     return experts._apply_post_expert_norm(outputs, choices.flatten()) if experts.has_post_expert_norm else outputs
 
 
 def overflows_float16(model: Any) -> bool:
-    """Whether transformers would keep some of its layers in float32 for that reason."""
+    """Whether its activations overflow float16, which transformers marks by keeping some modules in float32."""
     return bool(model._keep_in_fp32_modules)
 
 
 @cache
 def _mesh(device_type: str, ranks: int) -> Any:
-    """Made once: each has several process groups, whose threads live as long as the process."""
+    """A mesh is made once, because the threads of its process groups live as long as the process."""
     return TransformersDeviceMesh(
         init_device_mesh(device_type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp")),
         init_device_mesh(device_type, (1, 1, 1, ranks), mesh_dim_names=("pp", "dp_replicate", "efsdp", "ep")),

@@ -13,43 +13,48 @@ from torch import Tensor
 
 from rayresume.core.options import Options
 from rayresume.core.random import gumbel, keyed_uniforms
-from rayresume.kernels.cuda.checks import sampling_obstacle
-from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_device
+from rayresume.kernels.selection import backend_for
 from rayresume.sample.rules import Choice
 
 SHORTLIST = 512  # top-p nearly always ends within this many tokens, and then the rest need no sorting
-UNIT = 2.0**40
+NUM_KERNEL_SETTINGS = 5  # temperature, top-k, top-p, min-p and a random number
+UNIT = 2.0**40  # a probability of 1, where probabilities are summed as integers
 
 
 def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
+    """`count` random numbers for each choice. They depend only on its seed, its sequence and its position."""
     return keyed_uniforms([(choice.options.seed or 0, choice.context.index, choice.step) for choice in choices], count)
 
 
 def has_kernel(scores: Tensor) -> bool:
     """Whether `choose` can be used, in place of `warp` and `draw`."""
-    return uses_triton(scores.device.type) and not sampling_obstacle(scores.device)
+    return backend_for(scores.device).sampler() is not None
 
 
 def kernel_settings(choices: Sequence[Choice]) -> NDArray[np.float64]:
-    """For the GPU's sampling kernel: its `SETTINGS` by choice."""
-    options = [choice.options for choice in choices]
-    filters = [(_temperature(row) * row.do_sample, row.top_k, row.top_p, row.min_p) for row in options]
+    """The sampling kernel's `SETTINGS`, with a column for each choice. A temperature of 0 means greedy."""
+    filters = []
+    for choice in choices:
+        options = choice.options
+        temperature = _temperature(options) if options.do_sample else 0.0
+        filters.append((temperature, options.top_k, options.top_p, options.min_p))
     return np.ascontiguousarray(np.hstack([np.array(filters, np.float64), uniforms(choices, 1)]).T)
 
 
 def choose(scores: Tensor, choices: Sequence[Choice]) -> list[int]:
-    """A token for each row, or -1 where the best score is not finite."""
-    from rayresume.kernels.cuda.sampling import sample
-
-    return sample(scores, to_device(torch.from_numpy(kernel_settings(choices)), scores.device)).tolist()
+    """A token for each row from the sampling kernel, or -1 where the best score is not finite."""
+    sampler = backend_for(scores.device).sampler()
+    assert sampler
+    settings = to_device(torch.from_numpy(kernel_settings(choices)), scores.device)
+    return sampler(scores, settings).tolist()
 
 
 def log_softmax(scores: Tensor) -> Tensor:
-    if not uses_triton(scores.device.type):
+    if not _sums_follow_batch(scores):
         return scores.log_softmax(1)
     shifted = scores - scores.amax(1, keepdim=True)
-    return shifted - _total(shifted).log().float()
+    return shifted - _sum_of_exp(shifted).log().float()
 
 
 def _temperature(options: Options) -> float:
@@ -57,33 +62,38 @@ def _temperature(options: Options) -> float:
 
 
 def warp(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """Apply each row's temperature in place, and return the least score that its filters keep: `[rows, 1]`."""
-    options, vocabulary = [choice.options for choice in choices], scores.shape[1]
+    """Apply each row's temperature in place. Returns each row's floor, the least score that its filters keep."""
+    options = [choice.options for choice in choices]
+    vocabulary = scores.shape[1]
     scores /= scores.new_tensor([_temperature(row) for row in options])[:, None]
-    fewest = [min(row.continuations, vocabulary) if row.num_beams > 1 else 1 for row in options]
-    most = [row.top_k if row.top_k < vocabulary else 0 for row in options]
-    settings = [(least, k, row.top_p, row.min_p) for least, k, row in zip(fewest, most, options, strict=True)]
-    least, k, top_p, min_p = torch.tensor(settings, dtype=torch.float64, device=scores.device).T[..., None]
-    unbounded = any(row.top_p < 1 and not count for row, count in zip(options, most, strict=True))
 
-    best = _largest(scores, min(vocabulary, max(*fewest, *most, SHORTLIST if unbounded else 1)))
-    kth = k.maximum(least).long() - 1
-    floors = torch.where(k > 0, best.gather(1, kth), -math.inf).maximum(best[:, :1] + min_p.log().float())
+    # Whatever the filters say, a row keeps one token, and a beam enough of them to continue.
+    min_kept = [min(row.continuations, vocabulary) if row.num_beams > 1 else 1 for row in options]
+    top_ks = [row.top_k if row.top_k < vocabulary else 0 for row in options]  # 0 keeps all
+    settings = [(kept, k, row.top_p, row.min_p) for kept, k, row in zip(min_kept, top_ks, options, strict=True)]
+    kept, top_k, top_p, min_p = torch.tensor(settings, dtype=torch.float64, device=scores.device).T[..., None]
+    has_top_p_alone = any(row.top_p < 1 and not k for row, k in zip(options, top_ks, strict=True))
+
+    shortlist = SHORTLIST if has_top_p_alone else 1
+    best = _largest(scores, min(vocabulary, max(*min_kept, *top_ks, shortlist)))
+    kth = top_k.maximum(kept).long() - 1
+    floors = torch.where(top_k > 0, best.gather(1, kth), -math.inf)
+    floors = floors.maximum(best[:, :1] + min_p.log().float())
     if any(row.top_p < 1 for row in options):
-        mass = _mass(best)
-        wanted = top_p * mass.gather(1, kth)
-        if unbounded:
-            wanted = torch.where(k > 0, wanted, top_p / _likeliest(scores))
-            if ((mass[:, -1:] < wanted) & (top_p < 1)).any():
+        mass = _cumulative_mass(best)
+        wanted_mass = top_p * mass.gather(1, kth)  # top-p applies to what top-k has left
+        if has_top_p_alone:
+            wanted_mass = torch.where(top_k > 0, wanted_mass, top_p / _top_probability(scores))
+            if ((mass[:, -1:] < wanted_mass) & (top_p < 1)).any():  # the shortlist is too short
                 best = _largest(scores, vocabulary)
-                mass = _mass(best)
-        last = torch.searchsorted(mass, wanted).clamp_(max=best.shape[1] - 1)
+                mass = _cumulative_mass(best)
+        last = torch.searchsorted(mass, wanted_mass).clamp_(max=best.shape[1] - 1)
         floors = torch.where(top_p < 1, floors.maximum(best.gather(1, last)), floors)
-    return floors.minimum(best.gather(1, least.long() - 1))
+    return floors.minimum(best.gather(1, kept.long() - 1))
 
 
 def draw(scores: Tensor, floors: Tensor, choices: Sequence[Choice]) -> list[int]:
-    """A token for each row, by inverting its cumulative distribution. A row with none gets one past the last."""
+    """Invert each row's cumulative distribution. A row with no token gets the vocabulary's size."""
     points = uniforms(choices, 1)
     if scores.is_cpu:
         return [_draw_row(*row) for row in zip(scores.numpy(), floors.numpy(), points[:, 0], strict=True)]
@@ -99,7 +109,8 @@ def _draw_row(scores: NDArray[np.float32], floor: NDArray[np.float32], point: fl
     """The same draw from only the tokens that are kept, which on a CPU saves four passes over the vocabulary."""
     kept = np.flatnonzero(scores >= floor)
     values = scores[kept]
-    if not math.isfinite(best := values.max(initial=-math.inf)):
+    best = values.max(initial=-math.inf)
+    if not math.isfinite(best):
         return len(scores)
     mass = np.exp(values - best).cumsum(dtype=np.float64)
     return int(kept[mass.searchsorted(mass[-1] * point)])
@@ -119,27 +130,29 @@ def _largest(scores: Tensor, count: int) -> Tensor:
     return torch.from_numpy(np.sort(values)[:, ::-1].copy())
 
 
-def _mass(best: Tensor) -> Tensor:
-    """Cumulative probabilities, in units of the likeliest token's."""
+def _cumulative_mass(best: Tensor) -> Tensor:
+    """Cumulative probabilities of sorted scores, with the likeliest token's probability as 1."""
     shifted = best - best[:, :1]
-    return (
-        _units(shifted).cumsum(1).double() / UNIT
-        if uses_triton(best.device.type)
-        else shifted.double().exp_().cumsum_(1)
-    )
+    if _sums_follow_batch(best):
+        return _exp_as_integers(shifted).cumsum(1).double() / UNIT
+    return shifted.double().exp_().cumsum_(1)
 
 
-def _likeliest(scores: Tensor) -> Tensor:
+def _top_probability(scores: Tensor) -> Tensor:
     """The probability of each row's likeliest token."""
-    if uses_triton(scores.device.type):
-        return 1 / _total(scores - scores.amax(1, keepdim=True))
+    if _sums_follow_batch(scores):
+        return 1 / _sum_of_exp(scores - scores.amax(1, keepdim=True))
     return scores.softmax(1).amax(1, keepdim=True)
 
 
-def _total(shifted: Tensor) -> Tensor:
-    return _units(shifted).sum(1, keepdim=True).double() / UNIT
+def _sums_follow_batch(scores: Tensor) -> bool:
+    return backend_for(scores.device).sums_follow_batch
 
 
-def _units(shifted: Tensor) -> Tensor:
+def _sum_of_exp(shifted: Tensor) -> Tensor:
+    return _exp_as_integers(shifted).sum(1, keepdim=True).double() / UNIT
+
+
+def _exp_as_integers(shifted: Tensor) -> Tensor:
     """A GPU orders a sum by the batch's shape. Integers give the same sum in any order."""
     return (shifted.exp() * UNIT).long()

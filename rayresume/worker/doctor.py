@@ -1,6 +1,7 @@
 """What this machine's devices can do, found by running a small random model as a stage would."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,7 @@ from transformers import LlamaConfig
 
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
-from rayresume.kernels.checks import cpu_obstacle, describe_failure
-from rayresume.kernels.cuda import checks as cuda_checks
-from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.checks import describe_failure
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.split.architecture import build, quiet, trace_architecture
 from rayresume.model.verify.chain import Chain, span_of
@@ -58,47 +57,39 @@ def _checks(device: torch.device) -> Iterator[Check]:
     randomize(model)
     expected = stock_logits(model, TOKENS)
     worker_config = WorkerConfig(range(1), str(device), max_model_len=512, max_sequences=4, max_batch_tokens=64)
-    stages = Chain([runner := assemble(architecture, model.state_dict(), worker_config, table()["llama", False])])
-    dtype, on_triton = runner.loaded.dtype, uses_triton(device.type)
+    runner = assemble(architecture, model.state_dict(), worker_config, table()["llama", False])
+    stages = Chain([runner])
+    kernels = runner.loaded.kernels
 
-    if on_triton:
-        yield _kernel("layer kernels", "Triton", cuda_checks.layer_obstacle(dtype, device))
-        yield _kernel("attention kernel", "Triton", cuda_checks.attention_obstacle(128, 128, dtype, device))
-        yield _kernel("sampling kernel", "Triton", cuda_checks.sampling_obstacle(device))
-    else:
-        yield _kernel("kernels", "Numba", cpu_obstacle())
+    for name, obstacle in kernels.checks(runner.loaded.dtype):
+        detail = f"plain torch, because {obstacle}" if obstacle else f"{kernels.compiler}, checked against torch"
+        yield Check(name, not obstacle, detail)
     fused = isinstance(runner.parts[0].modules[0].forward, FusedForward)
     yield Check("fusion", fused, "a Llama layer is fused" if fused else "a Llama layer runs its own code")
 
     whole = stages.logits([span_of(0, TOKENS, 0, len(TOKENS))])
     error = float((whole.cpu() - expected).abs().max() / expected.abs().max())
-    yield Check(
-        "logits", error <= TOLERANCE[runner.info.dtype], f"within {error:.0e} of transformers', in {runner.info.dtype}"
-    )
+    dtype = runner.info.dtype
+    yield Check("logits", error <= TOLERANCE[dtype], f"within {error:.0e} of transformers', in {dtype}")
 
     mixed = stages.logits([span_of(1, TOKENS, 0, 9), span_of(0, TOKENS, 39, 40)])
     exact = runner.info.exact and same_bits(mixed, torch.cat([whole[:9], whole[39:]]))
-    yield Check(
-        "batch invariance", exact, "a row has the same bits in any batch" if exact else "a fault may change a near-tie"
-    )
-    if on_triton:
-        yield _graphs(stages, whole[-1], same_bits if exact else lambda a, b: torch.allclose(a, b, atol=0.25), device)
+    detail = "a row has the same bits in any batch" if exact else "a fault may change a near-tie"
+    yield Check("batch invariance", exact, detail)
 
-
-def _kernel(name: str, compiler: str, obstacle: str | None) -> Check:
-    return Check(
-        name, not obstacle, f"plain torch, because {obstacle}" if obstacle else f"{compiler}, checked against torch"
-    )
+    if kernels.has_graphs:
+        agree = same_bits if exact else partial(torch.allclose, atol=0.25)
+        yield _graphs(stages, whole[-1], agree, device)
 
 
 def _graphs(stages: Chain, logits: torch.Tensor, agree: Callable[[Any, Any], bool], device: torch.device) -> Check:
-    """A decode step, whose logits come back with its token."""
-    context, (runner,) = SequenceInfo(Options(output_logits=True), 1), stages
+    """Run a decode step, and compare the logits that come back with its token with those of a prefill."""
+    (runner,) = stages
+    context = SequenceInfo(Options(output_logits=True), 1)
     (answer,) = stages.run([Span(0, context, TOKENS, 39, 40, samples=1)])
     if not runner.has_graphs:
         return Check("graphs", False, " ".join(runner.info.notes))
     if not agree(torch.frombuffer(bytearray(answer.scores[0].logits), dtype=torch.float32), logits.float().cpu()):
         return Check("graphs", False, "a replayed step differs from an eager one")
-    return Check(
-        "graphs", True, "a decode step is one CUDA graph" if device.type == "cuda" else "interpreted, so never captured"
-    )
+    detail = "a decode step is one CUDA graph" if device.type == "cuda" else "interpreted, so never captured"
+    return Check("graphs", True, detail)

@@ -64,14 +64,16 @@ def describe(
     shape = shape_of(architecture, support.splits, support.paged, schemes)
     if speculator is None:
         return shape
+    # The speculator's weights and cache are counted as part of the last layer.
     *others, last = shape.layers
     if isinstance(speculator, MedusaSource):
         last = replace(last, parameters=last.parameters + tensor_parallel * speculator.parameters)
-    else:  # each is a layer like the last, whole on every rank
-        count = count_mtp_layers(architecture) * tensor_parallel
-        packed = last.packed if quantization else Packed(*((1 + count) * each for each in last.packed))
-        parameters = (1 + count) * last.parameters
-        last = replace(last, parameters=parameters, kv_values=(1 + count) * last.kv_values, packed=packed)
+    else:  # a prediction layer is like the last layer, and every rank has all of it
+        copies = 1 + count_mtp_layers(architecture) * tensor_parallel
+        packed = last.packed
+        if not quantization:  # a published checkpoint's prediction layers are quantized too
+            packed = Packed._make(copies * size for size in packed)
+        last = replace(last, parameters=copies * last.parameters, kv_values=copies * last.kv_values, packed=packed)
     if needs_embedding(speculator) and not shape.tied:
         last = replace(last, parameters=last.parameters + shape.embedding_parameters)
     return replace(shape, layers=(*others, last), has_speculator=True)
@@ -83,7 +85,8 @@ def open_speculator(
     """Check the setting `speculator` against the model, and pin any files that it names."""
     if location is None:
         return None
-    (architecture, _), shape = inspect_model(source), describe(source)
+    architecture, _ = inspect_model(source)
+    shape = describe(source)
     if shape.recurrent:
         raise ModelError(f"{source.name} can't use a speculator: its recurrent state can't take back a wrong draft.")
     if location != MTP:

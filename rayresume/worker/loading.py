@@ -26,7 +26,9 @@ def warm_up(source: ModelSource) -> None:
 
 def load(source: ModelSource, worker_config: WorkerConfig) -> ModelRunner:
     architecture, support = inspect_model(source, worker_config.world_size)
-    layers, edges = worker_config.layers, {*(architecture.cuts if support.splits else [0]), architecture.size}
+    layers = worker_config.layers
+    cuts = architecture.cuts if support.splits else [0]
+    edges = {*cuts, architecture.size}
     if not layers or not {layers.start, layers.stop} <= edges:
         raise UsageError(f"A stage of {source.name} starts and stops at layers among {sorted(edges)}, not {layers}.")
     with device_errors(worker_config):

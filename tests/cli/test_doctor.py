@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rayresume.model.fusion import optimize
+from rayresume.kernels.cpu import checks
 from rayresume.worker import doctor
 from tests.commands import rayresume
 
@@ -37,8 +37,7 @@ def test_the_gpu_tests_are_collected_without_ray(without_ray):
 
 def test_the_doctor_says_what_is_used_and_why(monkeypatch):
     monkeypatch.setattr(doctor.torch.cuda, "device_count", lambda: 0)
-    for module in (doctor, optimize):
-        monkeypatch.setattr(module, "cpu_obstacle", lambda: "this CPU is too old")
+    monkeypatch.setattr(checks, "obstacle", lambda: "this CPU is too old")
     outcome = rayresume("doctor")
     assert outcome.code == 1 and "FAILED  kernels: plain torch, because this CPU is too old" in outcome.out
     assert "FAILED  batch invariance" in outcome.out and "ok      logits" in outcome.out

@@ -14,6 +14,8 @@ from rayresume.kernels.cuda.linear import grouped_linear, linear, linear_per_hea
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.selection import backend_for
+from rayresume.sample.draws import NUM_KERNEL_SETTINGS
 from tests.gpu.recording import recorded
 from tests.kernels.cases import CASES, Case, computed, expected
 from tests.quantized import SCHEMES
@@ -25,6 +27,7 @@ def close(got, wanted):
 
 
 def test_the_start_up_checks_pass(device, dtype):
+    assert len(sampling.SETTINGS) == NUM_KERNEL_SETTINGS
     assert checks.layer_obstacle(dtype, device) is checks.sampling_obstacle(device) is None
     assert checks.attention_obstacle(16, 16, dtype, device) is None
 
@@ -54,6 +57,7 @@ def test_quantized_weights_give_the_bits_of_their_dequantized_values(device, dty
     x, bias = noise(20, 171).to(device, dtype), noise(40).to(device, dtype)
     assert torch.equal(linear(x, weights[1], bias), linear(x, weights[1].dequantized(), bias))
     assert checks.quantized_obstacle(scheme, dtype, device) is None
+    backend_for(device)  # which gives quantized tensors their kernel
     with mock.patch.object(QuantizedTensor, "dequantized", side_effect=AssertionError):
         alone = torch.nn.functional.linear(x[3:4], weights[1])
     assert torch.equal(alone, linear(x, weights[1])[3:4])

@@ -71,7 +71,7 @@ def assert_as_good_as_stock(got, folder, dtype):
 @pytest.mark.parametrize("model_type", EXACT)
 def test_a_replayed_graph_gives_the_bits_of_a_prefill_and_stock_logits(load, model_type, tmp_path, dtype):
     stages = load(model_type, [1])
-    assert all(isinstance(stage.parts[0].modules[0].forward, FusedForward) == (model_type in FUSED) for stage in stages)
+    assert [stage.explicit_model is not None for stage in stages] == [model_type in FUSED] * 2
     whole = stages.logits([span_of(0, TOKENS[0], 0, 19), span_of(1, TOKENS[1], 0, 5)]).float().cpu()
     assert_as_good_as_stock(whole[:19], tmp_path, dtype)
 

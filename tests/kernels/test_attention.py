@@ -3,15 +3,23 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from rayresume.kernels import checks, reference
+from rayresume.kernels import checks, quantized_tensor, reference
 from rayresume.kernels.cpu import attention as cpu_attention
 from rayresume.kernels.cuda import checks as cuda_checks
+from rayresume.kernels.cuda.backend import TritonBackend
 from rayresume.kernels.metadata import AttentionMetadata
-from rayresume.kernels.paged import KVPool
+from rayresume.kernels.paged import KVPool, KVShape
+from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.selection import backend_for
 from tests.kernels.cases import CASES, computed, expected
 from tests.kernels.threads import threads
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def new_pool(blocks, dtype=torch.float32, device="cpu", backend=backend_for):
+    device = torch.device(device)
+    return KVPool(backend(device).attention(8, 8, dtype), blocks, KVShape(2, 8, 8), dtype, device)
 
 
 def one_span(rows, dtype=torch.float32, device="cpu"):
@@ -40,43 +48,45 @@ def test_torch_attends_in_bounded_pieces(monkeypatch):
 
 
 def test_a_copied_block_continues_like_its_source():
-    pool = KVPool(2, 2, 8, 8, torch.float32, "cpu")
-    assert pool.exact
-    pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(5), scale=1)
+    pool = new_pool(2)
+    assert pool.kernel.exact
+    pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(5), AttentionOptions(1))
     pool.copy_block(0, 1)
-    source, copy = (pool.attend(AttentionMetadata([5], [6], [[block]]), *one_span(1), scale=1) for block in (0, 1))
+    source, copy = (
+        pool.attend(AttentionMetadata([5], [6], [[block]]), *one_span(1), AttentionOptions(1)) for block in (0, 1)
+    )
     assert torch.equal(source, copy)
 
 
 def test_blocks_take_no_memory_until_written():
-    KVPool(1, 2, 8, 8, torch.float32, "cpu")
+    new_pool(1)
     before = psutil.Process().memory_info().rss
-    pool = KVPool(1 << 19, 2, 8, 8, torch.float32, "cpu")  # 1 GiB
-    pool.attend(AttentionMetadata([0], [5], [[70_000]]), *one_span(5), scale=1)
+    pool = new_pool(1 << 19)  # 1 GiB
+    pool.attend(AttentionMetadata([0], [5], [[70_000]]), *one_span(5), AttentionOptions(1))
     assert psutil.Process().memory_info().rss - before < 50e6
 
 
 def test_what_would_write_out_of_bounds_is_refused():
-    pool = KVPool(2, 2, 8, 8, torch.float32, "cpu")
+    pool = new_pool(2)
     with pytest.raises(ValueError, match="outside a pool"):
-        pool.attend(AttentionMetadata([0], [5], [[2]]), *one_span(5), scale=1)
+        pool.attend(AttentionMetadata([0], [5], [[2]]), *one_span(5), AttentionOptions(1))
     with pytest.raises(ValueError, match="do not fit 5 rows"):
-        pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(4), scale=1)
+        pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(4), AttentionOptions(1))
     with pytest.raises(ValueError, match="do not fit in 1 blocks"):
         AttentionMetadata([0], [17], [[0]])
     with pytest.raises(ValueError, match="outside a pool"):
-        pool.attend(AttentionMetadata([0], [5], [[-1]]), *one_span(5), scale=1)
+        pool.attend(AttentionMetadata([0], [5], [[-1]]), *one_span(5), AttentionOptions(1))
 
 
 def test_torch_attention_stays_on_its_device_and_never_reads_it_back():
     """Fake tensors have no values to read, and refuse to mix devices."""
     with FakeTensorMode(allow_non_fake_inputs=True):
-        pool = KVPool(4, 2, 8, 8, torch.bfloat16, "meta")
+        pool = new_pool(4, torch.bfloat16, "meta")
         batch, sinks = AttentionMetadata([0, 20], [3, 21], [[0], [3, 1]], "meta"), torch.empty(4, device="meta")
         q, k, v = (torch.empty(4, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
-        out = pool.attend(batch, q, k, v, scale=1, window=4, chunk=8, softcap=2.0, sinks=sinks)
+        out = pool.attend(batch, q, k, v, AttentionOptions(1, window=4, chunk=8, softcap=2.0, sinks=sinks))
         with pytest.raises(RuntimeError, match="device"):
-            pool.attend(batch, q, k, v, scale=1, sinks=torch.empty(4))
+            pool.attend(batch, q, k, v, AttentionOptions(1, sinks=torch.empty(4)))
     assert (out.device.type, out.dtype, out.shape) == ("meta", torch.bfloat16, (4, 4, 8))
 
 
@@ -91,10 +101,10 @@ def test_torch_attention_stays_on_its_device_and_never_reads_it_back():
 )
 def test_a_gpu_pool_falls_back_and_says_why(monkeypatch, attend, reason):
     cuda_attention = pytest.importorskip("rayresume.kernels.cuda.attention")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(quantized_tensor, "LINEAR_KERNELS", {})  # which the backend adds to
     monkeypatch.setattr(cuda_attention, "attend", attend)
     monkeypatch.setattr(cuda_checks, "attention_obstacle", cuda_checks.attention_obstacle.__wrapped__)
-    pool = KVPool(1, 2, 8, 8, torch.float32, "cpu")
-    assert [reason in note for note in pool.notes] == ([True] if reason else [])
-    got = pool.attend(AttentionMetadata([0], [1], [[0]]), *one_span(1), scale=1)
+    pool = new_pool(1, backend=TritonBackend)
+    assert [reason in note for note in pool.kernel.notes] == ([True] if reason else [])
+    got = pool.attend(AttentionMetadata([0], [1], [[0]]), *one_span(1), AttentionOptions(1))
     assert torch.equal(got, one_span(1)[2].repeat_interleave(2, 1))  # a lone position takes its own value

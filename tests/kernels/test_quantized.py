@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rayresume.errors import ModelError
-from rayresume.kernels.checks import cpu_obstacle, cpu_quantized_obstacle, noise, quantized_noise
-from rayresume.kernels.cpu import native
+from rayresume.kernels.checks import noise, quantized_noise
+from rayresume.kernels.cpu import checks, native
 from rayresume.kernels.cpu.quantized_linear import QuantizedPanels
 from rayresume.kernels.quantized import FP8, INT4, ON_LOAD, Scheme, pack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
@@ -16,7 +16,7 @@ from tests.quantized import SCHEMES
 
 @pytest.fixture(autouse=True)
 def kernels():
-    assert cpu_obstacle() is None
+    assert checks.obstacle() is None
 
 
 def rounded_inputs(x):
@@ -50,14 +50,14 @@ def test_a_row_of_zeros_gives_the_bias_and_one_that_is_not_finite_shows_and_stay
 def test_the_start_up_check_notices_a_wrong_kernel(monkeypatch):
     right = QuantizedPanels.linear
     monkeypatch.setattr(QuantizedPanels, "linear", lambda *args: right(*args) * 1.05)
-    assert "disagrees" in cpu_quantized_obstacle.__wrapped__(ON_LOAD["int8"])
+    assert "disagrees" in checks.quantized_obstacle.__wrapped__(ON_LOAD["int8"])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not native.WIDE, reason="this CPU already runs the portable instructions")
 def test_a_cpu_with_only_avx2_gets_the_same_bits(tmp_path):
     code = (
-        "from tests.kernels.test_quantized import *; assert cpu_obstacle() is None; print(native.VNNI, native.WIDE);"
+        "from tests.kernels.test_quantized import *; assert checks.obstacle() is None; print(native.VNNI, native.WIDE);"
         "print([QuantizedPanels.pack(quantized_noise(s, 83, 171)).linear(noise(7, 171)).tolist() for s in SCHEMES])"
     )
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -2,13 +2,13 @@ from contextlib import contextmanager
 
 import torch
 
-from rayresume.kernels.checks import cpu_obstacle
+from rayresume.kernels.cpu import checks
 from rayresume.kernels.threads import set_threads
 
 
 @contextmanager
 def threads(count):
-    assert cpu_obstacle() is None  # which starts the helpers
+    assert checks.obstacle() is None  # which starts the helpers
     before = torch.get_num_threads()
     set_threads(count)
     try:

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from rayresume.core.options import Options
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.errors import ModelError
+from rayresume.model.loader.adapters import describe_adapter
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import Chain
-from rayresume.worker.layers.lora import describe_adapter
 from rayresume.worker.loading import load
 from tests.decoding import save_adapter
 from tests.quantized import edit_tensors

@@ -14,6 +14,7 @@ from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker import assembly
 from rayresume.worker.runner import budget
+from rayresume.worker.runner.base import probe_span
 from rayresume.worker.runner.paged import PagedRunner
 from tests.chain import greedy, load_stages, stock_model
 from tests.speculators import model_with_mtp
@@ -87,7 +88,7 @@ def test_an_error_says_whether_to_retry_or_replace(tmp_path, error, meaning):
     def fail(*_):
         raise error
 
-    with stage.parts[0].modules[2].register_forward_hook(fail), pytest.raises(meaning):
+    with stage.model.model.norm.register_forward_hook(fail), pytest.raises(meaning):
         greedy(stages, TOKENS, 3)
     stages.free(0)
     assert greedy(stages, TOKENS, 3) == expected
@@ -111,7 +112,7 @@ def test_a_probe_fills_the_largest_batch_with_several_sequences(tmp_path, monkey
 
     def probe_first(runner):
         with runner.parts[0].modules[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1])):
-            runner.probe(0, 8, scored=8, drafts=True, count=3)
+            runner.probe([probe_span(0, 8, scored=8)] * 3, drafts=True)
         return allocate(runner)
 
     monkeypatch.setattr(PagedRunner, "_allocate", probe_first)
@@ -193,7 +194,7 @@ def test_on_a_gpu_a_step_never_waits_for_the_device(tmp_path):
 def test_on_a_gpu_running_out_of_memory_can_be_retried(tmp_path):
     (stage,) = stages = load_stages(tiny_model(tmp_path, "llama"), device="cuda:0", max_sequences=4)
     expected = greedy(stages, TOKENS, 3)
-    hook = stage.parts[0].modules[1].register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda:0"))
+    hook = stage.model.model.norm.register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda:0"))
     with hook, pytest.raises(MemoryError):
         greedy(stages, TOKENS, 3)
     assert greedy(stages, TOKENS, 3) == expected

@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from collections import namedtuple
 
 import pytest
 import torch
@@ -9,14 +10,14 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
-from rayresume.kernels import checks
 from rayresume.kernels.checks import noise
+from rayresume.kernels.cpu import checks
 from rayresume.kernels.cpu import layer as cpu_layer
 from rayresume.kernels.cpu.layer import CpuLayer
-from rayresume.model.fusion import optimize as optimizing
+from rayresume.kernels.selection import backend_for
 from rayresume.model.fusion.layers import FusedForward
-from rayresume.model.fusion.optimize import optimize
-from rayresume.model.fusion.rows import Activation, Norm
+from rayresume.model.fusion.norms import Activation, Norm
+from rayresume.model.fusion.optimize import ModelOptimizer
 from rayresume.model.verify.tiny import randomize
 from tests.chain import greedy, load_stages
 from tests.kernels.threads import threads
@@ -37,6 +38,7 @@ UNFUSED = {
     "qwen2_moe": {},  # experts, a router, and a sigmoid called as a function
     "gpt_oss": {},  # transposed experts
 }
+Optimized = namedtuple("Optimized", "exact notes")
 IDS = torch.arange(3, 10)[None]
 
 
@@ -49,6 +51,15 @@ def attention(module, q, k, v, mask, scaling=None, **_):
 AttentionInterface.register("test_fusion", attention)
 
 
+def optimize(module, keep=(), probe=None):
+    """Returns whether the module is exact, and the warnings."""
+    optimizer = ModelOptimizer(module, backend_for(torch.device("cpu")), keep=keep)
+    optimizer.attach_kernels()
+    if probe:
+        optimizer.fuse(probe)
+    return Optimized(optimizer.exact, optimizer.notes)
+
+
 def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), **overrides):
     """An optimized model, what `optimize` said, and the stock model in float32."""
     config = tiny_config(model_type, num_hidden_layers=2, **overrides)
@@ -58,7 +69,7 @@ def pair(model_type, dtype=torch.bfloat16, prepare=lambda model: None, keep=(), 
         parameter.data = parameter.data.to(dtype)
     stock = copy.deepcopy(model).float()
     prepare(model)
-    return model, optimize(model, "cpu", keep, lambda: logits(model, IDS[:, :3])), stock
+    return model, optimize(model, keep, lambda: logits(model, IDS[:, :3])), stock
 
 
 @torch.inference_mode()
@@ -71,7 +82,7 @@ def blocks(model):
 
 
 def optimized_alone(module, width=37):
-    return optimize(module.eval(), "cpu", probe=lambda: module(noise(3, width)))
+    return optimize(module.eval(), probe=lambda: module(noise(3, width)))
 
 
 @pytest.fixture
@@ -134,7 +145,7 @@ def test_a_step_that_the_check_would_not_trigger_still_prevents_fusing():
 
 def test_a_fused_layer_that_is_wrong_is_not_used(monkeypatch):
     monkeypatch.setattr(cpu_layer, "_addresses", lambda angles: (0, 0, 0))  # so it rotates nothing
-    monkeypatch.setattr(optimizing, "cpu_obstacle", lambda: None)
+    monkeypatch.setattr(checks, "obstacle", lambda: None)
     model, _, stock = pair("llama")
     assert not blocks(model)
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
@@ -172,7 +183,7 @@ def test_a_tied_head_is_held_once():
 def test_a_packed_weight_acts_as_a_float32_tensor():
     layer, x = nn.Linear(5, 3).bfloat16(), noise(2, 5)
     plain = layer.weight.detach().float()
-    optimize(layer, "cpu")
+    optimize(layer)
     weight = layer.weight
     assert (weight.dtype, weight.shape, weight.size(1)) == (torch.float32, (3, 5), 5)
     for use in (
@@ -224,12 +235,12 @@ def test_an_operation_that_may_depend_on_the_batch_is_named(name, function):
 
 
 def test_nothing_is_called_exact_without_a_probe():
-    assert not optimize(nn.Linear(3, 3), "cpu").exact
+    assert not optimize(nn.Linear(3, 3)).exact
 
 
 def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
     monkeypatch.setattr("rayresume.kernels.cpu.native.OBSTACLE", "this CPU is too old")
-    monkeypatch.setattr(optimizing, "cpu_obstacle", checks.cpu_obstacle.__wrapped__)
+    monkeypatch.setattr(checks, "obstacle", checks.obstacle.__wrapped__)
     model, (exact, (note,)), stock = pair("llama")
     assert not exact and "this CPU is too old" in note
     assert torch.equal(logits(model), logits(stock))
@@ -237,7 +248,11 @@ def test_without_the_kernels_it_falls_back_and_says_so(monkeypatch):
 
 PEAK = """
 import pathlib, torch
-from rayresume.model.fusion.optimize import optimize
+from rayresume.kernels.selection import backend_for
+from rayresume.model.fusion.optimize import ModelOptimizer
+
+def optimize(module, device):
+    ModelOptimizer(module, backend_for(torch.device(device))).attach_kernels()
 
 def peak():
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -19,6 +19,7 @@ from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.fusion.weights import PackedWeight
 from rayresume.model.loader import weights
+from rayresume.model.loader.adapters import describe_adapter
 from rayresume.model.loader.quantized import planned_schemes, published
 from rayresume.model.loader.quantized_keys import KEYS
 from rayresume.model.loader.quantized_matrices import LazyMatrix, gather_matrices
@@ -26,7 +27,6 @@ from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
 from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.inspection import describe, inspect_model
-from rayresume.worker.layers.lora import describe_adapter
 from tests.chain import load_stages, stock_model
 from tests.decoding import save_adapter
 from tests.quantized import (

@@ -12,24 +12,29 @@ from torch.nn import functional
 
 from rayresume.kernels import rows
 from rayresume.kernels.checks import TOLERANCE, attention_agrees, describe_failure, noise, quantized_noise
+from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.rows import NormWeights
 
 
 @cache
 def attention_obstacle(key_size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    def agrees() -> bool:
-        from rayresume.kernels.cuda.attention import allocate, attend
+    return _obstacle("attention", lambda: attention_agrees(attention_kernel(), key_size, value_size, dtype, device))
 
-        return attention_agrees(attend, allocate, 2, key_size, value_size, dtype, device)
 
-    return _obstacle("attention", agrees)
+def attention_kernel() -> AttentionKernel:
+    from rayresume.kernels.cuda.attention import allocate, attend
+
+    return AttentionKernel(allocate, attend, exact=True)
 
 
 @cache
 def layer_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
-    checks = {"linear": _linear_agrees, "experts": _experts_agree, "row": _rows_agree}
-    return next(filter(None, (_obstacle(name, check, dtype, device) for name, check in checks.items())), None)
+    return (
+        _obstacle("linear", _linear_agrees, dtype, device)
+        or _obstacle("experts", _experts_agree, dtype, device)
+        or _obstacle("row", _rows_agree, dtype, device)
+    )
 
 
 @cache
@@ -37,7 +42,8 @@ def quantized_obstacle(scheme: Scheme, dtype: torch.dtype, device: torch.device)
     def agrees() -> bool:
         from rayresume.kernels.cuda.linear import linear
 
-        x, weight = _rounded(5, 208, seed=0, dtype=dtype), quantized_noise(scheme, 48, 208).like(dtype=dtype)
+        x = _rounded(5, 208, seed=0, dtype=dtype)
+        weight = quantized_noise(scheme, 48, 208).like(dtype=dtype)
         return _is_close(linear(x.to(device, dtype), weight.to(device)), x @ weight.dequantized().float().T)
 
     return _obstacle("quantized", agrees)
@@ -52,7 +58,7 @@ def _obstacle(name: str, agrees: Callable[..., bool], *args: object) -> str | No
     try:
         return None if agrees(*args) else f"the {name} kernel disagrees with torch"
     except (torch.AcceleratorError, torch.OutOfMemoryError):
-        raise  # the device's fault, which torch could not serve around
+        raise  # The device is at fault, so plain torch would fail too.
     except Exception as error:  # a compiler fails in many ways, and torch can serve instead
         return describe_failure(error)
 
@@ -62,28 +68,36 @@ def _is_close(got: Tensor, expected: Tensor) -> bool:
 
 
 def _rounded(*shape: int, seed: int, dtype: torch.dtype) -> Tensor:
+    """Float32 noise with values that `dtype` holds exactly."""
     return noise(*shape, seed=seed).to(dtype).float()
 
 
 def _linear_agrees(dtype: torch.dtype, device: torch.device) -> bool:
+    """Try a number of rows for each size of tile."""
     from rayresume.kernels.cuda.linear import TILES, linear
 
-    shapes = (TILES[-1].rows + 3, 208), (144, 208), (144,)
-    x, weight, bias = (_rounded(*shape, seed=i, dtype=dtype) / 4 for i, shape in enumerate(shapes))
-    return all(
-        _is_close(linear(*(each.to(device, dtype) for each in (part, weight, bias))), part @ weight.T + bias)
-        for part in [x, *(x[: tile.rows - 1] for tile in TILES[:-1])]
-    )
+    x = _rounded(TILES[-1].rows + 3, 208, seed=0, dtype=dtype) / 4
+    weight = _rounded(144, 208, seed=1, dtype=dtype) / 4
+    bias = _rounded(144, seed=2, dtype=dtype) / 4
+    row_counts = [len(x), *(tile.rows - 1 for tile in TILES[:-1])]
+    for count in row_counts:
+        got = linear(x[:count].to(device, dtype), weight.to(device, dtype), bias.to(device, dtype))
+        if not _is_close(got, x[:count] @ weight.T + bias):
+            return False
+    return True
 
 
 def _experts_agree(dtype: torch.dtype, device: torch.device) -> bool:
     from rayresume.kernels.cuda.experts import combine, group_by_expert
     from rayresume.kernels.cuda.linear import grouped_linear
 
-    x, weights = _rounded(19, 48, seed=0, dtype=dtype) / 4, _rounded(4, 32, 48, seed=1, dtype=dtype) / 4
-    choices, shares = torch.tensor([[3, row % 2] for row in range(19)]), noise(19, 2, seed=2)
+    x = _rounded(19, 48, seed=0, dtype=dtype) / 4
+    weights = _rounded(4, 32, 48, seed=1, dtype=dtype) / 4
+    choices = torch.tensor([[3, row % 2] for row in range(19)])
+    shares = noise(19, 2, seed=2)
     groups = group_by_expert(choices.to(device), len(weights))
-    got = combine(grouped_linear(x.to(device, dtype), weights.to(device, dtype), None, groups), shares.to(device))
+    outputs = grouped_linear(x.to(device, dtype), weights.to(device, dtype), None, groups)
+    got = combine(outputs, shares.to(device))
     return _is_close(got, torch.einsum("rd,rkwd,rk->rw", x, weights[choices], shares))
 
 
@@ -91,26 +105,46 @@ def _rows_agree(dtype: torch.dtype, device: torch.device) -> bool:
     from rayresume.kernels.cuda import rows as cuda_rows
 
     x, delta, angles = (_rounded(2, 48, seed=seed, dtype=dtype) for seed in range(3))
-    own_x, own_delta, own_angles = (each.to(device, dtype) for each in (x, delta, angles))
-    pairs = [(cuda_rows.activate(kind, own_x, own_delta), rows.activate(kind, x) * delta) for kind in rows.ACTIVATIONS]
-    for norm in (NormWeights(noise(48), None, 1e-5, False), NormWeights(noise(48), noise(48, seed=1), 1e-5, True)):
-        expected = (x + delta, rows.normalize(x + delta, norm))
-        pairs += zip(cuda_rows.add_and_normalize(own_x, own_delta, norm.to(device)), expected, strict=True)
-    scales, heads = noise(2, 24), x.view(2, 2, 24)
-    own_turns = own_angles[:, :16].contiguous(), own_angles[:, -16:].contiguous()
-    turned = cuda_rows.normalize_and_rotate(own_x.view(heads.shape), 1, scales.to(device), 1e-5, own_turns)
+    device_x, device_delta, device_angles = (tensor.to(device, dtype) for tensor in (x, delta, angles))
+    pairs = []  # what a kernel gave, and what torch gives
+
+    for kind in rows.ACTIVATIONS:
+        pairs.append((cuda_rows.activate(kind, device_x, device_delta), rows.activate(kind, x) * delta))
+
+    rms_norm = NormWeights(noise(48), bias=None, eps=1e-5, centered=False)
+    layer_norm = NormWeights(noise(48), bias=noise(48, seed=1), eps=1e-5, centered=True)
+    for norm in (rms_norm, layer_norm):
+        added, normed = cuda_rows.add_and_normalize(device_x, device_delta, norm.to(device))
+        pairs.append((added, x + delta))
+        pairs.append((normed, rows.normalize(x + delta, norm)))
+
+    scales = noise(2, 24)
+    heads = x.view(2, 2, 24)
+    cos_and_sin = (device_angles[:, :16].contiguous(), device_angles[:, -16:].contiguous())
+    turned = cuda_rows.normalize_and_rotate(device_x.view(heads.shape), 1, scales.to(device), 1e-5, cos_and_sin)
     normed = functional.rms_norm(heads, (24,), eps=1e-5) * scales
-    pairs += [(turned, rows.rotate(normed, angles[:, :16], angles[:, -16:])), (cuda_rows.row_sums(own_x), x.sum(1))]
-    return all(_is_close(*pair) for pair in pairs)
+    pairs.append((turned, rows.rotate(normed, angles[:, :16], angles[:, -16:])))
+
+    pairs.append((cuda_rows.row_sums(device_x), x.sum(1)))
+    return all(_is_close(got, expected) for got, expected in pairs)
 
 
 def _sampling_agrees(device: torch.device) -> bool:
     from rayresume.kernels.cuda.sampling import COLUMNS, sample
 
-    first = COLUMNS - 3  # so that the five tokens lie in two of the kernel's passes
-    logits = functional.pad(torch.tensor([0.1, 0.0, 0.4, 0.2, 0.3], device=device), (first, 14)).log().repeat(6, 1)
+    # Five tokens have any probability. They lie in two of the kernel's passes over the vocabulary.
+    first = COLUMNS - 3
+    probabilities = torch.tensor([0.1, 0.0, 0.4, 0.2, 0.3], device=device)
+    logits = functional.pad(probabilities, (first, 14)).log().repeat(6, 1)
     logits[5, 1] = torch.nan
-    cases = [(0, 0, 1, 0, 0), (1, 0, 1, 0, 0.05), (1, 3, 1, 0, 0.05), (1, 0, 0.6, 0, 0.6), (1, 0, 1, 0.45, 0.5)]
-    settings = torch.tensor([*cases, cases[1]], dtype=torch.float64, device=device).T.contiguous()
-    expected = [*(first + token for token in (2, 0, 2, 4, 3)), -1]
+    cases = [  # (temperature, top_k, top_p, min_p, the random number), and the token
+        ((0, 0, 1, 0, 0), first + 2),
+        ((1, 0, 1, 0, 0.05), first),
+        ((1, 3, 1, 0, 0.05), first + 2),
+        ((1, 0, 0.6, 0, 0.6), first + 4),
+        ((1, 0, 1, 0.45, 0.5), first + 3),
+        ((1, 0, 1, 0, 0.05), -1),  # the row with a NaN
+    ]
+    settings = torch.tensor([setting for setting, _ in cases], dtype=torch.float64, device=device).T.contiguous()
+    expected = [token for _, token in cases]
     return sample(logits, settings).tolist() == sample(logits.half(), settings).tolist() == expected

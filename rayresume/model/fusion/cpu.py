@@ -1,7 +1,8 @@
-"""The CPU's kernels, for the matcher. A fused layer gives the very same bits as the unfused one."""
+"""The fuser for the CPU's kernels. A fused layer gives the very same bits as the unfused one."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
@@ -12,24 +13,28 @@ from rayresume.kernels import rows
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rows as cpu_rows
 from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
+from rayresume.kernels.cpu.linear import Panels
 from rayresume.kernels.rows import NormWeights
-from rayresume.model.fusion.backend import LayerParts, UnfitError
+from rayresume.model.fusion.fuser import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
 from rayresume.model.fusion.weights import PackedWeight, pack_weights, served, widen
+from rayresume.model.transformers_private import has_fused_experts
 
 _FUNCTIONS = {name: getattr(torch, name) for name in ("cos", "erf", "exp", "log", "log1p", "rsqrt", "sin", "tanh")}
 _KERNELS = {"silu": rows.SILU, "sigmoid": rows.SIGMOID, "gelu": rows.GELU}
 
 
-class CpuBackend:
-    device, dtype = torch.device("cpu"), torch.float32
+class CpuFuser:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    exact = True  # even if the user allows otherwise, as the exact kernels are also the fastest
     angle_dtypes: Sequence[torch.dtype] = (torch.float32,)
 
     def __init__(self) -> None:
         self._scratch = Scratch()
 
     def attach(self, model: Any) -> None:
-        if any(hasattr(part, "is_transposed") for part in model.modules()):
+        if has_fused_experts(model):
             model.set_experts_implementation("eager")  # which takes one expert at a time
         pack_weights(model)
         widen(model)
@@ -39,10 +44,11 @@ class CpuBackend:
         return is_plain and isinstance(module.weight, PackedWeight)
 
     def normalize(self, x: Tensor, norm: NormWeights) -> Tensor:
-        x, stride = x.contiguous(), 4 * norm.width
+        x = x.contiguous()
         y = torch.empty_like(x)
-        source, target = (x.data_ptr(), stride), (y.data_ptr(), stride)
-        cpu_rows.normalize(source, target, x.numel() // norm.width, 1, *_arguments(norm), torch.get_num_threads())
+        count = x.numel() // norm.width
+        threads = torch.get_num_threads()
+        cpu_rows.normalize(_rows_at(x, norm.width), _rows_at(y, norm.width), count, 1, *_arguments(norm), threads)
         return y
 
     def activate(self, kind: int, x: Tensor) -> Tensor:
@@ -50,24 +56,32 @@ class CpuBackend:
         y = torch.empty_like(x)
         if x.numel():
             width = x.shape[-1] if x.ndim else 1
-            source, target = (x.data_ptr(), 4 * width), (y.data_ptr(), 4 * width)
-            cpu_rows.activate(kind, source, (0, 0), target, x.numel() // width, width, torch.get_num_threads())
+            count = x.numel() // width
+            cpu_rows.activate(
+                kind, _rows_at(x, width), (0, 0), _rows_at(y, width), count, width, torch.get_num_threads()
+            )
         return y
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CpuLayer:
-        width, inner = parts.first_norm.width, parts.down.weight.panels[0].depth
-        qkv, columns = _joined(parts.qkv, [number * size for number, size in parts.heads])
-        gated = sum(module.weight.panels[0].width for module in parts.up) != inner
-        up, halves = _joined(parts.up, [inner] * (1 + gated))
-        if {qkv.panels.depth, up.panels.depth} != {width}:
+        width = parts.first_norm.width
+        inner_width = _panels(parts.down).depth
+        is_gated = sum(_panels(module).width for module in parts.up) != inner_width
+        qkv, qkv_columns = _joined(parts.qkv, [heads.number * heads.size for heads in parts.heads])
+        up, up_columns = _joined(parts.up, [inner_width, inner_width] if is_gated else [inner_width])
+        output, _ = _joined([parts.output], [width])
+        down, _ = _joined([parts.down], [width])
+        if qkv.panels.depth != width or up.panels.depth != width:
             raise UnfitError
-        head_norms = [*map(_arguments, parts.head_norms), NO_NORM, NO_NORM, NO_NORM]
-        norms = parts.first_norm, parts.attention_norm, parts.second_norm, parts.mlp_norm
+        heads = [
+            Heads(shape.number, shape.size, column, _arguments(norm))
+            for shape, column, norm in zip_longest(parts.heads, qkv_columns, parts.head_norms)
+        ]
+        norms = (parts.first_norm, parts.attention_norm, parts.second_norm, parts.mlp_norm)
         return CpuLayer(
-            norms=[_arguments(norm) if norm else NO_NORM for norm in norms],
-            linears=[qkv, _joined([parts.output], [width])[0], up, _joined([parts.down], [width])[0]],
-            heads=[Heads(*parts.heads[i], columns[i], head_norms[i]) for i in range(3)],
-            halves=halves,
+            norms=[_arguments(norm) for norm in norms],
+            linears=[qkv, output, up, down],
+            heads=heads,
+            halves=up_columns,
             activation=parts.activation,
             scratch=self._scratch,
         )
@@ -76,7 +90,8 @@ class CpuBackend:
         return torch.equal(fused, unfused)
 
     def is_invariant(self, operation: Operation) -> bool:
-        (function, args, kwargs, _), name = operation, operation.name
+        function, args, kwargs, _ = operation
+        name = operation.name
         if served(function, args, kwargs):
             return True
         if name in ("mean", "sum", "softmax"):  # torch takes the last dimension a row at a time
@@ -97,23 +112,46 @@ class CpuBackend:
         return partial(self.activate, rows.GELU_TANH if kwargs.get("approximate") == "tanh" else kind, args[0])
 
 
-def _arguments(norm: NormWeights) -> NormArguments:
-    """The addresses stay good, as the model's modules keep their weights."""
-    return norm.width, norm.weight.data_ptr(), 0 if norm.bias is None else norm.bias.data_ptr(), norm.eps, norm.centered
+def _rows_at(x: Tensor, width: int) -> tuple[int, int]:
+    """Contiguous float32 rows as a kernel takes them: their address, and the bytes from one row to the next."""
+    return x.data_ptr(), 4 * width
+
+
+def _arguments(norm: NormWeights | None) -> NormArguments:
+    """A norm as the kernel takes it. The addresses stay good, because the model's modules keep their weights."""
+    if norm is None:
+        return NO_NORM
+    bias = 0 if norm.bias is None else norm.bias.data_ptr()
+    return norm.width, norm.weight.data_ptr(), bias, norm.eps, norm.centered
+
+
+def _panels(linear: Any) -> Panels:
+    return linear.weight.panels[0]
 
 
 def _joined(modules: Sequence[Any], widths: list[int]) -> tuple[Linear, list[int]]:
-    """Linear layers that take the same input as one, and the columns at which its outputs of these widths begin."""
-    parts = sorted(modules, key=lambda module: module.weight.panels[0].data.data_ptr())
-    panels = [module.weight.panels[0] for module in parts]
-    found, joined = [module.weight.panels[0].width for module in modules], panels[0].followed_by(panels[1:])
-    if not joined or found not in (widths, [sum(widths)]):
+    """Join linear layers that take the same input. Their packed matrices must lie one after the other in memory.
+
+    The joint output has parts of these `widths`, such as q, k and v. Also returns the column at which each begins.
+    """
+    in_memory_order = sorted(modules, key=lambda module: _panels(module).data.data_ptr())
+    panels = [_panels(module) for module in in_memory_order]
+    joined = panels[0].followed_by(panels[1:])
+    if not joined:
         raise UnfitError
-    biases = [p.pad(torch.zeros(p.width) if m.bias is None else m.bias) for m, p in zip(parts, panels, strict=True)]
-    if found == widths:
-        columns = [sum(p.padded for p in panels[: parts.index(module)]) for module in modules]
+
+    module_widths = [_panels(module).width for module in modules]
+    if module_widths == widths:  # each part has its own module, whose width is padded
+        starts = list(accumulate((matrix.padded for matrix in panels), initial=0))
+        columns = [starts[in_memory_order.index(module)] for module in modules]
+    elif module_widths == [sum(widths)]:  # one module makes all parts
+        columns = list(accumulate(widths[:-1], initial=0))
     else:
-        columns = [sum(widths[:i]) for i in range(len(widths))]
+        raise UnfitError
+
+    biases = []
+    for module, matrix in zip(in_memory_order, panels, strict=True):
+        biases.append(matrix.pad(torch.zeros(matrix.width) if module.bias is None else module.bias))
     return Linear(joined, torch.cat(biases)), columns
 
 

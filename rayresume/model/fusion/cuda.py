@@ -1,4 +1,4 @@
-"""The Triton kernels, for the matcher. A fused layer rounds less often than the unfused one, so its bits differ."""
+"""The fuser for the Triton kernels. A fused layer rounds less often than the unfused one, so its bits differ."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,9 +15,9 @@ from rayresume.kernels.cuda.experts import combine, group_by_expert
 from rayresume.kernels.cuda.layer import CudaLayer, Matrix
 from rayresume.kernels.cuda.linear import grouped_linear, linear
 from rayresume.kernels.quantized_tensor import QuantizedTensor
-from rayresume.model.fusion.backend import LayerParts, UnfitError
+from rayresume.model.fusion.fuser import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
-from rayresume.model.transformers_private import activate_experts, normalize_experts
+from rayresume.model.transformers_private import activate_experts, has_fused_experts, normalize_experts
 
 EXPERTS = "rayresume"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the norm of a layer's output
@@ -29,17 +29,21 @@ _ELEMENTWISE = frozenset(
 )
 
 
-class CudaBackend:
+class CudaFuser:
     """Unless `exact`, dense matrix products are cuBLAS's."""
 
     angle_dtypes: Sequence[torch.dtype] = tuple(TOLERANCE)
-    normalize, activate = staticmethod(cuda_rows.normalize), staticmethod(cuda_rows.activate)
+    normalize = staticmethod(cuda_rows.normalize)
+    activate = staticmethod(cuda_rows.activate)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
-        self.device, self.dtype, self._linear = device, dtype, linear if exact else functional.linear
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact
+        self._linear = linear if exact else functional.linear
 
     def attach(self, model: Any) -> None:
-        if any(hasattr(part, "is_transposed") for part in model.modules()):
+        if has_fused_experts(model):
             model.set_experts_implementation(EXPERTS)
         for module in model.modules():
             if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module):
@@ -49,19 +53,29 @@ class CudaBackend:
         return isinstance(module.forward, _LinearForward) and module.weight.dtype == self.dtype
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CudaLayer:
-        (query_heads, size), (kv_heads, _), _ = parts.heads
-        norms, width, inner = parts.head_norms, parts.first_norm.width, _matrix(parts.down).weight.shape[1]
-        if parts.heads[1:] != [(kv_heads, size)] * 2 or any(map(_has_constant, operations)):
+        queries, keys, values = parts.heads
+        query_heads, size = queries
+        kv_heads = keys.number
+        if keys != values or keys.size != size or any(map(_has_constant, operations)):
             raise UnfitError
-        if any(
-            norm.width != size or norm.centered or norm.bias is not None or norm.eps != norms[0].eps for norm in norms
-        ):
-            raise UnfitError
-        qkv, up, output, down = _joined(parts.qkv), _joined(parts.up), _matrix(parts.output), _matrix(parts.down)
-        shapes = [tuple(matrix.weight.shape) for matrix in (qkv, output, down)]
-        if shapes != [((query_heads + 2 * kv_heads) * size, width), (width, query_heads * size), (width, inner)]:
-            raise UnfitError
-        if up.weight.shape not in ((inner, width), (2 * inner, width)):
+        norms = parts.head_norms
+        for norm in norms:  # the kernel has only RMS norms of single heads, with one eps
+            if norm.width != size or norm.centered or norm.bias is not None or norm.eps != norms[0].eps:
+                raise UnfitError
+
+        qkv = _joined(parts.qkv)
+        up = _joined(parts.up)
+        output = _matrix(parts.output)
+        down = _matrix(parts.down)
+        width = parts.first_norm.width
+        inner_width = down.weight.shape[1]
+        shapes_fit = (
+            qkv.weight.shape == ((query_heads + 2 * kv_heads) * size, width)
+            and output.weight.shape == (width, query_heads * size)
+            and up.weight.shape in ((inner_width, width), (2 * inner_width, width))
+            and down.weight.shape == (width, inner_width)
+        )
+        if not shapes_fit:
             raise UnfitError
         return CudaLayer(
             linear=self._linear,
@@ -98,14 +112,17 @@ class CudaBackend:
                 return partial(linear, x, weight.T)
             case "sum" | "mean", (x, *rest) if x.is_floating_point() and operation.is_over_last_dimension:
                 if kwargs.keys() <= {"dim", "keepdim"}:
-                    shape = (*x.shape[:-1], 1) if kwargs.get("keepdim", any(rest[1:])) else x.shape[:-1]
-                    return lambda: cuda_rows.row_sums(x, x.shape[-1] if operation.name == "mean" else 1).view(shape)
+                    keeps_dimension = kwargs.get("keepdim", any(rest[1:]))
+                    shape = (*x.shape[:-1], 1) if keeps_dimension else x.shape[:-1]
+                    divisor = x.shape[-1] if operation.name == "mean" else 1
+                    return lambda: cuda_rows.row_sums(x, divisor).view(shape)
         return None
 
 
 class _LinearForward:
     def __init__(self, module: nn.Module, linear: Callable[..., Tensor]) -> None:
-        self._module, self._linear = module, linear
+        self._module = module
+        self._linear = linear
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x, *_matrix(self._module))
@@ -116,43 +133,49 @@ def _matrix(module: Any) -> Matrix:
 
 
 def _joined(modules: Sequence[Any]) -> Matrix:
-    """Linear layers that take the same input, as one. Their own weights become views of it."""
+    """Join linear layers that take the same input. Their own weights become views of the joint matrix."""
     matrices = [_matrix(module) for module in modules]
     if len(matrices) == 1:
         return matrices[0]
-    if any(isinstance(module, Conv1D) for module in modules) or len({m.weight.shape[1] for m in matrices}) > 1:
+    weights = [matrix.weight for matrix in matrices]
+    if any(isinstance(module, Conv1D) for module in modules) or len({weight.shape[1] for weight in weights}) > 1:
         raise UnfitError
-    if len({getattr(each.weight, "scheme", None) for each in matrices}) > 1:
+    if len({getattr(weight, "scheme", None) for weight in weights}) > 1:
         raise UnfitError  # joining them would dequantize them
     with torch.inference_mode(False):
-        weight = torch.cat([each.weight for each in matrices])
-        is_quantized = isinstance(weight, QuantizedTensor)
-        if any(isinstance(each.weight, QuantizedTensor) != is_quantized for each in matrices):
-            raise UnfitError  # their schemes differ
+        joined = torch.cat(weights)
+        is_quantized = isinstance(joined, QuantizedTensor)
+        if is_quantized != isinstance(weights[0], QuantizedTensor):
+            raise UnfitError  # their inputs are in different orders, so joining has dequantized them
         storage = "words" if is_quantized else "data"
-        views = getattr(weight, storage).split([len(each.weight) for each in matrices])
-        for module, rows in zip(modules, views, strict=True):
-            setattr(module.weight, storage, rows)
-    if all(each.bias is None for each in matrices):
-        return Matrix(weight, None)
-    return Matrix(weight, torch.cat([weight.new_zeros(len(w)) if bias is None else bias for w, bias in matrices]))
+        views = getattr(joined, storage).split([len(weight) for weight in weights])
+        for module, view in zip(modules, views, strict=True):
+            setattr(module.weight, storage, view)
+    if all(matrix.bias is None for matrix in matrices):
+        return Matrix(joined, None)
+    biases = [joined.new_zeros(len(weight)) if bias is None else bias for weight, bias in matrices]
+    return Matrix(joined, torch.cat(biases))
 
 
 def _has_constant(operation: Operation) -> bool:
-    """A factor or an offset that the fused layer lacks. One close to neutral would pass a comparison in 16 bits."""
-    if operation.name not in ("add", "mul"):
+    """Whether it applies a factor or an offset, which the fused layer lacks.
+
+    Comparing outputs is not enough: in 16 bits, a factor close to 1 would pass.
+    """
+    neutral = {"add": 0, "mul": 1}.get(operation.name)
+    if neutral is None:
         return False
-    neutral = int(operation.name == "mul")
     operands = (*operation.args, *operation.kwargs.values())
-    return any(each.ndim < 2 if isinstance(each, Tensor) else each != neutral for each in operands)
+    return any(operand.ndim < 2 if isinstance(operand, Tensor) else operand != neutral for operand in operands)
 
 
 def _experts(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """For transformers' fused experts: two grouped products."""
+    """The `forward` of transformers' fused experts, as two grouped matrix products."""
     groups = group_by_expert(top_k_index, len(module.down_proj))
 
     def project(name: str, rows: Tensor) -> Tensor:
-        weights, biases = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        weights = getattr(module, name)
+        biases = getattr(module, f"{name}_bias") if module.has_bias else None
         return grouped_linear(rows.to(weights.dtype), weights.mT if module.is_transposed else weights, biases, groups)
 
     inner = activate_experts(module, project("gate_up_proj" if module.has_gate else "up_proj", x))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rayresume.model.fusion.backend import Backend
+from rayresume.model.fusion.fuser import Fuser
 from rayresume.model.fusion.trace import ModuleCall, Operation
 
 
@@ -28,24 +28,25 @@ _ROUNDED_ONCE = _names(
 )
 
 
-def make_exact(root: ModuleCall, backend: Backend) -> list[str]:
-    """Send the functions that modules call to the kernels, where needed. Names the operations that stay inexact."""
+def make_exact(root: ModuleCall, fuser: Fuser) -> list[str]:
+    """Send each inexact torch function that a module calls to a kernel. Returns those that have no kernel."""
     inexact = set()
     for call in root.calls():
         for step in call.steps:
-            if not isinstance(step, Operation) or _is_invariant(step) or backend.is_invariant(step):
+            if not isinstance(step, Operation) or _is_invariant(step) or fuser.is_invariant(step):
                 continue
-            if call is root or not backend.kernel_for(step):
+            if call is root or not fuser.kernel_for(step):
                 inexact.add(step.name)
             elif not isinstance(call.module.forward, _WithKernels):
-                call.module.forward = _WithKernels(call.module.forward, backend)
+                call.module.forward = _WithKernels(call.module.forward, fuser)
     return sorted(inexact)
 
 
 def _is_invariant(operation: Operation) -> bool:
-    """On every device."""
+    """Whether an operation gives a row the same bits in any batch, on every device."""
     _, args, kwargs, result = operation
-    name, results = operation.name, result if isinstance(result, tuple | list) else [result]
+    name = operation.name
+    results = result if isinstance(result, tuple | list) else [result]
     if not any(isinstance(r, torch.Tensor) and (r.is_floating_point() or r.is_complex()) for r in results):
         return True
     if name in _ROUNDED_ONCE:
@@ -56,19 +57,22 @@ def _is_invariant(operation: Operation) -> bool:
 
 
 class _Kernels(TorchFunctionMode):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, fuser: Fuser) -> None:
         super().__init__()
-        self._backend = backend
+        self._fuser = fuser
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kernel = self._backend.kernel_for(Operation(function, args, kwargs or {}, None))
+        kernel = self._fuser.kernel_for(Operation(function, args, kwargs or {}, None))
         return kernel() if kernel else function(*args, **(kwargs or {}))
 
 
 class _WithKernels:
-    def __init__(self, forward: Callable[..., Any], backend: Backend) -> None:
-        self.__wrapped__, self._backend = forward, backend
+    """A module's `forward`, during which torch functions go to our kernels where we have one."""
+
+    def __init__(self, forward: Callable[..., Any], fuser: Fuser) -> None:
+        self.__wrapped__ = forward
+        self._fuser = fuser
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Kernels(self._backend):
+        with _Kernels(self._fuser):
             return self.__wrapped__(*args, **kwargs)

@@ -8,171 +8,231 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.checks import noise
-from rayresume.model.fusion.backend import Backend, FusedLayer, LayerParts, UnfitError
+from rayresume.kernels.rows import NormWeights
 from rayresume.model.fusion.exactness import MOVES
-from rayresume.model.fusion.rows import Activation, Norm
-from rayresume.model.fusion.trace import Attention, ModuleCall, Operation, attention_through
+from rayresume.model.fusion.fuser import Fuser, HeadShape, LayerParts, UnfitError
+from rayresume.model.fusion.norms import Activation, Norm
+from rayresume.model.fusion.trace import Arguments, Attention, ModuleCall, Operation, attention_through, by_key
 
-# Norm, Linear, Attention, activation Function.
-_SHAPE = re.compile(r"(N)(L|LLL|LNLNL|LLLNN)(A)(L)(N?)(N)(LF|LFL|LLF)(L)(N?)")
-_PLAIN = MOVES | {"add", "mul", "neg"}
+# The order of a fusable layer's steps, with a letter for each: Norm, Linear, Attention, activation Function.
+_PRE_NORM_LAYER = re.compile(
+    r"(?P<first_norm>N)"
+    r"(?P<qkv>L|LLL|LNLNL|LLLNN)"  # one projection or three, perhaps with norms on q and k
+    r"(?P<attention>A)"
+    r"(?P<output>L)"
+    r"(?P<attention_norm>N?)"
+    r"(?P<second_norm>N)"
+    r"(?P<up>LF|LFL|LLF)"
+    r"(?P<down>L)"
+    r"(?P<mlp_norm>N?)"
+)
+_ALLOWED_OPERATIONS = MOVES | {"add", "mul", "neg"}
+ANGLES = "position_embeddings"  # transformers' name for a layer's rotary cosines and sines
 
 
 class FusedForward:
-    """The `forward` of a fused layer. Called in any other way than in the trace, it runs the layer's own."""
-
-    defer: Callable[[tuple[Any, ...], dict[str, Any]], Tensor | None] | None = None  # may take a call over
+    """The `forward` of a fused layer. If it is called in any other way than in the trace, it runs the layer's own."""
 
     def __init__(
         self,
         call: ModuleCall,
-        layer: FusedLayer,
+        kernels: FusedLayer,
         parts: LayerParts,
         attention: Attention,
-        rotary: bool,
-        backend: Backend,
+        is_rotary: bool,
+        fuser: Fuser,
     ) -> None:
-        self.__wrapped__, self.layer, self.width = call.module.forward, layer, parts.first_norm.width
-        self.dtype, self.angle_dtypes = backend.dtype, backend.angle_dtypes
-        self.attend, (self.attention, *_, mask) = attention.function, attention.args
-        self.rotary = min(size for _, size in parts.heads[:2]) if rotary else 0  # the widest angles that fit
+        """Takes the traced call of the layer, and the call of the attention function inside it."""
+        self.__wrapped__ = call.module.forward
+        self.kernels = kernels
+        self.dtype = fuser.dtype
+        self.is_rotary = is_rotary
+        self._width = parts.first_norm.width
+        self._widest_angles = min(parts.heads[0].size, parts.heads[1].size)
+        self._angle_dtypes = fuser.angle_dtypes
 
-        given = _arguments(call.args, call.kwargs)
-        self.mask = None if mask is None else next((key for key, value in given.items() if value is mask), "")
-        self.passed = [name for name, value in attention.kwargs.items() if call.kwargs.get(name, self) is value]
-        self.fixed = {name: value for name, value in attention.kwargs.items() if name not in self.passed}
-        if self.mask == "" or not all(isinstance(x, int | float | nn.Parameter | None) for x in self.fixed.values()):
-            raise UnfitError
-        self.types = self.types_of(given)
+        # How the layer calls its attention function
+        arguments = by_key(call.args, call.kwargs)
+        self._attend = attention.function
+        self._attention_module = attention.args[0]
+        self._mask_key = _key_of_mask(attention.args[-1], arguments)
+        self.passed_on: list[str] = []  # the layer's own keyword arguments that it hands to attention
+        self.constants: dict[str, Any] = {}  # attention's other keyword arguments
+        for name, value in attention.kwargs.items():
+            if name in call.kwargs and call.kwargs[name] is value:
+                self.passed_on.append(name)
+            elif isinstance(value, int | float | nn.Parameter | None):
+                self.constants[name] = value
+            else:
+                raise UnfitError
+
+        self._traced_types = self._types_of(arguments)
         # The config names the attention function. Its attributes are slow to read, and its dict is quick to compare.
-        self.config = vars(self.attention.config)
-        self.traced_config = dict(self.config)
+        self._config = vars(self._attention_module.config)
+        self._traced_config = dict(self._config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        y = self.defer(args, kwargs) if self.defer else None
-        return self.now(args, kwargs) if y is None else y
+        arguments = by_key(args, kwargs)
+        is_as_traced = self._types_of(arguments) == self._traced_types and self._config == self._traced_config
+        if is_as_traced and self.fits(arguments[0], arguments.get(ANGLES)):
+            return self.run(arguments, self._attend)
+        return self.__wrapped__(*args, **kwargs)
 
-    def now(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = _arguments(args, kwargs)
-        usual = self.types_of(given) == self.types and self.config == self.traced_config
-        y = self.run(given, self.attend) if usual else None
-        return self.__wrapped__(*args, **kwargs) if y is None else y
-
-    def types_of(self, given: dict[Any, Any]) -> dict[Any, type]:
-        """But for the mask's, which is only handed on."""
-        return {key: type(value) for key, value in given.items() if key != self.mask}
-
-    def checked_angles(self, x: Tensor, angles: Any) -> Any:
-        """Contiguous, or empty if it has none. None for tensors that don't fit: the kernels check nothing."""
-        if len(shape := x.shape) != 3 or shape != (1, rows := shape[1], self.width) or x.dtype is not self.dtype:
-            return None
-        if not self.rotary:
-            return ()
+    def fits(self, x: Tensor, angles: Any) -> bool:
+        """Whether the kernels can take these tensors. The kernels themselves check nothing."""
+        if x.ndim != 3 or x.dtype is not self.dtype:
+            return False
+        batch, rows, width = x.shape
+        if batch != 1 or width != self._width:
+            return False
+        if not self.is_rotary:
+            return True
         cos, sin = angles
-        width = (shape := cos.shape)[-1]
-        if not (shape == sin.shape == (1, rows, width) and width <= self.rotary):
-            return None
-        if cos.dtype is not sin.dtype or cos.dtype not in self.angle_dtypes:
-            return None
-        return cos.contiguous(), sin.contiguous()
+        angle_width = cos.shape[-1]
+        shapes_fit = cos.shape == sin.shape == (1, rows, angle_width) and angle_width <= self._widest_angles
+        return shapes_fit and cos.dtype is sin.dtype and cos.dtype in self._angle_dtypes
 
-    def run(self, given: dict[Any, Any], attend: Callable[..., Any]) -> Tensor | None:
-        if (angles := self.checked_angles(x := given[0], given.get("position_embeddings"))) is None:
-            return None
-        q, k, v = self.layer.before_attention(x := x.contiguous(), angles or None)
-        passed = {name: given[name] for name in self.passed}
-        mixed = attend(self.attention, q, k, v, given.get(self.mask), **self.fixed, **passed)[0]
-        return self.layer.after_attention(x, mixed)
+    def run(self, arguments: Arguments, attend: Callable[..., Any]) -> Tensor:
+        x = arguments[0].contiguous()
+        angles = contiguous_angles(arguments[ANGLES]) if self.is_rotary else None
+        q, k, v = self.kernels.before_attention(x, angles)
+        mask = arguments.get(self._mask_key)
+        passed_on = {name: arguments[name] for name in self.passed_on}
+        mixed = attend(self._attention_module, q, k, v, mask, **self.constants, **passed_on)[0]
+        return self.kernels.after_attention(x, mixed)
+
+    def _types_of(self, arguments: Arguments) -> dict[Any, type]:
+        """The type of each argument but the mask, which the layer only hands on."""
+        return {key: type(value) for key, value in arguments.items() if key != self._mask_key}
 
 
-def fuse_layers(root: ModuleCall, keep: Collection[nn.Module], backend: Backend) -> None:
-    """Fuse each layer that qualifies, unless one of its modules has hooks or is to be kept."""
+def contiguous_angles(angles: tuple[Tensor, Tensor]) -> Angles:
+    cos, sin = angles
+    return cos.contiguous(), sin.contiguous()
+
+
+def _key_of_mask(mask: Any, arguments: Arguments) -> int | str | None:
+    """Which of a layer's arguments is the mask that its attention got."""
+    if mask is None:
+        return None
+    for key, value in arguments.items():
+        if value is mask:
+            return key
+    raise UnfitError  # the layer makes a mask of its own
+
+
+def fuse_layers(root: ModuleCall, keep: Collection[nn.Module], fuser: Fuser) -> None:
+    """Fuse each layer of a traced forward that qualifies."""
     for call in root.calls():
-        steps = list(_flatten(call, backend))
-        operations = [step for step in steps if isinstance(step, Operation)]
-        steps, names = [step for step in steps if not isinstance(step, Operation)], {each.name for each in operations}
-        match = _SHAPE.fullmatch("".join(_letter(step, backend) for step in steps))
-        if not match or not names <= _PLAIN or not call.args or type(call.args[0]) is not Tensor:
-            continue
-        inside = list(call.module.modules())[1:]
-        if "forward" in vars(call.module) or any(m in keep or m._forward_hooks or m._forward_pre_hooks for m in inside):
-            continue
-        attention, rotary = steps[match.start(3)], "neg" in names
-        angles = call.kwargs.get("position_embeddings")
-        if len(attention.args) != 5 or not hasattr(attention.args[0], "config"):
-            continue
-        if rotary and not (isinstance(angles, tuple) and list(map(type, angles)) == [Tensor] * 2):
-            continue
         try:
-            parts = _parts([steps[slice(*match.span(i + 1))] for i in range(_SHAPE.groups)])
-            fused = FusedForward(call, backend.fuse(parts, operations), parts, attention, rotary, backend)
+            fused = _fuse(call, keep, fuser)
         except UnfitError:
             continue
-        if _agrees(fused, call, backend):
+        if _agrees(fused, call, fuser):
             call.module.forward = fused
 
 
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-    return dict(enumerate(args), **kwargs)
+def _fuse(call: ModuleCall, keep: Collection[nn.Module], fuser: Fuser) -> FusedForward:
+    """Raises UnfitError unless this is the call of a layer that can be fused."""
+    all_steps = list(_flatten(call, fuser))
+    operations = [step for step in all_steps if isinstance(step, Operation)]
+    steps = [step for step in all_steps if not isinstance(step, Operation)]
+    names = {operation.name for operation in operations}
+    match = _PRE_NORM_LAYER.fullmatch("".join(_letter(step, fuser) for step in steps))
+    if not match or not names <= _ALLOWED_OPERATIONS or not call.args or type(call.args[0]) is not Tensor:
+        raise UnfitError
+    if "forward" in vars(call.module) or _must_call_its_modules(call.module, keep):
+        raise UnfitError
+
+    groups = {name: steps[match.start(name) : match.end(name)] for name in _PRE_NORM_LAYER.groupindex}
+    (attention,) = groups["attention"]
+    if len(attention.args) != 5 or not hasattr(attention.args[0], "config"):  # module, q, k, v and mask
+        raise UnfitError
+    is_rotary = "neg" in names  # as in `rotate_half`
+    angles = call.kwargs.get(ANGLES)
+    if is_rotary and not (isinstance(angles, tuple) and list(map(type, angles)) == [Tensor, Tensor]):
+        raise UnfitError
+    parts = _parts(groups)
+    return FusedForward(call, fuser.fuse(parts, operations), parts, attention, is_rotary, fuser)
 
 
-def _letter(step: Any, backend: Backend) -> str:
+def _must_call_its_modules(layer: nn.Module, keep: Collection[nn.Module]) -> bool:
+    _, *inner = layer.modules()
+    return any(module in keep or module._forward_hooks or module._forward_pre_hooks for module in inner)
+
+
+def _letter(step: Any, fuser: Fuser) -> str:
+    """A step's letter in `_PRE_NORM_LAYER`, or "" for a module that only holds others."""
     if isinstance(step, Attention):
         return "A"
-    return "L" if backend.is_linear(step) else {Norm: "N", Activation: "F"}.get(type(step.forward), "")
+    if fuser.is_linear(step):
+        return "L"
+    return {Norm: "N", Activation: "F"}.get(type(step.forward), "")
 
 
-def _flatten(call: ModuleCall, backend: Backend) -> Iterator[Any]:
-    """The lettered steps of a call, and the operations between them."""
+def _flatten(call: ModuleCall, fuser: Fuser) -> Iterator[Any]:
+    """The steps of a call that have a letter, and the operations between them."""
     for step in call.steps:
         if not isinstance(step, ModuleCall):
             yield step
-        elif _letter(step.module, backend):
+        elif _letter(step.module, fuser):
             yield step.module
         else:
-            yield from _flatten(step, backend)
+            yield from _flatten(step, fuser)
 
 
-def _parts(groups: list[list[Any]]) -> LayerParts:
-    """From the groups of `_SHAPE`."""
-    (first,), projections, (attention,), (output,), after_attention, (second,), ups, (down,), after_mlp = groups
-    if len({norm.forward.weights.width for norm in (first, second, *after_attention, *after_mlp)}) > 1:
+def _parts(groups: dict[str, list[Any]]) -> LayerParts:
+    """Takes the steps that each group of `_PRE_NORM_LAYER` matched."""
+
+    def norms(name: str) -> list[NormWeights]:
+        return [module.forward.weights for module in groups[name] if isinstance(module.forward, Norm)]
+
+    def linears(name: str) -> list[Any]:
+        return [module for module in groups[name] if not isinstance(module.forward, Norm | Activation)]
+
+    stream_norms = norms("first_norm") + norms("attention_norm") + norms("second_norm") + norms("mlp_norm")
+    if len({norm.width for norm in stream_norms}) > 1:
         raise UnfitError
+    _, q, k, v, _ = groups["attention"][0].args
     return LayerParts(
-        first_norm=first.forward.weights,
-        qkv=[module for module in projections if not isinstance(module.forward, Norm)],
-        heads=[(x.shape[1], x.shape[3]) for x in attention.args[1:4]],
-        head_norms=[module.forward.weights for module in projections if isinstance(module.forward, Norm)],
-        output=output,
-        attention_norm=after_attention[0].forward.weights if after_attention else None,
-        second_norm=second.forward.weights,
-        up=[module for module in ups if not isinstance(module.forward, Activation)],
-        activation=next(module.forward.kind for module in ups if isinstance(module.forward, Activation)),
-        down=down,
-        mlp_norm=after_mlp[0].forward.weights if after_mlp else None,
+        first_norm=norms("first_norm")[0],
+        qkv=linears("qkv"),
+        heads=[HeadShape(number=tensor.shape[1], size=tensor.shape[3]) for tensor in (q, k, v)],
+        head_norms=norms("qkv"),
+        output=groups["output"][0],
+        attention_norm=next(iter(norms("attention_norm")), None),
+        second_norm=norms("second_norm")[0],
+        up=linears("up"),
+        activation=next(module.forward.kind for module in groups["up"] if isinstance(module.forward, Activation)),
+        down=groups["down"][0],
+        mlp_norm=next(iter(norms("mlp_norm")), None),
     )
 
 
-def _agrees(fused: FusedForward, call: ModuleCall, backend: Backend) -> bool:
-    """On noise, the same must reach the attention function and leave the layer."""
-    x, kwargs = noise(*call.args[0].shape).to(call.args[0]), dict(call.kwargs)
-    if fused.rotary:
-        cos = kwargs["position_embeddings"][0]
-        kwargs["position_embeddings"] = tuple(noise(*cos.shape, seed=i).to(cos) for i in (1, 2))
-    seen: list[Tensor] = []
+def _agrees(fused: FusedForward, call: ModuleCall, fuser: Fuser) -> bool:
+    """Run the layer both ways on noise. The same q, k and v must reach attention, and the same output must leave."""
+    x = noise(*call.args[0].shape).to(call.args[0])
+    args = (x, *call.args[1:])
+    kwargs = dict(call.kwargs)
+    if fused.is_rotary:
+        cos, _ = kwargs[ANGLES]
+        kwargs[ANGLES] = tuple(noise(*cos.shape, seed=seed).to(cos) for seed in (1, 2))
+    if not fused.fits(x, kwargs.get(ANGLES)):
+        return False
+    attention_inputs: list[list[Tensor]] = []
 
     def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
-        seen.extend(each.clone() for each in (q, k, v))
+        attention_inputs.append([q.clone(), k.clone(), v.clone()])
         return noise(1, q.shape[2], q.shape[1], v.shape[3], seed=3).to(v), None
 
-    if (got := fused.run(_arguments((x, *call.args[1:]), kwargs), attend)) is None:
+    fused_output = fused.run(by_key(args, kwargs), attend)
+    with attention_through(lambda attention: attend(*attention.args)):
+        unfused_output = call.module.forward(*args, **kwargs)
+    if not isinstance(unfused_output, Tensor) or len(attention_inputs) != 2:
         return False
-    with attention_through(lambda call: attend(*call.args)):
-        expected = call.module.forward(x, *call.args[1:], **kwargs)
-    if not isinstance(expected, torch.Tensor) or len(seen) != 6:
-        return False
-    return all(map(backend.agrees, (got, *seen[:3]), (expected, *seen[3:])))
+    fused_qkv, unfused_qkv = attention_inputs
+    return all(map(fuser.agrees, [fused_output, *fused_qkv], [unfused_output, *unfused_qkv]))

@@ -1,97 +1,91 @@
 """Puts a model's own code on our kernels, which are faster and give a row the same bits in any batch."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
 
-from rayresume.kernels.checks import cpu_obstacle, cpu_quantized_obstacle
-from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.backend import KernelBackend
 from rayresume.kernels.quantized_tensor import QuantizedTensor
-from rayresume.model.fusion.backend import Backend
 from rayresume.model.fusion.exactness import make_exact
+from rayresume.model.fusion.fuser import Fuser
 from rayresume.model.fusion.layers import fuse_layers
-from rayresume.model.fusion.rows import replace_rows
+from rayresume.model.fusion.norms import replace_norms_and_activations
 from rayresume.model.fusion.trace import trace
 
 
-class Optimized(NamedTuple):
-    exact: bool  # outside attention, a row's bits depend on neither its neighbours nor the threads
-    notes: tuple[str, ...] = ()  # warnings for the user
+def _cpu_fuser(device: torch.device, dtype: torch.dtype, exact: bool) -> Fuser:
+    from rayresume.model.fusion.cpu import CpuFuser
+
+    return CpuFuser()
 
 
-class Attached(NamedTuple):
-    backend: Backend | None = None  # None: the module keeps torch's kernels
-    exact: bool = False
-    notes: tuple[str, ...] = ()
+def _cuda_fuser(device: torch.device, dtype: torch.dtype, exact: bool) -> Fuser:
+    from rayresume.model.fusion.cuda import CudaFuser
+
+    return CudaFuser(device, dtype, exact)
 
 
-def optimize(
-    module: nn.Module,
-    device: torch.device | str,
-    keep: Collection[str] = (),
-    probe: Callable[[], object] | None = None,
-    dtype: torch.dtype = torch.float32,
-    exact: bool = True,
-) -> Optimized:
-    """Optimize `module` in place. This uses up the tensors that it was loaded with.
-
-    `probe` runs it once on a few rows. Without one, no layer is fused and nothing is known to be exact. The
-    submodules named in `keep` are still called, so that hooks can be put on them later.
-    """
-    return fuse(module, attach_kernels(module, device, dtype, exact), keep, probe)
+# By a backend's compiler. Each fuser imports its compiler, so it is imported only when it is needed.
+_FUSERS = {"Numba": _cpu_fuser, "Triton": _cuda_fuser}
 
 
-def attach_kernels(module: nn.Module, device: torch.device | str, dtype: torch.dtype, exact: bool) -> Attached:
-    """The first half of `optimize`. Until then a CPU's module can't run, as some of its weights may be in 16 bits."""
-    device = torch.device(device)
-    backend: Backend
-    schemes = {weight.scheme for weight in module.parameters() if isinstance(weight, QuantizedTensor)}
-    # Each backend imports its own compiler.
-    if uses_triton(device.type):
-        from rayresume.kernels.cuda.checks import layer_obstacle, quantized_obstacle
+class ModelOptimizer:
+    """Optimizes a module in place, in two steps. This uses up the tensors that the module was loaded with."""
 
-        if obstacle := layer_obstacle(dtype, device) or _first(
-            quantized_obstacle(each, dtype, device) for each in schemes
-        ):
-            return _without_kernels("Triton", obstacle)
-        from rayresume.model.fusion.cuda import CudaBackend
+    def __init__(
+        self,
+        module: nn.Module,
+        kernels: KernelBackend,
+        dtype: torch.dtype = torch.float32,
+        wants_exact: bool = True,
+        keep: Collection[str] = (),
+    ) -> None:
+        """The submodules that `keep` names are still called afterwards, so their layers are not fused."""
+        self._module = module
+        self._kernels = kernels
+        self._dtype = dtype
+        self._wants_exact = wants_exact
+        self._keep = keep
+        self._is_attached = False
+        self._fuser: Fuser | None = None
+        self.exact = False  # outside attention, a row's bits depend on neither its batch nor the threads
+        self.notes: tuple[str, ...] = ()  # warnings for the user
 
-        backend = CudaBackend(device, dtype, exact)
-    elif device.type == "cpu":
-        if obstacle := cpu_obstacle() or _first(map(cpu_quantized_obstacle, schemes)):
-            module.float()
-            return _without_kernels("CPU", obstacle)
-        from rayresume.model.fusion.cpu import CpuBackend
+    def attach_kernels(self) -> None:
+        """Send linear layers, norms and activations to the kernels. Only the first call acts.
 
-        backend, exact = CpuBackend(), True  # the exact kernels are also the fastest
-    else:
-        return Attached()
+        Before this a module on a CPU can't run, as some of its weights may still be in 16 bits.
+        """
+        make_fuser = _FUSERS.get(self._kernels.compiler)
+        if self._is_attached or make_fuser is None:
+            return
+        self._is_attached = True
+        schemes = {weight.scheme for weight in self._module.parameters() if isinstance(weight, QuantizedTensor)}
+        obstacle = self._kernels.layer_obstacle(self._dtype, schemes)
+        if obstacle:
+            compiler = self._kernels.compiler
+            self.notes = (f"The {compiler} kernels are off, so this run is slower and not bit-exact: {obstacle}.",)
+            if self._kernels.packs_weights:
+                self._module.float()
+            return
+        self._fuser = make_fuser(self._kernels.device, self._dtype, self._wants_exact)
+        self._fuser.attach(self._module)
+        with torch.inference_mode():
+            replace_norms_and_activations(self._module, self._fuser)
 
-    backend.attach(module)
-    with torch.inference_mode():
-        replace_rows(module, backend)
-    return Attached(backend, exact)
-
-
-def fuse(module: nn.Module, attached: Attached, keep: Collection[str], probe: Callable[[], object] | None) -> Optimized:
-    """The second half of `optimize`."""
-    backend, exact, notes = attached
-    if backend is None or probe is None:
-        return Optimized(False, notes)
-    with torch.inference_mode():
-        calls = trace(module, probe)
-        fuse_layers(calls, {part for name, part in module.named_modules() if name in keep}, backend)
-        inexact = make_exact(calls, backend) if exact else []
-    if inexact:
-        return Optimized(False, (f"This run is not bit-exact, because the model calls torch's {', '.join(inexact)}.",))
-    return Optimized(exact)
-
-
-def _first(obstacles: Iterable[str | None]) -> str | None:
-    return next(filter(None, obstacles), None)
-
-
-def _without_kernels(which: str, obstacle: str) -> Attached:
-    return Attached(notes=(f"The {which} kernels are off, so this run is slower and not bit-exact: {obstacle}.",))
+    def fuse(self, probe: Callable[[], object]) -> None:
+        """Fuse whole layers, and find out whether the module is exact. `probe` runs it once on a few rows."""
+        self.attach_kernels()
+        if self._fuser is None:
+            return
+        kept_modules = {module for name, module in self._module.named_modules() if name in self._keep}
+        with torch.inference_mode():
+            calls = trace(self._module, probe)
+            fuse_layers(calls, kept_modules, self._fuser)
+            if not self._fuser.exact:
+                return
+            inexact = make_exact(calls, self._fuser)
+        self.exact = not inexact
+        if inexact:
+            self.notes = (f"This run is not bit-exact, because the model calls torch's {', '.join(inexact)}.",)

@@ -11,8 +11,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+Arguments = dict[Any, Any]  # a call's arguments: the positional ones by number, and the others by name
+
+
+def by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    return dict(enumerate(args), **kwargs)
+
 
 class Operation(NamedTuple):
+    """A call of a torch function or a tensor's method."""
+
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -28,8 +36,9 @@ class Operation(NamedTuple):
 
     @property
     def is_over_last_dimension(self) -> bool:
-        """For a sum, a mean or a softmax."""
-        return (self.args[1] if len(self.args) > 1 else self.kwargs.get("dim")) in (-1, self.args[0].ndim - 1)
+        """Whether a sum, a mean or a softmax runs along the last dimension."""
+        dimension = self.args[1] if len(self.args) > 1 else self.kwargs.get("dim")
+        return dimension in (-1, self.args[0].ndim - 1)
 
 
 class Attention(NamedTuple):
@@ -42,10 +51,13 @@ class Attention(NamedTuple):
 
 @dataclass
 class ModuleCall:
+    """A call of a module, with all that happened inside it."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     steps: list["ModuleCall | Attention | Operation"] = field(default_factory=list)
+    result: Any = None  # stays None if the call raised
 
     def calls(self) -> Iterator["ModuleCall"]:
         """This call, and all within it."""
@@ -68,7 +80,7 @@ def attention_through(handler: Callable[[Attention], Any]) -> Iterator[None]:
         yield
     finally:
         for name, function in functions.items():
-            del ALL_ATTENTION_FUNCTIONS[name]  # the override; what was registered shows again
+            del ALL_ATTENTION_FUNCTIONS[name]  # removes the override, so that the registered function shows again
             if ALL_ATTENTION_FUNCTIONS.get(name) is not function:
                 ALL_ATTENTION_FUNCTIONS[name] = function
 
@@ -87,14 +99,18 @@ class _Recorder(TorchFunctionMode):
 
 def _ours(frame: FrameType | None) -> bool:
     """Whether this package or its Triton kernels made the call, rather than a module or a model's code."""
-    while frame and (name := frame.f_globals.get("__name__", "")).startswith("torch."):
-        if name.startswith("torch.nn.modules."):
+    while frame:
+        caller = frame.f_globals.get("__name__", "")
+        if caller.startswith("torch.nn.modules."):
             return False
+        if not caller.startswith("torch."):
+            return caller.startswith(("rayresume.", "triton."))
         frame = frame.f_back
-    return frame is not None and name.startswith(("rayresume.", "triton."))
+    return False
 
 
 def trace(model: nn.Module, probe: Callable[[], object]) -> ModuleCall:
+    """Run `probe`, and return a made-up call that has everything that `model` did as its steps."""
     root = ModuleCall(nn.Module(), (), {})
     stack = [root]
 
@@ -103,9 +119,9 @@ def trace(model: nn.Module, probe: Callable[[], object]) -> ModuleCall:
         stack[-1].steps.append(call)
         stack.append(call)
 
-    def leave(module: nn.Module, *_: Any) -> None:
+    def leave(module: nn.Module, args: Any, result: Any) -> None:
         if stack[-1].module is module:  # an earlier hook may have raised before `enter`
-            stack.pop()
+            stack.pop().result = result
 
     def attend(call: Attention) -> Any:
         stack[-1].steps.append(call)

@@ -18,10 +18,14 @@ from rayresume.model.split.matrices import is_transposed
 class PackedWeight:
     """Acts as a float32 matrix, or a stack of them. Any use that the kernel doesn't serve gets a widened copy."""
 
-    dtype, device, requires_grad = torch.float32, torch.device("cpu"), False
+    dtype = torch.float32
+    device = torch.device("cpu")
+    requires_grad = False
 
     def __init__(self, panels: list[Panels], shape: torch.Size, transposed: bool) -> None:
-        self.panels, self.shape, self.ndim = panels, shape, len(shape)
+        self.panels = panels  # one for each matrix
+        self.shape = shape
+        self.ndim = len(shape)
         self.transposed = transposed  # lies as [depth, width]
 
     def widened(self) -> torch.Tensor:
@@ -59,8 +63,9 @@ class PackedWeight:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if call := served(function, args, kwargs or {}):
-            return call()
+        kernel = served(function, args, kwargs or {})
+        if kernel:
+            return kernel()
         return function(*_widen(args), **{name: _widen(value) for name, value in (kwargs or {}).items()})
 
 
@@ -71,6 +76,7 @@ def _widen(value: Any) -> Any:
 
 
 def _define(name: str) -> None:
+    """Give `PackedWeight` an arithmetic operator, which works on a widened copy."""
     apply = getattr(operator, name)
     setattr(PackedWeight, f"__{name}__", lambda self, other: apply(self.widened(), _widen(other)))
     setattr(PackedWeight, f"__r{name}__", lambda self, other: apply(other, self.widened()))
@@ -98,24 +104,29 @@ def served(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], tor
 
 def pack_weights(model: nn.Module) -> None:
     """Pack every matrix once, however many modules share it, and free it before the next."""
-    owners: dict[Any, list[tuple[nn.Module, str]]] = defaultdict(list)
-    size = 0
+    owners: dict[Any, list[tuple[nn.Module, str]]] = defaultdict(list)  # of each matrix, with their name for it
+    packed_size = 0
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
-            if _packable(module, name, weight):
-                key = (weight.data_ptr(), weight.shape, weight.stride(), is_transposed(module))
-                size += 0 if key in owners else sum(map(_kind(weight).size_of, _matrices(module, weight)))
-                owners[key].append((module, name))
-    arena = Arena(size)
+            if not _packable(module, name, weight):
+                continue
+            key = (weight.data_ptr(), weight.shape, weight.stride(), is_transposed(module))
+            if key not in owners:
+                packed_size += sum(map(_kind(weight).size_of, _matrices(module, weight)))
+            owners[key].append((module, name))
+
+    arena = Arena(packed_size)
     storages = [weight.untyped_storage().data_ptr() for weight in model.parameters()]
     for group in owners.values():
         module, name = group[0]
         weight = getattr(module, name)
-        matrices, alone = _matrices(module, weight), storages.count(weight.untyped_storage().data_ptr()) == 1
-        panels = [_kind(weight).pack(matrix, arena, consume=alone) for matrix in matrices]
+        has_own_storage = storages.count(weight.untyped_storage().data_ptr()) == 1
+        matrices = _matrices(module, weight)
+        panels = [_kind(weight).pack(matrix, arena, consume=has_own_storage) for matrix in matrices]
         packed = PackedWeight(panels, weight.shape, is_transposed(module))
-        # As a parameter, the bytes are still counted among the model's.
-        data = nn.Parameter(panels[0].data.as_strided((sum(len(p.data) for p in panels),), (1,)), requires_grad=False)
+        # The packed bytes become a parameter, so that they are still counted among the model's.
+        length = sum(len(matrix.data) for matrix in panels)
+        data = nn.Parameter(panels[0].data.as_strided((length,), (1,)), requires_grad=False)
         for module, name in group:
             delattr(module, name)
             setattr(module, name, packed)
@@ -123,7 +134,7 @@ def pack_weights(model: nn.Module) -> None:
 
 
 def widen(model: nn.Module) -> None:
-    """Make float32 of what was not packed."""
+    """Convert the weights that were not packed to float32."""
     model.float()
     # transformers reads a model's dtype off its first floating-point parameter, and packing may have left none.
     for part in model.modules():
@@ -147,6 +158,6 @@ def _kind(weight: torch.Tensor) -> type[Panels]:
 
 
 def _matrices(module: nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:
-    """Each as `[width, depth]`."""
+    """The matrices in a weight, each as `[width, depth]`. Experts have several."""
     weight = weight.detach().mT if is_transposed(module) else weight.detach()
     return [weight[i] for i in range(len(weight))] if weight.ndim == 3 else [weight]

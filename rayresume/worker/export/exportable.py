@@ -9,7 +9,8 @@ from transformers import DynamicCache
 from transformers.integrations.moe import ExpertsInterface
 
 from rayresume.model.split.pruning import MissingModule
-from rayresume.model.transformers_private import activate_experts, normalize_experts
+from rayresume.model.transformers_private import activate_experts, has_fused_experts, normalize_experts
+from rayresume.worker.forward_batch import ForwardBatch
 from rayresume.worker.runner import hf_cache
 from rayresume.worker.runner.cache import CacheRunner
 
@@ -23,11 +24,13 @@ class ExportableStage(nn.Module):
 
     def __init__(self, runner: CacheRunner) -> None:
         super().__init__()
-        self.model, self._runner, self._part = runner.model, runner, runner.parts[0]
+        self.model = runner.model
+        self._runner = runner
+        self._part = runner.parts[0]
         shape = self._part.stack.shape
         self._axes = shape.index(-1) - 1, shape.index(-1)  # of the batch and the positions, in the model's own layout
         self._rest = [size for axis, size in enumerate(shape) if axis not in self._axes]
-        if any(hasattr(module, "is_transposed") for module in self.model.modules()):
+        if has_fused_experts(self.model):
             self.model.set_experts_implementation(EXPERTS)
         names = self._part.stack.path.split(".")
         for depth in range(len(names)):
@@ -44,10 +47,12 @@ class ExportableStage(nn.Module):
         return tuple(torch.zeros(batch, heads, past, size, dtype=dtype) for heads, size, dtype in self._layouts)
 
     def forward(self, input_ids: Tensor, hidden: Tensor | None, cache: Tensors) -> tuple[Tensor, Tensors]:
-        own, past = self._new_cache(), cache[0].shape[2]
+        own = self._new_cache()
+        past = cache[0].shape[2]
         for index, keys, values in zip(self._filled, cache[::2], cache[1::2], strict=True):
             own.layers[index].lazy_initialization(keys, values)
-            own.layers[index].keys, own.layers[index].values = keys, values
+            own.layers[index].keys = keys
+            own.layers[index].values = values
         hf_cache.mark_unfilled(own)
         hf_cache.report_length(own, past)
         return self._run(input_ids, hidden, own, past), self._tensors(own)
@@ -67,12 +72,13 @@ class ExportableStage(nn.Module):
             inputs["position_ids"] = (torch.arange(input_ids.shape[1]) + past)[None]
         if hidden is not None:  # a copy, as a layer may write to its input
             hidden = hidden.clone().unflatten(2, self._rest).movedim((0, 1), self._axes)
-        output = self._part.batched(lambda: self.model(**inputs).logits, hidden)
+        batch = ForwardBatch(spans=(), input_ids=input_ids, hidden=hidden, cache=cache)
+        output = self._part.run_in_model_layout(batch, lambda: self.model(**inputs).logits)
         return output if runner.last else output.movedim(self._axes, (0, 1)).flatten(2).to(runner.loaded.dtype)
 
 
 def _call_unseen(module: nn.Module) -> None:
-    """A stage leaves the modules around its layers by an exception, which would upset the tracer's stack of calls."""
+    """Hide a module's calls from the tracer, whose stack would be upset when a stage leaves by an exception."""
     kind = type(module)
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +88,7 @@ def _call_unseen(module: nn.Module) -> None:
 
 
 def _drop_missing_tables(model: Any) -> None:
-    """A later stage looks its tokens up in placeholders and ignores the result. A program would hold them."""
+    """Keep placeholder embeddings out of the program. A later stage looks tokens up in them, and ignores the result."""
 
     def look_up(table: nn.Embedding, ids: Tensor) -> Tensor:
         return ids.new_full((*ids.shape, table.embedding_dim), torch.nan, dtype=table.weight.dtype)
@@ -105,11 +111,12 @@ def _each_expert(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Ten
         bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
         return nn.functional.linear(rows, weight.T if module.is_transposed else weight, bias)
 
-    choices, chosen = top_k_index.flatten(), top_k_index.shape[1]
+    choices = top_k_index.flatten()
+    top_k = top_k_index.shape[1]
     outputs = x.new_zeros(choices.shape[0], x.shape[1])
     for expert in range(module.down_proj.shape[0]):
         pairs = (choices == expert).nonzero()[:, 0]
-        inner = project("gate_up_proj" if module.has_gate else "up_proj", expert, x[pairs // chosen])
+        inner = project("gate_up_proj" if module.has_gate else "up_proj", expert, x[pairs // top_k])
         outputs.index_copy_(0, pairs, project("down_proj", expert, activate_experts(module, inner)))
     outputs = normalize_experts(module, outputs, top_k_index).unflatten(0, top_k_index.shape)
     return (outputs * top_k_weights[..., None]).sum(1).to(x.dtype)

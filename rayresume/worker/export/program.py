@@ -20,7 +20,9 @@ from rayresume.worker.export.exportable import ExportableStage
 from rayresume.worker.inspection import inspect_model
 from rayresume.worker.runner.cache import CacheRunner
 
-TRACED_BATCH, TRACED_LENGTH, TRACED_PAST = 2, 3, 5
+TRACED_BATCH = 2
+TRACED_LENGTH = 3
+TRACED_PAST = 5
 # Batch sizes, and where their sequences are cut into calls. Tracing assumes sizes above 1, so 0 and 1 are here.
 TRIED = {3: (0, 6, 7, 18), 1: (0, 1, 2, 4)}
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of the error's norm, to the output's
@@ -38,7 +40,8 @@ class _Trial(NamedTuple):
 def export_stage(source: ModelSource, layers: range, dtype: str) -> ExportedProgram:
     """Loads `layers` here, on the CPU, with none of our kernels."""
     architecture, support = inspect_model(source)
-    if reason := _why_not(architecture, support):
+    reason = _why_not(architecture, support)
+    if reason:
         raise ModelError(f"{source.name} can't be exported, because {reason}.")
     with _tracing, quiet(), torch.no_grad():
         loaded = load_stage(architecture, source.tensors(), WorkerConfig(layers, dtype=dtype), fused=False)
@@ -97,7 +100,9 @@ def _trial(runner: CacheRunner, batch: int, cuts: tuple[int, ...]) -> _Trial:
 
 def _trace(stage: ExportableStage, input_ids: Tensor, hidden: Tensor | None) -> ExportedProgram:
     cache = stage.zero_cache(len(input_ids), TRACED_PAST)
-    batch, length, past = Dim("batch"), Dim.DYNAMIC, Dim.DYNAMIC  # which a model may bound by its own length
+    batch = Dim("batch")
+    length = Dim.DYNAMIC  # not a named size, as a model may bound it by its own length
+    past = Dim.DYNAMIC
     rows = {0: batch, 1: length}
     sizes = (rows, None if hidden is None else rows, tuple({0: batch, 2: past} for _ in cache))
     return torch.export.export(stage, (input_ids, hidden, cache), dynamic_shapes=sizes, strict=False)
@@ -105,7 +110,8 @@ def _trace(stage: ExportableStage, input_ids: Tensor, hidden: Tensor | None) -> 
 
 def _error(module: torch.nn.Module, stage: ExportableStage, trial: _Trial) -> Tensor:
     """The largest relative error of the trial's calls."""
-    cache, errors = stage.zero_cache(len(trial.input_ids), 0), []
+    cache = stage.zero_cache(len(trial.input_ids), 0)
+    errors = []
     for start, stop in pairwise(trial.cuts):
         hidden = None if trial.hidden is None else trial.hidden[:, start:stop]
         output, cache = module(trial.input_ids[:, start:stop], hidden, cache)

@@ -1,10 +1,8 @@
 """The attention function that a model's own code calls, with a paged KV cache behind it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +10,20 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.runner import Copies, Pool, Span
+from rayresume.kernels.backend import KernelBackend
 from rayresume.kernels.metadata import AttentionMetadata
-from rayresume.kernels.paged import KVPool
+from rayresume.kernels.paged import AttentionLayer, KVPool, KVShape, StepMetadata
+from rayresume.kernels.reference import AttentionOptions
 from rayresume.model.transformers_private import attention_of, set_attention
 from rayresume.model.verify.support import NotPageableError
+from rayresume.worker.forward_batch import ForwardBatch, current_batch
 from rayresume.worker.layers.latent import Latent, compress, expand
 
-ATTENTION = "rayresume"
-# Arguments of an attention function that change nothing, or that the mask has already told us.
-IDLE = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
-IDLE |= {"return_dict", "sliding_window", "is_causal", "logits_to_keep", "deterministic", "position_embeddings"}
-
-_running: ContextVar["PagedAttention"] = ContextVar("running")
+ATTENTION = "rayresume"  # the name under which transformers knows our attention function
+OPTION_NAMES = {"scaling", "softcap", "s_aux"}  # the arguments of an attention function that we apply
+# The arguments that change nothing, or that the mask has already told us about
+IGNORED = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+IGNORED |= {"return_dict", "sliding_window", "is_causal", "logits_to_keep", "deterministic", "position_embeddings"}
 
 
 @dataclass(frozen=True)
@@ -39,99 +39,165 @@ class _Mask:
         return self.window or self.chunk or 0
 
     def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
-        if not all(each in (slice(None), slice(0, None)) for each in index):
+        if not all(part in (slice(None), slice(0, None)) for part in index):
             raise NotPageableError("it slices its mask")
         return self
 
 
 @dataclass(frozen=True)
 class _Site:
-    """One call of the attention function in a forward. Most layers make one."""
+    """One call of the attention function in a forward pass. Most layers make one."""
 
     mask: _Mask
-    heads: int
-    key_size: int
-    value_size: int
+    shape: KVShape
+    options: AttentionOptions
     latent: Latent | None
 
 
-class Metadata(NamedTuple):
-    """A step's, for each kind of layer."""
-
-    full: AttentionMetadata
-    windowed: AttentionMetadata | None = None
-
-
-def metadata_of(spans: Sequence[Span], pool: Pool, device: torch.device) -> AttentionMetadata:
-    starts, stops = [span.start for span in spans], [span.stop for span in spans]
-    tables = [span.window_blocks if pool is Pool.WINDOWED else span.blocks for span in spans]
-    both_ways, windows = [span.context.bidirectional for span in spans], [span.context.window for span in spans]
-    return AttentionMetadata(starts, stops, tables, device, both_ways, windows)
-
-
 class PagedAttention:
-    """Until `allocate`, a forward only notes the attention calls that it makes."""
+    """A model's KV cache: a pool of blocks for each attention call, in the order of the calls.
+
+    Until `allocate`, it is probing: a forward pass only notes its attention calls, which return zeros.
+    """
 
     def __init__(
-        self, model: Any, keep: Collection[str], dtype: torch.dtype, device: torch.device, on_call: Callable[[], None]
+        self,
+        model: Any,
+        kernels: KernelBackend,
+        dtype: torch.dtype,
+        keep: Collection[str] = (),
+        count_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self._model, self._dtype, self._device, self.on_call = model, dtype, device, on_call
-        self._stock = attention_of(model.config.get_text_config(decoder=True))
+        """`keep` names the modules that must still be called, as they have adapters."""
+        self._model = model
+        self._kernels = kernels
+        self._dtype = dtype
+        self._stock_attention = attention_of(model.config.get_text_config(decoder=True))
+        self.count_progress = count_progress
+        self.is_probing = True
         self.sites: list[_Site] = []
         self.pools: list[KVPool] = []
-        self.window = 0  # the layers that see no further back than this have their own blocks
-        self._probing = True
-        self._calls = 0
+        self.window = 0  # the layers that see no further back than this have block tables of their own
         set_attention(model, ATTENTION)
-        compress(model, keep, dtype, device)
+        compress(model, keep, dtype, kernels)
+
+    # One step
+
+    def metadata_of(self, spans: Sequence[Span]) -> StepMetadata:
+        """Where the spans' rows lie in the pools."""
+        starts = [span.start for span in spans]
+        stops = [span.stop for span in spans]
+        bidirectional = [span.context.bidirectional for span in spans]
+        windows = [span.context.window for span in spans]
+
+        def under(tables: list[Sequence[int]]) -> AttentionMetadata:
+            return AttentionMetadata(starts, stops, tables, self._kernels.device, bidirectional, windows)
+
+        full = under([span.blocks for span in spans])
+        return StepMetadata(full, under([span.window_blocks for span in spans]) if self.window else None)
+
+    def attend(
+        self,
+        batch: ForwardBatch,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Any,
+        options: AttentionOptions,
+        others: dict[str, Any],
+    ) -> Tensor:
+        """The batch's next attention call. From `[1, heads, rows, size]` to `[rows, heads, size]`."""
+        assert batch.metadata
+        number = batch.num_attention_calls
+        batch.num_attention_calls += 1
+        if self.is_probing:
+            del self.sites[number:]
+            self.sites.append(_site(module, k, v, mask, options, others, batch.metadata.full.size))
+        site = self.sites[number]
+
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
+        if site.latent:
+            q = site.latent.queries(q)
+        if self.is_probing:
+            mixed = q.new_zeros(*q.shape[:2], site.shape.value_size)
+        else:
+            metadata = batch.metadata.of_layer(self._is_windowed(site))
+            options = options._replace(window=site.mask.window, chunk=site.mask.chunk)
+            mixed = self.pools[number].attend(metadata, q, k, v, options)
+        self.count_progress()
+        return site.latent.outputs(mixed) if site.latent else mixed
+
+    def copy(self, copies: Copies) -> None:
+        for site, pool in zip(self.sites, self.pools, strict=True):
+            for source, target in copies.blocks[self._pool_kind(site)]:
+                pool.copy_block(source, target)
+
+    # Starting up
 
     def free_outside_windows(self, max_model_len: int) -> None:
+        """Give the layers with a sliding window their own block tables, so that older blocks can be freed."""
         self.window = max((site.mask.reach for site in self.sites if site.mask.reach < max_model_len), default=0)
 
-    def is_windowed(self, site: _Site) -> bool:
-        return 0 < site.mask.reach <= self.window
-
     def block_bytes(self, pool: Pool) -> int:
-        sites = (site for site in self.sites if self.is_windowed(site) == (pool is Pool.WINDOWED))
-        return sum(site.heads * (site.key_size + site.value_size) for site in sites) * BLOCK_SIZE * self._dtype.itemsize
-
-    def undo(self) -> None:
-        set_attention(self._model, self._stock)
-        expand(self._model)
+        """What one block takes in all layers that use this kind of pool."""
+        shapes = [site.shape for site in self.sites if self._pool_kind(site) is pool]
+        values = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
+        return values * BLOCK_SIZE * self._dtype.itemsize
 
     def allocate(self, num_blocks: int, num_window_blocks: int) -> None:
         for site in self.sites:
-            blocks = num_window_blocks if self.is_windowed(site) else num_blocks
-            self.pools.append(KVPool(blocks, site.heads, site.key_size, site.value_size, self._dtype, self._device))
-        self._probing = False
+            kernel = self._kernels.attention(site.shape.key_size, site.shape.value_size, self._dtype)
+            blocks = num_window_blocks if self._is_windowed(site) else num_blocks
+            self.pools.append(KVPool(kernel, blocks, site.shape, self._dtype, self._kernels.device))
+        self.is_probing = False
         for module in self._model.modules():
             if vars(module).get("attn_temperature_tuning"):
                 module.register_forward_pre_hook(_QueryPositions().as_cache, with_kwargs=True)
 
-    def copy(self, copies: Copies) -> None:
-        for site, pool in zip(self.sites, self.pools, strict=True):
-            for source, target in copies.blocks[self.is_windowed(site)]:
-                pool.copy_block(source, target)
+    def undo(self) -> None:
+        """Give the model its own attention back."""
+        set_attention(self._model, self._stock_attention)
+        expand(self._model)
 
-    @contextmanager
-    def over(self, metadata: Metadata) -> Iterator[None]:
-        """Around one forward."""
-        self.metadata, self._calls = metadata, 0
-        if self._probing:
-            self.sites = []
-        previous = _running.set(self)
-        try:
-            yield
-        finally:
-            _running.reset(previous)
+    @property
+    def exact(self) -> bool:
+        return all(pool.kernel.exact for pool in self.pools)
 
-    def _record(self, module: nn.Module, key: Tensor, value: Tensor, mask: Any, others: dict[str, Any]) -> _Site:
-        if unknown := sorted(name for name in others.keys() - IDLE if isinstance(others[name], Tensor | float)):
-            raise NotPageableError(f"its attention takes {unknown[0]}")
-        if not isinstance(mask, _Mask) or key.shape[0] != 1 or key.shape[2] != self.metadata.full.size:
-            raise NotPageableError("its attention has a mask or keys of its own")
-        self.sites.append(_Site(mask, key.shape[1], key.shape[3], value.shape[3], getattr(module, "latent", None)))
-        return self.sites[-1]
+    @property
+    def notes(self) -> list[str]:
+        return [note for pool in self.pools for note in pool.kernel.notes]
+
+    def layers(self) -> list[AttentionLayer]:
+        """Each call's pool and options, for a caller that goes to the kernels itself. Latent attention is left out."""
+        return [
+            AttentionLayer(pool, site.options, self._is_windowed(site))
+            for site, pool in zip(self.sites, self.pools, strict=True)
+            if not site.latent
+        ]
+
+    def _is_windowed(self, site: _Site) -> bool:
+        return 0 < site.mask.reach <= self.window
+
+    def _pool_kind(self, site: _Site) -> Pool:
+        return Pool.WINDOWED if self._is_windowed(site) else Pool.FULL
+
+
+def _site(
+    module: nn.Module, k: Tensor, v: Tensor, mask: Any, options: AttentionOptions, others: dict[str, Any], rows: int
+) -> _Site:
+    """Raises NotPageableError for a call that our kernels would get wrong."""
+    unknown = sorted(name for name in others.keys() - IGNORED if isinstance(others[name], Tensor | float))
+    if unknown:
+        raise NotPageableError(f"its attention takes {unknown[0]}")
+    if not isinstance(mask, _Mask) or k.shape[0] != 1 or k.shape[2] != rows:
+        raise NotPageableError("its attention has a mask or keys of its own")
+    return _Site(
+        mask=mask,
+        shape=KVShape(kv_heads=k.shape[1], key_size=k.shape[3], value_size=v.shape[3]),
+        options=options._replace(window=mask.window, chunk=mask.chunk),
+        latent=getattr(module, "latent", None),
+    )
 
 
 def _attention(
@@ -145,40 +211,35 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """From `[1, heads, rows, size]` to `[1, rows, heads, size]`."""
-    self = _running.get()
-    q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    site = self._record(module, key, value, attention_mask, others) if self._probing else self.sites[self._calls]
-    if site.latent:
-        q = site.latent.queries(q)
-    if self._probing:
-        out = q.new_zeros(*q.shape[:2], site.value_size)
-    else:
-        pool, window, chunk = self.pools[self._calls], site.mask.window, site.mask.chunk
-        batch = (self.is_windowed(site) and self.metadata.windowed) or self.metadata.full
-        out = pool.attend(batch, q, k, v, scale=scale, window=window, chunk=chunk, softcap=softcap, sinks=s_aux)
-    self._calls += 1
-    self.on_call()
-    return (site.latent.outputs(out) if site.latent else out)[None], None
+    """What transformers calls. From `[1, heads, rows, size]` to `[1, rows, heads, size]`, with no attention weights."""
+    batch = current_batch()
+    assert batch.kv_cache
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    options = AttentionOptions(scale, softcap=softcap, sinks=s_aux)
+    return batch.kv_cache.attend(batch, module, query, key, value, attention_mask, options, others)[None], None
 
 
 def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> _Mask | None:
-    """The masks are the truth about windows: not every model tells its attention function."""
-    if not _running.get()._probing:
+    """What transformers calls to make a mask. Windows are learnt here, as not every model tells its attention."""
+    kv_cache = current_batch().kv_cache
+    if not (kv_cache and kv_cache.is_probing):
         return None
-    if mask_function(*torch.tensor([0, 0, 0, 1])):  # batch, head, query, key
+    if mask_function(*torch.tensor([0, 0, 0, 1])):  # Does query 0 see key 1? The others are the batch and the head.
         raise NotPageableError("its attention is not causal")
-    chunked = local_size == getattr(config, "attention_chunk_size", None)
-    return _Mask(chunk=local_size) if chunked else _Mask(window=local_size)
+    is_chunked = local_size == getattr(config, "attention_chunk_size", None)
+    return _Mask(chunk=local_size) if is_chunked else _Mask(window=local_size)
 
 
 class _QueryPositions:
-    """Llama 4 scales its queries by `arange(rows)` plus its cache's length. This makes the sum their positions."""
+    """Stands in for a cache. Llama 4 scales its queries by `arange(rows)` plus its cache's length.
+
+    This one's "length" has a value for each row, which makes that sum the row's position.
+    """
 
     def get_seq_length(self, layer: int) -> Tensor:
-        batch = _running.get().metadata.full
-        return batch.positions - torch.arange(batch.size, device=batch.device)
+        metadata = current_batch().metadata
+        assert metadata
+        return metadata.full.positions - torch.arange(metadata.full.size, device=metadata.full.device)
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key, value

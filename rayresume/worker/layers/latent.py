@@ -10,57 +10,57 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rayresume.kernels.cuda.checks import layer_obstacle
-from rayresume.kernels.environment import uses_triton
+from rayresume.kernels.backend import KernelBackend
 
 
 class _PerHead(nn.Module):
-    """A matrix for each head, from `[heads, outputs, inputs]`."""
+    """Multiplies `[rows, heads, inputs]` by a matrix for each head. `matrices` is `[heads, outputs, inputs]`."""
 
-    def __init__(self, matrices: Tensor) -> None:
+    def __init__(self, matrices: Tensor, kernels: KernelBackend) -> None:
         super().__init__()
         self.heads = nn.ModuleList()
-        self._is_grouped = uses_triton(matrices.device.type) and not layer_obstacle(matrices.dtype, matrices.device)
-        if self._is_grouped or not matrices.is_cpu:
+        self._kernel = kernels.linear_per_head(matrices.dtype)
+        if self._kernel or not matrices.is_cpu:
             self.matrices = nn.Buffer(matrices.contiguous())
             return
-        for matrix in matrices:  # as plain layers, which the kernels make bit-exact
-            self.heads.append(nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta"))
-            self.heads[-1].weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format), False)
+        for matrix in matrices:  # as plain layers, which the CPU's kernels make bit-exact
+            head = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
+            head.weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format), requires_grad=False)
+            self.heads.append(head)
 
     def forward(self, rows: Tensor) -> Tensor:
-        if self._is_grouped:
-            from rayresume.kernels.cuda.linear import linear_per_head
-
-            return linear_per_head(rows, self.matrices)
+        if self._kernel:
+            return self._kernel(rows, self.matrices)
         if not self.heads:
             return (rows.transpose(0, 1) @ self.matrices.mT).transpose(0, 1)
-        return torch.stack([head(each) for head, each in zip(self.heads, rows.unbind(1), strict=True)], 1)
+        return torch.stack([head(part) for head, part in zip(self.heads, rows.unbind(1), strict=True)], 1)
 
 
 class Latent(nn.Module):
-    def __init__(self, attention: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Maps one attention module's queries into the latent space, and its outputs back."""
+
+    def __init__(self, attention: Any, dtype: torch.dtype, kernels: KernelBackend) -> None:
         super().__init__()
-        # Asking the module for its matrices works however they are stored: sharded, or quantized.
+        # Expanding the identity matrix gives the module's matrices, however they are stored: sharded, or quantized.
         stored = attention.kv_b_proj.weight.dtype
-        basis = torch.eye(attention.kv_lora_rank, dtype=stored if stored.itemsize > 1 else dtype, device=device)
+        basis = torch.eye(attention.kv_lora_rank, dtype=stored if stored.itemsize > 1 else dtype, device=kernels.device)
         rotary = basis.new_zeros(1, 1, len(basis), attention.qk_rope_head_dim)
         keys, values = attention.expand_kv(basis[None, None], rotary)
-        self._plain = attention.qk_nope_head_dim
-        self._queries = _PerHead(keys[0, :, :, : self._plain])
-        self.outputs = _PerHead(values[0].mT)
+        self._unrotated = attention.qk_nope_head_dim  # a query's first values. The rest have a rotary embedding.
+        self._queries = _PerHead(keys[0, :, :, : self._unrotated], kernels)
+        self.outputs = _PerHead(values[0].mT, kernels)
 
     def queries(self, rows: Tensor) -> Tensor:
-        return torch.cat([self._queries(rows[..., : self._plain]), rows[..., self._plain :]], -1)
+        return torch.cat([self._queries(rows[..., : self._unrotated]), rows[..., self._unrotated :]], -1)
 
 
-def compress(model: nn.Module, keep: Collection[str], dtype: torch.dtype, device: torch.device) -> None:
-    """Give each such attention module a `latent`, and make it hand over keys and values unexpanded."""
+def compress(model: nn.Module, keep: Collection[str], dtype: torch.dtype, kernels: KernelBackend) -> None:
+    """Give each latent attention module a `latent`, and make it hand over its keys and values unexpanded."""
     for name, module in list(model.named_modules()):
         projection: Any = dict(module.named_children()).get("kv_b_proj")
         if projection and hasattr(module, "expand_kv") and projection.bias is None and f"{name}.kv_b_proj" not in keep:
             with torch.no_grad():
-                module.latent = Latent(module, dtype, device)
+                module.latent = Latent(module, dtype, kernels)
             vars(module)["expand_kv"] = _unexpanded
 
 

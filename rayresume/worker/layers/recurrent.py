@@ -8,6 +8,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,16 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from rayresume.core.runner import Span
 from rayresume.kernels.memory import lazy_zeros, to_device
+from rayresume.model.fusion.trace import by_key
 from rayresume.model.verify.support import NotPageableError
+from rayresume.worker.forward_batch import SpanGroup, current_batch
 
 WORKING_COPIES = 8  # of one state: a few in an eager step, and as many in the graphs
+MOST_STATES = 8  # of one kind, in one layer of a cache
 
 
 class _State(NamedTuple):
-    """Names `cache.layers[layer].{kind}_states[index]`."""
+    """Names `cache.layers[layer].{kind}_states[number]`."""
 
     layer: int
     kind: str
@@ -33,26 +37,25 @@ class _State(NamedTuple):
         return getattr(cache.layers[self.layer], f"{self.kind}_states")
 
 
-class SpanGroup(NamedTuple):
-    """Spans that a mixer takes as one batch."""
+class _Owner(NamedTuple):
+    """What a module that has turned out to be a mixer keeps, and how it is given the cache."""
 
-    slots: Tensor
-    length: int
-    fresh: bool  # they begin their sequences
-    rows: Tensor | None = None  # of the micro-batch, span after span. None for all of them.
+    states: set[_State]
+    cache_argument: int | str | None
 
 
 class RecurrentStates:
     """With `stepwise`, the model's code can continue a state by only one position at a time."""
 
     def __init__(self, config: Any, device: torch.device, stepwise: bool) -> None:
-        self._config, self._device, self._stepwise = config, device, stepwise
+        self._config = config
+        self._device = device
+        self._stepwise = stepwise
         self._cache: Any = None
         self._mixers: list[nn.Module] = []
         self._blank: dict[int, Any] = {}  # by layer: a cache layer as it is made
-        self._filled: dict[int, Any] = {}  # and as a forward leaves it
-        self._pools: dict[_State, Tensor] = {}
-        self.groups: Sequence[SpanGroup] = ()  # of the next forward
+        self._filled: dict[int, Any] = {}  # by layer: a cache layer as a forward pass leaves it
+        self._pools: dict[_State, Tensor] = {}  # each has a row for each slot
 
     @property
     def slot_bytes(self) -> int:
@@ -66,33 +69,46 @@ class RecurrentStates:
     def discover(self, layers: Sequence[nn.Module], forward: Callable[[Cache], object]) -> None:
         """Find the mixers by watching a forward fill a cache, and take over their state."""
         cache = DynamicCache(config=self._config)
-        self._blank = {i: copy.deepcopy(x) for i, x in enumerate(cache.layers) if isinstance(x, LinearAttentionLayer)}
-        owners: dict[nn.Module, tuple[set[_State], Any]] = {}
-        before: dict[nn.Module, set[_State]] = {}
+        for index, layer in enumerate(cache.layers):
+            if isinstance(layer, LinearAttentionLayer):
+                self._blank[index] = copy.deepcopy(layer)
+        possible = [
+            _State(layer, kind, number)
+            for layer, kind, number in product(self._blank, ("conv", "recurrent"), range(MOST_STATES))
+        ]
+        owners: dict[nn.Module, _Owner] = {}
+        made_before: dict[nn.Module, set[_State]] = {}
 
         def made() -> set[_State]:
-            states = (_State(i, kind, n) for i in self._blank for kind in ("conv", "recurrent") for n in range(8))
-            return {state for state in states if state.holder(cache).get(state.number) is not None}
+            return {state for state in possible if state.holder(cache).get(state.number) is not None}
+
+        def enter(module: nn.Module, args: Any) -> None:
+            made_before[module] = made()
 
         def leave(module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
-            new, inner = made() - before[module], [each for each in module.modules() if each in owners]
-            if new.difference(*(owners[each][0] for each in inner)):  # it keeps some itself, so it takes them all
-                for each in inner:
-                    del owners[each]
-                owners[module] = new, next((key for key, x in _arguments(args, kwargs).items() if x is cache), None)
+            made_inside = made() - made_before[module]
+            inner_owners = [inner for inner in module.modules() if inner in owners]
+            if not made_inside.difference(*(owners[inner].states for inner in inner_owners)):
+                return
+            # The module keeps some state itself, so it also takes over the state of the modules inside it.
+            for inner in inner_owners:
+                del owners[inner]
+            cache_argument = next((key for key, value in by_key(args, kwargs).items() if value is cache), None)
+            owners[module] = _Owner(made_inside, cache_argument)
 
         with ExitStack() as hooks:
             for module in {module for layer in layers for module in layer.modules()}:
-                hooks.enter_context(module.register_forward_pre_hook(lambda m, _: before.update({m: made()})))
+                hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave, with_kwargs=True))
             forward(cache)
-        if any(argument is None for _, argument in owners.values()):
+        if any(owner.cache_argument is None for owner in owners.values()):
             raise NotPageableError("its recurrent layers don't take the cache as an argument")
-        self._cache, self._mixers = cache, list(owners)
+        self._cache = cache
+        self._mixers = list(owners)
         self._filled = {layer: cache.layers[layer] for layer in self._blank}
         self._pools = {state: state.holder(cache)[state.number] for state in sorted(made())}  # one slot, for now
-        for module, (states, argument) in owners.items():
-            module.forward = _Mixer(self, module.forward, sorted(states), argument)
+        for module, owner in owners.items():
+            module.forward = _Mixer(self, module.forward, sorted(owner.states), owner.cache_argument)
 
     def undo(self) -> None:
         for module in self._mixers:
@@ -117,30 +133,37 @@ class RecurrentStates:
                 self._pools[state][slots] = values
 
     def group(self, spans: Sequence[Span]) -> list[SpanGroup]:
+        """Put together the spans that have the same length, and that all begin a sequence or all continue one."""
         if not self._pools:
             return []
-        alike: dict[tuple[int, bool], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        row = 0
+        slots: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        rows: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        first_row = 0
         for span in spans:
-            slots, rows = alike[span.stop - span.start, span.start == 0]
-            slots.append(span.slot)
-            rows += range(row, row := row + span.stop - span.start)
+            length = span.stop - span.start
+            kind = (length, span.start == 0)
+            slots[kind].append(span.slot)
+            rows[kind] += range(first_row, first_row + length)
+            first_row += length
 
         def upload(numbers: list[int]) -> Tensor:
             return to_device(torch.tensor(numbers), self._device)
 
-        return [
-            SpanGroup(upload(slots), *kind, upload(rows) if len(alike) > 1 else None)
-            for kind, (slots, rows) in alike.items()
-        ]
+        groups = []
+        for length, fresh in slots:
+            own_rows = upload(rows[length, fresh]) if len(slots) > 1 else None
+            groups.append(SpanGroup(upload(slots[length, fresh]), length, fresh, own_rows))
+        return groups
 
     def run(self, call: Callable[[Cache, slice], Tensor], states: Sequence[_State], group: SpanGroup) -> Tensor:
-        """`call` runs a mixer on some of the group's positions."""
+        """Gather a group's states into a cache, `call` a mixer on it, and scatter the new states back."""
         cache = self._cache
+        templates = self._blank if group.fresh else self._filled
         for layer in {state.layer for state in states}:
-            cache.layers[layer] = _copy_of((self._blank if group.fresh else self._filled)[layer])
-        for state in () if group.fresh else states:
-            state.holder(cache)[state.number] = self._pools[state].index_select(0, group.slots)
+            cache.layers[layer] = _copy_of(templates[layer])
+        if not group.fresh:
+            for state in states:
+                state.holder(cache)[state.number] = self._pools[state].index_select(0, group.slots)
         if self._stepwise and not group.fresh and group.length > 1:
             output = torch.cat([call(cache, slice(at, at + 1)) for at in range(group.length)], 1)
         else:
@@ -151,40 +174,47 @@ class RecurrentStates:
 
 
 class _Mixer:
-    """The `forward` of a mixer, from `[1, rows, ...]` to the same."""
+    """The `forward` of a mixer, from `[1, rows, ...]` to the same. It calls the mixer's own once for each group."""
 
-    def __init__(self, owner: RecurrentStates, forward: Callable[..., Any], states: list[_State], cache: Any) -> None:
-        self._owner, self.__wrapped__, self._states, self._cache_argument = owner, forward, states, cache
+    def __init__(
+        self, owner: RecurrentStates, forward: Callable[..., Any], states: list[_State], cache_argument: Any
+    ) -> None:
+        self.__wrapped__ = forward
+        self._owner = owner
+        self._states = states
+        self._cache_argument = cache_argument
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        given, groups = _arguments(args, kwargs), self._owner.groups
+        groups = current_batch().state_groups
         rows = sum(len(group.slots) * group.length for group in groups)
-        by_row = {key: x[0] for key, x in given.items() if isinstance(x, Tensor) and x.shape[:2] == (1, rows)}
-        merged = None
-        for group in groups:
-            own = {key: x if group.rows is None else x.index_select(0, group.rows) for key, x in by_row.items()}
-            own = {key: x.unflatten(0, (-1, group.length)) for key, x in own.items()}
-
-            def call(cache: Cache, positions: slice, own: dict[Any, Tensor] = own) -> Tensor:
-                every = given | {key: x[:, positions] for key, x in own.items()} | {self._cache_argument: cache}
-                positional = [every.pop(at) for at in range(len(args))]
-                return self.__wrapped__(*positional, **every)
-
-            output = self._owner.run(call, self._states, group).flatten(0, 1)
-            if group.rows is None:
-                return output[None]
-            merged = output.new_empty(rows, *output.shape[1:]) if merged is None else merged
+        outputs = [self._run_group(group, args, kwargs, rows) for group in groups]
+        if groups[0].rows is None:
+            return outputs[0][None]
+        merged = outputs[0].new_empty(rows, *outputs[0].shape[1:])
+        for group, output in zip(groups, outputs, strict=True):
+            assert group.rows is not None
             merged.index_copy_(0, group.rows, output)
-        assert merged is not None
         return merged[None]
 
+    def _run_group(self, group: SpanGroup, args: tuple[Any, ...], kwargs: dict[str, Any], rows: int) -> Tensor:
+        arguments = by_key(args, kwargs)
+        batched = {}  # the arguments that have a value for each row, as `[spans, positions, ...]`
+        for key, value in arguments.items():
+            if isinstance(value, Tensor) and value.shape[:2] == (1, rows):
+                own_rows = value[0] if group.rows is None else value[0].index_select(0, group.rows)
+                batched[key] = own_rows.unflatten(0, (-1, group.length))
 
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-    return dict(enumerate(args), **kwargs)
+        def call(cache: Cache, positions: slice) -> Tensor:
+            given = arguments | {key: value[:, positions] for key, value in batched.items()}
+            given[self._cache_argument] = cache
+            positional = [given.pop(index) for index in range(len(args))]
+            return self.__wrapped__(*positional, **given)
+
+        return self._owner.run(call, self._states, group).flatten(0, 1)
 
 
 def _copy_of(layer: Any) -> Any:
-    """With dicts of its own, and the same tensors."""
+    """A copy of a cache layer that has dicts of its own, and the same tensors."""
     layer = copy.copy(layer)
     vars(layer).update({name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)})
     return layer

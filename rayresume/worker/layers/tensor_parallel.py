@@ -50,7 +50,7 @@ def least_in_step(value: int) -> int:
 
 
 def least(value: int, worker_config: WorkerConfig) -> int:
-    """The same while loading: it waits for slow ranks longer than a collective would."""
+    """The smallest of the ranks' values, while they load. It waits for a slow rank longer than a collective would."""
     global _meetings
     if worker_config.world_size == 1:
         return value

@@ -1,11 +1,10 @@
-"""What the model runners have in common: rows in and out, adapters, sampling, and the meaning of errors."""
+"""What the model runners have in common: rows in and out, sampling, drafts, and the meaning of errors."""
 
 import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,42 +17,24 @@ from rayresume.core.options import Options
 from rayresume.core.runner import Copies, DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
 from rayresume.kernels.memory import is_out_of_memory, to_device, to_host
 from rayresume.kernels.threads import set_threads
-from rayresume.model.fusion.optimize import Optimized
-from rayresume.model.split.layer_slice import LayerSlice
 from rayresume.model.split.pruning import named_tensors
 from rayresume.sample.grammars import Grammars, Matcher
 from rayresume.sample.sampler import sample
+from rayresume.worker.forward_batch import ForwardBatch, HeadInputs
 from rayresume.worker.layers import tensor_parallel
-from rayresume.worker.layers.rope import Rope
-from rayresume.worker.spec_decode.drafter import Drafter
+from rayresume.worker.runner.loaded import LoadedStage
 
-PROBE = -1  # the key of the sequence that a runner tries itself on
-CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+PROBE = -1  # the key of the made-up sequence that a runner tries itself on
+PROBE_TOKEN = 3
+CPU_PROBE_ROWS = 3
+CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # the names that models have for their cache
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class LoadedStage:
-    """A stage's share of a model, ready to run."""
-
-    model: Any
-    worker_config: WorkerConfig
-    dtype: torch.dtype  # of the arithmetic
-    encoder: LayerSlice | None
-    decoder: LayerSlice | None
-    rope: Rope
-    attach_kernels: Callable[[], object]  # for a runner that must run the model before `optimize`, which does it too
-    optimize: Callable[[Callable[[], None] | None], Optimized]  # takes a probe to watch; only the first call acts
-    adapters: Any = None
-    others_bytes: int = 0  # of the GPU, that this process held before
-    notes: tuple[str, ...] = ()  # warnings for the user
-    prefix_type: int | None = None  # the architecture's
-    drafter: Drafter | None = None
+Output = Callable[[], Rows | list[Sample]]  # waits for a step's result
 
 
 class BaseRunner(ABC):
-    """A `ModelRunner`. A subclass keeps the caches, and says how spans go through the model."""
+    """A `ModelRunner`. A subclass keeps the caches, and says in `step` how spans go through the model."""
 
     info: RunnerInfo
     grammars: Grammars
@@ -61,61 +42,72 @@ class BaseRunner(ABC):
     why_not_paged: str | None = None  # if the paged runner was tried first
 
     def __init__(self, loaded: LoadedStage) -> None:
-        self.loaded, self.model, self.drafter = loaded, loaded.model, loaded.drafter
-        self.device = torch.device(loaded.worker_config.device)
+        config = loaded.worker_config
+        self.loaded = loaded
+        self.model = loaded.model
+        self.drafter = loaded.drafter
+        self.device = torch.device(config.device)
         self.parts = [part for part in (loaded.encoder, loaded.decoder) if part]
-        self.first = loaded.worker_config.layers.start == 0
-        self.last = bool(loaded.decoder and loaded.decoder.last)
-        self.width = -int(np.prod(self.parts[0].stack.shape))  # values in a row
+        self.first = config.layers.start == 0
+        self.last = loaded.decoder is not None and loaded.decoder.last
+        self.width = math.prod(size for size in self.parts[0].stack.shape if size != -1)  # values in a row
         arguments = inspect.signature(self.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[0])
-        # A GPU's KV budget is what the largest micro-batch leaves free. That may hold several whole sequences.
-        largest = loaded.worker_config.max_batch_tokens if self.device.type == "cuda" else 3
-        self.probe_size = min(largest, loaded.worker_config.max_model_len)
-        self.probe_count = math.ceil(largest / self.probe_size)
+        # A GPU's KV cache gets the memory that the largest batch leaves free. That batch may hold several sequences.
+        probe_rows = config.max_batch_tokens if self.device.type == "cuda" else CPU_PROBE_ROWS
+        self.probe_size = min(probe_rows, config.max_model_len)
+        self.probe_count = math.ceil(probe_rows / self.probe_size)
 
-    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+    # One step
+
+    def start(self, spans: Sequence[Span], rows: Rows | None) -> Output:
         with device_errors(self.loaded.worker_config), torch.inference_mode():
-            return self._start(spans, rows, drafts=bool(self.drafter and self.drafter.begin(spans)))
+            wants_drafts = self.drafter is not None and self.drafter.begin(spans)
+            return self._start(spans, rows, wants_drafts)
 
-    def _start(self, spans: Sequence[Span], rows: Rows | None, drafts: bool) -> Callable[[], Rows | list[Sample]]:
-        with self.watching_head(drafts) as watched:
-            result = self.step(spans, self.hidden_of(rows))
-        return self._answer(spans, result, watched) if self.last else self.fetch_rows(result)
+    def _start(self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool) -> Output:
+        head_inputs = self.new_head_inputs() if wants_drafts else None
+        result = self.step(spans, self.hidden_of(rows), head_inputs)
+        return self.answer(spans, result, head_inputs) if self.last else self.fetch_rows(result)
 
-    def watching_head(self, drafts: bool = True) -> AbstractContextManager[list[Tensor]]:
-        return self.drafter.watching() if self.drafter and drafts else nullcontext([])
+    @abstractmethod
+    def step(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None = None) -> Tensor:
+        """Run the spans through this stage's layers.
 
-    def _answer(self, spans: Sequence[Span], logits: Tensor, watched: list[Tensor]) -> Callable[[], list[Sample]]:
+        `hidden` is `[rows, values]`, or None on the first stage, which reads the spans' tokens. The result has the same
+        shape, or on the last stage it is the logits that the spans need.
+        """
+
+    def answer(self, spans: Sequence[Span], logits: Tensor, head_inputs: HeadInputs | None) -> Output:
+        """Sample from the logits, and add drafts if the head's inputs were kept."""
         samples = sample(spans, logits)
-        if self.drafter and watched:
-            samples = self.drafter.add_drafts(spans, samples, watched)
+        if self.drafter and head_inputs and head_inputs.tensors:
+            samples = self.drafter.add_drafts(spans, samples, head_inputs)
         return lambda: samples
 
-    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        return False
-
-    def matcher(self, context: SequenceInfo) -> Matcher | None:
-        return self.grammars.matcher(context) if self.last else None
-
     def run(self, spans: Sequence[Span], rows: Rows | None) -> Rows | list[Sample]:
+        """Start a step and wait for it."""
         return self.start(spans, rows)()
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span], rows: Rows | None) -> Rows | Tensor:
-        """`run`, but stopping at the logits."""
+        """The same as `run`, but the last stage returns its logits and doesn't sample."""
         result = self.step(spans, self.hidden_of(rows))
         return result if self.last else self.fetch_rows(result)()
 
-    @abstractmethod
-    def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
-        """From `[positions, values]` (or the tokens) to the same, or to the logits that the spans want."""
+    # The rest of `ModelRunner`
 
     @abstractmethod
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None: ...
 
     @abstractmethod
     def free(self, key: int) -> None: ...
+
+    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
+        return False
+
+    def matcher(self, context: SequenceInfo) -> Matcher | None:
+        return self.grammars.matcher(context) if self.last else None
 
     def agree(self, ready: bool) -> bool:
         with device_errors(self.loaded.worker_config):
@@ -124,58 +116,39 @@ class BaseRunner(ABC):
     def use_threads(self, count: int) -> None:
         set_threads(count)
 
-    def through(self, part: LayerSlice, spans: Sequence[Span], hidden: Tensor | None, **inputs: Any) -> Tensor:
-        """One forward of the model, whose input is the spans' positions side by side."""
-        self.loaded.rope.spans = spans
-        with self.loaded.adapters.applied(spans) if self.loaded.adapters else nullcontext():
-            if part is self.loaded.encoder:
-                return part(lambda: self.model.get_encoder()(**inputs).last_hidden_state, hidden)
-            return part(lambda: self.model(**inputs).logits, hidden, self._wanted(spans) if self.last else None)
+    # A step's inputs
 
-    def token_ids(self, spans: Sequence[Span]) -> Tensor:
+    def new_batch(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None) -> ForwardBatch:
+        """The parts of a batch that any runner needs. A subclass adds its caches."""
         tokens = [token for span in spans for token in span.tokens[span.start : span.stop]]
-        return to_device(torch.from_numpy(np.array([tokens], np.int64)), self.device)  # NumPy reads a list faster
-
-    def embedded_types(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        """As the model's keyword. Either all of the spans have types, or none."""
-        if not (self.first and spans and spans[0].context.token_types):
-            return {}
-        given = [(span.context.token_types, at) for span in spans for at in range(span.start, span.stop)]
-        types = [each[min(at, len(each) - 1)] for each, at in given]
-        return {"token_type_ids": to_device(torch.tensor([types]), self.device)}
-
-    def join(self, results: list[Tensor]) -> Tensor:
-        results = [each for each in results if len(each)] or [torch.empty(0, 0, device=self.device)]
-        return results[0] if len(results) == 1 else torch.cat(results)
-
-    @torch.inference_mode()
-    def probe(
-        self, start: int, stop: int, prefix: int = 0, scored: int = 1, drafts: bool = False, count: int = 1
-    ) -> None:
-        """Run `count` made-up spans, to learn the cache's sizes and to fail now rather than on the first request."""
-        span = Span(
-            PROBE, SequenceInfo(Options(), stop, prefix), [3] * stop, start, stop, 0, scored, range(blocks_for(stop))
+        input_ids = torch.from_numpy(np.array([tokens], np.int64))  # NumPy reads a list faster than torch does
+        batch = ForwardBatch(
+            spans=spans,
+            input_ids=to_device(input_ids, self.device),
+            token_type_ids=self._token_type_ids(spans),
+            hidden=hidden,
+            logit_rows=self._logit_rows(spans) if self.last else None,
+            head_inputs=head_inputs,
         )
-        ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
-        with self.watching_head(drafts) as watched:
-            self.step([span] * count, None if self.first else ramp.repeat(count * (stop - start), 1))
-        if self.drafter and drafts:
-            self.drafter.probe([span] * count, watched)
+        if self.loaded.adapters:
+            self.loaded.adapters.assign_rows(batch)
+        return batch
 
-    def describe(self, **info: Any) -> RunnerInfo:
-        parts = [self.model, *([self.drafter.speculator.module] if self.drafter else [])]
-        # A tensor-parallel rank counts only its own slice.
-        tensors = [getattr(each, "to_local", each.detach)() for part in parts for _, each in named_tensors(part)]
-        adapters = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
-        return RunnerInfo(
-            weight_bytes=sum({each.data_ptr(): each.nbytes for each in tensors}.values()) + adapters,
-            dtype=str(self.loaded.dtype).removeprefix("torch."),
-            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
-            notes=tuple(dict.fromkeys((*self.loaded.notes, *self.loaded.optimize(None).notes, *info.pop("notes", ())))),
-            **info,
-        )
+    def new_head_inputs(self) -> HeadInputs | None:
+        return self.drafter.new_head_inputs() if self.drafter else None
 
-    def _wanted(self, spans: Sequence[Span]) -> Tensor | None:
+    def _token_type_ids(self, spans: Sequence[Span]) -> Tensor | None:
+        """The types for the model to embed. Either all of the spans have types, or none has."""
+        if not (self.first and spans[0].context.token_types):
+            return None
+        types = []
+        for span in spans:
+            of_prompt = span.context.token_types
+            # A new token has the type of the prompt's last token.
+            types += [of_prompt[min(position, len(of_prompt) - 1)] for position in range(span.start, span.stop)]
+        return to_device(torch.tensor([types]), self.device)
+
+    def _logit_rows(self, spans: Sequence[Span]) -> Tensor | None:
         if all(span.samples == span.stop - span.start for span in spans):
             return None
         rows: list[int] = []
@@ -186,22 +159,36 @@ class BaseRunner(ABC):
         return None if len(rows) == end else to_device(torch.tensor(rows, dtype=torch.long), self.device)
 
     def hidden_of(self, rows: Rows | None) -> Tensor | None:
+        """The bytes from the stage before, as a tensor on the device."""
         if self.first or rows is None:
             return None
         # Some 16-bit models keep their residual stream in 32 bits.
         dtype = torch.float32 if rows.shape[1] == 4 * self.width else self.loaded.dtype
+        # This copies, because `rows` may be read-only and a layer may write to its input.
         host = torch.empty(rows.shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-        host.numpy()[:] = rows  # which may be read-only, while a layer may write to its input
+        host.numpy()[:] = rows
         return host.to(self.device, non_blocking=True).view(dtype)
 
+    # A step's outputs
+
+    def join(self, results: list[Tensor]) -> Tensor:
+        """The results of several forward passes as one. A pass that needed no logits has an empty result."""
+        results = [result for result in results if len(result)]
+        if not results:
+            return torch.empty(0, 0, device=self.device)
+        return results[0] if len(results) == 1 else torch.cat(results)
+
     def fetch_rows(self, hidden: Tensor) -> Callable[[], Rows]:
-        raw = hidden.contiguous().view(torch.uint8)
-        if not self.info.is_async and raw.is_cpu:
-            return raw.numpy
-        # A copy, as the journal keeps rows for a while, and pinned memory is never given back.
-        return self.later(to_host(raw), lambda host: host.numpy().copy())
+        """Start copying this stage's output to the host, as bytes."""
+        as_bytes = hidden.contiguous().view(torch.uint8)
+        if not self.info.is_async and as_bytes.is_cpu:
+            return as_bytes.numpy
+        # The rows are copied out of pinned memory, which is never given back, as the journal keeps them for a while.
+        return self.later(to_host(as_bytes), lambda host: host.numpy().copy())
 
     def later(self, wait: Callable[[], Tensor], convert: Callable[[Tensor], T]) -> Callable[[], T]:
+        """A function that waits for a copy from the device and converts it, however often it is called."""
+
         @cache
         def result() -> T:
             with device_errors(self.loaded.worker_config):
@@ -209,18 +196,73 @@ class BaseRunner(ABC):
 
         return result
 
+    # Starting up
+
+    @torch.inference_mode()
+    def probe(self, spans: Sequence[Span], drafts: bool = False) -> None:
+        """Run made-up spans, to learn the cache's sizes, and to fail now rather than on the first request."""
+        head_inputs = self.new_head_inputs() if drafts else None
+        self.step(spans, self.probe_hidden(spans), head_inputs)
+        if self.drafter and head_inputs:
+            self.drafter.probe(spans, head_inputs)
+
+    def probe_hidden(self, spans: Sequence[Span]) -> Tensor | None:
+        if self.first:
+            return None
+        ramp = torch.linspace(-1, 1, self.width, dtype=self.loaded.dtype, device=self.device)
+        return ramp.repeat(sum(span.stop - span.start for span in spans), 1)
+
+    def describe(self, notes: Sequence[str], **sizes: Any) -> RunnerInfo:
+        """Takes the fields of `RunnerInfo` that depend on the kind of runner."""
+        all_notes = (*self.loaded.notes, *self.loaded.optimizer.notes, *notes)
+        return RunnerInfo(
+            weight_bytes=self._weight_bytes(),
+            dtype=str(self.loaded.dtype).removeprefix("torch."),
+            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
+            notes=tuple(dict.fromkeys(all_notes)),
+            **sizes,
+        )
+
+    def _weight_bytes(self) -> int:
+        modules = [self.model, self.drafter.speculator.module] if self.drafter else [self.model]
+        sizes = {}  # by address, so that tied weights count once
+        for module in modules:
+            for _, tensor in named_tensors(module):
+                # A tensor-parallel rank counts only its own slice.
+                local = tensor.to_local() if hasattr(tensor, "to_local") else tensor.detach()
+                sizes[local.data_ptr()] = local.nbytes
+        adapter_bytes = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
+        return sum(sizes.values()) + adapter_bytes
+
+
+def probe_span(start: int, stop: int, scored: int, prefix: int = 0) -> Span:
+    """A made-up span in the pools' first blocks. `prefix` is the length of an encoder's input."""
+    blocks = range(blocks_for(stop))
+    return Span(
+        key=PROBE,
+        context=SequenceInfo(Options(), stop, prefix),
+        tokens=[PROBE_TOKEN] * stop,
+        start=start,
+        stop=stop,
+        scored=scored,
+        blocks=blocks,
+        window_blocks=blocks,
+    )
+
 
 @contextmanager
 def device_errors(worker_config: WorkerConfig) -> Iterator[None]:
-    """Tell a batch that was too large from a device that can't be trusted again."""
+    """Tell a batch that was too large (MemoryError) from a device that can't be trusted again (DeviceError)."""
     try:
         yield
     except RuntimeError as error:
         text = str(error)
         if is_out_of_memory(error):
+            if worker_config.world_size == 1:
+                raise MemoryError(text) from error
             # One rank can't retry alone: the others are still inside this step's collectives.
-            raise (MemoryError if worker_config.world_size == 1 else DeviceError)(text) from error
-        broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)
-        if broken or any(word in text for word in ("CUDA", "CUBLAS", "cuDNN", "NCCL", "gloo")):
+            raise DeviceError(text) from error
+        is_broken = isinstance(error, torch.AcceleratorError | torch.distributed.DistError)
+        if is_broken or any(word in text for word in ("CUDA", "CUBLAS", "cuDNN", "NCCL", "gloo")):
             raise DeviceError(text) from error
         raise

@@ -15,7 +15,9 @@ from rayresume.worker.layers.tensor_parallel import least
 HOST_SHARE = 0.2  # of the available memory: a machine often holds several stages, and other programs
 SCRATCH = 1 << 30  # of a GPU, for what a probe doesn't show: graphs, attention's scratch, sampling, fragmentation
 FEWEST_SLOTS = 256  # where memory allows, since one request may have more sequences than `max_sequences`
-IDLE_BYTES, IDLE_BLOCKS = 1 << 29, 2048  # the most that a CPU keeps of prefixes that no request is using
+# The most that a CPU keeps of prefixes that no request is using
+IDLE_BYTES = 1 << 29
+IDLE_BLOCKS = 2048
 
 
 class Budget(NamedTuple):
@@ -29,7 +31,7 @@ def cache_budget(
     """Call it right after a full-sized probe, whose peak tells what a GPU must keep free for activations.
 
     Recurrent state takes at most half. `others` is the GPU memory that earlier stages of this process hold, and
-    `working` what a full batch needs beyond the probe.
+    `working` what a full batch needs beyond the probe. `stacks` is 2 for an encoder and a decoder.
     """
     budget = config.kv_cache_bytes
     if budget is None:
@@ -37,10 +39,19 @@ def cache_budget(
         budget -= min(working, budget // 2)
     num_slots = 0
     if slot_bytes:
-        room = max(1, budget // (2 if block_bytes else 1) // slot_bytes)
-        num_slots = least(min(room, max(config.max_sequences, FEWEST_SLOTS)), config)
-    left, most = budget - num_slots * slot_bytes, config.max_sequences * blocks_for(stacks * config.max_model_len)
-    num_blocks = least(min(left // block_bytes, most) if block_bytes else most * (left >= 0), config)
+        state_budget = budget // 2 if block_bytes else budget
+        affordable_slots = max(1, state_budget // slot_bytes)
+        num_slots = least(min(affordable_slots, max(config.max_sequences, FEWEST_SLOTS)), config)
+
+    kv_budget = budget - num_slots * slot_bytes
+    usable_blocks = config.max_sequences * blocks_for(stacks * config.max_model_len)
+    if block_bytes:
+        num_blocks = min(kv_budget // block_bytes, usable_blocks)
+    elif kv_budget >= 0:  # blocks are only counted, and take no memory
+        num_blocks = usable_blocks
+    else:
+        num_blocks = 0
+    num_blocks = least(num_blocks, config)
     if num_blocks < 1:
         raise UsageError(
             f"Layers {config.layers.start}..{config.layers.stop} have {max(budget, 0):,} bytes of KV cache, and "
@@ -50,21 +61,25 @@ def cache_budget(
 
 
 def divide(config: WorkerConfig, num_blocks: int, full_bytes: int, window_bytes: int, window: int) -> tuple[int, int]:
-    """From `num_blocks` for every layer, to the blocks of the layers that see all positions and of the windowed ones.
+    """Divide the memory of `num_blocks` blocks between the layers that see all positions and the windowed layers.
 
-    The first get what the windows can't use. If the longest sequence needs it, they get up to half of the rest.
+    Returns the number of blocks for each. The windowed layers get no more than their windows can use. If the longest
+    sequence would not fit otherwise, they give up to half of that as well.
     """
-    budget, longest = num_blocks * (full_bytes + window_bytes), blocks_for(config.max_model_len)
-    each = most_window_blocks(Window(window))
-    usable = max(config.max_sequences, FEWEST_SLOTS) * each + blocks_for(config.max_batch_tokens)
-    affordable = max(num_blocks // 2, each, (budget - longest * full_bytes) // window_bytes)
-    windowed = max(1, min(num_blocks, usable, affordable))
-    most = config.max_sequences * longest
-    return min(most, (budget - windowed * window_bytes) // full_bytes) if full_bytes else most, windowed
+    budget = num_blocks * (full_bytes + window_bytes)
+    longest = blocks_for(config.max_model_len)
+    one_window = most_window_blocks(Window(window))
+    usable = max(config.max_sequences, FEWEST_SLOTS) * one_window + blocks_for(config.max_batch_tokens)
+    affordable = max(num_blocks // 2, one_window, (budget - longest * full_bytes) // window_bytes)
+    num_windowed = max(1, min(num_blocks, usable, affordable))
+    num_full = config.max_sequences * longest
+    if full_bytes:
+        num_full = min(num_full, (budget - num_windowed * window_bytes) // full_bytes)
+    return num_full, num_windowed
 
 
 def max_idle_blocks(config: WorkerConfig, block_bytes: int) -> int | None:
-    """A CPU's pool takes memory only as it is used, so idle blocks are not free there."""
+    """The limit on idle blocks, if any. A CPU's pool takes memory only as it is used, so they cost memory there."""
     if config.device != "cpu" or config.kv_cache_bytes:
         return None
     return min(IDLE_BLOCKS, IDLE_BYTES // max(1, block_bytes))

@@ -1,14 +1,15 @@
 """A decode step as one CUDA graph: from tokens or the boundary, through the layers, to the boundary or new tokens.
 
 All that a step reads lies in buffers that never move. The host fills them with one copy, and waits only for the result.
-A draft is one more row: all keys are stored before any row attends, so it sees the rows before it.
+A draft is one more row: all keys are stored before any row attends, so a draft sees the rows before it.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,47 +17,52 @@ from torch import Tensor
 
 from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.runner import RunnerInfo, Span, WorkerConfig
+from rayresume.kernels.backend import KernelBackend
 from rayresume.kernels.checks import describe_failure
-from rayresume.kernels.cuda import sampling
 from rayresume.kernels.cuda.graphs import GraphPool
-from rayresume.kernels.memory import is_out_of_memory, staged, to_device
+from rayresume.kernels.memory import is_out_of_memory, staged
 from rayresume.kernels.metadata import WHOLE, DecodeMetadata
-from rayresume.sample.draws import kernel_settings
+from rayresume.kernels.paged import StepMetadata
+from rayresume.sample.draws import NUM_KERNEL_SETTINGS, kernel_settings
 from rayresume.sample.rules import Choice
-from rayresume.worker.layers.attention import Metadata
+from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, SpanGroup
+from rayresume.worker.runner.block_tables import BlockTables
 from rayresume.worker.runner.invariance import same_bits
 
-# The rows of a batch's integer buffer. Those before KV_SLOT are the attention kernel's tiles.
-TABLE, ROW, POSITION, LENGTH, _, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(12)
-MIN_TABLE_WIDTH = 1 << 13  # blocks, if the model is as long: under a window, a sequence may be longer than the pool
-CHECKED_ROWS = 2  # of a new graph. Their recurrent state is copied meanwhile.
-MIN_ROWS = 16  # for the largest graph, so that a lone sequence's drafts fit
+# A step's inputs are one buffer of integers, with a column for each row of the batch. These are its lines.
+# Those before KV_SLOT are the fields of the attention kernel's `Tiles`, and those from SETTINGS on are the sampler's.
+TABLE, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(12)
+
 # The batch sizes to which a step is padded
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+MIN_ROWS = 16  # of the largest graph, so that a single sequence's drafts fit
+# A block table is at least this wide if the model is as long. Under a window, a sequence may be longer than the pool.
+MIN_TABLE_WIDTH = 1 << 13
+CHECKED_ROWS = 2  # on which a new graph is compared with an eager step. Their recurrent state is copied meanwhile.
 FIRST_WAIT = 16  # steps of one size that run without a graph after its capture ran out of memory. It doubles each time.
 
 
-class DecodeModel(Protocol):
-    """The runner's part. Its pools have one block and one slot more than `info` says, for the padding."""
+class GraphRunner(Protocol):
+    """What the graphs need of a runner. Its pools have one block and one slot more than `info` says, for padding."""
 
     info: RunnerInfo
     device: torch.device
     last: bool
 
-    def decode(
-        self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor
-    ) -> tuple[Tensor, list[Tensor]]: ...
+    def run_batch(self, batch: ForwardBatch) -> Tensor: ...
 
-    def preserved(self, state_slots: Tensor) -> Any:
-        """A context manager that puts recurrent state back as it was."""
+    def new_head_inputs(self) -> HeadInputs | None: ...
+
+    def preserved(self, state_slots: Tensor) -> AbstractContextManager[None]:
+        """On leaving it, the recurrent state in these slots is put back as it was."""
 
 
 class Decoded(NamedTuple):
-    """Good until the next step."""
+    """A graph's results. The next step overwrites them."""
 
     output: Tensor  # the boundary, or the logits
-    tokens: Tensor | None  # chosen with no penalties or constraints
-    watched: list[Tensor]  # for a drafter, with the padding
+    tokens: Tensor | None  # on the last stage, chosen with no penalties or constraints
+    head_inputs: HeadInputs | None  # for a drafter, with the padding rows
 
 
 class GraphError(Exception):
@@ -65,6 +71,8 @@ class GraphError(Exception):
 
 @dataclass
 class _Bucket:
+    """The buffers and the graph for one batch size."""
+
     integers: Tensor
     hidden: Tensor | None
     replay: Callable[[], Decoded] | None = None
@@ -72,130 +80,127 @@ class _Bucket:
     steps_to_wait: int = 0  # before the next capture
 
 
-@dataclass(slots=True)
-class _Table:
-    row: int
-    blocks: Sequence[int] = ()
-    num_uploaded: int = 0
-
-
-class BlockTables:
-    """Each decoding sequence's block table on the device, where only new blocks are written."""
-
-    def __init__(self, rows: int, width: int, padding_block: int, device: torch.device) -> None:
-        self.tensor = torch.full((rows + 1, width), padding_block, dtype=torch.int64, device=device)
-        self.padding_row, self._free = rows, list(range(rows))
-        self._tables: dict[int, _Table] = {}  # by key, least recently used first
-
-    def update(self, spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
-        """Returns each span's row, which depends only on the keys so far."""
-        known = {key: self._tables.pop(key, None) for key in dict.fromkeys(span.key for span in spans)}
-        cells: list[int] = []
-        blocks: list[int] = []
-        for span, own in zip(spans, tables, strict=True):
-            if not (known[span.key] or self._free):
-                self.free(next(iter(self._tables)))
-            table = self._tables[span.key] = known[span.key] = known[span.key] or _Table(self._free.pop())
-            if table.blocks is not own:  # a table only grows, unless a recovery has brought a new one
-                table.blocks, table.num_uploaded = own, 0
-            if table.num_uploaded < (needed := blocks_for(span.stop)):
-                first = table.row * self.tensor.shape[1]
-                cells += range(first + table.num_uploaded, first + needed)
-                blocks += own[table.num_uploaded : needed]
-                table.num_uploaded = needed
-        if cells:
-            self.tensor.view(-1).index_copy_(0, *to_device(torch.tensor([cells, blocks]), self.tensor.device))
-        return [self._tables[span.key].row for span in spans]
-
-    def free(self, key: int) -> None:
-        if table := self._tables.pop(key, None):
-            self._free.append(table.row)
-
-
 class DecodeGraphs:
-    """A graph is captured when its size is first needed, so that a replacement can start at once."""
+    """A graph is captured when its size is first needed, so that a replacement stage can start at once."""
 
-    def __init__(self, model: DecodeModel, config: WorkerConfig) -> None:
-        self._model, self._pool = model, GraphPool(model.device)
+    def __init__(self, runner: GraphRunner, config: WorkerConfig, kernels: KernelBackend) -> None:
+        info = runner.info
+        self._runner = runner
+        self._sample = kernels.sampler() if runner.last else None
+        self._pool = GraphPool(runner.device)
         self._sizes = BUCKETS[: bisect_left(BUCKETS, max(config.max_sequences, MIN_ROWS)) + 1]
         self._buckets: dict[int, _Bucket] = {}
-        rows = 2 * self._sizes[-1]  # so that a step never evicts one of the step before it
-        width = min(blocks_for(config.max_model_len), max(model.info.num_blocks, MIN_TABLE_WIDTH))
+
+        num_tables = 2 * self._sizes[-1]  # so that a step never evicts a table of the step before it
+        width = min(blocks_for(config.max_model_len), max(info.num_blocks, MIN_TABLE_WIDTH))
         self._max_length = min(config.max_model_len, width * BLOCK_SIZE)
-        self.tables = BlockTables(rows, width, model.info.num_blocks, model.device)
+        self._tables = BlockTables(num_tables, width, info.num_blocks, runner.device)
         self._window_tables = None
-        if model.info.num_window_blocks:
-            self._window_tables = BlockTables(rows, width, model.info.num_window_blocks, model.device)
-        self._last_tokens = torch.zeros(rows + 1, dtype=torch.int64, device=model.device)
+        if info.num_window_blocks:
+            self._window_tables = BlockTables(num_tables, width, info.num_window_blocks, runner.device)
+        # The token that was last chosen for the sequence in each row of the tables
+        self._last_tokens = torch.zeros(num_tables + 1, dtype=torch.int64, device=runner.device)
 
     def free(self, key: int) -> None:
-        for tables in filter(None, (self.tables, self._window_tables)):
-            tables.free(key)
+        self._tables.free(key)
+        if self._window_tables:
+            self._window_tables.free(key)
 
     def takes(self, spans: Sequence[Span]) -> bool:
-        return sum(span.samples for span in spans) <= self._sizes[-1] and all(
-            0 < span.start == span.stop - span.samples < span.stop <= self._max_length
-            and not (span.scored or span.context.options.adapter or span.context.token_types)
-            for span in spans
-        )
+        return sum(span.samples for span in spans) <= self._sizes[-1] and all(map(self._takes_span, spans))
+
+    def _takes_span(self, span: Span) -> bool:
+        is_decode = span.start > 0 and 0 < span.samples == span.stop - span.start
+        needs_the_host = span.scored or span.context.options.adapter or span.context.token_types
+        return is_decode and span.stop <= self._max_length and not needs_the_host
 
     def has(self, rows: int) -> bool:
         """Whether the graph for a step of this size has been captured."""
-        bucket = self._buckets.get(self._sizes[bisect_left(self._sizes, rows)])
-        return bool(bucket and bucket.replay)
+        bucket = self._buckets.get(self._padded_size(rows))
+        return bucket is not None and bucket.replay is not None
 
     def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded | None:
         """Returns None, having run nothing, while there is no memory to capture this size.
 
         A token of -1 stands for the one that this stage chose for the sequence in its last step.
         """
-        spans = [row for span in spans for row in _rows(span)]
-        size = self._sizes[bisect_left(self._sizes, len(spans))]
-        if size not in self._buckets:
-            integers = self._last_tokens.new_empty(SETTINGS + len(sampling.SETTINGS), size)
-            self._buckets[size] = _Bucket(integers, None if hidden is None else hidden.new_zeros(size, hidden.shape[1]))
-        bucket = self._buckets[size]
+        spans = [row for span in spans for row in _single_positions(span)]
+        bucket = self._bucket(self._padded_size(len(spans)), hidden)
         if bucket.replay is None:
             self._capture_if_due(bucket, spans, hidden)
         if bucket.replay is None:
             return None
         self._load(bucket, spans, hidden)
-        output, tokens, watched = bucket.replay()
-        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)], watched)
+        output, tokens, head_inputs = bucket.replay()
+        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)], head_inputs)
+
+    def _padded_size(self, rows: int) -> int:
+        return self._sizes[bisect_left(self._sizes, rows)]
+
+    def _bucket(self, size: int, hidden: Tensor | None) -> _Bucket:
+        if size not in self._buckets:
+            self._buckets[size] = _Bucket(
+                integers=self._last_tokens.new_empty(SETTINGS + NUM_KERNEL_SETTINGS, size),
+                hidden=None if hidden is None else hidden.new_zeros(size, hidden.shape[1]),
+            )
+        return self._buckets[size]
 
     def _load(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        info, integers = self._model.info, np.zeros(bucket.integers.shape, np.int64)
-        integers[TABLE], integers[ROW], integers[LENGTH] = self.tables.padding_row, range(integers.shape[1]), 1
-        integers[KV_SLOT], integers[STATE_SLOT] = info.num_blocks * BLOCK_SIZE, info.num_slots or 0
-        integers[WINDOW_SLOT], integers[RECENT] = (info.num_window_blocks or 0) * BLOCK_SIZE, WHOLE.recent
+        """Fill a bucket's buffers. Every row starts as padding, which writes to the pools' extra block and slot."""
+        info = self._runner.info
+        integers = np.zeros(bucket.integers.shape, np.int64)
+        integers[TABLE] = self._tables.padding_row
+        integers[ROW] = range(integers.shape[1])
+        integers[LENGTH] = 1
+        integers[RECENT] = WHOLE.recent
+        integers[KV_SLOT] = info.num_blocks * BLOCK_SIZE
+        integers[WINDOW_SLOT] = (info.num_window_blocks or 0) * BLOCK_SIZE
+        integers[STATE_SLOT] = info.num_slots or 0
         if spans:
-            own = integers[:, : len(spans)]
-            own[POSITION], tables = [span.start for span in spans], [span.blocks for span in spans]
-            own[TABLE], own[KV_SLOT] = self.tables.update(spans, tables), _slots(spans, tables)
-            if self._window_tables:
-                self._window_tables.update(spans, tables := [span.window_blocks for span in spans])
-                own[WINDOW_SLOT] = _slots(spans, tables)
-            own[RECENT], own[SINK] = zip(*(span.context.window or WHOLE for span in spans), strict=True)
-            own[STATE_SLOT], own[TOKEN] = [span.slot for span in spans], [span.tokens[span.start] for span in spans]
-            if self._model.last and any(span.context.options.do_sample for span in spans):
-                own[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)
-        bucket.integers.copy_(staged(torch.from_numpy(integers), self._model.device), non_blocking=True)
+            self._write_spans(integers[:, : len(spans)], spans)
+        bucket.integers.copy_(staged(torch.from_numpy(integers), self._runner.device), non_blocking=True)
         if bucket.hidden is not None and hidden is not None:
             bucket.hidden[: len(spans)] = hidden
 
+    def _write_spans(self, integers: np.ndarray, spans: Sequence[Span]) -> None:
+        tables = [span.blocks for span in spans]
+        integers[TABLE] = self._tables.update(spans, tables)
+        integers[KV_SLOT] = _kv_slots(spans, tables)
+        if self._window_tables:
+            window_tables = [span.window_blocks for span in spans]
+            self._window_tables.update(spans, window_tables)
+            integers[WINDOW_SLOT] = _kv_slots(spans, window_tables)
+        windows = [span.context.window or WHOLE for span in spans]
+        integers[RECENT] = [window.recent for window in windows]
+        integers[SINK] = [window.sink for window in windows]
+        integers[POSITION] = [span.start for span in spans]
+        integers[STATE_SLOT] = [span.slot for span in spans]
+        integers[TOKEN] = [span.tokens[span.start] for span in spans]
+        if self._sample and any(span.context.options.do_sample for span in spans):
+            integers[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)
+
     def _step(self, bucket: _Bucket) -> Decoded:
+        """What a graph captures. It reads only the bucket's buffers and the block tables."""
         integers = bucket.integers
-        ids = torch.where(integers[TOKEN] < 0, self._last_tokens[integers[TABLE]], integers[TOKEN])
-        hidden = None if bucket.hidden is None else bucket.hidden.clone()  # a layer may write to its input
-        batch = Metadata(DecodeMetadata(integers[:KV_SLOT], integers[KV_SLOT], self.tables.tensor))
-        if windows := self._window_tables:
-            batch = Metadata(batch.full, DecodeMetadata(integers[:KV_SLOT], integers[WINDOW_SLOT], windows.tensor))
-        output, watched = self._model.decode(ids[None], hidden, batch, integers[STATE_SLOT])
-        if not self._model.last:
-            return Decoded(output, None, watched)
-        tokens = sampling.sample(output, integers[SETTINGS:].view(torch.float64))
+        tiles = integers[:KV_SLOT]
+        windowed = None
+        if self._window_tables:
+            windowed = DecodeMetadata(tiles, integers[WINDOW_SLOT], self._window_tables.tensor)
+        input_ids = torch.where(integers[TOKEN] < 0, self._last_tokens[integers[TABLE]], integers[TOKEN])
+        batch = ForwardBatch(
+            spans=(),
+            input_ids=input_ids[None],
+            hidden=None if bucket.hidden is None else bucket.hidden.clone(),  # a layer may write to its input
+            head_inputs=self._runner.new_head_inputs(),
+            metadata=StepMetadata(DecodeMetadata(tiles, integers[KV_SLOT], self._tables.tensor), windowed),
+            state_groups=[SpanGroup(integers[STATE_SLOT], length=1, fresh=False)],
+        )
+        output = self._runner.run_batch(batch)
+        if self._sample is None:
+            return Decoded(output, None, batch.head_inputs)
+        tokens = self._sample(output, integers[SETTINGS:].view(torch.float64))
         self._last_tokens.index_copy_(0, integers[TABLE], tokens.clamp(min=0))
-        return Decoded(output, tokens, watched)
+        return Decoded(output, tokens, batch.head_inputs)
 
     def _capture_if_due(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
         """A lack of memory may pass, so it only puts this size's capture off."""
@@ -203,44 +208,52 @@ class DecodeGraphs:
             bucket.steps_to_wait -= 1
             return
         try:
-            bucket.replay = self._capture(bucket, spans, hidden)
+            replay = self._capture(bucket)
         except MemoryError:
             bucket.steps_to_wait = FIRST_WAIT * 2**bucket.failed_captures
             bucket.failed_captures += 1
+            return
+        self._check(replay, bucket, spans[:CHECKED_ROWS], None if hidden is None else hidden[:CHECKED_ROWS])
+        bucket.replay = replay
 
-    def _capture(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> Callable[[], Decoded]:
-        """Capture on padding alone, and check on the real step. A value that was baked in shows as a difference."""
+    def _capture(self, bucket: _Bucket) -> Callable[[], Decoded]:
+        """Capture a step of padding alone."""
         try:
             self._load(bucket, [], None)
-            replay = self._pool.capture(partial(self._step, bucket))
+            return self._pool.capture(partial(self._step, bucket))
         except Exception as error:  # the model's own code may wait for the device
             # Ending a capture that has failed can raise an error of its own, on top of the first.
             if is_out_of_memory(error) or is_out_of_memory(error.__context__):
                 raise MemoryError from error
             raise GraphError(describe_failure(error)) from error
-        spans, hidden = spans[:CHECKED_ROWS], None if hidden is None else hidden[:CHECKED_ROWS]
+
+    def _check(
+        self, replay: Callable[[], Decoded], bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None
+    ) -> None:
+        """Compare a new graph with an eager step, on real rows. A value that was baked in shows as a difference."""
         self._load(bucket, spans, hidden)
-        expected, got = (self._trial(step, bucket, len(spans)) for step in (partial(self._step, bucket), replay))
+        expected = self._trial(partial(self._step, bucket), bucket, len(spans))
+        got = self._trial(replay, bucket, len(spans))
         if not all(map(same_bits, got, expected)):
             raise GraphError("a replay differs from the step that it was captured from")
-        return replay
 
     def _trial(self, step: Callable[[], Decoded], bucket: _Bucket, rows: int) -> list[Tensor]:
-        """A step's results, with nothing advanced. Keys and values are only written again."""
+        """A step's results, with no state advanced. It does write keys and values, which the real step writes again."""
         last_tokens = self._last_tokens.clone()
-        with self._model.preserved(bucket.integers[STATE_SLOT, :rows]):
-            results = [each[:rows] for each in step()[:2] if each is not None]
+        with self._runner.preserved(bucket.integers[STATE_SLOT, :rows]):
+            output, tokens, _ = step()
         self._last_tokens.copy_(last_tokens)
-        return results
+        return [output[:rows]] if tokens is None else [output[:rows], tokens[:rows]]
 
 
-def _rows(span: Span) -> list[Span]:
+def _single_positions(span: Span) -> list[Span]:
     if span.samples == 1:
         return [span]
-    return [replace(span, start=at, stop=at + 1, samples=1) for at in range(span.start, span.stop)]
+    return [replace(span, start=position, stop=position + 1, samples=1) for position in range(span.start, span.stop)]
 
 
-def _slots(spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
+def _kv_slots(spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
+    """Where each span's key and value go in the pool, counted in positions."""
     return [
         table[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE
         for span, table in zip(spans, tables, strict=True)

@@ -24,6 +24,7 @@ def _is_filled(layer: Any) -> bool:
 
 
 def _own(cache: Any) -> Any:
+    """The cache of the self-attention layers."""
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
@@ -35,16 +36,18 @@ def keep_all_positions(cache: Any) -> None:
 
 
 def mark_unfilled(cache: Any) -> None:
-    """Call after a cache's first forward."""
+    """Find the layers that other stages fill. Call it after a cache's first forward pass."""
     for layer in _own(cache).layers:
         if not (getattr(layer, "is_initialized", False) or any(getattr(layer, "has_previous_state", {}).values())):
             layer.get_seq_length = _Reported()
 
 
 def report_length(cache: Any, length: int) -> None:
+    """Make the layers that other stages fill say that they hold `length` positions."""
     for layer in _own(cache).layers:
         if not _is_filled(layer):
-            layer.get_seq_length.length = layer.cumulative_length = length
+            layer.get_seq_length.length = length
+            layer.cumulative_length = length
             states = getattr(layer, "has_previous_state", {})
             states.update(dict.fromkeys(states, length > 0))
 

@@ -1,31 +1,35 @@
-"""The paged runner: all of a micro-batch in one forward, over pools of KV blocks and of recurrent state."""
+"""The paged runner: a whole batch in one forward pass, over pools of KV blocks and of recurrent state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, LinearAttentionLayer
 
 from rayresume.core.blocks import BLOCK_SIZE
-from rayresume.core.options import Options
-from rayresume.core.runner import CacheKind, Copies, Pool, Rows, Sample, SequenceInfo, Span
+from rayresume.core.runner import CacheKind, Copies, Pool, Rows, Span
 from rayresume.kernels.checks import noise
-from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.memory import to_host
+from rayresume.model.fusion.fuser import UnfitError
+from rayresume.model.fusion.layers import FusedForward
+from rayresume.model.fusion.trace import trace
 from rayresume.model.verify.support import Method, NotPageableError, Support
 from rayresume.sample.sampler import plain_samples
-from rayresume.worker.layers.attention import Metadata, PagedAttention, metadata_of
-from rayresume.worker.layers.recurrent import RecurrentStates, SpanGroup
+from rayresume.worker.forward_batch import ForwardBatch, HeadInputs
+from rayresume.worker.layers.attention import PagedAttention
+from rayresume.worker.layers.recurrent import RecurrentStates
 from rayresume.worker.runner import invariance
-from rayresume.worker.runner.base import PROBE, BaseRunner, LoadedStage
+from rayresume.worker.runner.base import BaseRunner, Output, probe_span
 from rayresume.worker.runner.budget import cache_budget, divide, max_idle_blocks
+from rayresume.worker.runner.cuda_graphs import Decoded, DecodeGraphs, GraphError
+from rayresume.worker.runner.explicit_model import ExplicitModel
+from rayresume.worker.runner.loaded import LoadedStage
 
-if TYPE_CHECKING:
-    from rayresume.worker.runner.cuda_graphs import Decoded, DecodeGraphs
-
+# The kinds of layer that this runner knows, by their names in a config's `layer_types`
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT = {name for name, kind in DYNAMIC_LAYER_TYPE_MAPPING.items() if issubclass(kind, LinearAttentionLayer)}
 STATELESS = {"dummy", "mlp", "moe"}
@@ -34,111 +38,126 @@ TRACED_ROWS = 3
 
 class PagedRunner(BaseRunner):
     def __init__(self, loaded: LoadedStage, support: Support) -> None:
-        """Raises NotPageableError, and then leaves the model as it was."""
+        """If it raises NotPageableError, the model is left in a state that the cache runner can use."""
         super().__init__(loaded)
-        config, text = loaded.worker_config, self.model.config.get_text_config(decoder=True)
-        kinds = set(getattr(text, "layer_types", None) or ())
-        if other := kinds - ATTENDING - RECURRENT - STATELESS:
-            raise NotPageableError(f"it has layers of the kind {min(other)}")
-        keep = loaded.adapters.names if loaded.adapters else ()
-        self._attention = PagedAttention(self.model, keep, loaded.dtype, self.device, self._count_progress)
-        self._states = RecurrentStates(text, self.device, stepwise=support.general is Method.STEPWISE)
-        self._graphs: DecodeGraphs | None = None
-        self._tokens_on_device = False  # a graph chose those of the last step
-        self._model_cache: Any = None
-        self._discover(is_hybrid=bool(kinds & RECURRENT))
-        drafting = self.drafter.speculator.attention if self.drafter else None
-        self._attentions = [self._attention, drafting] if drafting else [self._attention]
+        text_config = self.model.config.get_text_config(decoder=True)
+        layer_types = set(getattr(text_config, "layer_types", None) or ())
+        unknown_types = layer_types - ATTENDING - RECURRENT - STATELESS
+        if unknown_types:
+            raise NotPageableError(f"it has layers of the kind {min(unknown_types)}")
+        is_hybrid = bool(layer_types & RECURRENT)
 
+        adapted = loaded.adapters.names if loaded.adapters else ()
+        self._attention = PagedAttention(self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress)
+        self._states = RecurrentStates(text_config, self.device, stepwise=support.general is Method.STEPWISE)
+        self.explicit_model: ExplicitModel | None = None
+        self._graphs: DecodeGraphs | None = None
+        self._tokens_on_device = False  # a graph chose the last step's tokens, and the host may not have them yet
+        self._discover(is_hybrid)
+
+        self._kv_caches = [self._attention]
+        if self.drafter and self.drafter.speculator.attention:
+            self._kv_caches.append(self.drafter.speculator.attention)
         if self.device.type == "cuda" or self.drafter:
-            self.probe(0, self.probe_size, scored=self.probe_size, drafts=True, count=self.probe_count)
-        if not kinds & RECURRENT:  # its beams fork by copying, which would take twice the window
-            self._attention.free_outside_windows(config.max_model_len)
+            self.probe([probe_span(0, self.probe_size, scored=self.probe_size)] * self.probe_count, drafts=True)
+        if not is_hybrid:  # a hybrid's beams fork by copying their blocks, which would take twice the window
+            self._attention.free_outside_windows(loaded.worker_config.max_model_len)
         sizes = self._allocate()
-        exact = support.exact and loaded.optimize(None).exact and all(pool.exact for pool in self._attention.pools)
         self.info = self.describe(
             **sizes,
             cache_kind=CacheKind.STATE if self._states.slot_bytes else CacheKind.POSITIONS,
-            exact=exact,
-            notes=[note for pool in self._attention.pools for note in pool.notes],
+            exact=support.exact and loaded.optimizer.exact and self._attention.exact,
+            notes=self._attention.notes,
         )
-        if uses_triton(self.device.type):
+
+        self.explicit_model = self._make_explicit()
+        if loaded.kernels.sums_follow_batch:
             self._check_invariance()
+        if loaded.kernels.has_graphs:
             self._enable_graphs()
-        elif self.device.type == "cpu" and exact and not kinds & RECURRENT:
-            self._defer_layers()
 
-    # The step
+    # One step
 
-    def step(self, spans: Sequence[Span], hidden: Tensor | None) -> Tensor:
-        if self.first and len({bool(span.context.token_types) for span in spans}) > 1:  # no type stands for none
-            runs = groupby(spans, lambda span: bool(span.context.token_types))
-            return self.join([self.step(list(run), None) for _, run in runs])
-        windowed = metadata_of(spans, Pool.WINDOWED, self.device) if self._attention.window else None
-        batch = Metadata(metadata_of(spans, Pool.FULL, self.device), windowed)
-        self._states.groups = self._states.group(spans)
-        return self._through(spans, self.token_ids(spans), hidden, batch)
-
-    def decode(
-        self, ids: Tensor, hidden: Tensor | None, batch: Metadata, state_slots: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
-        """`step` for a graph, which must read nothing from the host. Also returns what a drafter needs."""
-        self._states.groups = [SpanGroup(state_slots, 1, fresh=False)]
-        with self.watching_head() as watched:
-            return self._through([], ids, hidden, batch), watched
-
-    def _through(self, spans: Sequence[Span], ids: Tensor, hidden: Tensor | None, batch: Metadata) -> Tensor:
-        # With no mask, transformers would look for sequence boundaries, and wait for the device to find them.
-        inputs = {"position_ids": batch.full.positions[None], "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
-        inputs |= self.embedded_types(spans)
-        if self._model_cache is not None:
-            inputs[self.cache_argument] = self._model_cache
-        self.progress += bool(self._states.groups)
-        with self._attention.over(batch):
-            return self.through(self.parts[0], spans, hidden, input_ids=ids, use_cache=False, **inputs)
-
-    def _start(self, spans: Sequence[Span], rows: Rows | None, drafts: bool) -> Callable[[], Rows | list[Sample]]:
+    def _start(self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool) -> Output:
         self._tokens_on_device = False
-        decoded = self._replay(self._graphs, spans, rows) if self._graphs and self._graphs.takes(spans) else None
+        decoded = self._replay_graph(spans, rows)
         if decoded is None:
-            return super()._start(spans, rows, drafts)
+            return super()._start(spans, rows, wants_drafts)
         if decoded.tokens is None:
             return self.fetch_rows(decoded.output)
-        if not drafts and all(span.context.plain and span.samples == 1 for span in spans):
+        if not wants_drafts and _are_plain_decodes(spans):
             self._tokens_on_device = True
             return self.later(to_host(decoded.tokens), lambda tokens: plain_samples(tokens.tolist()))
-        return self._answer(spans, decoded.output, decoded.watched if drafts else [])
+        return self.answer(spans, decoded.output, decoded.head_inputs if wants_drafts else None)
+
+    def step(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None = None) -> Tensor:
+        # No token type means "no type". So spans with types and spans without can't share a forward pass.
+        if self.first and len(set(map(_has_token_types, spans))) > 1:
+            runs = [list(run) for _, run in groupby(spans, _has_token_types)]
+            return self.join([self.step(run, None, head_inputs) for run in runs])
+        return self.run_batch(self.new_batch(spans, hidden, head_inputs))
+
+    def new_batch(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None) -> ForwardBatch:
+        batch = super().new_batch(spans, hidden, head_inputs)
+        batch.metadata = self._attention.metadata_of(spans)
+        batch.state_groups = self._states.group(spans)
+        return batch
+
+    def run_batch(self, batch: ForwardBatch) -> Tensor:
+        """One forward pass: through the explicit model if there is one, and otherwise through transformers' own."""
+        batch.kv_cache = self._attention
+        if self.explicit_model and self.explicit_model.takes(batch):
+            return self.explicit_model(batch)
+        return self._stock_forward(batch)
+
+    def _stock_forward(self, batch: ForwardBatch) -> Tensor:
+        assert batch.metadata
+        inputs = {
+            "input_ids": batch.input_ids,
+            "position_ids": batch.metadata.full.positions[None],
+            # With no mask, transformers would look for the ends of sequences, and wait for the device to find them.
+            "attention_mask": torch.ones_like(batch.input_ids, dtype=torch.bool),
+            "use_cache": False,
+        }
+        if batch.token_type_ids is not None:
+            inputs["token_type_ids"] = batch.token_type_ids
+        if batch.cache is not None:  # only while the recurrent layers are being found
+            inputs[self.cache_argument] = batch.cache
+        if batch.state_groups:  # such a stage may make no attention call, which is what counts as progress
+            self._count_progress()
+        return self.parts[0].run(batch, lambda: self.model(**inputs).logits)
+
+    def _replay_graph(self, spans: Sequence[Span], rows: Rows | None) -> Decoded | None:
+        """Returns None if the step has to run eagerly."""
+        if not (self._graphs and self._graphs.takes(spans)):
+            return None
+        self._count_progress()
+        try:
+            return self._graphs.run(spans, self.hidden_of(rows))
+        except GraphError as error:
+            self._give_up_graphs(str(error))
+            return None
 
     @property
     def has_graphs(self) -> bool:
         return self._graphs is not None
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        graphs = self._graphs if self._tokens_on_device else None
-        is_plain = all(span.context.plain and span.samples == 1 for span in spans)
-        return bool(graphs and is_plain and graphs.takes(spans) and graphs.has(len(spans)))
-
-    def _replay(self, graphs: "DecodeGraphs", spans: Sequence[Span], rows: Rows | None) -> "Decoded | None":
-        from rayresume.worker.runner.cuda_graphs import GraphError
-
-        self.progress += 1
-        try:
-            return graphs.run(spans, self.hidden_of(rows))
-        except GraphError as error:
-            self._without_graphs(str(error))
-            return None
+        if not (self._graphs and self._tokens_on_device):
+            return False
+        return _are_plain_decodes(spans) and self._graphs.takes(spans) and self._graphs.has(len(spans))
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         with torch.inference_mode():
-            for attention in self._attentions:
-                attention.copy(copies)
+            for kv_cache in self._kv_caches:
+                kv_cache.copy(copies)
             self._states.copy(*copies.slots)
 
     def free(self, key: int) -> None:
         if self._graphs:
             self._graphs.free(key)
 
-    def preserved(self, state_slots: Tensor) -> Any:
+    def preserved(self, state_slots: Tensor) -> AbstractContextManager[None]:
         return self._states.preserved(state_slots)
 
     def _count_progress(self) -> None:
@@ -147,28 +166,31 @@ class PagedRunner(BaseRunner):
     # Starting up
 
     def _discover(self, is_hybrid: bool) -> None:
-        """Find the attention calls and the recurrent modules, and fuse what can be."""
+        """Find the attention calls and the recurrent modules, and fuse what can be fused."""
         failures: list[Exception] = []
+        rows = min(TRACED_ROWS, self.probe_size)
+        spans = [probe_span(0, rows, scored=rows)]
+        layers = self.parts[0].modules
 
+        @torch.inference_mode()
         def probe(cache: Any = None) -> None:
-            self._model_cache = cache
+            batch = self.new_batch(spans, self.probe_hidden(spans), None)
+            batch.cache = cache
             try:
-                self.probe(0, min(TRACED_ROWS, self.probe_size), scored=min(TRACED_ROWS, self.probe_size))
+                self.run_batch(batch)
             except (NotPageableError, TypeError, AttributeError, LookupError, ValueError) as error:
-                failures.append(error)  # the fusion still has to finish
-            finally:
-                self._model_cache = None
+                failures.append(error)  # it is raised later, as the fusion must not stop halfway
 
         if is_hybrid:
-            self.loaded.attach_kernels()
+            self.loaded.optimizer.attach_kernels()
             try:
-                self._states.discover(self.parts[0].modules, probe)
+                self._states.discover(layers, probe)
             except NotPageableError as error:
                 failures.append(error)
-        elif any(isinstance(module, torch.nn.Conv1d) for layer in self.parts[0].modules for module in layer.modules()):
+        elif any(isinstance(module, torch.nn.Conv1d) for layer in layers for module in layer.modules()):
             failures.append(NotPageableError("it convolves over positions"))
         if not failures:
-            self.loaded.optimize(probe)
+            self.loaded.optimizer.fuse(probe)
             probe()
         if not (failures or is_hybrid or self._attention.sites):
             failures.append(NotPageableError("its attention is its own"))
@@ -179,67 +201,101 @@ class PagedRunner(BaseRunner):
 
     def _allocate(self) -> dict[str, Any]:
         """Make the pools, and return their sizes. Each has one block or slot more, for a graph's padding."""
-        config, window, slot_bytes = self.loaded.worker_config, self._attention.window, self._states.slot_bytes
-        block_bytes, window_bytes = (sum(each.block_bytes(pool) for each in self._attentions) for pool in Pool)
-        others, working = self.loaded.others_bytes, config.max_sequences * self._states.working_bytes
-        num_blocks, num_slots = cache_budget(config, block_bytes + window_bytes, slot_bytes, 1, others, working)
-        num_windowed = None
+        config = self.loaded.worker_config
+        window = self._attention.window
+        block_bytes = sum(kv_cache.block_bytes(Pool.FULL) for kv_cache in self._kv_caches)
+        window_block_bytes = sum(kv_cache.block_bytes(Pool.WINDOWED) for kv_cache in self._kv_caches)
+        num_blocks, num_slots = cache_budget(
+            config,
+            block_bytes + window_block_bytes,
+            self._states.slot_bytes,
+            others=self.loaded.others_bytes,
+            working=config.max_sequences * self._states.working_bytes,
+        )
+        num_window_blocks = None
         if window:
-            num_blocks, num_windowed = divide(config, num_blocks, block_bytes, window_bytes, window)
-        for attention in self._attentions:
-            attention.allocate(num_blocks + 1, (num_windowed or 0) + 1)
+            num_blocks, num_window_blocks = divide(config, num_blocks, block_bytes, window_block_bytes, window)
+        for kv_cache in self._kv_caches:
+            kv_cache.allocate(num_blocks + 1, (num_window_blocks or 0) + 1)
         self._states.allocate((num_slots or 0) + 1)
         return {
             "num_blocks": num_blocks,
             "block_bytes": block_bytes,
             "num_slots": num_slots,
-            "slot_bytes": slot_bytes,
+            "slot_bytes": self._states.slot_bytes,
             "window": window,
-            "num_window_blocks": num_windowed,
-            "window_block_bytes": window_bytes,
-            "max_idle_blocks": max_idle_blocks(config, block_bytes + window_bytes),
+            "num_window_blocks": num_window_blocks,
+            "window_block_bytes": window_block_bytes,
+            "max_idle_blocks": max_idle_blocks(config, block_bytes + window_block_bytes),
         }
+
+    @torch.inference_mode()
+    def _make_explicit(self) -> ExplicitModel | None:
+        """Build it from a trace. Then compare it with the model's own forward, on other rows, tokens and positions."""
+        are_fused = all(isinstance(layer.forward, FusedForward) for layer in self.parts[0].modules)
+        if not are_fused or self.loaded.worker_config.max_model_len < TRACED_ROWS:
+            return None
+
+        def new_batch(start: int, tokens: list[int]) -> ForwardBatch:
+            rows = len(tokens) - start
+            span = replace(probe_span(start, len(tokens), scored=rows), tokens=tokens)
+            hidden = None if self.first else noise(rows, self.width).to(self.device, self.loaded.dtype)
+            batch = self.new_batch([span], hidden, None)
+            batch.kv_cache = self._attention
+            return batch
+
+        traced = trace(self.model, lambda: self._stock_forward(new_batch(0, [0, 1, 2])))
+        try:
+            explicit_model = ExplicitModel(self.loaded, self._attention, traced)
+        except UnfitError:
+            return None
+        expected = self._stock_forward(new_batch(1, [0, 2, 1]))
+        try:
+            got = explicit_model(new_batch(1, [0, 2, 1]))
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, UnfitError):  # the trace has fixed a size
+            return None
+        return explicit_model if invariance.same_bits(got, expected) else None
 
     @torch.inference_mode()
     def _check_invariance(self) -> None:
         if not self.info.exact:
             return
-        room = BLOCK_SIZE * min(self.info.num_blocks, self.info.num_window_blocks or self.info.num_blocks)
-        length = min(invariance.LENGTH, self.loaded.worker_config.max_model_len, room)
+        num_blocks = min(self.info.num_blocks, self.info.num_window_blocks or self.info.num_blocks)
+        length = min(invariance.LENGTH, self.loaded.worker_config.max_model_len, BLOCK_SIZE * num_blocks)
         hidden = noise(length, self.width).to(self.device, self.loaded.dtype)
 
-        def step(spans: Sequence[Span], rows: slice) -> Tensor:
-            return self.step(spans, None if self.first else hidden[rows].clone())
+        def step(span: Span) -> Tensor:
+            return self.step([span], None if self.first else hidden[span.start : span.stop].clone())
 
         if not invariance.is_invariant(step, length, self.model.config.get_text_config(decoder=True).vocab_size):
             note = f"This run is not bit-exact: on this {self.info.device}, a row's bits depend on its batch."
             self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
 
-    @torch.inference_mode()
-    def _defer_layers(self) -> None:
-        from rayresume.worker.runner.cpu_steps import defer_layers
-
-        rows = min(TRACED_ROWS, self.probe_size)
-        span = Span(PROBE, SequenceInfo(Options(), rows), [0, 1, 2], 0, rows, 0, rows, [0], window_blocks=[0])
-        hidden = None if self.first else noise(rows, self.width)
-        defer_layers(self.model, self.parts[0].modules, self._attention, lambda: self.step([span], hidden))
-
     def _enable_graphs(self) -> None:
-        from rayresume.kernels.cuda.checks import sampling_obstacle
-
         if self.loaded.worker_config.world_size > 1:
             return  # its ranks would have to capture and replay in step
         self.info = replace(self.info, is_async=True)
-        if obstacle := sampling_obstacle(self.device) if self.last else None:
+        obstacle = self.loaded.kernels.sampling_obstacle() if self.last else None
+        if obstacle:
             note = f"Sampling runs in plain torch, which is slower and not bit-exact: {obstacle}."
             self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
-        elif self.loaded.rope.varies:
-            self._without_graphs("the model's rotary frequencies depend on each sequence's length")
-        elif all(pool.exact for pool in self._attention.pools):  # else the attention has already warned
-            from rayresume.worker.runner.cuda_graphs import DecodeGraphs
+        elif self.loaded.rope_varies:
+            self._give_up_graphs("the model's rotary frequencies depend on each sequence's length")
+        elif self._attention.exact:  # otherwise attention runs in plain torch, and has already said so
+            self._graphs = DecodeGraphs(self, self.loaded.worker_config, self.loaded.kernels)
 
-            self._graphs = DecodeGraphs(self, self.loaded.worker_config)
-
-    def _without_graphs(self, reason: str) -> None:
+    def _give_up_graphs(self, reason: str) -> None:
+        self._graphs = None
         note = f"Decoding runs without CUDA graphs, which is slower: {reason}."
-        self._graphs, self.info = None, replace(self.info, notes=(*self.info.notes, note))
+        self.info = replace(self.info, notes=(*self.info.notes, note))
+
+
+def _has_token_types(span: Span) -> bool:
+    return bool(span.context.token_types)
+
+
+def _are_plain_decodes(spans: Sequence[Span]) -> bool:
+    """Whether each span wants one token and nothing else, so that a graph's own choice is the answer."""
+    return all(span.context.plain and span.samples == 1 for span in spans)

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayresume.core.runner import Pool, Sample, Span
-from rayresume.kernels.environment import uses_triton
+from rayresume.core.runner import Sample, Span
+from rayresume.kernels.backend import KernelBackend
 from rayresume.kernels.memory import to_device
-from rayresume.model.fusion.optimize import optimize
+from rayresume.model.fusion.optimize import ModelOptimizer
 from rayresume.model.loader.medusa import Layer, MedusaHeads, MedusaSource
 from rayresume.model.loader.mtp import load_mtp
 from rayresume.model.split.architecture import Architecture
-from rayresume.worker.layers.attention import Metadata, PagedAttention, metadata_of
+from rayresume.worker.forward_batch import ForwardBatch
+from rayresume.worker.layers.attention import PagedAttention
 
 MTP = "mtp"
+UNKNOWN = -1  # a token that has been neither chosen nor guessed
 
 
 class Speculator(Protocol):
@@ -27,9 +29,9 @@ class Speculator(Protocol):
     attention: PagedAttention | None  # its own cache, for which it needs the rows of every position
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, chosen: Mapping[int, int], depth: int
     ) -> list[list[int]]:
-        """`rows` has the token that was chosen at some rows of `hidden`. Returns the `depth` that may follow each."""
+        """`chosen` maps rows of `hidden` to the token sampled there. Returns `depth` guesses to follow each token."""
 
 
 @dataclass
@@ -41,10 +43,10 @@ class Medusa:
     attention: PagedAttention | None = None
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, chosen: Mapping[int, int], depth: int
     ) -> list[list[int]]:
-        places, chosen = _on(hidden.device, [*rows, *rows.values()]).chunk(2)
-        return self.module(hidden.index_select(0, places), chosen, depth, self.embedding, self.head).tolist()
+        rows, tokens = _on(hidden.device, [*chosen, *chosen.values()]).chunk(2)  # in one copy
+        return self.module(hidden.index_select(0, rows), tokens, depth, self.embedding, self.head).tolist()
 
 
 class CpuChainedHeads(Medusa):
@@ -66,45 +68,63 @@ class CpuChainedHeads(Medusa):
         ]
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, chosen: Mapping[int, int], depth: int
     ) -> list[list[int]]:
-        state, chain = torch.from_numpy(hidden.numpy()[list(rows)]), [np.array([*rows.values()])]
+        state = torch.from_numpy(hidden.numpy()[list(chosen)])
+        tokens = np.array(list(chosen.values()))
+        guesses = []
         for head in self._heads[:depth]:
-            chain.append(self._tokens[head(state, self.embedding(torch.from_numpy(chain[-1])).float().contiguous())])
-        return np.stack(chain[1:], 1).tolist()
+            embedded = self.embedding(torch.from_numpy(tokens)).float().contiguous()
+            tokens = self._tokens[head(state, embedded)]
+            guesses.append(tokens)
+        return np.stack(guesses, 1).tolist()
 
 
 class Mtp:
-    """Layer `i` reads a position's state with the token `i + 1` positions on, and predicts the one after that.
+    """Multi-token prediction. Layer `i` reads a position's state with the token `i + 1` later, and guesses the next.
 
     Its keys and values lie at that position, under the model's own block ids, so they are forked, shared and replayed
     with the model's. Where a shared prefix ends, they may come from another continuation. That can only spoil a guess.
     """
 
-    def __init__(self, module: Any, model: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self.module, self.depth = module, len(module.layers)
-        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        vars(module)["rotary_emb"] = getattr(model.get_decoder(), "rotary_emb", None)  # not as a part of it
-        self.attention: PagedAttention | None = PagedAttention(module, (), dtype, device, lambda: None)
+    def __init__(self, module: Any, model: Any, dtype: torch.dtype, kernels: KernelBackend) -> None:
+        self.module = module
+        self.depth = len(module.layers)
+        self._embedding = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
+        # It borrows the model's rotary embedding. Going through `vars` keeps that from becoming its submodule.
+        vars(module)["rotary_emb"] = getattr(model.get_decoder(), "rotary_emb", None)
+        self.attention: PagedAttention | None = PagedAttention(module, kernels, dtype)
 
     def propose(
-        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, rows: Mapping[int, int], depth: int
+        self, spans: Sequence[Span], samples: Sequence[Sample], hidden: Tensor, chosen: Mapping[int, int], depth: int
     ) -> list[list[int]]:
         assert self.attention
-        device, pairs = hidden.device, list(zip(spans, samples, strict=True))
-        batch, chosen, hidden = metadata_of(spans, Pool.FULL, device), _on(device, list(rows)), hidden[None]
+        device = hidden.device
+        metadata = self.attention.metadata_of(spans)
+        rows = _on(device, list(chosen))
+        hidden = hidden[None]
         guesses: list[Tensor] = []
-        with self.attention.over(Metadata(batch)):
-            for layer in range(self.depth):
-                ids = _on(device, [token for span, sample in pairs for token in _ahead(span, sample, layer + 1)])
-                for back, guess in enumerate(reversed(guesses)):  # where the tokens aren't known yet
-                    ids = _with_guesses(ids, chosen - back, guess)
-                positions = batch.positions[None] + layer + 1
-                embedded = self._embedding(ids.clamp(min=0)[None])
-                hidden = self.module.forward_layer(layer, hidden, positions, None, inputs_embeds=embedded)
-                if rows and (depth or layer + 1 < self.depth):
-                    guesses.append(self._head(hidden[0].index_select(0, chosen)).argmax(-1))
-        return torch.stack(guesses[:depth], 1).tolist() if rows and depth else []
+        calls = 0  # of attention so far, which number the pools
+        for layer in range(self.depth):
+            distance = layer + 1
+            tokens = []
+            for span, sample in zip(spans, samples, strict=True):
+                tokens += _tokens_ahead(span, sample, distance)
+            ids = _on(device, tokens)
+            for back, guess in enumerate(reversed(guesses)):
+                ids = _with_guesses(ids, rows - back, guess)
+            ids = ids.clamp(min=0)[None]
+            positions = metadata.full.positions[None] + distance
+            batch = ForwardBatch(
+                spans=spans, input_ids=ids, kv_cache=self.attention, metadata=metadata, num_attention_calls=calls
+            )
+            with batch:
+                hidden = self.module.forward_layer(layer, hidden, positions, None, inputs_embeds=self._embedding(ids))
+            calls = batch.num_attention_calls
+            if chosen and (depth or distance < self.depth):  # the next layer needs the guess even if nobody else does
+                guesses.append(self._head(hidden[0].index_select(0, rows)).argmax(-1))
+        return torch.stack(guesses[:depth], 1).tolist() if chosen and depth else []
 
 
 def needs_embedding(given: MedusaSource | str | None) -> bool:
@@ -117,33 +137,34 @@ def load_speculator(
     tensors: Mapping[str, Any],
     model: Any,
     dtype: torch.dtype,
-    device: torch.device,
-    uses_kernels: bool,
+    kernels: KernelBackend,
+    layer_kernels: KernelBackend,
 ) -> Speculator:
     """`model` is the last stage's part. Guesses need no exact bits, so the kernels serve only for their speed."""
     if not isinstance(given, MedusaSource):
-        mtp = Mtp(load_mtp(architecture, tensors, dtype, device), model, dtype, device)
-        if uses_kernels:
-            optimize(mtp.module, device, dtype=dtype)
+        mtp = Mtp(load_mtp(architecture, tensors, dtype, kernels.device), model, dtype, kernels)
+        ModelOptimizer(mtp.module, layer_kernels, dtype).attach_kernels()
         return mtp
     heads = MedusaHeads(given, architecture.model.get_input_embeddings().weight.shape[0])
-    if not uses_kernels or device.type != "cpu" or uses_triton("cpu"):  # or else 16-bit matrices stay so
-        heads.to(device, dtype)
-    if uses_kernels:
-        optimize(heads, device, dtype=dtype)
-    is_packed = all(hasattr(each.weight, "panels") for each in heads.modules() if isinstance(each, nn.Linear))
+    if not layer_kernels.packs_weights:  # packing keeps 16-bit matrices in 16 bits
+        heads.to(kernels.device, dtype)
+    ModelOptimizer(heads, layer_kernels, dtype).attach_kernels()
+    is_packed = all(hasattr(module.weight, "panels") for module in heads.modules() if isinstance(module, nn.Linear))
     kind = CpuChainedHeads if given.is_chained and heads.outputs and is_packed else Medusa
     return kind(heads, len(given.heads), model.get_input_embeddings(), model.get_output_embeddings())
 
 
-def _ahead(span: Span, sample: Sample, distance: int) -> list[int]:
-    """For each of a span's positions, the token at that distance, or -1 if it isn't known."""
-    start, known = span.start + distance, span.stop - span.samples + 1 if span.samples else span.stop + distance
-    tokens = [*span.tokens[start:known], *sample.tokens[max(0, start - known) :]]
-    return tokens + [-1] * (span.stop - span.start - len(tokens))
+def _tokens_ahead(span: Span, sample: Sample, distance: int) -> list[int]:
+    """For each of a span's positions, the token that comes `distance` later, or UNKNOWN."""
+    start = span.start + distance
+    # The sequence's own tokens hold up to its drafts. After that come the tokens that were just sampled.
+    own_stop = span.stop - span.samples + 1 if span.samples else span.stop + distance
+    tokens = [*span.tokens[start:own_stop], *sample.tokens[max(0, start - own_stop) :]]
+    return tokens + [UNKNOWN] * (span.stop - span.start - len(tokens))
 
 
 def _with_guesses(ids: Tensor, rows: Tensor, guesses: Tensor) -> Tensor:
+    """Put an earlier layer's guesses into those of `rows` whose token is unknown."""
     rows = rows.clamp(min=0)
     return ids.index_copy(0, rows, torch.where(ids[rows] < 0, guesses, ids[rows]))
 

@@ -1,0 +1,102 @@
+"""Compares each CPU kernel with plain torch on this machine. An obstacle says why the kernels can't be used.
+
+The kernels are imported inside the checks, so that a Numba that fails to load is one more obstacle.
+"""
+
+from functools import cache
+
+import torch
+
+from rayresume.kernels import reference, rows
+from rayresume.kernels.checks import attention_agrees, describe_failure, noise, quantized_noise
+from rayresume.kernels.paged import AttentionKernel
+from rayresume.kernels.quantized import Scheme
+
+
+@cache
+def obstacle() -> str | None:
+    """Why the CPU kernels can't be used, or None once they are loaded and have passed."""
+    try:
+        from rayresume.kernels.cpu import native, thread_pool
+
+        if native.OBSTACLE:
+            return native.OBSTACLE
+        thread_pool.start_helpers()
+        if _linear_agrees() and _rows_agree() and _attention_agrees():
+            return None
+        return "they disagree with torch"
+    except Exception as error:  # a compiler fails in many ways, and torch can serve instead
+        return describe_failure(error)
+
+
+@cache
+def quantized_obstacle(scheme: Scheme) -> str | None:
+    try:
+        return None if _quantized_agrees(scheme) else "the quantized one disagrees with torch"
+    except Exception as error:  # a compiler fails in many ways, and torch can serve instead
+        return describe_failure(error)
+
+
+def attention_kernel() -> AttentionKernel:
+    from rayresume.kernels.cpu.attention import attend
+
+    return AttentionKernel(reference.allocate, attend, exact=True)
+
+
+def _attention_agrees() -> bool:
+    cpu = torch.device("cpu")
+    return attention_agrees(attention_kernel(), key_size=9, value_size=20, dtype=torch.float32, device=cpu)
+
+
+def _quantized_agrees(scheme: Scheme) -> bool:
+    from rayresume.kernels.cpu.quantized_linear import QuantizedPanels
+
+    x = noise(7, 208)
+    weight = quantized_noise(scheme, 83, 208)
+    panels = QuantizedPanels.pack(weight)
+    expected = x @ weight.dequantized().T
+    together = panels.linear(x)
+    alone = torch.cat([panels.linear(row) for row in x.split(1)])
+    is_close = (together - expected).norm() < 0.01 * expected.norm()  # the kernel rounds its inputs to 8 bits
+    return torch.equal(together, alone) and bool(is_close)
+
+
+def _linear_agrees() -> bool:
+    from rayresume.kernels.cpu.linear import FORMS, Panels
+
+    x = noise(7, 53)
+    bias = noise(83)
+    for dtype in FORMS:
+        weight = noise(83, 53, seed=1).to(dtype)
+        panels = Panels.pack(weight)
+        if not torch.equal(panels.rows(torch.arange(83)), weight.float()):
+            return False
+        together = panels.linear(x, bias)
+        alone = torch.cat([panels.linear(row, bias) for row in x.split(1)])
+        if not (torch.equal(together, alone) and torch.allclose(alone, x @ weight.float().T + bias, atol=1e-4)):
+            return False
+    return True
+
+
+def _rows_agree() -> bool:
+    """Check a norm, a rotary embedding, a gated activation and a residual sum, one after the other."""
+    from rayresume.kernels.cpu import rows as cpu_rows
+
+    count = 3
+    width = 38
+    x = noise(count, width)
+    weight = noise(width)
+    cos = noise(count, width, seed=1)
+    sin = noise(count, width, seed=2)
+
+    y = torch.empty_like(x)
+    source = (x.data_ptr(), 4 * width)  # an address, and the bytes from one row to the next
+    target = (y.data_ptr(), 4 * width)
+    cpu_rows.normalize(source, target, count, 1, width, weight.data_ptr(), 0, 1e-5, False, 1)
+    cpu_rows.rotate(target, count, 1, width, cos.data_ptr(), sin.data_ptr(), width)
+    cpu_rows.activate(rows.SILU, target, source, target, count, width, 1)
+    cpu_rows.add(target, source, target, count, width)
+
+    normed = torch.rms_norm(x, (width,), weight, 1e-5)
+    turned = rows.rotate(normed[:, None], cos, sin)[:, 0]
+    return torch.allclose(y, torch.nn.functional.silu(turned) * x + x, atol=1e-4)
