@@ -13,6 +13,7 @@ from transformers import (
 )
 
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout, encoder_input
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import Chain
@@ -29,7 +30,7 @@ def load_stages(model, cuts=(), **worker_config):
 
 def greedy(stages, prompt, count, prefix=0, key=0):
     tokens, start = list(prompt), 0
-    context = SequenceInfo(Options(seed=0, max_new_tokens=count), len(prompt), prefix)
+    context = SequenceInfo(Options(seed=0, max_new_tokens=count), PromptLayout(len(prompt), encoder_input(prefix)))
     for _ in range(count):
         (answer,) = stages.run([Span(key, context, tokens, start, len(tokens), samples=1)])
         start = len(tokens)

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayresume.core.options import Options
-from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.prompt import PromptLayout, Segment, SegmentKind
+from rayresume.core.runner import OutputKind, SequenceInfo, Span
 from rayresume.core.search.beams import BeamSearch
 from rayresume.sample.sampler import sample
 from tests.tiny import tiny_config
@@ -36,7 +37,10 @@ def save_adapter(model_folder, folder, config, loader=AutoModelForCausalLM):
 
 
 def span_of(tokens, *, prompt_length=None, samples=1, scored=0, index=0, prefix=0, **options):
-    context = SequenceInfo(Options(**{"seed": 0} | options), prompt_length or len(tokens), prefix, index)
+    virtual = (Segment(0, prefix, SegmentKind.VIRTUAL),) if prefix else ()
+    kind = OutputKind.CANDIDATES if options.get("num_beams", 1) > 1 else OutputKind.TOKENS
+    prompt = PromptLayout(prompt_length or len(tokens), virtual)
+    context = SequenceInfo(Options(**{"seed": 0} | options), prompt, index, kind)
     return Span(0, context, list(tokens), 0, len(tokens), samples, scored)
 
 

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import one_hot, silu
 
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span
 from tests.chain import stock_model
 from tests.tiny import tiny_model
@@ -65,5 +66,8 @@ def model_with_mtp(folder, model_type, num_layers=1, **sizes):
 def guesses(stages):
     """The drafts after each of a few prompts."""
     prompts = [[(at * (key + 2) + key) % 8 for at in range(3 + key)] for key in range(6)]
-    spans = (Span(0, SequenceInfo(Options(seed=0), len(each)), each, 0, len(each), samples=1) for each in prompts)
+    spans = (
+        Span(0, SequenceInfo(Options(seed=0), PromptLayout(len(each))), each, 0, len(each), samples=1)
+        for each in prompts
+    )
     return [list(stages.run([span])[0].drafts) for span in spans]

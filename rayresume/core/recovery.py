@@ -82,12 +82,12 @@ def plan(wanted: range, stages: Sequence[Held], reads: Sequence[Sequence[Read]],
     return runs
 
 
-def cut(kind: CacheKind, filled: int, length: int, atomic: int = 0) -> int:
+def cut(kind: CacheKind, filled: int, length: int, unsplittable: int = 0) -> int:
     """The greatest length, up to `length`, to which a cache of `filled` positions can be cut back.
 
-    The first `atomic` positions attend to each other in both directions, so a cache keeps all of them or none.
+    The first `unsplittable` positions attend to each other in both directions, so a cache keeps all of them or none.
     """
-    if length < atomic:
+    if length < unsplittable:
         return 0
     if kind is CacheKind.STATE and length != filled:
         return 0

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rayresume.errors import ErrorCode
 
 Json = dict[str, Any]
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
@@ -30,11 +30,11 @@ class FilledTemplate(str):
 class Request:
     """A prompt with an id and options of its own, which override the call's."""
 
-    prompt: Prompt
+    prompt: PromptInput
     id: str | int | None
     options: dict[str, Any]
 
-    def __init__(self, prompt: Prompt, id: str | int | None = None, **options: Any) -> None:
+    def __init__(self, prompt: PromptInput, id: str | int | None = None, **options: Any) -> None:
         self.prompt = prompt
         self.id = id
         self.options = options

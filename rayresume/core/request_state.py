@@ -4,22 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple, Self
 
 from rayresume.core.blocks import BlockNames, root_name
 from rayresume.core.detokenizer import Detokenizer, OutputParser
 from rayresume.core.messages import Origin, Read
 from rayresume.core.options import Options
-from rayresume.core.recovery import CatchUp, common_prefix
-from rayresume.core.request import FinishReason, Output, Score
+from rayresume.core.prompt import Prompt
+from rayresume.core.recovery import CatchUp
+from rayresume.core.request import FinishReason, Json, Output, Score
 from rayresume.core.rules import FIRST_RULES
-from rayresume.core.runner import Sample, SequenceInfo
+from rayresume.core.runner import OutputKind, Sample, SequenceInfo
 from rayresume.errors import ErrorCode
 
 LONG_FREE_TEXT = 8  # after this many samples in a row with no token fixed by the grammar, a sequence runs ahead again
+CHECKPOINT_GROWTH = 1.25  # a checkpoint is due when a search has grown by this factor since the last one
 
 _keys = count()
 
@@ -101,16 +100,11 @@ class SequenceState:
         request = self.request
         return SequenceInfo(
             options=request.options,
-            prompt_length=len(request.prompt),
-            prefix=request.prefix,
+            prompt=request.prompt.layout,
             index=self.index,
-            raw=request.raw,
-            grammar=request.grammar,
+            output_kind=request.step_output_kind,
             wanted=request.wanted(self),
-            bidirectional=0 if request.is_encoded else request.atomic,
-            token_types=request.token_types,
-            is_encoded=request.is_encoded,
-            rope_length=request.rope_length,
+            grammar=request.grammar,
         )
 
 
@@ -122,44 +116,28 @@ class Changes(NamedTuple):
 
 
 class RequestState:
-    """Sequences that continue one prompt, each independently of the others.
+    """Sequences that continue one prompt, each independently of the others. Other kinds of request are subclasses."""
 
-    These arguments describe the prompt's layout. For most models, they all keep their defaults.
-
-    - `prefix` is the number of leading positions that the decoding rules don't see. They are an encoder's input (which
-      the decoder's start token follows), or they stand for the virtual tokens of a prompt-tuning adapter.
-    - `atomic` is the number of leading positions that attend to each other in both directions, and so must run in one
-      piece. They are an encoder's input, or the start of a prefix-LM's prompt, with any virtual tokens before it.
-    - `token_types` has the type of each prompt token, if the model embeds types.
-    - `rope_length` is the prompt's length, clamped to the range in which the model's rotary frequencies depend on it.
-      Prompts with the same `rope_length` get the same frequencies, so they can share blocks.
-    - `rope_switch` is for a model that changes its rotary frequencies once a sequence is longer than this. All of the
-      sequence's positions then run again, with the new frequencies.
-    """
-
-    raw = False  # True if the request wants logits in place of tokens. It then keeps its caches after it has finished.
+    output_kind = OutputKind.TOKENS
+    keeps_cache = False  # its caches stay on the stages after it has finished
 
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         options: Options,
         detokenizer: Detokenizer | None = None,
         *,
-        prefix: int = 0,
-        atomic: int = 0,
-        rope_length: int = 0,
         rope_switch: int | None = None,
-        token_types: Sequence[int] = (),
         grammar: str | None = None,
         parser: OutputParser | None = None,
     ) -> None:
+        """`rope_switch` is for a model that changes its rotary frequencies once a sequence is longer than this.
+
+        All of the sequence's positions then run again, with the new frequencies.
+        """
         assert options.max_new_tokens is not None, "limits are settled at admission"
         self.prompt = prompt
         self.options = options
-        self.prefix = prefix
-        self.atomic = atomic
-        self.token_types = token_types
-        self.rope_length = rope_length
         self.rope_switch = rope_switch
         self.grammar = grammar
         self.parser = parser
@@ -181,7 +159,7 @@ class RequestState:
 
         self.prompt_scores: list[Score] = []
         # The first position that has yet to score the prompt token after it. It is None if no score is still due.
-        self.first_unscored = prefix if options.prompt_logprobs is not None else None
+        self.first_unscored = prompt.layout.text_start if options.prompt_logprobs is not None else None
 
         # Whoever adds the request may set these.
         self.streams = False  # its listener wants each token as it comes
@@ -202,25 +180,22 @@ class RequestState:
     def _root_name(self) -> bytes:
         """The name from which its blocks' names are chained. Stored records are found by it, so it must not change."""
         options = self.options
-        determinants: list[object] = [options.adapter, options.cache_salt, self.prompt[: self.atomic], self.rope_length]
-        if self.window or self.token_types:  # the stored names of all other requests have no such entry
-            determinants.append({"window": self.window, "types": self.token_types})
+        layout = self.prompt.layout
+        # Each of these positions depends on the later ones among them, so the chain of names can't stand for them.
+        unsplittable = self.prompt.tokens[: layout.unsplittable_length]
+        determinants: list[object] = [options.adapter, options.cache_salt, unsplittable, layout.rope_length]
+        determinants += [digest.hex() for start, digest in layout.digests.items() if start < len(unsplittable)]
+        if self.window or layout.token_types:  # the stored names of all other requests have no such entry
+            determinants.append({"window": self.window, "types": layout.token_types})
         return root_name(*determinants)
 
+    def _new_names(self) -> BlockNames:
+        return BlockNames(self.root, self.prompt.layout.digests)
+
     def _new_sequence(self, index: int, new_tokens: Sequence[int] = ()) -> SequenceState:
-        return SequenceState(request=self, index=index, tokens=[*self.prompt, *new_tokens], names=BlockNames(self.root))
-
-    @property
-    def is_encoded(self) -> bool:
-        """Whether its `atomic` positions are an encoder's input, rather than the start of a prefix-LM's prompt."""
-        return self.atomic > 0 and self.atomic == self.prefix
-
-    @property
-    def given_prompt(self) -> list[int]:
-        """The prompt as it was admitted: without a decoder's start token, and without an adapter's virtual tokens."""
-        if self.is_encoded:
-            return self.prompt[: self.atomic]
-        return self.prompt[self.prefix :]
+        return SequenceState(
+            request=self, index=index, tokens=[*self.prompt.tokens, *new_tokens], names=self._new_names()
+        )
 
     def live(self) -> list[SequenceState]:
         """The sequences that have not ended."""
@@ -240,6 +215,11 @@ class RequestState:
         after the sample. So a sequence with a grammar waits for each sample, except in a long stretch of free text.
         """
         return not self._may_get_forced_tokens or seq.num_free_samples >= LONG_FREE_TEXT
+
+    @property
+    def step_output_kind(self) -> OutputKind:
+        """What its sequences' next step must return."""
+        return self.output_kind
 
     def wanted(self, seq: SequenceState) -> Sequence[int]:
         """The tokens whose scores a sequence's next step must return. If there are any, the step chooses no token."""
@@ -270,7 +250,7 @@ class RequestState:
         if self.first_unscored is None:
             return
         self.prompt_scores += sample.prompt_scores[self.first_unscored - first :]
-        self.first_unscored = self.prefix + len(self.prompt_scores)
+        self.first_unscored = self.prompt.layout.text_start + len(self.prompt_scores)
         if self.first_unscored >= len(self.prompt) - 1:  # no prompt token follows the last position
             self.first_unscored = None
 
@@ -316,7 +296,7 @@ class RequestState:
     def restore(self, index: int, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> None:
         """Give a sequence the whole output that an earlier driver committed, or that another engine produced."""
         seq = self.sequences[index]
-        seq.tokens = self.prompt + tokens
+        seq.tokens = self.prompt.tokens + tokens
         seq.scores = scores
         seq.finish_reason = finish_reason
         if seq.detokenizer:
@@ -332,6 +312,25 @@ class RequestState:
             seq.detokenizer = seq.detokenizer.after(tokens)
             self.listener.on_tokens(seq)
 
+    # A request whose output kind is CANDIDATES is a search. No sequence's tokens are its answer until it ends. So what
+    # is stored and sent is a checkpoint of the whole search, and not each sequence's new tokens.
+
+    def begin(self, checkpoint: Json | None = None) -> Self:
+        """Start the search from its beginning, or from a checkpoint. Call it before a scheduler gets the request."""
+        raise NotImplementedError
+
+    def checkpoint(self) -> Json:
+        raise NotImplementedError
+
+    @property
+    def progress(self) -> int:
+        """A count that grows as the search does."""
+        raise NotImplementedError
+
+    def checkpoint_is_due(self, last_progress: int) -> bool:
+        """Checkpoints get further and further apart, which keeps their total size in proportion to the search."""
+        return self.progress > last_progress * CHECKPOINT_GROWTH
+
     # The switch of rotary frequencies
 
     def is_due_to_switch(self) -> bool:
@@ -343,11 +342,11 @@ class RequestState:
 
     def switch_rope(self) -> None:
         """Go on with the frequencies of a long prompt. The sequences must hold no blocks, since their names change."""
-        self.rope_length = self.horizon
+        self.prompt = self.prompt.with_rope_length(self.horizon)
         self.horizon = self.max_length
         self.root = self._root_name()
         for seq in self.sequences:
-            seq.names = BlockNames(self.root)
+            seq.names = self._new_names()
             seq.num_computed = 0
 
     def catch_up_with_rope(self) -> None:
@@ -373,42 +372,3 @@ class RequestState:
             _scores=list(scores) if wants_scores else None,
         )
         return self.parser.finish(output, shown) if self.parser else output
-
-
-class ForwardRequest(RequestState):
-    """One forward pass, for the logits of the last `keep` positions.
-
-    Its caches stay after it has finished, so that a later pass can name it as its `parent` and start from them. A pass
-    with a parent ignores `salt`, and takes its parent's.
-    """
-
-    raw = True
-
-    def __init__(self, tokens: list[int], keep: int, parent: "ForwardRequest | None", salt: str | None) -> None:
-        if parent is not None:
-            salt = parent.options.cache_salt
-        super().__init__(tokens, Options(max_new_tokens=0, cache_salt=salt))
-        self.first_unscored = len(tokens) - keep
-        self._logits: list[NDArray[np.float32]] = []
-        if parent is not None:
-            length = min(common_prefix(tokens, parent.prompt), len(tokens) - keep)
-            self.sequences[0].fork_from = ForkPoint(parent.sequences[0], length)
-
-    def restart(self, share_prompt: bool) -> None:
-        """There is nothing to forget: it has no samples, and it still forks from its parent."""
-
-    def add_prompt_scores(self, first: int, sample: Sample) -> None:
-        assert self.first_unscored is not None and sample.logits is not None
-        new_logits = sample.logits[self.first_unscored - first :]
-        self._logits.append(new_logits)
-        self.first_unscored += len(new_logits)
-
-    def add_sample(self, seq: SequenceState, sample: Sample) -> Changes | None:
-        seq.finish_reason = "length"
-        return Changes()  # the sequence is not listed as ended, so its caches are not freed
-
-    def take_logits(self) -> NDArray[np.float32]:
-        """Hand over the logits, with the shape `[keep, vocabulary]`. The request no longer holds them afterwards."""
-        parts = self._logits
-        self._logits = []
-        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayresume.core.options import Options, Window
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.request import Score
 from rayresume.core.weights import Checksums
 from rayresume.errors import ErrorCode
@@ -83,38 +84,32 @@ class CacheKind(Enum):
     NOTHING = "nothing"  # Only encoder layers. They can start from 0, or anywhere after the encoder's input.
 
 
+class OutputKind(Enum):
+    """What the last stage makes of a sequence's logits."""
+
+    TOKENS = "tokens"  # It chooses the next token, and checks any drafts.
+    CANDIDATES = "candidates"  # It scores some tokens, and a search in the engine chooses among them.
+    LOGITS = "logits"  # It returns the logits of each span's `scored` positions as they are.
+
+
 @dataclass(frozen=True, slots=True)
 class SequenceInfo:
-    """All that a stage must know about a sequence, apart from its tokens and its blocks.
-
-    A sequence's positions are, in order: the prefix (often empty), the rest of the prompt, and the new tokens.
-    """
+    """All that a stage must know about a sequence, apart from its tokens and its blocks."""
 
     options: Options  # `seed` is always set, and `max_new_tokens` is the request's true limit
-    prompt_length: int  # in positions, including the prefix
-
-    # The number of leading positions that the decoding rules don't see. They are an encoder's input, which always runs
-    # in one span, or they stand for the virtual tokens of a prompt-tuning adapter.
-    prefix: int = 0
+    prompt: PromptLayout
     index: int = 0  # the sequence's number within its request
-    raw: bool = False  # if true, the runner answers only with the logits of each span's `scored` positions
+    output_kind: OutputKind = OutputKind.TOKENS
+    wanted: Sequence[int] = ()  # the candidates to score. With none, they are the best that a beam can go on with.
     grammar: str | None = None  # the grammar that the new tokens must follow
-    wanted: Sequence[int] = ()  # if not empty, the runner chooses no token, and returns these as scored candidates
-
-    # The number of leading positions that attend to each other in both directions, as in a prefix-LM. They run in one
-    # span. An encoder's input is not counted here.
-    bidirectional: int = 0
-    token_types: Sequence[int] = ()  # the type of each prompt token, for the model to embed. New tokens get the last.
-    is_encoded: bool = False  # the prefix is an encoder's input
-    rope_length: int = 0  # positions get the rotary frequencies of a prompt that has at least this length
 
     # These are derived from the fields above, once, because every step reads them.
     plain: bool = field(init=False)  # the next token is drawn from unedited logits, and nothing else is asked for
     window: Window | None = field(init=False)  # the same as `options.window`
 
     def __post_init__(self) -> None:
-        is_special = self.raw or self.grammar or self.wanted
-        is_plain = not is_special and _get_other_options(self.options) == _DEFAULTS_OF_OTHER_OPTIONS
+        is_free = self.output_kind is OutputKind.TOKENS and not self.grammar
+        is_plain = is_free and _get_other_options(self.options) == _DEFAULTS_OF_OTHER_OPTIONS
         object.__setattr__(self, "plain", is_plain)
         object.__setattr__(self, "window", self.options.window)
 

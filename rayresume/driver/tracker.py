@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result, Score, failure
 from rayresume.core.request_state import RequestState
-from rayresume.core.search.search_request import SearchRequest
+from rayresume.core.runner import OutputKind
 from rayresume.errors import JournalError
 from rayresume.inputs.admission import Admission, InputProcessor
 from rayresume.journal.format import finish_record, scores_to_json
@@ -138,7 +138,7 @@ def _source(admission: Admission) -> Json:
 
 def _progress_records(number: int, state: RequestState, committed: Live, final: bool) -> list[Json]:
     """The records of an unfinished request's new tokens. `final` says that this driver will commit no more."""
-    if isinstance(state, SearchRequest):
+    if state.output_kind is OutputKind.CANDIDATES:
         return _checkpoint_records(number, state, committed, final)
     records = []
     for seq in state.sequences:
@@ -159,7 +159,7 @@ def _progress_records(number: int, state: RequestState, committed: Live, final: 
     return records
 
 
-def _checkpoint_records(number: int, search: SearchRequest, committed: Live, final: bool) -> list[Json]:
+def _checkpoint_records(number: int, search: RequestState, committed: Live, final: bool) -> list[Json]:
     """No beam's tokens are the answer until the search ends, so the log gets only a checkpoint now and then."""
     length = search.progress
     last_length = committed.beams.get("length", 0) if committed.beams else 0

@@ -9,7 +9,7 @@ from rayresume.aio import race
 from rayresume.core.code import sealed
 from rayresume.core.messages import Failure, Origin
 from rayresume.core.request_state import RequestListener, RequestState
-from rayresume.core.search.search_request import SearchRequest
+from rayresume.core.runner import OutputKind
 from rayresume.core.stats import Worker
 from rayresume.engine.client import EngineSpec
 from rayresume.engine.protocol import (
@@ -69,7 +69,7 @@ class RemoteEngineClient:
         self._post(self._assign_command(number, request))
 
     def _assign_command(self, number: int, request: RequestState) -> Assign:
-        beams = request.checkpoint() if isinstance(request, SearchRequest) else None
+        beams = request.checkpoint() if request.output_kind is OutputKind.CANDIDATES else None
         sequences: list[Growth] = []
         if request.has_run and not beams:
             for seq in request.sequences:
@@ -77,7 +77,7 @@ class RemoteEngineClient:
         records = self._find_records(request)
         return Assign(
             assignment=number,
-            prompt=request.given_prompt,
+            prompt=request.prompt.layout.given_tokens(request.prompt.tokens),
             options=sealed(request.options),
             origin=request.origin,
             streams=request.streams,
@@ -93,7 +93,7 @@ class RemoteEngineClient:
         request.catch_up_with_rope()  # This decides the names of its records.
         records: Records = {}
         # The driver has only a checkpoint of a beam search, whose sequences aren't those that the engine will run.
-        if not request.has_run or isinstance(request, SearchRequest):
+        if not request.has_run or request.output_kind is OutputKind.CANDIDATES:
             return records
         for seq in request.live():
             for layers in self._split[1:]:
@@ -193,7 +193,7 @@ class RemoteEngineClient:
                 request.extend(index, tokens, scores, finish_reason)
         for number, checkpoint in report.beams:
             request = assigned.get(number)
-            if isinstance(request, SearchRequest):
+            if request is not None:
                 request.begin(checkpoint)
         for ending in report.ended:
             request = assigned.get(ending.assignment)

@@ -8,7 +8,7 @@ from typing import Any
 from rayresume.aio import spawn, wait_at_most
 from rayresume.core.messages import Failure, Read
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus, SequenceState
-from rayresume.core.search.search_request import SearchRequest
+from rayresume.core.runner import OutputKind
 from rayresume.core.stats import Metrics
 from rayresume.engine.engine import Engine, EngineConfig
 from rayresume.engine.protocol import Assign, CaughtUp, Command, Ending, Growth, Invoke, Records, Report, Revoke
@@ -142,7 +142,7 @@ class EngineServer(RequestListener):
             if not assignment.has_started:
                 assignment.has_started = True
                 report.started.append((assignment.number, request.cached_tokens))
-            if not isinstance(request, SearchRequest):
+            if request.output_kind is not OutputKind.CANDIDATES:
                 self._add_growth(request, assignment, report.grown)
             elif request in self._ended or request.checkpoint_is_due(assignment.checkpointed):
                 report.beams.append((assignment.number, request.checkpoint()))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rayresume.core.request_state import ForwardRequest, RequestListener, RequestState
+from rayresume.core.logits_request import LogitsRequest
+from rayresume.core.request_state import RequestListener, RequestState
 from rayresume.driver.driver import Driver
 from rayresume.errors import StageError, UsageError
 
@@ -31,7 +32,7 @@ class ForwardPasses(RequestListener):
         self._driver = driver
         self._router = driver.start().router
         self._owner = owner  # The pipeline would close the driver if it were garbage collected.
-        self._requests: dict[int, ForwardRequest] = {}  # by handle
+        self._requests: dict[int, LogitsRequest] = {}  # by handle
         self._handles = count()
         self._finished: dict[RequestState, asyncio.Event] = {}
         self._set_aside: dict[RequestState, str] = {}  # the reason for each
@@ -46,12 +47,12 @@ class ForwardPasses(RequestListener):
         checked = [ForwardRow(processor.tokens(tokens), parent, keep) for tokens, parent, keep in rows]
         return self._driver.background.wait(self._run(checked))
 
-    def _request(self, row: ForwardRow) -> ForwardRequest:
+    def _request(self, row: ForwardRow) -> LogitsRequest:
         # Where the rotation follows the length, a cache depends on the passes that built it, so no others may share it.
         is_private = any(self._driver.processor.shape.rope_lengths)
         salt = token_hex() if is_private else None
         parent = None if row.parent is None else self._requests.get(row.parent)
-        return ForwardRequest(row.tokens, keep=row.keep, parent=parent, salt=salt)
+        return LogitsRequest(row.tokens, keep=row.keep, parent=parent, salt=salt)
 
     async def _run(self, rows: Sequence[ForwardRow]) -> list[tuple[int, NDArray[np.float32]]]:
         requests = {next(self._handles): self._request(row) for row in rows}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rayresume.core.detokenizer import Decode, Detokenizer, OutputParser
 from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options
 from rayresume.core.planning.shape import ModelShape
-from rayresume.core.request import Json, Prompt, Request
+from rayresume.core.request import Json, PromptInput, Request
 from rayresume.core.request_state import RequestState
 from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
 from rayresume.core.search.label_request import LabelRequest, Labels
@@ -29,7 +29,7 @@ from rayresume.inputs.layout import (
     allowed_new_tokens,
     check_bidirectional_prefix,
     check_token_types,
-    layout_of,
+    lay_out,
     virtual_tokens,
 )
 from rayresume.inputs.options import resolve
@@ -197,7 +197,7 @@ class InputProcessor:
         except UsageError as error:
             return Admission(number, id, prompt, error=str(error), error_code=error.error_code)
 
-    def tokens(self, prompt: Prompt, now: datetime | None = None, options: Options | None = None) -> list[int]:
+    def tokens(self, prompt: PromptInput, now: datetime | None = None, options: Options | None = None) -> list[int]:
         """The prompt as checked token ids. `now` is the time that a chat template sees."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -226,7 +226,7 @@ class InputProcessor:
         allowed = allowed_new_tokens(prompt, options, self.shape, self.adapters, self.max_model_len)
         return {"max_new_tokens": allowed, "max_length": None, "min_new_tokens": min(options.min_new_tokens, allowed)}
 
-    def _settled_parsing(self, prompt: Prompt, options: Options, parses_chats: bool) -> Json:
+    def _settled_parsing(self, prompt: PromptInput, options: Options, parses_chats: bool) -> Json:
         """The options that say how a request's outputs are read.
 
         They depend on the prompt's messages. A run stores options and not messages, so they are settled here.
@@ -264,25 +264,21 @@ class InputProcessor:
 
     def request(self, prompt: list[int], options: Options, checkpoint: Json | None = None) -> RequestState:
         """`prompt` and `options` are an admission's. A search of beams or labels goes on from its `checkpoint`."""
-        layout = layout_of(prompt, options, self.shape, self.adapters)
+        laid_out = lay_out(prompt, options, self.shape, self.adapters)
         text_before = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
         detokenizer = Detokenizer(self.decode, options.stop, text_before, self.special_tokens)
         reasoning = self._reasoning(prompt, options)
         labels = self._labels(prompt, options)
         keywords: Json = {
-            "prefix": layout.prefix,
-            "atomic": layout.atomic,
-            "rope_length": layout.rope_length,
             "rope_switch": self.shape.rope_switch if options.rules > FIRST_RULES else None,
-            "token_types": layout.token_types,
             "grammar": self._grammar(options, reasoning, labels),
             "parser": self._parser(prompt, options, reasoning),
         }
         if labels:
-            return LabelRequest(layout.tokens, options, detokenizer, **keywords).with_labels(labels).begin(checkpoint)
+            return LabelRequest(laid_out, options, detokenizer, **keywords).with_labels(labels).begin(checkpoint)
         if options.num_beams > 1 and options.max_new_tokens:
-            return BeamRequest(layout.tokens, options, detokenizer, **keywords).begin(checkpoint)
-        return RequestState(layout.tokens, options, detokenizer, **keywords)
+            return BeamRequest(laid_out, options, detokenizer, **keywords).begin(checkpoint)
+        return RequestState(laid_out, options, detokenizer, **keywords)
 
     def _reasoning(self, prompt: Sequence[int], options: Options) -> Reasoning | None:
         """The part of the model's reasoning that the output may still hold after this prompt, if any."""
@@ -320,7 +316,7 @@ class InputProcessor:
         return self.parser(prompt, options, reasoning)
 
 
-def _is_chat(prompt: Prompt) -> bool:
+def _is_chat(prompt: PromptInput) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 

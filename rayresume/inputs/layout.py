@@ -1,10 +1,10 @@
 """How a prompt's tokens become positions in the engine, and how much room they leave for new tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from rayresume.core.options import Options
 from rayresume.core.planning.shape import ModelShape
+from rayresume.core.prompt import Prompt, PromptLayout, Segment, SegmentKind, encoder_input
 from rayresume.core.validation import FieldError
 from rayresume.errors import PromptTooLongError, UsageError
 
@@ -13,40 +13,30 @@ TOO_LONG = "The prompt is too long"
 Adapters = Mapping[str, int]  # each adapter's number of virtual tokens, by its name
 
 
-class PromptLayout(NamedTuple):
-    """A prompt as the engine runs it. `RequestState` takes these fields, and says what they mean."""
-
-    tokens: list[int]
-    prefix: int
-    atomic: int
-    rope_length: int
-    token_types: Sequence[int]
-
-
-def layout_of(prompt: list[int], options: Options, shape: ModelShape, adapters: Adapters) -> PromptLayout:
-    bidirectional = _bidirectional_length(prompt, options, shape)
+def lay_out(given: list[int], options: Options, shape: ModelShape, adapters: Adapters) -> Prompt:
+    """From an admitted prompt's tokens to the prompt that the engine runs."""
+    segments: list[Segment] = []
     if shape.encoder_layers:
         # The prompt is the encoder's input, and the decoder begins with its start token.
-        tokens = [*prompt, options.decoder_start_token_id or 0]
-        prefix = len(prompt)
-        atomic = len(prompt)
-    elif options.adapter:
-        # An adapter's virtual tokens come first. Their ids are only placeholders.
-        prefix = adapters[options.adapter]
-        tokens = [0] * prefix + prompt
-        atomic = prefix + bidirectional if bidirectional else 0
+        tokens = [*given, options.decoder_start_token_id or 0]
+        segments += encoder_input(len(given))
     else:
-        tokens = prompt
-        prefix = 0
-        atomic = bidirectional
+        # An adapter's virtual tokens come first. In a prefix-LM they are part of the prefix.
+        num_virtual = virtual_tokens(options, adapters)
+        num_bidirectional = _bidirectional_length(given, options, shape)
+        tokens = [0] * num_virtual + given if num_virtual else given
+        if num_virtual:
+            segments.append(Segment(0, num_virtual, SegmentKind.VIRTUAL, bidirectional=num_bidirectional > 0))
+        if num_bidirectional:
+            segments.append(Segment(num_virtual, num_virtual + num_bidirectional, bidirectional=True))
     token_types = options.token_type_ids if shape.embedded_types else None
-    return PromptLayout(
-        tokens=tokens,
-        prefix=prefix,
-        atomic=atomic,
-        rope_length=shape.rope_length(len(tokens)),
+    layout = PromptLayout(
+        length=len(tokens),
+        segments=tuple(segments),
         token_types=token_types or (),
+        rope_length=shape.rope_length(len(tokens)),
     )
+    return Prompt(tokens, layout)
 
 
 def virtual_tokens(options: Options, adapters: Adapters) -> int:

@@ -27,14 +27,14 @@ class SpanLabel(NamedTuple):
 
     request: int  # the request that the span was computed for
     scope: str
-    parent: bytes  # the name of the block before the one that the span starts in
+    parent: bytes  # stands for all before the block that the span starts in, and for any digests up to `start`
     start: int
     tokens: list[int]  # from the beginning of the block that the span starts in
 
     @classmethod
     def of(cls, origin: Origin, names: BlockNames, tokens: list[int], start: int, stop: int) -> "SpanLabel":
         """The label for the positions from `start` to `stop` of a sequence that has these `tokens`."""
-        parent = names.before(tokens, start)
+        parent = names.parent_of(tokens, start)
         block_start = start - start % BLOCK_SIZE
         return cls(origin.request, origin.scope, parent, start, tokens[block_start:stop])
 

@@ -167,7 +167,7 @@ class ActivationIndex:
         extents: set[Extent] = set()
         for seq in sequences:
             for index in list(self._spans.values()):
-                extents.update(read.extent for read in index.find(seq.names, seq.request.prompt))
+                extents.update(read.extent for read in index.find(seq.names, seq.request.prompt.tokens))
             await asyncio.sleep(0)  # The engine shares this event loop.
         return extents
 

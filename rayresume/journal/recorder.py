@@ -25,7 +25,7 @@ WRITERS = 8  # S3 takes under 100 MB/s on one connection
 
 # One sequence's part of a step's output: the sequence's key, its origin, its block names and all its tokens, then the
 # part's first position and its stop, and the index of its first row in the output. There is one for each sequence in
-# each step, so it is a plain tuple, which is the quickest to make.
+# each step, so it is a plain tuple, which is the quickest to make. A segment with a digest starts a new part.
 Recorded = tuple[int, Origin, BlockNames, list[int], int, int, int]
 
 
@@ -96,7 +96,8 @@ class ActivationRecorder:
                     first_rows[run] = self._keep(run, rows)
                 pending = self._open[run]
                 span = pending.latest.get(key)
-                if span is not None and span.label.start + len(span.row_indices) == start:
+                continues = span is not None and span.label.start + len(span.row_indices) == start
+                if span is not None and continues and start not in names.digests:
                     span.label.tokens.extend(tokens[start:stop])
                 else:
                     span = _Span(SpanLabel.of(origin, names, tokens, start, stop), [])

@@ -1,6 +1,7 @@
 """The recorded spans of one boundary, by what they hold."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 
 from rayresume.core.blocks import BLOCK_SIZE, BlockNames
 from rayresume.core.messages import Extent, Read
@@ -41,12 +42,13 @@ class SpanIndex:
         """The positions of `tokens` that are on record, in order and without overlaps."""
         reads = []
         covered = 0  # where the last read stops
-        for block_start in range(0, len(tokens), BLOCK_SIZE):
-            by_start = self._spans.get(names.before(tokens, block_start), {})
+        for first, limit in _lookups(names, len(tokens)):
+            block_start = first - first % BLOCK_SIZE
+            by_start = self._spans.get(names.parent_of(tokens, first), {})
             for start, spans in sorted(by_start.items()):
                 num_matching, extent = _best_match(spans, tokens, block_start)
                 read_start = max(covered, start)
-                read_stop = block_start + num_matching
+                read_stop = min(block_start + num_matching, limit)
                 # A few tokens that match by chance aren't worth a request to the store. A short match counts only if
                 # it reaches the end of the span or of the sequence.
                 is_worthwhile = num_matching >= BLOCK_SIZE or read_stop in (start + extent.length, len(tokens))
@@ -54,6 +56,18 @@ class SpanIndex:
                     reads.append(Read(extent, read_start, read_stop))
                     covered = read_stop
         return reads
+
+
+def _lookups(names: BlockNames, length: int) -> Iterator[tuple[int, int]]:
+    """Each position at which a span's parent changes, with the position up to which such a span can be used.
+
+    The parent changes with each block, and with each digest. Past the next digest, equal tokens prove nothing.
+    """
+    for part in names.parts(0, length):
+        yield part.start, part.stop
+        next_block = part.start - part.start % BLOCK_SIZE + BLOCK_SIZE
+        for block_start in range(next_block, part.stop, BLOCK_SIZE):
+            yield block_start, part.stop
 
 
 def _best_match(spans: list[RecordedSpan], tokens: list[int], block_start: int) -> tuple[int, Extent]:

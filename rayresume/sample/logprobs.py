@@ -27,7 +27,7 @@ def prompt_queries(span: Span, row_offset: int) -> list[ScoreQuery]:
     """Position `p` of the span has the row `row_offset + p`, which scores the prompt's token `p + 1`."""
     top = span.context.options.prompt_logprobs or 0
     start = span.stop - span.scored
-    stop = min(span.stop, span.context.prompt_length - 1)
+    stop = min(span.stop, span.context.prompt.length - 1)
     return [
         ScoreQuery(row_offset + position, [span.tokens[position + 1]], top, with_logits=False)
         for position in range(start, stop)

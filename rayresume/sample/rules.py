@@ -45,7 +45,7 @@ class Choice:
         self.row = row
         self.context = context
         self.options = context.options
-        self.step = position - context.prompt_length  # the number of new tokens before this one
+        self.step = position - context.prompt.length  # the number of new tokens before this one
         self.error: str | None = None
         self.error_code: ErrorCode | None = None
         self.is_set_aside = False  # the error is this deployment's fault, so it is not the request's answer
@@ -60,7 +60,7 @@ class Choice:
             return None
         follows_draft = self.position > span.stop - span.samples + 1
         matcher = span.matcher.copy(is_guess=True) if follows_draft else span.matcher
-        output = self.tokens[self.context.prompt_length + first_step : self.position]
+        output = self.tokens[self.context.prompt.length + first_step : self.position]
         return matcher.seek(output)
 
     def code_failed(self, option: str, error: Exception) -> None:
@@ -83,20 +83,17 @@ class Choice:
     @property
     def history(self) -> list[int]:
         """The tokens before this one, as the rules see them: without an encoder's input or virtual tokens."""
-        return self.tokens[self.context.prefix : self.position]
+        return self.tokens[self.context.prompt.text_start : self.position]
 
     @property
     def length(self) -> int:
         """The length of `history`."""
-        return self.position - self.context.prefix
+        return self.position - self.context.prompt.text_start
 
     @property
     def given_prompt(self) -> list[int]:
         """An encoder's input, or else the prompt without an adapter's virtual tokens."""
-        context = self.context
-        if context.is_encoded:
-            return self.tokens[: context.prefix]
-        return self.tokens[context.prefix : context.prompt_length]
+        return self.context.prompt.given_tokens(self.tokens)
 
     def follows(self, phrase: Sequence[int]) -> bool:
         """Whether `history` ends with these tokens."""
@@ -158,7 +155,7 @@ def _count_penalties(choice: Choice) -> Mapping[int, float]:
     frequency = choice.options.frequency_penalty
     if not presence and not frequency:
         return {}
-    counts = Counter(choice.tokens[choice.context.prompt_length : choice.position])
+    counts = Counter(choice.tokens[choice.context.prompt.length : choice.position])
     return {token: -presence - frequency * count for token, count in counts.items()}
 
 

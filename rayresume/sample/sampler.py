@@ -11,7 +11,7 @@ from torch import Tensor
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Score
 from rayresume.core.rules import FIRST_RULES
-from rayresume.core.runner import Candidate, Sample, Span
+from rayresume.core.runner import Candidate, OutputKind, Sample, Span
 from rayresume.errors import ErrorCode
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
 from rayresume.sample.logprobs import ScoreQuery, compute_scores, prompt_queries, token_queries
@@ -88,7 +88,7 @@ def _sample_with_rules(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     # Find each span's rows.
     choices_by_span: list[list[Choice]] = []
     prompt_queries_by_span: list[list[ScoreQuery]] = []
-    raw_samples: dict[int, Sample] = {}  # by the index of the span
+    logit_samples: dict[int, Sample] = {}  # by the index of the span
     to_pick: list[Choice] = []
     end = 0
     for index, span in enumerate(spans):
@@ -100,10 +100,11 @@ def _sample_with_rules(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
         choices_by_span.append(choices)
         if not span.context.wanted:
             to_pick += choices
-        if span.context.raw:
+        wants_logits = span.context.output_kind is OutputKind.LOGITS
+        if wants_logits:
             rows = logits[end - span.scored : end].to("cpu", torch.float32, copy=True)
-            raw_samples[index] = Sample(logits=rows.numpy())
-        scores_prompt = span.scored and not span.context.raw
+            logit_samples[index] = Sample(logits=rows.numpy())
+        scores_prompt = span.scored and not wants_logits
         prompt_queries_by_span.append(prompt_queries(span, row_offset) if scores_prompt else [])
 
     # Pick a token at every position, and then decide which of them count.
@@ -113,7 +114,7 @@ def _sample_with_rules(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
     token_queries_by_span = []
     for index, (span, choices) in enumerate(zip(spans, choices_by_span, strict=True)):
         answer = _answer(span, choices, picks, device)
-        samples.append(raw_samples.get(index, answer))
+        samples.append(logit_samples.get(index, answer))
         token_queries_by_span.append(token_queries(span, choices, answer))
 
     # Add the scores that were asked for.
@@ -201,7 +202,7 @@ def _answer(span: Span, choices: Sequence[Choice], picks: Picks, device: torch.d
     """A span's sample, still without scores."""
     if choices and span.context.wanted:
         return Sample(candidates=[_bare_candidate(token) for token in span.context.wanted])
-    if choices and span.context.options.num_beams > 1:
+    if choices and span.context.output_kind is OutputKind.CANDIDATES:
         return _beam_sample(choices[0], picks, device)
     return _accept_tokens(span, choices, picks, device)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rayresume.core.options import Options
-from rayresume.core.request import Json, Prompt, Request
+from rayresume.core.request import Json, PromptInput, Request
 from rayresume.core.validation import FieldError
 from rayresume.driver.call import Call
 from rayresume.driver.driver import Driver
@@ -20,7 +20,7 @@ from rayresume.serve.idempotency import IdempotencyRecord
 class GenerationRequest(NamedTuple):
     """An OpenAI or Triton request, in the form that they share."""
 
-    prompts: Sequence[Prompt]
+    prompts: Sequence[PromptInput]
     options: Json
     field: str  # the body's name for the prompts
     body: Any  # what a retry must repeat

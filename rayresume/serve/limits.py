@@ -3,7 +3,7 @@
 from typing import Any
 
 from rayresume.core.options import Options
-from rayresume.core.request import Json, Prompt
+from rayresume.core.request import Json, PromptInput
 from rayresume.core.validation import FieldError, invalid
 
 # The numbers and characters in the options, over all sequences. Each stores its options and applies them at every step.
@@ -48,7 +48,7 @@ def check_options(given: Json, options: Options, sequences: int, vocab_size: int
         raise FieldError(f"{name} rules out every token.", name)
 
 
-def check_prompt(field: str, prompt: Prompt, max_model_len: int) -> None:
+def check_prompt(field: str, prompt: PromptInput, max_model_len: int) -> None:
     size = _size(prompt)
     limit = MAX_CHARACTERS_PER_TOKEN * max_model_len
     if size > limit:

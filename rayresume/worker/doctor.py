@@ -8,6 +8,7 @@ import torch
 from transformers import LlamaConfig
 
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
 from rayresume.kernels.checks import describe_failure
 from rayresume.model.fusion.layers import FusedForward
@@ -85,7 +86,7 @@ def _checks(device: torch.device) -> Iterator[Check]:
 def _graphs(stages: Chain, logits: torch.Tensor, agree: Callable[[Any, Any], bool], device: torch.device) -> Check:
     """Run a decode step, and compare the logits that come back with its token with those of a prefill."""
     (runner,) = stages
-    context = SequenceInfo(Options(output_logits=True), 1)
+    context = SequenceInfo(Options(output_logits=True), PromptLayout(1))
     (answer,) = stages.run([Span(0, context, TOKENS, 39, 40, samples=1)])
     if not runner.has_graphs:
         return Check("graphs", False, " ".join(runner.info.notes))

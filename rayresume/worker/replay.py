@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,19 +26,21 @@ class RecordError(Exception):
 
     def __init__(self, message: str, run: RunRef, objects: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.run, self.objects = run, objects
+        self.run = run
+        self.objects = objects
 
 
 def read_records(
     reads: Mapping[RunRef, list[Read]], stores: Callable[[RunRef], Store], on_progress: Callable[[], None]
 ) -> dict[Extent, Rows]:
     """The recorded spans that `reads` lie in, with one request for each object."""
-    wanted: dict[tuple[RunRef, str], dict[Extent, None]] = defaultdict(dict)
-    for run, each in reads.items():
-        for read in each:
+    wanted: dict[tuple[RunRef, str], dict[Extent, None]] = defaultdict(dict)  # each object's extents, once each
+    for run, run_reads in reads.items():
+        for read in run_reads:
             wanted[run, read.extent.name][read.extent] = None
 
-    def fetch(run: RunRef, name: str) -> dict[Extent, Rows]:
+    def fetch(run_and_name: tuple[RunRef, str]) -> dict[Extent, Rows]:
+        run, name = run_and_name
         extents = list(wanted[run, name])
         try:
             rows = read_rows(stores(run), extents)
@@ -48,33 +51,48 @@ def read_records(
         on_progress()
         return {extent: part.copy() for extent, part in zip(extents, rows, strict=True)}
 
+    records: dict[Extent, Rows] = {}
     with ThreadPoolExecutor(READERS) as readers:
-        return {
-            extent: rows for found in readers.map(fetch, *zip(*wanted, strict=True)) for extent, rows in found.items()
-        }
+        for fetched in readers.map(fetch, list(wanted)):
+            records |= fetched
+    return records
+
+
+class _Supplied(NamedTuple):
+    """The rows that the stage before has computed for positions `start..stop` of a sequence."""
+
+    start: int
+    stop: int
+    rows: Rows
 
 
 def gather_rows(
     layout: list[tuple[int, int, int]], reads: Mapping[int, list[Read]], records: dict[Extent, Rows], upstream: Boundary
 ) -> Rows:
-    """The rows of each (key, start, stop) in `layout`."""
-    if not reads and layout == upstream.layout and upstream.rows is not None:
+    """The input rows for each (key, start, stop) in `layout`, in order."""
+    if not reads and layout == upstream.layout and upstream.rows is not None:  # no sequence is catching up
         return upstream.rows
-    given, row = {}, 0
-    for key, start, stop in upstream.layout:
-        assert upstream.rows is not None
-        given[key] = (start, stop, upstream.rows[row : row + stop - start])
-        row += stop - start
+    supplied_by_key = _split(upstream)
     parts: list[Rows] = []
     for key, start, stop in layout:
-        first, last, rows = given.get(key, (stop, stop, None))
-        own = {
-            read.start: records[read.extent][read.start - read.extent.start :][: read.stop - read.start]
-            for read in reads.get(key, ())
-        }
+        by_position = {}
+        for read in reads.get(key, ()):
+            offset = read.extent.start
+            by_position[read.start] = records[read.extent][read.start - offset : read.stop - offset]
+        supplied = supplied_by_key.get(key)
         for gap in gaps(reads.get(key, ()), start, stop):
-            if rows is None or gap.start < first or gap.stop > last:
+            if supplied is None or gap.start < supplied.start or gap.stop > supplied.stop:
                 raise PositionError(f"Nothing supplied positions {gap.start}..{gap.stop} of a sequence.")
-            own[gap.start] = rows[gap.start - first : gap.stop - first]
-        parts += (own[position] for position in sorted(own))
+            by_position[gap.start] = supplied.rows[gap.start - supplied.start : gap.stop - supplied.start]
+        parts += (by_position[position] for position in sorted(by_position))
     return np.concatenate(parts)
+
+
+def _split(boundary: Boundary) -> dict[int, _Supplied]:
+    supplied = {}
+    row = 0
+    for key, start, stop in boundary.layout:
+        assert boundary.rows is not None
+        supplied[key] = _Supplied(start, stop, boundary.rows[row : row + stop - start])
+        row += stop - start
+    return supplied

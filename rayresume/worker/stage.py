@@ -5,7 +5,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rayresume.core.messages import (
     PLACEHOLDER,
@@ -32,11 +32,18 @@ from rayresume.worker.replay import RecordError, gather_rows, read_records
 from rayresume.worker.sequences import UNKNOWN, CachedSequence, SequenceTable
 from rayresume.worker.spec_decode.prompt_lookup import prompt_lookup
 
-# Waits for a step's inputs. These are the answer of the stage before, or for the first stage, the last stage's answers
-# to the steps that its placeholders follow.
+# Waits for a step's inputs. A later stage gets the answer of the stage before it. The first stage gets the last stage's
+# answers to earlier steps, which have the tokens for its placeholders.
 Fetch = Callable[[], Sequence[Answer]]
 
-_NO_DETAILS = Sample()[1:]
+_NO_DETAILS = Sample()[1:]  # the fields after `tokens`
+FLUSH_SECONDS = 10
+
+
+class _StepInputs(NamedTuple):
+    records: dict[Extent, Rows]  # the rows to replay
+    sampled: Sampled  # the tokens for the placeholders
+    upstream: Boundary | None  # the rows from the stage before
 
 
 @dataclass(eq=False, slots=True)
@@ -45,10 +52,10 @@ class StartedStep:
 
     step: Step
     spans: list[Span]
-    sequences: dict[int, CachedSequence]  # by key, as a later step may free them
+    sequences: dict[int, CachedSequence]  # by key. They are kept here because a later step may free them.
     sampled: Sampled
-    output: Callable[[], Rows | list[Sample]]
-    answer: Answer | None = None
+    output: Callable[[], Rows | list[Sample]]  # waits for the runner
+    answer: Answer | None = None  # once it is finished
 
 
 class Stage:
@@ -64,91 +71,130 @@ class Stage:
         cores: int = 1,
         ranks: int = 1,
     ) -> None:
-        """`output` names the boundary to record, if any."""
-        self.index, self.runner, self._stores = index, runner, stores
-        self._cores, self._ranks, self._stages_on_host = cores // ranks, ranks, 1
+        """`output` names the boundary to record, if any. `writer` sets this process's records apart from others'."""
+        self.index = index
+        self.runner = runner
         self.recorder = ActivationRecorder(output, writer, stores) if output else None
-        self.epoch = 0  # steps of an earlier one are dropped
+        self.epoch = 0  # steps of an earlier epoch are dropped
+        self._stores = stores
+        self._ranks = ranks
+        self._cores = cores // ranks
+        self._stages_on_host = 1
+
         self._table = SequenceTable(index, runner, self.recorder)
         self.sequences = self._table.by_key
-        self._has_failed = False  # in the middle of a step, on whose blocks any sequence may have counted
-        self._activity: Literal["idle", "waiting", "working"] = "idle"
-        self._progress = self._computed = self._replayed = 0
+        self._sequences_lock = threading.RLock()  # both `start` and `finish` change the sequences
         self._latest: StartedStep | None = None
-        self._changing = threading.RLock()  # the sequences, which both ends of a step do
+        # A step failed halfway. Any sequence may have counted on the blocks that it was to fill.
+        self._has_failed = False
+
+        # For `ping`
+        self._activity: Literal["idle", "waiting", "working"] = "idle"
+        self._progress = 0
+        self._tokens_computed = 0
+        self._tokens_replayed = 0
 
     def step(self, step: Step, fetch: Fetch) -> Answer:
-        """Run a micro-batch. A failure ends the epoch."""
+        """Run this stage's part of a batch. A failure ends the epoch."""
         return self.finish(self.start(step, fetch))
 
     def start(self, step: Step, fetch: Fetch) -> StartedStep | Answer:
-        """Give the runner a step while it may still have the one before. That one is finished on return."""
-        self._activity, previous = "working", self._latest
+        """Give the runner a step, even if it is still working on the step before. That one is finished on return."""
+        self._activity = "working"
+        previous = self._latest
         try:
             started = self._start(step, fetch)
         except Exception as error:
-            started, self._has_failed = _failure(self.index, error), True
+            self._has_failed = True
+            started = _failure(self.index, error)
         if isinstance(started, Failure):
-            self.epoch = max(self.epoch, step.epoch + 1)
+            self._end_epoch_of(step)
         if previous:
             self.finish(previous)
-        self._latest, self._activity = started if isinstance(started, StartedStep) else None, "idle"
+        self._latest = started if isinstance(started, StartedStep) else None
+        self._activity = "idle"
         self._progress += 1
         return started
 
     def finish(self, started: StartedStep | Answer) -> Answer:
-        """Wait for a step's output, and record it."""
+        """Wait for a step's output, and record it. It may be called more than once, and from two threads."""
         if not isinstance(started, StartedStep):
             return started
+        if started.answer is not None:
+            return started.answer
         try:
-            output = started.output() if started.answer is None else []
-            with self._changing:
-                started.answer = started.answer or self._answer(started, output)
+            output = started.output()
+            with self._sequences_lock:
+                if started.answer is None:
+                    started.answer = self._answer(started, output)
         except Exception as error:
             self._has_failed = True
-            started.answer, self.epoch = _failure(self.index, error), max(self.epoch, started.step.epoch + 1)
+            self._end_epoch_of(started.step)
+            started.answer = _failure(self.index, error)
         return started.answer
+
+    def _end_epoch_of(self, step: Step) -> None:
+        self.epoch = max(self.epoch, step.epoch + 1)
+
+    def _unfinished(self) -> StartedStep | None:
+        """The step before, if it has no answer yet."""
+        latest = self._latest
+        return latest if latest and latest.answer is None else None
 
     def _start(self, step: Step, fetch: Fetch) -> StartedStep | Answer:
         inputs = self._inputs(step, fetch)
-        agreed = self._ranks == 1 or self.runner.agree(not isinstance(inputs, Failure))
+        all_ranks_are_ready = self._ranks == 1 or self.runner.agree(not isinstance(inputs, Failure))
         if isinstance(inputs, Failure):
             return inputs
-        if not agreed:
+        if not all_ranks_are_ready:
             return Failure(self.index, "stale")
-        records, sampled, upstream = inputs
-        before = self._latest
-        if before and _needs_drafts(step, sampled, before) and isinstance(earlier := self.finish(before), Failure):
-            return earlier
-        with self._changing:
-            for op in step.ops:
-                self._table.apply(op)
-            unfinished = self._latest if self._latest and self._latest.answer is None else None
-            spans = [
-                self._table.span(*piece, sampled, unfinished.sequences if unfinished else ()) for piece in step.pieces
-            ]
-        if not spans:
-            return Boundary({}, [], None)
-        if unfinished and any(span.tokens[span.start] == UNKNOWN for span in spans):
-            answer = None if self.runner.takes_placeholders(spans) else self.finish(unfinished)
+
+        # A placeholder's position depends on how many drafts were right, so the step that checks them must finish.
+        unfinished = self._unfinished()
+        if unfinished and _follows_drafts(step, inputs.sampled, unfinished):
+            answer = self.finish(unfinished)
             if isinstance(answer, Failure):
                 return answer
 
-        self.runner.use_threads(max(1, self._cores // min(step.concurrency, self._stages_on_host)))
-        rows = upstream and gather_rows(_layout(spans), step.reads, records, upstream)
-        output, sequences = self.runner.start(spans, rows), {}
-        for span in spans:
-            seq = sequences[span.key] = self.sequences[span.key]
-            seq.num_cached = max(seq.num_cached, span.stop)
-            self._computed += span.stop - span.start
-        self._replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
-        return StartedStep(step, spans, sequences, sampled, output)
+        with self._sequences_lock:
+            for op in step.ops:
+                self._table.apply(op)
+            unfinished = self._unfinished()
+            still_sampling = unfinished.sequences if unfinished else ()
+            spans = [self._table.span(piece, inputs.sampled, still_sampling) for piece in step.pieces]
+        if not spans:
+            return Boundary(tokens={}, layout=[], rows=None)
 
-    def _inputs(self, step: Step, fetch: Fetch) -> tuple[dict[Extent, Rows], Sampled, Boundary | None] | Failure:
-        """The records to replay, the tokens for the placeholders, and the rows from the stage before."""
+        # A runner may be able to take a token that it is still choosing. If not, finishing the step fills it in.
+        has_unknown_tokens = unfinished and any(span.tokens[span.start] == UNKNOWN for span in spans)
+        if unfinished and has_unknown_tokens and not self.runner.takes_placeholders(spans):
+            answer = self.finish(unfinished)
+            if isinstance(answer, Failure):
+                return answer
+        return self._run(step, spans, inputs)
+
+    def _run(self, step: Step, spans: list[Span], inputs: _StepInputs) -> StartedStep:
+        working_stages = min(step.concurrency, self._stages_on_host)
+        self.runner.use_threads(max(1, self._cores // working_stages))
+        rows = None
+        if inputs.upstream is not None:
+            rows = gather_rows(_layout(spans), step.reads, inputs.records, inputs.upstream)
+        output = self.runner.start(spans, rows)
+
+        sequences = {}
+        for span in spans:
+            seq = self.sequences[span.key]
+            seq.num_cached = max(seq.num_cached, span.stop)
+            sequences[span.key] = seq
+            self._tokens_computed += span.stop - span.start
+        self._tokens_replayed += sum(read.stop - read.start for reads in step.reads.values() for read in reads)
+        return StartedStep(step, spans, sequences, inputs.sampled, output)
+
+    def _inputs(self, step: Step, fetch: Fetch) -> _StepInputs | Failure:
         if step.epoch < self.epoch:
             return Failure(self.index, "stale")
-        records = self._read(step) if step.reads else {}  # while the stage before is still at work
+        # The records are read first, while the stage before is still at work.
+        records = self._read_records(step) if step.reads else {}
         if isinstance(records, Failure):
             return records
         self._activity = "waiting"
@@ -159,57 +205,47 @@ class Stage:
             if isinstance(answer, Failure):
                 return answer
             sampled |= answer.tokens
-        return records, sampled, next((answer for answer in answers if isinstance(answer, Boundary)), None)
+        upstream = next((answer for answer in answers if isinstance(answer, Boundary)), None)
+        return _StepInputs(records, sampled, upstream)
 
-    def _read(self, step: Step) -> dict[Extent, Rows] | Failure:
-        origins = {op.key: op.origin for op in step.ops if isinstance(op, Open)}
-        reads: dict[RunRef, list[Read]] = defaultdict(list)
-        for key, each in step.reads.items():
-            if (origin := origins.get(key) or self.sequences[key].origin) is None:  # its run has closed
+    def _read_records(self, step: Step) -> dict[Extent, Rows] | Failure:
+        opened = {op.key: op.origin for op in step.ops if isinstance(op, Open)}
+        reads_by_run: dict[RunRef, list[Read]] = defaultdict(list)
+        for key, reads in step.reads.items():
+            origin = opened.get(key) or self.sequences[key].origin
+            if origin is None:  # its run has closed
                 return Failure(self.index, "stale")
-            reads[origin.run] += each
+            reads_by_run[origin.run] += reads
         try:
-            return read_records(reads, self._stores, self._count_progress)
+            return read_records(reads_by_run, self._stores, self._count_progress)
         except RecordError as error:
-            return Failure(self.index, "record", str(error), error.run, error.objects)
+            return Failure(self.index, "record", str(error), run=error.run, objects=error.objects)
 
     def _count_progress(self) -> None:
         self._progress += 1
 
     def _answer(self, started: StartedStep, output: Rows | list[Sample]) -> Answer:
-        if not isinstance(output, list):
-            if self.recorder:
-                self.recorder.add(output, self._to_record(started))
-            return Boundary(started.sampled, _layout(started.spans), output)
-        tokens, details = Sampled(), {}
-        for span, sample in zip(started.spans, output, strict=True):
-            context = span.context
-            if context.options.prompt_lookup_num_tokens and sample.tokens:
-                known = [*span.tokens[context.prefix : span.stop - span.samples + 1], *sample.tokens, *sample.forced]
-                sample = sample._replace(drafts=prompt_lookup(known, context.options) or sample.drafts)
-            if span.samples:
-                # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
-                token = tokens[span.key] = sample.tokens[-1] if sample.tokens else 0
-                if span.samples > 1 or sample.drafts:
-                    start = span.stop - span.samples + max(1, len(sample.tokens))
-                    tokens[span.key] = Continuation(start, [token, *sample.drafts])
-                if span.tokens[span.stop : span.stop + 1] == PLACEHOLDER:  # the next step has started
-                    span.tokens[span.stop] = token
-                else:
-                    started.sequences[span.key].following = tokens[span.key]
-            if span.samples > 1 or len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
-                details[span.key] = sample
-        return StepOutput(tokens, details)
+        if isinstance(output, list):
+            return _step_output(started, output)
+        if self.recorder:
+            self.recorder.add(output, self._to_record(started))
+        return Boundary(started.sampled, _layout(started.spans), output)
 
     def _to_record(self, started: StartedStep) -> Iterator[Recorded]:
-        row, unrecorded, is_encoder = 0, started.step.unrecorded, self.runner.info.cache_kind is CacheKind.NOTHING
+        """The parts of a step's output that are not on record yet."""
+        has_only_encoder = self.runner.info.cache_kind is CacheKind.NOTHING
+        first_row = 0
         for span in started.spans:
-            seq, parts = started.sequences[span.key], unrecorded.get(span.key, (span,))
-            for part in parts:
-                stop = min(part.stop, span.context.prefix) if is_encoder else part.stop  # it has no output past that
-                if part.start < stop and (origin := seq.origin):
-                    yield span.key, origin, seq.names, span.tokens, part.start, stop, row + part.start - span.start
-            row += span.stop - span.start
+            seq = started.sequences[span.key]
+            origin = seq.origin
+            # Past the encoder's input, a stage with no decoder layer has only zeros to hand on.
+            limit = span.context.prompt.encoder_length if has_only_encoder else span.stop
+            for positions in started.step.unrecorded.get(span.key, (span,)):
+                for part in seq.names.parts(positions.start, min(positions.stop, limit)):
+                    if part and origin:
+                        row = first_row + part.start - span.start
+                        yield span.key, origin, seq.names, span.tokens, part.start, part.stop, row
+            first_row += span.stop - span.start
 
     # Outside the step
 
@@ -219,8 +255,10 @@ class Stage:
             return {}
         if self._latest:
             self.finish(self._latest)
-        self.epoch, self._stages_on_host = max(self.epoch, epoch), stages_on_host
-        kept, self._has_failed = set() if self._has_failed else {entry.key for entry in sequences}, False
+        self.epoch = max(self.epoch, epoch)
+        self._stages_on_host = stages_on_host
+        kept = set() if self._has_failed else {entry.key for entry in sequences}
+        self._has_failed = False
         for key in self.sequences.keys() - kept:
             self._table.apply(Free(key))
         for entry in sequences:
@@ -229,10 +267,15 @@ class Stage:
 
     def ping(self, epoch: int = 0) -> StageStatus:
         self.epoch = max(self.epoch, epoch)
-        progress = self._progress + self.runner.progress
-        dropped, error = (self.recorder.num_dropped, self.recorder.error) if self.recorder else (0, None)
-        activity = "working" if (latest := self._latest) and latest.answer is None else self._activity
-        return StageStatus(activity, progress, self._computed, self._replayed, dropped, error, self.runner.info.notes)
+        return StageStatus(
+            activity="working" if self._unfinished() else self._activity,
+            progress=self._progress + self.runner.progress,
+            tokens_computed=self._tokens_computed,
+            tokens_replayed=self._tokens_replayed,
+            records_dropped=self.recorder.num_dropped if self.recorder else 0,
+            record_error=self.recorder.error if self.recorder else None,
+            notes=self.runner.info.notes,
+        )
 
     def sees(self, run: RunRef) -> bool:
         """Whether the driver's run directory is there from here too. True if the store is down."""
@@ -243,9 +286,10 @@ class Stage:
 
     def flush(self) -> None:
         if self.recorder:
-            self.recorder.flush(timeout=10)
+            self.recorder.flush(timeout=FLUSH_SECONDS)
 
     def forget(self, run: RunRef) -> None:
+        """Record nothing more for this run."""
         for seq in list(self.sequences.values()):
             if seq.origin and seq.origin.run == run:
                 seq.origin = None
@@ -253,13 +297,45 @@ class Stage:
             self.recorder.forget(run)
 
 
-def _needs_drafts(step: Step, sampled: Sampled, before: StartedStep) -> bool:
-    """Whether a placeholder depends on more of the step before than one token, which a runner could hand on itself."""
-    if before.answer is not None:
-        return False
-    checked = {span.key for span in before.spans if span.samples > 1}
-    waiting = (piece for piece in step.pieces if piece[2] == PLACEHOLDER and piece[0] not in sampled)
-    return any(samples > 1 or key in checked for key, _, _, samples, _ in waiting)
+def _step_output(started: StartedStep, samples: list[Sample]) -> StepOutput:
+    """The last stage's answer. It also keeps each sequence's new token, for a placeholder that may follow."""
+    tokens: Sampled = {}
+    details = {}
+    for span, sample in zip(started.spans, samples, strict=True):
+        if span.context.options.prompt_lookup_num_tokens and sample.tokens:
+            sample = _with_looked_up_drafts(span, sample)
+        if span.samples:
+            # After an error a placeholder may still be on its way. Any token will do, as its result is dropped.
+            token = sample.tokens[-1] if sample.tokens else 0
+            following: int | Continuation = token
+            if span.samples > 1 or sample.drafts:
+                position = span.stop - span.samples + max(1, len(sample.tokens))
+                following = Continuation(position, [token, *sample.drafts])
+            tokens[span.key] = following
+            next_step_has_started = span.tokens[span.stop : span.stop + 1] == PLACEHOLDER
+            if next_step_has_started:
+                span.tokens[span.stop] = token
+            else:
+                started.sequences[span.key].following = following
+        if span.samples > 1 or len(sample.tokens) != 1 or sample[1:] != _NO_DETAILS:
+            details[span.key] = sample
+    return StepOutput(tokens, details)
+
+
+def _with_looked_up_drafts(span: Span, sample: Sample) -> Sample:
+    before_drafts = span.tokens[span.context.prompt.text_start : span.stop - span.samples + 1]
+    drafts = prompt_lookup([*before_drafts, *sample.tokens, *sample.forced], span.context.options)
+    return sample._replace(drafts=drafts or sample.drafts)
+
+
+def _follows_drafts(step: Step, sampled: Sampled, unfinished: StartedStep) -> bool:
+    """Whether a placeholder needs more from the unfinished step than one token: its drafts, or their outcome."""
+    checking_drafts = {span.key for span in unfinished.spans if span.samples > 1}
+    for key, _start, tokens, samples, _scored in step.pieces:
+        is_waiting = tokens == PLACEHOLDER and key not in sampled
+        if is_waiting and (samples > 1 or key in checking_drafts):
+            return True
+    return False
 
 
 def _layout(spans: list[Span]) -> list[tuple[int, int, int]]:

@@ -9,6 +9,7 @@ from rayresume.core.kv_cache.capacity import Capacity
 from rayresume.core.options import Options
 from rayresume.core.planning.shape import LayerShape, ModelShape
 from rayresume.core.planning.sizing import GIB, Gpus, Sizing
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.errors import UsageError
 from tests.chain import load_stages
@@ -106,7 +107,7 @@ def test_the_figures_are_those_of_loaded_stages(tmp_path, model_type, dtype):
     stages = load_stages(model, [1])
     for planned, stage in zip(made["stages"], stages, strict=True):
         assert planned["weight_bytes"] == pytest.approx(stage.info.weight_bytes, rel=0.05)
-    rows = stages[0].run(stages.allocate([Span(0, SequenceInfo(Options(), 3), [1, 2, 3], 0, 3)]), None)
+    rows = stages[0].run(stages.allocate([Span(0, SequenceInfo(Options(), PromptLayout(3)), [1, 2, 3], 0, 3)]), None)
     assert rows.nbytes == 3 * made["journal"]["activation_bytes_per_token"]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from rayresume.core.messages import Reuse, StepOutput
 from rayresume.core.options import Options
+from rayresume.core.prompt import Prompt
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.runner import CacheKind, RunnerInfo
 from rayresume.core.sched.queues import MAX_PASSES
@@ -22,7 +23,7 @@ def scheduler_of(max_sequences=8, prefix_cache=True, **runner):
 
 
 def add(scheduler, prompt, max_new_tokens=1, **options):
-    request = RequestState(prompt, Options(max_new_tokens=max_new_tokens, **options))
+    request = RequestState(Prompt.of(prompt), Options(max_new_tokens=max_new_tokens, **options))
     scheduler.add(request, RequestListener())
     return request
 

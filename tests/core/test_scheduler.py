@@ -6,6 +6,7 @@ import pytest
 
 from rayresume.core.messages import PLACEHOLDER, Extend, Fork, Free, Open, StepOutput
 from rayresume.core.options import Options
+from rayresume.core.prompt import Prompt
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.runner import CacheKind, RunnerInfo, Sample
 from rayresume.core.sched.crashes import ISOLATE_AFTER, CrashTracker
@@ -22,7 +23,9 @@ def scheduler_of(stages=1, num_blocks=100, max_sequences=8):
 
 
 def add(scheduler, prompt_length=3, after=0, **options):
-    request = RequestState([1] * prompt_length, Options(**{"max_new_tokens": 50, "eos_token_id": EOS} | options))
+    request = RequestState(
+        Prompt.of([1] * prompt_length), Options(**{"max_new_tokens": 50, "eos_token_id": EOS} | options)
+    )
     scheduler.add(request, RequestListener(), after=after)
     return request
 

@@ -8,6 +8,7 @@ import pytest
 
 from rayresume.core.messages import PLACEHOLDER, Boundary, Failure, Open, RunRef, Step, StepOutput
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import CacheKind, SequenceInfo
 from rayresume.errors import StoreError, StoreRefusedError
 from rayresume.executor.ray.stage_handle import RayStageClient
@@ -15,7 +16,7 @@ from rayresume.executor.ray.wire import unpack
 from rayresume.worker.stage import Stage
 from tests.simulation.model import FakeRunner, shape
 
-OPEN = Open(1, SequenceInfo(Options(max_new_tokens=9), 6), [1, 2, 3, 4, 5, 6], [0], None)
+OPEN = Open(1, SequenceInfo(Options(max_new_tokens=9), PromptLayout(6)), [1, 2, 3, 4, 5, 6], [0], None)
 
 
 def stage_holding_four(index=0, cache_kind=CacheKind.POSITIONS):

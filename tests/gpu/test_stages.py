@@ -9,6 +9,7 @@ import torch
 from rayresume.core.messages import PLACEHOLDER, Open, Step
 from rayresume.core.options import Options
 from rayresume.core.planning.sizing import Sizing
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.kernels.cuda import attention, checks
 from rayresume.kernels.cuda.graphs import GraphPool
@@ -55,7 +56,7 @@ def load(tmp_path, device, dtype):
 
 
 def decoding(key, at, **options):
-    return Span(key, SequenceInfo(Options(seed=0, **options), 1), TOKENS[key], at, at + 1, samples=1)
+    return Span(key, SequenceInfo(Options(seed=0, **options), PromptLayout(1)), TOKENS[key], at, at + 1, samples=1)
 
 
 def logits_of(samples):
@@ -95,9 +96,13 @@ def test_drafts_and_a_sink_window_run_in_a_graph_as_they_do_eagerly(kind, tmp_pa
     )
     tokens = [token % 8 for token in TOKENS[0]]
     options = Options(seed=0, output_logits=True, max_attention_window_size=6, sink_token_length=2)
-    stages.run([Span(0, SequenceInfo(options, 1), tokens, 0, 15)])
-    tokens[16:] = stages.run([Span(0, SequenceInfo(options, 1), tokens, 15, 16, samples=1)])[0].tokens[0], 1, 2
-    checking = Span(0, SequenceInfo(options, 1), tokens, 15, 19, samples=4)
+    stages.run([Span(0, SequenceInfo(options, PromptLayout(1)), tokens, 0, 15)])
+    tokens[16:] = (
+        stages.run([Span(0, SequenceInfo(options, PromptLayout(1)), tokens, 15, 16, samples=1)])[0].tokens[0],
+        1,
+        2,
+    )
+    checking = Span(0, SequenceInfo(options, PromptLayout(1)), tokens, 15, 19, samples=4)
     stage.drafter.policy.choose = lambda *_: stage.drafter.speculator.depth
     (replayed,), captured = stages.run([checking]), stage._graphs.has(4)
     stage._graphs = None
@@ -155,7 +160,9 @@ def test_a_decode_step_waits_once_and_chooses_what_an_eager_step_does(load, opti
 @pytest.mark.parametrize("options", [{"temperature": 1.0}, {"repetition_penalty": 5.0}])
 def test_a_step_starts_before_the_token_that_it_follows_has_reached_the_host(load, options):
     (runner,) = load("llama", num_hidden_layers=1)
-    opened = Open(0, SequenceInfo(Options(seed=0, max_new_tokens=9, **options), 3), TOKENS[0][:3], [0], None)
+    opened = Open(
+        0, SequenceInfo(Options(seed=0, max_new_tokens=9, **options), PromptLayout(3)), TOKENS[0][:3], [0], None
+    )
     steps = [Step(0, [opened], [(0, 0, opened.tokens, 1, 0)], {}, {}, 1)]
     steps += [Step(0, [], [(0, at, PLACEHOLDER, 1, 0)], {}, {}, 1) for at in range(3, 8)]
     stage, start, early = Stage(0, runner, None, None, "writer"), runner.start, []

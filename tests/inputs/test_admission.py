@@ -92,4 +92,5 @@ def test_an_encoders_input_does_not_count_against_the_output():
     processor = replace(PROCESSOR, shape=shape(encoder_layers=2), defaults={"decoder_start_token_id": 3})
     admission = admit([1] * 10, processor=processor, max_length=4)
     request = processor.request(admission.prompt, admission.options)
-    assert (admission.options.max_new_tokens, request.prompt[-1], request.atomic) == (3, 3, 10)
+    assert admission.options.max_new_tokens == 3
+    assert (request.prompt.tokens[-1], request.prompt.layout.encoder_length) == (3, 10)

@@ -7,6 +7,7 @@ import safetensors.numpy
 
 from rayresume.core.messages import Origin, RunRef
 from rayresume.core.options import Options
+from rayresume.core.prompt import Prompt, Segment
 from rayresume.core.request_state import RequestState
 from rayresume.journal import activations
 from rayresume.journal.activations import read_rows
@@ -22,8 +23,8 @@ def rows(start, stop):
     return np.repeat(np.arange(start, stop, dtype=np.uint8)[:, None], 64, axis=1)
 
 
-def sequence(tokens=TOKENS, **options):
-    return RequestState(tokens, Options(max_new_tokens=1, **options)).sequences[0]
+def sequence(tokens=TOKENS, segments=(), **options):
+    return RequestState(Prompt.of(tokens, *segments), Options(max_new_tokens=1, **options)).sequences[0]
 
 
 def record(recorder, request, start, stop, tokens=TOKENS):
@@ -164,3 +165,20 @@ def test_a_driver_that_falls_behind_deletes_what_it_has_no_time_to_read(store, r
     sweep(store, lambda _: False, catalog=catalog)
     assert [found(catalog, [request, *TOKENS]) for request in range(20)] == [[(0, 20)]] * 8 + [[]] * 12
     assert len(store.objects) == 8 and "deleted unread" in caplog.text
+
+
+@pytest.mark.parametrize("start", [16, 21])
+@pytest.mark.parametrize("recorded", [None, b"one"])
+def test_a_record_serves_another_digest_only_up_to_its_segment(store, recorder, start, recorded):
+    def segments(digest):
+        return (Segment(start, 30, digest=digest),)
+
+    seq = sequence(segments=segments(recorded))
+    origin = Origin(RUN, 0, "scope", seq.request.root)
+    for part in (*seq.names.parts(0, 35), *seq.names.parts(35, 40)):
+        recorder.add(rows(part.start, part.stop), [(0, origin, seq.names, TOKENS, part.start, part.stop, 0)])
+    recorder.flush()
+    catalog = catalog_of(store)
+    for digest in (None, b"one", b"other"):
+        positions = [position for read in found(catalog, segments=segments(digest)) for position in range(*read)]
+        assert positions == list(range(40 if digest == recorded else start))

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rayresume.core.options import Options
-from rayresume.core.runner import SequenceInfo, Span, WorkerConfig
+from rayresume.core.prompt import PromptLayout, Segment, SegmentKind
+from rayresume.core.runner import OutputKind, SequenceInfo, Span, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.loader.adapters import describe_adapter
 from rayresume.model.loader.source import open_source
@@ -53,19 +54,29 @@ def stages_of(folder, adapters, edges=(0, 1, 3, 4)):
     )
 
 
+def logits_context(adapter, length, prefix, kind=SegmentKind.VIRTUAL):
+    prompt = PromptLayout(length, (Segment(0, prefix, kind),))
+    return SequenceInfo(Options(adapter=adapter), prompt, output_kind=OutputKind.LOGITS)
+
+
 def logits_of(stages, adapters, names, chunk=99):
     """For each name, the logits of the prompt's last three positions, with all of them in one batch."""
     prefixes = [adapters[name].virtual_tokens if name else 0 for name in names]
-    contexts = [
-        SequenceInfo(Options(adapter=name), size + 7, size, raw=True)
-        for name, size in zip(names, prefixes, strict=True)
-    ]
+    contexts = [logits_context(name, size + 7, size) for name, size in zip(names, prefixes, strict=True)]
     logits = [[] for _ in names]
     for start in range(0, max(prefixes) + 7, chunk):
         spans = [
-            Span(key, context, [0] * context.prefix + PROMPT, start, stop, 0, max(0, stop - max(start, end - 3)))
+            Span(
+                key,
+                context,
+                [0] * context.prompt.text_start + PROMPT,
+                start,
+                stop,
+                0,
+                max(0, stop - max(start, end - 3)),
+            )
             for key, context in enumerate(contexts)
-            if start < (stop := min(start + chunk, end := context.prompt_length))
+            if start < (stop := min(start + chunk, end := context.prompt.length))
         ]
         for span, answer in zip(spans, stages.run(spans), strict=True):
             logits[span.key] += list(torch.from_numpy(answer.logits))
@@ -97,7 +108,7 @@ def test_an_encoder_decoder_takes_lora(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q", "v", "wo"])
     reference = save_adapter(folder, tmp_path / "lora", config, AutoModelForSeq2SeqLM)
     expected = reference(input_ids=torch.tensor([PROMPT]), decoder_input_ids=torch.tensor([[0, 8]])).logits[0].detach()
-    span = Span(0, SequenceInfo(Options(adapter="a"), 9, 7, raw=True), [*PROMPT, 0, 8], 0, 9, scored=2)
+    span = Span(0, logits_context("a", 9, 7, SegmentKind.ENCODER_INPUT), [*PROMPT, 0, 8], 0, 9, scored=2)
     flow = stages_of(folder, {"a": describe_adapter(tmp_path / "lora")}, (0, 2, 6, 8)).run([span])
     torch.testing.assert_close(torch.from_numpy(flow[0].logits), expected, atol=2e-4, rtol=1e-3)
 

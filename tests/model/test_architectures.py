@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import CacheKind, SequenceInfo, Span, WorkerConfig
 from rayresume.errors import ModelError, UsageError
 from rayresume.model.loader.source import open_source
@@ -80,7 +81,11 @@ def test_a_hybrid_decodes_as_one_batch_with_stock_tokens(tmp_path, model_type):
         load_stages(tiny_model(tmp_path, model_type), [2]),
         [TOKENS[0][:9], TOKENS[1][:9], TOKENS[1][9:14]],
     )
-    sequences, context, calls = [list(prompt) for prompt in prompts], SequenceInfo(Options(), 1), Counter()
+    sequences, context, calls = (
+        [list(prompt) for prompt in prompts],
+        SequenceInfo(Options(), PromptLayout(1)),
+        Counter(),
+    )
     for step in range(6):
         spans = [Span(key, context, x, len(x) - 1 if step else 0, len(x), samples=1) for key, x in enumerate(sequences)]
         with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.update([module])):

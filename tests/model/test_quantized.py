@@ -12,7 +12,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from rayresume.core.options import Options
 from rayresume.core.planning.sizing import Sizing
-from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.prompt import PromptLayout
+from rayresume.core.runner import OutputKind, SequenceInfo, Span
 from rayresume.errors import ModelError, UsageError
 from rayresume.kernels.quantized import ON_LOAD, unpack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
@@ -127,7 +128,19 @@ def test_a_lora_adapter_adds_to_quantized_weights(tmp_path):
     save_adapter(folder, tmp_path / "lora", config)
     adapters = {"a": describe_adapter(tmp_path / "lora")}
     stages = load_stages(folder, [2], quantization="fp8", adapters=adapters)
-    got = stages.run([Span(0, SequenceInfo(Options(adapter="a"), 24, raw=True), TOKENS, 0, 24, 0, 24)])[0].logits
+    got = stages.run(
+        [
+            Span(
+                0,
+                SequenceInfo(Options(adapter="a"), PromptLayout(24), output_kind=OutputKind.LOGITS),
+                TOKENS,
+                0,
+                24,
+                0,
+                24,
+            )
+        ]
+    )[0].logits
 
     rounded = stock_model(rounded_copy(folder, "fp8", tmp_path / "rounded"))
     head, alone = rounded.lm_head.weight.clone(), stock_logits(rounded, TOKENS)

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from rayresume.core.options import GENERATOR, Options
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.random import splitmix64
-from rayresume.core.runner import SequenceInfo, Span
+from rayresume.core.runner import OutputKind, SequenceInfo, Span
 from rayresume.errors import ErrorCode
 from rayresume.sample import draws as sampling_draws
 from rayresume.sample.rules import Choice
@@ -220,9 +221,9 @@ def test_scores_are_the_models_own():
 def test_spans_that_choose_nothing():
     logits = noise(4, 50)
     tokens = [5, 6, 7, 8, 9]
-    idle = Span(0, SequenceInfo(Options(), 5), tokens, 0, 2)
-    chunk = Span(1, SequenceInfo(Options(prompt_logprobs=0), 5), tokens, 1, 3, scored=2)
-    raw = Span(2, SequenceInfo(Options(), 5, raw=True), tokens, 0, 5, scored=2)
+    idle = Span(0, SequenceInfo(Options(), PromptLayout(5)), tokens, 0, 2)
+    chunk = Span(1, SequenceInfo(Options(prompt_logprobs=0), PromptLayout(5)), tokens, 1, 3, scored=2)
+    raw = Span(2, SequenceInfo(Options(), PromptLayout(5), output_kind=OutputKind.LOGITS), tokens, 0, 5, scored=2)
     first, second, third = sample([idle, chunk, raw], logits)
     assert not any(first)
     assert [score.logprob for score in second.prompt_scores] == logits.log_softmax(1)[[0, 1], [7, 8]].tolist()

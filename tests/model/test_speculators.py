@@ -11,6 +11,7 @@ from transformers.generation.candidate_generator import MTPCandidateGenerator
 
 from rayresume.core.options import Options
 from rayresume.core.planning.sizing import Sizing
+from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.errors import ModelError
 from rayresume.kernels.checks import noise
@@ -26,7 +27,7 @@ from tests.tiny import tiny_model
 pytestmark = pytest.mark.usefixtures("steady_depth")
 
 PROMPT = [(5 * at + at // 3) % 8 for at in range(21)]
-CONTEXT = SequenceInfo(Options(seed=0), len(PROMPT))
+CONTEXT = SequenceInfo(Options(seed=0), PromptLayout(len(PROMPT)))
 
 
 @pytest.fixture(scope="module")

@@ -194,7 +194,7 @@ class FakeRunner:
                     assert getattr(writer, table)[i] != getattr(reader, table)[j], "a block has two uses in one step"
 
     def _forward(self, span, tokens, hidden):
-        prefix = span.context.prefix if self.shape.encoder_layers else 0
+        prefix = span.context.prompt.encoder_length
         assert span.start >= prefix or (span.start == 0 and span.stop >= prefix), "split an encoder's input"
         inputs = max(0, prefix - span.start)
         for layer in self.encoder:
@@ -246,7 +246,7 @@ class FakeRunner:
         context = span.context
         options = context.options
         hidden_at = dict(enumerate(hidden, span.start))
-        scored = range(span.stop - span.scored, min(span.stop, context.prompt_length - 1))
+        scored = range(span.stop - span.scored, min(span.stop, context.prompt.length - 1))
         prompt_scores = [score(hidden_at[position], span.tokens[position + 1]) for position in scored]
         if span.samples and options.num_beams > 1:
             return Sample(prompt_scores=prompt_scores, candidates=candidates(hidden[-1]))

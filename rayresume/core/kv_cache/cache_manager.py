@@ -310,15 +310,15 @@ class CacheManager:
     def _held(self, seq: SequenceState, runner: RunnerInfo, length: int) -> Held:
         """Describe a stage that has `length` positions of a sequence, for `recovery.plan`."""
         kind = runner.cache_kind
-        atomic = seq.request.atomic
+        unsplittable = seq.request.prompt.layout.unsplittable_length
         if kind is CacheKind.NOTHING:  # it keeps no cache, so it lacks nothing
             length = len(seq.tokens)
 
         def cut(position: int) -> int:
             has_window = position == length or kind is CacheKind.NOTHING or self._can_resume(seq, position)
-            return recovery.cut(kind, length, position, atomic) if has_window else 0
+            return recovery.cut(kind, length, position, unsplittable) if has_window else 0
 
-        return Held(length=length, cut=cut, in_place=runner.reruns_in_place and not atomic)
+        return Held(length=length, cut=cut, in_place=runner.reruns_in_place and not unsplittable)
 
     def _can_resume(self, seq: SequenceState, position: int) -> bool:
         """Whether a sequence's windows still have the blocks to go on from `position`."""

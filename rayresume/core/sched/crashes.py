@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rayresume.core.options import Options
+from rayresume.core.prompt import Prompt, encoder_input
 from rayresume.core.request_state import RequestListener, RequestState, RequestStatus
 from rayresume.core.sched.scheduler import Scheduler
 from rayresume.errors import StageError
@@ -134,6 +135,6 @@ def _progress(request: RequestState) -> int:
 
 
 def _canary_for(suspect: RequestState) -> RequestState:
-    """The smallest request that goes through all layers. If the model may have an encoder, that gets one token."""
-    encoder_length = 1 if suspect.atomic else 0
-    return RequestState([0, 0], Options(max_new_tokens=1, seed=0), prefix=encoder_length, atomic=encoder_length)
+    """The smallest request that goes through all layers. If the model has an encoder, that gets one token."""
+    encoder_length = min(1, suspect.prompt.layout.encoder_length)
+    return RequestState(Prompt.of([0, 0], *encoder_input(encoder_length)), Options(max_new_tokens=1, seed=0))

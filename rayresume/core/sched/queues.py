@@ -101,7 +101,7 @@ class RequestQueues:
     def _finish(self, request: RequestState) -> None:
         """End a request whose sequences have all ended."""
         self._set_status(request, RequestStatus.FINISHED)
-        if request.raw:
+        if request.keeps_cache:
             self._retained.append(request)
         self._report_finished(request)
 

@@ -150,10 +150,11 @@ class Scheduler(RequestQueues):
         # Decide where the piece ends.
         start = seq.num_scheduled
         stop = min(length, start + room)
-        if stop < request.atomic:  # these positions can't be split, so they wait for an empty batch and overfill it
+        unsplittable = request.prompt.layout.unsplittable_length
+        if stop < unsplittable:  # these positions wait for an empty batch, and overfill it
             if batch.pieces:
                 return True
-            stop = request.atomic
+            stop = unsplittable
         stop = self._make_room_in_windows(seq, start, stop)
         if stop == start:
             return False
@@ -200,7 +201,7 @@ class Scheduler(RequestQueues):
         If not even the shortest piece fits, other requests are preempted. Returns `start` if that does not help.
         """
         request = seq.request
-        least_stop = max(start + 1, request.atomic)
+        least_stop = max(start + 1, request.prompt.layout.unsplittable_length)
         while True:
             reach = self.caches.reach(seq, start, stop)
             if reach >= least_stop:
@@ -319,7 +320,7 @@ class Scheduler(RequestQueues):
 
         held = self.caches.reuse_prefix(seq, limit=first_wanted)
         reads = self._find_records(seq, first_wanted, held)
-        is_final = request.width == 1 and not request.raw and length + 1 >= request.max_length
+        is_final = request.width == 1 and not request.keeps_cache and length + 1 >= request.max_length
         runs = recovery.plan(range(first_wanted, length), held, reads, final=is_final)
         catch_up = CatchUp(runs, reads)
 
@@ -333,7 +334,7 @@ class Scheduler(RequestQueues):
 
         if not request.has_run:
             request.has_run = True
-            request.cached_tokens = max(0, start - request.prefix)
+            request.cached_tokens = max(0, start - request.prompt.layout.text_start)
             self.totals.tokens_cached += request.cached_tokens
         self._count_repeated_work(seq, catch_up)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Json, Output, Score
 from rayresume.core.request_state import Changes, ForkPoint, SequenceState
-from rayresume.core.runner import Sample
+from rayresume.core.runner import OutputKind, Sample
 from rayresume.core.search.labels import ROOT, LabelSearch, LabelTrie, Path
 from rayresume.core.search.search_request import SearchRequest
 
@@ -67,6 +67,10 @@ class LabelRequest(SearchRequest):
 
     # What to ask the model
 
+    @property
+    def step_output_kind(self) -> OutputKind:
+        return OutputKind.TOKENS if self._is_reasoning else OutputKind.CANDIDATES
+
     def wanted(self, seq: SequenceState) -> Sequence[int]:
         """The tokens of a node's children. If the model may begin to reason there, the opener comes last."""
         if self._is_reasoning:
@@ -115,7 +119,7 @@ class LabelRequest(SearchRequest):
             else:
                 self._take_scores(self._node_of(seq), answer)
 
-        changes = self._move_to([[*self.prompt, *self._thought, *node] for node in self._next_nodes()])
+        changes = self._move_to([[*self.prompt.tokens, *self._thought, *node] for node in self._next_nodes()])
         if was_reasoning and self._is_reasoning:  # the one sequence just goes on, so its context is the same
             return changes._replace(reopened=())
         return changes

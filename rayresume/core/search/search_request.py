@@ -6,10 +6,8 @@ from typing import Self
 from rayresume.core.detokenizer import Detokenizer
 from rayresume.core.request import Json, Output
 from rayresume.core.request_state import Changes, ForkPoint, RequestState, SequenceState
-from rayresume.core.runner import Sample
+from rayresume.core.runner import OutputKind, Sample
 from rayresume.core.search.beams import BeamSearch, Ending
-
-CHECKPOINT_GROWTH = 1.25  # a checkpoint is due when the search has grown by this factor since the last one
 
 
 class SearchRequest(RequestState):
@@ -19,21 +17,10 @@ class SearchRequest(RequestState):
     checkpoint of the whole search.
     """
 
+    output_kind = OutputKind.CANDIDATES
     _answers: dict[int, Sample]  # those that have come in the present step, by the sequence's index
 
-    # What a subclass supplies
-
-    def begin(self, checkpoint: Json | None = None) -> Self:
-        """Start from the beginning, or from a checkpoint. Call it before the request is added to a scheduler."""
-        raise NotImplementedError
-
-    def checkpoint(self) -> Json:
-        raise NotImplementedError
-
-    @property
-    def progress(self) -> int:
-        """A count that grows as the search does."""
-        raise NotImplementedError
+    # What a subclass supplies, beside `begin`, `checkpoint` and `progress`
 
     def _advance(self, answers: list[Sample]) -> Changes:
         """Take a step, given each sequence's answer. This replaces `sequences`, with none if the search is over."""
@@ -44,10 +31,6 @@ class SearchRequest(RequestState):
         raise NotImplementedError
 
     # What they share
-
-    def checkpoint_is_due(self, last_progress: int) -> bool:
-        """Checkpoints get further and further apart, which keeps their total size in proportion to the search."""
-        return self.progress > last_progress * CHECKPOINT_GROWTH
 
     def runs_ahead(self, seq: SequenceState) -> bool:
         """A sequence's next token depends on the answers to the other sequences, so it always waits."""
@@ -111,9 +94,9 @@ class BeamRequest(SearchRequest):
                 if child.index != index:
                     renumbered.append(child)
                 child.index = index
-                child.tokens = self.prompt + beams[index]
+                child.tokens = self.prompt.tokens + beams[index]
             else:
-                child = self._fork_of(parent, index, self.prompt + beams[index])
+                child = self._fork_of(parent, index, self.prompt.tokens + beams[index])
             children.append(child)
         self.sequences = children
         return Changes(ended=list(childless), reopened=renumbered)
@@ -139,7 +122,7 @@ class BeamRequest(SearchRequest):
 
     def _ending(self, new_tokens: list[int]) -> Ending | None:
         """Why a beam with these tokens ends, or None if it goes on."""
-        tokens = self.prompt + new_tokens
+        tokens = self.prompt.tokens + new_tokens
         detokenizer = self._text_of(new_tokens) if self.options.stop else None
         if self._ends_in_a_stop(tokens, detokenizer):
             return "stop"

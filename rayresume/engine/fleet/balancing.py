@@ -152,7 +152,7 @@ def _prefixes(request: RequestState) -> list[int]:
     start = 0
     stop = SHORTEST_PREFIX
     while stop < len(request.prompt):
-        previous = hash((previous, *request.prompt[start:stop]))
+        previous = hash((previous, *request.prompt.tokens[start:stop]))
         hashes.append(previous)
         start = stop
         stop *= 2

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from rayresume.core.options import CONSTRAINTS
-from rayresume.core.request import Json, Prompt, Request
+from rayresume.core.request import Json, PromptInput, Request
 from rayresume.core.validation import FieldError, invalid, validated
 from rayresume.inputs.fields import checked_prompt, client_options, with_plain_role
 
@@ -202,7 +202,7 @@ class ChatBody(OpenAIBody):
     top_logprobs: TopCount = 0
     add_generation_prompt: bool | None = None
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[PromptInput]:
         chat = []
         for message in self.messages:
             extra = message.model_extra or {}
@@ -224,7 +224,7 @@ class CompletionBody(OpenAIBody):
     echo: bool = False
     best_of: JsonInteger | None = None
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[PromptInput]:
         has_several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         given = self.prompt if has_several else [self.prompt]
         prompts = [checked_prompt("prompt", prompt) for prompt in given]
@@ -253,7 +253,7 @@ class ParsedBody:
     """A checked body, as prompts and options."""
 
     body: ChatBody | CompletionBody
-    prompts: list[Prompt]
+    prompts: list[PromptInput]
     options: Json
     copies: int  # how many times the response has each output. Greedy decoding computes one, whatever `n` is.
 

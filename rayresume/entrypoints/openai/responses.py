@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rayresume.core.request import Chunk, Json, Output, Prompt, Result
+from rayresume.core.request import Chunk, Json, Output, PromptInput, Result
 from rayresume.entrypoints.openai.protocol import ParsedBody
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability for minus infinity, which JSON lacks
@@ -117,7 +117,7 @@ class ResponseBuilder:
             kind = "text_completion"
         return {"id": id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
 
-    def _choice(self, prompt: Prompt, result: Result, output: Output) -> Json:
+    def _choice(self, prompt: PromptInput, result: Result, output: Output) -> Json:
         text = output.text
         scores = _scores(output)
         offsets = _CharacterCounter()
@@ -133,7 +133,7 @@ class ResponseBuilder:
         content = {"message": _message(output)} if self.request.chat else {"text": text}
         return content | {"logprobs": self._logprobs(scores, offsets)} | _ending(output)
 
-    def _prompt_text(self, prompt: Prompt, ids: list[int]) -> str:
+    def _prompt_text(self, prompt: PromptInput, ids: list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
         return self.vocabulary.decode(ids) if self.vocabulary else ""

@@ -11,16 +11,21 @@ from rayresume.core.kv_cache.block_pool import BlockPool
 from rayresume.core.kv_cache.capacity import Capacity
 from rayresume.core.kv_cache.window_manager import WindowManager
 from rayresume.core.options import Options, Window
+from rayresume.core.prompt import PromptLayout, encoder_input
 from rayresume.core.runner import Pool, SequenceInfo, Span
 
 
-def span_of(key: int, tokens: Sequence[int], start: int, stop: int, prompt_length: int = 1, prefix: int = 0) -> Span:
-    """A span that wants the logits of all its positions, but for an encoder's."""
-    context = SequenceInfo(Options(), prompt_length, prefix)
-    return Span(key, context, list(tokens), start, stop, scored=stop - max(start, prefix))
+def span_of(
+    key: int, tokens: Sequence[int], start: int, stop: int, prompt_length: int = 1, encoder_length: int = 0
+) -> Span:
+    """A span that wants the logits of all its positions, but for those of an encoder's input."""
+    context = SequenceInfo(Options(), PromptLayout(prompt_length, encoder_input(encoder_length)))
+    return Span(key, context, list(tokens), start, stop, scored=stop - max(start, encoder_length))
 
 
 class Chain(list[Any]):
+    """The runners of all stages, in order."""
+
     def __init__(self, runners: Iterable[Any]) -> None:
         super().__init__(runners)
         capacity = Capacity.of([runner.info for runner in self])
@@ -29,14 +34,16 @@ class Chain(list[Any]):
         self.windows = WindowManager(Pool.WINDOWED, BlockPool(capacity.num_window_blocks)) if capacity.window else None
 
     def allocate(self, spans: Sequence[Span]) -> Sequence[Span]:
-        """Give the spans their block tables and slots. They keep all, so that any position can be run again."""
+        """Give the spans their block tables and slots. No block is freed, so any position can be run again."""
         for span in spans:
             self.blocks.allocate(span.key, span.stop)
-            span.blocks, span.slot = self.blocks.tables[span.key], self.blocks.slots[span.key]
+            span.blocks = self.blocks.tables[span.key]
+            span.slot = self.blocks.slots[span.key]
             if self.windows:
                 self.windows.open(span.key, self._window)
                 self.windows.allocate(span.key, span.start, span.stop)
-                span.window_blocks = [self.windows.table(span.key).get(at, 0) for at in range(blocks_for(span.stop))]
+                table = self.windows.table(span.key)
+                span.window_blocks = [table.get(index, 0) for index in range(blocks_for(span.stop))]
         return spans
 
     def run(self, spans: Sequence[Span], method: str = "run") -> Any:

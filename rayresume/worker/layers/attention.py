@@ -87,7 +87,7 @@ class PagedAttention:
         """Where the spans' rows lie in the pools."""
         starts = [span.start for span in spans]
         stops = [span.stop for span in spans]
-        bidirectional = [span.context.bidirectional for span in spans]
+        bidirectional = [span.context.prompt.bidirectional_length for span in spans]
         windows = [span.context.window for span in spans]
 
         def under(tables: list[Sequence[int]]) -> AttentionMetadata:

@@ -54,5 +54,5 @@ def _forward(module: Any, stock: Callable[..., Any], x: Tensor, position_ids: Te
 
 
 def _lengths(span: Span) -> np.ndarray:
-    least = max(span.context.prompt_length, span.context.rope_length)
+    least = max(span.context.prompt.length, span.context.prompt.rope_length)
     return np.maximum(np.arange(span.start, span.stop) + 1, least)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rayresume.core.blocks import blocks_for
 from rayresume.core.options import Options
+from rayresume.core.prompt import PromptLayout, encoder_input
 from rayresume.core.runner import Copies, DeviceError, Rows, RunnerInfo, Sample, SequenceInfo, Span, WorkerConfig
 from rayresume.kernels.memory import is_out_of_memory, to_device, to_host
 from rayresume.kernels.threads import set_threads
@@ -139,11 +140,11 @@ class BaseRunner(ABC):
 
     def _token_type_ids(self, spans: Sequence[Span]) -> Tensor | None:
         """The types for the model to embed. Either all of the spans have types, or none has."""
-        if not (self.first and spans[0].context.token_types):
+        if not (self.first and spans[0].context.prompt.token_types):
             return None
         types = []
         for span in spans:
-            of_prompt = span.context.token_types
+            of_prompt = span.context.prompt.token_types
             # A new token has the type of the prompt's last token.
             types += [of_prompt[min(position, len(of_prompt) - 1)] for position in range(span.start, span.stop)]
         return to_device(torch.tensor([types]), self.device)
@@ -235,12 +236,12 @@ class BaseRunner(ABC):
         return sum(sizes.values()) + adapter_bytes
 
 
-def probe_span(start: int, stop: int, scored: int, prefix: int = 0) -> Span:
-    """A made-up span in the pools' first blocks. `prefix` is the length of an encoder's input."""
+def probe_span(start: int, stop: int, scored: int, encoder_length: int = 0) -> Span:
+    """A made-up span in the pools' first blocks."""
     blocks = range(blocks_for(stop))
     return Span(
         key=PROBE,
-        context=SequenceInfo(Options(), stop, prefix),
+        context=SequenceInfo(Options(), PromptLayout(stop, encoder_input(encoder_length))),
         tokens=[PROBE_TOKEN] * stop,
         start=start,
         stop=stop,

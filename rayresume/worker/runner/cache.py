@@ -172,7 +172,7 @@ class CacheRunner(BaseRunner):
     def _token_types(self, batch: ForwardBatch) -> dict[str, Tensor]:
         """The model's argument `token_type_ids`, if it needs one. A prefix-LM makes its mask from it."""
         (span,) = batch.spans
-        count = span.context.bidirectional
+        count = span.context.prompt.bidirectional_length
         prefix_type = self.loaded.prefix_type
         if prefix_type is None or span.start >= count:
             return {} if batch.token_type_ids is None else {"token_type_ids": batch.token_type_ids}
@@ -188,7 +188,7 @@ class CacheRunner(BaseRunner):
         Every stage hands on a row for each position: the encoder's output so far, and then the decoder's.
         """
         decoder = self.loaded.decoder
-        source_length = span.context.prefix
+        source_length = span.context.prompt.encoder_length
         if 0 < span.start < source_length or span.stop < source_length:
             raise ValueError(f"Positions {span.start}..{span.stop} cut through the encoder's input of {source_length}.")
         results = []
@@ -233,12 +233,14 @@ class CacheRunner(BaseRunner):
         source_length = 2 if self._has_encoder else 0
         sizes = []
         for start, stop in ((0, source_length + 2), (source_length + 2, source_length + 3)):
-            self.probe([probe_span(start, stop, scored=1, prefix=source_length)], drafts=True)
+            self.probe([probe_span(start, stop, scored=1, encoder_length=source_length)], drafts=True)
             cached = self._cached.get(PROBE, _Cached())
             sizes.append(hf_cache.size_of(cached))
         self._is_croppable = cached.cache is None or hf_cache.is_croppable(cached.cache)
         if self.device.type == "cuda":  # the peak of the largest batch decides the budget
-            self.probe([probe_span(0, source_length + self.probe_size, scored=self.probe_size, prefix=source_length)])
+            self.probe(
+                [probe_span(0, source_length + self.probe_size, scored=self.probe_size, encoder_length=source_length)]
+            )
         self.free(PROBE)
 
         position_bytes = sizes[1] - sizes[0]

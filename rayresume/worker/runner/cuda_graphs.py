@@ -111,7 +111,7 @@ class DecodeGraphs:
 
     def _takes_span(self, span: Span) -> bool:
         is_decode = span.start > 0 and 0 < span.samples == span.stop - span.start
-        needs_the_host = span.scored or span.context.options.adapter or span.context.token_types
+        needs_the_host = span.scored or span.context.options.adapter or span.context.prompt.token_types
         return is_decode and span.stop <= self._max_length and not needs_the_host
 
     def has(self, rows: int) -> bool:

@@ -293,7 +293,7 @@ class PagedRunner(BaseRunner):
 
 
 def _has_token_types(span: Span) -> bool:
-    return bool(span.context.token_types)
+    return bool(span.context.prompt.token_types)
 
 
 def _are_plain_decodes(spans: Sequence[Span]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from rayresume.core.runner import Sample, Span, WorkerConfig
+from rayresume.core.runner import OutputKind, Sample, Span, WorkerConfig
 from rayresume.errors import ModelError
 from rayresume.model.verify.support import NotPageableError
 from rayresume.worker.forward_batch import HeadInputs
@@ -69,6 +69,6 @@ class Drafter:
     def _limit(self, span: Span) -> int:
         """The most drafts that this span's request allows."""
         options = span.context.options
-        if span.context.raw or options.num_beams > 1:
+        if span.context.output_kind is not OutputKind.TOKENS:
             return 0
         return self.speculator.depth if options.num_draft_tokens is None else options.num_draft_tokens
