@@ -16,7 +16,9 @@ from rayresume.journal.recorder import ActivationRecorder
 from tests.gate import until
 from tests.simulation.store import FakeStore
 
-RUN, BOUNDARY, TOKENS = RunRef("id", "url"), "decoder-002", list(range(100, 180))
+RUN = RunRef("id", "url")
+BOUNDARY = "decoder-002"
+TOKENS = list(range(100, 180))
 
 
 def rows(start, stop):
@@ -44,7 +46,8 @@ def recorder(store):
 
 
 def catalog_of(store):
-    asyncio.run((catalog := ActivationIndex(store, "driver")).refresh())
+    catalog = ActivationIndex(store, "driver")
+    asyncio.run(catalog.refresh())
     return catalog
 
 
@@ -92,7 +95,8 @@ def test_no_flipped_bit_gives_other_rows(store, recorder):
 
 
 def test_while_the_store_is_down_rows_wait_up_to_a_bound_and_then_drop(store, recorder):
-    recorder.MAX_BYTES, store.condition = 30 * 64, "down"
+    recorder.MAX_BYTES = 30 * 64
+    store.condition = "down"
     for position in range(40):
         record(recorder, 0, position, position + 1)
         recorder.flush()
@@ -107,7 +111,8 @@ def test_finished_requests_are_deleted_and_a_long_one_does_not_pin_them(store, r
         for request in range(8):
             record(recorder, request, start, start + 10, [token + request for token in TOKENS])
         recorder.flush()
-    catalog, before = catalog_of(store), sum(store.list().values())
+    catalog = catalog_of(store)
+    before = sum(store.list().values())
 
     sweep(store, lambda request: request > 3, catalog=catalog)
     assert sum(store.list().values()) == before  # half is live
@@ -134,7 +139,8 @@ def test_one_copy_of_a_prefix_outlives_its_request_for_as_long_as_another_needs_
 
 
 def test_objects_are_written_side_by_side_and_forgetting_waits_for_them(store, recorder):
-    together, put = threading.Barrier(5), store.put
+    together = threading.Barrier(5)
+    put = store.put
     store.put = lambda *args, **how: (together.wait(60), put(*args, **how))
     recorder.OBJECT_BYTES = 10 * 64
     recorder.start_writers()

@@ -60,7 +60,8 @@ def finish(number):
 
 @simulated
 async def test_a_claim_fences_the_driver_before_it_even_after_compactions(store):
-    old, new = await claimed(store), await claimed(store)
+    old = await claimed(store)
+    new = await claimed(store)
     for number in range(2):
         await new.commit([admit(number)])
         await new.compact()
@@ -103,7 +104,8 @@ async def test_a_resume_reads_the_live_requests_and_not_the_history(store):
         await log.commit([admit(number), finish(number), tokens(0, number - 1, [7])])
         if log.is_long:
             await log.compact()
-    read, get = [], store.get
+    read = []
+    get = store.get
     store.get = lambda key: read.append(key) or get(key)
 
     state = read_state(store, log.run_id)

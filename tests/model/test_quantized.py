@@ -86,9 +86,8 @@ def test_quantizing_on_load_gives_the_rounded_model_with_the_same_bits_for_any_s
 ):
     folder = tiny_model(tmp_path / "plain", model_type, **overrides)
     whole, split = (load_stages(folder, cuts, quantization=quantization) for cuts in ([], [1, 3]))
-    assert_like_stock(
-        got := logits_of(split), rounded_copy(folder, quantization, tmp_path / "rounded"), quantization == "fp8"
-    )
+    got = logits_of(split)
+    assert_like_stock(got, rounded_copy(folder, quantization, tmp_path / "rounded"), quantization == "fp8")
     assert not torch.allclose(got, stock_logits(stock_model(folder), TOKENS), atol=1e-3)
     if model_type != "jamba":  # whose own scan is not bit-exact
         assert all(stage.info.exact for stage in split) and torch.equal(got, logits_of(whole, [(0, 24)]))
@@ -99,7 +98,9 @@ def test_quantizing_on_load_gives_the_rounded_model_with_the_same_bits_for_any_s
 
 
 def test_only_one_matrix_at_a_time_is_held_unquantized(tmp_path, monkeypatch):
-    alive, counts, read = weakref.WeakSet(), [], weights.Shard.read
+    alive = weakref.WeakSet()
+    counts = []
+    read = weights.Shard.read
 
     def counting(shard, key, index):
         tensor = read(shard, key, index)
@@ -143,10 +144,12 @@ def test_a_lora_adapter_adds_to_quantized_weights(tmp_path):
     )[0].logits
 
     rounded = stock_model(rounded_copy(folder, "fp8", tmp_path / "rounded"))
-    head, alone = rounded.lm_head.weight.clone(), stock_logits(rounded, TOKENS)
+    head = rounded.lm_head.weight.clone()
+    alone = stock_logits(rounded, TOKENS)
     adapted = peft.PeftModel.from_pretrained(rounded, tmp_path / "lora")
     adapted.get_output_embeddings().base_layer.weight.data = head  # peft put back its plain copy
-    torch.testing.assert_close(torch.from_numpy(got), expected := stock_logits(adapted, TOKENS), atol=5e-4, rtol=0)
+    expected = stock_logits(adapted, TOKENS)
+    torch.testing.assert_close(torch.from_numpy(got), expected, atol=5e-4, rtol=0)
     assert not torch.allclose(expected, alone, atol=1e-2)
 
 
@@ -169,7 +172,8 @@ def test_a_published_layout_is_read_as_its_makers_read_it(layout, tmp_path):
     assert digests_of(PUBLISHED / layout) == json.loads((PUBLISHED / layout / "digests.json").read_text())
     assert all(lazy[key].get_shape() == list(each.shape) for key, each in values.items())
 
-    edit_config(plain := published_copy(layout, tmp_path), quantization_config=None)
+    plain = published_copy(layout, tmp_path)
+    edit_config(plain, quantization_config=None)
     edit_tensors(plain, lambda tensors: tensors.update(values))
     stages = load_stages(PUBLISHED / layout, [1])
     assert_like_stock(logits_of(stages), plain, layout.startswith("fp8"))
@@ -179,7 +183,8 @@ def test_a_published_layout_is_read_as_its_makers_read_it(layout, tmp_path):
 
 
 def test_a_stage_reads_only_its_own_tensors(monkeypatch):
-    keys, read = [], weights.Shard.read
+    keys = []
+    read = weights.Shard.read
     monkeypatch.setattr(weights.Shard, "read", lambda shard, key, index: keys.append(key) or read(shard, key, index))
     load_stages(PUBLISHED / "gptq", [1])
     assert sorted(keys) == sorted(key for key in load_file(PUBLISHED / "gptq/model.safetensors") if "bias" not in key)
@@ -195,7 +200,8 @@ def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path, model_type):
 
 def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
     quantized, plain = (tiny_model(tmp_path / name, "gpt_oss", intermediate_size=64) for name in ("quantized", "plain"))
-    values, generator = {}, torch.Generator().manual_seed(0)
+    values = {}
+    generator = torch.Generator().manual_seed(0)
 
     def quantize(tensors):
         for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
@@ -322,7 +328,8 @@ UP = "model.layers.1.mlp.up_proj."
     ],
 )
 def test_a_matrix_whose_tensors_do_not_fit_is_named(tmp_path, layout, change, reason):
-    edit_tensors(folder := published_copy(layout, tmp_path), change)
+    folder = published_copy(layout, tmp_path)
+    edit_tensors(folder, change)
     with pytest.raises(ModelError, match=f"{UP}weight .*{reason}"):
         load_stages(folder)
 
@@ -381,10 +388,8 @@ def test_a_quantized_checkpoint_is_not_quantized_again():
 
 def test_codes_are_never_taken_for_weights(tmp_path):
     folder = published_copy("fp8-block", tmp_path)
-    expected, config = (
-        logits_of(load_stages(folder)),
-        json.loads((folder / "config.json").read_text())["quantization_config"],
-    )
+    expected = logits_of(load_stages(folder))
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
     config["config_groups"]["group_0"]["weights"]["block_structure"] = "16x32"
     edit_config(folder, quantization_config=None, compression_config=config)  # as its first releases wrote it
     assert torch.equal(logits_of(load_stages(folder)), expected)

@@ -118,7 +118,8 @@ def test_a_hub_outage_is_retried_and_then_resumable(hub, status):
 def test_a_failed_xet_download_is_retried_and_then_resumable(hub, monkeypatch):
     """No Xet server runs here: the plain download raises what a Xet download does."""
     save(hub.root / "org/model", weights())
-    lazy, download = open_source("org/model").tensors()[KEY], file_download.http_get
+    lazy = open_source("org/model").tensors()[KEY]
+    download = file_download.http_get
     faults = [RuntimeError("Data processing error: CAS service error")] * 5
 
     def fail_first(*args, **kwargs):
@@ -233,7 +234,8 @@ def test_a_token_in_place_of_a_login_stays_hidden(web):
 
 
 def test_only_their_owner_can_read_cached_weights(web, cache):
-    earlier, foreign = cache / ("0" * 32), cache / "notes"
+    earlier = cache / ("0" * 32)
+    foreign = cache / "notes"
     for folder in (earlier, foreign):
         folder.mkdir(parents=True)
         folder.chmod(0o755)
@@ -291,7 +293,8 @@ def test_the_cache_keeps_to_its_limit_and_drops_what_was_used_longest_ago(web, c
         monkeypatch.setenv(weight_cache.LIMIT, str(count * 64 * 256 * 4 / 2**30))
 
     sources = {name: open_source(f"{web.url}/{save(web.root / name, weights(ord(name))).name}") for name in "abc"}
-    (mine := cache / "notes" / "0-1").parent.mkdir(parents=True)
+    mine = cache / "notes" / "0-1"
+    mine.parent.mkdir(parents=True)
     mine.write_text("not the cache's")
     hold_tensors(12.9)
     assert [fetched(name) for name in "abacab"] == [6, 6, 0, 6, 0, 6]

@@ -35,7 +35,8 @@ def test_indexing_matches_torch(tmp_path, write):
     for key, tensor in tensors.items():
         lazy = lazies[key]
         assert (lazy.shape, lazy.dtype, lazy.nbytes) == (tensor.shape, tensor.dtype, tensor.nbytes)
-        for index in indexes if tensor.numel() > 1 else [...]:
+        usable_indexes = indexes if tensor.numel() > 1 else [...]
+        for index in usable_indexes:
             part = lazy[index]
             assert (part.shape, part.dtype) == (tensor[index].shape, tensor.dtype)
             assert part.double().nan_to_num().equal(tensor[index].double().nan_to_num())

@@ -48,8 +48,11 @@ class Decoder(nn.Module):
 
 
 def decode(model, steps=6, between=lambda step, layers: None):
-    layers, outputs = [DynamicLayer(), DynamicLayer()], []
+    layers = [DynamicLayer(), DynamicLayer()]
+    outputs = []
     for step in range(steps):
         between(step, layers)
-        outputs.append(model(torch.tensor([[step, 1], [2, step]])[:, : 1 + (step % 3 == 0)] % 8, layers))
+        length = 2 if step % 3 == 0 else 1
+        tokens = torch.tensor([[step, 1], [2, step]])[:, :length] % 8
+        outputs.append(model(tokens, layers))
     return outputs, layers

@@ -101,7 +101,8 @@ def test_a_signal_in_the_middle_of_a_save(number, method, tmp_path):
 
 
 def test_it_saves_at_most_every_so_often(tmp_path, monkeypatch):
-    now, seen = [0.0], []
+    now = [0.0]
+    seen = []
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     model = nn.Sequential(*[nn.Identity() for _ in range(8)])
 
@@ -204,7 +205,8 @@ def test_quick_layers_are_not_looked_into_until_the_pass_is_slow(tmp_path, monke
 
 def test_watching_a_call_is_paid_for_before_the_calls_inside_it(tmp_path, monkeypatch):
     """Otherwise each level of a large model could spend the same share of the time."""
-    now, before = [0.0], Snapshot.of_arguments
+    now = [0.0]
+    before = Snapshot.of_arguments
 
     def costly(*args, **kwargs):
         now[0] += 1
@@ -278,9 +280,13 @@ def test_small_records_go_to_a_remote_store_together_and_only_those_that_failed_
             raise StoreRefusedError("Not now.")
         real_put(store, key, data)
 
-    keys, together, real_put, url = [], threading.Barrier(3, timeout=60), RemoteStore.put, f"memory://{tmp_path.name}"
+    keys = []
+    together = threading.Barrier(3, timeout=60)
+    real_put = RemoteStore.put
+    url = f"memory://{tmp_path.name}"
     monkeypatch.setattr(RemoteStore, "put", put)
-    with resumable(model := network(), url, keep=True), torch.no_grad():
+    model = network()
+    with resumable(model, url, keep=True), torch.no_grad():
         for value in (1, 2, 3):
             work(model, value)
         with pytest.raises(TypeError):
@@ -291,7 +297,8 @@ def test_small_records_go_to_a_remote_store_together_and_only_those_that_failed_
 
 @pytest.mark.parametrize(("store", "size"), [(LocalStore, 1), (RemoteStore, 3 * 2**20)])
 def test_records_for_a_folder_and_large_ones_are_written_in_turn(store, size, tmp_path, monkeypatch):
-    writers, real_put = [], store.put
+    writers = []
+    real_put = store.put
 
     def put(self, key, data):
         writers.extend([threading.current_thread()] * key.endswith(".safetensors"))
@@ -299,7 +306,8 @@ def test_records_for_a_folder_and_large_ones_are_written_in_turn(store, size, tm
 
     monkeypatch.setattr(store, "put", put)
     url = tmp_path if store is LocalStore else f"memory://{tmp_path.name}"
-    with resumable(model := nn.ReLU(), url, keep=True), torch.no_grad():
+    model = nn.ReLU()
+    with resumable(model, url, keep=True), torch.no_grad():
         for value in range(3):
             model(torch.full([size], value, dtype=torch.int8))
     assert writers == [threading.current_thread()] * 3
@@ -318,7 +326,8 @@ def test_a_part_that_is_compiled_while_unwatched_stays_compiled(tmp_path, monkey
 
 def test_copies_in_an_arena_stay_whole(monkeypatch):
     monkeypatch.setattr(arena, "CHUNK_BYTES", 64)
-    generator, copier = random.Random(0), arena.CopyArena()
+    generator = random.Random(0)
+    copier = arena.CopyArena()
     originals = [generator.randbytes(generator.randrange(24)) for _ in range(200)]
     copies = [copier.copy(memoryview(each)) for each in originals]
     assert list(map(bytes, copies)) == originals

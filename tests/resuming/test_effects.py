@@ -368,7 +368,8 @@ def test_a_record_that_is_wrong_about_a_tensors_growth_is_not_used(tmp_path, mon
     """Version 1 may have taken it on slight evidence."""
 
     def grow(model):
-        model[0](layer := SimpleNamespace(keys=torch.ones(1, 3, 4, 2)))
+        layer = SimpleNamespace(keys=torch.ones(1, 3, 4, 2))
+        model[0](layer)
         return model[1](layer.keys)
 
     monkeypatch.setattr(growth, "_growth", lambda _, source, __: growth.Growth(source, 2, 4))

@@ -117,7 +117,8 @@ def test_only_torchs_own_pruning_is_known(method, started, tmp_path):
 
 def ablating(model):
     """A hook that swaps a part's weight for as long as the model runs."""
-    part, weight = model[0][1], model[0][1].weight
+    part = model[0][1]
+    weight = model[0][1].weight
     model.register_forward_pre_hook(lambda *_: setattr(part, "weight", nn.Parameter(torch.zeros(4, 4))))
     model.register_forward_hook(lambda *_: setattr(part, "weight", weight), always_call=True)
 
@@ -130,7 +131,8 @@ def test_a_record_is_not_used_across_a_hook_that_changes_a_weight(tmp_path, hook
     first = chain()
     second = copy.deepcopy(first)
     ablating(first if hooked == "the first run" else second)
-    assert not torch.equal(call(first), expected := call(second))
+    expected = call(second)
+    assert not torch.equal(call(first), expected)
     first[1].register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError), resumable(first, tmp_path, every=every):
         call(first)

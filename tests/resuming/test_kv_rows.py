@@ -119,7 +119,8 @@ def test_a_retry_at_another_pace_finds_the_calls_inside_the_failed_pass(was_quic
             decode(model, 2)
         return decode(model, 2)
 
-    calls, pace = itertools.count(), iter([False, was_quick, False, not was_quick])
+    calls = itertools.count()
+    pace = iter([False, was_quick, False, not was_quick])
     monkeypatch.setattr(policy.RecordingPolicy, "follows_quick_pass", lambda _: next(pace))
     monkeypatch.setattr(policy.RecordingPolicy, "watches", lambda *_: True)
     actual, started = run(Decoder, retried, tmp_path)
@@ -211,7 +212,8 @@ class Reading(Decoder):
 
 def test_a_cache_that_is_only_read_keeps_its_tensors(tmp_path):
     def work(model):
-        keys, _ = (layer := DynamicLayer()).update(torch.ones(1, 2, 3, 4), torch.ones(1, 2, 3, 4))
+        layer = DynamicLayer()
+        keys, _ = layer.update(torch.ones(1, 2, 3, 4), torch.ones(1, 2, 3, 4))
         return model(layer), layer.keys is keys
 
     run(Reading, work, tmp_path, keep=True)

@@ -44,7 +44,8 @@ class Counting(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.total, self.notes = 0, []
+        self.total = 0
+        self.notes = []
 
     def forward(self, value):
         if value == 2:
@@ -67,13 +68,15 @@ def test_reuse_does_not_alter_the_records(shared, tmp_path, monkeypatch):
 
     def model():
         module = nn.Identity()
-        module.notes, module.scale = [], 1.0
+        module.notes = []
+        module.scale = 1.0
         return module
 
     def calls(module):
         for step in range(6):
             module((step, module.notes if step == shared else []))
-            module.notes += [[]] * (step == 3)
+            if step == 3:
+                module.notes.append([])
 
     run(model, calls, tmp_path, keep=True)
     completed = Snapshot.completed
@@ -105,7 +108,9 @@ def test_the_model_is_not_described_anew_for_each_token(tmp_path, monkeypatch):
         run(build, partial(generate, max_new_tokens=tokens), tmp_path)
         return seen.copy()
 
-    seen, visit, describe = [], weights.WeightsFingerprint._visit, Snapshot._module
+    seen = []
+    visit = weights.WeightsFingerprint._visit
+    describe = Snapshot._module
     monkeypatch.setattr(policy.RecordingPolicy, "watches", lambda *_: False)
     monkeypatch.setattr(weights.WeightsFingerprint, "_visit", lambda *args: seen.append("weights") or visit(*args))
     monkeypatch.setattr(Snapshot, "_module", lambda *args: seen.append("state") or describe(*args))

@@ -41,7 +41,9 @@ PACKINGS = [
 class Branch(nn.Module):
     def __init__(self, parts, plan, packing):
         super().__init__()
-        self.parts, self.plan, self.packing = nn.ModuleList(parts), plan, packing
+        self.parts = nn.ModuleList(parts)
+        self.plan = plan
+        self.packing = packing
 
     def forward(self, x, memory, path):
         for ordinal, (choice, glue) in enumerate(self.plan):
@@ -97,7 +99,8 @@ def test_random_trees(tree, stops, every, mode):
         return build(tree, [nn.Tanh()])
 
     def work(model):
-        x, memory = torch.randn(3, 4), Boxed(torch.zeros(1, 4))
+        x = torch.randn(3, 4)
+        memory = Boxed(torch.zeros(1, 4))
         return call(model, x, memory, ()), x, memory, model.state_dict(), torch.rand(1), random.random()
 
     expected, all_calls = run(model, work, mode=mode)

@@ -35,7 +35,8 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_module_gets_no_stale_output(name, tmp_path):
     def changed():
-        CHANGES[name](model := network())
+        model = network()
+        CHANGES[name](model)
         return model
 
     old, _ = run(network, work, tmp_path, keep=True)
@@ -109,8 +110,10 @@ class Router(nn.Module):
 
     def __init__(self, choice):
         super().__init__()
-        self.heads, self.choice = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), choice
-        self.applying, self.stop = Applying(), nn.Identity()
+        self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.choice = choice
+        self.applying = Applying()
+        self.stop = nn.Identity()
 
     def forward(self, x):
         head = self.heads[self.choice]
@@ -137,7 +140,8 @@ HELPERS = {
 class Helped(nn.Module):
     def __init__(self, source):
         super().__init__()
-        exec(source, names := {"__name__": "script"})
+        names = {"__name__": "script"}
+        exec(source, names)
         self.helper = names["helper"]
 
     def forward(self, x):
@@ -224,12 +228,14 @@ def test_slow_passes_outlive_a_change_of_weights(tmp_path, monkeypatch):
 @pytest.mark.parametrize("transposes", [[(False,), (True,)], [(False, True), (True, False)]], ids=["runs", "passes"])
 def test_a_square_weight_is_told_from_its_transposed_view(transposes, tmp_path):
     def job(model, transposed):
-        weight, outputs = model.weight.data, []
+        weight = model.weight.data
+        outputs = []
         for each in transposed:
             model.weight.data = weight.T if each else weight
             outputs.append(model(torch.arange(4.0)))
         return outputs
 
     for transposed in transposes:
-        linear, each = partial(nn.Linear, 4, 4), partial(job, transposed=transposed)
+        linear = partial(nn.Linear, 4, 4)
+        each = partial(job, transposed=transposed)
         assert_same(run(linear, each, tmp_path, keep=True, every=0)[0], run(linear, each)[0])

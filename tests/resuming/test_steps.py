@@ -39,7 +39,8 @@ def test_the_checks_between_steps_are_put_off_unless_a_callback_runs_there(
         run(build, partial(generate, max_new_tokens=tokens, min_new_tokens=tokens, **search, **callbacks), tmp_path)
         return len(seen)
 
-    seen, intact = [], ModulePart.intact
+    seen = []
+    intact = ModulePart.intact
     monkeypatch.setattr(ModulePart, "intact", lambda part: seen.append(part) or intact(part))
     assert checks(5) == checks(9) < checks(14)
     for callbacks in (
@@ -58,7 +59,8 @@ def test_a_change_while_the_checks_are_put_off_gets_no_stale_output(what, tmp_pa
             if next(steps) == 4:
                 model.transformer.h[0].attn.scaling *= 9 if what == "an attribute" else 1
                 model.config.output_hidden_states = what == "a config"
-                model.transformer.ln_f.bias.data += what == "a weight"
+                if what == "a weight":
+                    model.transformer.ln_f.bias.data += 1
 
         steps = itertools.count()
         on_call(model, change)  # as another thread might
@@ -91,7 +93,8 @@ def test_steps_are_saved_when_the_block_ends_and_a_later_change_drops_only_the_l
         return generate(model, max_new_tokens=2, min_new_tokens=2)
 
     for folder, job in ((tmp_path / "once", partial(generate, max_new_tokens=9, min_new_tokens=9)), (tmp_path, twice)):
-        with resumable(model := build(), folder, keep=True), torch.no_grad():
+        model = build()
+        with resumable(model, folder, keep=True), torch.no_grad():
             job(model)
     assert len(records(tmp_path / "once")) == 9 and 22 - saver.MOST_PASSES_PUT_OFF < len(records(tmp_path)) < 22
 
@@ -141,7 +144,8 @@ def with_cache(model, cache):
 
 def test_a_step_does_not_keep_the_keys_that_it_has_replaced(tmp_path, as_a_larger_model):
     def job(model):
-        cache, keys = DynamicCache(), []
+        cache = DynamicCache()
+        keys = []
         on_call(model.transformer.h[0], lambda: cache.layers and keys.append(weakref.ref(cache.layers[0].keys)))
         on_call(model.transformer.h[1], lambda: keys and held.append(keys[-1]() is not None))
         return with_cache(model, cache)
@@ -173,12 +177,14 @@ def test_a_cache_edited_unseen_between_steps_gets_no_stale_output(rewrites, tmp_
         def rewrite():
             cache.layers[0].values = cache.layers[0].values + rewrites
 
-        cache, steps = DynamicCache(), itertools.count()
+        cache = DynamicCache()
+        steps = itertools.count()
         monkeypatch.setattr(MaxLengthCriteria, "__call__", between_steps)
         on_call(model.transformer.h[1], lambda: cache.get_seq_length(1) == edited_length and rewrite())
         return with_cache(model, cache)
 
-    is_long_enough, edits = MaxLengthCriteria.__call__, []
+    is_long_enough = MaxLengthCriteria.__call__
+    edits = []
     edited_length = run(build, partial(generate, max_new_tokens=4, min_new_tokens=4))[0].shape[1]
     run(build, partial(job, factor=50), tmp_path, keep=True)
     actual, started = run(build, partial(job, factor=1), tmp_path)
@@ -234,7 +240,8 @@ def test_a_cache_that_is_rewritten_late_gets_no_stale_output(is_copied, tmp_path
 
 def test_an_edit_of_one_generations_cache_leaves_the_next_described_by_rows(tmp_path, as_a_larger_model):
     def twice(model):
-        with_cache(model, cache := DynamicCache())
+        cache = DynamicCache()
+        with_cache(model, cache)
         cache.layers[0].keys.zero_()
         return nine_logits(model)
 
@@ -245,9 +252,10 @@ def test_an_edit_of_one_generations_cache_leaves_the_next_described_by_rows(tmp_
 def test_rows_added_unseen_between_steps_get_no_stale_output(tmp_path, monkeypatch, as_a_larger_model):
     def job(model, adds):
         def between_steps(*args, **kwargs):  # as another thread might
-            for layer in cache.layers if adds and cache.get_seq_length() == 9 else ():
-                for each in (layer.keys, layer.values):
-                    each.data = torch.cat([each, each[..., :1, :]], -2)
+            if adds and cache.get_seq_length() == 9:
+                for layer in cache.layers:
+                    for tensor in (layer.keys, layer.values):
+                        tensor.data = torch.cat([tensor, tensor[..., :1, :]], -2)
             return is_long_enough(*args, **kwargs)
 
         cache = DynamicCache()
@@ -265,7 +273,8 @@ def test_a_step_reads_only_the_rows_that_it_adds(tmp_path, monkeypatch, as_a_lar
         run(build, partial(generate, max_new_tokens=tokens, min_new_tokens=tokens), tmp_path)
         return sum(read)
 
-    read, rows = [], kv_rows._rows
+    read = []
+    rows = kv_rows._rows
     monkeypatch.setattr(kv_rows, "_rows", lambda *args: read.append(args[2] - args[1]) or rows(*args))
     assert rows_read(9) - rows_read(5) == 4 * len(build().transformer.h) * 2
 

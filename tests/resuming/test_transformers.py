@@ -135,7 +135,8 @@ def test_a_tokens_record_does_not_hold_the_whole_cache(kind, tmp_path):
     run(partial(build, kind), partial(generate, max_new_tokens=12), tmp_path, keep=True)
     stored = [path.read_bytes() for path in tmp_path.glob("calls/*")]
     tensor_bytes = sorted(len(data) - 8 - int.from_bytes(data[:8], "little") for data in stored)
-    logits, keys_and_values = 2 * 64 * 4, 3 * 2 * (2 * 8 * 4)
+    logits = 2 * 64 * 4
+    keys_and_values = 3 * 2 * (2 * 8 * 4)
     assert tensor_bytes[:-1] == [logits + keys_and_values] * 11
 
 
@@ -162,7 +163,8 @@ def test_another_seed_or_a_longer_limit_gets_its_own_answer(tmp_path):
 def test_a_streamer_fed_from_a_thread_gets_every_token(tmp_path):
     def work(model, failures):
         class Streamer(list):
-            put, end = list.append, list.reverse
+            put = list.append
+            end = list.reverse
 
         def target():
             try:
@@ -176,7 +178,8 @@ def test_a_streamer_fed_from_a_thread_gets_every_token(tmp_path):
         thread.join()
         return list(streamer)
 
-    work = partial(work, failures=(failures := []))
+    failures = []
+    work = partial(work, failures=failures)
     assert_continued(resume(build, work, tmp_path, ("transformer.h.2", 3), how=run), "gpt2", 3)
     assert len(failures) == 1
 
@@ -242,7 +245,8 @@ def test_another_adapter_gets_no_stale_output(tmp_path):
 
 @pytest.fixture
 def loads(monkeypatch):
-    loaded, load = [], OffloadedWeightsLoader.__getitem__
+    loaded = []
+    load = OffloadedWeightsLoader.__getitem__
     monkeypatch.setattr(OffloadedWeightsLoader, "__getitem__", lambda self, key: loaded.append(key) or load(self, key))
     return loaded
 
@@ -263,7 +267,8 @@ def offloaded(how, folder, model=None):
 
 @pytest.mark.parametrize("how", ["disk", "whole layers", "device_map"])
 def test_a_skipped_module_never_loads_its_weights(how, loads, tmp_path):
-    model, work = partial(offloaded, how, tmp_path / "weights"), partial(generate, max_new_tokens=3)
+    model = partial(offloaded, how, tmp_path / "weights")
+    work = partial(generate, max_new_tokens=3)
     expected, _ = run(model, work)
     kill(model, work, tmp_path, stop_at=("model.layers.2", 2), every=0)
     actual, _ = run(model, lambda model: (loads.clear(), work(model))[1], tmp_path)
@@ -342,7 +347,8 @@ def test_another_tokenizer_gets_no_stale_output(other, tmp_path):
 
 def test_a_tokenizer_is_read_again_when_it_gains_a_token(tmp_path):
     def job(model, token):
-        model(words := tokenizer(pad_token="w0"))
+        words = tokenizer(pad_token="w0")
+        model(words)
         words.add_tokens(token)
         return model(words)
 

@@ -5,7 +5,8 @@ from rayresume.storage.names import temporary_name
 
 
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
-    (path := tmp_path / "a").write_bytes(b"old")
+    path = tmp_path / "a"
+    path.write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt), atomic_write(path) as file:
         file.write(b"half")
         raise KeyboardInterrupt

@@ -122,7 +122,8 @@ def test_azure_creates_atomically(cloud):
 @pytest.mark.parametrize("server", ["ignores the condition", "answers 501"])
 def test_a_server_that_cannot_fence_is_refused_when_a_run_opens(minio, monkeypatch, server):
     """MinIO obeys If-None-Match, so it is kept from seeing it."""
-    original, conditions = S3FileSystem._call_s3, []
+    original = S3FileSystem._call_s3
+    conditions = []
 
     async def call(self, method, *args, **kwargs):
         if "IfNoneMatch" in kwargs:

@@ -33,7 +33,8 @@ def run(request, monkeypatch, pauses):
 
 
 def test_an_outage_is_waited_out(run, pauses, caplog):
-    call, retrier = mock.Mock(side_effect=[*[StoreError("down")] * 7, "answer"]), Retrier(60)
+    call = mock.Mock(side_effect=[*[StoreError("down")] * 7, "answer"])
+    retrier = Retrier(60)
     assert run(retrier, call, "key") == "answer" and call.call_args_list == [mock.call("key")] * 8
     assert pauses == [0.1, 0.2, 0.4, 0.8, 1.6, 2, 2]
     assert retrier.trouble is None and len(caplog.records) == 1

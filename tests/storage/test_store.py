@@ -131,9 +131,11 @@ def test_keys_stay_under_the_root(store, key):
 
 @pytest.mark.parametrize("place", ["local", "s3", "memory"], indirect=True)
 def test_one_racer_wins_each_create(store):
-    racers, rounds = 3, 15
+    racers = 3
+    rounds = 15
     fork = multiprocessing.get_context("fork")
-    barrier, wins = fork.Barrier(racers), fork.Queue()
+    barrier = fork.Barrier(racers)
+    wins = fork.Queue()
     store.list()  # The children inherit a connection that they can't use.
 
     def race(me):
@@ -304,7 +306,8 @@ def test_s3_refusals(minio, monkeypatch, tmp_path):
 def test_credentials_that_are_briefly_missing_are_waited_for(minio, monkeypatch, tmp_path):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys := tmp_path / "keys"))
+    keys = tmp_path / "keys"
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
     store = open_store(minio.url(), {"endpoint_url": minio.endpoint})
 
     def put_and_then_log_in():
@@ -348,7 +351,8 @@ def test_runs_share_an_s3_client_until_it_is_refused(minio, monkeypatch, tmp_pat
 @pytest.fixture
 def connections(monkeypatch):
     """Every PlainFileSystem that is made."""
-    made, original = [], PlainFileSystem.__init__
+    made = []
+    original = PlainFileSystem.__init__
     monkeypatch.setattr(PlainFileSystem, "__init__", lambda self, **how: made.append(self) or original(self, **how))
     return made
 
@@ -367,7 +371,9 @@ def test_stores_and_urls_share_a_connection_on_any_protocol(tmp_path, connection
 
 
 def test_a_blocking_connection_serves_one_call_at_a_time_and_goes_when_it_breaks(tmp_path, connections, monkeypatch):
-    store, together, used = open_store(f"plain://host{tmp_path}", {"user": str(tmp_path)}), threading.Barrier(2), []
+    store = open_store(f"plain://host{tmp_path}", {"user": str(tmp_path)})
+    together = threading.Barrier(2)
+    used = []
 
     def ls(self, *_, **__):
         used.append(self)
@@ -382,7 +388,8 @@ def test_a_blocking_connection_serves_one_call_at_a_time_and_goes_when_it_breaks
 
 
 def test_a_talkative_or_hung_backend(tmp_path, monkeypatch):
-    password, signature, token = hidden = [secrets.token_hex(8) for _ in range(3)]
+    hidden = [secrets.token_hex(8) for _ in range(3)]
+    password, signature, token = hidden
     url = f"plain://me:{password}@host{tmp_path}?sig={signature}"
     store = open_store(url, {"headers": {"Authorization": token}}, single_writer=True)
     assert store.url == f"plain://host{tmp_path}"
