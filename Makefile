@@ -5,11 +5,15 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 # Many short-lived actors import the same libraries, so they must be able to keep the bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test tests interpreted-tests kernels demo lint setup simulate pins
+.PHONY: test test-all tests interpreted-tests kernels demo lint setup simulate pins
 
 test:
 	$(MAKE) -j3 lint kernels .tools/bin/minio
 	$(MAKE) -j2 tests interpreted-tests
+
+# With the slow tests too. It takes about twice as long.
+test-all:
+	$(MAKE) test ARGS="-m 'not gpu'"
 
 tests: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)

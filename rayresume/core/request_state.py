@@ -13,7 +13,7 @@ from rayresume.core.options import Options
 from rayresume.core.prompt import Prompt
 from rayresume.core.recovery import CatchUp
 from rayresume.core.request import FinishReason, Json, Output, Score
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import edition
 from rayresume.core.runner import OutputKind, Sample, SequenceInfo
 from rayresume.errors import ErrorCode
 
@@ -150,7 +150,7 @@ class RequestState:
         if rope_switch is not None and len(prompt) <= rope_switch:
             self.horizon = min(self.max_length, rope_switch + 1)
         self._eos_tokens = frozenset(() if options.ignore_eos else options.eos_token_id)
-        self._may_get_forced_tokens = bool(grammar) and options.rules > FIRST_RULES
+        self._may_get_forced_tokens = bool(grammar) and edition(options.rules).forces_tokens
 
         self.root = self._root_name()
         self.sequences = [self._new_sequence(index) for index in range(options.num_return_sequences)]

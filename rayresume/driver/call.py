@@ -33,9 +33,10 @@ from rayresume.inputs.admission import Admission
 from rayresume.inputs.options import resolve
 from rayresume.journal.format import ACTIVATIONS, result_of
 from rayresume.journal.log import Log
-from rayresume.journal.ownership import LATER_IDENTITY, Run, RunFinder, home_of, remove
+from rayresume.journal.ownership import Run, RunFinder, home_of, remove
 from rayresume.journal.reader import read_finished, read_run
 from rayresume.journal.state import State
+from rayresume.journal.upgrade import identity_under, parses_chats
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store
 
@@ -173,8 +174,7 @@ class Call:
         spec = self._spec
         options = resolve(self._driver.defaults, spec.options, rules=rules).identity()
         identity = {**self._driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
-        left_out = LATER_IDENTITY if rules == FIRST_RULES else ()
-        return {name: value for name, value in identity.items() if name not in left_out}
+        return identity_under(rules, identity)
 
     async def _existing(self, finder: RunFinder) -> Run | None:
         """The named run, if it has been begun."""
@@ -321,13 +321,11 @@ class Call:
         """Tokenize a request and settle its options. This is the caller's work, not the engine's."""
         spec = self._spec
         fields = self.run.fields
-        # A job that release 0.1.0 began keeps reasoning in the text, in its later rows as in its first.
-        parses_chats = "llguidance" in fields or fields["total"] is None
         admission = self._processor.admit(
-            number, request, spec.options, self._shared, fields["seed"], self._now(), parses_chats
+            number, request, spec.options, self._shared, fields["seed"], self._now(), parses_chats(fields)
         )
         if admission.options and admission.options.constraint and fields["total"] is not None:
-            _check_llguidance(fields.get("llguidance"))
+            _check_llguidance(fields["llguidance"])
         if spec.code and admission.options:
             with_code = admission.options.model_copy(update=spec.code(number))
             return admission._replace(options=with_code)
@@ -338,9 +336,7 @@ class Call:
         fields = self.run.fields
         if fields["total"] is None:
             return datetime.now()
-        if fields.get("local_time"):
-            return datetime.fromisoformat(fields["local_time"])
-        return datetime.fromtimestamp(fields["created"])  # Release 0.1.0 recorded only this.
+        return datetime.fromisoformat(fields["local_time"])
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         """Hand over inputs that `before` wants, in order."""

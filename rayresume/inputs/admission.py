@@ -17,9 +17,9 @@ from rayresume.core.options import NO_WINDOW, TEMPLATE_OPTIONS, Options
 from rayresume.core.planning.shape import ModelShape
 from rayresume.core.request import Json, PromptInput, Request
 from rayresume.core.request_state import RequestState
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.rules import CURRENT_RULES, edition
+from rayresume.core.search.beam_request import BeamRequest
 from rayresume.core.search.label_request import LabelRequest, Labels
-from rayresume.core.search.search_request import BeamRequest
 from rayresume.core.validation import FieldError
 from rayresume.errors import ErrorCode, UsageError
 from rayresume.inputs.grammar.grammar import CallOpening, Reasoning, grammar_of, invalid_grammar, reasoning_grammar
@@ -131,7 +131,7 @@ class InputProcessor:
 
     def check_generation_config(self, options: Options) -> None:
         """Refuse a request that transformers would answer differently, because of a model's setting that we lack."""
-        if self.rules == FIRST_RULES:
+        if not edition(self.rules).follows_generation_config:
             return
         for name, value in self.lacking.items():
             if options.do_sample or name not in SAMPLING_SETTINGS:
@@ -232,10 +232,10 @@ class InputProcessor:
         They depend on the prompt's messages. A run stores options and not messages, so they are settled here.
         """
         messages: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if self.rules == FIRST_RULES:
-            is_parsed_chat = self.marks_responses and parses_chats and _is_chat(prompt)
-        else:
+        if edition(self.rules).reads_all_formats:
             is_parsed_chat = parses_chats and _is_chat(messages)
+        else:
+            is_parsed_chat = self.marks_responses and parses_chats and _is_chat(prompt)
         needs_own_calls = options.constraint and options.may_call
 
         settled: Json = {}
@@ -250,7 +250,7 @@ class InputProcessor:
     def _default_eos_tokens(self, options: Options) -> tuple[int, ...]:
         """The model's EOS tokens and the tokenizer's. A fine-tuned model often uses one that its config lacks."""
         token = self.tokenizer_eos
-        if self.rules == FIRST_RULES or token is None or token in options.eos_token_id:
+        if not edition(self.rules).stops_at_tokenizer_eos or token is None or token in options.eos_token_id:
             return options.eos_token_id
         return (*options.eos_token_id, token)
 
@@ -270,7 +270,7 @@ class InputProcessor:
         reasoning = self._reasoning(prompt, options)
         labels = self._labels(prompt, options)
         keywords: Json = {
-            "rope_switch": self.shape.rope_switch if options.rules > FIRST_RULES else None,
+            "rope_switch": self.shape.rope_switch if edition(options.rules).switches_rope else None,
             "grammar": self._grammar(options, reasoning, labels),
             "parser": self._parser(prompt, options, reasoning),
         }

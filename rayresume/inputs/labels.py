@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rayresume.core.options import Options
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import edition
 from rayresume.core.search.label_request import Labels
 from rayresume.core.search.labels import trie_of
 from rayresume.errors import UsageError
@@ -18,7 +18,7 @@ def compares_whole_labels(options: Options) -> bool:
     """If a request with `choice` does not, a grammar makes it write one label token by token."""
     if not options.choice or not options.max_new_tokens:
         return False
-    if options.rules == FIRST_RULES:
+    if not edition(options.rules).compares_whole_labels:
         return False
     return not any(getattr(options, name) for name in STEERING_OPTIONS)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from rayresume.core.options import CONSTRAINTS, Options
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.rules import CURRENT_RULES, edition
 from rayresume.core.validation import suggestion, validated
 from rayresume.errors import UsageError
 
@@ -30,7 +30,7 @@ def given_options(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any], rules: int = CURRENT_RULES) -> Options:
     """Each of `layers` overrides those before it, and the model's `defaults`. None leaves an option as it was."""
-    merged = _without(defaults, LATER_OPTIONS) if rules == FIRST_RULES else dict(defaults)
+    merged = dict(defaults) if edition(rules).follows_generation_config else _without(defaults, LATER_OPTIONS)
     asked: dict[str, Any] = {}  # what the layers set, without the model's defaults
     for layer in layers:
         check_names(layer)
@@ -44,7 +44,7 @@ def resolve(defaults: Mapping[str, Any], *layers: Mapping[str, Any], rules: int 
             merged = _without(merged, CONSTRAINTS)
         merged |= given
         asked |= given
-    if rules > FIRST_RULES and "do_sample" not in asked and _has_filter(asked):
+    if edition(rules).filters_turn_sampling_on and "do_sample" not in asked and _has_filter(asked):
         merged["do_sample"] = True
     if _equals_number(merged.get("temperature"), 0):
         merged |= {"do_sample": False, "temperature": 1.0}

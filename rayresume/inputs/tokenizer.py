@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rayresume.core.detokenizer import Decode
 from rayresume.core.options import Options
 from rayresume.core.request import FilledTemplate
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.rules import CURRENT_RULES, edition
 from rayresume.errors import ModelError, UsageError
 from rayresume.inputs.chat.plain_text import ControlTokens
 from rayresume.inputs.chat.response_formats import TAG, ResponseFormat, response_format
@@ -105,7 +105,8 @@ class Tokenizer:
             ids = self._control_tokens.encode(text, add_special_tokens)
         else:
             ids = self.transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        if add_special_tokens and rules > FIRST_RULES and ids[:2] == self._double_bos:  # the text began with a BOS
+        text_had_bos = add_special_tokens and ids[:2] == self._double_bos
+        if text_had_bos and edition(rules).drops_second_bos:
             return ids[1:]
         return ids
 
@@ -113,7 +114,7 @@ class Tokenizer:
         self, prompt: str | Sequence[Mapping[str, Any]], now: datetime | None, options: Options | None, rules: int
     ) -> str:
         """The text to tokenize, in which the special tokens that users spelled out are hidden."""
-        if rules == FIRST_RULES:  # these rules hid nothing, and checked neither tools nor calls
+        if not edition(rules).keeps_text_plain:
             if isinstance(prompt, str):
                 return prompt
             return render_chat(self.transformers, prompt, now, options, checks_calls=False)

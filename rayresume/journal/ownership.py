@@ -16,13 +16,13 @@ from rayresume.journal.log import Log
 from rayresume.journal.provenance import Provenance, read_provenance
 from rayresume.journal.reader import read_run, read_state, read_status
 from rayresume.journal.state import State
+from rayresume.journal.upgrade import LATER_IDENTITY
 from rayresume.storage.names import redact
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import Store
 
 HEARTBEAT = 1.5  # seconds between a driver's writes of status.json. GCS allows an object one write a second at most.
 SILENCE = 4.0  # a driver with no heartbeat for this long counts as dead. If it is alive, the log fences it out.
-LATER_IDENTITY = ("chat_templates", *CODE)  # The parts of an identity that runs under the first rules did not record.
 HUB_COMMIT_LENGTH = 40
 LONGEST_VALUES_SHOWN = 200  # An error shows a setting's old and new values if they fit in this many characters.
 

@@ -24,6 +24,7 @@ from rayresume.journal.format import (
     unseal,
 )
 from rayresume.journal.state import State
+from rayresume.journal.upgrade import upgrade_run, upgrade_snapshot, upgrade_status
 from rayresume.storage.store import Store
 
 READERS = 16
@@ -32,7 +33,7 @@ READERS = 16
 def read_run(store: Store) -> Json | None:
     """The fields of run.json, or None if there is no run here."""
     try:
-        return decode_run(store.get(RUN), store.url)
+        return upgrade_run(decode_run(store.get(RUN), store.url))
     except MissingObjectError:
         return None
 
@@ -47,10 +48,9 @@ def require_run(store: Store) -> Json:
 def read_status(store: Store) -> Json:
     """What the driver last wrote to status.json. That is advisory, so a missing or damaged file reads as empty."""
     try:
-        status = json.loads(store.get(STATUS))
-    except (MissingObjectError, ValueError):
+        return upgrade_status(json.loads(store.get(STATUS)))
+    except (MissingObjectError, ValueError, TypeError):
         return {}
-    return status if isinstance(status, dict) else {}
 
 
 def read_sealed(store: Store, run_id: str, folder: str, number: int) -> Sealed:
@@ -96,7 +96,7 @@ def read_sound(store: Store, run_id: str, snapshot: int) -> tuple[State, Damaged
     try:
         if snapshot >= 0:
             sealed = read_sealed(store, run_id, SNAPSHOTS, snapshot)
-            state = State.restore(sealed.header, sealed.records)
+            state = State.restore(upgrade_snapshot(sealed.header), sealed.records)
         last_entry = _last_number(store, LOG)
         for entry in _entries(store, run_id, range(snapshot + 1, last_entry + 1)):
             number = entry.header["number"]

@@ -146,8 +146,7 @@ class State:
         for record in records:
             state.apply(record)
         state.redo = set(summary["redo"])
-        # The snapshots of earlier releases lack these three.
-        state.failures = Failures(summary.get("failures", {}))
-        state.input = summary.get("input")
-        state.is_reordered = summary.get("reordered", False)
+        state.failures = Failures(summary["failures"])
+        state.input = summary["input"]
+        state.is_reordered = summary["reordered"]
         return state

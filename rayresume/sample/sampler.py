@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rayresume.core.recovery import common_prefix
 from rayresume.core.request import Score
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import edition
 from rayresume.core.runner import Candidate, OutputKind, Sample, Span
 from rayresume.errors import ErrorCode
 from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
@@ -237,7 +237,7 @@ def _with_forced_tokens(answer: Sample, choice: Choice) -> Sample:
     matcher = choice.matcher
     assert matcher and options.max_new_tokens is not None
     has_ended = answer.tokens[-1] in options.eos_token_id and not options.ignore_eos
-    if options.rules == FIRST_RULES or has_ended:
+    if has_ended or not edition(options.rules).forces_tokens:
         return answer
     room = min(options.max_new_tokens - choice.step - 1, MAX_FORCED)
     # These options must look at each position, so the fixed tokens go as drafts that are always right.

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from rayresume import open_run
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import FIRST_RULES, edition
 from rayresume.journal.reader import read_state, require_run
 from rayresume.storage.store import open_store
 from tests.commands import interrupted, rayresume, real_stages
@@ -82,7 +82,7 @@ def test_an_unnamed_job_with_an_input_that_is_now_refused_resumes(tmp_path, sour
 
     with (
         mock.patch("rayresume.journal.ownership.CURRENT_RULES", FIRST_RULES),
-        mock.patch("rayresume.entrypoints.batch.reading.inputs.FIRST_RULES", 99),  # no input is screened
+        mock.patch("rayresume.entrypoints.batch.reading.inputs.edition", lambda _: edition(FIRST_RULES)),
     ):
         interrupted(24, *job())
     (folder,) = (tmp_path / "store").glob("*/*")

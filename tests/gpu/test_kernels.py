@@ -32,7 +32,7 @@ def test_the_start_up_checks_pass(device, dtype):
     assert checks.attention_obstacle(16, 16, dtype, device) is None
 
 
-@pytest.mark.parametrize("kernel", ["linear.linear", "rows.row_sums", "experts.combine"])
+@pytest.mark.parametrize("kernel", ["linear.linear", "rowwise.row_sums", "experts.combine"])
 def test_a_start_up_check_notices_a_wrong_kernel(device, dtype, monkeypatch, kernel):
     module, name = kernel.split(".")
     module = getattr(__import__("rayresume.kernels.cuda", fromlist=[module]), module)

@@ -12,11 +12,11 @@ from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized import FP4, FP8, INT4, ON_LOAD, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
-from rayresume.kernels.rows import GELU, SILU, NormWeights
+from rayresume.kernels.rowwise import GELU, SILU, NormWeights
 
 triton = pytest.importorskip("triton")
 
-from rayresume.kernels.cuda import attention, experts, linear, rows, sampling  # noqa: E402
+from rayresume.kernels.cuda import attention, experts, linear, rowwise, sampling  # noqa: E402
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 TYPES = {
@@ -63,11 +63,11 @@ def grouped(transposed=False):
 
 def row_kernels():
     x, weight = empty(2, 8192), empty(8192, dtype=torch.float32)
-    rows.add_and_normalize(x, x, NormWeights(weight, weight, 1e-5, True))
-    rows.row_sums(x)
+    rowwise.add_and_normalize(x, x, NormWeights(weight, weight, 1e-5, True))
+    rowwise.row_sums(x)
     for kind in (SILU, GELU):
-        rows.activate(kind, x, x)
-    rows.normalize_and_rotate(empty(2, 40, 128), 32, weight, 1e-5, (empty(2, 128),) * 2)
+        rowwise.activate(kind, x, x)
+    rowwise.normalize_and_rotate(empty(2, 40, 128), 32, weight, 1e-5, (empty(2, 128),) * 2)
     experts.combine(empty(16, 2048), empty(2, 8))
     sampling.sample(empty(2, 128256), empty(5, 2, dtype=torch.float64))
 

@@ -20,7 +20,7 @@ from rayresume.core.request_state import RequestState
 from rayresume.core.stats import Metrics, Stats, Totals
 from rayresume.engine.client import EngineClient, EngineSpec
 from rayresume.engine.engine import EngineConfig
-from rayresume.engine.fleet.layout import MANY_REPLICAS, ONE_REPLICA, Layout
+from rayresume.engine.fleet.layout import MANY_REPLICAS, ONE_REPLICA, FleetLayout
 from rayresume.engine.fleet.monitor import Monitor
 from rayresume.engine.fleet.replica import Replica, Shared
 from rayresume.engine.fleet.supervisor import Supervisor
@@ -46,7 +46,7 @@ class FleetConfig:
     timeouts: Timeouts = field(default_factory=Timeouts)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> FleetLayout:
         """This is the only place that tells one replica from many."""
         return ONE_REPLICA if self.replicas == 1 else MANY_REPLICAS
 

@@ -11,7 +11,7 @@ from rayresume.engine.remote_client import RemoteEngineClient
 
 
 @dataclass(frozen=True)
-class Layout:
+class FleetLayout:
     start_engine: Callable[[EngineSpec], EngineClient]
     router: type[Router]
     # Whether engines are actors. The driver must then prepare their servers, and hold many more requests.
@@ -23,7 +23,7 @@ class Layout:
     numbers_replicas: bool
 
 
-ONE_REPLICA = Layout(
+ONE_REPLICA = FleetLayout(
     start_engine=InProcessEngineClient,
     router=DirectRouter,
     has_engine_actors=False,
@@ -31,7 +31,7 @@ ONE_REPLICA = Layout(
     numbers_replicas=False,
 )
 
-MANY_REPLICAS = Layout(
+MANY_REPLICAS = FleetLayout(
     start_engine=RemoteEngineClient,
     router=BalancingRouter,
     has_engine_actors=True,

@@ -36,7 +36,7 @@ class Shared:
     monitor: Monitor
     activations: Mapping[RunRef, ActivationIndex]  # the index of each open run's records
     on_ready: Callable[[], None]  # called when a replica can take requests
-    numbers_replicas: bool  # as in `Layout`
+    numbers_replicas: bool  # as in `FleetLayout`
     # The replicas draw their epochs from one counter, because a stage may pass from one replica to another.
     epochs: Iterator[int] = field(default_factory=lambda: count(1))
 

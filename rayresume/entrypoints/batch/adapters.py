@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from rayresume.core.request import Json
-from rayresume.core.rules import FIRST_RULES, rules_of
+from rayresume.core.rules import edition, rules_of
 from rayresume.entrypoints.batch.reading.rows import Row
 
 
@@ -21,7 +21,7 @@ class ModelNames:
     def of_run(cls, fields: Json) -> Self:
         """Read the names from run.json. Under the first rules, a row's `model` is ignored."""
         identity = fields["identity"]
-        adapters = list(identity["adapters"]) if rules_of(fields) > FIRST_RULES else []
+        adapters = list(identity["adapters"]) if edition(rules_of(fields)).rows_choose_adapters else []
         return cls(base=fields["model"], adapters=adapters, default_adapter=identity["options"].get("adapter"))
 
     def answering(self, row: Row) -> str:

@@ -2,12 +2,12 @@
 
 from rayresume.core.options import Options
 from rayresume.core.request import Json, Result
-from rayresume.core.rules import FIRST_RULES, rules_of
+from rayresume.core.rules import edition, rules_of
 
 
 def cut_error(fields: Json, options: Options, result: Result) -> str | None:
     """Why a result fails, if it does. `fields` is the run's run.json."""
-    if options.constraint is None or rules_of(fields) == FIRST_RULES:
+    if options.constraint is None or not edition(rules_of(fields)).fails_cut_outputs:
         return None
     cut = next((output for output in result.outputs if output.finish_reason == "length"), None)
     if cut is None:

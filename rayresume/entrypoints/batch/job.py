@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rayresume.core.request import Json
-from rayresume.core.rules import FIRST_RULES, rules_of
+from rayresume.core.rules import edition, rules_of
 from rayresume.driver.call import Call, CallSpec
 from rayresume.driver.driver import Driver
 from rayresume.driver.revisions import recorded_run
@@ -85,7 +85,7 @@ def run_batch(
         with Call(driver, spec) as call:
             run = call.run
             file.rules = rules_of(run.fields)
-            if refusal and file.rules > FIRST_RULES:  # The old run with this input belongs to another call.
+            if refusal and edition(file.rules).screens_inputs:  # The old run with this input is another call's.
                 raise UsageError(refusal)
             if retry_limit is not None:
                 log.warning("--max-new-tokens %d is for the rows that are redone. Others keep the run's.", retry_limit)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rayresume.core.request import Json
-from rayresume.core.rules import FIRST_RULES, rules_of
+from rayresume.core.rules import FIRST_RULES, edition, rules_of
 from rayresume.driver.call import default_store
 from rayresume.entrypoints.batch.reading.inputs import Input
 from rayresume.entrypoints.batch.spec import InputSpec
@@ -64,7 +64,7 @@ def _inputs_of_first_runs(input: InputSpec, options: Json, storage_options: dict
         with contextlib.suppress(JournalError):
             fields = read_run(root.child(key.removesuffix(f"/{RUN}"))) or {}
             batch = fields.get("batch")
-            if not batch or rules_of(fields) > FIRST_RULES:
+            if not batch or edition(rules_of(fields)).screens_inputs:
                 continue
             if batch["options"] == options and batch.get("prompting", {}) == input.prompting.to_json():
                 yield fields["identity"]["inputs"]

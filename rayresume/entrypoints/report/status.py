@@ -9,7 +9,7 @@ RECENT = 5  # how many recoveries are shown
 
 
 def status_text(status: Json) -> str:
-    had_other_replicas = any(recovery.get("replica") for recovery in status["recoveries"])
+    had_other_replicas = any(recovery["replica"] for recovery in status["recoveries"])
     is_fleet = len(status["replicas"]) > 1 or had_other_replicas
     layout = _replicas(status["replicas"]) if is_fleet else _stages(status["stages"])
     recoveries = [_recovery(recovery, is_fleet) for recovery in status["recoveries"][-RECENT:]]
@@ -74,7 +74,7 @@ def _recovery(recovery: Json, is_fleet: bool) -> str:
     what = "the engine" if recovery["stage"] is None else f"stage {recovery['stage']}"
     if is_fleet:
         what += f" of replica {recovery.get('replica', 0)}"
-    if recovery.get("moved"):
+    if recovery["moved"]:
         outcome = f"{recovery['moved']:,} requests moved"
     else:
         outcome = f"replaced in {duration(recovery['seconds'])}, replaying {recovery['replayed']:,} positions"

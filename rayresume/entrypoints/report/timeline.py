@@ -126,7 +126,6 @@ def _first_progress(samples: list[Sample], default: float) -> float:
 
 
 def _add_fault(timeline: Timeline, axis: _Axis, index: int, recovery: Json) -> None:
-    recovery = {"replica": 0, "moved": 0} | recovery  # An earlier release stored neither.
     if recovery["moved"]:
         label = f"moved {recovery['moved']:,}"
         outcome = f"{recovery['moved']:,} requests moved"

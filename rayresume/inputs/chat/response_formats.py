@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from rayresume.core.request import Json
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import edition
 from rayresume.inputs.grammar.grammar import CallOpening, Reasoning
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def response_format(tokenizer: "PreTrainedTokenizerBase", rules: int) -> Respons
     if own:
         reasoning = reasoning or _own_reasoning(own["fields"])
         # Calls are read either by our reader or by the tokenizer's own template.
-        if rules > FIRST_RULES and calls and _is_covered(own["fields"], reasoning, calls):
+        if edition(rules).reads_all_formats and calls and _is_covered(own["fields"], reasoning, calls):
             own = None
         else:
             calls = None
@@ -160,7 +160,7 @@ def response_format(tokenizer: "PreTrainedTokenizerBase", rules: int) -> Respons
 
 
 def _reasoning_in(chat_template: str, rules: int) -> Reasoning | None:
-    known = FIRST_REASONINGS if rules == FIRST_RULES else REASONINGS
+    known = REASONINGS if edition(rules).reads_all_formats else FIRST_REASONINGS
     for sign, reasoning in known.items():
         if sign in chat_template:
             return reasoning
@@ -168,7 +168,7 @@ def _reasoning_in(chat_template: str, rules: int) -> Reasoning | None:
 
 
 def _call_format_in(chat_template: str, rules: int) -> CallFormat | None:
-    known = FIRST_CALL_FORMATS if rules == FIRST_RULES else CALL_FORMATS
+    known = CALL_FORMATS if edition(rules).reads_all_formats else FIRST_CALL_FORMATS
     for format in known:
         if all(sign in chat_template for sign in format.signs):
             return format

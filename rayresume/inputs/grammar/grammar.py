@@ -14,7 +14,7 @@ from llguidance import regex_to_lark
 
 from rayresume.core.options import Options
 from rayresume.core.request import Json
-from rayresume.core.rules import FIRST_RULES
+from rayresume.core.rules import edition
 from rayresume.core.validation import FieldError
 from rayresume.inputs.grammar.json_schema import MAX_DEPTH, MAX_PATTERN, check_size, prepared
 from rayresume.inputs.grammar.rewrite import rewritten
@@ -148,7 +148,7 @@ def _grammar(spec: _Spec) -> str:
         start += '" "? '
     if reasoning:
         start += "reasoning " if reasoning.is_required else "reasoning? "
-    header = NO_FORCING if spec.rules == FIRST_RULES else ""
+    header = "" if edition(spec.rules).forces_tokens else NO_FORCING
     lines = [header, start + answer.lark]
     if reasoning:
         lines += _reasoning_rules(reasoning)
@@ -164,7 +164,7 @@ def _answer(spec: _Spec) -> _Answer:
     option = spec.option
     value = spec.value
     limit = MAX_CHARACTERS[option]
-    if option in ("json_schema", "tools") and spec.rules != FIRST_RULES:  # the first rules took schemas as they were
+    if option in ("json_schema", "tools") and edition(spec.rules).rewrites_schemas:
         value = rewritten(option, value, limit)
     elif option == "choice":
         check_size("it", "|".join(value), limit)

@@ -5,7 +5,7 @@ threads. Floating-point addition is not associative, so every sum has one fixed 
 outputs among themselves, and never divide a sum.
 
 Start with `product.py`, the matrix product that both `linear.py` and `attention.py` are built on. `layer.py` joins
-those two and `rows.py` into whole transformer layers.
+those two and `rowwise.py` into whole transformer layers.
 
 All the files follow these conventions:
 

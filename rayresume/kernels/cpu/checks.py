@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from rayresume.kernels import reference, rows
+from rayresume.kernels import reference, rowwise
 from rayresume.kernels.checks import attention_agrees, describe_failure, noise, quantized_noise
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
@@ -80,7 +80,7 @@ def _linear_agrees() -> bool:
 
 def _rows_agree() -> bool:
     """Check a norm, a rotary embedding, a gated activation and a residual sum, one after the other."""
-    from rayresume.kernels.cpu import rows as cpu_rows
+    from rayresume.kernels.cpu import rowwise as cpu_rows
 
     count = 3
     width = 38
@@ -94,9 +94,9 @@ def _rows_agree() -> bool:
     target = (y.data_ptr(), 4 * width)
     cpu_rows.normalize(source, target, count, 1, width, weight.data_ptr(), 0, 1e-5, False, 1)
     cpu_rows.rotate(target, count, 1, width, cos.data_ptr(), sin.data_ptr(), width)
-    cpu_rows.activate(rows.SILU, target, source, target, count, width, 1)
+    cpu_rows.activate(rowwise.SILU, target, source, target, count, width, 1)
     cpu_rows.add(target, source, target, count, width)
 
     normed = torch.rms_norm(x, (width,), weight, 1e-5)
-    turned = rows.rotate(normed[:, None], cos, sin)[:, 0]
+    turned = rowwise.rotate(normed[:, None], cos, sin)[:, 0]
     return torch.allclose(y, torch.nn.functional.silu(turned) * x + x, atol=1e-4)

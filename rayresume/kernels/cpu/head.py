@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from rayresume.kernels.cpu.layer import Linear
-from rayresume.kernels.cpu.rows import activate, add
-from rayresume.kernels.rows import SILU
+from rayresume.kernels.cpu.rowwise import activate, add
+from rayresume.kernels.rowwise import SILU
 
 
 class CpuHead:

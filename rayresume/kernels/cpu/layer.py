@@ -25,7 +25,7 @@ from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.cpu import attention
 from rayresume.kernels.cpu.linear import SIGNATURE, Panels
 from rayresume.kernels.cpu.native import caller, inner, kernel
-from rayresume.kernels.cpu.rows import activate, add, normalize, rotate
+from rayresume.kernels.cpu.rowwise import activate, add, normalize, rotate
 
 # The parts of a layer, as bits.
 BEFORE = 1

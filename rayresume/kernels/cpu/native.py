@@ -21,7 +21,7 @@ BYTES = ir.IntType(8).as_pointer()
 
 # Numba's cache watches only the file that defines a kernel, but these files' code is compiled into other files'
 # kernels. So each kernel has a hash of them in its name.
-_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py", "rows.py", "attention.py")
+_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py", "rowwise.py", "attention.py")
 _SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
 
 

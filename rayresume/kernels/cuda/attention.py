@@ -35,12 +35,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.core.kv_cache import block_manager
-from rayresume.kernels.cuda.rows import row_options, with_contiguous_rows
+from rayresume.core import blocks as core_blocks
+from rayresume.kernels.cuda.rowwise import row_options, with_contiguous_rows
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
-BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
+BLOCK_SIZE = tl.constexpr(core_blocks.BLOCK_SIZE)
 NO_SCORE = tl.constexpr(-3e38)  # The top before any key. It is finite, so that it can be subtracted from itself.
 NEVER = tl.constexpr(2**31 - 1)  # a position that no sequence reaches
 UNIT = tl.constexpr(2.0**24)  # Weights are summed as integers, and this one stands for a weight of 1.

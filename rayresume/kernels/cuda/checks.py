@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rayresume.kernels import rows
+from rayresume.kernels import rowwise
 from rayresume.kernels.checks import TOLERANCE, attention_agrees, describe_failure, noise, quantized_noise
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.rowwise import NormWeights
 
 
 @cache
@@ -102,28 +102,28 @@ def _experts_agree(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _rows_agree(dtype: torch.dtype, device: torch.device) -> bool:
-    from rayresume.kernels.cuda import rows as cuda_rows
+    from rayresume.kernels.cuda import rowwise as cuda_rows
 
     x, delta, angles = (_rounded(2, 48, seed=seed, dtype=dtype) for seed in range(3))
     device_x, device_delta, device_angles = (tensor.to(device, dtype) for tensor in (x, delta, angles))
     pairs = []  # what a kernel gave, and what torch gives
 
-    for kind in rows.ACTIVATIONS:
-        pairs.append((cuda_rows.activate(kind, device_x, device_delta), rows.activate(kind, x) * delta))
+    for kind in rowwise.ACTIVATIONS:
+        pairs.append((cuda_rows.activate(kind, device_x, device_delta), rowwise.activate(kind, x) * delta))
 
     rms_norm = NormWeights(noise(48), bias=None, eps=1e-5, centered=False)
     layer_norm = NormWeights(noise(48), bias=noise(48, seed=1), eps=1e-5, centered=True)
     for norm in (rms_norm, layer_norm):
         added, normed = cuda_rows.add_and_normalize(device_x, device_delta, norm.to(device))
         pairs.append((added, x + delta))
-        pairs.append((normed, rows.normalize(x + delta, norm)))
+        pairs.append((normed, rowwise.normalize(x + delta, norm)))
 
     scales = noise(2, 24)
     heads = x.view(2, 2, 24)
     cos_and_sin = (device_angles[:, :16].contiguous(), device_angles[:, -16:].contiguous())
     turned = cuda_rows.normalize_and_rotate(device_x.view(heads.shape), 1, scales.to(device), 1e-5, cos_and_sin)
     normed = functional.rms_norm(heads, (24,), eps=1e-5) * scales
-    pairs.append((turned, rows.rotate(normed, angles[:, :16], angles[:, -16:])))
+    pairs.append((turned, rowwise.rotate(normed, angles[:, :16], angles[:, -16:])))
 
     pairs.append((cuda_rows.row_sums(device_x), x.sum(1)))
     return all(_is_close(got, expected) for got, expected in pairs)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rayresume.kernels.cuda.linear import Groups
-from rayresume.kernels.cuda.rows import row_options
+from rayresume.kernels.cuda.rowwise import row_options
 
 COLUMNS = 1024  # the most columns that one program combines
 

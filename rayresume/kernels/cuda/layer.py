@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rayresume.kernels.cuda import rows as cuda_rows
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.cuda import rowwise as cuda_rows
+from rayresume.kernels.rowwise import NormWeights
 
 
 class Matrix(NamedTuple):

@@ -23,7 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rayresume.kernels import quantized
-from rayresume.kernels.cuda.rows import with_contiguous_rows
+from rayresume.kernels.cuda.rowwise import with_contiguous_rows
 
 DEPTH_BYTES = 128  # Each step of the sum takes this many bytes of a row.
 ROW_TILES_TOGETHER = 16  # This many row tiles go through the weights side by side, and so share them in the L2 cache.

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.kernels.cuda.rows import row_options, with_contiguous_rows
+from rayresume.kernels.cuda.rowwise import row_options, with_contiguous_rows
 
 # The rows of `settings`. A temperature of 0 is greedy. `point` is the draw's random number, from 0 to 1.
 SETTINGS = ("temperature", "top_k", "top_p", "min_p", "point")

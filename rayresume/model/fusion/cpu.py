@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rayresume.kernels import rows
+from rayresume.kernels import rowwise
 from rayresume.kernels.checks import noise
-from rayresume.kernels.cpu import rows as cpu_rows
+from rayresume.kernels.cpu import rowwise as cpu_rows
 from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
 from rayresume.kernels.cpu.linear import Panels
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
 from rayresume.model.fusion.weights import PackedWeight, pack_weights, served, widen
 from rayresume.model.transformers_private import has_fused_experts
 
 _FUNCTIONS = {name: getattr(torch, name) for name in ("cos", "erf", "exp", "log", "log1p", "rsqrt", "sin", "tanh")}
-_KERNELS = {"silu": rows.SILU, "sigmoid": rows.SIGMOID, "gelu": rows.GELU}
+_KERNELS = {"silu": rowwise.SILU, "sigmoid": rowwise.SIGMOID, "gelu": rowwise.GELU}
 
 
 class CpuFuser:
@@ -109,7 +109,7 @@ class CpuFuser:
             return None
         if kwargs.get("inplace") or "out" in kwargs:
             return None
-        return partial(self.activate, rows.GELU_TANH if kwargs.get("approximate") == "tanh" else kind, args[0])
+        return partial(self.activate, rowwise.GELU_TANH if kwargs.get("approximate") == "tanh" else kind, args[0])
 
 
 def _rows_at(x: Tensor, width: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D
 
-from rayresume.kernels.cuda import rows as cuda_rows
+from rayresume.kernels.cuda import rowwise as cuda_rows
 from rayresume.kernels.cuda.experts import combine, group_by_expert
 from rayresume.kernels.cuda.layer import CudaLayer, Matrix
 from rayresume.kernels.cuda.linear import grouped_linear, linear

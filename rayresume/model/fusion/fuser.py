@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rayresume.kernels.backend import FusedLayer
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.trace import Operation
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.checks import noise
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.exactness import MOVES
 from rayresume.model.fusion.fuser import Fuser, HeadShape, LayerParts, UnfitError
 from rayresume.model.fusion.norms import Activation, Norm

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 
-from rayresume.kernels import rows
+from rayresume.kernels import rowwise
 from rayresume.kernels.checks import noise
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import Fuser
 
 _ACTIVATIONS = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()} | {nn.GELU}
@@ -64,8 +64,8 @@ def _activation_kind(module: nn.Module) -> int | None:
         return None
     x = torch.cat([torch.linspace(-12, 12, 97, dtype=torch.float32), torch.tensor([-1e4, -300, 300, 1e4])])
     expected = module.forward(x)
-    for kind in rows.ACTIVATIONS:
-        if torch.allclose(rows.activate(kind, x), expected, rtol=2e-6, atol=2e-6):
+    for kind in rowwise.ACTIVATIONS:
+        if torch.allclose(rowwise.activate(kind, x), expected, rtol=2e-6, atol=2e-6):
             return kind
     return None
 
@@ -103,6 +103,6 @@ def _norm_weights(module: Any, fuser: Fuser) -> NormWeights | None:
     for scale in (parameters["weight"], parameters["weight"] + 1):  # some models, such as Gemma, add 1
         for centered in (False, True):
             norm = NormWeights(scale.contiguous(), parameters.get("bias"), eps, centered)
-            if torch.allclose(rows.normalize(x, norm), expected, atol=1e-5 * float(scale.abs().max())):
+            if torch.allclose(rowwise.normalize(x, norm), expected, atol=1e-5 * float(scale.abs().max())):
                 return norm
     return None

@@ -7,7 +7,7 @@ from functools import cache
 from rayresume.core.detokenizer import Detokenizer, OutputGrowth
 from rayresume.core.options import Options
 from rayresume.core.request import Output
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.rules import CURRENT_RULES, edition
 from rayresume.inputs.grammar.grammar import Reasoning, grammar_of
 from rayresume.inputs.tokenizer import Tokenizer
 from rayresume.outputs.parser.answers import AnswerReader
@@ -59,7 +59,8 @@ class StructureParser:
         format = tokenizer.response_format(rules) if options.parse_response else None
         self._format = format
         self._reasoning = reasoning if format and format.reasoning else None
-        keeps_unknown = rules > FIRST_RULES and options.parse_response is not None and not options.constraint
+        is_free_text = options.parse_response is not None and not options.constraint
+        keeps_unknown = is_free_text and edition(rules).reads_all_formats
         known = format.markers if format else frozenset()
         self._marks = marks_of(tokenizer, known, options.eos_token_id, keeps_unknown)
 

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from rayresume.core.request import Json, Request
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES
+from rayresume.core.rules import CURRENT_RULES, edition
 from rayresume.entrypoints.batch.reading import json_files, tables
 from rayresume.entrypoints.batch.reading.files import InputFile
 from rayresume.entrypoints.batch.reading.formats import FORMATS
@@ -80,7 +80,7 @@ class Input:
         self._only_openai = only_openai
         self.rules = rules  # A job corrects this once it has found its run.
         # A server's batch has no flags that could settle a refusal, so there a bad row fails alone.
-        self._is_screened = rules > FIRST_RULES and not only_openai
+        self._is_screened = edition(rules).screens_inputs and not only_openai
         self.name = " + ".join(public_url(os.fspath(given)) for given in locations)
         self.locations: list[Location] = []
         for given in locations:
@@ -173,7 +173,7 @@ class Input:
 
     def _request(self, file: InputFile, fields: Json, id: str | int, openai: bool) -> tuple[Request, ParsedBody | None]:
         """The request that a row's fields ask for, and its body if the row has OpenAI's shape."""
-        if self.rules > FIRST_RULES and self._prompting.is_unfilled(fields.get("prompt")):
+        if edition(self.rules).screens_inputs and self._prompting.is_unfilled(fields.get("prompt")):
             raise UsageError("Every cell that the template names is empty.")  # as in a row of totals or units
         if file.reader.columns:
             fields = {name: tables.typed(name, cell) for name, cell in fields.items()}

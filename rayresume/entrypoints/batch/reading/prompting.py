@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from rayresume.core.request import Json
+from rayresume.core.validation import suggestion
 from rayresume.entrypoints.batch.reading import tables
 from rayresume.entrypoints.batch.reading.rows import is_openai, used_fields
 from rayresume.entrypoints.batch.reading.template import DOUBLE_IT, Template, cell_text
 from rayresume.errors import UsageError
-from rayresume.inputs.fields import suggestion
 
 
 @dataclass(frozen=True)

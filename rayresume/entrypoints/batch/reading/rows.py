@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rayresume.core.request import Json, Request
+from rayresume.core.validation import invalid, suggestion
 from rayresume.entrypoints.batch.reading.tables import OPTION_COLUMNS, misspelling, normal
 from rayresume.entrypoints.openai import protocol as openai
 from rayresume.errors import UsageError
 from rayresume.inputs.admission import Admission
-from rayresume.inputs.fields import OPTION_NAMES, checked_option, checked_prompt, invalid, suggestion
+from rayresume.inputs.fields import OPTION_NAMES, checked_option, checked_prompt
 from rayresume.inputs.options import USER_OPTIONS
 
 MAX_ID = 1024

@@ -8,9 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from rayresume.core.options import CONSTRAINTS, TEMPLATE_OPTIONS, Options
+from rayresume.core.validation import invalid, suggestion
 from rayresume.entrypoints.batch.reading import json_files
 from rayresume.errors import UsageError
-from rayresume.inputs.fields import OPTION_NAMES, invalid, suggestion
+from rayresume.inputs.fields import OPTION_NAMES
 
 log = logging.getLogger("rayresume")
 

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """What happens to a row between two linear layers: norms, activations, rotary embeddings and sums.
 
-`kernels/rows.py` has the same functions in plain torch. A program works on one row only, and computes in float32. Its
-shape depends on the row's width and never on the number of rows, so a row gets the same bits in any batch.
+`kernels/rowwise.py` has the same functions in plain torch. A program works on one row only, and computes in float32.
+Its shape depends on the row's width and never on the number of rows, so a row gets the same bits in any batch.
 """
 
 from typing import Any
@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.kernels import rows as reference
-from rayresume.kernels.rows import NormWeights
+from rayresume.kernels import rowwise as reference
+from rayresume.kernels.rowwise import NormWeights
 
 COLUMNS = 1024  # the most columns that a program activates, or that it sums in one step
 SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = map(tl.constexpr, reference.ACTIVATIONS)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """What happens to a row between two linear layers: norms, activations, rotary embeddings and residual sums.
 
-`kernels/rows.py` has the same functions in plain torch. Here a matrix is (address, bytes between rows).
+`kernels/rowwise.py` has the same functions in plain torch. Here a matrix is (address, bytes between rows).
 
 Torch's own activations use other code for the tail of a tensor, and for the tail of each thread's share. So their bits
 depend on where a row lies in the batch. These kernels run the same instructions on every value.
@@ -12,7 +12,7 @@ import numpy as np
 from rayresume.kernels.cpu.native import inner, kernel
 from rayresume.kernels.cpu.simd import LANES, exp, first, fma, if_below, larger, load, splat, store, total
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
-from rayresume.kernels.rows import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
+from rayresume.kernels.rowwise import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
 
 SMALL = 1 << 14  # This many floats, or fewer, are not worth a second thread.
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rayresume.kernels import rows as reference
+from rayresume.kernels import rowwise as reference
 from rayresume.kernels.checks import noise
-from rayresume.kernels.cpu import rows as cpu_rows
+from rayresume.kernels.cpu import rowwise as cpu_rows
 
 ACTIVATIONS = {
     reference.SILU: functional.silu,
