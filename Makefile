@@ -53,8 +53,8 @@ setup: .venv/installed
 		"$$conda" create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels --channel conda-forge minio-server; \
 	else echo "No minio, and no micromamba, mamba or conda to install it with: the S3 tests can't run."; fi
 
-# Pin what is installed, but for what torch's build decides, and the peers that only the benchmarks use.
+# Pin what is installed, but for what torch's build decides.
 pins:
 	$(BIN)/pip freeze --all --exclude-editable | sed 's/+cpu$$//' \
-		| grep -viE '^(nvidia-|cuda-|(pip|triton|ctranslate2|gguf)==)' > requirements-dev.txt
+		| grep -viE '^(nvidia-|cuda-|(pip|triton)==)' > requirements-dev.txt
 	echo 'triton<3.10; sys_platform == "linux"' >> requirements-dev.txt

@@ -94,35 +94,3 @@ def transformers_continuous(model: str, dtype: str) -> Iterator[Run]:
             return [answers[each] for each in ids]
 
         yield run
-
-
-@contextmanager
-def ctranslate2(model: str, bits: int) -> Iterator[Run]:
-    """One batch, whose rows are stopped one by one."""
-    try:
-        import ctranslate2
-    except ImportError:
-        raise Unavailable("pip install ctranslate2") from None
-    from transformers import AutoTokenizer
-
-    supported = ctranslate2.get_supported_compute_types("cpu")
-    kinds = [kind for kind in ("float32", "bfloat16", "float16", "int16") if kind in supported and str(bits) in kind]
-    if not kinds:
-        raise Unavailable(f"it has no {bits}-bit mode on this CPU")
-    path = converted(model, "ct2", lambda to: ctranslate2.converters.TransformersConverter(model).convert(str(to)))
-    generator = ctranslate2.Generator(str(path), compute_type=kinds[0], intra_threads=CORES)
-    tokenizer = AutoTokenizer.from_pretrained(model)
-
-    def run(workload: Workload) -> list[list[int]]:
-        seen: list[list[int]] = [[] for _ in workload]
-
-        def stop(step: Any) -> bool:
-            seen[step.batch_id].append(step.token_id)
-            return len(seen[step.batch_id]) >= workload[step.batch_id][1]
-
-        prompts = [tokenizer.convert_ids_to_tokens(prompt) for prompt, _ in workload]
-        options = {"include_prompt_in_result": False, "end_token": [], "callback": stop}
-        generator.generate_batch(prompts, max_length=max(len(prompt) + new for prompt, new in workload), **options)
-        return seen
-
-    yield run

@@ -1,7 +1,7 @@
 """What `resumable()` costs when nothing fails: `python -m benchmarks.resumable`.
 
-One GPT-2 pass in a block of its own, entry and exit included, against the same pass without. The target is under 2% at
-the default interval. That is less than a shared machine's noise, so it takes many rounds to show, and the time that a
+One GPT-2 pass in a block of its own, entry and exit included, against the same pass without. At the default interval
+the cost is less than a shared machine's noise, so it takes many rounds to show, and the time that a
 block spends outside the model's own code is also measured directly.
 """
 

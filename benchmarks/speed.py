@@ -1,11 +1,9 @@
-"""rayresume beside transformers, CTranslate2 and llama.cpp on this machine's CPU: `python -m benchmarks.speed`.
+"""rayresume beside stock transformers on this machine's CPU: `python -m benchmarks.speed`.
 
 Engines take turns within each round, so that a noisy minute costs them all alike. Speeds are new tokens a second,
-prefill included, as median (least-most). rayresume runs with its journal on. It computes in float32 like the float32
-peers, but keeps a 16-bit checkpoint's weights in 16 bits, so it reads half the bytes; the peers' own 16-bit modes have
-their own rows. Exits with 1 if the float32 engines disagree.
-
-A packaged llama-server is not tuned for this CPU. `benchmarks.peers` races a native build, and OpenVINO.
+prefill included, as median (least-most). rayresume runs with its journal on. It computes in float32 as transformers
+does here, but keeps a 16-bit checkpoint's weights in 16 bits, so it reads half the bytes. Exits with 1 if the engines'
+answers disagree. `benchmarks.peers` has the faster engines.
 """
 
 import argparse
@@ -19,8 +17,7 @@ from typing import NamedTuple
 
 import rayresume
 from benchmarks import engines, growth, limits
-from benchmarks.engines import Run, Unavailable
-from benchmarks.llama_cpp import llama_cpp
+from benchmarks.engines import Run
 from benchmarks.workloads import WORKLOADS, requests
 from rayresume.core.planning.shape import ModelShape
 from rayresume.model.loader.source import open_source
@@ -40,24 +37,18 @@ class Engine(NamedTuple):
     bits: int | None  # of its weights; None for the checkpoint's, with float32 arithmetic
 
 
-def catalogue(llama_server: str) -> dict[str, Engine]:
-    return {
-        "rayresume-1": Engine(partial(engines.ours, stages=1), None),
-        "rayresume-2": Engine(partial(engines.ours, stages=2), None),
-        "ctranslate2": Engine(partial(engines.ctranslate2, bits=32), 32),
-        "llama.cpp": Engine(partial(llama_cpp, bits=32, program=llama_server), 32),
-        "transformers": Engine(partial(engines.transformers_generate, dtype="float32"), 32),
-        "transformers-batching": Engine(partial(engines.transformers_continuous, dtype="float32"), 32),
-        "ctranslate2-16": Engine(partial(engines.ctranslate2, bits=16), 16),
-        "llama.cpp-16": Engine(partial(llama_cpp, bits=16, program=llama_server), 16),
-        "transformers-16": Engine(partial(engines.transformers_generate, dtype="bfloat16"), 16),
-    }
+ENGINES = {
+    "rayresume-1": Engine(partial(engines.ours, stages=1), None),
+    "rayresume-2": Engine(partial(engines.ours, stages=2), None),
+    "transformers": Engine(partial(engines.transformers_generate, dtype="float32"), 32),
+    "transformers-batching": Engine(partial(engines.transformers_continuous, dtype="float32"), 32),
+}
 
 
 def race(
     name: str, runs: dict[str, Run], bits: dict[str, int | None], shape: ModelShape, machine: limits.Limits, rounds: int
 ) -> bool:
-    """Print one workload's table. True if the float32 engines agree."""
+    """Print one workload's table. True if the engines agree."""
     workload = WORKLOADS[name]
     tokens = sum(new for _, new in workload)
     speeds: dict[str, list[float]] = {engine: [] for engine in runs}
@@ -81,7 +72,7 @@ def race(
         size = (bits[engine] or 8 * shape.parameter_bytes) / 8
         bandwidth, flops = machine.shares(shape, size, workload, tokens / median[engine])
         same = statistics.mean(a == b for a, b in zip(answers[engine], answers[judge], strict=True))
-        agreed &= same >= AGREEMENT or bits[engine] == 16
+        agreed &= same >= AGREEMENT
         cells = growth.spread(speeds[engine], 1), growth.spread(ratios), *(f"{x:.0%}" for x in (bandwidth, flops, same))
         print(f"| {engine} | {' | '.join(cells)} |", flush=True)
     return agreed
@@ -94,12 +85,9 @@ def measure(model: str, chosen: dict[str, Engine], parts: list[str], machine: li
         with ExitStack() as stack:
             runs = {}
             for name, engine in chosen.items():
-                try:
-                    runs[name] = stack.enter_context(engine.open(model))
-                    runs[name](requests([(8, 3), (12, 2)]))  # warms it up
-                except Unavailable as reason:
-                    print(f"{name} is left out: {reason}")
-            for name in workloads if runs else ():
+                runs[name] = stack.enter_context(engine.open(model))
+                runs[name](requests([(8, 3), (12, 2)]))  # warms it up
+            for name in workloads:
                 agreed &= race(name, runs, {each: chosen[each].bits for each in runs}, shape, machine, rounds)
     print()
     if {"prefill", "scaling"} & set(parts):
@@ -121,22 +109,21 @@ def measure(model: str, chosen: dict[str, Engine], parts: list[str], machine: li
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = list(catalogue(""))
+    names = list(ENGINES)
     parser.add_argument("--models", nargs="+", default=list(MODELS), help=f"{', '.join(MODELS)}, or Hub ids")
     parser.add_argument("--engines", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-server", default="llama-server", metavar="PROGRAM")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
 
     machine = limits.measure()
     print(f"{engines.CORES} cores, {machine.bandwidth / 1e9:.1f} GB/s, {machine.flops / 1e9:.0f} GFLOP/s in float32")
-    chosen = {name: engine for name, engine in catalogue(args.llama_server).items() if name in args.engines}
+    chosen = {name: engine for name, engine in ENGINES.items() if name in args.engines}
     agreed = [measure(MODELS.get(model, model), chosen, args.parts, machine, args.rounds) for model in args.models]
     if not all(agreed):
-        print("The float32 engines' answers disagree.", file=sys.stderr)
+        print("The engines' answers disagree.", file=sys.stderr)
     return 0 if all(agreed) else 1
 
 
