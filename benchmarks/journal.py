@@ -138,7 +138,7 @@ def sustained(minio: Minio, count: int, latency: float, seconds: float = 4) -> t
     recorder.start_writers(count)
     began, cpu_began = time.perf_counter(), time.process_time()
     while time.perf_counter() < began + seconds:
-        recorder.add(rows, [(0, origin, BlockNames(b""), tokens, 0, 512, 0)])
+        recorder.add(rows, [(0, origin, BlockNames(b"", {}), tokens, 0, 512, 0)])
         time.sleep(0.003)
     recorder.forget(origin.run)
     took, cpu = time.perf_counter() - began, time.process_time() - cpu_began

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 import rayresume
 from benchmarks.gpu.bench import Bench, Workload, print_header, print_row
 from benchmarks.gpu.device import best_device, in_own_process, watching_idleness
+from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.model.transformers_private import attention_of
 
 LONE_TOKENS = 128
@@ -20,7 +21,8 @@ def report(bench: Bench) -> None:
         bench.warm_up(pipe)
         stats = pipe.stats()
         print(
-            f"One stage in {pipe.dtype}, with exact={stats.exact} and a KV cache of {16 * stats.kv_pages:,} tokens.\n"
+            f"One stage in {pipe.dtype}, with exact={stats.exact} "
+            f"and a KV cache of {BLOCK_SIZE * stats.kv_pages:,} tokens.\n"
         )
         print_header("In / out", "Rows", "Tokens/s, in and out", "Of the matmul's FLOP/s", "Idle")
         for workload in [*bench.size.workloads, _peer_workload(bench)]:

@@ -80,12 +80,13 @@ class SequenceState:
     num_computed: int = 0  # the most positions that have ever come out of the last stage. A fault does not lower it.
     num_marked: int = 0  # positions that the block pools have been told that the stages hold
     last_batch: int = -1  # the number of the batch that has its latest piece
-    num_cached: list[int] | None = None  # the positions that each stage holds. It is None once they have been planned.
+    # The positions that each stage holds, while the sequence waits to be planned. After that it is None.
+    held_before_plan: list[int] | None = None
     catch_up: CatchUp | None = None  # the plan, for as long as the stages run different positions or replay records
 
     def start_over(self, num_cached: list[int]) -> None:
         """Forget what was scheduled. The scheduler will make a new plan, from what each stage holds."""
-        self.num_cached = num_cached
+        self.held_before_plan = num_cached
         self.catch_up = None
         self.num_scheduled = 0
         self.num_marked = 0

@@ -162,7 +162,7 @@ class Sample(NamedTuple):
     candidates: Sequence[Candidate] = ()  # a beam or a label gets these in place of tokens
     stopped: bool = False  # a custom criterion or the grammar ended the sequence at its last token
     error: str | None = None  # it fails this request, and no other
-    logits: NDArray[np.float32] | None = None  # only for a `raw` sequence
+    logits: NDArray[np.float32] | None = None  # only for `OutputKind.LOGITS`
     drafts: Sequence[int] = ()  # a guess at the tokens that follow
     forced: Sequence[int] = ()  # the tokens that the grammar fixes after `tokens`. No position had to sample them.
     is_set_aside: bool = False  # the deployment caused the error (say, it lacks memory), so the request stays open
@@ -236,8 +236,8 @@ class ModelRunner(Protocol):
         The first stage starts from the spans' tokens. Other stages start from `rows`, which may be read-only. The last
         stage's output is one sample for each span.
 
-        Both calls raise MemoryError where a smaller batch may succeed, or DeviceError. After any error, the stage frees
-        the sequences that took part.
+        Both calls raise MemoryError where a smaller batch may succeed, or DeviceError. After any error, the stage's
+        next `sync` frees all sequences.
         """
 
     def takes_placeholders(self, spans: Sequence[Span]) -> bool:

@@ -287,7 +287,7 @@ class Call:
             on_set_aside=lambda number, reason: self._on_event(SetAside(number, reason)),
             on_status=self._progress.show,
             code=spec.code or (lambda _: {}),
-            window=driver.window,
+            max_unanswered=driver.max_unanswered,
             owner=owner,
             is_background=spec.is_background,
             weight_stamps=driver.weight_stamps,
@@ -361,11 +361,11 @@ class Call:
         has_more = True
         unanswered = len(self.before.live)
         while True:
-            window = self._driver.window
-            self._client.window = window
+            max_unanswered = self._driver.max_unanswered
+            self._client.max_unanswered = max_unanswered
             # Inputs are handed over in groups, so wait until there is room for a whole one.
-            while has_more and window - unanswered >= min(ADMIT_AT_ONCE, window // 2):
-                room = min(ADMIT_AT_ONCE, window - unanswered)
+            while has_more and max_unanswered - unanswered >= min(ADMIT_AT_ONCE, max_unanswered // 2):
+                room = min(ADMIT_AT_ONCE, max_unanswered - unanswered)
                 group = list(islice(remaining, room))
                 self.admit(group)
                 unanswered += len(group)
@@ -374,7 +374,7 @@ class Call:
                     self._post(ActiveRun.end_input)
             try:
                 event = self._events.get(timeout=1)
-            except queue.Empty:  # There may be more replicas by now, and so a wider window.
+            except queue.Empty:  # There may be more replicas by now, and so room for more requests.
                 continue
             if event is None:
                 return self.ended.result()

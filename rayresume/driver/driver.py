@@ -307,7 +307,7 @@ class Driver:
             raise self.error
 
     @property
-    def window(self) -> int:
+    def max_unanswered(self) -> int:
         """The most requests that a call keeps unanswered: enough for every replica, and for the next commit."""
         replicas = len(self.fleet.replicas) if self.fleet else 1
         return 2 * (replicas + 1) * self.limits.max_live_requests

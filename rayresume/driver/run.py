@@ -46,7 +46,7 @@ class RunClient:
     on_set_aside: Callable[[int, str], None] = lambda *_: None  # The request stays open, unless it is cancelled.
     on_status: Callable[[Json], None] = lambda _: None
     code: Callable[[int], Json] = lambda _: {}  # a live request's custom processors and criteria
-    window: int = 1024  # the most requests that the client keeps unanswered
+    max_unanswered: int = 1024  # the most requests that the client keeps unanswered
     owner: Json = field(default_factory=dict)
     is_background: bool = False
     check_result: ResultCheck | None = None
@@ -195,9 +195,9 @@ class ActiveRun(RequestListener):
         self._commit_soon()
 
     def _commit_soon(self) -> None:
-        """Commit ahead of time if the client is waiting: for a stream's end, for room in its window, or for the end."""
+        """Commit ahead of time if the client is waiting: for a stream's end, for room to add requests, or for the end."""
         streams = self._client.on_chunk is not None
-        is_crowded = len(self._tracker.finished) >= self._client.window // 4
+        is_crowded = len(self._tracker.finished) >= self._client.max_unanswered // 4
         if streams or is_crowded or self._is_drained():
             self._due.set()
 
@@ -214,14 +214,14 @@ class ActiveRun(RequestListener):
             self._due.clear()
             self._notice_the_end()
             closing = self._closing  # `stop` may be called during this commit, and then there must be another.
-            records, results = self._tracker.collect(self._log.state, final=bool(closing))
+            log_records, results = self._tracker.collect(self._log.state, final=bool(closing))
             will_be_removed = closing == "done" and not self._run.named
             if not will_be_removed:
                 await self._provenance.save(self._log)
             if closing:
-                records.append({"type": "close", "state": closing})
-            if records:
-                await self._log.commit(records)
+                log_records.append({"type": "close", "state": closing})
+            if log_records:
+                await self._log.commit(log_records)
             for tracked, result in results:
                 self._deliver(tracked, result)
             if closing:

@@ -98,7 +98,7 @@ class AttentionMetadata:
         return self.upload(self.host_positions)
 
     @cached_property
-    def slots(self) -> torch.Tensor:
+    def kv_slots(self) -> torch.Tensor:
         """`[rows]`: where each row's key and value go, as its block times `BLOCK_SIZE` plus its place in that block."""
         tiles = Tiles._make(self.host_tiles)
         positions = self.host_positions
@@ -136,11 +136,11 @@ class DecodeMetadata(AttentionMetadata):
 
     is_causal = True
 
-    def __init__(self, tiles: torch.Tensor, slots: torch.Tensor, tables: torch.Tensor) -> None:
+    def __init__(self, tiles: torch.Tensor, kv_slots: torch.Tensor, tables: torch.Tensor) -> None:
         self.device = tiles.device
-        self.size = len(slots)
+        self.size = len(kv_slots)
         self.longest_tile = 1
         self.blocks_needed = 0  # The host can't check the block ids.
         # These take the place of the cached properties.
         positions = tiles[Tiles._fields.index("position")]
-        vars(self).update(tiles=tiles, positions=positions, slots=slots, tables=tables)
+        vars(self).update(tiles=tiles, positions=positions, kv_slots=kv_slots, tables=tables)

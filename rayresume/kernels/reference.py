@@ -65,8 +65,8 @@ def attend(
     rule: AttentionOptions,
 ) -> torch.Tensor:
     """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`."""
-    block = batch.slots // BLOCK_SIZE
-    place = batch.slots % BLOCK_SIZE
+    block = batch.kv_slots // BLOCK_SIZE
+    place = batch.kv_slots % BLOCK_SIZE
     keys[block, :, :, place] = k.to(keys.dtype)
     values[block, :, place] = v.to(values.dtype)
 
@@ -82,7 +82,11 @@ def attend(
 
 
 def _seen(tiles: _PaddedTiles, positions: torch.Tensor, rule: AttentionOptions) -> torch.Tensor:
-    """The mask `[tiles, 1, queries, keys]`, which is true where a query sees a key. `positions` are the queries'."""
+    """The mask `[tiles, 1, queries, keys]`, which is true where a query sees a key. `positions` are the queries'.
+
+    `rule.window` is the layer's own limit. `recent` is the request's, and `sink` counts the first positions that stay
+    visible beyond it. (`rule.sinks` is something else: a learned score for each head.)
+    """
     places = torch.arange(BLOCK_SIZE, device=positions.device)
     key = (tiles.indices[..., None] * BLOCK_SIZE + places).flatten(1)[:, None]  # positions, as [tiles, 1, keys]
     query = positions[..., None]  # [tiles, queries, 1]

@@ -99,7 +99,7 @@ class Stage:
         return self.finish(self.start(step, fetch))
 
     def start(self, step: Step, fetch: Fetch) -> StartedStep | Answer:
-        """Give the runner a step, even if it is still working on the step before. That one is finished on return."""
+        """Launch this step on the runner, and then finish the previous step, which may still have been running."""
         self._activity = "working"
         previous = self._latest
         try:

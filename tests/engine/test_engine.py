@@ -63,7 +63,7 @@ def test_a_request_that_crashes_its_stage_stays_open_and_the_next_call_tries_it_
 
     async def story():
         first = FakeDriver(world, stages=1)
-        first.window = 1
+        first.max_unanswered = 1
         error = await first.outcome
         assert (error.exit_code, first.answered, world.fired["poison"]) == (75, {1, 2}, crashes)
         assert f"Request 0 is still open. A stage crashed {crashes} times" in str(error)
@@ -183,7 +183,7 @@ def test_while_the_store_is_out_no_more_is_admitted_and_then_the_run_stops_resum
 
     async def story():
         driver = FakeDriver(world, stages=2)
-        driver.window = 6
+        driver.max_unanswered = 6
         await until(lambda: len(driver.answered) >= 6)
         world.store.condition = condition
         error = await driver.outcome
@@ -283,7 +283,7 @@ def test_a_shared_prefix_is_computed_recorded_and_replayed_once(world, lost):
 
     async def story():
         driver = FakeDriver(world, stages=2, max_batch_tokens=64, max_sequences=6)
-        driver.window = 6
+        driver.max_unanswered = 6
         await until(lambda: driver.num_advances > 100)
         assert sum(extent.length for extent in recorded(world)) in range(320, positions)
         driver.executor.handles[lost].stop()

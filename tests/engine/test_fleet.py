@@ -21,7 +21,7 @@ def busy(world, requests, tokens, **settings):
     ask(world, [[1 + n % 5, 2, 3] for n in range(requests)], max_new_tokens=tokens, ignore_eos=True)
     settings = {"stages": 2, "replicas": 2, "max_sequences": 4, "max_batch_tokens": 64} | settings
     driver = FakeDriver(world, **settings)
-    driver.window = 1000
+    driver.max_unanswered = 1000
     return driver
 
 
@@ -30,9 +30,9 @@ def states(driver):
 
 
 async def begin_when_all_are_up(driver, replicas=2):
-    driver.window = 0
+    driver.max_unanswered = 0
     await until(lambda: states(driver) == ["running"] * replicas)
-    driver.window = 1000
+    driver.max_unanswered = 1000
     driver._feed()
 
 

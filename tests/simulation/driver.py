@@ -33,7 +33,7 @@ class FakeDriver:
         self.config = FleetConfig(splits, engine_config, replicas=replicas, timeouts=TIMEOUTS)
         self.executor = FakeExecutor(world, engine_config)
         self.streams = rng.random() < 0.5
-        self.window = rng.choice([2, 6, 100])
+        self.max_unanswered = rng.choice([2, 6, 100])
         self.fleet = None
         self.active_run = None
         self.heard = {}  # (tokens, text, finish reason) of each stream, by request number and output index
@@ -101,7 +101,7 @@ class FakeDriver:
             on_result=self._on_result,
             on_chunk=self._on_chunk if self.streams else None,
             on_set_aside=self._on_set_aside,
-            window=self.window,
+            max_unanswered=self.max_unanswered,
         )
         self.active_run = ActiveRun(self.fleet, world.processor, run, journal, client)
         work.add_done_callback(self._on_fleet_stopped)
@@ -117,7 +117,7 @@ class FakeDriver:
             self.active_run.stop(work.exception())
 
     def _feed(self):
-        while self.remaining and self.unanswered < self.window:
+        while self.remaining and self.unanswered < self.max_unanswered:
             self.active_run.admit(self.remaining.pop(0))
             self.unanswered += 1
         if not self.remaining:

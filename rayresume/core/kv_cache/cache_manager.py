@@ -227,9 +227,9 @@ class CacheManager:
         If the parent's positions have not all been sent yet, this does nothing, and the caller tries again later. If
         the parent's cache has gone or can't be copied, the sequence runs those positions itself.
         """
-        assert seq.fork_from and seq.num_cached is not None
+        assert seq.fork_from and seq.held_before_plan is not None
         parent, length = seq.fork_from
-        if min(seq.num_cached) < length and parent in self:
+        if min(seq.held_before_plan) < length and parent in self:
             is_planned = parent.num_cached is None
             if not is_planned or parent.catch_up or parent.num_scheduled < length:
                 return
@@ -287,11 +287,11 @@ class CacheManager:
 
     def reuse_prefix(self, seq: SequenceState, limit: int) -> list[Held]:
         """Let a sequence reuse up to `limit` positions that others computed. Returns what each stage then holds."""
-        assert seq.num_cached is not None
+        assert seq.held_before_plan is not None
         # A stage's own cache of the sequence is of no use if a window has released blocks that it needs to go on.
         last = len(seq.tokens) - 1
         own_lengths = []
-        for length in seq.num_cached:
+        for length in seq.held_before_plan:
             is_usable = self._can_resume(seq, min(length, last))
             own_lengths.append(length if is_usable else 0)
 

@@ -159,7 +159,7 @@ class RequestQueues:
         is_full = self._load >= self.max_sequences or self._out_of_blocks or self._next_did_not_fit
         return len(self.waiting) if is_full else 0
 
-    def _admit(self) -> None:
+    def _start_waiting(self) -> None:
         """Start waiting requests for as long as they fit. While there is any room, a request of any width may start."""
         while self.waiting:
             if self.isolated and self.isolated.status is RequestStatus.RUNNING:

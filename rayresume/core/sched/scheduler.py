@@ -49,15 +49,15 @@ class Scheduler(RequestQueues):
 
     def schedule(self) -> Batch | None:
         """The next batch, or None if there is nothing to send."""
-        self._admit()
+        self._start_waiting()
         if not self.running and not self._retained:
             self.caches.check_no_leaks()
 
-        # A placeholder makes the first stage wait until the last stage has sampled its token. That wait costs nothing
-        # if the token's batch is a whole round of batches back. Later batches are tried only if this one stays empty.
+        # A placeholder makes the first stage wait until the last stage has sampled its token. With n stages, a token
+        # from a batch that is at least n back is ready in time. Newer ones are allowed only if the batch stays empty.
         batch = Batch(self._num_batches)
-        one_round_back = batch.number - len(self.layers)
-        for latest_dependency in range(one_round_back, batch.number):
+        latest_without_wait = batch.number - len(self.layers)
+        for latest_dependency in range(latest_without_wait, batch.number):
             self._fill(batch, latest_dependency)
             if batch.pieces:
                 break
@@ -141,7 +141,8 @@ class Scheduler(RequestQueues):
 
     def _add_known_tokens(self, batch: Batch, seq: SequenceState) -> bool:
         """Add as many of a sequence's known tokens as the batch has room for. Returns False if they get no blocks."""
-        if seq.num_cached is not None:
+        needs_plan = seq.held_before_plan is not None
+        if needs_plan:
             self._plan(seq)
         request = seq.request
         length = len(seq.tokens)
@@ -328,7 +329,7 @@ class Scheduler(RequestQueues):
         start = catch_up.next_position(0)
         is_prefill = not any(reads) and all(stage_runs == [range(start, length)] for stage_runs in runs)
         seq.catch_up = None if is_prefill else catch_up
-        seq.num_cached = None
+        seq.held_before_plan = None
         seq.num_scheduled = start
         seq.num_marked = start
 

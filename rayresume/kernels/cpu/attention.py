@@ -35,7 +35,6 @@ from rayresume.kernels.cpu.product import FLOAT32, float_product
 from rayresume.kernels.cpu.simd import (
     LANES,
     exp,
-    first,
     floats,
     greatest,
     int64s,
@@ -45,6 +44,7 @@ from rayresume.kernels.cpu.simd import (
     store,
     tanh,
     total,
+    where_lane_below,
 )
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
@@ -119,12 +119,12 @@ def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
         x = load(scores + 4 * (key - begin), LANES)
         if softcap:
             x = tanh(x / softcap) * softcap
-        if key < low or key + LANES > high:
-            below_high = first(high - key, x, -np.inf)
-            x = first(low - key, -np.inf, below_high)
-        if key < gap_end and key + LANES > gap_begin:
-            after_gap = first(gap_end - key, -np.inf, x)
-            x = first(gap_begin - key, x, after_gap)
+        if key < low or key + LANES > high:  # Some of these 16 keys lie outside `low..high`.
+            below_high = where_lane_below(high - key, x, -np.inf)
+            x = where_lane_below(low - key, -np.inf, below_high)
+        if key < gap_end and key + LANES > gap_begin:  # Some lie in the gap.
+            after_gap = where_lane_below(gap_end - key, -np.inf, x)
+            x = where_lane_below(gap_begin - key, x, after_gap)
         store(scores + 4 * (key - begin), LANES, x)
         tops = larger(x, tops)
     new_top = greatest(tops)
@@ -213,7 +213,7 @@ def _attend_tile(item, args):
         for d in range(0, width, LANES):
             store(state + 4 * d, LANES, splat(0.0))
         # A learned sink counts as a first key: its score is the highest so far, and so its weight is 1.
-        store(state + 4 * width, LANES, first(1 if args.sinks else 0, 1.0, 0.0))
+        store(state + 4 * width, LANES, where_lane_below(1 if args.sinks else 0, 1.0, 0.0))
         floats(state)[width + LANES] = floats(args.sinks)[q_head] if args.sinks else NO_SCORE
 
     # These are typed as plain integers, or Numba would compile the product once for each set of constants.
@@ -237,18 +237,21 @@ def _attend_tile(item, args):
         end = min(partition_end, stop, sink_end if begin < sink_end else stop)
 
         # scores = queries @ keys. Meanwhile, prefetch the values of the same block.
+        # `float_product(form, rows, panels, depth, x, w, start, y, prefetch_offset)` computes `y = start + x @ w`.
         for key in range(begin, end, keys_at_once):
             head_block = table[key // BLOCK_SIZE] * args.kv_heads + head
             blocks = (min(keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
             at = args.keys + head_block * key_bytes
-            ahead = args.values + head_block * value_bytes - at
+            prefetch_offset = args.values + head_block * value_bytes - at  # from these keys to their values
             if blocks > 1:
                 at = _gather(args, args.keys, key_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
-                ahead = zero
+                prefetch_offset = zero
             query_rows = (queries, 4 * key_size)
             key_panels = (at, 4 * BLOCK_SIZE, key_bytes)
             score_rows = (scores + 4 * (key - begin), score_bytes)
-            float_product(form, rows, blocks, key_size, query_rows, key_panels, (zeros, zero), score_rows, ahead)
+            float_product(
+                form, rows, blocks, key_size, query_rows, key_panels, (zeros, zero), score_rows, prefetch_offset
+            )
 
         # Turn the scores into weights. Each position of the tile has a mask of its own.
         for i in range(length):
@@ -265,14 +268,16 @@ def _attend_tile(item, args):
             key_count = min(keys_at_once, end - key)
             blocks = (key_count + BLOCK_SIZE - 1) // BLOCK_SIZE
             at = args.values + head_block * value_bytes
-            ahead = _keys_after(args, item, key) - at
+            prefetch_offset = _keys_after(args, item, key) - at
             if blocks > 1:
                 at = _gather(args, args.values, value_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
-                ahead = zero
+                prefetch_offset = zero
             weight_rows = (scores + 4 * (key - begin), score_bytes)
             sum_rows = (states, state_bytes)
             value_panels = (at, 4 * args.value_size, 4 * LANES)
-            float_product(form, rows, width // LANES, key_count, weight_rows, value_panels, sum_rows, sum_rows, ahead)
+            float_product(
+                form, rows, width // LANES, key_count, weight_rows, value_panels, sum_rows, sum_rows, prefetch_offset
+            )
         begin = end
 
     # Divide the weighted values by the sum of the weights.

@@ -10,7 +10,7 @@ depend on where a row lies in the batch. These kernels run the same instructions
 import numpy as np
 
 from rayresume.kernels.cpu.native import inner, kernel
-from rayresume.kernels.cpu.simd import LANES, exp, first, fma, if_below, larger, load, splat, store, total
+from rayresume.kernels.cpu.simd import LANES, exp, fma, if_below, larger, load, splat, store, total, where_lane_below
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 from rayresume.kernels.rowwise import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
 
@@ -39,7 +39,8 @@ def _normalize(part, parts, job):
             squares = splat(0.0)
             for i in range(0, width, LANES):
                 deviation = load(source + 4 * i, width - i) - mean
-                deviation = first(width - i, deviation, 0.0)  # The lanes past the end must add nothing.
+                # The lanes past the end must add nothing.
+                deviation = where_lane_below(width - i, deviation, 0.0)
                 squares = fma(deviation, deviation, squares)
             variance = total(squares) / np.float32(width)
             scale = np.float32(1) / np.sqrt(variance + np.float32(eps))

@@ -121,7 +121,7 @@ def _first_lanes(b, count):
 
 
 @intrinsic
-def first(typing, count, then, otherwise):
+def where_lane_below(typing, count, then, otherwise):
     """`then` in the first `count` lanes, and `otherwise` in the rest. `count` may be negative, or over 16."""
 
     def emit(context, b, signature, args):

@@ -35,7 +35,7 @@ class CpuStack:
 
 
 def _cache_record(layer: AttentionLayer) -> tuple[float, ...]:
-    """The fields of `layer.CACHE` that follow its entry point. A 0 stands for None."""
+    """The fields of `CACHE` in `layer.py` that follow its entry point. A 0 stands for None."""
     options = layer.options
     return (
         layer.pool.keys.data_ptr(),

@@ -93,14 +93,14 @@ def _window(tiles, tile_count, tile):
 
 
 @triton.jit
-def _partitions(oldest, oldest_recent, sink, PARTITION: tl.constexpr):
+def _partitions(first_key, window_start, sink, PARTITION: tl.constexpr):
     """The first partition to read, the first that is past the sink, and how many to skip from that one on.
 
-    The skipped partitions lie between the sink and `oldest_recent`, where the sequence's window begins.
+    The skipped partitions lie between the sink and `window_start`, where the sequence's window begins.
     """
-    first = oldest // PARTITION
+    first = first_key // PARTITION
     past_sink = tl.maximum(first, tl.cdiv(sink, PARTITION))
-    skipped = tl.maximum(0, oldest_recent // PARTITION - past_sink)
+    skipped = tl.maximum(0, window_start // PARTITION - past_sink)
     return first, past_sink, skipped
 
 
@@ -154,19 +154,21 @@ def attend_kernel(
     PARTITION: tl.constexpr,
     CAUSAL: tl.constexpr,  # No tile has bidirectional positions.
 ):
-    """The grid is (tiles, KV heads times pieces, splits).
+    """The grid is (tiles, KV heads times parts, splits).
 
-    For one KV head, a tile has `length * group` queries: one for each pair of a row and a query head. A piece is
+    For one KV head, a tile has `length * group` queries: one for each pair of a row and a query head. A part is
     QUERIES of those pairs, and VALUE_BLOCK dimensions of their outputs. Of n splits, each takes every nth partition.
     """
     # Find this program's queries. What differs between them is `[1, QUERIES]`.
     tile = tl.program_id(0)
     kv_head = tl.program_id(1) % kv_heads
-    piece = tl.program_id(1) // kv_heads
+    part = tl.program_id(1) // kv_heads
     value_blocks: tl.constexpr = (VALUE + VALUE_BLOCK - 1) // VALUE_BLOCK
     length = tl.load(tiles + 3 * tile_count + tile).to(tl.int32)  # Tiles.length
-    first_pair = piece // value_blocks * QUERIES
-    if first_pair >= length * group:  # The grid has pieces for the longest tile.
+    query_chunk = part // value_blocks
+    value_chunk = part % value_blocks
+    first_pair = query_chunk * QUERIES
+    if first_pair >= length * group:  # The grid has parts for the longest tile.
         return
     table = tables + tl.load(tiles + tile) * table_width  # Tiles.span
     start = tl.load(tiles + 2 * tile_count + tile).to(tl.int32)  # Tiles.position
@@ -177,12 +179,12 @@ def attend_kernel(
     position = start + offset
 
     # Each query sees the keys from `earliest` to `latest`, if its sequence's window allows. Together they see keys
-    # `oldest..stop`, without those from `sink` to `oldest_recent`.
+    # `first_key..stop`, without those from `sink` to `window_start`.
     earliest = _earliest(position, window, chunk)
     latest = position
-    oldest = _earliest(start + first_pair // group, window, chunk)
+    first_key = _earliest(start + first_pair // group, window, chunk)
     recent, sink = _window(tiles, tile_count, tile)
-    oldest_recent = tl.maximum(0, start + first_pair // group - recent + 1)
+    window_start = tl.maximum(0, start + first_pair // group - recent + 1)
     stop = start + tl.minimum((first_pair + QUERIES - 1) // group, length - 1) + 1
     if not CAUSAL:  # A bidirectional prefix fits in its sequence's window, so `latest` can be tested against that.
         both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)  # Tiles.bidirectional
@@ -191,7 +193,7 @@ def attend_kernel(
 
     # The queries are the columns of both products, so that every batch uses the same tensor-core instruction.
     key_dim = tl.arange(0, KEY_BLOCK)
-    value_dim = piece % value_blocks * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
+    value_dim = value_chunk * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
     q_at = q + row * q_row + head * q_head + key_dim[:, None]
     is_real = pair < length * group
     query = tl.load(q_at, key_dim[:, None] < KEY, other=0.0)  # [KEY_BLOCK, QUERIES]
@@ -199,16 +201,16 @@ def attend_kernel(
     mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
 
     # `index` counts the partitions as if the skipped ones were not there.
-    first_partition, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
+    first_partition, past_sink, skipped = _partitions(first_key, window_start, sink, PARTITION)
     first_index = first_partition + tl.program_id(2)
     stop_index = (stop - 1) // PARTITION + 1 - skipped
     for index in range(first_index, stop_index, tl.num_programs(2)):
         # Keys `low..high` are the part of this partition that is needed.
         partition = tl.where(index < past_sink, index, index + skipped)
-        low = tl.maximum(oldest, partition * PARTITION)
+        low = tl.maximum(first_key, partition * PARTITION)
         high = tl.minimum(stop, (partition + 1) * PARTITION)
-        low = tl.where(low < sink, low, tl.maximum(low, oldest_recent))
-        high = tl.where(high > oldest_recent, high, tl.minimum(high, sink))
+        low = tl.where(low < sink, low, tl.maximum(low, window_start))
+        high = tl.where(high > window_start, high, tl.minimum(high, sink))
 
         own_top = tl.full([1, QUERIES], NO_SCORE, tl.float32)
         own_total = tl.zeros([1, QUERIES], tl.float32)
@@ -217,7 +219,7 @@ def attend_kernel(
             # Only the needed keys are loaded. Elsewhere a block may hold anything that another sequence left.
             key_position = begin + tl.arange(0, KEYS)
             is_inside = (key_position >= low) & (key_position < high)
-            is_needed = is_inside & ((key_position >= oldest_recent) | (key_position < sink))
+            is_needed = is_inside & ((key_position >= window_start) | (key_position < sink))
             block = tl.load(table + key_position // BLOCK_SIZE, is_needed, other=0)
             place = (block * kv_heads + kv_head) * BLOCK_SIZE + key_position % BLOCK_SIZE
 
@@ -276,9 +278,9 @@ def merge_kernel(partials, partitions, tiles, window, chunk, sinks, out, VALUE: 
 
     # Find the partitions as `attend_kernel` did. It wrote nothing for the others.
     recent, sink = _window(tiles, tile_count, row)
-    oldest = _earliest(position, window, chunk)
-    oldest_recent = tl.maximum(0, position - recent + 1)
-    first_partition, past_sink, skipped = _partitions(oldest, oldest_recent, sink, PARTITION)
+    first_key = _earliest(position, window, chunk)
+    window_start = tl.maximum(0, position - recent + 1)
+    first_partition, past_sink, skipped = _partitions(first_key, window_start, sink, PARTITION)
 
     top, total = _before_any_key(sinks, head + tl.zeros_like(value_dim))
     mixed = tl.zeros(value_dim.shape, tl.float32)
@@ -332,7 +334,7 @@ def attend(
     k_row, k_head, _ = k.stride()
     v_row, v_head, _ = v.stride()
     store_kernel[rows, kv_heads](
-        keys, values, batch.slots, k, k_row, k_head, v, v_row, v_head, key_size, value_size, **row_options(1)
+        keys, values, batch.kv_slots, k, k_row, k_head, v, v_row, v_head, key_size, value_size, **row_options(1)
     )
 
     group = heads // kv_heads
@@ -340,11 +342,11 @@ def attend(
     table_width = batch.tables.shape[1]
     pairs = batch.longest_tile * group
     sizes = tile_sizes(key_size, value_size, keys.itemsize, pairs)
-    pieces = triton.cdiv(pairs, sizes["QUERIES"]) * triton.cdiv(value_size, sizes["VALUE_BLOCK"])
+    parts = triton.cdiv(pairs, sizes["QUERIES"]) * triton.cdiv(value_size, sizes["VALUE_BLOCK"])
 
     # Split the keys if all rows are decoding, and they are too few to fill the card.
     partitions = triton.cdiv(table_width * BLOCK_SIZE.value, PARTITION)
-    splits = min(partitions, ENOUGH_PROGRAMS // (tile_count * kv_heads * pieces))
+    splits = min(partitions, ENOUGH_PROGRAMS // (tile_count * kv_heads * parts))
     state_size = value_size + 4  # mixed, top and total, and padding for alignment
     partial_bytes = 4 * rows * heads * partitions * state_size
     is_split = splits > 1 and batch.longest_tile == 1 and partial_bytes <= MOST_PARTIAL_BYTES
@@ -354,7 +356,7 @@ def attend(
     chunk = rule.chunk or UNLIMITED
     softcap = float(rule.softcap) if rule.softcap else None
     sinks = None if rule.sinks is None else rule.sinks.contiguous()
-    attend_kernel[tile_count, kv_heads * pieces, splits if is_split else 1](
+    attend_kernel[tile_count, kv_heads * parts, splits if is_split else 1](
         keys,
         values,
         batch.tiles,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.trace import ModuleCall, Operation
 
-Step = ModuleCall | Operation
+TracedStep = ModuleCall | Operation
 
 # These hand a tensor's value to Python, which may then have taken a branch that other inputs would not.
 _READS_A_VALUE = {"__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "item", "tolist"}
@@ -32,9 +32,9 @@ class _Node(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def steps_around(call: ModuleCall, layers: Sequence[nn.Module]) -> list[Step]:
+def steps_around(call: ModuleCall, layers: Sequence[nn.Module]) -> list[TracedStep]:
     """A traced forward as one list. A module that contains one of `layers` is opened up, and any other is one step."""
-    steps: list[Step] = []
+    steps: list[TracedStep] = []
     for step in call.steps:
         if isinstance(step, Operation):
             name = step.function.__name__
@@ -58,7 +58,7 @@ class Subgraph:
     """
 
     def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor], model: nn.Module
+        self, steps: Sequence[TracedStep], inputs: Sequence[Tensor], outputs: Sequence[Tensor], model: nn.Module
     ) -> None:
         """Raises UnfitError if the outputs depend on a tensor that is neither an input nor one of the model's own."""
         self._slots = {id(tensor): _Slot(number) for number, tensor in enumerate(inputs)}
@@ -76,7 +76,7 @@ class Subgraph:
             values += tensors_in(result)
         return _fill(self._outputs, values)
 
-    def _needed(self, steps: Sequence[Step], outputs: Sequence[Tensor]) -> list[Step]:
+    def _needed(self, steps: Sequence[TracedStep], outputs: Sequence[Tensor]) -> list[TracedStep]:
         """Work back from the outputs, as far as the inputs."""
         wanted = set(map(id, outputs)) - self._slots.keys()
         needed = []
@@ -88,7 +88,7 @@ class Subgraph:
                 wanted = ((wanted - made) | used) - self._slots.keys()
         return needed[::-1]
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: TracedStep) -> None:
         if isinstance(step, Operation) and _is_idle_reshape(step):
             self._slots[id(step.result)] = self._with_slots(step.args[0])
             return

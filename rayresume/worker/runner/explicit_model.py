@@ -15,7 +15,7 @@ from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.paged import AttentionLayer, StepMetadata
 from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.layers import ANGLES, FusedForward, contiguous_angles
-from rayresume.model.fusion.subgraph import Step, Subgraph, steps_around, tensors_in
+from rayresume.model.fusion.subgraph import Subgraph, TracedStep, steps_around, tensors_in
 from rayresume.model.fusion.trace import ModuleCall
 from rayresume.worker.forward_batch import ForwardBatch
 from rayresume.worker.layers.attention import OPTION_NAMES, PagedAttention
@@ -103,7 +103,9 @@ def _attend(attention: AttentionLayer, metadata: StepMetadata, q: Tensor, k: Ten
 class _Rotary:
     """Computes each layer's rotary angles. Most layers share theirs, and some have none."""
 
-    def __init__(self, steps: Sequence[Step], layer_calls: Sequence[ModuleCall], positions: Tensor, model: Any) -> None:
+    def __init__(
+        self, steps: Sequence[TracedStep], layer_calls: Sequence[ModuleCall], positions: Tensor, model: Any
+    ) -> None:
         distinct: dict[int, tuple[Tensor, Tensor]] = {}
         self._numbers: list[int | None] = []  # for each layer, which of the distinct angles it takes
         for call in layer_calls:
@@ -131,7 +133,7 @@ class _Rotary:
         return [None if number is None else distinct[number] for number in self._numbers]
 
 
-def _layer_calls(steps: Sequence[Step], layers: Sequence[Any]) -> list[ModuleCall]:
+def _layer_calls(steps: Sequence[TracedStep], layers: Sequence[Any]) -> list[ModuleCall]:
     """Raises UnfitError unless each layer ran once, in its fused form, on the output of the layer before."""
     calls = [step for step in steps if isinstance(step, ModuleCall) and step.module in layers]
     if [call.module for call in calls] != list(layers):
@@ -151,7 +153,7 @@ def _fused(call: ModuleCall) -> FusedForward:
     return call.module.forward
 
 
-def _head(steps: Sequence[Step], last_output: Tensor, model_call: ModuleCall) -> _Head:
+def _head(steps: Sequence[TracedStep], last_output: Tensor, model_call: ModuleCall) -> _Head:
     model: Any = model_call.module
     calls = [step for step in steps if isinstance(step, ModuleCall) and step.module is model.get_output_embeddings()]
     if len(calls) != 1:
@@ -163,7 +165,7 @@ def _head(steps: Sequence[Step], last_output: Tensor, model_call: ModuleCall) ->
     )
 
 
-def _uses(step: Step, tensor: Tensor) -> bool:
+def _uses(step: TracedStep, tensor: Tensor) -> bool:
     return _is_among(tensor, tensors_in((step.args, step.kwargs)))
 
 
