@@ -42,8 +42,7 @@ def test_bad_input_is_one_line_and_comes_before_torch_or_ray(llama, arguments, m
     assert done.returncode == 2 and message in line and not imports & {"torch", "ray"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_outside_the_checkout(how, llama, tmp_path):
     pip = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
     wanted = f"git+file://{ROOT}"

@@ -69,8 +69,6 @@ class BlockNames:
 
     def parts(self, start: int, stop: int) -> list[range]:
         """Positions `start..stop`, cut wherever a segment with a digest starts."""
-        if not self.digests:
-            return [range(start, stop)]
         cuts = [position for position in self.digests if start < position < stop]
         return [range(first, last) for first, last in pairwise([start, *cuts, stop])]
 

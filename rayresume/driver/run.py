@@ -195,7 +195,7 @@ class ActiveRun(RequestListener):
         self._commit_soon()
 
     def _commit_soon(self) -> None:
-        """Commit ahead of time if the client is waiting: for a stream's end, for room to add requests, or for the end."""
+        """Commit ahead of time if the client is waiting: for a stream's end, for room to add more, or for the end."""
         streams = self._client.on_chunk is not None
         is_crowded = len(self._tracker.finished) >= self._client.max_unanswered // 4
         if streams or is_crowded or self._is_drained():

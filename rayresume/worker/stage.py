@@ -240,11 +240,14 @@ class Stage:
             origin = seq.origin
             # Past the encoder's input, a stage with no decoder layer has only zeros to hand on.
             limit = span.context.prompt.encoder_length if has_only_encoder else span.stop
-            for positions in started.step.unrecorded.get(span.key, (span,)):
-                for part in seq.names.parts(positions.start, min(positions.stop, limit)):
-                    if part and origin:
-                        row = first_row + part.start - span.start
-                        yield span.key, origin, seq.names, span.tokens, part.start, part.stop, row
+            parts: Sequence[range | Span] = started.step.unrecorded.get(span.key, (span,))
+            if seq.names.digests:
+                parts = [part for whole in parts for part in seq.names.parts(whole.start, whole.stop)]
+            for part in parts:
+                stop = min(part.stop, limit)
+                if origin and part.start < stop:
+                    row = first_row + part.start - span.start
+                    yield span.key, origin, seq.names, span.tokens, part.start, stop, row
             first_row += span.stop - span.start
 
     # Outside the step

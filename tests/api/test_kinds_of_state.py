@@ -79,7 +79,6 @@ def test_mbart_is_given_its_language_token_and_survives_a_kill(tmp_path):
     assert {result.token_ids[0] for result in results} == {200}
 
 
-@pytest.mark.slow
 def test_a_tensor_parallel_stage_is_replaced_as_a_unit(tmp_path):
     old, new = check(tiny_model(tmp_path, "llama", eos_token_id=None), stage=1, rank=1, tensor_parallel=2)
     assert len(new) == 2 and not {worker.pid for worker in old} & {worker.pid for worker in new}

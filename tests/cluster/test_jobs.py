@@ -51,7 +51,6 @@ def ends(cluster, job, how):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.slow
 def test_a_job_survives_a_killed_stage_and_being_stopped(llama, minio, tmp_path):
     folder, bucket = minio.url("job"), fsspec.filesystem("s3", use_listings_cache=False, **minio.storage_options)
     bucket.pipe_file(f"{folder}/in.jsonl", "".join(json.dumps({"prompt": p}) + "\n" for p in PROMPTS).encode())

@@ -7,6 +7,8 @@ import torch
 
 from rayresume.kernels.cpu import stack
 from rayresume.kernels.cpu.layer import CpuLayer
+from rayresume.model.fusion.cpu import CpuFuser
+from rayresume.model.fusion.exactness import _WithKernels
 from rayresume.model.verify.chain import span_of
 from tests.chain import load_stages
 from tests.tiny import REPRESENTATIVE, tiny_model
@@ -78,17 +80,27 @@ def looping(between=lambda hidden: hidden, before=lambda hidden, ids: hidden):
         (looping(between=lambda hidden: hidden.clamp(max=1e6)), False),
         (looping(before=lambda hidden, ids: hidden * 2 if (ids == 99).any() else hidden), False),
         (looping(before=lambda hidden, ids: hidden.masked_fill_((ids == 99)[..., None], 0)), False),
+        (looping(before=lambda hidden, ids: hidden * 2 if 99 in ids else hidden), False),
+        (looping(before=lambda hidden, ids: hidden * 2 if len(ids[ids == 99]) else hidden), False),
         # These have the number of rows baked in.
         (looping(before=lambda hidden, ids: hidden + torch.arange(ids.shape[1])[:, None]), False),
         (looping(before=lambda hidden, ids: hidden * ids.shape[1]), False),
+        (looping(before=lambda hidden, ids: hidden * 2 if ids.shape[1] == 1 else hidden), False),
     ],
-    ids=["plain", "scaled", "between layers", "a branch", "in place", "a size", "a factor"],
+    ids=["plain", "scaled", "between layers", "a branch", "in place", "in", "a mask", "a size", "a factor", "one row"],
 )
 @pytest.mark.parametrize("cuts", [[], [1]])
 def test_a_forward_that_a_trace_cannot_repeat_stays_the_models_own(tmp_path, forward, is_explicit, cuts):
     stage, *_ = load_stages(tiny_model(tmp_path, "llama", num_hidden_layers=2), cuts)
     with mock.patch.object(type(stage.model.model), "forward", forward):
         assert (stage._make_explicit() is not None) == is_explicit
+
+
+def test_a_forward_whose_operations_the_trace_cannot_see_stays_the_models_own(tmp_path):
+    (stage,) = load_stages(tiny_model(tmp_path, "llama"))
+    assert stage._make_explicit()
+    stage.model.model.forward = _WithKernels(stage.model.model.forward, CpuFuser())
+    assert stage._make_explicit() is None
 
 
 def test_a_layer_with_a_hook_is_still_called(tmp_path):

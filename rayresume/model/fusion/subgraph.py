@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from rayresume.model.fusion.fuser import UnfitError
@@ -15,8 +16,10 @@ from rayresume.model.fusion.trace import ModuleCall, Operation
 
 TracedStep = ModuleCall | Operation
 
-# These hand a tensor's value to Python, which may then have taken a branch that other inputs would not.
-_READS_A_VALUE = {"__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "item", "tolist"}
+# These show a tensor's values to Python, directly or through the size of their result. The model's code may then
+# have taken a branch that other inputs would not.
+_READS_A_VALUE = {"__bool__", "__contains__", "__float__", "__index__", "__int__", "allclose", "equal", "is_nonzero"}
+_READS_A_VALUE |= {"argwhere", "item", "masked_select", "nonzero", "numpy", "tolist", "unique"}
 _IN_PLACE = {"__iadd__", "__idiv__", "__imul__", "__isub__", "__itruediv__", "__setitem__"}
 
 
@@ -34,12 +37,12 @@ class _Node(NamedTuple):
 
 def steps_around(call: ModuleCall, layers: Sequence[nn.Module]) -> list[TracedStep]:
     """A traced forward as one list. A module that contains one of `layers` is opened up, and any other is one step."""
+    if "forward" in vars(call.module):  # we have wrapped it, and the trace leaves out what our own code calls
+        raise UnfitError
     steps: list[TracedStep] = []
     for step in call.steps:
         if isinstance(step, Operation):
-            name = step.function.__name__
-            is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.startswith("_"))
-            if is_in_place or name in _READS_A_VALUE:
+            if _is_in_place(step) or _reads_a_value(step):
                 raise UnfitError
             steps.append(step)
         elif not isinstance(step, ModuleCall):
@@ -49,6 +52,20 @@ def steps_around(call: ModuleCall, layers: Sequence[nn.Module]) -> list[TracedSt
         else:
             steps.append(step)
     return steps
+
+
+def _is_in_place(operation: Operation) -> bool:
+    name = operation.function.__name__
+    return name in _IN_PLACE or (name.endswith("_") and not name.startswith("_")) or "out" in operation.kwargs
+
+
+def _reads_a_value(operation: Operation) -> bool:
+    name = operation.function.__name__
+    if name == "where":
+        return len(operation.args) == 1 and not operation.kwargs  # this form is `nonzero`
+    if name == "__getitem__":
+        return any(index.dtype is torch.bool for index in tensors_in(operation.args[1]))
+    return name in _READS_A_VALUE
 
 
 class Subgraph:

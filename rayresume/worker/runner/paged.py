@@ -34,6 +34,9 @@ ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT = {name for name, kind in DYNAMIC_LAYER_TYPE_MAPPING.items() if issubclass(kind, LinearAttentionLayer)}
 STATELESS = {"dummy", "mlp", "moe"}
 TRACED_ROWS = 3
+# The explicit model is checked on the last positions of these tokens: on more rows than were traced, and on one.
+CHECKED_TOKENS = [0, 2, 1, 2, 1]
+CHECKED_ROWS = (4, 1)
 
 
 class PagedRunner(BaseRunner):
@@ -233,7 +236,7 @@ class PagedRunner(BaseRunner):
     def _make_explicit(self) -> ExplicitModel | None:
         """Build it from a trace. Then compare it with the model's own forward, on other rows, tokens and positions."""
         are_fused = all(isinstance(layer.forward, FusedForward) for layer in self.parts[0].modules)
-        if not are_fused or self.loaded.worker_config.max_model_len < TRACED_ROWS:
+        if not are_fused or self.loaded.worker_config.max_model_len < len(CHECKED_TOKENS):
             return None
 
         def new_batch(start: int, tokens: list[int]) -> ForwardBatch:
@@ -249,14 +252,18 @@ class PagedRunner(BaseRunner):
             explicit_model = ExplicitModel(self.loaded, self._attention, traced)
         except UnfitError:
             return None
-        expected = self._stock_forward(new_batch(1, [0, 2, 1]))
-        try:
-            got = explicit_model(new_batch(1, [0, 2, 1]))
-        except (torch.AcceleratorError, torch.OutOfMemoryError):
-            raise
-        except (RuntimeError, UnfitError):  # the trace has fixed a size
-            return None
-        return explicit_model if invariance.same_bits(got, expected) else None
+        for rows in CHECKED_ROWS:
+            start = len(CHECKED_TOKENS) - rows
+            expected = self._stock_forward(new_batch(start, CHECKED_TOKENS))
+            try:
+                got = explicit_model(new_batch(start, CHECKED_TOKENS))
+            except (torch.AcceleratorError, torch.OutOfMemoryError):
+                raise
+            except (RuntimeError, UnfitError):  # the trace has fixed a size
+                return None
+            if not invariance.same_bits(got, expected):
+                return None
+        return explicit_model
 
     @torch.inference_mode()
     def _check_invariance(self) -> None:
