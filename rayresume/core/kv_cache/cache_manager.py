@@ -230,7 +230,7 @@ class CacheManager:
         assert seq.fork_from and seq.held_before_plan is not None
         parent, length = seq.fork_from
         if min(seq.held_before_plan) < length and parent in self:
-            is_planned = parent.num_cached is None
+            is_planned = parent.held_before_plan is None
             if not is_planned or parent.catch_up or parent.num_scheduled < length:
                 return
             self._copy_cache(seq, parent, length)
@@ -238,7 +238,7 @@ class CacheManager:
 
     def _copy_cache(self, child: SequenceState, parent: SequenceState, length: int) -> None:
         """Give `child` as many of the first `length` positions of `parent` as it can get."""
-        assert child.num_cached is not None
+        assert child.held_before_plan is not None
         length, copies = self.blocks.plan_copies(child.key, parent.key, length)
         num_shared = self.blocks.num_shared(length)
         managers = self._window_managers(child)
@@ -252,7 +252,7 @@ class CacheManager:
 
         for stage, runner in enumerate(self._runners):
             num_forked = recovery.cut(runner.cache_kind, parent.num_scheduled, length)
-            child.num_cached[stage] = max(child.num_cached[stage], num_forked)
+            child.held_before_plan[stage] = max(child.held_before_plan[stage], num_forked)
 
     # What the stages hold
 
