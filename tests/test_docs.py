@@ -54,7 +54,7 @@ def test_the_reference_has_the_flags_of_each_command_and_no_others(command):
 def test_the_reference_has_the_environment_variables():
     source = source_text()
     ours = set(re.findall(r"\bRAYRESUME_[A-Z_]+", source))
-    read_by_name = set(re.findall(r"""environ(?:\.get\(|\[)["'](\w+)""", source))
+    read_by_name = set(re.findall(r"""environ(?:\.get\(|\[)["'](\w+)["'](?!\] = )""", source))
     documented = manual.names(manual.section(REFERENCE, "Environment variables"))
     assert ours == {name for name in documented if name.startswith("RAYRESUME_")}
     assert read_by_name <= documented

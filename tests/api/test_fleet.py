@@ -176,6 +176,7 @@ def test_room_comes_whole_or_not_at_all_and_on_few_nodes(pipe):
     until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
+@pytest.mark.slow
 def test_a_driver_killed_under_three_replicas_resumes_under_one(nodes, llama, lone, tmp_path):
     gate, run_dir, settings = Gate(tmp_path, 40), tmp_path / "run", {"replicas": "auto", "max_live_requests": 1}
     arguments = [llama, run_dir, "1", tmp_path, "40", json.dumps(settings)]

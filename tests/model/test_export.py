@@ -67,6 +67,7 @@ def assert_saved_stages_give(expected, tolerance=2e-4):
                 torch.testing.assert_close(logits.float(), reference.float(), atol=atol, rtol=0)
 
 
+@pytest.mark.slow
 def test_saved_stages_give_the_pipelines_logits_with_torch_alone(tmp_path):
     kinds = ("gpt2", "mixtral")  # the second has all that Llama has
     assert_saved_stages_give({tmp_path / k: save_stages(tmp_path / k, k, num_hidden_layers=2) for k in kinds})
