@@ -63,8 +63,10 @@ async def within(seconds: float, future: "asyncio.Future[Any]") -> bool:
 
 async def wait_at_most(seconds: float | None, event: asyncio.Event) -> None:
     """Wait until the event is set, or the time is up. With None, there is no limit."""
+    await asyncio.sleep(0)  # Other tasks get a turn even if the event is set already.
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 async def best_effort(seconds: float, *works: Awaitable[T]) -> list[T | None]:

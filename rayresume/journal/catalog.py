@@ -114,7 +114,8 @@ class ActivationIndex:
         """Refresh the index before a recovery is planned. If the store is down, nothing counts as on record."""
         try:
             if not self._unreachable:
-                await asyncio.wait_for(self.refresh(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self.refresh()
                 return
         except (StoreError, TimeoutError) as error:
             log.warning("Can't list the activation records (%s): recomputing.", str(error) or "too slow")

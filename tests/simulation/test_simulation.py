@@ -1,5 +1,7 @@
+import asyncio
 import logging
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -10,6 +12,7 @@ from rayresume.core.kv_cache.block_pool import BlockPool
 from rayresume.core.kv_cache.window_manager import WindowManager
 from rayresume.core.runner import CacheKind
 from rayresume.driver.run import ActiveRun
+from rayresume.engine.fleet.supervisor import Supervisor
 from rayresume.journal import activations, span_index
 from rayresume.worker import sequences
 from rayresume.worker.stage import Stage
@@ -40,7 +43,7 @@ def test_the_invariants_hold_and_the_work_finishes():
     kinds |= {"death with steps ahead", "two steps in flight", "set aside for its size", "set aside for its crashes"}
     kinds |= {"prefix hit", "eviction", "hole", "records dropped", "window released", "sink window released"}
     kinds |= {f"store {condition}" for condition in ("down", "frozen", "full")}
-    assert not too_rare(range(160), kinds)
+    assert not too_rare(range(200), kinds)
 
 
 def test_they_hold_in_fleets_that_keep_losing_nodes_and_engines(monkeypatch):
@@ -48,6 +51,22 @@ def test_they_hold_in_fleets_that_keep_losing_nodes_and_engines(monkeypatch):
     monkeypatch.setattr(world, "REPLICAS", [1, 2, 2, 3])
     kinds = {"moved after a loss", "moved with records", "rebalanced", "regroup", "re-split", "spread out"}
     assert not too_rare(range(70, 110), kinds | {"zombie engine"})
+
+
+def test_a_stage_whose_load_ends_as_it_is_cancelled_is_not_offered():
+    """Before Python 3.12, `asyncio.wait_for` drops a cancellation that comes in the same turn as its result."""
+
+    async def cancel_as_the_load_ends():
+        loaded = asyncio.get_running_loop().create_future()
+        supervisor = mock.Mock(handle=None, _timeouts=mock.Mock(load=60), _assigned=asyncio.Event())
+        serving = asyncio.create_task(Supervisor._serve(supervisor, mock.Mock(load=lambda: loaded)))
+        await asyncio.sleep(0)
+        loaded.set_result(None)
+        serving.cancel()
+        await asyncio.wait([serving])
+        return serving.cancelled(), supervisor.handle
+
+    assert asyncio.run(cancel_as_the_load_ends()) == (True, None)
 
 
 def test_a_seed_tells_the_same_story_each_time():

@@ -146,7 +146,8 @@ class Supervisor:
         """Load the stage, and offer it to its replica until it is lost."""
         self.needs_to = "load"
         try:
-            await asyncio.wait_for(handle.load(), self._timeouts.load)
+            async with asyncio.timeout(self._timeouts.load):
+                await handle.load()
         except TimeoutError:
             raise StageError(f"{self._name().capitalize()} did not load in {self._timeouts.load:.0f} s.") from None
         if not self._assigned.is_set():  # Otherwise it has loaded layers that are no longer its own.

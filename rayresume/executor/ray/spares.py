@@ -55,7 +55,8 @@ class Spares:
             spare = self._start(place)
             taken = False
             try:
-                await asyncio.wait_for(self._warm(spare), WARM_TIMEOUT)
+                async with asyncio.timeout(WARM_TIMEOUT):
+                    await self._warm(spare)
                 self.ready.append(spare)
                 crashes = 0
                 while spare in self.ready and await _answers(spare):
@@ -84,7 +85,8 @@ class Spares:
         await spare.start()
         warming = spawn(spare.call("warm_up", self._source))
         while not await within(PING_EVERY, warming):
-            await asyncio.wait_for(spare.call("ping", 0), PING_TIMEOUT)  # It may freeze in its imports.
+            async with asyncio.timeout(PING_TIMEOUT):  # It may freeze in its imports.
+                await spare.call("ping", 0)
         warming.result()
 
 
