@@ -180,6 +180,7 @@ def test_a_store_that_stays_frozen_stops_the_run_and_it_resumes(pipe, clean, run
     assert resume(pipe, run_dir, tmp_path, take_over=True) == clean
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_a_terminal_commits_and_says_how_to_resume(pipe, tmp_path):
     model = talking_model(tmp_path / "model", eos_token_id=None, max_position_embeddings=100_000)
     command = [sys.executable, "-m", "rayresume", "generate", "--model", model, "--run-dir", tmp_path / "run", "a", "b"]

@@ -103,6 +103,7 @@ def test_a_processor_is_known_by_its_code_and_its_data(variant):
     assert code_identity(variant(1)) == code_identity(variant(1)) != code_identity(variant(2))
 
 
+@pytest.mark.slow
 def test_a_processor_has_one_identity_in_every_process(pytestconfig):
     program = "from tests.api.test_identity import *; print([code_identity(make(1)) for make in VARIANTS.values()])"
     other = subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, capture_output=True, text=True)

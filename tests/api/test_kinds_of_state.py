@@ -39,7 +39,8 @@ def test_a_killed_stage_is_replayed(model_type, tmp_path):
     check(tiny_model(tmp_path, model_type, eos_token_id=None, **REPRESENTATIVE[model_type]), stage=1)
 
 
-@pytest.mark.parametrize("kind", ["medusa", pytest.param("mtp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["medusa", "mtp"])
 def test_a_speculator_and_a_window_longer_than_the_pool_survive_a_kill(kind, llama, tmp_path):
     prompt, window = [at * at % 7 for at in range(200)], {"max_attention_window_size": 24, "sink_token_length": 4}
     if kind == "mtp":

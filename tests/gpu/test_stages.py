@@ -31,8 +31,8 @@ from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
 
 TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
 FUSED = ("llama", "qwen3", "gemma2", "gpt2")
-SLOW = ("qwen3", "gpt2", "deepseek_v3", "gpt_oss")
-EXACT = ("llama", "gemma2", "mixtral", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW))
+SLOW = ("qwen3", "gemma2", "gpt2", "deepseek_v3", "gpt_oss")
+EXACT = ("llama", "mixtral", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW))
 
 
 @pytest.fixture(autouse=True)
