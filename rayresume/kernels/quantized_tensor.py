@@ -20,10 +20,9 @@ from rayresume.kernels.quantized import BLOCK, Scheme, dequantize, pack, quantiz
 # It may return None, and then the matrix is dequantized.
 LINEAR_KERNELS: dict[str, Callable[[Tensor, "QuantizedTensor", Tensor | None], Tensor | None]] = {}
 
-# The axes of a matrix, or of a stack of matrices, in its packed form
+# The axes of a matrix in its packed form
 DEPTH = -1
 WIDTH = -2
-STACK = -3
 
 
 class QuantizedTensor(Tensor):
@@ -164,7 +163,7 @@ def _index(weight: QuantizedTensor, index: tuple[Any, ...]) -> QuantizedTensor |
 
 
 def _axis(weight: QuantizedTensor, dim: int) -> int:
-    """Which of DEPTH, WIDTH and STACK a dimension of the tensor's shape is."""
+    """The packed axis for a dimension of the tensor's shape: DEPTH, WIDTH, or -3 for a stack's first."""
     axis = dim % weight.ndim - weight.ndim
     if weight.transposed and axis in (DEPTH, WIDTH):
         return WIDTH if axis == DEPTH else DEPTH
