@@ -43,7 +43,7 @@ class Emitter:
             self._left[number] = left = left - count
             report.grown.append((number, 0, [65 + left % 26] * count, [], None if left else "length"))
             if not left:
-                report.ended.append(Ending(number, None, [], None))
+                report.ended.append(Ending(number, error=None, prompt_scores=[], set_aside=None, error_code=None))
                 del self._left[number]
                 self._started.remove(number)
         return report
