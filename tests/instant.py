@@ -45,7 +45,7 @@ class InstantRunner:
             max_idle_blocks=IDLE_BLOCKS,
         )
 
-    def start(self, spans, rows):
+    def start(self, spans, rows, finish_previous):
         output = self.run(spans, rows)
         return lambda: output
 

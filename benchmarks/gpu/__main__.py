@@ -10,13 +10,14 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import transformers
 import yaml
 
-from benchmarks.gpu import device, faults, features, sharing, throughput
+from benchmarks.gpu import device, faults, features, sharing, throughput, tiles
 from benchmarks.gpu.bench import SIZES, Bench
 from rayresume.executor.ray.cluster import connection
 
@@ -29,6 +30,9 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "features": features.report,
     "peer": throughput.report_peer,
 }
+DEFAULT_PARTS = list(PARTS)
+PARTS |= {name: partial(throughput.report_precision, name) for name in throughput.PRECISIONS}
+PARTS["tiles"] = tiles.report
 
 
 def run_parts(bench: Bench, names: list[str]) -> list[str]:
@@ -49,7 +53,7 @@ def run_parts(bench: Bench, names: list[str]) -> list[str]:
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}. Default: all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}. Default: up to peer")
     parser.add_argument("--size", choices=SIZES, default="8b")
     parser.add_argument("--folder", type=Path, help="keep the large checkpoint here, for the next run")
     parser.add_argument(
@@ -73,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
         bench = Bench(SIZES[arguments.size], checkpoint, Path(scratch), settings)
         connection.acquire().result()  # one Ray for all the parts
         try:
-            failed = run_parts(bench, arguments.parts or list(PARTS))
+            failed = run_parts(bench, arguments.parts or DEFAULT_PARTS)
         finally:
             connection.release().result()
     print(f"\nFailed: {', '.join(failed)}." if failed else "\nEvery part passed.")

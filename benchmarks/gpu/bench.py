@@ -1,6 +1,7 @@
 """What the parts share: the sizes, the large checkpoint, and timing a batch."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 import rayresume
-from benchmarks.gpu.checkpoint import write_random_llama
+from benchmarks.gpu.checkpoint import write_random_model
+
+WARM_UP_STEPS = 64  # by which a workload's last prompt has run beside its first rows' decoding
 
 
 class Workload(NamedTuple):
@@ -28,7 +31,7 @@ class Workload(NamedTuple):
 
 
 class Size(NamedTuple):
-    config: dict[str, int]  # of a Llama
+    config: dict[str, Any]
     workloads: list[Workload]  # the first also serves to compare layouts
     peer_rows: int
     matrix_width: int  # of the product that gives the ceiling
@@ -41,6 +44,7 @@ SIZES = {
     # The rows are as many as an H100 runs at once: its 1,024 sequences, or its KV cache of about 400,000 tokens.
     "8b": Size(
         config={
+            "model_type": "llama",
             "num_hidden_layers": 32,
             "hidden_size": 4096,
             "intermediate_size": 14336,
@@ -58,6 +62,7 @@ SIZES = {
     ),
     "tiny": Size(
         config={
+            "model_type": "llama",
             "num_hidden_layers": 2,
             "hidden_size": 64,
             "intermediate_size": 128,
@@ -74,6 +79,34 @@ SIZES = {
         settings={"frozen_timeout": 6},
     ),
 }
+_QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 8192}
+SIZES["0.6b"] = SIZES["8b"]._replace(
+    config={
+        "model_type": "qwen3",
+        "num_hidden_layers": 28,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+        **_QWEN3,
+    }
+)
+# A quarter of Qwen3-30B-A3B's layers, because all 48 would take 61 GB of disk.
+SIZES["experts"] = SIZES["8b"]._replace(
+    config={
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 12,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        **_QWEN3,
+    }
+)
 
 
 class Ceilings(NamedTuple):
@@ -92,14 +125,14 @@ class Bench:
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
-    def config(self) -> LlamaConfig:
-        return LlamaConfig(**self.size.config, dtype="bfloat16", bos_token_id=None, eos_token_id=None)
+    def config(self) -> PreTrainedConfig:
+        return AutoConfig.for_model(**self.size.config, dtype="bfloat16", bos_token_id=None, eos_token_id=None)
 
     @cached_property
     def model(self) -> Path:
         if not (self.checkpoint / "config.json").exists():
             began = time.perf_counter()
-            write_random_llama(self.checkpoint, self.config)
+            write_random_model(self.checkpoint, self.config)
             print(f"Wrote the checkpoint in {time.perf_counter() - began:.0f} s.\n", flush=True)
         return self.checkpoint
 
@@ -115,8 +148,14 @@ class Bench:
         """New ones at each call, so that the prefix cache never helps."""
         return self._rng.integers(self.size.config["vocab_size"], size=(rows, length)).tolist()
 
-    def warm_up(self, pipe: rayresume.Pipeline) -> None:
-        """Compile the kernels and capture the graphs. The rows end one after another, so every batch size occurs."""
+    def warm_up(self, pipe: rayresume.Pipeline, workloads: Sequence[Workload] = ()) -> None:
+        """Compile the kernels and capture the graphs, as the first seconds of a long job would.
+
+        Each workload's prefill runs once. Then rows end one after another, so that every size of batch occurs.
+        """
+        for workload in workloads:
+            steps = min(workload.new_tokens, WARM_UP_STEPS)
+            pipe.generate(self.prompts(workload.rows, workload.prompt_tokens), max_new_tokens=steps)
         rows = self.size.workloads[0].rows
         prompts = self.prompts(rows, 16)
         lengths = self._rng.geometric(1 / 8, rows).tolist()
@@ -137,7 +176,7 @@ class Bench:
         """The baseline of the other layouts, and of the peer."""
         if workload not in self.one_stage_speeds:
             with self.pipeline(stages=1) as pipe:
-                self.warm_up(pipe)
+                self.warm_up(pipe, [workload])
                 self.one_stage_speeds[workload] = self.speed(pipe, workload)
         return self.one_stage_speeds[workload]
 

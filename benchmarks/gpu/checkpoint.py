@@ -1,4 +1,4 @@
-"""A large Llama with random weights, written a layer at a time so that it is never whole in memory."""
+"""A large model with random weights, written a layer at a time so that it is never whole in memory."""
 
 import json
 import os
@@ -8,14 +8,15 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 MAX_WRITERS = 16
 
 
-def write_random_llama(folder: Path, config: LlamaConfig) -> None:
+def write_random_model(folder: Path, config: PreTrainedConfig) -> None:
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).state_dict().items()}
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
     shards = defaultdict(list)
     for name in shapes:
         module = ".".join(name.split(".")[:3])

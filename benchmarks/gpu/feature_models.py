@@ -28,6 +28,8 @@ SCHEMA = {
 WINDOW = {"max_attention_window_size": 8, "sink_token_length": 2}
 BEAMS = 3
 LORA_RANK = 4
+# The reference has the same weights, but it rounds neither its inputs nor its cache to 8 bits.
+QUANTIZED_ERRORS = {"int8": 0.1, "int4": 0.1, "fp8": 0.4}
 
 # From a prompt, its new tokens, the stages' dtype and the reference's own, to the logits at each position.
 Logits = Callable[[list[int], list[int], torch.dtype, torch.dtype], torch.Tensor]
@@ -40,7 +42,7 @@ class Feature(NamedTuple):
     check: Callable[[rayresume.Result, Stats, torch.dtype], None] = lambda *_: None  # what else must hold
     is_greedy: bool = True  # each token is the model's likeliest
     is_exact: bool = True
-    rounding: torch.dtype | None = None  # whose errors it may have, if that is not the stages' dtype
+    least_allowed: float = 1e-3  # error of a log-probability. The stages' dtype may allow more.
 
 
 class Setup(NamedTuple):
@@ -54,10 +56,12 @@ class Setup(NamedTuple):
 def setups(folder: Path) -> list[Setup]:
     llama = talking_model(folder / "llama", **SMALL)
     found = [_decoding_features(llama, folder)]
-    for quantization in ("int8", "int4", "fp8"):
-        rounding = None if quantization == "fp8" else torch.bfloat16  # a CPU's integer kernels round their inputs
-        feature = Feature(quantization, partial(_quantized_logits, llama, quantization), rounding=rounding)
+    for quantization, least_allowed in QUANTIZED_ERRORS.items():
+        logits = partial(_quantized_logits, llama, quantization)
+        feature = Feature(quantization, logits, least_allowed=least_allowed)
         found.append(Setup(llama, {"quantization": quantization}, [feature]))
+    fp8_cache = Feature("fp8 KV", partial(_stock_logits, llama), least_allowed=QUANTIZED_ERRORS["fp8"])
+    found.append(Setup(llama, {"kv_cache_dtype": "fp8"}, [fp8_cache]))
     for name, model_type, is_exact in (
         ("experts", "mixtral", True),
         ("hybrid", "qwen3_5_text", False),

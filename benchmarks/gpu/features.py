@@ -16,7 +16,6 @@ from tests.pipelines import killed
 NEW_TOKENS = 24
 KILL_AT = 16  # tokens that the decoding rules see
 CORES_FOR_A_PIPELINE = 2
-FLOAT32_ERROR = 1e-3  # of a log-probability
 ROUNDING_FACTOR = 3  # times the error of stock transformers in the same dtype
 
 
@@ -69,11 +68,11 @@ def _requests(feature: Feature) -> list[rayresume.Request]:
 
 def _report_feature(feature: Feature, outcome: Outcome) -> None:
     errors = []
-    allowed = FLOAT32_ERROR
+    allowed = feature.least_allowed
     for result in [*outcome.clean, *outcome.struck]:
         assert not result.error, result.error
         expected = _reference_logprobs(feature, result, outcome.dtype, torch.float32)
-        rounded = _reference_logprobs(feature, result, outcome.dtype, feature.rounding or outcome.dtype)
+        rounded = _reference_logprobs(feature, result, outcome.dtype, outcome.dtype)
         allowed = max(allowed, ROUNDING_FACTOR * float((rounded - expected).abs().max()))
         chosen = expected[range(len(expected)), result.token_ids]
         errors.append(float((chosen - torch.tensor(result.logprobs)).abs().max()))

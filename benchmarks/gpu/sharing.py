@@ -15,14 +15,14 @@ def report(bench: Bench) -> None:
     workload = bench.size.workloads[0]
     speeds = {"One stage": bench.one_stage_speed(workload)}
     with bench.pipeline(share=0.5, stages=2) as pipe:
-        bench.warm_up(pipe)
+        bench.warm_up(pipe, [workload])
         speeds["Two stages"] = bench.speed(pipe, workload)
         dropped = pipe.stats().records_dropped
         with mock.patch.dict(os.environ, RAYRESUME_STORE=NOWHERE):
             speeds["Two stages, no journal"] = bench.speed(pipe, workload)
     with bench.pipeline(share=0.5, stages=1, replicas=2) as pipe:
         _wait_for_replicas(pipe)
-        bench.warm_up(pipe)
+        bench.warm_up(pipe, [workload])
         speeds["Two replicas"] = bench.speed(pipe, workload)
         done = [replica.requests_done for replica in pipe.stats().replicas]
         assert all(done), f"The replicas finished {done} requests."

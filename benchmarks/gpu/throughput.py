@@ -3,58 +3,68 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig, logging
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, logging
 
 import rayresume
 from benchmarks.gpu.bench import Bench, Workload, print_header, print_row
+from benchmarks.gpu.costs import Costs
 from benchmarks.gpu.device import best_device, in_own_process, watching_idleness
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.model.transformers_private import attention_of
 
 LONE_TOKENS = 128
+PRECISIONS = {
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "inexact": {"exact": False},
+}
 
 
 def report(bench: Bench) -> None:
-    with bench.pipeline(stages=1) as pipe:
-        bench.warm_up(pipe)
+    bench.one_stage_speeds |= _measure(bench, [*bench.size.workloads, _peer_workload(bench)])
+
+
+def report_precision(name: str, bench: Bench) -> None:
+    """`python -m benchmarks.losses` has what each precision costs a real model."""
+    _measure(bench, bench.size.workloads, **PRECISIONS[name])
+
+
+def _measure(bench: Bench, workloads: list[Workload], **settings: Any) -> dict[Workload, float]:
+    speeds = {}
+    with bench.pipeline(stages=1, **settings) as pipe:
+        bench.warm_up(pipe, workloads)
         stats = pipe.stats()
         print(
-            f"One stage in {pipe.dtype}, with exact={stats.exact} "
+            f"One stage in {pipe.dtype}, with {settings or 'the default settings'}, exact={stats.exact} "
             f"and a KV cache of {BLOCK_SIZE * stats.kv_pages:,} tokens.\n"
         )
-        print_header("In / out", "Rows", "Tokens/s, in and out", "Of the matmul's FLOP/s", "Idle")
-        for workload in [*bench.size.workloads, _peer_workload(bench)]:
+        costs = Costs.of(bench, pipe, settings)
+        print_header("In / out", "Rows", "Tokens/s, in and out", "Over the default", "The floor's share of it", "Idle")
+        for workload in workloads:
             with watching_idleness() as idleness:
-                speed = bench.one_stage_speeds[workload] = bench.speed(pipe, workload)
-            flops = speed * flops_per_token(bench.config, workload)
-            share = f"{flops / bench.ceilings.flops:.0%}" if bench.ceilings else "-"
-            print_row(workload, workload.rows, f"{speed:,.0f}", share, f"{idleness.share:.0%}")
-        _report_lone_request(bench, pipe)
+                speed = speeds[workload] = bench.speed(pipe, workload)
+            default = bench.one_stage_speeds.get(workload)
+            ratio = f"{speed / default:.2f}" if default else "-"
+            seconds = workload.tokens / speed
+            share = f"{costs.floor_seconds(workload, bench.ceilings) / seconds:.0%}" if bench.ceilings else "-"
+            print_row(workload, workload.rows, f"{speed:,.0f}", ratio, share, f"{idleness.share:.0%}")
+        _report_lone_request(bench, pipe, costs)
+    return speeds
 
 
-def flops_per_token(config: LlamaConfig, workload: Workload) -> float:
-    """The arithmetic that the model needs, averaged over a row's tokens. Only new tokens need the head."""
-    width = config.hidden_size
-    length = workload.prompt_tokens + workload.new_tokens
-    key_width = config.num_key_value_heads * config.head_dim
-    matrices = 2 * width * (2 * width + 2 * key_width + 3 * config.intermediate_size)
-    attention = 4 * width * length / 2  # the average position sees half of its row
-    head = 2 * width * config.vocab_size * workload.new_tokens / length
-    return config.num_hidden_layers * (matrices + attention) + head
-
-
-def _report_lone_request(bench: Bench, pipe: rayresume.Pipeline) -> None:
+def _report_lone_request(bench: Bench, pipe: rayresume.Pipeline, costs: Costs) -> None:
     for _ in range(2):  # the first captures the graph
         chunks = pipe.stream(bench.prompts(1, 32), max_new_tokens=LONE_TOKENS)
         times = [time.perf_counter() for chunk in chunks if not chunk.finish_reason for _ in chunk.token_ids]
     seconds = (times[-1] - times[0]) / (len(times) - 1)
     print(f"\nOne request: {seconds * 1e3:.2f} ms a token.")
     if bench.ceilings:
-        embedding_bytes = 2 * bench.config.vocab_size * bench.config.hidden_size  # of which a step reads one row
-        read_bytes = pipe.stats().stages[0].workers[0].weight_bytes - embedding_bytes
-        print(f"It reads its weights at {read_bytes / seconds / bench.ceilings.bandwidth:.0%} of the copy's bandwidth.")
+        share = costs.weights_read(rows=1) / seconds / bench.ceilings.bandwidth
+        print(f"It reads its weights at {share:.0%} of the copy's bandwidth.")
 
 
 def _peer_workload(bench: Bench) -> Workload:

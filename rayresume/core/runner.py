@@ -177,6 +177,7 @@ class WorkerConfig:
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str | None = None  # None leaves the weights as they are in the checkpoint
+    kv_cache_dtype: str = "auto"  # which is `dtype`, or "fp8"
     exact: bool = True  # False allows kernels whose bits depend on the batch
     max_model_len: int = 2048
     max_sequences: int = 256
@@ -230,18 +231,20 @@ class ModelRunner(Protocol):
     info: RunnerInfo
     progress: int  # it grows with every layer that runs, which shows that a slow step is not stuck
 
-    def start(self, spans: Sequence[Span], rows: Rows | None) -> Callable[[], Rows | list[Sample]]:
+    def start(
+        self, spans: Sequence[Span], rows: Rows | None, finish_previous: Callable[[], None]
+    ) -> Callable[[], Rows | list[Sample]]:
         """Start to run one batch, which has no padding. Returns a function that waits for the output, on any thread.
 
         The first stage starts from the spans' tokens. Other stages start from `rows`, which may be read-only. The last
         stage's output is one sample for each span.
 
+        A span may begin with -1, in place of a token that the previous step is still choosing. `finish_previous` waits
+        for that step and fills them in. A runner that has those tokens on its device can put the call off, or omit it.
+
         Both calls raise MemoryError where a smaller batch may succeed, or DeviceError. After any error, the stage's
         next `sync` frees all sequences.
         """
-
-    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        """Whether these spans may hold -1 in place of a token that the previous step is still choosing."""
 
     def matcher(self, context: SequenceInfo) -> Any:
         """On the last stage, an object that tracks a sequence's place in its grammar. In any other case, None.

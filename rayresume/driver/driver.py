@@ -130,6 +130,8 @@ class Driver:
         }
         if self.settings.quantization:
             identity["quantization"] = self.settings.quantization
+        if self.settings.kv_cache_dtype != "auto":
+            identity["kv_cache_dtype"] = self.settings.kv_cache_dtype
         if self.source.templates_digest:
             identity["chat_templates"] = self.source.templates_digest
         return identity
@@ -186,6 +188,7 @@ class Driver:
             shape=self.processor.shape,
             max_model_len=self.processor.max_model_len,
             dtype=self.dtype,
+            kv_cache_dtype=settings.kv_cache_dtype,
             share=0,
             ranks=settings.tensor_parallel,
         )
@@ -227,6 +230,7 @@ class Driver:
             layers,
             dtype=self.dtype,
             quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
             exact=settings.exact,
             max_model_len=self.processor.max_model_len,
             max_sequences=self.limits.max_live_requests,

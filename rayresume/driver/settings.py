@@ -33,6 +33,7 @@ class Settings(BaseModel):
     tensor_parallel: Positive = 1
     dtype: Dtype = "auto"
     quantization: Literal["int8", "int4", "fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     exact: bool = True
     prefix_cache: bool = True
 

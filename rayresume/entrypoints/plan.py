@@ -73,6 +73,7 @@ def plan(source: ModelSource, settings: Settings, gpus: Gpus | None, tokens_per_
         shape=shape,
         max_model_len=length,
         dtype=settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
         share=share,
         ranks=ranks,
         max_sequences=settings.batch_limits().max_live_requests,

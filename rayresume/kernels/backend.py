@@ -1,13 +1,13 @@
 """What a stage asks of a device's kernels. `selection.py` chooses the backend, and nothing else asks which it is."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from rayresume.kernels import reference
-from rayresume.kernels.paged import AttentionKernel, AttentionLayer, StepMetadata
+from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVShape, StepMetadata
 from rayresume.kernels.quantized import Scheme
 
 Angles = tuple[Tensor, Tensor] | None  # the cosines and sines of a rotary embedding, if the layer has one
@@ -30,6 +30,13 @@ class FusedStack(Protocol):
         """Whether it runs this step. If not, the layers run one by one, with the same result."""
 
     def __call__(self, x: Tensor, angles: Sequence[Angles], metadata: StepMetadata) -> Tensor: ...
+
+
+class GroupedKernels(NamedTuple):
+    """A linear layer in which each row has one of several matrices. See `cuda/linear.py`."""
+
+    group: Callable[[Tensor, int], Any]  # from each row's choice and the number of matrices to the groups
+    linear: Callable[[Tensor, Tensor, Tensor | None, Any], Tensor]  # of inputs, matrices, biases and groups
 
 
 class KernelCheck(NamedTuple):
@@ -59,7 +66,7 @@ class KernelBackend:
         """Why linear layers, experts, norms and activations can't use the kernels, with weights in these schemes."""
         return f"there are none for {self.device.type}"
 
-    def attention(self, key_size: int, value_size: int, dtype: torch.dtype) -> AttentionKernel:
+    def attention(self, shape: KVShape, dtype: torch.dtype, cache_dtype: torch.dtype) -> AttentionKernel:
         """The attention kernel for heads of these sizes, which also lays out their KV cache."""
         return AttentionKernel(reference.allocate, reference.attend)
 
@@ -68,6 +75,9 @@ class KernelBackend:
 
     def linear_per_head(self, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
         """A kernel that multiplies `[rows, heads, inputs]` by a matrix for each head, `[heads, outputs, inputs]`."""
+        return None
+
+    def grouped(self, dtype: torch.dtype) -> GroupedKernels | None:
         return None
 
     def sampling_obstacle(self) -> str | None:

@@ -12,14 +12,13 @@ from rayresume.core.options import Window
 from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import AttentionKernel
-from rayresume.kernels.quantized import FP8, Scheme, pack
+from rayresume.kernels.quantized import FP8, FP8_LARGEST, Scheme, pack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 
 logger = logging.getLogger("rayresume")
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-LARGEST_FP8 = 448
 
 # The attention check runs two sequences, which have these block tables.
 _NUM_BLOCKS = 20
@@ -43,7 +42,7 @@ def quantized_noise(scheme: Scheme, width: int, depth: int, seed: int = 0) -> Qu
     largest_code = 1 << (scheme.bits - 1)
     if scheme.encoding == FP8:
         codes[codes & 127 == 127] = 0  # these codes are NaN
-        largest_code = LARGEST_FP8
+        largest_code = FP8_LARGEST
     scales, zeros = noise(2, width, scheme.groups(depth), seed=seed + 1)
     scales = (1 + scales / 8) / 10 / largest_code
     words = pack(scheme, codes, scales, zeros.round() if scheme.has_zeros else None)
@@ -56,7 +55,12 @@ def describe_failure(error: Exception) -> str:
 
 
 def attention_agrees(
-    kernel: AttentionKernel, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+    kernel: AttentionKernel,
+    key_size: int,
+    value_size: int,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    device: torch.device,
 ) -> bool:
     """Compare an attention kernel with the reference: plainly, under a sink window, and with every option."""
     kv_heads = 2
@@ -70,7 +74,7 @@ def attention_agrees(
         return allocated
 
     for options, window in ((plain, None), (plain, Window(21, sink=3)), (every_option, None)):
-        sizes = (_NUM_BLOCKS, kv_heads, key_size, value_size, dtype, device)
+        sizes = (_NUM_BLOCKS, kv_heads, key_size, value_size, cache_dtype, device)
         kernel_cache = cache_of_noise(kernel.allocate(*sizes))
         reference_cache = cache_of_noise(reference.allocate(*sizes))
         for starts, stops in _STEPS:

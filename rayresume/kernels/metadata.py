@@ -32,6 +32,9 @@ class Tiles(NamedTuple):
     sink: NDArray[np.int64]  # `Window.sink` of its sequence
 
 
+_LENGTH = Tiles._fields.index("length")
+
+
 class AttentionMetadata:
     """What attention needs to know about a batch. It is built once for each step, and all layers share it.
 
@@ -83,10 +86,8 @@ class AttentionMetadata:
 
         field_count = len(Tiles._fields)
         fields = [tiles[field::field_count] for field in range(field_count)]
-        _, _, _, tile_lengths, tile_both_ways, _, _ = fields
         self.size = len(positions)  # the number of rows
-        self.longest_tile = max(tile_lengths, default=0)
-        self.is_causal = not any(tile_both_ways)
+        self.longest_tile = max(fields[_LENGTH], default=0)
         # A pool must have this many blocks. The ids are read as unsigned, so that a negative one counts as huge.
         self.blocks_needed = int(self.host_tables.view(np.uint64).max()) + 1
         self.host_positions = np.array(positions, np.int64)
@@ -112,9 +113,14 @@ class AttentionMetadata:
         return self.upload(self.host_tables)
 
     @cached_property
-    def tiles(self) -> torch.Tensor:
-        """`[fields, tiles]`, with the fields of `Tiles`."""
-        return self.upload(self.host_tiles)
+    def decode_tiles(self) -> torch.Tensor:
+        """`[fields, tiles]`, with the fields of `Tiles`, for the tiles of one row."""
+        return self.upload(self.host_tiles.compress(self.host_tiles[_LENGTH] == 1, axis=1))
+
+    @cached_property
+    def chunk_tiles(self) -> torch.Tensor:
+        """The same for the longer tiles."""
+        return self.upload(self.host_tiles.compress(self.host_tiles[_LENGTH] > 1, axis=1))
 
     @cached_property
     def addresses(self) -> tuple[int, int, int, int]:
@@ -128,19 +134,26 @@ class AttentionMetadata:
         return to_device(torch.from_numpy(array), self.device)
 
 
-class DecodeMetadata(AttentionMetadata):
-    """A batch with one row for each sequence, in device buffers whose addresses stay the same, as a CUDA graph needs.
+class BufferedMetadata(AttentionMetadata):
+    """The same in device buffers whose addresses never change, as a CUDA graph needs. Nothing is read on the host.
 
-    Each row is a tile, whose `span` is an index into `tables`. Nothing is read on the host.
+    A tile's `span` is a row of `tables`, and a tile of length 0 is padding.
     """
 
-    is_causal = True
-
-    def __init__(self, tiles: torch.Tensor, kv_slots: torch.Tensor, tables: torch.Tensor) -> None:
-        self.device = tiles.device
-        self.size = len(kv_slots)
-        self.longest_tile = 1
+    def __init__(
+        self,
+        *,
+        positions: torch.Tensor,
+        kv_slots: torch.Tensor,
+        tables: torch.Tensor,
+        decode_tiles: torch.Tensor,
+        chunk_tiles: torch.Tensor,
+    ) -> None:
+        self.device = positions.device
+        self.size = len(positions)
+        self.longest_tile = TILE
         self.blocks_needed = 0  # The host can't check the block ids.
         # These take the place of the cached properties.
-        positions = tiles[Tiles._fields.index("position")]
-        vars(self).update(tiles=tiles, positions=positions, kv_slots=kv_slots, tables=tables)
+        vars(self).update(
+            positions=positions, kv_slots=kv_slots, tables=tables, decode_tiles=decode_tiles, chunk_tiles=chunk_tiles
+        )

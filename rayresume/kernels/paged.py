@@ -17,6 +17,7 @@ class AttentionKernel(NamedTuple):
     attend: Callable[[Tensor, Tensor, AttentionMetadata, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
     exact: bool = False  # a row's bits depend on neither its batch, the chunking nor the threads
     notes: tuple[str, ...] = ()  # warnings for the user
+    reads_values_in_keys: bool = False  # its layout lets the values be a view of the keys
 
 
 class KVShape(NamedTuple):
@@ -25,6 +26,12 @@ class KVShape(NamedTuple):
     kv_heads: int
     key_size: int
     value_size: int
+    values_in_keys: bool = False  # A value is the first part of its key, as in latent attention, and is kept once.
+
+    @property
+    def size(self) -> int:
+        """The numbers that are stored."""
+        return self.kv_heads * (self.key_size if self.values_in_keys else self.key_size + self.value_size)
 
 
 class KVPool:
@@ -36,17 +43,21 @@ class KVPool:
         self.kernel = kernel
         self.num_blocks = num_blocks
         self.shape = shape
-        self.keys, self.values = kernel.allocate(num_blocks, *shape, dtype, device)
+        own_values = 0 if shape.values_in_keys else shape.value_size
+        self.keys, self.values = kernel.allocate(num_blocks, shape.kv_heads, shape.key_size, own_values, dtype, device)
+        if shape.values_in_keys:
+            self.values = self.keys.mT[..., : shape.value_size]
 
     def copy_block(self, source: int, target: int) -> None:
         self.keys[target] = self.keys[source]
-        self.values[target] = self.values[source]
+        if not self.shape.values_in_keys:
+            self.values[target] = self.values[source]
 
     def attend(self, metadata: AttentionMetadata, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Store `k` and `v` in their blocks, and then attend. All are `[rows, heads, size]`, and so is the result."""
         # The kernels go by address and check nothing, so the checks are here.
         rows = metadata.size
-        kv_heads, key_size, value_size = self.shape
+        kv_heads, key_size, value_size, _ = self.shape
         query_rows, query_heads, query_size = q.shape
         queries_fit = query_rows == rows and query_heads % kv_heads == 0 and query_size == key_size
         if not (queries_fit and k.shape == (rows, kv_heads, key_size) and v.shape == (rows, kv_heads, value_size)):

@@ -39,6 +39,7 @@ class Scheme:
     group: int = 0  # the number of codes that share a scale, or 0 for a whole row
     half_scales: bool = False  # Scales and zero points are bfloat16, not float32.
     has_zeros: bool = False
+    rounds_inputs: bool = False  # A GPU may round the inputs to 8 bits too, and multiply in those (W8A8).
 
     @property
     def bits(self) -> int:
@@ -68,7 +69,11 @@ class Scheme:
 
 
 # The schemes that a float checkpoint can be quantized to as it is loaded.
-ON_LOAD = {"int8": Scheme(INT8), "int4": Scheme(INT4, BLOCK, half_scales=True), "fp8": Scheme(FP8)}
+ON_LOAD = {
+    "int8": Scheme(INT8, rounds_inputs=True),
+    "int4": Scheme(INT4, BLOCK, half_scales=True),
+    "fp8": Scheme(FP8, rounds_inputs=True),
+}
 
 
 def pack(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.memory import lazy_zeros
 from rayresume.kernels.metadata import AttentionMetadata, Tiles
+from rayresume.kernels.quantized import FP8_LARGEST
 
 GATHERED = 1 << 14  # About this many positions are copied out of the cache at a time, which bounds the scratch memory.
 
@@ -67,8 +68,8 @@ def attend(
     """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`."""
     block = batch.kv_slots // BLOCK_SIZE
     place = batch.kv_slots % BLOCK_SIZE
-    keys[block, :, :, place] = k.to(keys.dtype)
-    values[block, :, place] = v.to(values.dtype)
+    keys[block, :, :, place] = _for_cache(k, keys.dtype)
+    values[block, :, place] = _for_cache(v, values.dtype)
 
     if batch not in _groups:
         _groups[batch] = _group(batch)
@@ -79,6 +80,11 @@ def attend(
         seen = _seen(tiles, batch.positions[tiles.rows], rule)
         out[tiles.rows] = _attend_padded(q[tiles.rows], k, v, seen, rule).to(q.dtype)
     return out
+
+
+def _for_cache(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An FP8 cache has no scales. What is too large for it becomes its largest number."""
+    return (x.clamp(-FP8_LARGEST, FP8_LARGEST) if dtype is torch.float8_e4m3fn else x).to(dtype)
 
 
 def _seen(tiles: _PaddedTiles, positions: torch.Tensor, rule: AttentionOptions) -> torch.Tensor:
@@ -115,8 +121,8 @@ def _attend_padded(
         scores = torch.cat([scores, sink_scores], -1)
     weights = scores.softmax(-1)[..., :length].reshape(tiles, kv_heads, -1, length)
     # A block's last owner may have left infinities behind, and a weight of 0 would not hide those.
-    v = v.masked_fill(~seen.any(2)[..., None], 0)
-    return (weights @ v.float()).view(tiles, heads, queries, -1).transpose(1, 2)
+    v = v.float().masked_fill(~seen.any(2)[..., None], 0)
+    return (weights @ v).view(tiles, heads, queries, -1).transpose(1, 2)
 
 
 def _group(batch: AttentionMetadata) -> list[_PaddedTiles]:

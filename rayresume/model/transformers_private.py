@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import TransformersDeviceMesh
+from transformers.integrations.moe import _default_apply_gate
 from transformers.modeling_layers import MtpModel
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import ContextManagers
@@ -51,6 +52,12 @@ def set_attention(model: nn.Module, name: str) -> None:
 def has_fused_experts(model: nn.Module) -> bool:
     """Whether any of its modules keeps a layer's experts as one stack of matrices."""
     return any(hasattr(module, "is_transposed") for module in model.modules())
+
+
+def has_plain_gate(experts: Any) -> bool:
+    """Whether a fused experts module activates the first half of its projection, and multiplies by the second."""
+    is_default = experts.has_gate and type(experts)._apply_gate is _default_apply_gate
+    return is_default and isinstance(experts.act_fn, nn.Module)
 
 
 def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:

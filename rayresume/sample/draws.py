@@ -28,7 +28,7 @@ def uniforms(choices: Sequence[Choice], count: int) -> NDArray[np.float64]:
 
 
 def has_kernel(scores: Tensor) -> bool:
-    """Whether `choose` can be used, in place of `warp` and `draw`."""
+    """Whether `start_choosing` can be used, in place of `warp` and `draw`."""
     return backend_for(scores.device).sampler() is not None
 
 
@@ -42,12 +42,12 @@ def kernel_settings(choices: Sequence[Choice]) -> NDArray[np.float64]:
     return np.ascontiguousarray(np.hstack([np.array(filters, np.float64), uniforms(choices, 1)]).T)
 
 
-def choose(scores: Tensor, choices: Sequence[Choice]) -> list[int]:
+def start_choosing(scores: Tensor, choices: Sequence[Choice]) -> Tensor:
     """A token for each row from the sampling kernel, or -1 where the best score is not finite."""
     sampler = backend_for(scores.device).sampler()
     assert sampler
     settings = to_device(torch.from_numpy(kernel_settings(choices)), scores.device)
-    return sampler(scores, settings).tolist()
+    return sampler(scores, settings)
 
 
 def log_softmax(scores: Tensor) -> Tensor:

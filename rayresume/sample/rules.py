@@ -17,6 +17,7 @@ from torch import Tensor
 from rayresume.core.runner import Span
 from rayresume.errors import ErrorCode
 from rayresume.kernels.memory import is_out_of_memory, to_device
+from rayresume.kernels.selection import backend_for
 from rayresume.sample.grammars import Matcher
 
 LARGEST = 1e15  # beyond any logit, yet finite in float32 at the lowest temperature
@@ -215,8 +216,8 @@ def _penalize_repeats(scores: Tensor, choices: Sequence[Choice]) -> None:
     if not any(seen):
         return
     rows, columns = _cells(scores, seen)
-    row_penalties = scores.new_tensor([min(choice.options.repetition_penalty, LARGEST) for choice in choices])
-    penalties = row_penalties[rows]
+    row_penalties = [min(choice.options.repetition_penalty, LARGEST) for choice in choices]
+    penalties = _beside(scores, torch.tensor(row_penalties, dtype=scores.dtype))[rows]
     before = scores[rows, columns]
     scores[rows, columns] = torch.where(before < 0, before * penalties, before / penalties)
 
@@ -256,21 +257,24 @@ def _follow_grammars(scores: Tensor, choices: Sequence[Choice]) -> None:
 
 def _keep_fixed_tokens(scores: Tensor, fixed_tokens: Mapping[int, int]) -> None:
     """The model does not choose a token that the grammar fixes, so it stands even if a rule has banned it."""
-    rows = list(fixed_tokens)
-    columns = list(fixed_tokens.values())
+    rows, columns = _beside(scores, torch.tensor([list(fixed_tokens), list(fixed_tokens.values())]))
     kept = scores[rows, columns].nan_to_num(nan=math.nan, neginf=0.0)
-    scores[rows] = -math.inf
+    scores.index_fill_(0, rows, -math.inf)
     scores[rows, columns] = kept
 
 
 def _apply_masks(scores: Tensor, forbidden_masks: Mapping[int, NDArray[np.bool_]]) -> None:
-    if scores.is_cpu:  # NumPy works in place here, and its loop is faster than torch's
-        for row, mask in forbidden_masks.items():
+    if not backend_for(scores.device).has_graphs and scores.is_cpu:
+        for row, mask in forbidden_masks.items():  # NumPy works in place, and its loop is faster than torch's
             np.putmask(scores.numpy()[row], mask, -math.inf)
         return
-    batch_mask = np.zeros(scores.shape, np.bool_)
-    batch_mask[list(forbidden_masks)] = list(forbidden_masks.values())
-    scores.masked_fill_(to_device(torch.from_numpy(batch_mask), scores.device), -math.inf)
+    # The masks go to the device as bits.
+    rows, vocab_size = scores.shape
+    packed = np.zeros((rows, -(-vocab_size // 8), 1), np.uint8)
+    for row, mask in forbidden_masks.items():
+        packed[row, :, 0] = np.packbits(mask, bitorder="little")
+    bits = _beside(scores, torch.from_numpy(packed)) >> torch.arange(8, dtype=torch.uint8, device=scores.device)
+    scores.masked_fill_((bits & 1).flatten(1)[:, :vocab_size].bool(), -math.inf)
 
 
 # Indexed writes. Each takes a list with one entry for each row.
@@ -279,19 +283,19 @@ def _apply_masks(scores: Tensor, forbidden_masks: Mapping[int, NDArray[np.bool_]
 def _add(scores: Tensor, amounts: Sequence[Mapping[int, float]]) -> None:
     if any(amounts):
         values = torch.tensor([amount for row in amounts for amount in row.values()], dtype=torch.float64)
-        scores[_cells(scores, amounts)] += values.clamp(-LARGEST, LARGEST).to(scores)
+        scores[_cells(scores, amounts)] += _beside(scores, values.clamp(-LARGEST, LARGEST).to(scores.dtype))
 
 
 def _fill(scores: Tensor, tokens: Sequence[Collection[int]], value: float) -> None:
     if any(tokens):
-        scores[_cells(scores, tokens)] = value
+        scores[_cells(scores, tokens)] = scores.new_full((), value)
 
 
 def _keep_only(scores: Tensor, tokens: Sequence[Collection[int]]) -> None:
     """In each row that lists any tokens, give those a score of 0 and rule out all others."""
     if any(tokens):
         rows = [row for row, row_tokens in enumerate(tokens) if row_tokens]
-        scores[rows] = -math.inf
+        scores.index_fill_(0, _beside(scores, torch.tensor(rows)), -math.inf)
         _fill(scores, tokens, 0.0)
 
 
@@ -299,5 +303,10 @@ def _cells(scores: Tensor, tokens: Sequence[Collection[int]]) -> tuple[Tensor, T
     """The rows and the columns that index each row's `tokens` in `scores`."""
     rows = np.repeat(np.arange(len(tokens)), [len(row) for row in tokens])
     columns = np.fromiter(chain.from_iterable(tokens), np.int64, len(rows))
-    cells = torch.from_numpy(np.stack([rows, columns])).to(scores.device)
+    cells = _beside(scores, torch.from_numpy(np.stack([rows, columns])))
     return cells[0], cells[1]
+
+
+def _beside(scores: Tensor, tensor: Tensor) -> Tensor:
+    """A host tensor on the device of `scores`. Any other way to get a list or a number there waits for the device."""
+    return to_device(tensor, scores.device)

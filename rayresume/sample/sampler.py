@@ -1,8 +1,9 @@
 """From the last stage's logits to tokens and scores. The only state that lasts between calls is a span's matcher."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from rayresume.core.request import Score
 from rayresume.core.rules import edition
 from rayresume.core.runner import Candidate, OutputKind, Sample, Span
 from rayresume.errors import ErrorCode
-from rayresume.sample.draws import choose, draw, gumbel_noise, has_kernel, log_softmax, warp
+from rayresume.sample.draws import draw, gumbel_noise, has_kernel, log_softmax, start_choosing, warp
 from rayresume.sample.logprobs import ScoreQuery, compute_scores, prompt_queries, token_queries
 from rayresume.sample.row_groups import copy_rows, row_groups
 from rayresume.sample.rules import Choice, apply_rules, ends_sequence
 
 NO_TOKEN = "No token can be chosen: the options rule out every token."
 NOT_FINITE = "The model's logits are not finite."
+ALL_RULED_OUT = -2  # in place of a token, where the logits were finite
 MAX_FORCED = 64  # the most tokens that a grammar adds to one sample
 
 Picks = dict[int, list[Candidate]]  # by the row of the logits: its one token, or its beam's candidates
@@ -39,9 +41,10 @@ def sample(spans: Sequence[Span], logits: Tensor) -> list[Sample]:
 # The quick way, for a batch in which no request has rules or wants scores
 
 
-def plain_samples(tokens: Sequence[int]) -> list[Sample]:
-    """The samples for tokens that are already chosen, one for each span. -1 stands for logits that are not finite."""
-    return [Sample([token]) if token >= 0 else Sample(error=NOT_FINITE) for token in tokens]
+def plain_samples(spans: Sequence[Span], tokens: Sequence[int]) -> list[Sample]:
+    """The samples for tokens that are already chosen, one for each span that samples. -1 is for logits not finite."""
+    samples = (Sample([token]) if token >= 0 else Sample(error=NOT_FINITE) for token in tokens)
+    return [next(samples) if span.samples else Sample() for span in spans]
 
 
 def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
@@ -52,8 +55,8 @@ def _plain_tokens(logits: Tensor, spans: Sequence[Span]) -> list[int]:
     choices = []
     for span in spans:
         for position in range(span.stop - span.samples + 1, span.stop + 1):
-            choices.append(Choice(span, position, row=0))  # `choose` takes the rows in order
-    return choose(logits, choices)
+            choices.append(Choice(span, position, row=0))  # the kernel takes the rows in order
+    return start_choosing(logits, choices).tolist()
 
 
 def _plain_sample(span: Span, chosen: list[int]) -> Sample:
@@ -79,6 +82,45 @@ def _argmax(scores: Tensor) -> list[int]:
         return np.where(np.isfinite(best_values), tokens, -1).tolist()
     best = scores.max(1)
     return torch.where(best.values.isfinite(), best.indices, -1).tolist()
+
+
+# With rules, but without waiting for the device
+
+
+def can_sample_ahead(spans: Sequence[Span]) -> bool:
+    """Whether no span needs its logits, or code of the user's, once its token is chosen."""
+    for span in spans:
+        options = span.context.options
+        wants_scores = span.scored or options.logprobs is not None or options.output_logits
+        has_code = options.logits_processor or options.stopping_criteria
+        if span.samples > 1 or wants_scores or has_code or span.context.output_kind is not OutputKind.TOKENS:
+            return False
+    return True
+
+
+def sample_ahead(spans: Sequence[Span], logits: Tensor) -> tuple[Tensor, Callable[[list[int]], list[Sample]]]:
+    """Start to choose a token for each row. Returns them on the device, and a function from them to the samples."""
+    rows = itertools.count()
+    choices_by_span = [[Choice(span, span.stop, next(rows))] if span.samples else [] for span in spans]
+    choices = list(chain.from_iterable(choices_by_span))
+    chosen = logits.new_empty(len(choices), dtype=torch.int64)
+    for group in row_groups(logits, choices, kind=lambda _: None):
+        own_rows = slice(group[0].row, group[-1].row + 1)
+        scores = logits[own_rows].to(torch.float32, copy=True)
+        apply_rules(scores, group)
+        chosen[own_rows] = start_choosing(scores, group)
+    chosen = torch.where((chosen < 0) & logits.amax(1).isfinite(), ALL_RULED_OUT, chosen)
+    device = logits.device
+
+    def samples_of(tokens: list[int]) -> list[Sample]:
+        picks = {}
+        for choice, token in zip(choices, tokens, strict=True):
+            picks[choice.row] = [_bare_candidate(token)]
+            if token < 0 and not choice.error:
+                _fail(choice, has_finite_logits=token == ALL_RULED_OUT)
+        return [_accept_tokens(span, own, picks, device) for span, own in zip(spans, choices_by_span, strict=True)]
+
+    return chosen, samples_of
 
 
 # The general way
@@ -145,20 +187,24 @@ def _pick(logits: Tensor, choices: Sequence[Choice]) -> Picks:
         group_picks = _pick_candidates(scores, group, candidate_count) if candidate_count else _pick_one(scores, group)
         for choice, pick, is_usable in zip(group, group_picks, are_usable.tolist(), strict=True):
             picks[choice.row] = pick
-            if (is_usable and pick) or choice.error:
-                continue
-            if logits[choice.row].max().isfinite():
-                choice.error = NO_TOKEN
-                choice.error_code = ErrorCode.NO_TOKEN
-            else:
-                choice.error = NOT_FINITE
+            if not (is_usable and pick) and not choice.error:
+                _fail(choice, has_finite_logits=bool(logits[choice.row].max().isfinite()))
     return picks
+
+
+def _fail(choice: Choice, has_finite_logits: bool) -> None:
+    """Say why a choice is left with no token."""
+    if has_finite_logits:
+        choice.error = NO_TOKEN
+        choice.error_code = ErrorCode.NO_TOKEN
+    else:
+        choice.error = NOT_FINITE
 
 
 def _pick_one(scores: Tensor, choices: Sequence[Choice]) -> list[list[Candidate]]:
     """For each row, a list of its one token. The list is empty if no token can be chosen."""
     if has_kernel(scores):
-        tokens = choose(scores, choices)
+        tokens = start_choosing(scores, choices).tolist()
     elif choices[0].options.do_sample:
         floors = warp(scores, choices)
         tokens = draw(scores, floors, choices)

@@ -92,5 +92,5 @@ def _graphs(stages: Chain, logits: torch.Tensor, agree: Callable[[Any, Any], boo
         return Check("graphs", False, " ".join(runner.info.notes))
     if not agree(torch.frombuffer(bytearray(answer.scores[0].logits), dtype=torch.float32), logits.float().cpu()):
         return Check("graphs", False, "a replayed step differs from an eager one")
-    detail = "a decode step is one CUDA graph" if device.type == "cuda" else "interpreted, so never captured"
+    detail = "a step is one CUDA graph" if device.type == "cuda" else "interpreted, so never captured"
     return Check("graphs", True, detail)

@@ -39,6 +39,13 @@ class KVCache(Protocol):
     ) -> Tensor: ...
 
 
+class AdapterNumbers(NamedTuple):
+    """Which rows use which adapter, known only to the device."""
+
+    numbers: Tensor  # of each row's adapter
+    groups: Any  # the same, for `GroupedKernels.linear`
+
+
 class SpanGroup(NamedTuple):
     """Spans of one length, which a recurrent layer takes as one batch."""
 
@@ -68,6 +75,9 @@ class ForwardBatch:
     head_inputs: HeadInputs | None = None
     adapter_rows: AdapterRows = field(default_factory=dict)  # empty if no row has an adapter
     adapter_logit_rows: AdapterRows = field(default_factory=dict)  # the same among `logit_rows`, for the head
+    # Inside a CUDA graph, these two take the place of those.
+    adapter_numbers: AdapterNumbers | None = None
+    adapter_logit_numbers: AdapterNumbers | None = None
 
     # The paged runner's caches
     kv_cache: KVCache | None = None

@@ -20,7 +20,7 @@ from rayresume.core.messages import (
     Sampled,
 )
 from rayresume.core.recovery import common_prefix, cut
-from rayresume.core.runner import CacheKind, ModelRunner, Pool, SequenceInfo, Span
+from rayresume.core.runner import CacheKind, ModelRunner, OutputKind, Pool, SequenceInfo, Span
 from rayresume.journal.recorder import ActivationRecorder
 from rayresume.worker.replay import PositionError
 
@@ -118,7 +118,9 @@ class SequenceTable:
     def _fork(self, op: Fork) -> None:
         parent = self.by_key[op.parent]
         child = self.by_key[op.child]
-        if parent.matcher:  # without a copy, each new beam would read its whole output again
+        # Without a copy, each new beam would read its whole output again. Any other child has no output yet, and the
+        # step before may still be moving its parent's matcher.
+        if parent.matcher and child.context.output_kind is OutputKind.CANDIDATES:
             child.matcher = parent.matcher.copy()
         length = self._cut(parent, op.length)
         if length > child.num_cached:

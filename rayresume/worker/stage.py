@@ -29,7 +29,7 @@ from rayresume.journal.reader import read_run
 from rayresume.journal.recorder import ActivationRecorder, Recorded
 from rayresume.storage.store import Store
 from rayresume.worker.replay import RecordError, gather_rows, read_records
-from rayresume.worker.sequences import UNKNOWN, CachedSequence, SequenceTable
+from rayresume.worker.sequences import CachedSequence, SequenceTable
 from rayresume.worker.spec_decode.prompt_lookup import prompt_lookup
 
 # Waits for a step's inputs. A later stage gets the answer of the stage before it. The first stage gets the last stage's
@@ -56,6 +56,11 @@ class StartedStep:
     sampled: Sampled
     output: Callable[[], Rows | list[Sample]]  # waits for the runner
     answer: Answer | None = None  # once it is finished
+
+
+class _PreviousStepError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class Stage:
@@ -104,6 +109,8 @@ class Stage:
         previous = self._latest
         try:
             started = self._start(step, fetch)
+        except _PreviousStepError as error:
+            started = error.failure
         except Exception as error:
             self._has_failed = True
             started = _failure(self.index, error)
@@ -164,22 +171,21 @@ class Stage:
             spans = [self._table.span(piece, inputs.sampled, still_sampling) for piece in step.pieces]
         if not spans:
             return Boundary(tokens={}, layout=[], rows=None)
+        return self._run(step, spans, inputs, unfinished)
 
-        # A runner may be able to take a token that it is still choosing. If not, finishing the step fills it in.
-        has_unknown_tokens = unfinished and any(span.tokens[span.start] == UNKNOWN for span in spans)
-        if unfinished and has_unknown_tokens and not self.runner.takes_placeholders(spans):
-            answer = self.finish(unfinished)
+    def _run(self, step: Step, spans: list[Span], inputs: _StepInputs, unfinished: StartedStep | None) -> StartedStep:
+        def finish_previous() -> None:
+            """This also fills in the placeholders that stand for that step's tokens."""
+            answer = self.finish(unfinished) if unfinished else None
             if isinstance(answer, Failure):
-                return answer
-        return self._run(step, spans, inputs)
+                raise _PreviousStepError(answer)
 
-    def _run(self, step: Step, spans: list[Span], inputs: _StepInputs) -> StartedStep:
         working_stages = min(step.concurrency, self._stages_on_host)
         self.runner.use_threads(max(1, self._cores // working_stages))
         rows = None
         if inputs.upstream is not None:
             rows = gather_rows(_layout(spans), step.reads, inputs.records, inputs.upstream)
-        output = self.runner.start(spans, rows)
+        output = self.runner.start(spans, rows, finish_previous)
 
         sequences = {}
         for span in spans:

@@ -85,14 +85,15 @@ def test_a_tensor_parallel_stage_is_replaced_as_a_unit(tmp_path):
     assert len(new) == 2 and not {worker.pid for worker in old} & {worker.pid for worker in new}
 
 
-def test_quantized_scores_keep_their_bits_across_a_loss_and_belong_to_the_run(tmp_path):
+@pytest.mark.parametrize(("setting", "value"), [("quantization", "int4"), ("kv_cache_dtype", "fp8")])
+def test_quantized_scores_keep_their_bits_across_a_loss_and_belong_to_the_run(tmp_path, setting, value):
     model, options = tiny_model(tmp_path / "model", "llama", eos_token_id=None), {"max_new_tokens": 20, "logprobs": 0}
-    with pipeline(model, quantization="int4", max_batch_tokens=16) as pipe:
+    with pipeline(model, max_batch_tokens=16, **{setting: value}) as pipe:
         expected = [pipe.generate([prompt], cache_salt="alone", **options)[0].logprobs for prompt in PROMPTS]
         losing(pipe, 1, at=30)
         assert [each.logprobs for each in pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)] == expected
         assert len(pipe.stats().recoveries) == 1
-    with pipeline(model) as pipe, pytest.raises(UsageError, match=r"quantization \(it was int4"):
+    with pipeline(model) as pipe, pytest.raises(UsageError, match=rf"{setting} \(it was {value}"):
         pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)
 
 

@@ -5,7 +5,20 @@ import sys
 
 from benchmarks.gpu import __main__ as benchmark
 
-FEATURES = ["int8", "int4", "fp8", "schema", "LoRA", "drafts", "sink window", "beams", "experts", "hybrid", "T5"]
+FEATURES = [
+    "int8",
+    "int4",
+    "fp8",
+    "fp8 KV",
+    "schema",
+    "LoRA",
+    "drafts",
+    "sink window",
+    "beams",
+    "experts",
+    "hybrid",
+    "T5",
+]
 
 
 def test_every_part_runs(pytestconfig):

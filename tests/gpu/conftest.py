@@ -6,8 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from rayresume.kernels.cuda import checks
+from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.kernels.environment import uses_triton
+from rayresume.worker.runner import invariance
+from tests.chain import load_stages
 from tests.gpu import interpreter
+from tests.gpu.recording import capture
+from tests.tiny import REPRESENTATIVE, tiny_model
 
 
 @pytest.fixture(
@@ -33,3 +39,23 @@ def patched_interpreter(device, pytestconfig):
             for folder in (pytestconfig.rootpath, Path(__file__).with_name("site")):
                 patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture
+def with_no_card(device, monkeypatch):
+    """The interpreter is slow, and has no graphs of its own."""
+    if device.type == "cpu":
+        monkeypatch.setattr(GraphPool, "capture", capture)
+        monkeypatch.setattr(invariance, "LENGTH", 2)
+        monkeypatch.setattr(checks, "attention_obstacle", lambda *_: None)
+
+
+@pytest.fixture
+def load(tmp_path, device, dtype):
+    def load(model_type, cuts=(), exact=True, quantization=None, kv_cache_dtype="auto", **overrides):
+        tiny_model(tmp_path, model_type, **{"num_hidden_layers": 2} | REPRESENTATIVE.get(model_type, {}) | overrides)
+        name = str(dtype).removeprefix("torch.")
+        config = {"exact": exact, "quantization": quantization, "max_sequences": 4, "max_model_len": 512}
+        return load_stages(tmp_path, cuts, device=str(device), dtype=name, kv_cache_dtype=kv_cache_dtype, **config)
+
+    return load

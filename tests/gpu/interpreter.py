@@ -4,13 +4,24 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
 from triton.runtime import interpreter
+
+FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double().numpy()
 
 
 def dot(builder, a, b, accumulator, *_):
-    """On a card, an output's bits don't depend on its tile. In float32, those of numpy's BLAS do, on some CPUs."""
-    product = np.matmul(a.data, b.data, dtype=np.float64).astype(accumulator.data.dtype)
-    return interpreter.TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
+    """As on a card, a sum takes 16 products at a time, whatever the tile and the depth of a step."""
+    left, right = (_values(operand) for operand in (a, b))
+    parts = np.matmul(left.reshape(len(left), -1, 16).swapaxes(0, 1), right.reshape(-1, 16, right.shape[1]))
+    total = accumulator.data
+    for part in parts.astype(total.dtype):
+        total = total + part
+    return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+
+def _values(operand):
+    return FP8_VALUES[operand.data.view(np.uint8)] if operand.dtype.is_fp8() else operand.data.astype(np.float64)
 
 
 def patch():

@@ -1,23 +1,30 @@
 """Each kernel's values, and that a row's bits depend on neither its batch nor the way it is computed."""
 
 import math
+import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from rayresume.core.options import Window
+from rayresume.kernels import reference
 from rayresume.kernels.checks import TOLERANCE, noise, quantized_noise
-from rayresume.kernels.cuda import attention, checks, sampling
+from rayresume.kernels.cuda import attention, card, checks, kv_cache, sampling, tuning
 from rayresume.kernels.cuda.experts import group_by_expert
-from rayresume.kernels.cuda.linear import grouped_linear, linear, linear_per_head
+from rayresume.kernels.cuda.linear import grouped_linear, linear, linear_per_head, operands_of, with_tile
+from rayresume.kernels.cuda.rounding import round_inputs
 from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.quantized import FP8, INT8, ON_LOAD, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.selection import backend_for
 from rayresume.sample.draws import NUM_KERNEL_SETTINGS
 from tests.gpu.recording import recorded
-from tests.kernels.cases import CASES, Case, computed, expected
+from tests.kernels import cases
+from tests.kernels.cases import CASES, Case, as_fp8, computed, every_finite_half, expected, with_rounded_cache
 from tests.quantized import SCHEMES
 
 
@@ -29,7 +36,7 @@ def close(got, wanted):
 def test_the_start_up_checks_pass(device, dtype):
     assert len(sampling.SETTINGS) == NUM_KERNEL_SETTINGS
     assert checks.layer_obstacle(dtype, device) is checks.sampling_obstacle(device) is None
-    assert checks.attention_obstacle(16, 16, dtype, device) is None
+    assert checks.attention_obstacle(16, 16, dtype, dtype, device) is None
 
 
 @pytest.mark.parametrize("kernel", ["linear.linear", "rowwise.row_sums", "experts.combine"])
@@ -53,6 +60,7 @@ def test_a_product_gives_a_row_the_same_bits_in_any_batch(device, dtype, width, 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_quantized_weights_give_the_bits_of_their_dequantized_values(device, dtype, scheme):
+    scheme = replace(scheme, rounds_inputs=False)
     weights = torch.stack([quantized_noise(scheme, 40, 171, seed) for seed in range(3)]).to(device, dtype)
     x, bias = noise(20, 171).to(device, dtype), noise(40).to(device, dtype)
     assert torch.equal(linear(x, weights[1], bias), linear(x, weights[1].dequantized(), bias))
@@ -65,6 +73,65 @@ def test_quantized_weights_give_the_bits_of_their_dequantized_values(device, dty
     weights = weights.like(order=noise(3, 171).argsort().to(device))
     groups = group_by_expert(torch.tensor([[row % 3] for row in range(20)], device=device), 3)
     close(grouped_linear(x, weights, None, groups), grouped_linear(x, weights.dequantized(), None, groups))
+
+
+W8A8 = [ON_LOAD["int8"], ON_LOAD["fp8"], Scheme(FP8, 128, rounds_inputs=True), Scheme(INT8, 256, True, False, True)]
+
+
+def rounded_by_torch(x, scheme):
+    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 128)).unflatten(
+        1, (-1, 128) if scheme.group else (1, -1)
+    )
+    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) * (1 / (448 if scheme.encoding == FP8 else 127))
+    codes = blocks * (1 / scales)
+    codes = as_fp8(codes) if scheme.encoding == FP8 else codes.round()
+    return (codes * scales).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize("scheme", W8A8, ids=str)
+def test_an_8_bit_product_rounds_each_row_by_itself(device, dtype, scheme):
+    weights = torch.stack([quantized_noise(scheme, 40, 300, seed) for seed in range(3)]).to(device, dtype)
+    if operands_of(card.card_of(device), weights) is tuning.Operands.WIDENED:
+        pytest.skip("this card has no such instruction")
+    x = (noise(70, 300) * torch.logspace(-2, 1, 70)[:, None]).to(device, dtype)
+    x[5] = 0
+    bias = noise(40).to(device, dtype)
+    whole = linear(x, weights[1], bias)
+    close(whole, rounded_by_torch(x, scheme) @ weights[1].float().dequantized().T + bias)
+    assert not torch.equal(whole, linear(x, weights[1].dequantized(), bias))
+    for rows in (slice(69, 70), slice(3, 25)):
+        assert torch.equal(linear(x[rows], weights[1], bias), whole[rows])
+
+    groups = group_by_expert(torch.tensor([[2 * (row % 2), 1] for row in range(9)], device=device), 3)
+    assert torch.equal(grouped_linear(x[:9], weights, bias.expand(3, -1), groups)[1::2], whole[:9])
+    x[0, 7] = torch.nan
+    assert linear(x[:2], weights[1]).isfinite().tolist() == [[False] * 40, [True] * 40]
+
+
+def test_a_card_without_fp8_arithmetic_widens_the_weights(device, dtype):
+    weight = quantized_noise(ON_LOAD["fp8"], 40, 171).to(device, dtype)
+    x = noise(5, 171).to(device, dtype)
+    with mock.patch("rayresume.kernels.cuda.linear.card_of", lambda _: card.Card(80, 4)):
+        assert torch.equal(linear(x, weight), linear(x, weight.dequantized()))
+
+
+def test_every_float16_is_rounded_to_fp8_as_torch_does(device):
+    x = every_finite_half().clamp(-448, 448).view(4, -1).to(device)
+    x[:, 0] = 448  # which makes the scale 1
+    codes, scales = round_inputs(x, FP8, 0)
+    torch.testing.assert_close(scales, torch.ones_like(scales))
+    assert torch.equal(codes.float(), (x.float() * (1 / scales.T)).clamp(-448, 448).to(cases.FP8).float())
+
+
+@pytest.mark.parametrize("scheme", [None, ON_LOAD["int4"], *W8A8[:3]], ids=str)
+def test_every_tile_gives_the_same_bits(device, dtype, scheme):
+    weight = (quantized_noise(scheme, 40, 300) if scheme else noise(40, 300)).to(device, dtype)
+    x = noise(20, 300).to(device, dtype)
+    here = card.card_of(device)
+    tiles = tuning.linear_tiles(here, operands_of(here, weight))
+    first, *others = (with_tile(tile, x, weight, None) for tile in tiles if not tuning.changes_instruction(here, tile))
+    assert others and all(torch.equal(each, first) for each in others)
 
 
 def test_an_expert_gives_a_row_the_bits_of_a_plain_product_and_never_waits(device, dtype):
@@ -90,12 +157,49 @@ def test_attention_gives_the_same_bits_in_a_prefill_and_split_over_keys(device, 
         monkeypatch.setattr(attention, "PARTITION", 64)
     short = 200 if case.window else 70  # so that a whole partition lies between the sink and the window
     case = case._replace(lengths=(short, 3) if device.type == "cpu" else (600, 3))
-    whole = computed(attention.attend, case, 0, dtype, device, [1000], attention.allocate)
+    whole = computed(attention.attend, case, 0, dtype, device, [1000], kv_cache.allocate)
     close(whole, expected(case, dtype))
     with recorded() as recording:
         # After one long chunk, the last positions are decoded.
-        assert torch.equal(computed(attention.attend, case, 0, dtype, device, None, attention.allocate), whole)
+        assert torch.equal(computed(attention.attend, case, 0, dtype, device, None, kv_cache.allocate), whole)
     assert "merge_kernel" in dict(recording.launches)
+
+
+def test_attention_is_right_on_the_tiles_of_a_card_with_warp_groups(device, dtype, monkeypatch):
+    monkeypatch.setattr(card, "STAND_IN", card.Card(90, 4))
+    case = Case(8, 1, 16, 16, (150, 3), {})
+    whole = computed(attention.attend, case, 0, dtype, device, [1000], kv_cache.allocate)
+    close(whole, expected(case, dtype))
+    assert torch.equal(computed(attention.attend, case, 0, dtype, device, None, kv_cache.allocate), whole)
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_an_fp8_cache_gives_the_bits_of_a_plain_one_that_holds_the_rounded_values(device, dtype, has_instructions):
+    case = CASES["odd sizes"]._replace(lengths=(70, 3))
+    rounded = computed(with_rounded_cache(attention.attend), case, 0, dtype, device, [1000], kv_cache.allocate)
+    with mock.patch.object(card.Card, "has_fp8", has_instructions and card.card_of(device).has_fp8):
+        got = computed(attention.attend, case, 0, dtype, device, None, kv_cache.allocate, cases.FP8)
+    assert torch.equal(got, rounded)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_split_reads_what_a_whole_program_does_under_any_windows(device, dtype, seed, monkeypatch):
+    monkeypatch.setattr(attention, "PARTITION", 128)
+    rng = random.Random(seed)
+    stops = [rng.randint(1, 700) for _ in range(2)]
+    windows = [Window(rng.choice([1, 60, 300]), rng.choice([0, 4, 130, 260])) for _ in stops]
+    rule = AttentionOptions(0.25, window=rng.choice([None, 200, 500]), chunk=rng.choice([None, 450]))
+    batch = AttentionMetadata([stop - 1 for stop in stops], stops, [range(44), range(44, 88)], device, (), windows)
+    pool = kv_cache.allocate(88, 1, 16, 16, dtype, device)
+    for number, each in enumerate(pool):
+        each.copy_(noise(*each.shape, seed=number))
+    q, k, v = noise(3, 2, 1, 16).to(device, dtype)
+    # A partition that is merged but was never written would bring a NaN.
+    q.new_empty = lambda *size, **kind: q.new_zeros(*size, **kind) + torch.nan
+    split = attention.attend(*pool, batch, q, k, v, rule)
+    close(split, reference.attend(*pool, batch, q, k, v, rule))
+    monkeypatch.setattr(attention, "MOST_PARTIAL_BYTES", 0)
+    assert torch.equal(attention.attend(*pool, batch, q, k, v, rule), split)
 
 
 def drawn(logits, points, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -131,7 +235,7 @@ def test_ties_extremes_and_logits_that_are_not_finite(device, dtype):
 
 def test_attention_reads_no_block_that_has_left_the_window(device, dtype):
     q, k, v = (noise(50, 1, 16).to(device, dtype) * scale for scale in (1, 0.5, 2))
-    pool, rule = attention.allocate(5, 1, 16, 16, dtype, device), AttentionOptions(0.25, window=10)
+    pool, rule = kv_cache.allocate(5, 1, 16, 16, dtype, device), AttentionOptions(0.25, window=10)
     whole = attention.attend(*pool, AttentionMetadata([0], [50], [[0, 1, 2, 3]], device), q, k, v, rule)
     for each in pool:
         each[4] = torch.nan

@@ -1,12 +1,10 @@
-"""Whole stages on the GPU's path: fused layers, exact bits, graphs, and two steps in flight."""
+"""Whole stages on the GPU's path: fused layers, exact bits, and graphs that decode or fail."""
 
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
-from rayresume.core.messages import PLACEHOLDER, Open, Step
 from rayresume.core.options import Options
 from rayresume.core.planning.sizing import Sizing
 from rayresume.core.prompt import PromptLayout
@@ -17,56 +15,22 @@ from rayresume.model.fusion import cuda
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
-from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.doctor import examine
 from rayresume.worker.inspection import describe, open_speculator
 from rayresume.worker.runner import cuda_graphs as decode
-from rayresume.worker.runner import invariance
-from rayresume.worker.stage import Stage
-from tests.chain import load_stages, masked_logits, stock_model
-from tests.gpu.recording import capture, recorded
+from tests.chain import load_stages, masked_logits
+from tests.gpu.recording import recorded
+from tests.gpu.stages import TOKENS, assert_as_good_as_stock, assert_near_stock, decoding, logits_of
 from tests.quantized import rounded_copy
 from tests.speculators import fitted_heads, model_with_mtp, save_heads
-from tests.tiny import LONGROPE, REPRESENTATIVE, tiny_model
+from tests.tiny import LONGROPE, tiny_model
 
-TOKENS = [[(7 * at + 11 * key + 3) % 250 for at in range(19)] for key in range(3)]
-FUSED = ("llama", "qwen3", "gemma2", "gpt2")
-SLOW = ("qwen3", "gemma2", "gpt2", "deepseek_v3", "gpt_oss")
+FUSED = ("llama", "qwen3", "gemma2", "gpt2", "mixtral", "qwen3_moe")
+SLOW = ("qwen3", "gemma2", "gpt2", "deepseek_v3", "gpt_oss", "qwen3_moe")
 EXACT = ("llama", "mixtral", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW))
 
 
-@pytest.fixture(autouse=True)
-def with_no_card(device, monkeypatch):
-    """The interpreter is slow, and has no graphs of its own."""
-    if device.type == "cpu":
-        monkeypatch.setattr(GraphPool, "capture", capture)
-        monkeypatch.setattr(invariance, "LENGTH", 2)
-        monkeypatch.setattr(checks, "attention_obstacle", lambda *_: None)
-
-
-@pytest.fixture
-def load(tmp_path, device, dtype):
-    def load(model_type, cuts=(), exact=True, quantization=None, **overrides):
-        tiny_model(tmp_path, model_type, **{"num_hidden_layers": 2} | REPRESENTATIVE.get(model_type, {}) | overrides)
-        name = str(dtype).removeprefix("torch.")
-        config = {"exact": exact, "quantization": quantization, "max_sequences": 4, "max_model_len": 512}
-        return load_stages(tmp_path, cuts, device=str(device), dtype=name, **config)
-
-    return load
-
-
-def decoding(key, at, **options):
-    return Span(key, SequenceInfo(Options(seed=0, **options), PromptLayout(1)), TOKENS[key], at, at + 1, samples=1)
-
-
-def logits_of(samples):
-    return torch.tensor(np.stack([np.frombuffer(sample.scores[0].logits, "<f4") for sample in samples]))
-
-
-def assert_as_good_as_stock(got, folder, dtype):
-    """No row is much further from the float32 logits than the worst of transformers' own 16-bit ones."""
-    expected, narrow = (stock_logits(stock_model(folder, each), TOKENS[0]) for each in (torch.float32, dtype))
-    assert (got.cpu() - expected[-len(got) :]).abs().max() <= 3 * (narrow - expected).abs().max()
+pytestmark = pytest.mark.usefixtures("with_no_card")
 
 
 @pytest.mark.parametrize("model_type", EXACT)
@@ -104,7 +68,7 @@ def test_drafts_and_a_sink_window_run_in_a_graph_as_they_do_eagerly(kind, tmp_pa
     )
     checking = Span(0, SequenceInfo(options, PromptLayout(1)), tokens, 15, 19, samples=4)
     stage.drafter.policy.choose = lambda *_: stage.drafter.speculator.depth
-    (replayed,), captured = stages.run([checking]), stage._graphs.has(4)
+    (replayed,), captured = stages.run([checking]), [shape.rows for shape in stage._graphs.shapes] == [16, 1, 4]
     stage._graphs = None
     assert captured and [replayed] == stages.run([checking]) and len(replayed.tokens) > 1 and replayed.drafts
     stock = masked_logits(model, tokens, 6, 2)[15]
@@ -157,24 +121,6 @@ def test_a_decode_step_waits_once_and_chooses_what_an_eager_step_does(load, opti
     assert recording.waits == ["tolist"]
 
 
-@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"repetition_penalty": 5.0}])
-def test_a_step_starts_before_the_token_that_it_follows_has_reached_the_host(load, options):
-    (runner,) = load("llama", num_hidden_layers=1)
-    opened = Open(
-        0, SequenceInfo(Options(seed=0, max_new_tokens=9, **options), PromptLayout(3)), TOKENS[0][:3], [0], None
-    )
-    steps = [Step(0, [opened], [(0, 0, opened.tokens, 1, 0)], {}, {}, 1)]
-    steps += [Step(0, [], [(0, at, PLACEHOLDER, 1, 0)], {}, {}, 1) for at in range(3, 8)]
-    stage, start, early = Stage(0, runner, None, None, "writer"), runner.start, []
-    expected = [stage.step(step, list) for step in steps]
-
-    runner.start = lambda spans, rows: early.append(spans[0].tokens[spans[0].start] == -1) or start(spans, rows)
-    started = [stage.start(step, list) for step in steps]
-    assert [stage.finish(each) for each in started] == expected
-    assert stage.sequences[0].tokens[3:] == [answer.tokens[0] for answer in expected[:-1]]
-    assert any(early) == ("temperature" in options)  # a penalty needs the token on the host
-
-
 def baked(module, args, output, calls=iter(range(1000))):  # noqa: B008
     return output + next(calls)
 
@@ -206,14 +152,14 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_later(load, monkeypatc
     monkeypatch.setattr(decode, "FIRST_WAIT", 1)
     with mock.patch.object(GraphPool, "capture", side_effect=torch.OutOfMemoryError) as failing:
         eager = [stages.run([decoding(0, 3)]) for _ in range(2)]
-    assert failing.call_count == 1 and not stage._graphs.has(1)
+    assert failing.call_count == 1 and not stage._graphs.shapes
     assert eager == [stages.run([decoding(0, 3)])] * 2
-    assert stage._graphs.has(1) and not stage.info.notes
+    assert stage._graphs.shapes and not stage.info.notes
 
 
 def test_a_device_whose_bits_follow_the_batch_is_not_called_exact(load, monkeypatch):
     right = cuda.linear
-    monkeypatch.setattr(cuda, "linear", lambda x, *args: right(x, *args) * (1 + (x.shape[-2] == 1) / 100))
+    monkeypatch.setattr(cuda, "linear", lambda x, *args, **how: right(x, *args, **how) * (1 + (x.shape[-2] == 1) / 100))
     (stage,) = load("llama", num_hidden_layers=1)
     assert not stage.info.exact and "depend on its batch" in stage.info.notes[-1]
 
@@ -246,6 +192,7 @@ def test_the_doctor_finds_nothing_wrong(device):
     ("model_type", "quantization"),
     [
         ("llama", "int4"),
+        ("llama", "fp8"),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in [("gpt2", "fp8"), ("gpt_oss", "int8")]),
     ],
 )
@@ -254,8 +201,22 @@ def test_a_quantized_stage_is_fused_exact_and_replayed(load, model_type, quantiz
     assert not stage.info.notes, stage.info.notes[0]
     assert isinstance(stage.parts[0].modules[0].forward, FusedForward) == (model_type in FUSED)
     whole = stages.logits([span_of(0, TOKENS[0], 0, 19)]).float().cpu()
-    assert_as_good_as_stock(whole, rounded_copy(tmp_path, quantization, tmp_path / "rounded", dtype), dtype)
+    rounded = rounded_copy(tmp_path, quantization, tmp_path / "rounded", dtype)
+    if quantization == "int4":
+        assert_as_good_as_stock(whole, rounded, dtype)
+    else:  # the inputs are rounded too
+        assert_near_stock(whole, rounded, 0.1 if quantization == "fp8" else 0.03)
     assert torch.equal(logits_of(stages.run([decoding(0, 15, output_logits=True)])), whole[[15]])
     assert stage.info.exact and stage.has_graphs
     planned = Sizing(describe(open_source(tmp_path), quantization=quantization), 512, stage.info.dtype)
     assert stage.info.weight_bytes == pytest.approx(planned.weight_bytes(range(1)), rel=0.05)
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+def test_an_fp8_cache_is_exact_and_as_small_as_planned(load, model_type, tmp_path):
+    (stage,) = stages = load(model_type, kv_cache_dtype="fp8", num_hidden_layers=1)
+    whole = stages.logits([span_of(0, TOKENS[0], 0, 19)]).float().cpu()
+    assert_near_stock(whole, tmp_path, 0.1)
+    assert torch.equal(logits_of(stages.run([decoding(0, 15, output_logits=True)])), whole[[15]])
+    planned = Sizing(describe(open_source(tmp_path)), 512, stage.info.dtype, kv_cache_dtype="fp8")
+    assert stage.info.exact and stage.info.block_bytes == 16 * planned.kv_bytes(range(1))

@@ -11,6 +11,8 @@ from rayresume.kernels import reference
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
+FP8 = torch.float8_e4m3fn
+
 
 class Case(NamedTuple):
     heads: int
@@ -65,7 +67,14 @@ def expected(case, dtype=torch.float32):
 
 
 def computed(
-    attend, case, seed, dtype=torch.float32, device="cpu", steps=(1, 1, 2, 7, 45, 200), allocate=reference.allocate
+    attend,
+    case,
+    seed,
+    dtype=torch.float32,
+    device="cpu",
+    steps=(1, 1, 2, 7, 45, 200),
+    allocate=reference.allocate,
+    cache_dtype=None,
 ):
     """The sequences in random chunks and company, over shuffled blocks whose last owner left NaNs.
 
@@ -74,7 +83,7 @@ def computed(
     rng, device = random.Random(seed), torch.device(device)
     rows, split = sequences(case, dtype)
     free = list(range(sum(map(blocks_for, case.lengths)) + 1))
-    cache = allocate(len(free), case.kv_heads, case.key_size, case.value_size, dtype, device)
+    cache = allocate(len(free), case.kv_heads, case.key_size, case.value_size, cache_dtype or dtype, device)
     for tensor in cache:
         tensor.fill_(torch.nan)
     rng.shuffle(free)
@@ -92,10 +101,23 @@ def computed(
         if case.window:  # what has left it belongs to others
             left = tables[0][blocks_for(case.window.sink) : max(0, done[0] - case.window.recent + 1) // BLOCK_SIZE]
             for tensor in cache:
-                tensor[left] = torch.nan
+                tensor[left] = torch.tensor(torch.nan, dtype=tensor.dtype)
         x = torch.cat([rows[i][slice(*span)] for i, span in zip(live, spans, strict=True)]).to(device)
         out = attend(*cache, batch, *split(x), AttentionOptions(case.key_size**-0.5, **options)).cpu()
         for i, part in zip(live, out.split([stop - start for start, stop in spans]), strict=True):
             answers[i].append(part)
             done[i] += len(part)
     return torch.cat([part for parts in answers for part in parts])
+
+
+def as_fp8(x):
+    return x.clamp(-448, 448).to(FP8).to(x.dtype)
+
+
+def with_rounded_cache(attend):
+    return lambda keys, values, batch, q, k, v, rule: attend(keys, values, batch, q, as_fp8(k), as_fp8(v), rule)
+
+
+def every_finite_half():
+    halves = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16)
+    return halves[halves.isfinite()]

@@ -11,7 +11,7 @@ from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import KVPool, KVShape
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.selection import backend_for
-from tests.kernels.cases import CASES, computed, expected
+from tests.kernels.cases import CASES, FP8, as_fp8, computed, every_finite_half, expected, with_rounded_cache
 from tests.kernels.threads import threads
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -19,7 +19,8 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 def new_pool(blocks, dtype=torch.float32, device="cpu", backend=backend_for):
     device = torch.device(device)
-    return KVPool(backend(device).attention(8, 8, dtype), blocks, KVShape(2, 8, 8), dtype, device)
+    shape = KVShape(2, 8, 8)
+    return KVPool(backend(device).attention(shape, dtype, dtype), blocks, shape, dtype, device)
 
 
 def one_span(rows, dtype=torch.float32, device="cpu"):
@@ -39,6 +40,21 @@ def test_bits_depend_on_neither_chunks_neighbours_blocks_nor_threads(case):
     for count in (1, 2, 3):
         with threads(count):
             assert torch.equal(computed(cpu_attention.attend, case, count), decoded)
+
+
+@every_case
+def test_an_fp8_cache_gives_the_bits_of_a_float32_one_that_holds_the_rounded_values(case):
+    rounded = computed(with_rounded_cache(cpu_attention.attend), case, 0, steps=[1])
+    assert torch.equal(computed(cpu_attention.attend, case, 1, cache_dtype=FP8), rounded)
+    torch.testing.assert_close(computed(reference.attend, case, 0, cache_dtype=FP8), rounded, rtol=0, atol=1e-5)
+
+
+def test_a_cpu_rounds_every_float16_to_fp8_as_torch_does():
+    values = every_finite_half().float().view(-1, 1, 16)
+    keys, cached = reference.allocate(len(values), 1, 16, 16, FP8, torch.device("cpu"))
+    batch = AttentionMetadata([0] * len(values), [1] * len(values), [[block] for block in range(len(values))])
+    got = cpu_attention.attend(keys, cached, batch, values * 0, values, values, AttentionOptions(1))
+    assert torch.equal(got, as_fp8(values))  # a lone position takes its own value
 
 
 def test_torch_attends_in_bounded_pieces(monkeypatch):

@@ -1,6 +1,5 @@
 """The Triton kernels compile for real cards, with the arguments that their launchers give. tests/gpu runs them."""
 
-import itertools
 import re
 import subprocess
 from unittest import mock
@@ -9,14 +8,14 @@ import pytest
 import torch
 
 from rayresume.kernels.metadata import AttentionMetadata
-from rayresume.kernels.quantized import FP4, FP8, INT4, ON_LOAD, Scheme
+from rayresume.kernels.quantized import FP4, FP8, INT4, INT8, ON_LOAD, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.rowwise import GELU, SILU, NormWeights
 
 triton = pytest.importorskip("triton")
 
-from rayresume.kernels.cuda import attention, experts, linear, rowwise, sampling  # noqa: E402
+from rayresume.kernels.cuda import attention, card, experts, kv_cache, linear, rowwise, sampling, tuning  # noqa: E402
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 TYPES = {
@@ -24,6 +23,9 @@ TYPES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.uint8: "u8",
+    torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -33,9 +35,9 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, **options):
+def attend(heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, cache_dtype=None, **options):
     """A prefill, a lone long decode, and many decodes."""
-    pool = attention.allocate(1, kv_heads, key_size, value_size, dtype, "meta")
+    pool = kv_cache.allocate(1, kv_heads, key_size, value_size, cache_dtype or dtype, "meta")
     for starts, stops in (([0], [64]), ([4000], [4001]), ([9] * 600, [10] * 600)):
         batch = AttentionMetadata(starts, stops, [[0] * 256] * len(stops), "meta")
         shapes = (heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
@@ -43,22 +45,29 @@ def attend(heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, **option
         attention.attend(*pool, batch, q, k, v, AttentionOptions(1.0, **options))
 
 
+def with_every_tile(weight):
+    for tile in tuning.linear_tiles(card.STAND_IN, linear.operands_of(card.STAND_IN, weight)):
+        linear.with_tile(tile, empty(tile.rows, 4096, dtype=weight.dtype), weight, None)
+
+
 def products(dtype=torch.bfloat16):
-    for tile in linear.TILES:
-        linear.linear(empty(tile.rows, 4096, dtype=dtype), empty(6144, 4096, dtype=dtype))
+    with_every_tile(empty(6144, 4096, dtype=dtype))
+
+
+def quantized(scheme, *shape, order=None):
+    words = empty(*shape[:-1], scheme.sections(shape[-1]).stride, dtype=torch.int32)
+    return QuantizedTensor(words, scheme, shape[-1], order, dtype=torch.bfloat16)
 
 
 def quantized_products(*schemes, order=None):
-    for scheme, tile in itertools.product(schemes, linear.TILES):
-        words = empty(6144, scheme.sections(4096).stride, dtype=torch.int32)
-        linear.linear(empty(tile.rows, 4096), QuantizedTensor(words, scheme, 4096, order, dtype=torch.bfloat16))
+    for scheme in schemes:
+        with_every_tile(quantized(scheme, 6144, 4096, order=order))
 
 
-def grouped(transposed=False):
-    weights = empty(128, 2048, 1536).mT if transposed else empty(128, 1536, 2048)
-    for tile in linear.TILES:
-        groups = linear.Groups(empty(128 * tile.rows, dtype=torch.int64), empty(129, dtype=torch.int64))
-        linear.grouped_linear(empty(16 * tile.rows, 2048), weights, empty(128, 1536) if transposed else None, groups)
+def grouped(weights, biases=None):
+    for rows in (16, 64, 512):
+        groups = linear.Groups(empty(128 * rows, dtype=torch.int64), empty(129, dtype=torch.int64))
+        linear.grouped_linear(empty(16 * rows, 2048), weights, biases, groups)
 
 
 def row_kernels():
@@ -74,20 +83,26 @@ def row_kernels():
 
 QUICK = {
     "products": products,
-    "experts": grouped,
+    "experts": lambda: grouped(empty(128, 1536, 2048)),
     "int4 products": lambda: quantized_products(ON_LOAD["int4"]),
+    "fp8 products": lambda: quantized_products(ON_LOAD["fp8"]),
+    "attention on fp8": lambda: attend(32, 8, 128, 128, cache_dtype=torch.float8_e4m3fn),
     "rows and sampling": row_kernels,
     "attention": lambda: attend(32, 8, 128, 128),
-    "latent attention": lambda: attend(128, 1, 576, 512),
 }
 SLOW = {
-    "8-bit and fp4 products": lambda: quantized_products(ON_LOAD["int8"], Scheme(FP8, 128), Scheme(FP4, 32, True)),
+    "latent attention": lambda: attend(128, 1, 576, 512),
+    "int8 products": lambda: quantized_products(ON_LOAD["int8"]),
+    "products of fp8 blocks": lambda: quantized_products(Scheme(FP8, 128, rounds_inputs=True)),
+    "fp8 experts": lambda: grouped(quantized(Scheme(FP8, 128, rounds_inputs=True), 128, 1536, 2048)),
+    "widened products": lambda: quantized_products(Scheme(INT8), Scheme(FP8, 128), Scheme(FP4, 32, True)),
     "reordered products": lambda: quantized_products(
         Scheme(INT4, 128, False, True), order=empty(4096, dtype=torch.int64)
     ),
     "float32 products": lambda: products(torch.float32),
-    "transposed experts": lambda: grouped(True),
+    "transposed experts": lambda: grouped(empty(128, 2048, 1536).mT, empty(128, 1536)),
     "attention with sinks": lambda: attend(64, 8, 64, 64, torch.float16, sinks=empty(64, dtype=torch.float16)),
+    "attention in a window": lambda: attend(32, 8, 128, 128, window=4096),
     "wide attention with a cap": lambda: attend(16, 8, 256, 256, softcap=50.0),
     "float32 attention": lambda: attend(12, 12, 64, 64, torch.float32),
 }
@@ -123,7 +138,8 @@ def launches(work):
 
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
-def test_it_fits_the_shared_memory_and_the_registers(name, architecture, tmp_path):
+def test_it_fits_the_shared_memory_and_the_registers(name, architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(card, "STAND_IN", card.Card(architecture, 108))
     found = launches((QUICK | SLOW)[name])
     assert found
     for source, options in found:

@@ -170,6 +170,8 @@ def test_a_published_layout_is_read_as_its_makers_read_it(layout, tmp_path):
     lazy = matrices_of(PUBLISHED / layout)
     values = {key: each[...].dequantized() for key, each in lazy.items()}
     assert digests_of(PUBLISHED / layout) == json.loads((PUBLISHED / layout / "digests.json").read_text())
+    is_w8a8 = layout in ("w8a8", "fp8-block", "fp8-channel", "fp8-tensor")
+    assert {each[...].scheme.rounds_inputs for each in lazy.values()} == {is_w8a8}
     assert all(lazy[key].get_shape() == list(each.shape) for key, each in values.items())
 
     plain = published_copy(layout, tmp_path)

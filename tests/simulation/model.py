@@ -151,10 +151,10 @@ class FakeRunner:
     def _empty_block(self):
         return [(0,) * len(self.decoder)] * BLOCK_SIZE
 
-    def takes_placeholders(self, spans):
-        return all(span.stop - span.start == span.samples == 1 for span in spans)
-
-    def start(self, spans, rows):
+    def start(self, spans, rows, finish_previous=lambda: None):
+        only_decodes = all(span.stop - span.start == span.samples == 1 for span in spans)
+        if not only_decodes and any(span.tokens[span.start] == -1 for span in spans):
+            finish_previous()
         if self.max_rows and sum(span.stop - span.start for span in spans) > self.max_rows:
             raise MemoryError("simulated")
         self._check_uses(spans)

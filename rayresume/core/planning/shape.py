@@ -25,6 +25,7 @@ class LayerShape:
     kv_values: int  # the numbers that it caches for each position
     state_values: int = 0  # the numbers of recurrent state that it keeps for each sequence
     packed: Packed = UNPACKED
+    repeated_kv_values: int = 0  # those of `kv_values` that are in both a key and its value. A GPU keeps them once.
 
 
 @dataclass(frozen=True)

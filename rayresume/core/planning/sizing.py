@@ -18,6 +18,7 @@ USABLE = 0.95  # the share of a GPU's memory that we count on
 RESERVE = 2 * GIB  # the part of that which goes to the CUDA context, activations and scratch space
 BATCH_POSITIONS = 1 << 16  # with a smaller KV cache than this, batches are too small to keep a GPU busy
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+NO_FP8_CACHE = 'kv_cache_dtype="fp8" needs paged attention, which this model does not use. Leave the setting out.'
 
 # For each of Ray's accelerator types: the GiB that CUDA reports for the smallest and the largest card of that name.
 GPU_GIB = {
@@ -64,6 +65,11 @@ class Sizing:
     share: float = 1  # the share of a GPU that one worker gets. It is 0 on CPUs.
     ranks: int = 1  # the tensor-parallel workers of one stage
     max_sequences: int = 256
+    kv_cache_dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_dtype != "auto" and not self.shape.paged:
+            raise UsageError(NO_FP8_CACHE)
 
     # Sizes
 
@@ -109,8 +115,12 @@ class Sizing:
 
     def kv_bytes(self, layers: range) -> int:
         """The size of one position's KV cache."""
-        values = sum(self.shape.layers[index].kv_values for index in layers)
-        return values * ITEM_BYTES[self.arithmetic] // self.ranks
+        layer_shapes = [self.shape.layers[index] for index in layers]
+        values = sum(layer.kv_values for layer in layer_shapes)
+        if self.share and self.shape.paged:
+            values -= sum(layer.repeated_kv_values for layer in layer_shapes)
+        value_bytes = 1 if self.kv_cache_dtype == "fp8" else ITEM_BYTES[self.arithmetic]
+        return values * value_bytes // self.ranks
 
     def sequence_bytes(self, layers: range, length: int) -> int:
         """The size of one sequence's KV cache and recurrent state. State is kept in float32."""

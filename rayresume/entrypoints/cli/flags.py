@@ -60,6 +60,7 @@ def settings(
     tensor_parallel: Annotated[int, Option(help="Actors to a stage.")] = 1,
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     quantization: Annotated[str | None, Option(help="int8, int4 or fp8, applied as the weights load.")] = None,
+    kv_cache_dtype: Annotated[str, Option(help="auto, or fp8 for a smaller KV cache.")] = "auto",
     speculator: Annotated[str | None, Option(help="Medusa heads, or mtp, to draft tokens with.")] = None,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     setting: Annotated[
@@ -76,6 +77,7 @@ def settings(
         "tensor_parallel": tensor_parallel,
         "dtype": dtype,
         "quantization": quantization,
+        "kv_cache_dtype": kv_cache_dtype,
         "speculator": speculator,
         "max_model_len": max_model_len,
         "storage_options": storage_options(storage_option),

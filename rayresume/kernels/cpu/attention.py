@@ -9,6 +9,8 @@ queries of one sequence (`metadata.Tiles`).
     values    [blocks, kv heads, 16, value size]
     q, out    [rows, heads, size]
 
+The cache is float32 or FP8, and the arithmetic is float32.
+
 An item goes through its keys in partitions of 128, with a running softmax as in FlashAttention. For each partition it
 computes `scores = queries @ keys`, turns the scores into weights, and adds `weights @ values` to its running sums.
 
@@ -36,10 +38,13 @@ from rayresume.kernels.cpu.simd import (
     LANES,
     exp,
     floats,
+    fp8_code,
     greatest,
     int64s,
     larger,
     load,
+    load_fp8,
+    octets,
     splat,
     store,
     tanh,
@@ -66,6 +71,7 @@ class _Arguments(NamedTuple):
     # The cache.
     keys: int
     values: int
+    is_fp8: int  # or else float32
     kv_heads: int
     key_size: int
     value_size: int
@@ -146,11 +152,15 @@ def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
 
 @inner
 def _gather(args, pool, block_bytes, table, start, blocks, head, target):
-    """Copy one head's part of the blocks `table[start : start + blocks]` to `target`, end to end. Return `target`."""
+    """Copy one head's part of the blocks `table[start : start + blocks]` to `target`, end to end. Return `target`.
+
+    `block_bytes` is the size of such a part as float32, which is what `target` gets.
+    """
     for index in range(blocks):
-        source = pool + (table[start + index] * args.kv_heads + head) * block_bytes
+        source = (table[start + index] * args.kv_heads + head) * block_bytes
         for at in range(0, block_bytes, 4 * LANES):
-            store(target + index * block_bytes + at, LANES, load(source + at, LANES))
+            widened = load_fp8(pool + (source + at) // 4) if args.is_fp8 else load(pool + source + at, LANES)
+            store(target + index * block_bytes + at, LANES, widened)
     return target
 
 
@@ -187,7 +197,8 @@ def _attend_tile(item, args):
     key_size = args.key_size
     width = (args.value_size + LANES - 1) // LANES * LANES  # the value size, padded to whole vectors
     rows = length * args.group
-    keys_at_once = PARTITION if rows >= MANY_ROWS else BLOCK_SIZE  # in one product; the bits are the same either way
+    # The keys in one product. The bits are the same either way, and FP8 must be copied in order to widen it.
+    keys_at_once = PARTITION if rows >= MANY_ROWS or args.is_fp8 else BLOCK_SIZE
 
     # Divide the scratch memory.
     state_bytes = 4 * (width + 2 * LANES)
@@ -243,7 +254,7 @@ def _attend_tile(item, args):
             blocks = (min(keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
             at = args.keys + head_block * key_bytes
             prefetch_offset = args.values + head_block * value_bytes - at  # from these keys to their values
-            if blocks > 1:
+            if blocks > 1 or args.is_fp8:
                 at = _gather(args, args.keys, key_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
                 prefetch_offset = zero
             query_rows = (queries, 4 * key_size)
@@ -269,7 +280,7 @@ def _attend_tile(item, args):
             blocks = (key_count + BLOCK_SIZE - 1) // BLOCK_SIZE
             at = args.values + head_block * value_bytes
             prefetch_offset = _keys_after(args, item, key) - at
-            if blocks > 1:
+            if blocks > 1 or args.is_fp8:
                 at = _gather(args, args.values, value_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
                 prefetch_offset = zero
             weight_rows = (scores + 4 * (key - begin), score_bytes)
@@ -318,13 +329,21 @@ def _store(part, parts, job):
             for head in range(args.kv_heads):
                 key = floats(k_address + 4 * (row * k_row + head * k_head))
                 head_block = block * args.kv_heads + head
-                for d in range(args.key_size):  # A key is a column of its block.
-                    floats(args.keys)[(head_block * args.key_size + d) * BLOCK_SIZE + place] = key[d]
                 value = v_address + 4 * (row * v_row + head * v_head)
+                # A key is a column of its block, and a value is a row of its own.
+                key_at = head_block * args.key_size * BLOCK_SIZE + place
                 size = args.value_size
-                for d in range(0, size, LANES):  # A value is a row of its block.
-                    target = args.values + 4 * ((head_block * BLOCK_SIZE + place) * size + d)
-                    store(target, size - d, load(value + 4 * d, size - d))
+                value_at = (head_block * BLOCK_SIZE + place) * size
+                if args.is_fp8:
+                    for d in range(args.key_size):
+                        octets(args.keys)[key_at + d * BLOCK_SIZE] = fp8_code(key[d])
+                    for d in range(size):
+                        octets(args.values)[value_at + d] = fp8_code(floats(value)[d])
+                else:
+                    for d in range(args.key_size):
+                        floats(args.keys)[key_at + d * BLOCK_SIZE] = key[d]
+                    for d in range(0, size, LANES):
+                        store(args.values + 4 * (value_at + d), size - d, load(value + 4 * d, size - d))
 
 
 @kernel
@@ -371,6 +390,7 @@ def attend(
     fields = (  # as in `_Arguments`
         keys.data_ptr(),
         values.data_ptr(),
+        int(keys.dtype is torch.float8_e4m3fn),
         kv_heads,
         key_size,
         value_size,

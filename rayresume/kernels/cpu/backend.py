@@ -6,7 +6,7 @@ import torch
 
 from rayresume.kernels.backend import FusedLayer, FusedStack, KernelBackend, KernelCheck
 from rayresume.kernels.cpu import checks
-from rayresume.kernels.paged import AttentionKernel, AttentionLayer
+from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVShape
 from rayresume.kernels.quantized import Scheme
 
 
@@ -29,9 +29,9 @@ class NumbaBackend(KernelBackend):
             obstacle = obstacle or checks.quantized_obstacle(scheme)
         return obstacle
 
-    def attention(self, key_size: int, value_size: int, dtype: torch.dtype) -> AttentionKernel:
-        if dtype != torch.float32 or checks.obstacle():
-            return super().attention(key_size, value_size, dtype)
+    def attention(self, shape: KVShape, dtype: torch.dtype, cache_dtype: torch.dtype) -> AttentionKernel:
+        if dtype != torch.float32 or checks.obstacle() or not checks.takes_cache(cache_dtype):
+            return super().attention(shape, dtype, cache_dtype)
         return checks.attention_kernel()
 
     def fuse_stack(self, layers: Sequence[FusedLayer], attention: Sequence[AttentionLayer]) -> FusedStack | None:

@@ -22,7 +22,7 @@ def obstacle() -> str | None:
         if native.OBSTACLE:
             return native.OBSTACLE
         thread_pool.start_helpers()
-        if _linear_agrees() and _rows_agree() and _attention_agrees():
+        if _linear_agrees() and _rows_agree() and _attention_agrees(torch.float32):
             return None
         return "they disagree with torch"
     except Exception as error:  # a compiler fails in many ways, and torch can serve instead
@@ -37,15 +37,23 @@ def quantized_obstacle(scheme: Scheme) -> str | None:
         return describe_failure(error)
 
 
+@cache
+def takes_cache(cache_dtype: torch.dtype) -> bool:
+    """Whether the attention kernel is right with such a cache. Call it only if there is no obstacle."""
+    return cache_dtype is torch.float32 or _attention_agrees(cache_dtype)
+
+
 def attention_kernel() -> AttentionKernel:
     from rayresume.kernels.cpu.attention import attend
 
     return AttentionKernel(reference.allocate, attend, exact=True)
 
 
-def _attention_agrees() -> bool:
+def _attention_agrees(cache_dtype: torch.dtype) -> bool:
     cpu = torch.device("cpu")
-    return attention_agrees(attention_kernel(), key_size=9, value_size=20, dtype=torch.float32, device=cpu)
+    return attention_agrees(
+        attention_kernel(), key_size=9, value_size=20, dtype=torch.float32, cache_dtype=cache_dtype, device=cpu
+    )
 
 
 def _quantized_agrees(scheme: Scheme) -> bool:

@@ -44,7 +44,9 @@ LINEAR = _record(entry="i8", matrix="i8", bias="i8", depth="i8", padded="i8")
 # This is a `Heads`. `length` is the size of a head: numpy's records have a `size` of their own.
 HEADS = _record(number="i8", length="i8", column="i8", norm=NORM)
 # The attention kernel, the layer's KV cache, and its `AttentionOptions` with 0 for None.
-CACHE = _record(entry="i8", keys="i8", values="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8")
+CACHE = _record(
+    entry="i8", keys="i8", values="i8", is_fp8="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8"
+)
 LAYER = _record(
     first_norm=NORM,
     qkv=LINEAR,
@@ -130,7 +132,7 @@ def _attend(layer, projected, rows, batch, out, threads):
     row_stride = layer.qkv.padded
 
     # Together with `batch`, these three are the fields of `attention._Arguments`.
-    pool = (cache.keys, cache.values, k.number, k.length, v.length)
+    pool = (cache.keys, cache.values, cache.is_fp8, k.number, k.length, v.length)
     queries = (projected + 4 * q.column, row_stride, q.length, q.number // k.number)
     options_and_out = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, out)
 

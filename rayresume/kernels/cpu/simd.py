@@ -9,11 +9,13 @@ Vectors support `+`, `-`, `*` and `/`. A number in place of a vector is rounded 
 
 import operator
 
+import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from rayresume.kernels.cpu.native import I32, I64, call_named, inner
+from rayresume.kernels.quantized import FP8_LARGEST
 
 LANES = 16
 F32 = ir.FloatType()
@@ -173,6 +175,31 @@ def store(typing, address, count, value):
     return types.void(types.int64, types.int64, vector), emit
 
 
+@intrinsic
+def load_fp8(typing, address):
+    """Load 16 E4M3 codes as floats. Their bits move into a float16, whose exponent has a bias that is larger by 8."""
+
+    def emit(context, b, signature, args):
+        codes = b.load(b.inttoptr(args[0], ir.VectorType(ir.IntType(8), LANES).as_pointer()), align=1)
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        shifted = b.shl(b.sext(codes, shorts), shorts([7] * LANES))
+        bits = b.and_(shifted, shorts([-0x4080] * LANES))  # This is 0xBF80: it keeps one sign bit and the other 7 bits.
+        return b.fmul(b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS), FLOATS([256.0] * LANES))
+
+    return vector(types.int64), emit
+
+
+@inner
+def fp8_code(x):
+    """The nearest E4M3 code to one float32, by the steps of `encode` in `cuda/fp8.py`."""
+    sign = (np.float32(x).view(np.int32) >> 24) & 0x80
+    magnitude = np.float32(abs(x) if abs(x) < FP8_LARGEST else FP8_LARGEST)
+    if magnitude < 2.0**-6:
+        return sign | (np.float32(magnitude + np.float32(16384.0)).view(np.int32) & 15)
+    bits = np.float32(magnitude).view(np.int32)
+    return sign | (((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3))
+
+
 def _pointer_to(element):
     """Make a function that turns an address into a pointer, which a kernel can index like an array."""
 
@@ -189,6 +216,7 @@ def _pointer_to(element):
 
 
 floats = _pointer_to(types.float32)
+octets = _pointer_to(types.uint8)
 int16s = _pointer_to(types.int16)
 int32s = _pointer_to(types.int32)
 int64s = _pointer_to(types.int64)

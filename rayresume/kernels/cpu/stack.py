@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from rayresume.kernels.backend import Angles, FusedLayer
@@ -40,6 +41,7 @@ def _cache_record(layer: AttentionLayer) -> tuple[float, ...]:
     return (
         layer.pool.keys.data_ptr(),
         layer.pool.values.data_ptr(),
+        layer.pool.keys.dtype is torch.float8_e4m3fn,
         options.scale,
         options.window or 0,
         options.chunk or 0,

@@ -1,17 +1,17 @@
 # mypy: allow-untyped-defs
 """Paged attention in Triton, for any mix of prefill chunks and decoding rows.
 
-`store_kernel` writes the batch's keys and values into the cache, and `attend_kernel` reads all of them from there.
+A call writes the batch's keys and values into the cache (`kv_cache.py`). Then `attend_kernel` reads all of them from
+there, in one launch for the decoding rows and one for the longer tiles.
 
-    keys, values    [blocks, kv heads, 16, size] in memory
-    q, out          [rows, heads, size]
-    tiles           [fields, tiles], with the fields of `metadata.Tiles`
+    q, out    [rows, heads, size]
+    tiles     [fields, tiles], with the fields of `metadata.Tiles`. A tile of length 0 is padding.
 
-The keys are divided into partitions of 256. Each partition has a running softmax of its own, as in FlashAttention, and
-the partitions' results are merged from first to last. A softmax's state is three things:
+The keys are divided into partitions of 256, and those into steps. Each partition has a running softmax of its own, as
+in FlashAttention, and the partitions' results are merged from first to last. A softmax's state is three things:
 
     top      the highest score so far
-    total    the sum of the weights, where a weight is exp(score - top)
+    total    the sum of the weights, where a weight is 2 ** (score - top)
     mixed    the sum of the values, each times its weight
 
 Usually one program goes through all of a query's partitions. But a few decoding rows would leave most of the card idle,
@@ -20,88 +20,79 @@ so their partitions are split among programs, as in Flash-Decoding. Those write 
 
 A query gets the same bits in any batch, and whether or not it is split:
 
-- Partitions, and the steps inside them, begin at fixed positions. Both ways merge the same states in the same order.
-- Only the number of queries in a program depends on the batch, and no sum runs along the queries.
+- Partitions and steps begin at fixed positions. Both ways merge the same states in the same order.
+- Only the number of queries in a program depends on the batch. No sum runs along the queries, and there are always
+  enough of them for the same tensor-core instruction.
 - A key that a query can't see has a weight of exactly 0, so the keys read for its neighbours add nothing.
 
 Two things are called a sink. `sinks` has a learned score for each head, which takes weight but has no value. A tile's
 `sink` is the number of first positions that stay visible when its sequence's window has moved past them.
 """
 
-from typing import Any
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayresume.core import blocks as core_blocks
+from rayresume.kernels.cuda import fp8, kv_cache, tuning
+from rayresume.kernels.cuda.card import card_of
+from rayresume.kernels.cuda.kv_cache import BLOCK_SIZE
 from rayresume.kernels.cuda.rowwise import row_options, with_contiguous_rows
-from rayresume.kernels.metadata import AttentionMetadata
+from rayresume.kernels.metadata import AttentionMetadata, Tiles
 from rayresume.kernels.reference import AttentionOptions
 
-BLOCK_SIZE = tl.constexpr(core_blocks.BLOCK_SIZE)
+SPAN, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK = map(tl.constexpr, range(len(Tiles._fields)))
 NO_SCORE = tl.constexpr(-3e38)  # The top before any key. It is finite, so that it can be subtracted from itself.
-NEVER = tl.constexpr(2**31 - 1)  # a position that no sequence reaches
-UNIT = tl.constexpr(2.0**24)  # Weights are summed as integers, and this one stands for a weight of 1.
-UNLIMITED = 1 << 30  # the window or the chunk of a layer that has none
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, because a card's exponential has the base 2.
 PARTITION = 256  # the keys in a partition
-ENOUGH_PROGRAMS = 512  # This many programs fill the largest card.
-MOST_PARTIAL_BYTES = 1 << 28  # A batch whose `partials` would be larger is not split.
-
-
-def allocate(
-    blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """One layer's keys and values. The keys are a transposed view, so both have the shapes of `reference.allocate`."""
-    keys = torch.empty(blocks, kv_heads, BLOCK_SIZE.value, key_size, dtype=dtype, device=device)
-    values = keys.new_empty(blocks, kv_heads, BLOCK_SIZE.value, value_size)
-    return keys.mT, values
+PROGRAMS_TO_FILL = 4  # a multiprocessor
+MOST_PARTIAL_BYTES = 1 << 28  # Rows whose `partials` would be larger are not split.
 
 
 @triton.jit
-def store_kernel(keys, values, slots, k, k_row, k_head, v, v_row, v_head, KEY: tl.constexpr, VALUE: tl.constexpr):
-    """The grid is (rows, KV heads). A program copies one key and one value into the cache."""
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    slot = tl.load(slots + row)
-    place = (slot // BLOCK_SIZE * tl.num_programs(1) + head) * BLOCK_SIZE + slot % BLOCK_SIZE
-    key_dim = tl.arange(0, triton.next_power_of_2(KEY))
-    value_dim = tl.arange(0, triton.next_power_of_2(VALUE))
-
-    key_target = keys + place * KEY + key_dim
-    key = tl.load(k + row * k_row + head * k_head + key_dim, key_dim < KEY)
-    tl.store(key_target, key, key_dim < KEY)
-
-    value_target = values + place * VALUE + value_dim
-    value = tl.load(v + row * v_row + head * v_head + value_dim, value_dim < VALUE)
-    tl.store(value_target, value, value_dim < VALUE)
+def _field(tiles, FIELD: tl.constexpr):
+    """One field of this program's tile. The first axis of the grid is always the tiles."""
+    return tl.load(tiles + FIELD * tl.num_programs(0) + tl.program_id(0))
 
 
 @triton.jit
 def _earliest(position, window, chunk):
     """The first key that the layer's window and chunk let the query at `position` see."""
-    return tl.maximum(position - window + 1, position - position % chunk)
+    earliest = tl.zeros_like(position)
+    if window is not None:
+        earliest = tl.maximum(earliest, position - window + 1)
+    if chunk is not None:
+        earliest = tl.maximum(earliest, position - position % chunk)
+    return earliest
 
 
 @triton.jit
-def _window(tiles, tile_count, tile):
-    """`Tiles.recent` and `Tiles.sink` of one tile. The first is clamped, so that adding a position can't overflow."""
-    recent = tl.minimum(tl.load(tiles + 5 * tile_count + tile), NEVER // 2).to(tl.int32)
-    sink = tl.load(tiles + 6 * tile_count + tile).to(tl.int32)
-    return recent, sink
+def _window(tiles):
+    return _field(tiles, RECENT).to(tl.int32), _field(tiles, SINK).to(tl.int32)
 
 
 @triton.jit
-def _partitions(first_key, window_start, sink, PARTITION: tl.constexpr):
-    """The first partition to read, the first that is past the sink, and how many to skip from that one on.
+def _cover(first_key, stop, sink, window_start, SIZE: tl.constexpr):
+    """The runs of SIZE keys that cover `first_key..stop`, without those that lie between `sink` and `window_start`.
 
-    The skipped partitions lie between the sink and `window_start`, where the sequence's window begins.
+    They are counted as if the skipped runs were not there. Returns the range of that count, and the gap for `_run`.
     """
-    first = first_key // PARTITION
-    past_sink = tl.maximum(first, tl.cdiv(sink, PARTITION))
-    skipped = tl.maximum(0, window_start // PARTITION - past_sink)
-    return first, past_sink, skipped
+    first_key = tl.where(first_key < sink, first_key, tl.maximum(first_key, window_start))
+    reaches_window = stop > window_start
+    stop = tl.where(reaches_window, stop, tl.minimum(stop, sink))
+    first = first_key // SIZE
+    past_sink = tl.maximum(first, tl.cdiv(sink, SIZE))
+    skipped = tl.where(reaches_window, tl.maximum(0, window_start // SIZE - past_sink), 0)
+    return first, tl.cdiv(stop, SIZE) - skipped, (past_sink, skipped)
+
+
+@triton.jit
+def _run(index, gap):
+    """The true number of the run that `_cover` counts as `index`."""
+    past_sink, skipped = gap
+    return tl.where(index < past_sink, index, index + skipped)
 
 
 @triton.jit
@@ -110,7 +101,7 @@ def _before_any_key(sinks, head):
     top = tl.full(head.shape, NO_SCORE, tl.float32)
     total = tl.zeros(head.shape, tl.float32)
     if sinks is not None:
-        top = tl.load(sinks + head).to(tl.float32)
+        top = tl.load(sinks + head).to(tl.float32) * LOG2_E
         total = total + 1.0
     return top, total
 
@@ -119,268 +110,285 @@ def _before_any_key(sinks, head):
 def _merge(top, total, mixed, own_top, own_total, own_mixed):
     """Merge one partition's own state into the state of the partitions before it."""
     higher = tl.maximum(top, own_top)
-    factor = tl.exp(top - higher)
-    own_factor = tl.exp(own_top - higher)
+    factor = tl.exp2(top - higher)
+    own_factor = tl.exp2(own_top - higher)
     return higher, total * factor + own_total * own_factor, mixed * factor + own_mixed * own_factor
 
 
-@triton.jit(do_not_specialize=["table_width", "tile_count", "partitions", "group", "window", "chunk"])
+@triton.jit
+def _sum_of_weights(weights):
+    """The order of `tl.sum` depends on the number of queries. So it is given integers, whose sum has no order.
+
+    A weight is from 0 to 1. Adding 1 leaves it in a float's 23 low bits, which is quicker than a conversion.
+    """
+    units = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(units, 1, keep_dims=True).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def _cached(at, mask, dtype: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """Keys or values from the cache, in the queries' dtype."""
+    loaded = tl.load(at, mask, other=0)
+    if loaded.dtype == tl.uint8:
+        loaded = fp8.decode(loaded, NATIVE_FP8).to(dtype)
+    return loaded
+
+
+@triton.jit(do_not_specialize=["table_width", "partitions", "window", "chunk"])
 def attend_kernel(
     keys,
     values,
     tiles,
-    tile_count,
     tables,  # [spans, table_width]
     table_width,
     q,
     q_row,  # the stride between rows
     q_head,  # the stride between heads
-    kv_heads,
-    group,  # the number of query heads for each KV head
     scale,
-    window,
-    chunk,
+    window,  # or None
+    chunk,  # or None
     softcap,  # or None
     sinks,  # [heads], or None
     out,
-    partials,  # [rows, heads, partitions, VALUE + 4]: mixed, top, total and padding; or None if nothing is split
+    partials,  # [tiles, heads, partitions, VALUE + 4]: mixed, top, total and padding; or None if nothing is split
     partitions,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # the number of query heads for each KV head
     KEY: tl.constexpr,  # the size of a key
     VALUE: tl.constexpr,  # the size of a value
+    VALUE_STRIDE: tl.constexpr,  # between the values of two positions
     KEY_BLOCK: tl.constexpr,  # the dimensions of a key in one product
     VALUE_BLOCK: tl.constexpr,  # the dimensions of a value that one program computes
     QUERIES: tl.constexpr,  # the queries in one program
     KEYS: tl.constexpr,  # the keys in one step
     PARTITION: tl.constexpr,
-    CAUSAL: tl.constexpr,  # No tile has bidirectional positions.
+    NATIVE_FP8: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
 ):
     """The grid is (tiles, KV heads times parts, splits).
 
-    For one KV head, a tile has `length * group` queries: one for each pair of a row and a query head. A part is
-    QUERIES of those pairs, and VALUE_BLOCK dimensions of their outputs. Of n splits, each takes every nth partition.
+    For one KV head, a tile has `length * GROUP` queries: one for each pair of a row and a query head. A part is
+    QUERIES of those pairs, and VALUE_BLOCK dimensions of their outputs. Each split takes a run of the partitions.
     """
-    # Find this program's queries. What differs between them is `[1, QUERIES]`.
-    tile = tl.program_id(0)
-    kv_head = tl.program_id(1) % kv_heads
-    part = tl.program_id(1) // kv_heads
-    value_blocks: tl.constexpr = (VALUE + VALUE_BLOCK - 1) // VALUE_BLOCK
-    length = tl.load(tiles + 3 * tile_count + tile).to(tl.int32)  # Tiles.length
-    query_chunk = part // value_blocks
-    value_chunk = part % value_blocks
-    first_pair = query_chunk * QUERIES
-    if first_pair >= length * group:  # The grid has parts for the longest tile.
+    # Find this program's queries. What differs between them is `[QUERIES, 1]`.
+    kv_head = tl.program_id(1) % KV_HEADS
+    part = tl.program_id(1) // KV_HEADS
+    VALUE_BLOCKS: tl.constexpr = (VALUE + VALUE_BLOCK - 1) // VALUE_BLOCK
+    length = _field(tiles, LENGTH).to(tl.int32)
+    first_pair = part // VALUE_BLOCKS * QUERIES
+    if first_pair >= length * GROUP:  # The grid has parts for the longest tile.
         return
-    table = tables + tl.load(tiles + tile) * table_width  # Tiles.span
-    start = tl.load(tiles + 2 * tile_count + tile).to(tl.int32)  # Tiles.position
-    pair = first_pair + tl.arange(0, QUERIES)[None, :]
-    offset = tl.minimum(pair // group, length - 1)  # Pairs past the tile's end repeat its last row, and are not stored.
-    head = kv_head * group + pair % group
-    row = tl.load(tiles + tile_count + tile) + offset  # Tiles.row
-    position = start + offset
+    table = tables + _field(tiles, SPAN) * table_width
+    start = _field(tiles, POSITION).to(tl.int32)
+    pair = first_pair + tl.arange(0, QUERIES)[:, None]
+    is_real = pair < length * GROUP
+    offset = tl.minimum(pair // GROUP, length - 1)  # Pairs past the tile's end repeat its last row, and are not stored.
+    head = kv_head * GROUP + pair % GROUP
+    first_row = _field(tiles, ROW)
+    first_position = start + first_pair // GROUP
+    last_position = start + tl.minimum((first_pair + QUERIES - 1) // GROUP, length - 1)
 
-    # Each query sees the keys from `earliest` to `latest`, if its sequence's window allows. Together they see keys
-    # `first_key..stop`, without those from `sink` to `window_start`.
-    earliest = _earliest(position, window, chunk)
-    latest = position
-    first_key = _earliest(start + first_pair // group, window, chunk)
-    recent, sink = _window(tiles, tile_count, tile)
-    window_start = tl.maximum(0, start + first_pair // group - recent + 1)
-    stop = start + tl.minimum((first_pair + QUERIES - 1) // group, length - 1) + 1
-    if not CAUSAL:  # A bidirectional prefix fits in its sequence's window, so `latest` can be tested against that.
-        both_ways = tl.load(tiles + 4 * tile_count + tile).to(tl.int32)  # Tiles.bidirectional
-        latest = tl.maximum(position, both_ways - 1)
-        stop = tl.maximum(stop, both_ways)
+    # Each query sees the keys from `earliest` to `latest`, if its sequence's window allows. A bidirectional prefix
+    # fits in that window. Together they see keys `first_key..stop`, without those from `sink` to `window_start`.
+    both_ways = _field(tiles, BIDIRECTIONAL).to(tl.int32)
+    recent, sink = _window(tiles)
+    earliest = _earliest(start + offset, window, chunk)
+    latest = tl.maximum(start + offset, both_ways - 1)
+    first_key = _earliest(first_position, window, chunk)
+    stop = tl.maximum(last_position + 1, both_ways)
+    window_start = tl.maximum(0, first_position - recent + 1)
+    # All of them see the keys from here to `first_position`.
+    first_common_key = tl.maximum(_earliest(last_position, window, chunk), stop - recent)
 
-    # The queries are the columns of both products, so that every batch uses the same tensor-core instruction.
-    key_dim = tl.arange(0, KEY_BLOCK)
-    value_dim = value_chunk * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[:, None]
-    q_at = q + row * q_row + head * q_head + key_dim[:, None]
-    is_real = pair < length * group
-    query = tl.load(q_at, key_dim[:, None] < KEY, other=0.0)  # [KEY_BLOCK, QUERIES]
+    if partials is not None:  # Keep only the keys of this split's partitions.
+        first, end, gap = _cover(first_key, stop, sink, window_start, PARTITION)
+        share = tl.cdiv(end - first, tl.num_programs(2))
+        first += tl.program_id(2) * share
+        if first >= end:
+            return
+        last = tl.minimum(first + share, end) - 1
+        first_key = tl.maximum(first_key, _run(first, gap) * PARTITION)
+        stop = tl.minimum(stop, (_run(last, gap) + 1) * PARTITION)
+
+    key_dim = tl.arange(0, KEY_BLOCK)[None, :]
+    value_dim = part % VALUE_BLOCKS * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
+    q_at = q + first_row * q_row + (offset * q_row + head * q_head + key_dim)
+    query = tl.load(q_at, key_dim < KEY, other=0.0)
     top, total = _before_any_key(sinks, head)
-    mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+    own_top = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
+    own_total = tl.zeros([QUERIES, 1], tl.float32)
+    own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
 
-    # `index` counts the partitions as if the skipped ones were not there.
-    first_partition, past_sink, skipped = _partitions(first_key, window_start, sink, PARTITION)
-    first_index = first_partition + tl.program_id(2)
-    stop_index = (stop - 1) // PARTITION + 1 - skipped
-    for index in range(first_index, stop_index, tl.num_programs(2)):
-        # Keys `low..high` are the part of this partition that is needed.
-        partition = tl.where(index < past_sink, index, index + skipped)
-        low = tl.maximum(first_key, partition * PARTITION)
-        high = tl.minimum(stop, (partition + 1) * PARTITION)
-        low = tl.where(low < sink, low, tl.maximum(low, window_start))
-        high = tl.where(high > window_start, high, tl.minimum(high, sink))
+    # One loop goes through the steps of all partitions, so that the next keys are always on their way.
+    first_step, end_step, step_gap = _cover(first_key, stop, sink, window_start, KEYS)
+    for step in range(first_step, end_step):
+        # Only the needed keys are loaded. Elsewhere a block may hold anything that another sequence left.
+        begin = _run(step, step_gap) * KEYS
+        key_position = begin + tl.arange(0, KEYS)
+        is_inside = (key_position >= first_key) & (key_position < stop)
+        is_needed = is_inside & ((key_position >= window_start) | (key_position < sink))
+        block = tl.load(table + key_position // BLOCK_SIZE, is_needed, other=0).to(tl.int32)
+        place = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + key_position % BLOCK_SIZE)[:, None].to(tl.int64)
 
-        own_top = tl.full([1, QUERIES], NO_SCORE, tl.float32)
-        own_total = tl.zeros([1, QUERIES], tl.float32)
-        own_mixed = tl.zeros([VALUE_BLOCK, QUERIES], tl.float32)
-        for begin in range(low // KEYS * KEYS, high, KEYS):
-            # Only the needed keys are loaded. Elsewhere a block may hold anything that another sequence left.
-            key_position = begin + tl.arange(0, KEYS)
-            is_inside = (key_position >= low) & (key_position < high)
-            is_needed = is_inside & ((key_position >= window_start) | (key_position < sink))
-            block = tl.load(table + key_position // BLOCK_SIZE, is_needed, other=0)
-            place = (block * kv_heads + kv_head) * BLOCK_SIZE + key_position % BLOCK_SIZE
+        # The scores are [QUERIES, KEYS].
+        k_at = keys + place * KEY + key_dim
+        k = _cached(k_at, is_needed[:, None] & (key_dim < KEY), query.dtype, NATIVE_FP8)
+        scores = tl.dot(query, tl.trans(k), input_precision="ieee")
+        if KEY > KEY_BLOCK:  # The keys of latent attention are too long for shared memory.
+            for done in tl.range(KEY_BLOCK, KEY, KEY_BLOCK, num_stages=2):
+                k = _cached(k_at + done, is_needed[:, None] & (key_dim + done < KEY), query.dtype, NATIVE_FP8)
+                query_part = tl.load(q_at + done, key_dim + done < KEY, other=0.0)
+                scores = tl.dot(query_part, tl.trans(k), scores, input_precision="ieee")
+        if softcap is None:
+            scores *= scale * LOG2_E
+        else:  # tanh(x) is 2 * sigmoid(2 * x) - 1
+            scores = softcap * LOG2_E * (2 * tl.sigmoid(2 * scale / softcap * scores) - 1)
 
-            # The scores are [KEYS, QUERIES].
-            k_at = keys + place[:, None] * KEY + key_dim[None, :]
-            k = tl.load(k_at, is_needed[:, None] & (key_dim[None, :] < KEY), other=0.0)
-            scores = tl.dot(k, query, input_precision="ieee")
-            if KEY > KEY_BLOCK:  # The keys of latent attention are too long for shared memory.
-                for done in tl.range(KEY_BLOCK, KEY, KEY_BLOCK, num_stages=1):
-                    k = tl.load(k_at + done, is_needed[:, None] & (key_dim[None, :] + done < KEY), other=0.0)
-                    query_part = tl.load(q_at + done, key_dim[:, None] + done < KEY, other=0.0)
-                    scores = tl.dot(k, query_part, scores, input_precision="ieee")
-            scores *= scale
-            if softcap is not None:  # tanh(x) is 2 * sigmoid(2 * x) - 1
-                scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+        # Most steps of a long prompt need no mask.
+        if not SKIPS_MASKS or begin < first_common_key or begin + KEYS > first_position + 1:
+            key = key_position[None, :]
+            is_seen = (key >= earliest) & (key <= latest) & ((key > latest - recent) | (key < sink))
+            scores = tl.where(is_seen, scores, float("-inf"))
 
-            # Mask them. `expiry` is the first position whose window no longer has the key.
-            is_seen = (key_position[:, None] >= earliest) & (key_position[:, None] <= latest)
-            expiry = tl.where(key_position < sink, NEVER, key_position + recent)
-            scores = tl.where(is_seen & (latest < expiry[:, None]), scores, float("-inf"))
+        # Update the partition's softmax.
+        higher = tl.maximum(own_top, tl.max(scores, 1, keep_dims=True))
+        weights = tl.exp2(scores - higher)
+        factor = tl.exp2(own_top - higher)
+        v_at = values + place * VALUE_STRIDE + value_dim
+        v = _cached(v_at, is_needed[:, None] & (value_dim < VALUE), query.dtype, NATIVE_FP8)
+        own_mixed = tl.dot(weights.to(v.dtype), v, own_mixed * factor, input_precision="ieee")
+        own_total = own_total * factor + _sum_of_weights(weights)
+        own_top = higher
 
-            # Update the partition's softmax. The values are [VALUE_BLOCK, KEYS].
-            higher = tl.maximum(own_top, tl.max(scores, 0, keep_dims=True))
-            weights = tl.exp(scores - higher)
-            factor = tl.exp(own_top - higher)
-            v_at = values + place[None, :] * VALUE + value_dim
-            v = tl.load(v_at, is_needed[None, :] & (value_dim < VALUE), other=0.0)
-            own_mixed = tl.dot(v, weights.to(v.dtype), own_mixed * factor, input_precision="ieee")
-            # The order of `tl.sum` depends on QUERIES. So it is given integers, whose sum is the same in any order.
-            units = tl.sum((weights * UNIT + 0.5).to(tl.int32), 0, keep_dims=True)
-            own_total = own_total * factor + units.to(tl.float32) * (1 / UNIT)
-            own_top = higher
-
-        if partials is None:
-            top, total, mixed = _merge(top, total, mixed, own_top, own_total, own_mixed)
-        else:
-            partial = partials + ((row * kv_heads * group + head) * partitions + partition) * (VALUE + 4)
-            tl.store(partial + value_dim, own_mixed, is_real & (value_dim < VALUE))
-            tl.store(partial + VALUE, own_top, is_real)
-            tl.store(partial + VALUE + 1, own_total, is_real)
+        # After its last step, hand the partition over and begin the next.
+        partition = begin // PARTITION
+        if step + 1 == end_step or _run(step + 1, step_gap) * KEYS // PARTITION != partition:
+            if partials is None:
+                top, total, mixed = _merge(top, total, mixed, own_top, own_total, own_mixed)
+            else:
+                first_state = (tl.program_id(0) * KV_HEADS * GROUP + head) * partitions
+                partial = partials + (first_state + partition) * (VALUE + 4)
+                tl.store(partial + value_dim, own_mixed, is_real & (value_dim < VALUE))
+                tl.store(partial + VALUE, own_top, is_real)
+                tl.store(partial + VALUE + 1, own_total, is_real)
+            own_top = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
+            own_total = tl.zeros([QUERIES, 1], tl.float32)
+            own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
 
     if partials is None:
-        out_at = out + (row * kv_heads * group + head) * VALUE + value_dim
-        tl.store(out_at, mixed / total, is_real & (value_dim < VALUE))
+        out += first_row * KV_HEADS * GROUP * VALUE
+        out_at = out + ((offset * KV_HEADS * GROUP + head) * VALUE + value_dim)
+        tl.store(out_at, mixed * (1.0 / total), is_real & (value_dim < VALUE))
 
 
 @triton.jit(do_not_specialize=["partitions", "window", "chunk"])
 def merge_kernel(partials, partitions, tiles, window, chunk, sinks, out, VALUE: tl.constexpr, PARTITION: tl.constexpr):
-    """The grid is (rows, heads), and each row is a tile. A program merges one query's partitions, in order."""
-    row = tl.program_id(0).to(tl.int64)
+    """The grid is (tiles, heads), and each tile is one row. A program merges one query's partitions, in order."""
+    if _field(tiles, LENGTH) == 0:
+        return
     head = tl.program_id(1)
+    heads = tl.num_programs(1)
     value_dim = tl.arange(0, triton.next_power_of_2(VALUE))
-    tile_count = tl.num_programs(0)
-    position = tl.load(tiles + 2 * tile_count + row).to(tl.int32)  # Tiles.position
-    pair = row * tl.num_programs(1) + head
+    position = _field(tiles, POSITION).to(tl.int32)
 
     # Find the partitions as `attend_kernel` did. It wrote nothing for the others.
-    recent, sink = _window(tiles, tile_count, row)
-    first_key = _earliest(position, window, chunk)
+    recent, sink = _window(tiles)
     window_start = tl.maximum(0, position - recent + 1)
-    first_partition, past_sink, skipped = _partitions(first_key, window_start, sink, PARTITION)
+    first, end, gap = _cover(_earliest(position, window, chunk), position + 1, sink, window_start, PARTITION)
 
     top, total = _before_any_key(sinks, head + tl.zeros_like(value_dim))
     mixed = tl.zeros(value_dim.shape, tl.float32)
-    for index in tl.range(first_partition, position // PARTITION + 1 - skipped, num_stages=4):
-        first_state = pair * partitions
-        partition = tl.where(index < past_sink, index, index + skipped)
-        partial = partials + (first_state + partition) * (VALUE + 4)
+    first_state = (tl.program_id(0) * heads + head) * partitions
+    for index in tl.range(first, end, num_stages=4):
+        partial = partials + (first_state + _run(index, gap)) * (VALUE + 4)
         own_mixed = tl.load(partial + value_dim, value_dim < VALUE, other=0.0)
         own_top = tl.load(partial + VALUE)
         own_total = tl.load(partial + VALUE + 1)
         top, total, mixed = _merge(top, total, mixed, own_top, own_total, own_mixed)
-    tl.store(out + pair * VALUE + value_dim, mixed / total, value_dim < VALUE)
-
-
-def tile_sizes(key_size: int, value_size: int, itemsize: int, pairs: int) -> dict[str, Any]:
-    """The constants and options of `attend_kernel`, chosen to fit the registers and the shared memory.
-
-    `pairs` is the number of queries in the batch's longest tile. It must not change a size that a sum runs along.
-    """
-    key_block = max(16, triton.next_power_of_2(key_size))
-    if key_block * itemsize > 512:
-        key_block = 256 // itemsize
-    value_block = max(16, triton.next_power_of_2(value_size))
-    value_block = min(value_block, 256 // itemsize)
-    return {
-        "KEY": key_size,
-        "VALUE": value_size,
-        "KEY_BLOCK": key_block,
-        "VALUE_BLOCK": value_block,
-        "QUERIES": 16 if pairs <= 16 or itemsize > 2 else 32,
-        "KEYS": 64 if itemsize == 2 else 32,
-        "PARTITION": PARTITION,
-        "num_warps": 4 if pairs <= 16 else 8,
-        "num_stages": 3 if itemsize == 2 else 2,
-        "maxnreg": 255,  # Without this, the assembler spills registers to fit more programs on a multiprocessor.
-        "enable_fp_fusion": False,  # With fusion, each variant of the kernel could round at different places.
-    }
+    out_at = out + (_field(tiles, ROW) * heads + head) * VALUE + value_dim
+    tl.store(out_at, mixed * (1.0 / total), value_dim < VALUE)
 
 
 def attend(
     keys: Tensor, values: Tensor, batch: AttentionMetadata, q: Tensor, k: Tensor, v: Tensor, rule: AttentionOptions
 ) -> Tensor:
     """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`."""
-    rows, heads, key_size = q.shape
-    _, kv_heads, value_size = v.shape
-    out = q.new_empty(rows, heads, value_size)
-    q = with_contiguous_rows(q.to(keys.dtype))
-    k = with_contiguous_rows(k)
-    v = with_contiguous_rows(v)
-    q_row, q_head, _ = q.stride()
-    k_row, k_head, _ = k.stride()
-    v_row, v_head, _ = v.stride()
-    store_kernel[rows, kv_heads](
-        keys, values, batch.kv_slots, k, k_row, k_head, v, v_row, v_head, key_size, value_size, **row_options(1)
-    )
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    q = with_contiguous_rows(q if keys.itemsize == 1 else q.to(keys.dtype))
+    kv_cache.store(keys, values, batch.kv_slots, k, v)
+    for tiles, longest in ((batch.chunk_tiles, batch.longest_tile), (batch.decode_tiles, 1)):
+        if tiles.shape[1]:
+            _attend_tiles(keys, values, tiles, longest, batch.tables, q, rule, out)
+    return out
 
+
+def _attend_tiles(
+    keys: Tensor,
+    values: Tensor,
+    tiles: Tensor,
+    longest: int,
+    tables: Tensor,
+    q: Tensor,
+    rule: AttentionOptions,
+    out: Tensor,
+) -> None:
+    """Fill the rows of `out` that these tiles have. `longest` is the most rows that one of them may have."""
+    _, heads, key_size = q.shape
+    _, kv_heads, _, value_size = values.shape
     group = heads // kv_heads
-    tile_count = batch.tiles.shape[1]
-    table_width = batch.tables.shape[1]
-    pairs = batch.longest_tile * group
-    sizes = tile_sizes(key_size, value_size, keys.itemsize, pairs)
-    parts = triton.cdiv(pairs, sizes["QUERIES"]) * triton.cdiv(value_size, sizes["VALUE_BLOCK"])
+    tile_count = tiles.shape[1]
+    table_width = tables.shape[1]
+    card = card_of(q.device)
+    steps = tuning.attention_steps(card, key_size, q.itemsize)
+    tile = tuning.attention_tile(card, longest * group, key_size, value_size, q.itemsize)
+    parts = triton.cdiv(longest * group, tile.queries) * triton.cdiv(value_size, tile.value_block)
 
-    # Split the keys if all rows are decoding, and they are too few to fill the card.
+    # Split the keys of decoding rows if they are too few to fill the card.
     partitions = triton.cdiv(table_width * BLOCK_SIZE.value, PARTITION)
-    splits = min(partitions, ENOUGH_PROGRAMS // (tile_count * kv_heads * parts))
-    state_size = value_size + 4  # mixed, top and total, and padding for alignment
-    partial_bytes = 4 * rows * heads * partitions * state_size
-    is_split = splits > 1 and batch.longest_tile == 1 and partial_bytes <= MOST_PARTIAL_BYTES
-    partials = q.new_empty((rows, heads, partitions, state_size), dtype=torch.float32) if is_split else None
+    splits = min(partitions, PROGRAMS_TO_FILL * card.multiprocessors // (tile_count * kv_heads * parts))
+    partial_shape = (tile_count, heads, partitions, value_size + 4)  # mixed, top and total, and padding for alignment
+    is_split = splits > 1 and longest == 1 and 4 * math.prod(partial_shape) <= MOST_PARTIAL_BYTES
+    partials = q.new_empty(partial_shape, dtype=torch.float32) if is_split else None
 
-    window = rule.window or UNLIMITED
-    chunk = rule.chunk or UNLIMITED
-    softcap = float(rule.softcap) if rule.softcap else None
+    window = rule.window or None
+    chunk = rule.chunk or None
     sinks = None if rule.sinks is None else rule.sinks.contiguous()
     attend_kernel[tile_count, kv_heads * parts, splits if is_split else 1](
-        keys,
-        values,
-        batch.tiles,
-        tile_count,
-        batch.tables,
+        kv_cache.as_argument(keys),
+        kv_cache.as_argument(values),
+        tiles,
+        tables,
         table_width,
         q,
-        q_row,
-        q_head,
-        kv_heads,
-        group,
+        *q.stride()[:2],
         float(rule.scale),
         window,
         chunk,
-        softcap,
+        float(rule.softcap) if rule.softcap else None,
         sinks,
         out,
         partials,
         partitions,
-        **sizes,
-        CAUSAL=batch.is_causal,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        KEY=key_size,
+        VALUE=value_size,
+        VALUE_STRIDE=values.stride(2),
+        KEY_BLOCK=steps.key_block,
+        VALUE_BLOCK=tile.value_block,
+        QUERIES=tile.queries,
+        KEYS=steps.keys,
+        PARTITION=PARTITION,
+        NATIVE_FP8=card.has_fp8,
+        # On an older card, a branch between the two products makes the compiler move the weights between warps.
+        SKIPS_MASKS=card.has_warp_groups,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=255,  # Without this, the assembler spills registers to fit more programs on a multiprocessor.
+        enable_fp_fusion=False,  # With fusion, each variant of the kernel could round at different places.
     )
     if is_split:
-        merge_kernel[rows, heads](
-            partials, partitions, batch.tiles, window, chunk, sinks, out, value_size, PARTITION, **row_options(1)
+        merge_kernel[tile_count, heads](
+            partials, partitions, tiles, window, chunk, sinks, out, value_size, PARTITION, **row_options(1)
         )
-    return out

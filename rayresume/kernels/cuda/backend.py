@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rayresume.kernels import quantized_tensor
-from rayresume.kernels.backend import KernelBackend, KernelCheck
+from rayresume.kernels.backend import GroupedKernels, KernelBackend, KernelCheck
 from rayresume.kernels.cuda import checks
-from rayresume.kernels.paged import AttentionKernel
+from rayresume.kernels.paged import AttentionKernel, KVShape
 from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 
@@ -25,7 +25,7 @@ class TritonBackend(KernelBackend):
         quantized_tensor.LINEAR_KERNELS[device.type] = _quantized_linear
 
     def checks(self, dtype: torch.dtype) -> list[KernelCheck]:
-        attention_obstacle = checks.attention_obstacle(USUAL_HEAD_SIZE, USUAL_HEAD_SIZE, dtype, self.device)
+        attention_obstacle = checks.attention_obstacle(USUAL_HEAD_SIZE, USUAL_HEAD_SIZE, dtype, dtype, self.device)
         return [
             KernelCheck("layer kernels", self.layer_obstacle(dtype)),
             KernelCheck("attention kernel", attention_obstacle),
@@ -38,12 +38,12 @@ class TritonBackend(KernelBackend):
             obstacle = obstacle or checks.quantized_obstacle(scheme, dtype, self.device)
         return obstacle
 
-    def attention(self, key_size: int, value_size: int, dtype: torch.dtype) -> AttentionKernel:
-        obstacle = checks.attention_obstacle(key_size, value_size, dtype, self.device)
+    def attention(self, shape: KVShape, dtype: torch.dtype, cache_dtype: torch.dtype) -> AttentionKernel:
+        obstacle = checks.attention_obstacle(shape.key_size, shape.value_size, dtype, cache_dtype, self.device)
         if not obstacle:
             return checks.attention_kernel()
         note = f"Attention runs in plain torch, which is slower and not bit-exact: {obstacle}."
-        return super().attention(key_size, value_size, dtype)._replace(notes=(note,))
+        return super().attention(shape, dtype, cache_dtype)._replace(notes=(note,))
 
     def linear_per_head(self, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
         if self.layer_obstacle(dtype):
@@ -51,6 +51,14 @@ class TritonBackend(KernelBackend):
         from rayresume.kernels.cuda.linear import linear_per_head
 
         return linear_per_head
+
+    def grouped(self, dtype: torch.dtype) -> GroupedKernels | None:
+        if self.layer_obstacle(dtype):
+            return None
+        from rayresume.kernels.cuda.experts import group_by_expert
+        from rayresume.kernels.cuda.linear import grouped_linear
+
+        return GroupedKernels(group_by_expert, grouped_linear)
 
     def sampling_obstacle(self) -> str | None:
         return checks.sampling_obstacle(self.device)

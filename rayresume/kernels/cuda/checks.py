@@ -16,16 +16,24 @@ from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.rowwise import NormWeights
 
+ROUNDED_TOLERANCE = 0.05  # of the outputs' norm. Rounding to FP8 moves an input by about 0.03.
+
 
 @cache
-def attention_obstacle(key_size: int, value_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    return _obstacle("attention", lambda: attention_agrees(attention_kernel(), key_size, value_size, dtype, device))
+def attention_obstacle(
+    key_size: int, value_size: int, dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.device
+) -> str | None:
+    def agrees() -> bool:
+        return attention_agrees(attention_kernel(), key_size, value_size, dtype, cache_dtype, device)
+
+    return _obstacle("attention", agrees)
 
 
 def attention_kernel() -> AttentionKernel:
-    from rayresume.kernels.cuda.attention import allocate, attend
+    from rayresume.kernels.cuda.attention import attend
+    from rayresume.kernels.cuda.kv_cache import allocate
 
-    return AttentionKernel(allocate, attend, exact=True)
+    return AttentionKernel(allocate, attend, exact=True, reads_values_in_keys=True)
 
 
 @cache
@@ -44,7 +52,11 @@ def quantized_obstacle(scheme: Scheme, dtype: torch.dtype, device: torch.device)
 
         x = _rounded(5, 208, seed=0, dtype=dtype)
         weight = quantized_noise(scheme, 48, 208).like(dtype=dtype)
-        return _is_close(linear(x.to(device, dtype), weight.to(device)), x @ weight.dequantized().float().T)
+        got = linear(x.to(device, dtype), weight.to(device))
+        expected = x @ weight.dequantized().float().T
+        if scheme.rounds_inputs:
+            return bool((got.cpu() - expected).norm() < ROUNDED_TOLERANCE * expected.norm())
+        return _is_close(got, expected)
 
     return _obstacle("quantized", agrees)
 
@@ -73,18 +85,14 @@ def _rounded(*shape: int, seed: int, dtype: torch.dtype) -> Tensor:
 
 
 def _linear_agrees(dtype: torch.dtype, device: torch.device) -> bool:
-    """Try a number of rows for each size of tile."""
-    from rayresume.kernels.cuda.linear import TILES, linear
+    """A stage later checks that every other size of batch gives the same bits."""
+    from rayresume.kernels.cuda.linear import linear
 
-    x = _rounded(TILES[-1].rows + 3, 208, seed=0, dtype=dtype) / 4
+    x = _rounded(19, 208, seed=0, dtype=dtype) / 4
     weight = _rounded(144, 208, seed=1, dtype=dtype) / 4
     bias = _rounded(144, seed=2, dtype=dtype) / 4
-    row_counts = [len(x), *(tile.rows - 1 for tile in TILES[:-1])]
-    for count in row_counts:
-        got = linear(x[:count].to(device, dtype), weight.to(device, dtype), bias.to(device, dtype))
-        if not _is_close(got, x[:count] @ weight.T + bias):
-            return False
-    return True
+    got = linear(x.to(device, dtype), weight.to(device, dtype), bias.to(device, dtype))
+    return _is_close(got, x @ weight.T + bias)
 
 
 def _experts_agree(dtype: torch.dtype, device: torch.device) -> bool:

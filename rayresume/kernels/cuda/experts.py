@@ -17,7 +17,7 @@ COLUMNS = 1024  # the most columns that one program combines
 
 def group_by_expert(choices: Tensor, experts: int) -> Groups:
     """The groups for `grouped_linear`, from `[rows, k]` expert ids. Output `row * k + i` is a row's choice `i`."""
-    ids, order = choices.flatten().sort()
+    ids, order = choices.flatten().short().sort()  # A radix sort takes a pass for each byte.
     bounds = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
     return Groups(order, bounds)
 

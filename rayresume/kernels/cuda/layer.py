@@ -2,11 +2,10 @@
 
     before_attention    q, k, v = qkv(first_norm(x)); then q and k get their own norms and the rotary embedding
     after_attention     hidden = x + attention_norm(output(mixed))
-                        gate, times = up(second_norm(hidden))
-                        y = hidden + mlp_norm(down(activation(gate) * times))
+                        y = hidden + mlp_norm(mlp(second_norm(hidden)))
 
-`mixed` is attention's output. A layer takes nine launches, and one more for each of `attention_norm` and `mlp_norm`
-if the model has them.
+`mixed` is attention's output. `mlp` is a `DenseMlp`, or the model's own mixture of experts. A dense layer takes nine
+launches, and one more for each of `attention_norm` and `mlp_norm` if the model has them.
 """
 
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from torch import Tensor
 from rayresume.kernels.cuda import rowwise as cuda_rows
 from rayresume.kernels.rowwise import NormWeights
 
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `torch.nn.functional.linear`
+
 
 class Matrix(NamedTuple):
     weight: Tensor  # [width, depth]
@@ -25,10 +26,23 @@ class Matrix(NamedTuple):
 
 
 @dataclass(slots=True)
+class DenseMlp:
+    linear: Linear
+    up: Matrix  # Its outputs are the gate and then, in a gated MLP, what the gate multiplies.
+    activation: int
+    down: Matrix
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inner_width = self.down.weight.shape[1]
+        halves = self.linear(x, *self.up).split(inner_width, 1)  # An MLP that is not gated has only one.
+        return self.linear(cuda_rows.activate(self.activation, *halves), *self.down)
+
+
+@dataclass(slots=True)
 class CudaLayer:
     """One fused layer's weights, in the order that they are used in."""
 
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as `torch.nn.functional.linear`
+    linear: Linear
     first_norm: NormWeights
     qkv: Matrix
     query_heads: int
@@ -39,9 +53,7 @@ class CudaLayer:
     output: Matrix
     attention_norm: NormWeights | None
     second_norm: NormWeights
-    up: Matrix  # Its outputs are the gate and then, in a gated MLP, what the gate multiplies.
-    activation: int
-    down: Matrix
+    mlp: Callable[[Tensor], Tensor]  # from `[rows, width]` to the same
     mlp_norm: NormWeights | None
 
     def before_attention(self, x: Tensor, angles: tuple[Tensor, Tensor] | None) -> list[Tensor]:
@@ -62,12 +74,7 @@ class CudaLayer:
         delta = self.linear(mixed.reshape(rows, -1), *self.output)
         delta = _normalized(delta, self.attention_norm)
         hidden, normed = cuda_rows.add_and_normalize(x[0], delta, self.second_norm)
-
-        mlp_width = self.down.weight.shape[1]
-        halves = self.linear(normed, *self.up).split(mlp_width, 1)  # An MLP that is not gated has only one.
-        activated = cuda_rows.activate(self.activation, *halves)
-        delta = self.linear(activated, *self.down)
-        delta = _normalized(delta, self.mlp_norm)
+        delta = _normalized(self.mlp(normed), self.mlp_norm)
         return (hidden + delta)[None]
 
 

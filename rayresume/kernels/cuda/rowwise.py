@@ -16,6 +16,7 @@ from rayresume.kernels import rowwise as reference
 from rayresume.kernels.rowwise import NormWeights
 
 COLUMNS = 1024  # the most columns that a program activates, or that it sums in one step
+HEAD_VALUES = 1024  # about as many values as a program takes of a row's heads
 SILU, GELU_TANH, GELU, QUICK_GELU, SIGMOID, RELU = map(tl.constexpr, reference.ACTIVATIONS)
 
 
@@ -120,31 +121,44 @@ def activate(kind: int, x: Tensor, times: Tensor | None = None) -> Tensor:
 
 
 @triton.jit
-def rotary_kernel(x, x_row, out, scales, eps, query_heads, cos, sin, turned, size, SIZE: tl.constexpr):
-    """The grid is (rows, heads). A program normalizes one head, and rotates its first `turned` columns.
+def rotary_kernel(
+    x,
+    x_row,
+    out,
+    scales,
+    eps,
+    heads,
+    query_heads,
+    cos,
+    sin,
+    TURNED: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+):
+    """The grid is (rows, groups of HEADS heads). A program normalizes each head, and rotates its first TURNED columns.
 
-    Column i is paired with column i + turned / 2. `own` has each column's value, and `other` has its partner's.
+    Column i is paired with column i + TURNED / 2. `own` has each column's value, and `other` has its partner's.
     """
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    column = tl.arange(0, SIZE)
-    is_inside = column < size
-    is_turned = column < turned
-    half = turned // 2
-    partner = tl.where(column < half, column + half, column - half)
-    at = x + row * x_row + head * size
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    column = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    is_inside = (head < heads) & (column < SIZE)
+    is_turned = column < TURNED
+    HALF: tl.constexpr = TURNED // 2
+    partner = tl.where(column < HALF, column + HALF, column - HALF)
+    at = x + row * x_row + head * SIZE
     own = tl.load(at + column, is_inside, other=0.0).to(tl.float32)
-    other = tl.load(at + partner, is_turned, other=0.0).to(tl.float32)
+    other = tl.load(at + partner, is_inside & is_turned, other=0.0).to(tl.float32)
     if scales is not None:
-        factor = tl.rsqrt(tl.sum(own * own, 0) / size + eps)
-        weights = scales + tl.where(head < query_heads, 0, size)
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
+        weights = scales + tl.where(head < query_heads, 0, SIZE)
         own *= factor * tl.load(weights + column, is_inside, other=0.0)
-        other *= factor * tl.load(weights + partner, is_turned, other=0.0)
+        other *= factor * tl.load(weights + partner, is_inside & is_turned, other=0.0)
     if cos is not None:
-        own *= tl.load(cos + row * turned + column, is_turned, other=1.0).to(tl.float32)
-        other *= tl.load(sin + row * turned + column, is_turned, other=0.0).to(tl.float32)
-        own += tl.where(column < half, -other, other)
-    tl.store(out + (row * tl.num_programs(1) + head) * size + column, own, is_inside)
+        own *= tl.load(cos + row * TURNED + column, is_turned, other=1.0).to(tl.float32)
+        other *= tl.load(sin + row * TURNED + column, is_turned, other=0.0).to(tl.float32)
+        own += tl.where(column < HALF, -other, other)
+    tl.store(out + (row * heads + head) * SIZE + column, own, is_inside)
 
 
 def normalize_and_rotate(
@@ -159,11 +173,17 @@ def normalize_and_rotate(
     rows, heads, size = x.shape
     cos, sin = angles or (None, None)
     turned = 0 if cos is None else cos.shape[-1]
-    block = triton.next_power_of_2(size)
-    rotary_kernel[rows, heads](
-        x, x.stride(0), out, scales, eps, query_heads, cos, sin, turned, size, block, **row_options(size)
+    together = heads_in_a_program(heads, size)
+    options = row_options(2 * together * triton.next_power_of_2(size))
+    rotary_kernel[rows, triton.cdiv(heads, together)](
+        x, x.stride(0), out, scales, eps, heads, query_heads, cos, sin, turned, size, together, **options
     )
     return out
+
+
+def heads_in_a_program(heads: int, size: int) -> int:
+    """With a program for each head, a prefill would spend its time on starting programs."""
+    return min(triton.next_power_of_2(heads), max(1, HEAD_VALUES // triton.next_power_of_2(size)))
 
 
 def row_options(columns: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rayresume.kernels.cpu import rowwise as cpu_rows
 from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
 from rayresume.kernels.cpu.linear import Panels
 from rayresume.kernels.rowwise import NormWeights
-from rayresume.model.fusion.fuser import LayerParts, UnfitError
+from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
 from rayresume.model.fusion.weights import PackedWeight, pack_weights, served, widen
 from rayresume.model.transformers_private import has_fused_experts
@@ -63,13 +63,16 @@ class CpuFuser:
         return y
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CpuLayer:
+        mlp = parts.mlp
+        if not isinstance(mlp, DenseParts):
+            raise UnfitError
         width = parts.first_norm.width
-        inner_width = _panels(parts.down).depth
-        is_gated = sum(_panels(module).width for module in parts.up) != inner_width
+        inner_width = _panels(mlp.down).depth
+        is_gated = sum(_panels(module).width for module in mlp.up) != inner_width
         qkv, qkv_columns = _joined(parts.qkv, [heads.number * heads.size for heads in parts.heads])
-        up, up_columns = _joined(parts.up, [inner_width, inner_width] if is_gated else [inner_width])
+        up, up_columns = _joined(mlp.up, [inner_width, inner_width] if is_gated else [inner_width])
         output, _ = _joined([parts.output], [width])
-        down, _ = _joined([parts.down], [width])
+        down, _ = _joined([mlp.down], [width])
         if qkv.panels.depth != width or up.panels.depth != width:
             raise UnfitError
         heads = [
@@ -82,7 +85,7 @@ class CpuFuser:
             linears=[qkv, output, up, down],
             heads=heads,
             halves=up_columns,
-            activation=parts.activation,
+            activation=mlp.activation,
             scratch=self._scratch,
         )
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D
 
 from rayresume.kernels.cuda import rowwise as cuda_rows
 from rayresume.kernels.cuda.experts import combine, group_by_expert
-from rayresume.kernels.cuda.layer import CudaLayer, Matrix
+from rayresume.kernels.cuda.layer import CudaLayer, DenseMlp, Matrix
 from rayresume.kernels.cuda.linear import grouped_linear, linear
 from rayresume.kernels.quantized_tensor import QuantizedTensor
-from rayresume.model.fusion.fuser import LayerParts, UnfitError
+from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
+from rayresume.model.fusion.norms import Activation
 from rayresume.model.fusion.trace import Operation
-from rayresume.model.transformers_private import activate_experts, has_fused_experts, normalize_experts
+from rayresume.model.transformers_private import activate_experts, has_fused_experts, has_plain_gate, normalize_experts
 
 EXPERTS = "rayresume"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the norm of a layer's output
@@ -30,7 +30,7 @@ _ELEMENTWISE = frozenset(
 
 
 class CudaFuser:
-    """Unless `exact`, dense matrix products are cuBLAS's."""
+    """Unless `exact`, matrix products are a library's even where their bits depend on the batch."""
 
     angle_dtypes: Sequence[torch.dtype] = tuple(TOLERANCE)
     normalize = staticmethod(cuda_rows.normalize)
@@ -40,7 +40,7 @@ class CudaFuser:
         self.device = device
         self.dtype = dtype
         self.exact = exact
-        self._linear = linear if exact else functional.linear
+        self._linear = partial(linear, exact=exact)
 
     def attach(self, model: Any) -> None:
         if has_fused_experts(model):
@@ -64,18 +64,10 @@ class CudaFuser:
                 raise UnfitError
 
         qkv = _joined(parts.qkv)
-        up = _joined(parts.up)
         output = _matrix(parts.output)
-        down = _matrix(parts.down)
         width = parts.first_norm.width
-        inner_width = down.weight.shape[1]
-        shapes_fit = (
-            qkv.weight.shape == ((query_heads + 2 * kv_heads) * size, width)
-            and output.weight.shape == (width, query_heads * size)
-            and up.weight.shape in ((inner_width, width), (2 * inner_width, width))
-            and down.weight.shape == (width, inner_width)
-        )
-        if not shapes_fit:
+        qkv_fits = qkv.weight.shape == ((query_heads + 2 * kv_heads) * size, width)
+        if not qkv_fits or output.weight.shape != (width, query_heads * size):
             raise UnfitError
         return CudaLayer(
             linear=self._linear,
@@ -89,11 +81,17 @@ class CudaFuser:
             output=output,
             attention_norm=parts.attention_norm,
             second_norm=parts.second_norm,
-            up=up,
-            activation=parts.activation,
-            down=down,
+            mlp=self._dense_mlp(parts.mlp, width) if isinstance(parts.mlp, DenseParts) else parts.mlp,
             mlp_norm=parts.mlp_norm,
         )
+
+    def _dense_mlp(self, parts: DenseParts, width: int) -> DenseMlp:
+        up = _joined(parts.up)
+        down = _matrix(parts.down)
+        inner_width = down.weight.shape[1]
+        if up.weight.shape not in ((inner_width, width), (2 * inner_width, width)) or len(down.weight) != width:
+            raise UnfitError
+        return DenseMlp(linear=self._linear, up=up, activation=parts.activation, down=down)
 
     def agrees(self, fused: Tensor, unfused: Tensor) -> bool:
         return bool((fused.float() - unfused).norm() <= TOLERANCE[self.dtype] * unfused.float().norm())
@@ -178,7 +176,11 @@ def _experts(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor)
         biases = getattr(module, f"{name}_bias") if module.has_bias else None
         return grouped_linear(rows.to(weights.dtype), weights.mT if module.is_transposed else weights, biases, groups)
 
-    inner = activate_experts(module, project("gate_up_proj" if module.has_gate else "up_proj", x))
+    projected = project("gate_up_proj" if module.has_gate else "up_proj", x)
+    if has_plain_gate(module) and isinstance(module.act_fn.forward, Activation):
+        inner = cuda_rows.activate(module.act_fn.forward.kind, *projected.chunk(2, 1))
+    else:
+        inner = activate_experts(module, projected)
     return combine(normalize_experts(module, project("down_proj", inner), top_k_index), top_k_weights).to(x.dtype)
 
 

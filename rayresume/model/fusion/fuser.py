@@ -1,6 +1,7 @@
 """A fuser connects a transformers model's modules to one backend's kernels. `cpu.py` and `cuda.py` each have one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +21,25 @@ class HeadShape(NamedTuple):
     size: int
 
 
+class DenseParts(NamedTuple):
+    up: list[Any]  # one linear layer, or the gate and then what it multiplies
+    activation: int
+    down: Any
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A block of a router and its experts. A fused layer calls it as it is."""
+
+    module: nn.Module
+    returns_tuple: bool  # whose first item is its output
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From `[rows, width]` to the same."""
+        output = self.module(x[None])
+        return (output[0] if self.returns_tuple else output).view(x.shape)
+
+
 class LayerParts(NamedTuple):
     """A pre-norm layer's modules, by what they do, in the order that they run."""
 
@@ -30,9 +50,7 @@ class LayerParts(NamedTuple):
     output: Any
     attention_norm: NormWeights | None  # of what attention adds to the residual stream
     second_norm: NormWeights
-    up: list[Any]  # one linear layer, or the gate and then what it multiplies
-    activation: int
-    down: Any
+    mlp: DenseParts | Mixture
     mlp_norm: NormWeights | None  # of what the MLP adds to the residual stream
 
 

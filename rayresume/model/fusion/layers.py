@@ -6,6 +6,7 @@ multiply. It must then give the same result both ways.
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,11 +15,13 @@ from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.checks import noise
 from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.exactness import MOVES
-from rayresume.model.fusion.fuser import Fuser, HeadShape, LayerParts, UnfitError
+from rayresume.model.fusion.fuser import DenseParts, Fuser, HeadShape, LayerParts, Mixture, UnfitError
 from rayresume.model.fusion.norms import Activation, Norm
 from rayresume.model.fusion.trace import Arguments, Attention, ModuleCall, Operation, attention_through, by_key
+from rayresume.model.transformers_private import has_fused_experts
 
-# The order of a fusable layer's steps, with a letter for each: Norm, Linear, Attention, activation Function.
+# The order of a fusable layer's steps, with a letter for each: Norm, Linear, Attention, activation Function,
+# Mixture of experts.
 _PRE_NORM_LAYER = re.compile(
     r"(?P<first_norm>N)"
     r"(?P<qkv>L|LLL|LNLNL|LLLNN)"  # one projection or three, perhaps with norms on q and k
@@ -26,8 +29,7 @@ _PRE_NORM_LAYER = re.compile(
     r"(?P<output>L)"
     r"(?P<attention_norm>N?)"
     r"(?P<second_norm>N)"
-    r"(?P<up>LF|LFL|LLF)"
-    r"(?P<down>L)"
+    r"(?:(?P<up>LF|LFL|LLF)(?P<down>L)|(?P<mixture>M))"
     r"(?P<mlp_norm>N?)"
 )
 _ALLOWED_OPERATIONS = MOVES | {"add", "mul", "neg"}
@@ -51,6 +53,7 @@ class FusedForward:
         self.kernels = kernels
         self.dtype = fuser.dtype
         self.is_rotary = is_rotary
+        self.mixture = parts.mlp if isinstance(parts.mlp, Mixture) else None
         self._width = parts.first_norm.width
         self._widest_angles = min(parts.heads[0].size, parts.heads[1].size)
         self._angle_dtypes = fuser.angle_dtypes
@@ -169,6 +172,8 @@ def _letter(step: Any, fuser: Fuser) -> str:
     """A step's letter in `_PRE_NORM_LAYER`, or "" for a module that only holds others."""
     if isinstance(step, Attention):
         return "A"
+    if isinstance(step, Mixture):
+        return "M"
     if fuser.is_linear(step):
         return "L"
     return {Norm: "N", Activation: "F"}.get(type(step.forward), "")
@@ -181,8 +186,20 @@ def _flatten(call: ModuleCall, fuser: Fuser) -> Iterator[Any]:
             yield step
         elif _letter(step.module, fuser):
             yield step.module
+        elif _is_mixture(step):
+            yield Mixture(step.module, returns_tuple=isinstance(step.result, tuple))
         else:
             yield from _flatten(step, fuser)
+
+
+def _is_mixture(call: ModuleCall) -> bool:
+    """Whether it takes only hidden states, and sends them through fused experts and no attention."""
+    takes_hidden = len(call.args) == 1 and not call.kwargs and type(call.args[0]) is Tensor and call.args[0].ndim == 3
+    if not takes_hidden or not has_fused_experts(call.module):
+        return False
+    output = call.result[0] if isinstance(call.result, tuple) else call.result
+    keeps_form = isinstance(output, Tensor) and (output.shape, output.dtype) == (call.args[0].shape, call.args[0].dtype)
+    return keeps_form and not any(isinstance(step, Attention) for inner in call.calls() for step in inner.steps)
 
 
 def _parts(groups: dict[str, list[Any]]) -> LayerParts:
@@ -193,6 +210,10 @@ def _parts(groups: dict[str, list[Any]]) -> LayerParts:
 
     def linears(name: str) -> list[Any]:
         return [module for module in groups[name] if not isinstance(module.forward, Norm | Activation)]
+
+    def dense_parts() -> DenseParts:
+        activation = next(module.forward.kind for module in groups["up"] if isinstance(module.forward, Activation))
+        return DenseParts(up=linears("up"), activation=activation, down=groups["down"][0])
 
     stream_norms = norms("first_norm") + norms("attention_norm") + norms("second_norm") + norms("mlp_norm")
     if len({norm.width for norm in stream_norms}) > 1:
@@ -206,9 +227,7 @@ def _parts(groups: dict[str, list[Any]]) -> LayerParts:
         output=groups["output"][0],
         attention_norm=next(iter(norms("attention_norm")), None),
         second_norm=norms("second_norm")[0],
-        up=linears("up"),
-        activation=next(module.forward.kind for module in groups["up"] if isinstance(module.forward, Activation)),
-        down=groups["down"][0],
+        mlp=groups["mixture"][0] if groups["mixture"] else dense_parts(),
         mlp_norm=next(iter(norms("mlp_norm")), None),
     )
 
@@ -229,10 +248,26 @@ def _agrees(fused: FusedForward, call: ModuleCall, fuser: Fuser) -> bool:
         attention_inputs.append([q.clone(), k.clone(), v.clone()])
         return noise(1, q.shape[2], q.shape[1], v.shape[3], seed=3).to(v), None
 
-    fused_output = fused.run(by_key(args, kwargs), attend)
-    with attention_through(lambda attention: attend(*attention.args)):
-        unfused_output = call.module.forward(*args, **kwargs)
+    with _without_routing(fused.mixture):
+        fused_output = fused.run(by_key(args, kwargs), attend)
+        with attention_through(lambda attention: attend(*attention.args)):
+            unfused_output = call.module.forward(*args, **kwargs)
     if not isinstance(unfused_output, Tensor) or len(attention_inputs) != 2:
         return False
     fused_qkv, unfused_qkv = attention_inputs
     return all(map(fuser.agrees, [fused_output, *fused_qkv], [unfused_output, *unfused_qkv]))
+
+
+@contextmanager
+def _without_routing(mixture: Mixture | None) -> Iterator[None]:
+    """Put a smooth function in a mixture's place, because a difference in rounding could choose other experts."""
+    if mixture is None:
+        yield
+        return
+
+    def stand_in(module: nn.Module, args: tuple[Tensor], output: Any) -> Any:
+        smooth = args[0].flip(-1)
+        return (smooth, *output[1:]) if mixture.returns_tuple else smooth
+
+    with mixture.module.register_forward_hook(stand_in):
+        yield

@@ -49,6 +49,7 @@ def published(architecture: Architecture) -> Published | None:
         zero_points=_zero_points(config),
         has_symmetric=any(variant.get("sym", True) for variant in variants),
         keeps_zeros=not config.get("sym", True),
+        rounds_inputs=_rounds_inputs(config, chosen),
     )
     return Published(chosen, conventions)
 
@@ -109,6 +110,19 @@ def _weight_groups(config: Config) -> list[Config]:
     """The groups in a compressed-tensors config that quantize weights."""
     groups = (config.get("config_groups") or {}).values()
     return [group for group in groups if group and group.get("weights")]
+
+
+def _rounds_inputs(config: Config, chosen: tuple[Layout, ...]) -> bool:
+    """Whether the checkpoint is W8A8. Its own scales for the inputs are not needed, as each token gets one."""
+    if config["quant_method"] != "compressed-tensors":
+        return chosen == layouts.BYTES
+    for group in _weight_groups(config):
+        weights = group["weights"]
+        inputs = group.get("input_activations")
+        is_alike = inputs and inputs.get("num_bits", 8) == 8 and inputs.get("type", "int") == weights.get("type", "int")
+        if weights.get("num_bits", 8) == 8 and not is_alike:
+            return False
+    return True
 
 
 def _require_dense(config: Config) -> None:

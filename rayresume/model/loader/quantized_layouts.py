@@ -32,6 +32,7 @@ class Conventions(NamedTuple):
     zero_points: ZeroPoints
     has_symmetric: bool  # some or all of GPTQ's matrices are symmetric
     keeps_zeros: bool  # Keep zero points that are all in the middle, so that the matrix can be joined with others.
+    rounds_inputs: bool  # Its 8-bit matrices were made for 8-bit inputs.
 
 
 class Layout(NamedTuple):
@@ -209,6 +210,7 @@ def _matrix(
         group=group_size if has_groups else 0,
         half_scales=scales.dtype == torch.bfloat16,
         has_zeros=zeros is not None,
+        rounds_inputs=conventions.rounds_inputs and encoding in (INT8, FP8),
     )
     return QuantizedTensor(pack(scheme, codes, scales, zeros), scheme, depth, order)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rayresume.errors import UsageError
-from rayresume.kernels.quantized import ON_LOAD, SLAB, Scheme, quantize
+from rayresume.kernels.quantized import INT8, ON_LOAD, SLAB, Scheme, quantize
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.model.split.architecture import Architecture
 from rayresume.model.split.matrices import is_transposed, matrices
@@ -30,7 +30,7 @@ def schemes_on_load(architecture: Architecture, quantization: str | None, ranks:
     # Ranks look tokens up in their shards of an embedding through torch, which needs it plain.
     outer_stays_plain = ranks > 1 and bool(architecture.model.all_tied_weights_keys)
     inner_scheme = ON_LOAD[quantization]
-    outer_scheme = ON_LOAD["int8"] if quantization == "int4" else inner_scheme  # 4 bits hurt most in outer matrices.
+    outer_scheme = Scheme(INT8) if quantization == "int4" else inner_scheme  # 4 bits hurt most in outer matrices.
     schemes = {}
     for name, matrix in matrices(architecture.model).items():
         if not matrix.is_outer:

@@ -82,10 +82,12 @@ def _layer(layer: nn.Module, parameters: int, config: Any, has_cache: bool) -> L
     has_attention = any(hasattr(module, "is_causal") for module in layer.modules())
     is_only_recurrent = convolved_channels > 0 and not has_attention
     state_size = _first(config, ["state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"], 0)
+    caches_positions = has_cache and not is_only_recurrent
     return LayerShape(
         parameters=parameters,
         active_parameters=parameters - _idle_parameters(layer, config),
-        kv_values=_kv_values(config) if has_cache and not is_only_recurrent else 0,
+        kv_values=_kv_values(config) if caches_positions else 0,
+        repeated_kv_values=_first(config, ["kv_lora_rank"], 0) if caches_positions else 0,
         state_values=convolved_channels * (state_size + 4),  # The convolution is taken to keep 4 positions.
     )
 

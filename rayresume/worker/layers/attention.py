@@ -12,7 +12,7 @@ from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.runner import Copies, Pool, Span
 from rayresume.kernels.backend import KernelBackend
 from rayresume.kernels.metadata import AttentionMetadata
-from rayresume.kernels.paged import AttentionLayer, KVPool, KVShape, StepMetadata
+from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVPool, KVShape, StepMetadata
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.model.transformers_private import attention_of, set_attention
 from rayresume.model.verify.support import NotPageableError
@@ -67,11 +67,13 @@ class PagedAttention:
         dtype: torch.dtype,
         keep: Collection[str] = (),
         count_progress: Callable[[], None] = lambda: None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         """`keep` names the modules that must still be called, as they have adapters."""
         self._model = model
         self._kernels = kernels
         self._dtype = dtype
+        self._cache_dtype = torch.float8_e4m3fn if kv_cache_dtype == "fp8" else dtype
         self._stock_attention = attention_of(model.config.get_text_config(decoder=True))
         self.count_progress = count_progress
         self.is_probing = True
@@ -141,15 +143,18 @@ class PagedAttention:
 
     def block_bytes(self, pool: Pool) -> int:
         """What one block takes in all layers that use this kind of pool."""
-        shapes = [site.shape for site in self.sites if self._pool_kind(site) is pool]
-        values = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
-        return values * BLOCK_SIZE * self._dtype.itemsize
+        shapes = [self._storage(site)[1] for site in self.sites if self._pool_kind(site) is pool]
+        return sum(shape.size for shape in shapes) * BLOCK_SIZE * self._cache_dtype.itemsize
+
+    def _storage(self, site: _Site) -> tuple[AttentionKernel, KVShape]:
+        kernel = self._kernels.attention(site.shape, self._dtype, self._cache_dtype)
+        return kernel, site.shape._replace(values_in_keys=site.latent is not None and kernel.reads_values_in_keys)
 
     def allocate(self, num_blocks: int, num_window_blocks: int) -> None:
         for site in self.sites:
-            kernel = self._kernels.attention(site.shape.key_size, site.shape.value_size, self._dtype)
+            kernel, shape = self._storage(site)
             blocks = num_window_blocks if self._is_windowed(site) else num_blocks
-            self.pools.append(KVPool(kernel, blocks, site.shape, self._dtype, self._kernels.device))
+            self.pools.append(KVPool(kernel, blocks, shape, self._cache_dtype, self._kernels.device))
         self.is_probing = False
         for module in self._model.modules():
             if vars(module).get("attn_temperature_tuning"):

@@ -1,7 +1,8 @@
 """Keeps the cache of multi-head latent attention (DeepSeek's) compressed.
 
 A head's key and value are linear in one short latent vector. So the queries are mapped to that space instead, all
-heads attend to the latents themselves, and the result is mapped back: 1,088 values a position in place of 40,960.
+heads attend to the latents themselves, and the result is mapped back: 576 values a position in place of 40,960.
+On a CPU, whose keys and values have different layouts, that is 1,088.
 """
 
 from collections.abc import Collection

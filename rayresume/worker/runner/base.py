@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,12 +62,18 @@ class BaseRunner(ABC):
 
     # One step
 
-    def start(self, spans: Sequence[Span], rows: Rows | None) -> Output:
+    def start(
+        self, spans: Sequence[Span], rows: Rows | None, finish_previous: Callable[[], None] = lambda: None
+    ) -> Output:
         with device_errors(self.loaded.worker_config), torch.inference_mode():
             wants_drafts = self.drafter is not None and self.drafter.begin(spans)
-            return self._start(spans, rows, wants_drafts)
+            return self._start(spans, rows, wants_drafts, finish_previous)
 
-    def _start(self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool) -> Output:
+    def _start(
+        self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool, finish_previous: Callable[[], None]
+    ) -> Output:
+        if has_placeholders(spans):
+            finish_previous()
         head_inputs = self.new_head_inputs() if wants_drafts else None
         result = self.step(spans, self.hidden_of(rows), head_inputs)
         return self.answer(spans, result, head_inputs) if self.last else self.fetch_rows(result)
@@ -103,9 +110,6 @@ class BaseRunner(ABC):
 
     @abstractmethod
     def free(self, key: int) -> None: ...
-
-    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        return False
 
     def matcher(self, context: SequenceInfo) -> Matcher | None:
         return self.grammars.matcher(context) if self.last else None
@@ -189,11 +193,16 @@ class BaseRunner(ABC):
 
     def later(self, wait: Callable[[], Tensor], convert: Callable[[Tensor], T]) -> Callable[[], T]:
         """A function that waits for a copy from the device and converts it, however often it is called."""
+        lock = threading.Lock()  # Converting may move a grammar on, so two threads must not both do it.
 
         @cache
-        def result() -> T:
+        def converted() -> T:
             with device_errors(self.loaded.worker_config):
                 return convert(wait())
+
+        def result() -> T:
+            with lock:
+                return converted()
 
         return result
 
@@ -234,6 +243,10 @@ class BaseRunner(ABC):
                 sizes[local.data_ptr()] = local.nbytes
         adapter_bytes = self.loaded.adapters.weight_bytes if self.loaded.adapters else 0
         return sum(sizes.values()) + adapter_bytes
+
+
+def has_placeholders(spans: Sequence[Span]) -> bool:
+    return any(span.tokens[span.start] < 0 for span in spans)
 
 
 def probe_span(start: int, stop: int, scored: int, encoder_length: int = 0) -> Span:

@@ -1,4 +1,4 @@
-"""The block tables of decoding sequences, kept on the device for CUDA graphs. Only new blocks are uploaded."""
+"""The block tables of running sequences, kept on the device for CUDA graphs. Only new blocks are uploaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class _Table:
 
 
 class BlockTables:
-    """`tensor` has a row for each sequence that has lately decoded, and a last row for padding."""
+    """`tensor` has a row for each sequence that has lately run, and a last row for padding."""
 
     def __init__(self, rows: int, width: int, padding_block: int, device: torch.device) -> None:
         self.tensor = torch.full((rows + 1, width), padding_block, dtype=torch.int64, device=device)
@@ -53,6 +53,9 @@ class BlockTables:
             indices, values = to_device(torch.tensor([cells, new_blocks]), self.tensor.device)
             self.tensor.view(-1).index_copy_(0, indices, values)
         return [in_step[span.key].row for span in spans]
+
+    def row_of(self, key: int) -> int:
+        return self._tables[key].row
 
     def free(self, key: int) -> None:
         if key in self._tables:

@@ -15,8 +15,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.options import NO_WINDOW
+from rayresume.core.planning.sizing import NO_FP8_CACHE
 from rayresume.core.runner import CacheKind, Copies, Span
-from rayresume.errors import ModelError
+from rayresume.errors import ModelError, UsageError
 from rayresume.model.verify.support import Method
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, current_batch
 from rayresume.worker.runner import hf_cache
@@ -50,6 +51,8 @@ class CacheRunner(BaseRunner):
         super().__init__(loaded)
         if self.drafter and self.drafter.speculator.attention:
             raise ModelError(f"Prediction layers need paged attention, which this model can't use: {why_not_paged}.")
+        if loaded.worker_config.kv_cache_dtype != "auto":
+            raise UsageError(NO_FP8_CACHE)
         self.why_not_paged = why_not_paged
         self.is_rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._method = method

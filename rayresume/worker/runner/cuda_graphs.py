@@ -1,52 +1,62 @@
-"""A decode step as one CUDA graph: from tokens or the boundary, through the layers, to the boundary or new tokens.
+"""A step as one CUDA graph: from tokens or the boundary, through the layers, to the boundary or new tokens.
 
-All that a step reads lies in buffers that never move. The host fills them with one copy, and waits only for the result.
-A draft is one more row: all keys are stored before any row attends, so a draft sees the rows before it.
+A step is padded to one of a few shapes, and each shape has a graph. All graphs share their input and output tensors.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rayresume.core.blocks import BLOCK_SIZE, blocks_for
-from rayresume.core.runner import RunnerInfo, Span, WorkerConfig
-from rayresume.kernels.backend import KernelBackend
+from rayresume.core.runner import RunnerInfo, Span
 from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.cuda.graphs import GraphPool
-from rayresume.kernels.memory import is_out_of_memory, staged
-from rayresume.kernels.metadata import WHOLE, DecodeMetadata
+from rayresume.kernels.memory import is_out_of_memory, to_device
+from rayresume.kernels.metadata import TILE, BufferedMetadata
 from rayresume.kernels.paged import StepMetadata
-from rayresume.sample.draws import NUM_KERNEL_SETTINGS, kernel_settings
-from rayresume.sample.rules import Choice
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, SpanGroup
 from rayresume.worker.runner.block_tables import BlockTables
 from rayresume.worker.runner.invariance import same_bits
+from rayresume.worker.runner.loaded import LoadedStage
+from rayresume.worker.runner.step_buffers import (
+    Placement,
+    RowFields,
+    StepBuffer,
+    StepShape,
+    only_decodes,
+    with_drafts_apart,
+)
 
-# A step's inputs are one buffer of integers, with a column for each row of the batch. These are its lines.
-# Those before KV_SLOT are the fields of the attention kernel's `Tiles`, and those from SETTINGS on are the sampler's.
-TABLE, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK, KV_SLOT, WINDOW_SLOT, STATE_SLOT, TOKEN, SETTINGS = range(12)
-
-# The batch sizes to which a step is padded
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+# The sizes to which a step's rows are padded. The large ones are a linear layer's tile apart, so padding is cheap.
+ROW_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 4096, 128), *range(4096, 1 << 16, 256))
+MOST_DECODE_ROWS = 1024
+# Beside prefill chunks, the decoding rows and the number of chunks are padded more coarsely, to keep the graphs few.
+MIXED_DECODE_SIZES = (64, 256, 512, MOST_DECODE_ROWS)
+CHUNK_COUNTS = (16, 128, MOST_DECODE_ROWS)
+MOST_GRAPHS = 256  # Each takes a little of the card's memory, so steps of further shapes run eagerly.
 MIN_ROWS = 16  # of the largest graph, so that a single sequence's drafts fit
 # A block table is at least this wide if the model is as long. Under a window, a sequence may be longer than the pool.
 MIN_TABLE_WIDTH = 1 << 13
-CHECKED_ROWS = 2  # on which a new graph is compared with an eager step. Their recurrent state is copied meanwhile.
-FIRST_WAIT = 16  # steps of one size that run without a graph after its capture ran out of memory. It doubles each time.
+CHECKED_SPANS = 2  # on which a new graph is compared with an eager step. Their recurrent state is copied meanwhile.
+FIRST_WAIT = (
+    16  # steps of one shape that run without a graph after its capture ran out of memory. It doubles each time.
+)
+DECODING = "Decoding"  # the kind of step that needs least of a model
 
 
 class GraphRunner(Protocol):
     """What the graphs need of a runner. Its pools have one block and one slot more than `info` says, for padding."""
 
     info: RunnerInfo
+    loaded: LoadedStage
     device: torch.device
+    first: bool
     last: bool
 
     def run_batch(self, batch: ForwardBatch) -> Tensor: ...
@@ -57,11 +67,11 @@ class GraphRunner(Protocol):
         """On leaving it, the recurrent state in these slots is put back as it was."""
 
 
-class Decoded(NamedTuple):
+class Replayed(NamedTuple):
     """A graph's results. The next step overwrites them."""
 
     output: Tensor  # the boundary, or the logits
-    tokens: Tensor | None  # on the last stage, chosen with no penalties or constraints
+    tokens: Tensor | None  # on the last stage, for each row of the logits. They count only if `graph_chooses`.
     head_inputs: HeadInputs | None  # for a drafter, with the padding rows
 
 
@@ -70,30 +80,34 @@ class GraphError(Exception):
 
 
 @dataclass
-class _Bucket:
-    """The buffers and the graph for one batch size."""
-
-    integers: Tensor
-    hidden: Tensor | None
-    replay: Callable[[], Decoded] | None = None
+class _Graph:
+    buffer: StepBuffer
+    replay: Callable[[], Replayed] | None = None
     failed_captures: int = 0  # for lack of memory
     steps_to_wait: int = 0  # before the next capture
 
 
-class DecodeGraphs:
-    """A graph is captured when its size is first needed, so that a replacement stage can start at once."""
+class StepGraphs:
+    """A graph is captured when its shape is first needed, so that a replacement stage can start at once."""
 
-    def __init__(self, runner: GraphRunner, config: WorkerConfig, kernels: KernelBackend) -> None:
+    def __init__(self, runner: GraphRunner) -> None:
         info = runner.info
+        config = runner.loaded.worker_config
         self._runner = runner
-        self._sample = kernels.sampler() if runner.last else None
+        self._adapters = runner.loaded.adapters
+        self._sample = runner.loaded.kernels.sampler() if runner.last else None
         self._pool = GraphPool(runner.device)
-        self._sizes = BUCKETS[: bisect_left(BUCKETS, max(config.max_sequences, MIN_ROWS)) + 1]
-        self._buckets: dict[int, _Bucket] = {}
+        self._graphs: dict[StepShape, _Graph] = {}
+        self._refused: set[str] = set()  # the kinds of step that can't be captured
+        self._shared: dict[Hashable, Tensor] = {}
+        self._hidden: Tensor | None = None
 
-        num_tables = 2 * self._sizes[-1]  # so that a step never evicts a table of the step before it
+        self._most_decode_rows = _padded(min(max(config.max_sequences, MIN_ROWS), MOST_DECODE_ROWS), ROW_SIZES)
+        self._most_rows = _padded(min(max(config.max_batch_tokens, self._most_decode_rows), ROW_SIZES[-1]), ROW_SIZES)
+        num_tables = 2 * self._most_decode_rows  # so that a step never evicts a table of the step before it
         width = min(blocks_for(config.max_model_len), max(info.num_blocks, MIN_TABLE_WIDTH))
         self._max_length = min(config.max_model_len, width * BLOCK_SIZE)
+        width = max(width, blocks_for(TILE))  # for a tile of padding
         self._tables = BlockTables(num_tables, width, info.num_blocks, runner.device)
         self._window_tables = None
         if info.num_window_blocks:
@@ -101,160 +115,201 @@ class DecodeGraphs:
         # The token that was last chosen for the sequence in each row of the tables
         self._last_tokens = torch.zeros(num_tables + 1, dtype=torch.int64, device=runner.device)
 
+    @property
+    def shapes(self) -> list[StepShape]:
+        """Those that have been captured."""
+        return [shape for shape, graph in self._graphs.items() if graph.replay]
+
+    @property
+    def is_off(self) -> bool:
+        """Whether not even a step that only decodes could be captured."""
+        return DECODING in self._refused
+
     def free(self, key: int) -> None:
         self._tables.free(key)
         if self._window_tables:
             self._window_tables.free(key)
 
-    def takes(self, spans: Sequence[Span]) -> bool:
-        return sum(span.samples for span in spans) <= self._sizes[-1] and all(map(self._takes_span, spans))
+    def run(self, spans: Sequence[Span], fetch_hidden: Callable[[], Tensor | None]) -> Replayed | None:
+        """Returns None, having run nothing, if this step has no graph. Raises GraphError once for each kind of step.
 
-    def _takes_span(self, span: Span) -> bool:
-        is_decode = span.start > 0 and 0 < span.samples == span.stop - span.start
-        needs_the_host = span.scored or span.context.options.adapter or span.context.prompt.token_types
-        return is_decode and span.stop <= self._max_length and not needs_the_host
-
-    def has(self, rows: int) -> bool:
-        """Whether the graph for a step of this size has been captured."""
-        bucket = self._buckets.get(self._padded_size(rows))
-        return bucket is not None and bucket.replay is not None
-
-    def run(self, spans: Sequence[Span], hidden: Tensor | None) -> Decoded | None:
-        """Returns None, having run nothing, while there is no memory to capture this size.
-
-        A token of -1 stands for the one that this stage chose for the sequence in its last step.
+        A token of -1 stands for the one that was chosen for the sequence in the step before.
         """
-        spans = [row for span in spans for row in _single_positions(span)]
-        bucket = self._bucket(self._padded_size(len(spans)), hidden)
-        if bucket.replay is None:
-            self._capture_if_due(bucket, spans, hidden)
-        if bucket.replay is None:
+        spans = with_drafts_apart(spans)
+        rows = sum(span.stop - span.start for span in spans)
+        logit_rows = sum(max(span.samples, span.scored) for span in spans)
+        graph = self._graph_for(self._shape_of(spans, rows, logit_rows))
+        if graph is None:
             return None
-        self._load(bucket, spans, hidden)
-        output, tokens, head_inputs = bucket.replay()
-        return Decoded(output[: len(spans)], None if tokens is None else tokens[: len(spans)], head_inputs)
+        hidden = fetch_hidden()
+        if hidden is not None:
+            self._hidden = self._kept("hidden", hidden, self._most_rows)
+        if graph.replay is None:
+            self._capture_if_due(graph, spans)
+        if graph.replay is None:
+            return None
+        self._load(graph.buffer, spans)
+        return _without_padding(graph.replay(), rows, logit_rows)
 
-    def _padded_size(self, rows: int) -> int:
-        return self._sizes[bisect_left(self._sizes, rows)]
+    def note_tokens(self, spans: Sequence[Span], tokens: Tensor) -> None:
+        """Replace the last step's own choice, for those of its spans that sample."""
+        tables = torch.tensor([self._tables.row_of(span.key) for span in spans if span.samples], dtype=torch.int64)
+        self._last_tokens.index_copy_(0, to_device(tables, self._runner.device), tokens.clamp(min=0))
 
-    def _bucket(self, size: int, hidden: Tensor | None) -> _Bucket:
-        if size not in self._buckets:
-            self._buckets[size] = _Bucket(
-                integers=self._last_tokens.new_empty(SETTINGS + NUM_KERNEL_SETTINGS, size),
-                hidden=None if hidden is None else hidden.new_zeros(size, hidden.shape[1]),
+    # Choosing a graph
+
+    def _shape_of(self, spans: Sequence[Span], rows: int, logit_rows: int) -> StepShape | None:
+        decode_rows = max(len(spans), logit_rows if self._runner.last else 0)
+        if rows > self._most_rows or decode_rows > self._most_decode_rows:
+            return None
+        for span in spans:
+            if span.stop > self._max_length or (self._runner.first and span.context.prompt.token_types):
+                return None
+        has_adapters = any(span.context.options.adapter is not None for span in spans)
+        padded_rows = _padded(rows, ROW_SIZES)
+        if all(map(only_decodes, spans)):
+            return StepShape(padded_rows, padded_rows, chunk_tiles=0, has_adapters=has_adapters)
+        if self._runner.info.num_slots:  # the model's own recurrent code takes each length of span by itself
+            return None
+        chunk_count = sum(1 for span in spans if span.stop - span.start > 1)
+        return StepShape(
+            rows=padded_rows,
+            decode_rows=min(_padded(decode_rows, MIXED_DECODE_SIZES), padded_rows, self._most_decode_rows),
+            # Each chunk may end in a short tile, and so may the padding.
+            chunk_tiles=padded_rows // TILE + min(_padded(chunk_count, CHUNK_COUNTS), padded_rows // 2) + 1,
+            has_adapters=has_adapters,
+        )
+
+    def _graph_for(self, shape: StepShape | None) -> _Graph | None:
+        if shape is None or self.is_off or _kind(shape) in self._refused:
+            return None
+        if shape not in self._graphs and len(self._graphs) < MOST_GRAPHS:
+            runner = self._runner
+            self._graphs[shape] = _Graph(StepBuffer(shape, runner.info, runner.last, runner.device))
+        return self._graphs.get(shape)
+
+    # One step
+
+    def _load(self, buffer: StepBuffer, spans: Sequence[Span]) -> None:
+        tables = self._tables.update(spans, [span.blocks for span in spans])
+        if self._window_tables:
+            self._window_tables.update(spans, [span.window_blocks for span in spans])
+        numbers: dict[str | None, int] = self._adapters.numbers if self._adapters else {None: 0}
+        adapters = [numbers[span.context.options.adapter] for span in spans] if buffer.shape.has_adapters else []
+        placement = Placement(
+            tables=tables, padding_table=self._tables.padding_row, adapters=adapters, padding_adapter=numbers[None]
+        )
+        buffer.load(spans, placement)
+
+    def _step(self, buffer: StepBuffer) -> Replayed:
+        """What a graph captures. It reads only the step's buffer, the shared tensors and the block tables."""
+        shape = buffer.shape
+        sections = buffer.sections
+        rows = RowFields._make(sections.rows)
+
+        def metadata(kv_slots: Tensor, tables: BlockTables) -> BufferedMetadata:
+            return BufferedMetadata(
+                positions=rows.position,
+                kv_slots=kv_slots,
+                tables=tables.tensor,
+                decode_tiles=sections.decode_tiles,
+                chunk_tiles=sections.chunk_tiles,
             )
-        return self._buckets[size]
 
-    def _load(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        """Fill a bucket's buffers. Every row starts as padding, which writes to the pools' extra block and slot."""
-        info = self._runner.info
-        integers = np.zeros(bucket.integers.shape, np.int64)
-        integers[TABLE] = self._tables.padding_row
-        integers[ROW] = range(integers.shape[1])
-        integers[LENGTH] = 1
-        integers[RECENT] = WHOLE.recent
-        integers[KV_SLOT] = info.num_blocks * BLOCK_SIZE
-        integers[WINDOW_SLOT] = (info.num_window_blocks or 0) * BLOCK_SIZE
-        integers[STATE_SLOT] = info.num_slots or 0
-        if spans:
-            self._write_spans(integers[:, : len(spans)], spans)
-        bucket.integers.copy_(staged(torch.from_numpy(integers), self._runner.device), non_blocking=True)
-        if bucket.hidden is not None and hidden is not None:
-            bucket.hidden[: len(spans)] = hidden
-
-    def _write_spans(self, integers: np.ndarray, spans: Sequence[Span]) -> None:
-        tables = [span.blocks for span in spans]
-        integers[TABLE] = self._tables.update(spans, tables)
-        integers[KV_SLOT] = _kv_slots(spans, tables)
-        if self._window_tables:
-            window_tables = [span.window_blocks for span in spans]
-            self._window_tables.update(spans, window_tables)
-            integers[WINDOW_SLOT] = _kv_slots(spans, window_tables)
-        windows = [span.context.window or WHOLE for span in spans]
-        integers[RECENT] = [window.recent for window in windows]
-        integers[SINK] = [window.sink for window in windows]
-        integers[POSITION] = [span.start for span in spans]
-        integers[STATE_SLOT] = [span.slot for span in spans]
-        integers[TOKEN] = [span.tokens[span.start] for span in spans]
-        if self._sample and any(span.context.options.do_sample for span in spans):
-            integers[SETTINGS:] = kernel_settings([Choice(span, span.stop, 0) for span in spans]).view(np.int64)
-
-    def _step(self, bucket: _Bucket) -> Decoded:
-        """What a graph captures. It reads only the bucket's buffers and the block tables."""
-        integers = bucket.integers
-        tiles = integers[:KV_SLOT]
-        windowed = None
-        if self._window_tables:
-            windowed = DecodeMetadata(tiles, integers[WINDOW_SLOT], self._window_tables.tensor)
-        input_ids = torch.where(integers[TOKEN] < 0, self._last_tokens[integers[TABLE]], integers[TOKEN])
+        windowed = metadata(rows.window_slot, self._window_tables) if self._window_tables else None
         batch = ForwardBatch(
             spans=(),
-            input_ids=input_ids[None],
-            hidden=None if bucket.hidden is None else bucket.hidden.clone(),  # a layer may write to its input
+            input_ids=torch.where(rows.token < 0, self._last_tokens[rows.table], rows.token)[None],
+            hidden=None if self._hidden is None else self._hidden[: shape.rows].clone(),  # a layer may write to it
+            logit_rows=sections.logit_rows if shape.chunk_tiles and self._runner.last else None,
             head_inputs=self._runner.new_head_inputs(),
-            metadata=StepMetadata(DecodeMetadata(tiles, integers[KV_SLOT], self._tables.tensor), windowed),
-            state_groups=[SpanGroup(integers[STATE_SLOT], length=1, fresh=False)],
+            metadata=StepMetadata(metadata(rows.kv_slot, self._tables), windowed),
+            state_groups=[SpanGroup(rows.state_slot, length=1, fresh=False)],
         )
+        if self._adapters and shape.has_adapters:
+            self._adapters.assign_numbers(batch, rows.adapter)
         output = self._runner.run_batch(batch)
-        if self._sample is None:
-            return Decoded(output, None, batch.head_inputs)
-        tokens = self._sample(output, integers[SETTINGS:].view(torch.float64))
-        self._last_tokens.index_copy_(0, integers[TABLE], tokens.clamp(min=0))
-        return Decoded(output, tokens, batch.head_inputs)
 
-    def _capture_if_due(self, bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        """A lack of memory may pass, so it only puts this size's capture off."""
-        if bucket.steps_to_wait:
-            bucket.steps_to_wait -= 1
+        if batch.head_inputs:
+            tensors = enumerate(batch.head_inputs.tensors)
+            batch.head_inputs.tensors = [self._kept(n, tensor, self._most_rows)[: len(tensor)] for n, tensor in tensors]
+        if self._sample is None:
+            return Replayed(self._kept("output", output, self._most_rows), None, batch.head_inputs)
+        tokens = self._sample(output, sections.settings.view(torch.float64))
+        self._last_tokens.index_copy_(0, sections.logit_tables, tokens.clamp(min=0))
+        return Replayed(self._kept("output", output, self._most_decode_rows), tokens, batch.head_inputs)
+
+    def _kept(self, name: Hashable, tensor: Tensor, capacity: int) -> Tensor:
+        """Copy a tensor to the first rows of a shared one. With logits of its own, each graph would hold too much."""
+        if name not in self._shared:
+            self._shared[name] = tensor.new_empty(capacity, tensor.shape[1]).zero_()
+        shared = self._shared[name]
+        shared[: len(tensor)] = tensor
+        return shared
+
+    # Capturing
+
+    def _capture_if_due(self, graph: _Graph, spans: Sequence[Span]) -> None:
+        """A lack of memory may pass, so it only puts this shape's capture off."""
+        if graph.steps_to_wait:
+            graph.steps_to_wait -= 1
             return
         try:
-            replay = self._capture(bucket)
+            replay = self._capture(graph.buffer)
+            self._check(replay, graph.buffer, spans[:CHECKED_SPANS])
         except MemoryError:
-            bucket.steps_to_wait = FIRST_WAIT * 2**bucket.failed_captures
-            bucket.failed_captures += 1
+            graph.steps_to_wait = FIRST_WAIT * 2**graph.failed_captures
+            graph.failed_captures += 1
             return
-        self._check(replay, bucket, spans[:CHECKED_ROWS], None if hidden is None else hidden[:CHECKED_ROWS])
-        bucket.replay = replay
+        except GraphError as error:
+            kind = _kind(graph.buffer.shape)
+            self._refused.add(kind)
+            raise GraphError(f"{kind} runs without CUDA graphs, which is slower: {error}.") from error
+        graph.replay = replay
 
-    def _capture(self, bucket: _Bucket) -> Callable[[], Decoded]:
+    def _capture(self, buffer: StepBuffer) -> Callable[[], Replayed]:
         """Capture a step of padding alone."""
         try:
-            self._load(bucket, [], None)
-            return self._pool.capture(partial(self._step, bucket))
+            self._load(buffer, [])
+            return self._pool.capture(partial(self._step, buffer))
         except Exception as error:  # the model's own code may wait for the device
             # Ending a capture that has failed can raise an error of its own, on top of the first.
             if is_out_of_memory(error) or is_out_of_memory(error.__context__):
                 raise MemoryError from error
             raise GraphError(describe_failure(error)) from error
 
-    def _check(
-        self, replay: Callable[[], Decoded], bucket: _Bucket, spans: Sequence[Span], hidden: Tensor | None
-    ) -> None:
+    def _check(self, replay: Callable[[], Replayed], buffer: StepBuffer, spans: Sequence[Span]) -> None:
         """Compare a new graph with an eager step, on real rows. A value that was baked in shows as a difference."""
-        self._load(bucket, spans, hidden)
-        expected = self._trial(partial(self._step, bucket), bucket, len(spans))
-        got = self._trial(replay, bucket, len(spans))
+        self._load(buffer, spans)
+        expected = self._trial(partial(self._step, buffer), buffer, spans)
+        got = self._trial(replay, buffer, spans)
         if not all(map(same_bits, got, expected)):
             raise GraphError("a replay differs from the step that it was captured from")
 
-    def _trial(self, step: Callable[[], Decoded], bucket: _Bucket, rows: int) -> list[Tensor]:
+    def _trial(self, step: Callable[[], Replayed], buffer: StepBuffer, spans: Sequence[Span]) -> list[Tensor]:
         """A step's results, with no state advanced. It does write keys and values, which the real step writes again."""
+        rows = sum(span.stop - span.start for span in spans)
+        logit_rows = sum(max(span.samples, span.scored) for span in spans)
         last_tokens = self._last_tokens.clone()
-        with self._runner.preserved(bucket.integers[STATE_SLOT, :rows]):
-            output, tokens, _ = step()
+        with self._runner.preserved(RowFields._make(buffer.sections.rows).state_slot[:rows]):
+            # Where no row needs logits, the padding's are those of row 0.
+            output, tokens, _ = _without_padding(step(), rows, max(1, logit_rows))
         self._last_tokens.copy_(last_tokens)
-        return [output[:rows]] if tokens is None else [output[:rows], tokens[:rows]]
+        return [tensor.clone() for tensor in (output, tokens) if tensor is not None]
 
 
-def _single_positions(span: Span) -> list[Span]:
-    if span.samples == 1:
-        return [span]
-    return [replace(span, start=position, stop=position + 1, samples=1) for position in range(span.start, span.stop)]
+def _kind(shape: StepShape) -> str:
+    if shape.has_adapters:
+        return "A step with adapters"
+    return "Prefill" if shape.chunk_tiles else DECODING
 
 
-def _kv_slots(spans: Sequence[Span], tables: Sequence[Sequence[int]]) -> list[int]:
-    """Where each span's key and value go in the pool, counted in positions."""
-    return [
-        table[span.start // BLOCK_SIZE] * BLOCK_SIZE + span.start % BLOCK_SIZE
-        for span, table in zip(spans, tables, strict=True)
-    ]
+def _padded(count: int, sizes: Sequence[int]) -> int:
+    return sizes[bisect_left(sizes, count)]
+
+
+def _without_padding(replayed: Replayed, rows: int, logit_rows: int) -> Replayed:
+    output, tokens, head_inputs = replayed
+    if tokens is None:
+        return Replayed(output[:rows], None, head_inputs)
+    return Replayed(output[:logit_rows], tokens[:logit_rows], head_inputs)

@@ -139,7 +139,9 @@ def _layer_calls(steps: Sequence[TracedStep], layers: Sequence[Any]) -> list[Mod
     if [call.module for call in calls] != list(layers):
         raise UnfitError
     for call in calls:
-        ran_its_own_code = any(isinstance(step, ModuleCall) for step in call.steps)
+        mixture = _fused(call).mixture
+        called = [step.module for step in call.steps if isinstance(step, ModuleCall)]
+        ran_its_own_code = called != ([mixture.module] if mixture else [])
         if ran_its_own_code or call.module._forward_hooks or not OPTION_NAMES.isdisjoint(_fused(call).passed_on):
             raise UnfitError
     if any(later.args[0] is not earlier.result for earlier, later in pairwise(calls)):

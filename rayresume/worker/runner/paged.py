@@ -1,6 +1,6 @@
 """The paged runner: a whole batch in one forward pass, over pools of KV blocks and of recurrent state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
@@ -18,16 +18,17 @@ from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.fusion.trace import trace
 from rayresume.model.verify.support import Method, NotPageableError, Support
-from rayresume.sample.sampler import plain_samples
+from rayresume.sample.sampler import can_sample_ahead, plain_samples, sample_ahead
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs
 from rayresume.worker.layers.attention import PagedAttention
 from rayresume.worker.layers.recurrent import RecurrentStates
 from rayresume.worker.runner import invariance
-from rayresume.worker.runner.base import BaseRunner, Output, probe_span
+from rayresume.worker.runner.base import BaseRunner, Output, has_placeholders, probe_span
 from rayresume.worker.runner.budget import cache_budget, divide, max_idle_blocks
-from rayresume.worker.runner.cuda_graphs import Decoded, DecodeGraphs, GraphError
+from rayresume.worker.runner.cuda_graphs import GraphError, Replayed, StepGraphs
 from rayresume.worker.runner.explicit_model import ExplicitModel
 from rayresume.worker.runner.loaded import LoadedStage
+from rayresume.worker.runner.step_buffers import graph_chooses
 
 # The kinds of layer that this runner knows, by their names in a config's `layer_types`
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -51,11 +52,13 @@ class PagedRunner(BaseRunner):
         is_hybrid = bool(layer_types & RECURRENT)
 
         adapted = loaded.adapters.names if loaded.adapters else ()
-        self._attention = PagedAttention(self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress)
+        self._attention = PagedAttention(
+            self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress, loaded.worker_config.kv_cache_dtype
+        )
         self._states = RecurrentStates(text_config, self.device, stepwise=support.general is Method.STEPWISE)
         self.explicit_model: ExplicitModel | None = None
-        self._graphs: DecodeGraphs | None = None
-        self._tokens_on_device = False  # a graph chose the last step's tokens, and the host may not have them yet
+        self._graphs: StepGraphs | None = None
+        self._tokens_on_device = False  # the graphs have the last step's tokens, and the host may not yet
         self._discover(is_hybrid)
 
         self._kv_caches = [self._attention]
@@ -81,17 +84,30 @@ class PagedRunner(BaseRunner):
 
     # One step
 
-    def _start(self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool) -> Output:
+    def _start(
+        self, spans: Sequence[Span], rows: Rows | None, wants_drafts: bool, finish_previous: Callable[[], None]
+    ) -> Output:
+        if not self._tokens_on_device and has_placeholders(spans):
+            finish_previous()
         self._tokens_on_device = False
-        decoded = self._replay_graph(spans, rows)
-        if decoded is None:
-            return super()._start(spans, rows, wants_drafts)
-        if decoded.tokens is None:
-            return self.fetch_rows(decoded.output)
-        if not wants_drafts and _are_plain_decodes(spans):
+        replayed = self._replay_graph(spans, rows)
+        if replayed is None:
+            return super()._start(spans, rows, wants_drafts, finish_previous)
+        if replayed.tokens is None:
+            return self.fetch_rows(replayed.output)
+        if not wants_drafts and graph_chooses(spans):
             self._tokens_on_device = True
-            return self.later(to_host(decoded.tokens), lambda tokens: plain_samples(tokens.tolist()))
-        return self.answer(spans, decoded.output, decoded.head_inputs if wants_drafts else None)
+            return self.later(to_host(replayed.tokens), lambda tokens: plain_samples(spans, tokens.tolist()))
+
+        # Penalties and grammars need the last tokens on the host. It works them out while the card runs the layers.
+        finish_previous()
+        if wants_drafts or not can_sample_ahead(spans):
+            return self.answer(spans, replayed.output, replayed.head_inputs if wants_drafts else None)
+        assert self._graphs
+        chosen, samples_of = sample_ahead(spans, replayed.output)
+        self._graphs.note_tokens(spans, chosen)
+        self._tokens_on_device = True
+        return self.later(to_host(chosen), lambda tokens: samples_of(tokens.tolist()))
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None = None) -> Tensor:
         # No token type means "no type". So spans with types and spans without can't share a forward pass.
@@ -130,25 +146,20 @@ class PagedRunner(BaseRunner):
             self._count_progress()
         return self.parts[0].run(batch, lambda: self.model(**inputs).logits)
 
-    def _replay_graph(self, spans: Sequence[Span], rows: Rows | None) -> Decoded | None:
+    def _replay_graph(self, spans: Sequence[Span], rows: Rows | None) -> Replayed | None:
         """Returns None if the step has to run eagerly."""
-        if not (self._graphs and self._graphs.takes(spans)):
+        if self._graphs is None:
             return None
         self._count_progress()
         try:
-            return self._graphs.run(spans, self.hidden_of(rows))
+            return self._graphs.run(spans, lambda: self.hidden_of(rows))
         except GraphError as error:
-            self._give_up_graphs(str(error))
+            self._add_note(str(error))
             return None
 
     @property
     def has_graphs(self) -> bool:
-        return self._graphs is not None
-
-    def takes_placeholders(self, spans: Sequence[Span]) -> bool:
-        if not (self._graphs and self._tokens_on_device):
-            return False
-        return _are_plain_decodes(spans) and self._graphs.takes(spans) and self._graphs.has(len(spans))
+        return self._graphs is not None and not self._graphs.is_off
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         with torch.inference_mode():
@@ -289,20 +300,14 @@ class PagedRunner(BaseRunner):
             note = f"Sampling runs in plain torch, which is slower and not bit-exact: {obstacle}."
             self.info = replace(self.info, exact=False, notes=(*self.info.notes, note))
         elif self.loaded.rope_varies:
-            self._give_up_graphs("the model's rotary frequencies depend on each sequence's length")
+            reason = "the model's rotary frequencies depend on each sequence's length"
+            self._add_note(f"Steps run without CUDA graphs, which is slower: {reason}.")
         elif self._attention.exact:  # otherwise attention runs in plain torch, and has already said so
-            self._graphs = DecodeGraphs(self, self.loaded.worker_config, self.loaded.kernels)
+            self._graphs = StepGraphs(self)
 
-    def _give_up_graphs(self, reason: str) -> None:
-        self._graphs = None
-        note = f"Decoding runs without CUDA graphs, which is slower: {reason}."
+    def _add_note(self, note: str) -> None:
         self.info = replace(self.info, notes=(*self.info.notes, note))
 
 
 def _has_token_types(span: Span) -> bool:
     return bool(span.context.prompt.token_types)
-
-
-def _are_plain_decodes(spans: Sequence[Span]) -> bool:
-    """Whether each span wants one token and nothing else, so that a graph's own choice is the answer."""
-    return all(span.context.plain and span.samples == 1 for span in spans)

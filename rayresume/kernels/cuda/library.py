@@ -1,0 +1,67 @@
+"""Products by cuBLAS and CUTLASS, through torch. `shortcuts.py` decides where they are used."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayresume.kernels.cuda.rounding import round_inputs
+from rayresume.kernels.cuda.shortcuts import Product
+from rayresume.kernels.cuda.tuning import Operands
+from rayresume.kernels.quantized import FP8, unpack
+from rayresume.kernels.quantized_tensor import QuantizedTensor
+
+REDUCTIONS = {torch.bfloat16: "allow_bf16_reduced_precision_reduction"}
+REDUCTIONS[torch.float16] = "allow_fp16_reduced_precision_reduction"
+
+
+def products_for(operands: Operands, weight: Tensor, exact: bool) -> list[Product]:
+    if weight.device.type != "cuda":
+        return []
+    if operands is Operands.HALVES:
+        return [unsplit_product]
+    if operands is Operands.BYTES and isinstance(weight, QuantizedTensor) and weight.scheme.encoding == FP8:
+        return [partial(fp8_product, sums_coarsely=not exact)]
+    return []
+
+
+def unsplit_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """cuBLASLt's product, which is told never to split a sum. It then adds in the same order as our kernel."""
+    with _without_split_sums(x.dtype):
+        return torch.nn.functional.linear(x, weight, bias)
+
+
+@contextmanager
+def _without_split_sums(dtype: torch.dtype) -> Iterator[None]:
+    """The settings are put back, because with them torch refuses the products that only plain cuBLAS can do."""
+    matmul = torch.backends.cuda.matmul
+    name = REDUCTIONS[dtype]
+    reductions = (getattr(matmul, name), getattr(matmul, f"{name}_split_k"))
+    preferred = torch.backends.cuda.preferred_blas_library()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this setting experimental
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        try:
+            setattr(matmul, name, (False, False))
+            yield
+        finally:
+            setattr(matmul, name, reductions)
+            torch.backends.cuda.preferred_blas_library(preferred)
+
+
+def fp8_product(x: Tensor, weight: Any, bias: Tensor | None, sums_coarsely: bool) -> Tensor:
+    """With a scale for each row of the inputs and of the weight. A coarse sum is never taken over in float32."""
+    inputs = round_inputs(x, FP8, block_size=0)
+    codes, scales, _ = unpack(weight.scheme, weight.words, weight.depth)
+    return torch._scaled_mm(
+        inputs.codes,
+        codes.view(torch.float8_e4m3fn).T,
+        scale_a=inputs.scales.view(-1, 1),
+        scale_b=scales.float().flatten().contiguous().view(1, -1),
+        bias=bias,
+        out_dtype=x.dtype,
+        use_fast_accum=sums_coarsely,
+    )
