@@ -30,7 +30,10 @@ def round_inputs(quantization: str, module: nn.Module, args: tuple[Tensor]) -> T
     (x,) = args
     is_fp8 = quantization == "fp8"
     scales = x.abs().amax(-1, keepdim=True) / (FP8_LARGEST if is_fp8 else 127)
-    return (as_fp8(x / scales) if is_fp8 else (x / scales).round()) * scales
+    if not is_fp8:
+        return (x / scales).round() * scales
+    scales = scales.log2().ceil().exp2()
+    return as_fp8(x / scales) * scales
 
 
 def quantized(model: nn.Module, quantization: str, rounds_inputs: bool) -> nn.Module:

@@ -32,7 +32,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
 }
 DEFAULT_PARTS = list(PARTS)
 PARTS |= {name: partial(throughput.report_precision, name) for name in throughput.PRECISIONS}
-PARTS["tiles"] = tiles.report
+PARTS |= {f"tiles-{kind}": partial(tiles.report, kind) for kind in tiles.KINDS}
 
 
 def run_parts(bench: Bench, names: list[str]) -> list[str]:

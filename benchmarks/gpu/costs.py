@@ -25,7 +25,7 @@ class Costs(NamedTuple):
         sizing = Sizing(shape, shape.max_length, dtype, kv_cache_dtype=settings.get("kv_cache_dtype", "auto"))
         layers = range(len(shape.layers))
         active = sum(layer.active_parameters for layer in shape.layers)
-        looked_up_bytes = 0 if shape.tied else 2 * shape.embedding_parameters
+        looked_up_bytes = 0 if shape.tied else shape.packed_embedding.bytes or 2 * shape.embedding_parameters
         return cls(
             layer_flops=2 * active,
             head_flops=2 * shape.head_parameters,

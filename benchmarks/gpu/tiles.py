@@ -3,9 +3,9 @@
 A candidate counts only if it gives the bits of today's choice. One that does not fit the card is left out.
 """
 
-import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,13 +17,15 @@ from torch import Tensor
 from benchmarks.gpu.bench import Bench, print_header, print_row
 from benchmarks.gpu.device import best_device, in_own_process
 from rayresume.core.blocks import blocks_for
+from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.environment import uses_triton
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized import FP8, ON_LOAD, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
 from rayresume.kernels.reference import AttentionOptions
 
-SCHEMES = {"plain": None, **ON_LOAD, "fp8 blocks": Scheme(FP8, 128, rounds_inputs=True)}
+SCHEMES = {"plain": None, **ON_LOAD, "fp8-blocks": Scheme(FP8, 128, rounds_inputs=True)}
+KINDS = ["attention", "fp8-attention", *SCHEMES]
 ROWS = (1, 64, 256, 1024, 8192)
 # The candidates, as (rows, columns, bytes of a row in one step, warps, stages)
 LINEAR_CANDIDATES = [
@@ -51,22 +53,21 @@ class Timing(NamedTuple):
     choice: Any
 
 
-def report(bench: Bench) -> None:
+def report(kind: str, bench: Bench) -> None:
+    """Each kind is a part of its own, because compiling its candidates takes a minute or two."""
     if not (torch.cuda.device_count() or uses_triton("cpu")):
         print("There is no card, and so nothing to tune.")
         return
-    in_own_process(sweep, bench.config.to_dict())
+    in_own_process(sweep, kind, bench.config.to_dict())
 
 
-def sweep(config: dict[str, Any]) -> None:
+def sweep(kind: str, config: dict[str, Any]) -> None:
     device, dtype = best_device()
     dtype = dtype if device.type == "cuda" else torch.float16
-    for name, scheme in SCHEMES.items():
-        print(f"\nLinear layers, {name}:\n")
-        _sweep_linear(config, scheme, device, dtype)
-    for cache_dtype in (dtype, torch.float8_e4m3fn):
-        print(f"\nAttention, with a cache of {cache_dtype}:\n")
-        _sweep_attention(config, cache_dtype, device, dtype)
+    if kind in SCHEMES:
+        _sweep_linear(config, SCHEMES[kind], device, dtype)
+    else:
+        _sweep_attention(config, torch.float8_e4m3fn if kind == "fp8-attention" else dtype, device, dtype)
 
 
 def _sweep_linear(config: dict[str, Any], scheme: Scheme | None, device: torch.device, dtype: torch.dtype) -> None:
@@ -90,14 +91,15 @@ def _sweep_linear(config: dict[str, Any], scheme: Scheme | None, device: torch.d
         for rows in ROWS:
             x = torch.randn(rows, shape[1], device=device, dtype=dtype)
             run = partial(linear.with_tile, x=x, weight=weight, bias=None)
-            today = tuning.linear_tile(card, operands, rows, shape[0], 1, is_checked=False)
+            today = tuning.linear_tile(card, operands, rows, shape[0], 1, is_checked=True)
             suitable = [tile for tile in tiles if rows / 128 <= tile.rows <= max(16, rows)]
             seconds, best = _race(run, today, suitable)
             kept.add(best.choice)
             libraries = ["-", "-"]
-            for other in library.products_for(operands, weight, exact=True):
-                speed = seconds / _seconds(partial(other, x, weight, None))
-                libraries = [f"{speed:.2f}", torch.equal(other(x, weight, None), run(today))]
+            for other in library.products_for(operands, weight, None, exact=True):
+                with _printing_failure("The library"):
+                    speed = seconds / _seconds(partial(other, x, weight, None))
+                    libraries = [f"{speed:.2f}", torch.equal(other(x, weight, None), run(today))]
             cells = f"{seconds * 1e6:.0f}", tuple(best.choice), f"{seconds / best.seconds:.2f}"
             print_row(rows, shape, *cells, *libraries)
     print(f"\nTo keep for {operands}: {sorted(kept)}")
@@ -136,17 +138,25 @@ def _with_attention_tile(attend: Callable[[], Tensor], tile: Any) -> Tensor:
 
 def _race(run: Callable[[Any], Tensor], today: Any, candidates: Iterable[Any]) -> tuple[float, Timing]:
     """The time of today's choice, and the best of all."""
-    from triton.runtime.errors import OutOfResources
-
     expected = run(today)
     timings = [Timing(_seconds(partial(run, today)), today)]
     for candidate in candidates:
-        try:
-            has_same_bits = torch.equal(run(candidate), expected)
-        except OutOfResources:
-            continue
-        timings.append(Timing(_seconds(partial(run, candidate)) if has_same_bits else math.inf, candidate))
+        with _printing_failure(candidate):
+            if torch.equal(run(candidate), expected):
+                timings.append(Timing(_seconds(partial(run, candidate)), candidate))
+            else:
+                print(f"{candidate} gives other bits.")
     return timings[0].seconds, min(timings)
+
+
+@contextmanager
+def _printing_failure(name: object) -> Iterator[None]:
+    try:
+        yield
+    except torch.AcceleratorError:
+        raise
+    except Exception as error:
+        print(f"{name} can't run: {describe_failure(error)}")
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""One call's run, from the caller's thread: find it, claim it, feed it, and collect its results."""
+"""One call's run, from the caller's thread: open it, feed it, and collect its results."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,9 @@ import logging
 import os
 import queue
 import socket
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
 from importlib.metadata import version
@@ -18,25 +18,24 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from rayresume.aio import spawn
-from rayresume.core.options import Options
 from rayresume.core.request import Chunk, Json, Request, Result
-from rayresume.core.rules import CURRENT_RULES, FIRST_RULES, rules_of
+from rayresume.core.rules import CURRENT_RULES, rules_of
 from rayresume.driver import signals
 from rayresume.driver.background import CLOSED
+from rayresume.driver.call_spec import CallSpec
+from rayresume.driver.claimant import Claimant
 from rayresume.driver.driver import LEAVE_WITHIN, Driver
 from rayresume.driver.progress import Progress
-from rayresume.driver.revisions import FIRST_CONTACT, recorded_run
+from rayresume.driver.revisions import recorded_run
 from rayresume.driver.run import ActiveRun, RunClient
-from rayresume.driver.suitability import mismatch
-from rayresume.errors import OwnershipError, ResumableError, StoreError, UsageError
+from rayresume.errors import ResumableError, StoreError
 from rayresume.inputs.admission import Admission
-from rayresume.inputs.options import resolve
 from rayresume.journal.format import ACTIVATIONS, result_of
 from rayresume.journal.log import Log
-from rayresume.journal.ownership import Run, RunFinder, home_of, remove
-from rayresume.journal.reader import read_finished, read_run
+from rayresume.journal.ownership import Run, home_of, remove
+from rayresume.journal.reader import read_finished
 from rayresume.journal.state import State
-from rayresume.journal.upgrade import identity_under, parses_chats
+from rayresume.journal.upgrade import parses_chats
 from rayresume.storage.retry import Retrier
 from rayresume.storage.store import open_store
 
@@ -62,30 +61,6 @@ Event = Chunk | Finished | SetAside
 
 class Abandoned(BaseException):
     """Another thread has told a call to stop. The call then ends as it does when its stream is closed."""
-
-
-@dataclass(frozen=True)
-class CallSpec:
-    """What a call is for."""
-
-    options: Json
-    inputs: str | None  # a digest of the inputs, or None if there is no end to them
-    total: int | None
-    run_dir: str | os.PathLike[str] | None = None
-    take_over: bool = False
-    streams: bool = False
-    retain: float | None = None  # seconds for which results are kept; None: for good
-    # The options of single requests. A bad one here refuses the whole call before any work, and does not fail alone.
-    own_options: Sequence[Json] = ()
-    code: Callable[[int], Json] | None = None  # each request's custom processors and criteria, if any has some
-    about: Json = field(default_factory=dict)  # for run.json
-    identity: Json = field(default_factory=dict)  # whatever else changes its answers
-    # With this, a named run may be given other inputs. The function raises to refuse them. Otherwise it returns the
-    # log's record of the change, or None if nothing has changed.
-    revise: Callable[[Run, State], Json | None] | None = None
-    is_background: bool = False  # Other calls' requests go first.
-    # It takes run.json, a request's options and its result. It returns the error to commit with that result, if any.
-    check_result: Callable[[Json, Options, Result], str | None] | None = None
 
 
 def default_store() -> str:
@@ -129,91 +104,25 @@ class Call:
         spec = self._spec
         storage_options = driver.settings.storage_options
         rules = rules_of(recorded_run(spec.run_dir, storage_options))
-        finder = self._finder(rules)
         self._store = open_store(default_store() if spec.run_dir is None else spec.run_dir, storage_options)
 
         # An existing run is checked, and its heartbeat watched, while the stages start.
-        run = None
-        self._revision: Json | None = None  # the log's record of a change to the inputs
-        if spec.run_dir is not None:
-            run = driver.background.wait(self._existing(finder))
-        if run:
-            if spec.revise:
-                self._revision = spec.revise(run, run.state)
-            is_done = run.state.closed == "done" and not self._revision
-            self._check_provenance(run, is_done)
-            if is_done:
-                self._open_finished(run)
-                return self
+        claimant = Claimant(driver, spec, self._store, rules)
+        finished = claimant.look()
+        if finished:
+            self._open_finished(finished)
+            return self
 
         if driver.fleet is None:
-            driver.background.wait(finder.check_writable(self._store))
+            driver.background.wait(claimant.check_writable())
         driver.start()
         self._follow(rules)
         self._check_options()
-        driver.background.wait(self._open(finder, run))
+        driver.background.wait(self._open(claimant))
         self._follow(rules_of(self.run.fields))  # An unnamed run may turn out to be an old one.
         return self
 
-    # Finding the run
-
-    def _finder(self, rules: int) -> RunFinder:
-        identity = self._identity(rules)
-        about = {
-            "model": self._driver.source.name,
-            "total": self._spec.total,
-            "local_time": datetime.now().isoformat(),
-            "llguidance": version("llguidance"),
-            **self._spec.about,
-        }
-        retry = Retrier(min(FIRST_CONTACT, self._driver.settings.store_timeout), quiet=True)
-        return RunFinder(identity, about, retry)
-
-    def _identity(self, rules: int) -> Json:
-        """This call's identity, as a run under these rules records it."""
-        spec = self._spec
-        options = resolve(self._driver.defaults, spec.options, rules=rules).identity()
-        identity = {**self._driver.identity, "inputs": spec.inputs, "options": options, **spec.identity}
-        return identity_under(rules, identity)
-
-    async def _existing(self, finder: RunFinder) -> Run | None:
-        """The named run, if it has been begun."""
-        if not await finder.retry(read_run, self._store):
-            return None
-        return await finder.named(self._store, any_inputs=bool(self._spec.revise))
-
-    async def _adopt(self, finder: RunFinder) -> Run | None:
-        """An unnamed run that an earlier driver left, and that these stages can go on with."""
-        if self._spec.code:  # An unnamed run's identity leaves out the code, so the run may have had other code.
-            return None
-        finders = [finder]
-        first_identity = self._identity(FIRST_RULES)
-        if first_identity != finder.identity:
-            finders.append(RunFinder(first_identity, finder.about, finder.retry))
-        for searcher in finders:
-            async with contextlib.aclosing(searcher.abandoned(self._store, self._driver.urls)) as runs:
-                async for run in runs:
-                    if await self._suits(run):
-                        return run
-        return None
-
-    async def _suits(self, run: Run) -> bool:
-        if run.fields["identity"] != self._identity(rules_of(run.fields)):
-            return False
-        if run.provenance is None:
-            return True
-        return await asyncio.to_thread(mismatch, self._driver, run.provenance, is_done=False) is None
-
     # Checks before any work
-
-    def _check_provenance(self, run: Run, is_done: bool) -> None:
-        if run.provenance is None:
-            return
-        change = mismatch(self._driver, run.provenance, is_done)
-        if change:
-            raise UsageError(
-                f"{self._store.url} belongs to another call. Changed: {change} to resume, or use another run_dir."
-            )
 
     def _follow(self, rules: int) -> None:
         """Admit requests by these rules. A server's run never ends, so its new requests always get the latest."""
@@ -231,7 +140,7 @@ class Call:
         for own in spec.own_options:
             self._processor.options(spec.options, own)
 
-    # Claiming the run
+    # Opening the run
 
     def _open_finished(self, run: Run) -> None:
         """A finished run is only read, so it needs no claim and no stages."""
@@ -241,13 +150,9 @@ class Call:
             self._store.delete(self._store.list(ACTIVATIONS))
         self.ended.set_result(None)
 
-    async def _open(self, finder: RunFinder, existing: Run | None) -> None:
+    async def _open(self, claimant: Claimant) -> None:
         owner = {"host": socket.gethostname(), "pid": os.getpid()}
-        if self._spec.run_dir is None:
-            run, journal = await self._claim_unnamed(finder, owner)
-        else:
-            run = existing or await finder.named(self._store)
-            journal = await self._claim_named(finder, run, owner)
+        run, journal = await claimant.claim(owner)
         self._driver.urls.add(run.store.url)
         journal.retry = Retrier(self._driver.settings.store_timeout)
         self.run = run
@@ -257,24 +162,6 @@ class Call:
             self.ended.set_result(None)
         else:
             self._begin(journal, owner)
-
-    async def _claim_named(self, finder: RunFinder, run: Run, owner: Json) -> Log:
-        spec = self._spec
-        journal = await finder.claim(run, owner, spec.take_over, spec.retain, reopen=bool(self._revision))
-        # The claim is one entry. If the log has grown by more, another driver was still at work when we read it.
-        if spec.revise and journal.state.number > run.state.number + 1:
-            self._revision = await asyncio.to_thread(spec.revise, run, journal.state)
-        if self._revision and journal.state.closed != "done":
-            await journal.commit([self._revision])
-        return journal
-
-    async def _claim_unnamed(self, finder: RunFinder, owner: Json) -> tuple[Run, Log]:
-        run = await self._adopt(finder) or await finder.fresh(self._store)
-        try:
-            return run, await finder.claim(run, owner, retain=self._spec.retain)
-        except OwnershipError:  # Another driver has adopted it first.
-            run = await finder.fresh(self._store)
-            return run, await finder.claim(run, owner, retain=self._spec.retain)
 
     def _begin(self, journal: Log, owner: Json) -> None:
         """Start the run's work, on the driver's thread."""

@@ -10,7 +10,8 @@ from rayresume.core.code import CODE, PickledCallable
 from rayresume.core.options import DEPLOYMENT_OPTIONS, Options
 from rayresume.core.request import Chunk, Json, Request, Result
 from rayresume.core.rules import rules_of
-from rayresume.driver.call import Call, CallSpec, Event, Finished
+from rayresume.driver.call import Call, Event, Finished
+from rayresume.driver.call_spec import CallSpec
 from rayresume.driver.driver import Driver
 from rayresume.driver.revisions import recorded_run
 from rayresume.errors import UsageError

@@ -132,6 +132,8 @@ class Pipeline:
             raise UsageError(f"The stage's index must be an integer from 0 to {len(stages) - 1}, not {index!r:.80}.")
         if self._driver.settings.quantization:
             raise UsageError("A quantized stage can't be exported. Make the pipeline without quantization=.")
+        if self._driver.settings.kv_cache_dtype != "auto":
+            raise UsageError("A stage with an FP8 cache can't be exported. Make the pipeline without kv_cache_dtype=.")
         return export_stage(self._driver.source, stages[index].layers, dtype)
 
     def stats(self) -> Stats:

@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rayresume.aio import now
-from rayresume.driver.call import Call, CallSpec, Event, Finished, SetAside, default_store
+from rayresume.driver.call import Call, Event, Finished, SetAside, default_store
+from rayresume.driver.call_spec import CallSpec
 from rayresume.driver.driver import Driver
 from rayresume.driver.settings import parse_settings
 from rayresume.inputs.admission import Admission

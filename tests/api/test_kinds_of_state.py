@@ -93,6 +93,8 @@ def test_quantized_scores_keep_their_bits_across_a_loss_and_belong_to_the_run(tm
         losing(pipe, 1, at=30)
         assert [each.logprobs for each in pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)] == expected
         assert len(pipe.stats().recoveries) == 1
+        with pytest.raises(UsageError, match=f"without {setting}"):
+            pipe.export_stage(0)
     with pipeline(model) as pipe, pytest.raises(UsageError, match=rf"{setting} \(it was {value}"):
         pipe.generate(PROMPTS, run_dir=tmp_path / "run", **options)
 

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rayresume import open_run
-from rayresume.driver import call
+from rayresume.driver import call, claimant
 from rayresume.journal.format import seal, unseal
 from rayresume.journal.reader import read_state, require_run
 from rayresume.storage.store import open_store
@@ -46,6 +46,7 @@ def test_a_chat_template_sees_the_day_on_which_the_run_began(job, llama, tmp_pat
     write_rows(tmp_path / "in.jsonl", [{"messages": [{"role": "user", "content": "Hi"}]}] * 60)
     interrupted(20, "-m", model, *job)
     monkeypatch.setattr(call, "datetime", Tomorrow)
+    monkeypatch.setattr(claimant, "datetime", Tomorrow)
     resumed = rayresume("run", "-m", model, *job).rows
     later = rayresume("run", "-m", model, *job[:2], *job[4:]).rows
     assert resumed[0]["token_ids"] and [row["token_ids"] for row in resumed] == [resumed[0]["token_ids"]] * 60

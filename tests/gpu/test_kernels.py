@@ -83,6 +83,7 @@ def rounded_by_torch(x, scheme):
         1, (-1, 128) if scheme.group else (1, -1)
     )
     scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) * (1 / (448 if scheme.encoding == FP8 else 127))
+    scales = scales.log2().ceil().exp2() if scheme.encoding == FP8 else scales
     codes = blocks * (1 / scales)
     codes = as_fp8(codes) if scheme.encoding == FP8 else codes.round()
     return (codes * scales).flatten(1)[:, : x.shape[1]]
@@ -117,11 +118,9 @@ def test_a_card_without_fp8_arithmetic_widens_the_weights(device, dtype):
 
 
 def test_every_float16_is_rounded_to_fp8_as_torch_does(device):
-    x = every_finite_half().clamp(-448, 448).view(4, -1).to(device)
-    x[:, 0] = 448  # which makes the scale 1
+    x = every_finite_half().clamp(-447, 447).view(2, -1).to(device)
     codes, scales = round_inputs(x, FP8, 0)
-    torch.testing.assert_close(scales, torch.ones_like(scales))
-    assert torch.equal(codes.float(), (x.float() * (1 / scales.T)).clamp(-448, 448).to(cases.FP8).float())
+    assert scales.tolist() == [[1, 1]] and torch.equal(codes.float(), as_fp8(x.float()))
 
 
 @pytest.mark.parametrize("scheme", [None, ON_LOAD["int4"], *W8A8[:3]], ids=str)

@@ -220,3 +220,14 @@ def test_an_fp8_cache_is_exact_and_as_small_as_planned(load, model_type, tmp_pat
     assert torch.equal(logits_of(stages.run([decoding(0, 15, output_logits=True)])), whole[[15]])
     planned = Sizing(describe(open_source(tmp_path)), 512, stage.info.dtype, kv_cache_dtype="fp8")
     assert stage.info.exact and stage.info.block_bytes == 16 * planned.kv_bytes(range(1))
+
+
+@pytest.mark.parametrize(
+    "overrides", [{}, pytest.param({"q_lora_rank": None, "rope_interleave": False}, marks=pytest.mark.slow)]
+)
+def test_a_layer_with_latent_attention_is_fused_and_keeps_its_latent_once(load, overrides, tmp_path, dtype):
+    (stage,) = stages = load("deepseek_v3", num_hidden_layers=1, **overrides)
+    assert isinstance(stage.parts[0].modules[0].forward, FusedForward)
+    assert_as_good_as_stock(stages.logits([span_of(0, TOKENS[0], 0, 19)]), tmp_path, dtype)
+    config = stage.model.config
+    assert stage.info.block_bytes == 16 * dtype.itemsize * (config.kv_lora_rank + config.qk_rope_head_dim)

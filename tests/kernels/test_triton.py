@@ -77,6 +77,9 @@ def row_kernels():
     for kind in (SILU, GELU):
         rowwise.activate(kind, x, x)
     rowwise.normalize_and_rotate(empty(2, 40, 128), 32, weight, 1e-5, (empty(2, 128),) * 2)
+    latent_norm = NormWeights(weight[:512], None, 1e-5, False)
+    rowwise.rotate_latent(empty(2, 1, 576), latent_norm, (empty(2, 64),) * 2, True)
+    rowwise.rotate_latent(empty(2, 128, 192), None, (empty(2, 64),) * 2, False)
     experts.combine(empty(16, 2048), empty(2, 8))
     sampling.sample(empty(2, 128256), empty(5, 2, dtype=torch.float64))
 

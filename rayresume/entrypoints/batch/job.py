@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rayresume.core.request import Json
 from rayresume.core.rules import edition, rules_of
-from rayresume.driver.call import Call, CallSpec
+from rayresume.driver.call import Call
+from rayresume.driver.call_spec import CallSpec
 from rayresume.driver.driver import Driver
 from rayresume.driver.revisions import recorded_run
 from rayresume.entrypoints.batch import protected

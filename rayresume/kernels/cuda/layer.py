@@ -1,6 +1,6 @@
 """A pre-norm transformer layer as a few launches around its attention.
 
-    before_attention    q, k, v = qkv(first_norm(x)); then q and k get their own norms and the rotary embedding
+    before_attention    q, k, v = projection(first_norm(x)), with their own norms and the rotary embedding
     after_attention     hidden = x + attention_norm(output(mixed))
                         y = hidden + mlp_norm(mlp(second_norm(hidden)))
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rayresume.kernels.backend import Angles
 from rayresume.kernels.cuda import rowwise as cuda_rows
 from rayresume.kernels.rowwise import NormWeights
 
@@ -39,34 +40,67 @@ class DenseMlp:
 
 
 @dataclass(slots=True)
-class CudaLayer:
-    """One fused layer's weights, in the order that they are used in."""
+class HeadProjection:
+    """Ordinary attention's way to q, k and v, which are `[rows, heads, size]`."""
 
     linear: Linear
-    first_norm: NormWeights
     qkv: Matrix
     query_heads: int
     kv_heads: int
     head_size: int
     head_scales: Tensor | None  # [2, head size]: the weights of the queries' and the keys' RMS norms
     head_eps: float
+
+    def __call__(self, x: Tensor, angles: Angles) -> list[Tensor]:
+        heads = self.linear(x, *self.qkv).unflatten(1, (-1, self.head_size))  # [rows, heads of q, k and v, size]
+        qk = heads[:, : -self.kv_heads]
+        v = heads[:, -self.kv_heads :]
+        if angles or self.head_scales is not None:
+            qk = cuda_rows.normalize_and_rotate(qk, self.query_heads, self.head_scales, self.head_eps, angles)
+        return [qk[:, : self.query_heads], qk[:, self.query_heads :], v]
+
+
+@dataclass(slots=True)
+class LatentProjection:
+    """Latent attention's. The one key is a latent and then its rotary part, and the one value is that latent."""
+
+    linear: Linear
+    down: Matrix  # Its outputs are the queries, or their own latent, and then the key.
+    query_norm: NormWeights | None  # This and the next are None if the queries have no latent.
+    query_up: Matrix | None
+    query_heads: int
+    key_size: int
+    latent_norm: NormWeights
+    is_interleaved: bool
+
+    def __call__(self, x: Tensor, angles: Angles) -> list[Tensor]:
+        assert angles
+        projected = self.linear(x, *self.down)
+        q = projected[:, : -self.key_size]
+        if self.query_up:
+            q = self.linear(_normalized(q, self.query_norm), *self.query_up)
+        q = cuda_rows.rotate_latent(q.unflatten(1, (self.query_heads, -1)), None, angles, self.is_interleaved)
+        k = cuda_rows.rotate_latent(projected[:, None, -self.key_size :], self.latent_norm, angles, self.is_interleaved)
+        return [q, k, k[..., : self.latent_norm.width]]
+
+
+@dataclass(slots=True)
+class CudaLayer:
+    """One fused layer's weights, in the order that they are used in."""
+
+    linear: Linear
+    first_norm: NormWeights
+    projection: HeadProjection | LatentProjection
     output: Matrix
     attention_norm: NormWeights | None
     second_norm: NormWeights
     mlp: Callable[[Tensor], Tensor]  # from `[rows, width]` to the same
     mlp_norm: NormWeights | None
 
-    def before_attention(self, x: Tensor, angles: tuple[Tensor, Tensor] | None) -> list[Tensor]:
+    def before_attention(self, x: Tensor, angles: Angles) -> list[Tensor]:
         """From `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`."""
         normed = cuda_rows.normalize(x[0], self.first_norm)
-        heads = self.linear(normed, *self.qkv).unflatten(1, (-1, self.head_size))  # [rows, heads of q, k and v, size]
-        qk = heads[:, : -self.kv_heads]
-        v = heads[:, -self.kv_heads :]
-        if angles or self.head_scales is not None:
-            qk = cuda_rows.normalize_and_rotate(qk, self.query_heads, self.head_scales, self.head_eps, angles)
-        q = qk[:, : self.query_heads]
-        k = qk[:, self.query_heads :]
-        return [part.transpose(0, 1)[None] for part in (q, k, v)]
+        return [part.transpose(0, 1)[None] for part in self.projection(normed, angles)]
 
     def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
         """The layer's output, from the same `x` and from attention's output `mixed`."""

@@ -19,12 +19,14 @@ REDUCTIONS = {torch.bfloat16: "allow_bf16_reduced_precision_reduction"}
 REDUCTIONS[torch.float16] = "allow_fp16_reduced_precision_reduction"
 
 
-def products_for(operands: Operands, weight: Tensor, exact: bool) -> list[Product]:
+def products_for(operands: Operands, weight: Tensor, bias: Tensor | None, exact: bool) -> list[Product]:
     if weight.device.type != "cuda":
         return []
     if operands is Operands.HALVES:
         return [unsplit_product]
-    if operands is Operands.BYTES and isinstance(weight, QuantizedTensor) and weight.scheme.encoding == FP8:
+    is_fp8 = operands is Operands.BYTES and isinstance(weight, QuantizedTensor) and weight.scheme.encoding == FP8
+    # A scale and a bias may be applied with one rounding or with two. Too few outputs differ for a check to see which.
+    if is_fp8 and (bias is None or not exact):
         return [partial(fp8_product, sums_coarsely=not exact)]
     return []
 

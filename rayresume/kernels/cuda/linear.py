@@ -42,10 +42,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, exact: bool = 
     choose_tile = partial(tuning.linear_tile, card, operands, len(rows), len(weight), 1)
     safe = partial(with_tile, choose_tile(is_checked=False))
 
-    faster = library.products_for(operands, weight, exact)
+    faster = library.products_for(operands, weight, bias, exact)
     best_tile = choose_tile(is_checked=True)
-    if tuning.changes_instruction(card, best_tile):
-        faster.append(partial(with_tile, best_tile))
+    if tuning.changes_instruction(card, best_tile):  # With no split sums, a library would leave much of the card idle.
+        faster.insert(0, partial(with_tile, best_tile))
     product = shortcuts.choose(faster, safe, rows, weight, bias, exact)
     return product(rows, weight, bias).view(shape)
 

@@ -27,6 +27,12 @@ def _nearest_int8(x):
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
 
 
+@triton.jit
+def _power_of_two_above(x):
+    """Floats lose nothing by such a scale. And it multiplies exactly, so a library may apply it in any order."""
+    return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def round_kernel(
     x, x_row, codes, scales, rows, depth, block_size, IS_FP8: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr
@@ -43,6 +49,8 @@ def round_kernel(
         # A NaN counts as infinite, so that it reaches the outputs through the scale.
         tops = tl.maximum(tops, tl.where(values == values, tl.abs(values), float("inf")))
     scale = tl.max(tops, 1, keep_dims=True) * (1.0 / (fp8.LARGEST if IS_FP8 else 127.0))
+    if IS_FP8:
+        scale = _power_of_two_above(scale)
     tl.store(scales + block * rows + row, scale, block * block_size < depth)
 
     factor = 1.0 / scale

@@ -181,6 +181,71 @@ def normalize_and_rotate(
     return out
 
 
+@triton.jit
+def latent_kernel(
+    x,
+    x_row,
+    out,
+    weight,
+    eps,
+    heads,
+    cos,
+    sin,
+    INTERLEAVED: tl.constexpr,
+    TURNED: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+):
+    """The grid is as in `rotary_kernel`. Here a head's last TURNED columns rotate, and those before may have a norm."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    source = x + row * x_row + head * SIZE
+    target = out + (row * heads + head) * SIZE
+
+    PLAIN: tl.constexpr = SIZE - TURNED
+    column = tl.arange(0, triton.next_power_of_2(PLAIN))[None, :]
+    is_inside = (head < heads) & (column < PLAIN)
+    plain = tl.load(source + column, is_inside, other=0.0).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(plain * plain, 1, keep_dims=True) / PLAIN + eps)
+        plain *= factor * tl.load(weight + column, column < PLAIN, other=0.0)
+    tl.store(target + column, plain, is_inside)
+
+    # Interleaved pairs are neighbours, and have one angle. Either way, they are written half a rotation apart.
+    HALF: tl.constexpr = TURNED // 2
+    pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    is_pair = (head < heads) & (pair < HALF)
+    first_at = source + PLAIN + (2 * pair if INTERLEAVED else pair)
+    first = tl.load(first_at, is_pair, other=0.0).to(tl.float32)
+    second = tl.load(first_at + (1 if INTERLEAVED else HALF), is_pair, other=0.0).to(tl.float32)
+    first_cos, first_sin = _angle(cos, sin, row * TURNED + pair, pair < HALF)
+    second_cos, second_sin = _angle(cos, sin, row * TURNED + pair + (0 if INTERLEAVED else HALF), pair < HALF)
+    tl.store(target + PLAIN + pair, first * first_cos - second * first_sin, is_pair)
+    tl.store(target + PLAIN + HALF + pair, second * second_cos + first * second_sin, is_pair)
+
+
+@triton.jit
+def _angle(cos, sin, at, mask):
+    return tl.load(cos + at, mask, other=0.0).to(tl.float32), tl.load(sin + at, mask, other=0.0).to(tl.float32)
+
+
+def rotate_latent(x: Tensor, norm: NormWeights | None, angles: tuple[Tensor, Tensor], is_interleaved: bool) -> Tensor:
+    """Latent attention's queries or keys, `[rows, heads, size]`. `norm` is an RMS norm of what does not rotate."""
+    out = x.new_empty(x.shape)
+    rows, heads, size = x.shape
+    turned = angles[0].shape[-1]
+    if norm and norm.width != size - turned:
+        raise ValueError(f"A norm of {norm.width} and {turned} angles do not make a head of {size}")
+    weight = norm.weight if norm else None
+    eps = norm.eps if norm else 0.0
+    together = heads_in_a_program(heads, size)
+    options = row_options(together * triton.next_power_of_2(size))
+    latent_kernel[rows, triton.cdiv(heads, together)](
+        x, x.stride(0), out, weight, eps, heads, *angles, is_interleaved, turned, size, together, **options
+    )
+    return out
+
+
 def heads_in_a_program(heads: int, size: int) -> int:
     """With a program for each head, a prefill would spend its time on starting programs."""
     return min(triton.next_power_of_2(heads), max(1, HEAD_VALUES // triton.next_power_of_2(size)))

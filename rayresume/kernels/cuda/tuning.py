@@ -1,4 +1,4 @@
-"""How the kernels' work is cut into programs. `python -m benchmarks.gpu tiles` times other choices on a card.
+"""How the kernels' work is cut into programs. The `tiles-` parts of `benchmarks.gpu` time other choices on a card.
 
 A tile changes no bit. What does is in `AttentionSteps` and `ROUNDED_DEPTH`, which never depend on the batch.
 """

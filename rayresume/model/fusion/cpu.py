@@ -64,7 +64,7 @@ class CpuFuser:
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CpuLayer:
         mlp = parts.mlp
-        if not isinstance(mlp, DenseParts):
+        if parts.is_latent or not isinstance(mlp, DenseParts):
             raise UnfitError
         width = parts.first_norm.width
         inner_width = _panels(mlp.down).depth

@@ -11,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from rayresume.kernels.cuda import rowwise as cuda_rows
 from rayresume.kernels.cuda.experts import combine, group_by_expert
-from rayresume.kernels.cuda.layer import CudaLayer, DenseMlp, Matrix
+from rayresume.kernels.cuda.layer import CudaLayer, DenseMlp, HeadProjection, LatentProjection, Matrix
 from rayresume.kernels.cuda.linear import grouped_linear, linear
 from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
 from rayresume.model.fusion.norms import Activation
 from rayresume.model.fusion.trace import Operation
@@ -53,36 +54,66 @@ class CudaFuser:
         return isinstance(module.forward, _LinearForward) and module.weight.dtype == self.dtype
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CudaLayer:
-        queries, keys, values = parts.heads
-        query_heads, size = queries
-        kv_heads = keys.number
-        if keys != values or keys.size != size or any(map(_has_constant, operations)):
-            raise UnfitError
-        norms = parts.head_norms
-        for norm in norms:  # the kernel has only RMS norms of single heads, with one eps
-            if norm.width != size or norm.centered or norm.bias is not None or norm.eps != norms[0].eps:
-                raise UnfitError
-
-        qkv = _joined(parts.qkv)
-        output = _matrix(parts.output)
         width = parts.first_norm.width
-        qkv_fits = qkv.weight.shape == ((query_heads + 2 * kv_heads) * size, width)
-        if not qkv_fits or output.weight.shape != (width, query_heads * size):
+        output = _matrix(parts.output)
+        if any(map(_has_constant, operations)) or len(output.weight) != width:
             raise UnfitError
+        is_interleaved = any(operation.name == "sub" for operation in operations)
         return CudaLayer(
             linear=self._linear,
             first_norm=parts.first_norm,
-            qkv=qkv,
-            query_heads=query_heads,
-            kv_heads=kv_heads,
-            head_size=size,
-            head_scales=torch.stack([norm.weight for norm in norms]) if norms else None,
-            head_eps=norms[0].eps if norms else 0.0,
+            projection=self._latent_projection(parts, is_interleaved) if parts.is_latent else self._projection(parts),
             output=output,
             attention_norm=parts.attention_norm,
             second_norm=parts.second_norm,
             mlp=self._dense_mlp(parts.mlp, width) if isinstance(parts.mlp, DenseParts) else parts.mlp,
             mlp_norm=parts.mlp_norm,
+        )
+
+    def _projection(self, parts: LayerParts) -> HeadProjection:
+        queries, keys, values = parts.heads
+        query_heads, size = queries
+        norms = parts.head_norms
+        # The kernel has only RMS norms of single heads, with one eps.
+        norms_fit = all(_is_rms_norm(norm, size) and norm.eps == norms[0].eps for norm in norms)
+        if keys != values or keys.size != size or not norms_fit:
+            raise UnfitError
+        qkv = _joined(parts.qkv)
+        qkv_fits = qkv.weight.shape == ((query_heads + 2 * keys.number) * size, parts.first_norm.width)
+        if not qkv_fits or _matrix(parts.output).weight.shape[1] != query_heads * size:
+            raise UnfitError
+        return HeadProjection(
+            linear=self._linear,
+            qkv=qkv,
+            query_heads=query_heads,
+            kv_heads=keys.number,
+            head_size=size,
+            head_scales=torch.stack([norm.weight for norm in norms]) if norms else None,
+            head_eps=norms[0].eps if norms else 0.0,
+        )
+
+    def _latent_projection(self, parts: LayerParts, is_interleaved: bool) -> LatentProjection:
+        queries, keys, values = parts.heads
+        *query_linears, key_linear = parts.qkv
+        *query_norms, latent_norm = parts.head_norms
+        query_widths = [len(_matrix(module).weight) for module in query_linears]
+        fits = (
+            keys.number == values.number == 1
+            and 0 < keys.size - values.size < queries.size
+            and len(_matrix(key_linear).weight) == keys.size
+            and query_widths == [*(norm.width for norm in query_norms), queries.number * queries.size]
+        )
+        if not fits or not _is_rms_norm(latent_norm, values.size):
+            raise UnfitError
+        return LatentProjection(
+            linear=self._linear,
+            down=_joined([query_linears[0], key_linear]),
+            query_norm=query_norms[0] if query_norms else None,
+            query_up=_matrix(query_linears[1]) if query_norms else None,
+            query_heads=queries.number,
+            key_size=keys.size,
+            latent_norm=latent_norm,
+            is_interleaved=is_interleaved,
         )
 
     def _dense_mlp(self, parts: DenseParts, width: int) -> DenseMlp:
@@ -126,6 +157,10 @@ class _LinearForward:
         return self._linear(x, *_matrix(self._module))
 
 
+def _is_rms_norm(norm: NormWeights, width: int) -> bool:
+    return norm.width == width and not norm.centered and norm.bias is None
+
+
 def _matrix(module: Any) -> Matrix:
     return Matrix(module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias)
 
@@ -160,7 +195,7 @@ def _has_constant(operation: Operation) -> bool:
 
     Comparing outputs is not enough: in 16 bits, a factor close to 1 would pass.
     """
-    neutral = {"add": 0, "mul": 1}.get(operation.name)
+    neutral = {"add": 0, "sub": 0, "mul": 1}.get(operation.name)
     if neutral is None:
         return False
     operands = (*operation.args, *operation.kwargs.values())

@@ -47,6 +47,7 @@ class LayerParts(NamedTuple):
     qkv: list[Any]  # one linear layer, or three
     heads: list[HeadShape]  # of q, k and v
     head_norms: list[NormWeights]  # of q and k, or none
+    is_latent: bool  # Then `qkv` ends with the key's layer, and `head_norms` are those of the latents.
     output: Any
     attention_norm: NormWeights | None  # of what attention adds to the residual stream
     second_norm: NormWeights

@@ -24,7 +24,8 @@ from rayresume.model.transformers_private import has_fused_experts
 # Mixture of experts.
 _PRE_NORM_LAYER = re.compile(
     r"(?P<first_norm>N)"
-    r"(?P<qkv>L|LLL|LNLNL|LLLNN)"  # one projection or three, perhaps with norms on q and k
+    r"(?P<qkv>L|LLL|LNLNL|LLLNN"  # one projection or three, perhaps with norms on q and k
+    r"|(?P<latent>LLN|LNLLN))"  # or the queries, perhaps through a latent, and then the keys' latent
     r"(?P<attention>A)"
     r"(?P<output>L)"
     r"(?P<attention_norm>N?)"
@@ -32,7 +33,7 @@ _PRE_NORM_LAYER = re.compile(
     r"(?:(?P<up>LF|LFL|LLF)(?P<down>L)|(?P<mixture>M))"
     r"(?P<mlp_norm>N?)"
 )
-_ALLOWED_OPERATIONS = MOVES | {"add", "mul", "neg"}
+_ALLOWED_OPERATIONS = MOVES | {"add", "mul"}
 ANGLES = "position_embeddings"  # transformers' name for a layer's rotary cosines and sines
 
 
@@ -146,7 +147,12 @@ def _fuse(call: ModuleCall, keep: Collection[nn.Module], fuser: Fuser) -> FusedF
     steps = [step for step in all_steps if not isinstance(step, Operation)]
     names = {operation.name for operation in operations}
     match = _PRE_NORM_LAYER.fullmatch("".join(_letter(step, fuser) for step in steps))
-    if not match or not names <= _ALLOWED_OPERATIONS or not call.args or type(call.args[0]) is not Tensor:
+    if not match or not call.args or type(call.args[0]) is not Tensor:
+        raise UnfitError
+    # `rotate_half` negates. Latent attention may instead rotate interleaved pairs, and that subtracts.
+    rotating = {"neg", "sub"} if match["latent"] else {"neg"}
+    is_rotary = bool(names & rotating)
+    if not names <= _ALLOWED_OPERATIONS | rotating or (match["latent"] and not is_rotary):
         raise UnfitError
     if "forward" in vars(call.module) or _must_call_its_modules(call.module, keep):
         raise UnfitError
@@ -155,7 +161,6 @@ def _fuse(call: ModuleCall, keep: Collection[nn.Module], fuser: Fuser) -> FusedF
     (attention,) = groups["attention"]
     if len(attention.args) != 5 or not hasattr(attention.args[0], "config"):  # module, q, k, v and mask
         raise UnfitError
-    is_rotary = "neg" in names  # as in `rotate_half`
     angles = call.kwargs.get(ANGLES)
     if is_rotary and not (isinstance(angles, tuple) and list(map(type, angles)) == [Tensor, Tensor]):
         raise UnfitError
@@ -224,6 +229,7 @@ def _parts(groups: dict[str, list[Any]]) -> LayerParts:
         qkv=linears("qkv"),
         heads=[HeadShape(number=tensor.shape[1], size=tensor.shape[3]) for tensor in (q, k, v)],
         head_norms=norms("qkv"),
+        is_latent=bool(groups["latent"]),
         output=groups["output"][0],
         attention_norm=next(iter(norms("attention_norm")), None),
         second_norm=norms("second_norm")[0],

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.trace import ModuleCall, Operation
+from rayresume.model.split.tracing import tensors_in
 
 TracedStep = ModuleCall | Operation
 
@@ -130,16 +131,6 @@ class Subgraph:
 def _is_idle_reshape(operation: Operation) -> bool:
     """Whether it gives a tensor the shape that it already has. Its arguments would tie it to the traced size."""
     return operation.name in ("reshape", "view") and operation.result.shape == operation.args[0].shape
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if type(value) is dict:
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
 
 
 def _fill(template: Any, values: list[Tensor]) -> Any:

@@ -5,7 +5,7 @@ That shows which tensors a stage needs, and where the stack can be cut.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -72,13 +72,13 @@ class _Flow(TorchFunctionMode):
 
     def mark(self, value: Any, origins: Origins) -> None:
         """Add `origins` to those of each tensor in `value`."""
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             self._known[id(tensor)] = (tensor, origins | self.origins(tensor))
 
     def origins(self, value: Any) -> Origins:
         """The origins of all the tensors in `value`."""
         origins: set[str | int] = set()
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             if id(tensor) in self._known:
                 _, tensor_origins = self._known[id(tensor)]
                 origins |= tensor_origins
@@ -102,15 +102,15 @@ class _Flow(TorchFunctionMode):
         return result
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """All the tensors in `value`, at any depth."""
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
 
 
 class _LayerCall(NamedTuple):

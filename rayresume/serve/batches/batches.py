@@ -14,7 +14,8 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from rayresume.core.request import Json, Request
-from rayresume.driver.call import Abandoned, Call, CallSpec, Finished, SetAside
+from rayresume.driver.call import Abandoned, Call, Finished, SetAside
+from rayresume.driver.call_spec import CallSpec
 from rayresume.driver.driver import Driver
 from rayresume.entrypoints.batch.export import answers
 from rayresume.entrypoints.batch.reading.inputs import Input

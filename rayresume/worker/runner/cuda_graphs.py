@@ -39,11 +39,11 @@ MOST_DECODE_ROWS = 1024
 # Beside prefill chunks, the decoding rows and the number of chunks are padded more coarsely, to keep the graphs few.
 MIXED_DECODE_SIZES = (64, 256, 512, MOST_DECODE_ROWS)
 CHUNK_COUNTS = (16, 128, MOST_DECODE_ROWS)
-MOST_GRAPHS = 256  # Each takes a little of the card's memory, so steps of further shapes run eagerly.
+MOST_GRAPHS = 256  # Each takes a little of the card's memory, so further shapes with prefill chunks run eagerly.
 MIN_ROWS = 16  # of the largest graph, so that a single sequence's drafts fit
 # A block table is at least this wide if the model is as long. Under a window, a sequence may be longer than the pool.
 MIN_TABLE_WIDTH = 1 << 13
-CHECKED_SPANS = 2  # on which a new graph is compared with an eager step. Their recurrent state is copied meanwhile.
+CHECKED_ROWS = 2  # on which a new graph that only decodes is checked. Their recurrent state is copied meanwhile.
 FIRST_WAIT = (
     16  # steps of one shape that run without a graph after its capture ran out of memory. It doubles each time.
 )
@@ -183,7 +183,8 @@ class StepGraphs:
     def _graph_for(self, shape: StepShape | None) -> _Graph | None:
         if shape is None or self.is_off or _kind(shape) in self._refused:
             return None
-        if shape not in self._graphs and len(self._graphs) < MOST_GRAPHS:
+        has_room = len(self._graphs) < MOST_GRAPHS or not shape.chunk_tiles
+        if shape not in self._graphs and has_room:
             runner = self._runner
             self._graphs[shape] = _Graph(StepBuffer(shape, runner.info, runner.last, runner.device))
         return self._graphs.get(shape)
@@ -256,7 +257,7 @@ class StepGraphs:
             return
         try:
             replay = self._capture(graph.buffer)
-            self._check(replay, graph.buffer, spans[:CHECKED_SPANS])
+            self._check(replay, graph.buffer, spans if graph.buffer.shape.chunk_tiles else spans[:CHECKED_ROWS])
         except MemoryError:
             graph.steps_to_wait = FIRST_WAIT * 2**graph.failed_captures
             graph.failed_captures += 1

@@ -15,8 +15,9 @@ from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.paged import AttentionLayer, StepMetadata
 from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.layers import ANGLES, FusedForward, contiguous_angles
-from rayresume.model.fusion.subgraph import Subgraph, TracedStep, steps_around, tensors_in
+from rayresume.model.fusion.subgraph import Subgraph, TracedStep, steps_around
 from rayresume.model.fusion.trace import ModuleCall
+from rayresume.model.split.tracing import tensors_in
 from rayresume.worker.forward_batch import ForwardBatch
 from rayresume.worker.layers.attention import OPTION_NAMES, PagedAttention
 from rayresume.worker.runner.loaded import LoadedStage
