@@ -59,7 +59,7 @@ def default_store(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny Llama with a byte tokenizer and a chat template. It has no EOS."""
-    from tests.pipelines import talking_model
+    from tests.tiny import talking_model
 
     return talking_model(tmp_path_factory.mktemp("llama"), eos_token_id=None)
 

@@ -7,24 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ray
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from tests.chain import stock_model
 from tests.gate import Gate
-from tests.tiny import tiny_model
-
-CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-
-
-def talking_model(folder, model_type="llama", **overrides):
-    """A tiny model whose 256 tokens are bytes, so that its random text is full of split characters."""
-    tiny_model(folder, model_type, **overrides)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT).save_pretrained(folder)
-    return folder
 
 
 def stock_tokens(model, prompts, **options):

@@ -4,7 +4,14 @@ import dataclasses
 from pathlib import Path
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoModelForImageTextToText
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from rayresume.model.split.architecture import build, quiet
 from rayresume.model.verify.tiny import randomize, shrink
@@ -13,6 +20,7 @@ from tests.tiny_features import FEATURES
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth")
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 8.0] * 4}
 LONGROPE |= {"attention_factor": 1.2}
+CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 # One architecture for each kind of state: `tiny_model(folder, model_type, **overrides)`.
 REPRESENTATIVE = {
@@ -80,3 +88,13 @@ def tiny_model(folder, model_type, *, seed=0, dtype="float32", towers=False, **o
         randomize(model, seed)
         model.to(getattr(torch, dtype)).save_pretrained(folder)
     return Path(folder)
+
+
+def talking_model(folder, model_type="llama", **overrides):
+    """A tiny model whose 256 tokens are bytes, so that its random text is full of split characters."""
+    tiny_model(folder, model_type, **overrides)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT).save_pretrained(folder)
+    return folder

@@ -17,7 +17,7 @@ from unittest import mock
 import transformers
 import yaml
 
-from benchmarks.gpu import device, faults, features, sharing, throughput, tiles
+from benchmarks.gpu import device, faults, features, shared_attention, sharing, throughput, tiles
 from benchmarks.gpu.bench import SIZES, Bench
 from rayresume.executor.ray.cluster import connection
 
@@ -25,6 +25,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "ceilings": device.report_ceilings,
     "throughput": throughput.report,
     "sharing": sharing.report,
+    "shared-attention": shared_attention.report,
     "faults": faults.report,
     "start": faults.report_start,
     "features": features.report,

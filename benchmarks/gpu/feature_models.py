@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 import rayresume
 from rayresume.core.stats import Stats
 from tests.chain import masked_logits, stock_model
-from tests.pipelines import stock_tokens, talking_model
+from tests.pipelines import stock_tokens
 from tests.quantized import rounded_copy
 from tests.speculators import fitted_heads, save_heads
-from tests.tiny import tiny_model
+from tests.tiny import talking_model, tiny_model
 
 PROMPTS = [[(7 * at + 11 * row + 3) % 250 for at in range(5 + 3 * row)] for row in range(3)]
 SMALL = {"dtype": "bfloat16", "eos_token_id": None}
@@ -28,8 +28,6 @@ SCHEMA = {
 WINDOW = {"max_attention_window_size": 8, "sink_token_length": 2}
 BEAMS = 3
 LORA_RANK = 4
-# The reference has the same weights, but it rounds neither its inputs nor its cache to 8 bits.
-QUANTIZED_ERRORS = {"int8": 0.1, "int4": 0.1, "fp8": 0.4}
 
 # From a prompt, its new tokens, the stages' dtype and the reference's own, to the logits at each position.
 Logits = Callable[[list[int], list[int], torch.dtype, torch.dtype], torch.Tensor]
@@ -42,7 +40,7 @@ class Feature(NamedTuple):
     check: Callable[[rayresume.Result, Stats, torch.dtype], None] = lambda *_: None  # what else must hold
     is_greedy: bool = True  # each token is the model's likeliest
     is_exact: bool = True
-    least_allowed: float = 1e-3  # error of a log-probability. The stages' dtype may allow more.
+    rounds_to_bytes: bool = False  # It may round its inputs or its cache to 8 bits, which the reference does not.
 
 
 class Setup(NamedTuple):
@@ -56,11 +54,11 @@ class Setup(NamedTuple):
 def setups(folder: Path) -> list[Setup]:
     llama = talking_model(folder / "llama", **SMALL)
     found = [_decoding_features(llama, folder)]
-    for quantization, least_allowed in QUANTIZED_ERRORS.items():
+    for quantization in ("int8", "int4", "fp8"):
         logits = partial(_quantized_logits, llama, quantization)
-        feature = Feature(quantization, logits, least_allowed=least_allowed)
+        feature = Feature(quantization, logits, rounds_to_bytes=True)
         found.append(Setup(llama, {"quantization": quantization}, [feature]))
-    fp8_cache = Feature("fp8 KV", partial(_stock_logits, llama), least_allowed=QUANTIZED_ERRORS["fp8"])
+    fp8_cache = Feature("fp8 KV", partial(_stock_logits, llama), rounds_to_bytes=True)
     found.append(Setup(llama, {"kv_cache_dtype": "fp8"}, [fp8_cache]))
     for name, model_type, is_exact in (
         ("experts", "mixtral", True),

@@ -16,7 +16,9 @@ from tests.pipelines import killed
 NEW_TOKENS = 24
 KILL_AT = 16  # tokens that the decoding rules see
 CORES_FOR_A_PIPELINE = 2
+FLOAT32_ERROR = 1e-3  # of a log-probability
 ROUNDING_FACTOR = 3  # times the error of stock transformers in the same dtype
+BYTE_FACTOR = 6  # times its error in bfloat16
 
 
 def report(bench: Bench) -> None:
@@ -68,12 +70,13 @@ def _requests(feature: Feature) -> list[rayresume.Request]:
 
 def _report_feature(feature: Feature, outcome: Outcome) -> None:
     errors = []
-    allowed = feature.least_allowed
+    allowed = FLOAT32_ERROR
+    factor, rounding = (BYTE_FACTOR, torch.bfloat16) if feature.rounds_to_bytes else (ROUNDING_FACTOR, outcome.dtype)
     for result in [*outcome.clean, *outcome.struck]:
         assert not result.error, result.error
         expected = _reference_logprobs(feature, result, outcome.dtype, torch.float32)
-        rounded = _reference_logprobs(feature, result, outcome.dtype, outcome.dtype)
-        allowed = max(allowed, ROUNDING_FACTOR * float((rounded - expected).abs().max()))
+        rounded = _reference_logprobs(feature, result, outcome.dtype, rounding)
+        allowed = max(allowed, factor * float((rounded - expected).abs().max()))
         chosen = expected[range(len(expected)), result.token_ids]
         errors.append(float((chosen - torch.tensor(result.logprobs)).abs().max()))
         if feature.is_greedy:

@@ -200,6 +200,7 @@ class RunnerInfo:
     block_bytes: int
     dtype: str  # the type that it computes in
     exact: bool  # logits are bit-identical whatever the batch, chunking, threads and split
+    is_mixed: bool = False  # only its products are in `dtype`, and what lies between them is float32
     cache_kind: CacheKind = CacheKind.POSITIONS
     num_slots: int | None = None  # each sequence takes one slot of recurrent state. None if there is no such state.
     slot_bytes: int = 0

@@ -298,6 +298,8 @@ class ActiveRun(RequestListener):
         runners = self._fleet.monitor.runners
         gpu_kinds = sorted({runner.device for runner in runners} - {"CPU"})
         numerics = [[runners[0].dtype, runners[0].exact], *gpu_kinds]
+        if runners[0].is_mixed:  # Its boundaries are twice as wide as those of other stages with this dtype.
+            numerics.append("mixed")
         return digest([identity["model"], identity.get("adapters"), numerics])[:16]
 
     async def _sweep(self) -> None:

@@ -48,7 +48,7 @@ class KernelBackend:
     """Plain torch, for any device. A subclass replaces the parts that it has kernels for."""
 
     compiler = "torch"
-    packs_weights = False  # matrices are copied into the kernels' own layout, and the arithmetic must be float32
+    packs_weights = False  # matrices are copied into the kernels' own layout, and all other tensors are float32
     has_graphs = False  # a step can be captured and replayed, and the host can run ahead of the device
     sums_follow_batch = False  # torch's sum over one row may have an order that depends on the other rows
 

@@ -63,6 +63,7 @@ def attention_agrees(
     device: torch.device,
 ) -> bool:
     """Compare an attention kernel with the reference: plainly, under a sink window, and with every option."""
+    tolerance = max(TOLERANCE[dtype], TOLERANCE.get(cache_dtype, 0))  # The products may be in the cache's dtype.
     kv_heads = 2
     heads = 3 * kv_heads
     plain = AttentionOptions(scale=key_size**-0.5)
@@ -85,6 +86,6 @@ def attention_agrees(
             v = noise(metadata.size, kv_heads, value_size, seed=2).to(device, dtype)
             got = kernel.attend(*kernel_cache, metadata, q, k, v, options)
             expected = reference.attend(*reference_cache, metadata, q, k, v, options)
-            if not torch.allclose(got, expected, rtol=0, atol=TOLERANCE[dtype]):
+            if not torch.allclose(got, expected, rtol=0, atol=tolerance):
                 return False
     return True

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,26 +10,8 @@ from numpy.typing import NDArray
 from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.options import Window
 from rayresume.kernels.memory import to_device
-
-TILE = 32  # the most rows in a tile
-WHOLE = Window(2**31 - 1)  # The window of a sequence that has none. No option may ask for a larger one.
-
-
-class Tiles(NamedTuple):
-    """The batch, cut into tiles. Each field has an entry for each tile, and the kernels rely on the fields' order.
-
-    A tile is a run of consecutive rows of one span. Its queries read the same blocks, so they attend together.
-    A decoding row is a tile of length 1.
-    """
-
-    span: NDArray[np.int64]  # the index of its block table
-    row: NDArray[np.int64]  # its first row in the batch
-    position: NDArray[np.int64]  # that row's position in the sequence
-    length: NDArray[np.int64]  # its number of rows
-    bidirectional: NDArray[np.int64]  # Its queries all see this many first positions, even those that come later.
-    recent: NDArray[np.int64]  # `Window.recent` of its sequence
-    sink: NDArray[np.int64]  # `Window.sink` of its sequence
-
+from rayresume.kernels.sharing import CPU_PARTITION, GPU_PARTITION, Sharing, find_sharing
+from rayresume.kernels.tiles import TILE, WHOLE, Tiles
 
 _LENGTH = Tiles._fields.index("length")
 
@@ -58,6 +39,7 @@ class AttentionMetadata:
         window. Blocks outside `windows[i]` are not read.
         """
         self.device = torch.device(device)
+        self._given_tables = tables
         self.host_tables = np.zeros((len(tables), blocks_for(max(stops))), np.int64)
         positions: list[int] = []
         tiles: list[int] = []  # the fields of one tile after another
@@ -123,11 +105,32 @@ class AttentionMetadata:
         return self.upload(self.host_tiles.compress(self.host_tiles[_LENGTH] > 1, axis=1))
 
     @cached_property
-    def addresses(self) -> tuple[int, int, int, int]:
-        """For the CPU kernel: the tiles' address, the number of tiles, the tables' address, and the tables' width."""
+    def decode_sharing(self) -> Sharing | None:
+        """For the GPU kernel: the bundles among the tiles of one row, if there are any."""
+        sharing = self._find_sharing(self.host_tiles[:, self.host_tiles[_LENGTH] == 1], GPU_PARTITION)
+        return Sharing._make(map(self.upload, sharing)) if sharing else None
+
+    @cached_property
+    def host_sharing(self) -> Sharing | None:
+        """For the CPU kernel: the bundles among all tiles."""
+        return self._find_sharing(self.host_tiles, CPU_PARTITION)
+
+    def _find_sharing(self, tiles: NDArray[np.int64], partition: int) -> Sharing | None:
+        if tiles.shape[1] < 2:
+            return None
+        tables = [self._given_tables[span] for span in Tiles._make(tiles).span.tolist()]
+        return find_sharing(tiles, tables, self.size, partition)
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        """For the CPU kernel: the fields of `BatchAddresses` in `cpu/batch.py`."""
         tiles = self.host_tiles
         tables = self.host_tables
-        return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1]
+        sharing = (0, 0, 0, 0)
+        if self.host_sharing:
+            bundles, members, shared = self.host_sharing
+            sharing = (bundles.ctypes.data, bundles.shape[1], members.ctypes.data, shared.ctypes.data)
+        return tiles.ctypes.data, tiles.shape[1], tables.ctypes.data, tables.shape[1], *sharing
 
     def upload(self, array: NDArray[np.int64]) -> torch.Tensor:
         """Start copying `array` to the batch's device."""
@@ -148,12 +151,16 @@ class BufferedMetadata(AttentionMetadata):
         tables: torch.Tensor,
         decode_tiles: torch.Tensor,
         chunk_tiles: torch.Tensor,
+        decode_sharing: Sharing | None = None,
     ) -> None:
         self.device = positions.device
         self.size = len(positions)
         self.longest_tile = TILE
         self.blocks_needed = 0  # The host can't check the block ids.
         # These take the place of the cached properties.
-        vars(self).update(
-            positions=positions, kv_slots=kv_slots, tables=tables, decode_tiles=decode_tiles, chunk_tiles=chunk_tiles
-        )
+        self.positions = positions
+        self.kv_slots = kv_slots
+        self.tables = tables
+        self.decode_tiles = decode_tiles
+        self.chunk_tiles = chunk_tiles
+        self.decode_sharing = decode_sharing

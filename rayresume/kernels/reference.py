@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.memory import lazy_zeros
-from rayresume.kernels.metadata import AttentionMetadata, Tiles
+from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized import FP8_LARGEST
+from rayresume.kernels.tiles import Tiles
 
 GATHERED = 1 << 14  # About this many positions are copied out of the cache at a time, which bounds the scratch memory.
 

@@ -28,7 +28,7 @@ from rayresume.worker.spec_decode.drafter import Drafter
 from rayresume.worker.spec_decode.speculators import load_speculator, needs_embedding
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-SLOW_QUANTIZED = "Quantized weights are fast on a CPU only in float32 and with one rank to a stage."
+SLOW_QUANTIZED = "Quantized weights are fast on a CPU only in float32 or bfloat16, and with one rank to a stage."
 
 
 def assemble(
@@ -53,7 +53,7 @@ def load_stage(
 ) -> LoadedStage:
     """Without `fused`, the model keeps its own modules and plain weights."""
     device = torch.device(worker_config.device)
-    dtype = _arithmetic(architecture, worker_config)
+    arithmetic = _arithmetic(architecture, worker_config)
     others_bytes = 0
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)  # Triton and NCCL use the current device
@@ -64,9 +64,10 @@ def load_stage(
     kernels = backend_for(device)
     is_quantized = bool(worker_config.quantization or published(architecture))
     has_foreign_layers = bool(architecture.quantization) and not is_quantized  # another package's, which we leave alone
-    suits_kernels = dtype == torch.float32 or not kernels.packs_weights
+    suits_kernels = arithmetic != torch.float16 or not kernels.packs_weights
     is_optimized = fused and suits_kernels and worker_config.world_size == 1 and not has_foreign_layers
     layer_kernels = kernels if is_optimized else KernelBackend(device)  # attention may use `kernels` in any case
+    dtype = torch.float32 if layer_kernels.packs_weights else arithmetic
 
     speculator = worker_config.speculator if worker_config.layers.stop == architecture.size else None
     model = load_layers(
@@ -110,8 +111,9 @@ def load_stage(
         model=model,
         worker_config=worker_config,
         dtype=dtype,
+        arithmetic=arithmetic,
         kernels=kernels,
-        optimizer=ModelOptimizer(model, layer_kernels, dtype, worker_config.exact, keep=adapted),
+        optimizer=ModelOptimizer(model, layer_kernels, arithmetic, worker_config.exact, keep=adapted),
         encoder=encoder,
         decoder=decoder,
         adapters=adapters,

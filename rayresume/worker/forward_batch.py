@@ -104,15 +104,16 @@ class ForwardBatch:
         """False for a batch that has only the middles of prompts."""
         return self.logit_rows is None or len(self.logit_rows) > 0
 
-    def select_logit_rows(self, hidden: Tensor) -> Tensor:
+    def select_logit_rows(self, hidden: Tensor, are_selected: bool = False) -> Tensor:
         """Keep only the rows that need logits, just before the head. Only the first call acts.
 
-        The head is a large share of the work, and most positions of a prompt need no logits.
+        The head is a large share of the work, and most positions of a prompt need no logits. With `are_selected`,
+        `hidden` has only those rows already.
         """
         if self.has_selected_rows:
             return hidden
         self.has_selected_rows = True
-        selected = hidden if self.logit_rows is None else hidden.index_select(-2, self.logit_rows)
+        selected = hidden if self.logit_rows is None or are_selected else hidden.index_select(-2, self.logit_rows)
         if self.head_inputs:
             kept = hidden if self.head_inputs.all_rows else selected
             self.head_inputs.tensors.append(kept.flatten(0, -2))

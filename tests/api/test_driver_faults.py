@@ -21,7 +21,8 @@ from rayresume import RayResumeError
 from rayresume.storage.store import open_store
 from tests.api.driver_script import OPTIONS, PROMPTS
 from tests.gate import Gate, until
-from tests.pipelines import disturbed, talking_model
+from tests.pipelines import disturbed
+from tests.tiny import talking_model
 
 ROOT = Path(__file__).parents[2]
 

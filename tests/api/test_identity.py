@@ -21,8 +21,7 @@ from rayresume.errors import ModelError, UsageError
 from rayresume.journal import ownership
 from rayresume.worker import assembly
 from tests.in_process import LocalDriver, losing, pipeline
-from tests.pipelines import talking_model
-from tests.tiny import tiny_model
+from tests.tiny import talking_model, tiny_model
 
 PROMPTS = [[1, 2, 3], [4, 5]]
 OPTIONS = {"max_new_tokens": 30}

@@ -13,8 +13,8 @@ from rayresume.model.loader.source import open_source
 from rayresume.worker.inspection import describe
 from tests.chain import stock_model
 from tests.in_process import losing, pipeline
-from tests.pipelines import stock_tokens, talking_model
-from tests.tiny import LONGROPE, tiny_model
+from tests.pipelines import stock_tokens
+from tests.tiny import LONGROPE, talking_model, tiny_model
 
 SWITCH = 20
 PROMPTS = [[(7 * at + length) % 9 + 3 for at in range(length)] for length in (3, 19, 20, 21)]

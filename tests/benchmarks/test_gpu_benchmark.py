@@ -26,7 +26,7 @@ def test_every_part_runs(pytestconfig):
     run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     rows = [line.strip("| ").split(" | ") for line in run.stdout.splitlines() if line.startswith("| ")]
-    assert {row[0] for row in rows} >= {*FEATURES, "Two stages", "Two replicas"}
+    assert {row[0] for row in rows} >= {*FEATURES, "Two stages", "Two replicas", "Shared attention"}
     faults = sorted((row[0], row[1], row[-1]) for row in rows if row[0] in ("kill -9", "freeze"))
     assert faults == [(fault, spare, "True") for fault in ("freeze", "kill -9") for spare in ("False", "True")]
 

@@ -159,10 +159,10 @@ def test_out_of_memory_shrinks_the_batch_and_a_device_error_replaces_the_stage(w
     run = model.FakeRunner.start
     errors = [DeviceError("an illegal memory access")]
 
-    def faulty(runner, spans, rows):
+    def faulty(runner, spans, *others):
         if spans[0].start > 30 and errors:
             raise errors.pop()
-        return run(runner, spans, rows)
+        return run(runner, spans, *others)
 
     monkeypatch.setattr(model.FakeRunner, "start", faulty)
 

@@ -10,14 +10,15 @@ from rayresume.core.options import Options
 from rayresume.core.prompt import PromptLayout, Segment
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.errors import ErrorCode
+from rayresume.kernels.cuda import attention
 from rayresume.model.loader.adapters import describe_adapter
+from rayresume.worker.runner import step_buffers
 from rayresume.worker.stage import Stage
 from tests.chain import load_stages
 from tests.decoding import save_adapter
 from tests.gpu.recording import recorded
 from tests.gpu.stages import TOKENS, logits_of
-from tests.pipelines import talking_model
-from tests.tiny import tiny_model
+from tests.tiny import talking_model, tiny_model
 
 pytestmark = pytest.mark.usefixtures("with_no_card")
 
@@ -57,6 +58,27 @@ def test_one_graph_replays_mixed_steps_of_other_contents_as_the_eager_steps_run(
     ]
     _, shapes = replayed_and_eager(load(model_type, [1]), steps)
     assert [[(shape.rows, shape.chunk_tiles > 0) for shape in each] for each in shapes] == [[(48, True)]] * 2
+
+
+def test_one_graph_replays_steps_with_other_bundles_or_none(load, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_PARTIAL_BYTES", 0)  # So few rows would be split, and share nothing.
+    monkeypatch.setattr(attention, "PARTITION", 128)
+    monkeypatch.setattr(step_buffers, "GPU_PARTITION", 128)
+    (stage,) = stages = load("llama", num_hidden_layers=1)
+    tokens = LONG * 3
+    stages.run([replace(piece(0, 0, 130), tokens=tokens)])
+    for key in (1, 2):
+        stages.fork(key, 0, 130)
+
+    def step(*keys):
+        forked = {key: replace(piece(key, 130, 131), tokens=[*tokens[:130], key]) for key in range(3)}
+        return [forked.get(key) or piece(key, 1, 2) for key in keys]
+
+    stages.run([piece(key, 0, 1) for key in (3, 4)])
+    stages.run(step(3, 0, 2))
+    (graph,) = [graph for shape, graph in stage._graphs._graphs.items() if not shape.chunk_tiles]
+    assert graph.buffer.sections.shared.tolist() == [0, 128, 128, 0]
+    replayed_and_eager(stages, [step(0, 1, 2), step(3, 4, 1), step(2, 4, 0)])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -201,6 +201,20 @@ def test_a_split_reads_what_a_whole_program_does_under_any_windows(device, dtype
     assert torch.equal(attention.attend(*pool, batch, q, k, v, rule), split)
 
 
+@pytest.mark.parametrize("capability", [89, 90])
+def test_rows_in_a_bundle_have_the_bits_that_they_have_alone(device, dtype, capability, monkeypatch):
+    monkeypatch.setattr(card, "STAND_IN", card.Card(capability, 2))
+    rule = AttentionOptions(0.3, softcap=2.0, sinks=noise(6).to(device) if capability == 90 else None)
+    spans = 6 if device.type == "cpu" else 400  # too many to be split
+    with recorded() as recording:
+        batch, together, alone = cases.together_and_alone(
+            attention.attend, kv_cache.allocate, rule, random.Random(1), spans, (1,), dtype, device=device
+        )
+    launches = [name for name, _ in recording.launches if name == "attend_kernel"]
+    assert batch.decode_sharing and len(launches) == 2 + spans
+    assert torch.equal(together, alone)
+
+
 def drawn(logits, points, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     settings = torch.tensor([[temperature, top_k, top_p, min_p, point] for point in points], dtype=torch.float64)
     return sampling.sample(logits.expand(len(points), -1), settings.T.contiguous().to(logits.device)).tolist()

@@ -1,6 +1,7 @@
 """Attention problems of odd shapes, and their answers worked out one query at a time in float64."""
 
 import random
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.options import Window
 from rayresume.kernels import reference
+from rayresume.kernels.checks import noise
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 
@@ -121,3 +123,32 @@ def with_rounded_cache(attend):
 def every_finite_half():
     halves = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16)
     return halves[halves.isfinite()]
+
+
+def together_and_alone(
+    attend, allocate, rule, rng, spans, lengths, dtype=torch.float32, cache_dtype=None, device="cpu"
+):
+    """Spans whose sequences branch off one another: their batch, its result, and that of each span by itself."""
+    fresh = count()
+    tables, starts, stops = [[next(fresh) for _ in range(40)]], [], []
+    for _ in range(spans):
+        inherited = rng.choice(tables)[: rng.choice([3, 17, 33, 33, 40])]
+        starts.append(BLOCK_SIZE * len(inherited) + rng.randrange(20))
+        stops.append(starts[-1] + rng.choice(lengths))
+        tables.append(inherited + [next(fresh) for _ in range(len(inherited), blocks_for(stops[-1]))])
+    cache = allocate(next(fresh), 2, 16, 24, cache_dtype or dtype, torch.device(device))
+    for seed, tensor in enumerate(cache):
+        tensor.copy_(noise(*tensor.shape, seed=seed))
+
+    batch = AttentionMetadata(starts, stops, tables[1:], device)
+    shapes = [(6, 16), (2, 16), (2, 24)]
+    q, k, v = (noise(batch.size, *shape, seed=seed).to(device, dtype) for seed, shape in enumerate(shapes))
+    together = attend(*cache, batch, q, k, v, rule)
+    sizes = [stop - start for start, stop in zip(starts, stops, strict=True)]
+    alone = [
+        attend(*cache, AttentionMetadata([start], [stop], [table], device), *operands, rule)
+        for start, stop, table, *operands in zip(
+            starts, stops, tables[1:], *(x.split(sizes) for x in (q, k, v)), strict=True
+        )
+    ]
+    return batch, together, torch.cat(alone)

@@ -36,9 +36,9 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def attend(heads, kv_heads, key_size, value_size, dtype=torch.bfloat16, cache_dtype=None, **options):
-    """A prefill, a lone long decode, and many decodes."""
+    """A prefill, a lone long decode, many decodes, and many that share their keys."""
     pool = kv_cache.allocate(1, kv_heads, key_size, value_size, cache_dtype or dtype, "meta")
-    for starts, stops in (([0], [64]), ([4000], [4001]), ([9] * 600, [10] * 600)):
+    for starts, stops in (([0], [64]), ([4000], [4001]), ([9] * 600, [10] * 600), ([300] * 600, [301] * 600)):
         batch = AttentionMetadata(starts, stops, [[0] * 256] * len(stops), "meta")
         shapes = (heads, key_size), (kv_heads, key_size), (kv_heads, value_size)
         q, k, v = (empty(batch.size, *shape, dtype=dtype) for shape in shapes)

@@ -57,6 +57,21 @@ def test_a_step_that_needs_no_logits_skips_the_head(tmp_path):
         assert stage.explicit_model and stages.logits([span]).shape == (0, 0)
 
 
+@pytest.mark.parametrize("scored", [0, 2])
+def test_the_last_layer_finishes_only_the_rows_that_need_logits(tmp_path, scored, monkeypatch):
+    stages = load_stages(tiny_model(tmp_path, "llama"))
+    span = span_of(0, TOKENS[0], 0, 100)
+    whole = own_forward_logits(stages, [span])
+    finished = []
+    finish = CpuLayer.after_attention
+    monkeypatch.setattr(CpuLayer, "after_attention", lambda *args: finished.append(args[1].shape[1]) or finish(*args))
+    span = span_of(1, TOKENS[0], 0, 90)
+    span.scored = scored
+    assert stages.logits([span]).flatten().tolist() == whole[90 - scored : 90].flatten().tolist()
+    assert finished == [90] * 3 + ([scored] if scored else [])
+    assert torch.equal(stages.logits([span_of(1, TOKENS[0], 90, 100)]), whole[90:])
+
+
 def looping(between=lambda hidden: hidden, before=lambda hidden, ids: hidden):
     """A Llama's forward, with something done before the layers and after each."""
 

@@ -48,12 +48,21 @@ def test_tokens_and_logits_are_those_of_transformers(model):
     torch.testing.assert_close(whole(stages, TOKENS[1]), stock_logits(stock, TOKENS[1]), atol=1e-4, rtol=0)
 
 
-def test_bits_do_not_depend_on_the_split_the_neighbours_the_chunks_or_the_threads(model):
-    alone = load_stages(model)
+def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(model):
+    stages = load_stages(model, [2], dtype="bfloat16")
+    expected, narrow = (stock_logits(stock_model(model, each), TOKENS[0]) for each in (torch.float32, torch.bfloat16))
+    assert 1e-4 * expected.norm() < (whole(stages, TOKENS[0]) - expected).norm() < (narrow - expected).norm()
+    assert (stages[0].info.dtype, stages[0].info.notes) == ("bfloat16", ())
+    assert 2 * stages[0].info.block_bytes == load_stages(model, [2])[0].info.block_bytes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bits_do_not_depend_on_the_split_the_neighbours_the_chunks_or_the_threads(model, dtype):
+    alone = load_stages(model, dtype=dtype)
     expected = [whole(alone, tokens) for tokens in TOKENS]
     rng, threads = random.Random(0), torch.get_num_threads()
     for cuts in ([2], [1, 2, 3]):
-        stages = load_stages(model, cuts)
+        stages = load_stages(model, cuts, dtype=dtype)
         assert all(stage.info.exact for stage in stages)
         done = [0] * len(TOKENS)
         while keys := [key for key, at in enumerate(done) if at < 41]:

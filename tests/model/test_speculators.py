@@ -160,7 +160,7 @@ def test_prediction_layers_guess_what_stock_ones_do(model_type, num_layers, tmp_
         assert guesses[len(PROMPT) + 1] == expected[len(PROMPT) + 1]
         assert all(guesses[length][0] == expected[length][0] for length in guesses.keys() & expected.keys())
 
-    planned = Sizing(describe(open_source(model), speculator="mtp"), 512)
+    planned = Sizing(describe(open_source(model), speculator="mtp"), 512, share=0)
     assert stages[1].info.weight_bytes == pytest.approx(planned.weight_bytes(range(2, 4)), rel=0.25)
     assert stages[1].info.block_bytes == 16 * planned.kv_bytes(range(2, 4))
 

@@ -17,8 +17,9 @@ import rayresume
 from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
 from tests.gate import until
-from tests.pipelines import stock_tokens, talking_model
+from tests.pipelines import stock_tokens
 from tests.serve.local import Client
+from tests.tiny import talking_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = 300  # tokens: far more than go by between a stream's first and a signal

@@ -11,7 +11,7 @@ from rayresume.driver.processing import text_processing
 from rayresume.inputs.tokenizer import load_tokenizer
 from rayresume.model.loader.source import open_source
 from rayresume.outputs.chunks import joined_deltas
-from tests.pipelines import talking_model
+from tests.tiny import talking_model
 
 EOS = 256
 TURNS = (

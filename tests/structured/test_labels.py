@@ -22,10 +22,9 @@ from rayresume.core.search.labels import LabelSearch, LabelTrie
 from tests import commands, in_process, instant
 from tests.chain import stock_model
 from tests.gate import until
-from tests.pipelines import talking_model
 from tests.small_tokenizer import save_sentencepiece
 from tests.structured.models import ASK
-from tests.tiny import tiny_model
+from tests.tiny import talking_model, tiny_model
 
 LABELS = ["yes", "no", "not sure", "none", "yes!", "x"]
 PROMPTS = ["Hi", "A prompt that fills more than two blocks of the cache."]

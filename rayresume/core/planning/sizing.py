@@ -83,9 +83,14 @@ class Sizing:
         return "float32"
 
     @property
+    def _uses_cpu_kernels(self) -> bool:
+        """They keep 16-bit weights as they are, and pass float32 from layer to layer."""
+        return not self.share and self.ranks == 1 and self.arithmetic != "float16"
+
+    @property
     def boundary_bytes(self) -> int:
         """The size of one position's hidden states at a boundary."""
-        return self.shape.boundary_values * ITEM_BYTES[self.arithmetic]
+        return self.shape.boundary_values * ITEM_BYTES["float32" if self._uses_cpu_kernels else self.arithmetic]
 
     def weight_bytes(self, layers: range) -> int:
         """The size of a stage's weights. Its ranks divide the layers, but each has a whole embedding and head."""
@@ -108,8 +113,7 @@ class Sizing:
         """The size in memory of one parameter that is not packed."""
         arithmetic_bytes = ITEM_BYTES[self.arithmetic]
         is_quantized_by_another_package = self.shape.parameter_bytes < 2
-        uses_cpu_kernels = not self.share and self.ranks == 1  # they compute in float32 from 16-bit weights
-        if is_quantized_by_another_package or uses_cpu_kernels:
+        if is_quantized_by_another_package or self._uses_cpu_kernels:
             return min(arithmetic_bytes, self.shape.parameter_bytes)
         return arithmetic_bytes
 

@@ -1,18 +1,13 @@
 # mypy: allow-untyped-defs
 """Paged attention on the CPU, for any mix of prefill chunks and decoding rows.
 
-A call has two passes. The first writes the batch's keys and values into the cache. The second attends, and reads all
-keys and values from the cache. Its unit of work, an item, is one KV head of one tile. A tile is up to 32 consecutive
-queries of one sequence (`metadata.Tiles`).
+A call has three passes. The first writes the batch's keys and values into the cache (`kv_cache.py`). In the second,
+bundles of rows attend to the keys that they share (`sharing.py`). In the third, tiles attend to the rest. A unit of
+work, an item, is one KV head of one tile or bundle.
 
-    keys      [blocks, kv heads, key size, 16]      one vector holds one dimension of a block's 16 positions
-    values    [blocks, kv heads, 16, value size]
-    q, out    [rows, heads, size]
-
-The cache is float32 or FP8, and the arithmetic is float32.
-
-An item goes through its keys in partitions of 128, with a running softmax as in FlashAttention. For each partition it
+An item goes through its keys in partitions of 128, with a running softmax (`softmax.py`). For each partition it
 computes `scores = queries @ keys`, turns the scores into weights, and adds `weights @ values` to its running sums.
+Those two products are in bfloat16 if the cache is, and else in float32.
 
 A query gets the same bits when it is decoded alone as in a tile of a long prefill, for three reasons:
 
@@ -32,331 +27,308 @@ from numba.core import types
 from numba.core.types.containers import Tuple, UniTuple
 
 from rayresume.core.blocks import BLOCK_SIZE
+from rayresume.kernels.cpu import softmax
+from rayresume.kernels.cpu.batch import BatchAddresses, table_of, tile_at
+from rayresume.kernels.cpu.bfloat16 import INPUT_BYTES, store_inputs
+from rayresume.kernels.cpu.kv_cache import BFLOAT16_CACHE, FP8_CACHE, Cache, clear_value, gather, steps_for, store_batch
 from rayresume.kernels.cpu.native import entry_of, inner, kernel
-from rayresume.kernels.cpu.product import FLOAT32, float_product
-from rayresume.kernels.cpu.simd import (
-    LANES,
-    exp,
-    floats,
-    fp8_code,
-    greatest,
-    int64s,
-    larger,
-    load,
-    load_fp8,
-    octets,
-    splat,
-    store,
-    tanh,
-    total,
-    where_lane_below,
-)
+from rayresume.kernels.cpu.product import FLOAT32, PAIRS, attention_product
+from rayresume.kernels.cpu.simd import LANES, int64s, load, splat, store
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
-from rayresume.kernels.metadata import AttentionMetadata, Tiles
+from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.sharing import CPU_PARTITION as PARTITION
 
-assert BLOCK_SIZE == LANES  # so a block of keys is one panel of `product.py`
-PARTITION = 8 * BLOCK_SIZE
 SMALL = 1 << 15  # Fewer multiply-adds than this are not worth a second thread.
 MANY_ROWS = 24  # From this many query vectors on, it pays to copy a partition's blocks together for one product.
-NO_SCORE = -3e38  # The highest score before any key. It is finite, so that it can be subtracted from itself.
-
-# The table of tiles is `[fields, tiles]`. With n tiles, a tile's position is `tiles[POSITION * n + tile]`.
-SPAN, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK = range(len(Tiles._fields))
+SCORE_BYTES = 4 * (PARTITION + LANES)  # between two rows' scores
 
 
-class _Arguments(NamedTuple):
-    """The kernel's arguments. `attend` and `layer._attend` pass them as a plain tuple, in this order."""
+class KernelOptions(NamedTuple):
+    """`AttentionOptions`, with 0 for None."""
 
-    # The cache.
-    keys: int
-    values: int
-    is_fp8: int  # or else float32
-    kv_heads: int
-    key_size: int
-    value_size: int
-    # The batch, as `AttentionMetadata.addresses` gives it.
-    tiles: int
-    tile_count: int
-    tables: int
-    table_width: int
-    # The queries. The two strides count floats.
-    q: int
-    q_row: int
-    q_head: int
-    group: int  # the number of query heads for each KV head
-    # The `AttentionOptions`, with 0 for None.
     scale: float
     window: int
     chunk: int
     softcap: float
     sinks: int
-    # The output, which is contiguous.
-    out: int
 
 
-_FIELDS = [types.float64 if kind is float else types.int64 for kind in _Arguments.__annotations__.values()]
-_OPERAND = UniTuple(types.int64, 3)  # an address, the floats between two rows, and the floats between two heads
-SIGNATURE = (Tuple(_FIELDS), _OPERAND, _OPERAND, types.int64)  # of `_attend`
+class _Call(NamedTuple):
+    cache: Cache
+    batch: BatchAddresses
+    options: KernelOptions
+    q: tuple[int, int, int]  # an address, the floats between two rows, and the floats between two heads
+    group: int  # the number of query heads for each KV head
+    out: int  # a contiguous `[rows, heads, value size]`
+    carried: int  # `[rows, heads]` states of softmaxes, which bundles leave for their rows. 0 if nothing is shared.
+    width: int  # the value size, padded to whole vectors
+
+
+class _Item(NamedTuple):
+    """One item's working memory. Its query vectors are the rows of both products.
+
+    Row `r` is query head `r % group` of the tile's row `r // group`.
+    """
+
+    head: int  # the KV head
+    rows: int
+    keys_at_once: int  # in one product
+    zeros: int  # what the scores start from
+    gathered: int  # a copy of one partition's keys, or of its values
+    states: int  # for each row, its running softmax
+    scores: int  # for each row, one partition's scores, which then become weights
+    queries: int  # for each row, its query times the scale
+    query_bytes: int
+
+
+_INTEGER = types.int64
+_OPERAND = UniTuple(_INTEGER, 3)
+_OPTIONS = Tuple([types.float64 if kind is float else _INTEGER for kind in KernelOptions.__annotations__.values()])
+_CACHE = UniTuple(_INTEGER, len(Cache._fields))
+_BATCH = UniTuple(_INTEGER, len(BatchAddresses._fields))
+SIGNATURE = (_CACHE, _BATCH, _OPTIONS, _OPERAND, _OPERAND, _OPERAND, *[_INTEGER] * 4)  # of `_attend`
 
 
 @inner
-def _earliest(args, position):
+def _earliest(options, position):
     """The first key that the layer's window and chunk let the query at `position` see."""
-    begin = max(0, position - args.window + 1) if args.window else 0
-    return max(begin, position - position % args.chunk) if args.chunk else begin
+    begin = max(0, position - options.window + 1) if options.window else 0
+    return max(begin, position - position % options.chunk) if options.chunk else begin
 
 
 @inner
-def _weigh(scores, begin, end, low, high, gap, softcap, state, width):
-    """One step of one query's running softmax: turn its `scores` for keys `begin..end` into weights, in place.
+def _first_key(call, tile):
+    """Where a tile begins: after what its bundle has attended to, or in the block of the first key that it sees."""
+    shared = int64s(call.batch.shared)[tile.row] if call.carried else 0
+    return max(shared, _earliest(call.options, tile.position) // BLOCK_SIZE * BLOCK_SIZE)
 
-    The query sees keys `low..high`, except those in the range `gap`.
 
-    Its `state` is `width` sums of weighted values, then 16 partial sums of weights, then the highest score so far.
-    The sums are relative to that score. The key at position p always goes into partial sum p % 16.
+@inner
+def _keys_after(call, tile, head, key, following):
+    """The address of the keys that are read one partition after `key`. It is only used to prefetch them.
+
+    `following` is the tile and the head of the next item, for when this one ends before that key.
     """
-    gap_begin, gap_end = gap
-    old_top = floats(state)[width + LANES]
-
-    # Cap and mask the scores, and find the highest.
-    tops = splat(old_top)
-    for key in range(begin, end, LANES):
-        x = load(scores + 4 * (key - begin), LANES)
-        if softcap:
-            x = tanh(x / softcap) * softcap
-        if key < low or key + LANES > high:  # Some of these 16 keys lie outside `low..high`.
-            below_high = where_lane_below(high - key, x, -np.inf)
-            x = where_lane_below(low - key, -np.inf, below_high)
-        if key < gap_end and key + LANES > gap_begin:  # Some lie in the gap.
-            after_gap = where_lane_below(gap_end - key, -np.inf, x)
-            x = where_lane_below(gap_begin - key, x, after_gap)
-        store(scores + 4 * (key - begin), LANES, x)
-        tops = larger(x, tops)
-    new_top = greatest(tops)
-
-    # Rescale the sums of the earlier partitions.
-    if new_top > old_top:
-        floats(state)[width + LANES] = new_top
-        factor = exp(splat(old_top - new_top))
-        for at in range(state, state + 4 * (width + LANES), 4 * LANES):
-            store(at, LANES, load(at, LANES) * factor)
-
-    sums = load(state + 4 * width, LANES)
-    for at in range(scores, scores + 4 * (end - begin), 4 * LANES):
-        weights = exp(load(at, LANES) - new_top)
-        store(at, LANES, weights)
-        sums = sums + weights
-    store(state + 4 * width, LANES, sums)
-
-
-@inner
-def _gather(args, pool, block_bytes, table, start, blocks, head, target):
-    """Copy one head's part of the blocks `table[start : start + blocks]` to `target`, end to end. Return `target`.
-
-    `block_bytes` is the size of such a part as float32, which is what `target` gets.
-    """
-    for index in range(blocks):
-        source = (table[start + index] * args.kv_heads + head) * block_bytes
-        for at in range(0, block_bytes, 4 * LANES):
-            widened = load_fp8(pool + (source + at) // 4) if args.is_fp8 else load(pool + source + at, LANES)
-            store(target + index * block_bytes + at, LANES, widened)
-    return target
-
-
-@inner
-def _keys_after(args, item, key):
-    """The address of the keys that are read one partition after `key`. It is only used to prefetch them."""
-    tiles = int64s(args.tiles)
-    n = args.tile_count
-    tile, head = divmod(item, args.kv_heads)
     key += PARTITION
-    if key >= tiles[POSITION * n + tile] + tiles[LENGTH * n + tile]:
-        # This item ends before that key, so look into the next item. Items run in descending order.
-        tile, head = divmod(max(item - 1, 0), args.kv_heads)
-        position = tiles[POSITION * n + tile]
-        key = min(_earliest(args, position) + key % PARTITION, position)
-    span = tiles[SPAN * n + tile]
-    block = int64s(args.tables)[args.table_width * span + key // BLOCK_SIZE]
-    return args.keys + (block * args.kv_heads + head) * 4 * BLOCK_SIZE * args.key_size
+    if key >= max(tile.position + tile.length, tile.bidirectional):
+        tile, head = following
+        key = min(_first_key(call, tile) + key % PARTITION, tile.position)
+    cache = call.cache
+    block = table_of(call.batch, tile)[key // BLOCK_SIZE]
+    return cache.keys + (block * cache.kv_heads + head) * 4 * BLOCK_SIZE * steps_for(cache, cache.key_size)
 
 
 @inner
-def _attend_tile(item, args):
-    """Attend with one tile's queries, in all the query heads that share one KV head.
+def _form(cache):
+    """It is typed as a plain integer, or Numba would compile the product once for each constant."""
+    return np.int64(PAIRS if cache.itemsize == BFLOAT16_CACHE else FLOAT32)
 
-    Those query vectors are the rows of both products. Row `r` is query head `r % group` of position `r // group`.
-    """
-    tile, head = divmod(item, args.kv_heads)
-    tiles = int64s(args.tiles)
-    n = args.tile_count
-    table = int64s(args.tables + 8 * args.table_width * tiles[SPAN * n + tile])
-    first_row = tiles[ROW * n + tile]
-    position = tiles[POSITION * n + tile]
-    length = tiles[LENGTH * n + tile]
-    key_size = args.key_size
-    width = (args.value_size + LANES - 1) // LANES * LANES  # the value size, padded to whole vectors
-    rows = length * args.group
-    # The keys in one product. The bits are the same either way, and FP8 must be copied in order to widen it.
-    keys_at_once = PARTITION if rows >= MANY_ROWS or args.is_fp8 else BLOCK_SIZE
 
-    # Divide the scratch memory.
-    state_bytes = 4 * (width + 2 * LANES)
-    score_bytes = 4 * (PARTITION + LANES)
-    gathered_bytes = 4 * PARTITION * max(key_size, width) if keys_at_once > BLOCK_SIZE else 0
-    row_bytes = state_bytes + score_bytes + 4 * key_size
-    scratch = np.empty(4 * (LANES + keys_at_once) + gathered_bytes + rows * row_bytes, np.uint8)
-    zeros = (np.int64(scratch.ctypes.data) + 63) // 64 * 64  # what the scores start from, aligned to a cache line
-    gathered = zeros + 4 * keys_at_once  # a copy of one partition's keys, or of its values
-    states = gathered + gathered_bytes  # for each row, its running softmax as `_weigh` describes it
-    scores = states + rows * state_bytes  # for each row, one partition's scores, which then become weights
-    queries = scores + rows * score_bytes  # for each row, its query times the scale
+@inner
+def _score(call, tile, item, begin, end):
+    """`scores = queries @ keys`. Meanwhile, prefetch the values of the same blocks."""
+    cache = call.cache
+    table = table_of(call.batch, tile)
+    steps = steps_for(cache, cache.key_size)
+    key_bytes = 4 * BLOCK_SIZE * steps  # of one head in one block
+    value_bytes = 4 * cache.value_size * steps_for(cache, BLOCK_SIZE)
+    for key in range(begin, end, item.keys_at_once):
+        head_block = table[key // BLOCK_SIZE] * cache.kv_heads + item.head
+        blocks = (min(item.keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
+        at = cache.keys + head_block * key_bytes
+        ahead = cache.values + head_block * value_bytes - at
+        if blocks > 1 or cache.itemsize == FP8_CACHE:
+            at = gather(cache, cache.keys, key_bytes, table, key // BLOCK_SIZE, blocks, item.head, item.gathered)
+            ahead = 0
+        queries = (item.queries, item.query_bytes)
+        keys = (at, 4 * BLOCK_SIZE, key_bytes)
+        zeros = (item.zeros, np.int64(0))
+        scores = (item.scores + 4 * (key - begin), np.int64(SCORE_BYTES))
+        attention_product(_form(cache), item.rows, blocks, steps, queries, keys, zeros, scores, ahead)
 
-    # Copy the queries, and start each running softmax.
-    for at in range(zeros, gathered, 4 * LANES):
-        store(at, LANES, splat(0.0))
-    for r in range(rows):
-        q_head = head * args.group + r % args.group
-        q = args.q + 4 * ((first_row + r // args.group) * args.q_row + q_head * args.q_head)
-        state = states + r * state_bytes
-        for d in range(0, key_size, LANES):
-            store(queries + 4 * (r * key_size + d), key_size - d, load(q + 4 * d, key_size - d) * args.scale)
-        for d in range(0, width, LANES):
-            store(state + 4 * d, LANES, splat(0.0))
-        # A learned sink counts as a first key: its score is the highest so far, and so its weight is 1.
-        store(state + 4 * width, LANES, where_lane_below(1 if args.sinks else 0, 1.0, 0.0))
-        floats(state)[width + LANES] = floats(args.sinks)[q_head] if args.sinks else NO_SCORE
 
-    # These are typed as plain integers, or Numba would compile the product once for each set of constants.
-    form = np.int64(FLOAT32)
-    zero = np.int64(0)
+@inner
+def _weigh(call, tile, item, begin, end):
+    """Turn the scores into weights."""
+    if call.options.softcap:
+        for r in range(item.rows):
+            softmax.cap(item.scores + r * SCORE_BYTES, end - begin, call.options.softcap)
 
-    # The bytes that one head has in one block.
-    key_bytes = 4 * BLOCK_SIZE * key_size
-    value_bytes = 4 * BLOCK_SIZE * args.value_size
+    # Each position of the tile has a mask of its own. Far from a window's edge and from the tile, it hides nothing.
+    for i in range(tile.length):
+        low = _earliest(call.options, tile.position + i)
+        high = max(tile.position + i + 1, tile.bidirectional)
+        gap = (tile.sink, tile.position + i - tile.recent + 1)
+        if begin < max(low, gap[1]) or end > high or end % LANES:
+            for r in range(i * call.group, (i + 1) * call.group):
+                softmax.mask(item.scores + r * SCORE_BYTES, begin, end, low, high, gap)
 
-    # Go through the keys that any query of the tile sees, one partition `begin..end` at a time.
-    begin = _earliest(args, position) // BLOCK_SIZE * BLOCK_SIZE
-    stop = max(position + length, tiles[BIDIRECTIONAL * n + tile])
-    recent = tiles[RECENT * n + tile]
-    sink = tiles[SINK * n + tile]
-    sink_end = (sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # A partition ends here too.
+    # In two loops, a row's exponentials don't wait for its highest score.
+    state_bytes = softmax.state_size(call.width)
+    rounds = call.cache.itemsize == BFLOAT16_CACHE
+    for r in range(item.rows):
+        softmax.rescale(item.scores + r * SCORE_BYTES, end - begin, item.states + r * state_bytes, call.width)
+    for r in range(item.rows):
+        softmax.weigh(item.scores + r * SCORE_BYTES, end - begin, item.states + r * state_bytes, call.width, rounds)
+
+
+@inner
+def _mix(call, tile, item, begin, end, following):
+    """`states += weights @ values`. Meanwhile, prefetch the keys of the next partition."""
+    cache = call.cache
+    table = table_of(call.batch, tile)
+    is_paired = cache.itemsize == BFLOAT16_CACHE
+    value_bytes = 4 * cache.value_size * steps_for(cache, BLOCK_SIZE)
+    weight_bytes = INPUT_BYTES if is_paired else 4
+    for key in range(begin, end, item.keys_at_once):
+        count = min(item.keys_at_once, end - key)
+        blocks = (count + BLOCK_SIZE - 1) // BLOCK_SIZE
+        at = cache.values + (table[key // BLOCK_SIZE] * cache.kv_heads + item.head) * value_bytes
+        ahead = _keys_after(call, tile, item.head, key, following) - at
+        ends_in_a_pair = is_paired and count % 2 == 1
+        if blocks > 1 or cache.itemsize == FP8_CACHE or ends_in_a_pair:
+            at = gather(cache, cache.values, value_bytes, table, key // BLOCK_SIZE, blocks, item.head, item.gathered)
+            ahead = 0
+        if ends_in_a_pair:
+            clear_value(cache, at, count)
+        weights = (item.scores + weight_bytes * (key - begin), np.int64(SCORE_BYTES))
+        values = (at, 4 * cache.value_size, 4 * LANES)
+        sums = (item.states, softmax.state_size(call.width))
+        steps = steps_for(cache, count)
+        attention_product(_form(cache), item.rows, call.width // LANES, steps, weights, values, sums, sums, ahead)
+
+
+@inner
+def _sweep(call, tile, item, begin, following):
+    """Go through the keys from `begin` on that any query of the tile sees, one partition at a time."""
+    stop = max(tile.position + tile.length, tile.bidirectional)
+    sink_end = (tile.sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # A partition ends here too.
     while begin < stop:
         if begin >= sink_end:  # Skip the blocks between the sink and the window. Other sequences may own them now.
-            begin = max(begin, (position - recent + 1) // BLOCK_SIZE * BLOCK_SIZE)
+            begin = max(begin, (tile.position - tile.recent + 1) // BLOCK_SIZE * BLOCK_SIZE)
         partition_end = begin - begin % PARTITION + PARTITION
         end = min(partition_end, stop, sink_end if begin < sink_end else stop)
-
-        # scores = queries @ keys. Meanwhile, prefetch the values of the same block.
-        # `float_product(form, rows, panels, depth, x, w, start, y, prefetch_offset)` computes `y = start + x @ w`.
-        for key in range(begin, end, keys_at_once):
-            head_block = table[key // BLOCK_SIZE] * args.kv_heads + head
-            blocks = (min(keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
-            at = args.keys + head_block * key_bytes
-            prefetch_offset = args.values + head_block * value_bytes - at  # from these keys to their values
-            if blocks > 1 or args.is_fp8:
-                at = _gather(args, args.keys, key_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
-                prefetch_offset = zero
-            query_rows = (queries, 4 * key_size)
-            key_panels = (at, 4 * BLOCK_SIZE, key_bytes)
-            score_rows = (scores + 4 * (key - begin), score_bytes)
-            float_product(
-                form, rows, blocks, key_size, query_rows, key_panels, (zeros, zero), score_rows, prefetch_offset
-            )
-
-        # Turn the scores into weights. Each position of the tile has a mask of its own.
-        for i in range(length):
-            low = _earliest(args, position + i)
-            high = max(position + i + 1, tiles[BIDIRECTIONAL * n + tile])
-            gap = (sink, position + i - recent + 1)
-            for r in range(i * args.group, (i + 1) * args.group):
-                state = states + r * state_bytes
-                _weigh(scores + r * score_bytes, begin, end, low, high, gap, args.softcap, state, width)
-
-        # states += weights @ values. Meanwhile, prefetch the keys of the next partition.
-        for key in range(begin, end, keys_at_once):
-            head_block = table[key // BLOCK_SIZE] * args.kv_heads + head
-            key_count = min(keys_at_once, end - key)
-            blocks = (key_count + BLOCK_SIZE - 1) // BLOCK_SIZE
-            at = args.values + head_block * value_bytes
-            prefetch_offset = _keys_after(args, item, key) - at
-            if blocks > 1 or args.is_fp8:
-                at = _gather(args, args.values, value_bytes, table, key // BLOCK_SIZE, blocks, head, gathered)
-                prefetch_offset = zero
-            weight_rows = (scores + 4 * (key - begin), score_bytes)
-            sum_rows = (states, state_bytes)
-            value_panels = (at, 4 * args.value_size, 4 * LANES)
-            float_product(
-                form, rows, width // LANES, key_count, weight_rows, value_panels, sum_rows, sum_rows, prefetch_offset
-            )
+        _score(call, tile, item, begin, end)
+        _weigh(call, tile, item, begin, end)
+        _mix(call, tile, item, begin, end, following)
         begin = end
 
-    # Divide the weighted values by the sum of the weights.
-    for r in range(rows):
-        state = states + r * state_bytes
-        total_weight = total(load(state + 4 * width, LANES))
-        row = first_row + r // args.group
-        out = args.out + 4 * args.value_size * ((row * args.kv_heads + head) * args.group + r % args.group)
-        for d in range(0, args.value_size, LANES):
-            store(out + 4 * d, args.value_size - d, load(state + 4 * d, LANES) / total_weight)
-    scratch[0] = 0  # This keeps the array alive until here: Numba frees an array after its last mention.
+
+@inner
+def _new_item(call, tile, head):
+    """An item, and the array that its memory lies in."""
+    rows = tile.length * call.group
+    # The bits are the same either way, and FP8 must be copied in order to widen it.
+    keys_at_once = PARTITION if rows >= MANY_ROWS or call.cache.itemsize == FP8_CACHE else BLOCK_SIZE
+    query_bytes = 4 * LANES * ((call.cache.key_size + LANES - 1) // LANES)
+    gathered_bytes = keys_at_once * max(query_bytes, 4 * call.width) + 4 * LANES
+    state_bytes = softmax.state_size(call.width)
+    row_bytes = state_bytes + SCORE_BYTES + query_bytes
+    memory = np.empty(4 * (LANES + keys_at_once) + gathered_bytes + rows * row_bytes, np.uint8)
+
+    zeros = (np.int64(memory.ctypes.data) + 63) // 64 * 64  # aligned to a cache line
+    gathered = zeros + 4 * keys_at_once
+    states = gathered + gathered_bytes
+    scores = states + rows * state_bytes
+    queries = scores + rows * SCORE_BYTES
+    for at in range(zeros, gathered, 4 * LANES):
+        store(at, LANES, splat(0.0))
+    return _Item(head, rows, keys_at_once, zeros, gathered, states, scores, queries, query_bytes), memory
 
 
 @inner
-def _attend_tiles(part, parts, args):
-    """The second pass. It goes backwards, so that a span's last tiles, which have the most keys, start first."""
-    low, high = share(args.tile_count * args.kv_heads, parts - 1 - part, parts)
-    for item in range(high - 1, low - 1, -1):
-        _attend_tile(item, args)
+def _copy_query(call, row, q_head, target):
+    address, row_stride, head_stride = call.q
+    source = address + 4 * (row * row_stride + q_head * head_stride)
+    for d in range(0, call.cache.key_size, LANES):
+        scaled = load(source + 4 * d, call.cache.key_size - d) * call.options.scale
+        if call.cache.itemsize == BFLOAT16_CACHE:
+            store_inputs(target + INPUT_BYTES * d, scaled)
+        else:
+            store(target + 4 * d, LANES, scaled)
 
 
 @inner
-def _store(part, parts, job):
-    """The first pass: write the batch's keys and values into the cache."""
-    args, k, v = job
-    k_address, k_row, k_head = k
-    v_address, v_row, v_head = v
-    tiles = int64s(args.tiles)
-    n = args.tile_count
-    low, high = share(n, part, parts)
-    for tile in range(low, high):
-        for i in range(tiles[LENGTH * n + tile]):
-            row = tiles[ROW * n + tile] + i
-            position = tiles[POSITION * n + tile] + i
-            span = tiles[SPAN * n + tile]
-            block = int64s(args.tables)[span * args.table_width + position // BLOCK_SIZE]
-            place = position % BLOCK_SIZE
-            for head in range(args.kv_heads):
-                key = floats(k_address + 4 * (row * k_row + head * k_head))
-                head_block = block * args.kv_heads + head
-                value = v_address + 4 * (row * v_row + head * v_head)
-                # A key is a column of its block, and a value is a row of its own.
-                key_at = head_block * args.key_size * BLOCK_SIZE + place
-                size = args.value_size
-                value_at = (head_block * BLOCK_SIZE + place) * size
-                if args.is_fp8:
-                    for d in range(args.key_size):
-                        octets(args.keys)[key_at + d * BLOCK_SIZE] = fp8_code(key[d])
-                    for d in range(size):
-                        octets(args.values)[value_at + d] = fp8_code(floats(value)[d])
-                else:
-                    for d in range(args.key_size):
-                        floats(args.keys)[key_at + d * BLOCK_SIZE] = key[d]
-                    for d in range(0, size, LANES):
-                        store(args.values + 4 * (value_at + d), size - d, load(value + 4 * d, size - d))
+def _attend_item(call, tile, head, is_bundle, following):
+    """Attend with one tile's queries, in all the query heads that share one KV head."""
+    item, memory = _new_item(call, tile, head)
+    heads = call.cache.kv_heads * call.group
+    state_bytes = softmax.state_size(call.width)
+    members = int64s(call.batch.members)
+    continues_bundle = call.carried != 0 and not is_bundle and int64s(call.batch.shared)[tile.row] > 0
+
+    for i in range(tile.length):
+        row = members[tile.row + i] if is_bundle else tile.row + i
+        for j in range(call.group):
+            r = i * call.group + j
+            q_head = head * call.group + j
+            state = item.states + r * state_bytes
+            _copy_query(call, row, q_head, item.queries + r * item.query_bytes)
+            if continues_bundle:
+                softmax.copy_state(call.carried + (row * heads + q_head) * state_bytes, state, call.width)
+            else:
+                softmax.begin_state(state, call.width, call.options.sinks, q_head)
+
+    _sweep(call, tile, item, 0 if is_bundle else _first_key(call, tile), following)
+
+    size = call.cache.value_size
+    for i in range(tile.length):
+        row = members[tile.row + i] if is_bundle else tile.row + i
+        for j in range(call.group):
+            state = item.states + (i * call.group + j) * state_bytes
+            place = row * heads + head * call.group + j
+            if is_bundle:
+                softmax.copy_state(state, call.carried + place * state_bytes, call.width)
+            else:
+                softmax.finish(state, call.width, call.out + 4 * size * place, size)
+    memory[0] = 0  # This keeps the array alive until here: Numba frees an array after its last mention.
+
+
+@inner
+def _attend_items(part, parts, job):
+    """The second or the third pass. It goes backwards, so that a span's last tiles, with the most keys, start first."""
+    call, is_bundle = job
+    batch = call.batch
+    kv_heads = call.cache.kv_heads
+    tiles, count = (batch.bundles, batch.bundle_count) if is_bundle else (batch.tiles, batch.tile_count)
+    low, high = share(count * kv_heads, parts - 1 - part, parts)
+    for number in range(high - 1, low - 1, -1):
+        index, head = divmod(number, kv_heads)
+        next_index, next_head = divmod(max(number - 1, 0), kv_heads)
+        following = (tile_at(tiles, count, next_index), next_head)
+        _attend_item(call, tile_at(tiles, count, index), head, is_bundle, following)
 
 
 @kernel
-def _attend(fields, k, v, threads):
-    args = _Arguments(*fields)
-    parallel(bind(_store, (args, k, v)), min(args.tile_count, threads), threads)
-    # Items differ in length, so there are more parts than threads.
-    parallel(bind(_attend_tiles, args), min(args.tile_count * args.kv_heads, 8 * threads), threads)
+def _attend(cache_fields, batch_fields, option_fields, q, k, v, rows, heads, out, threads):
+    cache = Cache(*cache_fields)
+    batch = BatchAddresses(*batch_fields)
+    options = KernelOptions(*option_fields)
+    if rows * batch.table_width * BLOCK_SIZE * heads * cache.key_size < SMALL:
+        threads = 1
+    parallel(bind(store_batch, (cache, batch, k, v)), min(batch.tile_count, threads), threads)
+
+    shares = batch.bundle_count > 0 and not options.window and not options.chunk
+    width = (cache.value_size + LANES - 1) // LANES * LANES
+    carried = np.empty(rows * heads * softmax.state_size(width) if shares else 1, np.uint8)
+    carried_at = np.int64(carried.ctypes.data) if shares else 0
+    call = _Call(cache, batch, options, q, heads // cache.kv_heads, out, carried_at, width)
+    for is_bundle, count in ((True, batch.bundle_count if shares else 0), (False, batch.tile_count)):
+        if count:  # Items differ in length, so there are more parts than threads.
+            parallel(bind(_attend_items, (call, is_bundle)), min(count * cache.kv_heads, 8 * threads), threads)
+    carried[0] = 0  # This keeps the array alive until here.
 
 
 def entry() -> int:
     """The kernel's address, by which the fused layer calls it."""
     return entry_of(_attend, SIGNATURE)
+
+
+def kernel_options(rule: AttentionOptions) -> tuple[float, int, int, float, int]:
+    """The fields of `KernelOptions`. The rule's `sinks` must be contiguous float32, and outlive the call."""
+    sinks = 0 if rule.sinks is None else rule.sinks.data_ptr()
+    return float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0), sinks
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:
@@ -378,33 +350,18 @@ def attend(
 ) -> torch.Tensor:
     """Store `k` and `v` in the cache, and attend. `q`, `k`, `v` and the result are `[rows, heads, size]`.
 
-    The kernel reads whole vectors, so `values` must be followed by 16 readable floats. `reference.allocate` adds them.
+    The kernel reads whole vectors, so `values` must be followed by 16 readable floats. `kv_cache.allocate` adds them.
     """
     rows, heads, key_size = q.shape
     _, kv_heads, value_size = v.shape
     q, q_operand = _operand(q)
     k, k_operand = _operand(k)
     v, v_operand = _operand(v)
-    sinks = None if rule.sinks is None else rule.sinks.float().reshape(heads).contiguous()
+    if rule.sinks is not None:
+        rule = rule._replace(sinks=rule.sinks.float().reshape(heads).contiguous())
     out = torch.empty(rows, heads, value_size, dtype=torch.float32)
-    fields = (  # as in `_Arguments`
-        keys.data_ptr(),
-        values.data_ptr(),
-        int(keys.dtype is torch.float8_e4m3fn),
-        kv_heads,
-        key_size,
-        value_size,
-        *batch.addresses,
-        *q_operand,
-        heads // kv_heads,
-        float(rule.scale),
-        rule.window or 0,
-        rule.chunk or 0,
-        float(rule.softcap or 0),
-        0 if sinks is None else sinks.data_ptr(),
-        out.data_ptr(),
-    )
-    most_keys = batch.host_tables.shape[1] * BLOCK_SIZE
-    threads = 1 if rows * most_keys * heads * key_size < SMALL else torch.get_num_threads()
-    _attend(fields, k_operand, v_operand, threads)
+    cache = (keys.data_ptr(), values.data_ptr(), keys.itemsize, kv_heads, key_size, value_size)
+    operands = (q_operand, k_operand, v_operand)
+    threads = torch.get_num_threads()
+    _attend(cache, batch.addresses, kernel_options(rule), *operands, rows, heads, out.data_ptr(), threads)
     return out

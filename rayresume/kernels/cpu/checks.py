@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from rayresume.kernels import reference, rowwise
+from rayresume.kernels import rowwise
 from rayresume.kernels.checks import attention_agrees, describe_failure, noise, quantized_noise
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
@@ -45,14 +45,20 @@ def takes_cache(cache_dtype: torch.dtype) -> bool:
 
 def attention_kernel() -> AttentionKernel:
     from rayresume.kernels.cpu.attention import attend
+    from rayresume.kernels.cpu.kv_cache import allocate
 
-    return AttentionKernel(reference.allocate, attend, exact=True)
+    return AttentionKernel(allocate, attend, exact=True)
 
 
 def _attention_agrees(cache_dtype: torch.dtype) -> bool:
-    cpu = torch.device("cpu")
+    is_paired = cache_dtype is torch.bfloat16
     return attention_agrees(
-        attention_kernel(), key_size=9, value_size=20, dtype=torch.float32, cache_dtype=cache_dtype, device=cpu
+        attention_kernel(),
+        key_size=10 if is_paired else 9,
+        value_size=20,
+        dtype=torch.float32,
+        cache_dtype=cache_dtype,
+        device=torch.device("cpu"),
     )
 
 
@@ -70,18 +76,20 @@ def _quantized_agrees(scheme: Scheme) -> bool:
 
 
 def _linear_agrees() -> bool:
-    from rayresume.kernels.cpu.linear import FORMS, Panels
+    from rayresume.kernels.cpu.linear import FORMS, PairedPanels, Panels
 
     x = noise(7, 53)
     bias = noise(83)
-    for dtype in FORMS:
+    cases = [(Panels, dtype, x) for dtype in FORMS] + [(PairedPanels, torch.bfloat16, x.bfloat16().float())]
+    for kind, dtype, multiplied in cases:
         weight = noise(83, 53, seed=1).to(dtype)
-        panels = Panels.pack(weight)
+        panels = kind.pack(weight)
         if not torch.equal(panels.rows(torch.arange(83)), weight.float()):
             return False
         together = panels.linear(x, bias)
         alone = torch.cat([panels.linear(row, bias) for row in x.split(1)])
-        if not (torch.equal(together, alone) and torch.allclose(alone, x @ weight.float().T + bias, atol=1e-4)):
+        expected = multiplied @ weight.float().T + bias
+        if not (torch.equal(together, alone) and torch.allclose(alone, expected, atol=1e-4)):
             return False
     return True
 

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.cpu import attention
+from rayresume.kernels.cpu.batch import BatchAddresses
 from rayresume.kernels.cpu.linear import SIGNATURE, Panels
 from rayresume.kernels.cpu.native import caller, inner, kernel
 from rayresume.kernels.cpu.rowwise import activate, add, normalize, rotate
@@ -45,7 +45,7 @@ LINEAR = _record(entry="i8", matrix="i8", bias="i8", depth="i8", padded="i8")
 HEADS = _record(number="i8", length="i8", column="i8", norm=NORM)
 # The attention kernel, the layer's KV cache, and its `AttentionOptions` with 0 for None.
 CACHE = _record(
-    entry="i8", keys="i8", values="i8", is_fp8="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8"
+    entry="i8", keys="i8", values="i8", itemsize="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8"
 )
 LAYER = _record(
     first_norm=NORM,
@@ -67,7 +67,7 @@ LAYER = _record(
 )
 NOT_GATED = -1
 NO_NORM = (0, 0, 0, 0.0, False)
-NO_BATCHES = ((0, 0, 0, 0),) * 2
+NO_BATCHES = ((0,) * len(BatchAddresses._fields),) * 2
 
 _call_linear = caller(SIGNATURE)
 _call_attention = caller(attention.SIGNATURE)
@@ -131,16 +131,12 @@ def _attend(layer, projected, rows, batch, out, threads):
     cache = layer.cache
     row_stride = layer.qkv.padded
 
-    # Together with `batch`, these three are the fields of `attention._Arguments`.
-    pool = (cache.keys, cache.values, cache.is_fp8, k.number, k.length, v.length)
-    queries = (projected + 4 * q.column, row_stride, q.length, q.number // k.number)
-    options_and_out = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, out)
-
+    pool = (cache.keys, cache.values, cache.itemsize, k.number, k.length, v.length)
+    options = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks)
+    queries = (projected + 4 * q.column, row_stride, q.length)
     keys = (projected + 4 * k.column, row_stride, k.length)
     values = (projected + 4 * v.column, row_stride, v.length)
-    table_width = batch[3]
-    is_small = rows * table_width * BLOCK_SIZE * q.number * q.length < attention.SMALL
-    _call_attention(cache.entry, (pool + batch + queries + options_and_out, keys, values, 1 if is_small else threads))
+    _call_attention(cache.entry, (pool, batch, options, queries, keys, values, rows, q.number, out, threads))
 
 
 @kernel

@@ -1,5 +1,7 @@
 # mypy: allow-untyped-defs
-"""Linear layers in float32, `y = x @ weight.T + bias`, over weights that keep the 16 or 32 bits they came in.
+"""Linear layers, `y = x @ weight.T + bias`, with float32 inputs and outputs.
+
+`Panels` keep their weights' 16 or 32 bits, and multiply in float32. `PairedPanels` multiply in bfloat16.
 
 A `[width, depth]` weight is packed once, as `[panels, depth, 16]`. Width is the number of outputs and depth the number
 of inputs. A panel holds the weights of 16 outputs, and the last panel is padded with zeros.
@@ -19,15 +21,17 @@ import torch
 from numba.core import types
 
 from rayresume.kernels.cpu import packing as cpu_packing
+from rayresume.kernels.cpu.bfloat16 import INPUT_BYTES, store_inputs
 from rayresume.kernels.cpu.native import entry_of, inner, kernel
-from rayresume.kernels.cpu.product import BFLOAT16, FLOAT16, FLOAT32, PANELS, ROWS, product
-from rayresume.kernels.cpu.simd import LANES, int64s
+from rayresume.kernels.cpu.product import BFLOAT16, FLOAT16, FLOAT32, PAIRS, PANELS, ROWS, product
+from rayresume.kernels.cpu.simd import LANES, int64s, load
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 DEPTH_BLOCK = 2048  # With many rows, the depth is taken in blocks of at most this size.
 X_BLOCK = 48 * 1024  # This many floats of input stay in the L2 cache while the panels go by.
 SMALL = 1 << 15  # Fewer multiply-adds than this are not worth a second thread.
+FEW_INPUTS = 1 << 14  # Rounding this many inputs is not worth a second thread either.
 AHEAD = 4096  # Weights are prefetched this many bytes ahead, to hide the wait for memory.
 HUGE_PAGE = 2 << 20
 SLAB = 8 << 20  # This many bytes of a weight are held twice while it is packed.
@@ -42,8 +46,10 @@ def padded(width: int) -> int:
 @inner
 def _multiply(part, parts, job):
     """Compute all rows of the outputs that belong to one share of the panels."""
-    x, rows, depth, w, form, panels, bias, y = job
-    step_bytes = LANES * (4 if form == FLOAT32 else 2)
+    x, rows, depth, w, form, panels, bias, y = job  # `depth` counts steps
+    x_address, x_row_bytes = x
+    x_step_bytes = 2 * INPUT_BYTES if form == PAIRS else 4
+    step_bytes = LANES * (4 if form in (FLOAT32, PAIRS) else 2)
     y_row_bytes = 4 * LANES * panels
 
     # With many rows, a share is whole tiles. A panel that is left over runs at half the speed.
@@ -63,13 +69,25 @@ def _multiply(part, parts, job):
         out = y + row * y_row_bytes + 4 * LANES * first_panel
         for block in range(blocks):
             begin, end = share(depth, block, blocks)
-            inputs = (x + 4 * (row * depth + begin), 4 * depth)
+            inputs = (x_address + row * x_row_bytes + begin * x_step_bytes, x_row_bytes)
             weights = (w + (first_panel * depth + begin) * step_bytes, step_bytes, depth * step_bytes)
             # A later block continues the sums that the one before it stored, so each is still one chain.
             start = (out, y_row_bytes) if block else (bias + 4 * LANES * first_panel, 0)
             ahead = depth * step_bytes if count > ROWS else AHEAD  # Many rows prefetch the next panel.
             outputs = (out, y_row_bytes)
             product(form, count, stop_panel - first_panel, end - begin, inputs, weights, start, outputs, ahead)
+
+
+@inner
+def _round(part, parts, job):
+    """Round one share of the rows of `x` to bfloat16. What lies past a row's end becomes 0."""
+    x, rows, depth, rounded = job
+    rounded_address, rounded_row_bytes = rounded
+    low, high = share(rows, part, parts)
+    for row in range(low, high):
+        for k in range(0, depth, LANES):
+            value = load(x + 4 * (row * depth + k), depth - k)
+            store_inputs(rounded_address + row * rounded_row_bytes + INPUT_BYTES * k, value)
 
 
 @kernel
@@ -80,12 +98,24 @@ def _linear(matrix, x, rows, bias, y, threads):
     w = fields[1]
     form = fields[2]
     panels = fields[3]
-    if rows:
-        threads = 1 if rows * depth * panels * LANES < SMALL else threads
-        # A few rows wait on memory, which is fastest in long runs. With many rows, more parts even out the threads.
-        parts_per_thread = 4 if rows > ROWS and threads > 1 else 1
-        parts = min(panels, threads * parts_per_thread)
-        parallel(bind(_multiply, (x, rows, depth, w, form, panels, bias, y)), parts, threads)
+    if not rows:
+        return
+    threads = 1 if rows * depth * panels * LANES < SMALL else threads
+
+    inputs = (x, 4 * depth)
+    steps = depth
+    rounded_row_bytes = INPUT_BYTES * LANES * ((depth + LANES - 1) // LANES)
+    rounded = np.empty(rows * rounded_row_bytes if form == PAIRS else 1, np.uint8)
+    if form == PAIRS:
+        inputs = (np.int64(rounded.ctypes.data), rounded_row_bytes)
+        steps = (depth + 1) // 2
+        parallel(bind(_round, (x, rows, depth, inputs)), threads if rows * depth > FEW_INPUTS else 1, threads)
+
+    # A few rows wait on memory, which is fastest in long runs. With many rows, more parts even out the threads.
+    parts_per_thread = 4 if rows > ROWS and threads > 1 else 1
+    parts = min(panels, threads * parts_per_thread)
+    parallel(bind(_multiply, (inputs, rows, steps, w, form, panels, bias, y)), parts, threads)
+    rounded[0] = 0  # This keeps the array alive until here: Numba frees an array after its last mention.
 
 
 def _discard(tensor: torch.Tensor) -> None:
@@ -203,3 +233,33 @@ class Panels:
         if not index.is_cpu or not cpu_packing.gather(*matrix, index.data_ptr(), index.numel(), rows.data_ptr()):
             raise IndexError(f"an index is out of range for {self.width} rows")
         return rows.float()
+
+
+class PairedPanels(Panels):
+    """A matrix for bfloat16 arithmetic. `words` is its matrix of pairs, packed as if they were floats."""
+
+    def __init__(self, words: Panels, depth: int) -> None:
+        super().__init__(words.data, torch.bfloat16, words.width, depth)
+        self.words = words
+        self._fields = np.array([depth, words.data.data_ptr(), PAIRS, self.padded // LANES])
+
+    @staticmethod
+    def size_of(weight: torch.Tensor) -> int:
+        width, depth = weight.shape
+        return 4 * padded(width) * ((depth + 1) // 2)
+
+    @classmethod
+    def pack(cls, weight: torch.Tensor, arena: Arena | None = None, consume: bool = False) -> "PairedPanels":
+        depth = weight.shape[1]
+        halves = weight.to(torch.bfloat16).contiguous()
+        if depth % 2 or halves.storage_offset() % 2:  # Pairs must be whole words. Padding makes a copy.
+            halves = torch.nn.functional.pad(halves, (0, depth % 2))
+        return cls(Panels.pack(halves.view(torch.float32), arena, consume), depth)
+
+    def followed_by(self, others: Sequence[Panels]) -> "PairedPanels | None":
+        words = [other.words for other in others if isinstance(other, PairedPanels) and other.depth == self.depth]
+        joined = self.words.followed_by(words) if len(words) == len(others) else None
+        return PairedPanels(joined, self.depth) if joined else None
+
+    def rows(self, index: torch.Tensor) -> torch.Tensor:
+        return self.words.rows(index).view(torch.bfloat16)[..., : self.depth].float()

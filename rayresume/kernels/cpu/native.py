@@ -19,10 +19,11 @@ I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
 
-# Numba's cache watches only the file that defines a kernel, but these files' code is compiled into other files'
-# kernels. So each kernel has a hash of them in its name.
-_SHARED = ("native.py", "thread_pool.py", "simd.py", "product.py", "quantized_product.py", "rowwise.py", "attention.py")
-_SOURCES = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED)).hexdigest()
+# Numba's cache watches only the file that defines a kernel, but other files' code is compiled into it. So each kernel
+# has a hash of all those files in its name.
+_FOLDER = Path(__file__).parent
+_FILES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("tiles.py"), _FOLDER.with_name("sharing.py")]
+_SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in _FILES)).hexdigest()
 
 
 def _features() -> set[str]:
@@ -45,9 +46,12 @@ def _obstacle() -> str | None:
 OBSTACLE = _obstacle()  # why the kernels can't run here, or None if they can
 WIDE = OBSTACLE is None and "+avx512f" in _features()  # One register holds 16 floats.
 VNNI = WIDE and "+avx512vnni" in _features()  # One instruction multiplies bytes and adds up the products.
+BF16 = WIDE and "+avx512bf16" in _features()  # One instruction does the same for bfloat16.
 
 # The decorator for functions that only kernels call.
 inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# The same for a short one in a hot loop, where a call would cost too much.
+inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -12,16 +12,19 @@ The product is computed in tiles of a few rows by a few panels, whose sums stay 
 
 So every output is one chain of fused multiply-adds in order of depth, whatever tile it falls in. That is what makes a
 row's bits independent of its batch.
+
+In the form PAIRS, the arithmetic is that of `bfloat16.py`. A step is then two depths, and `x` holds rounded inputs.
 """
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from rayresume.kernels.cpu.bfloat16 import INPUT_BYTES, emit_pair_products
 from rayresume.kernels.cpu.native import I32, I64, WIDE, call_named, inner, offset, prefetch
 from rayresume.kernels.cpu.simd import F32, FLOATS, INTS, LANES, broadcast
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the forms that `w` may be stored in
+FLOAT32, PAIRS, BFLOAT16, FLOAT16 = range(4)  # the forms that `w` may be stored in
 ROWS = 5 if WIDE else 6  # the most rows in a tile
 # `PANELS[n]` is the number of panels in a tile of n rows: as many as fit, with a few registers to spare.
 PANELS = (0, 4, 4, 4, 4, 4) if WIDE else (0, 4, 2, 1, 1, 1, 1)
@@ -51,6 +54,14 @@ def _widen(b, address, form):
     return b.bitcast(b.shuffle_vector(low, high, INTS(list(range(LANES)))), FLOATS)
 
 
+def _emit_products(b, sums, inputs, weights):
+    for row, address in enumerate(inputs):
+        value = broadcast(b, b.load(b.inttoptr(address, F32.as_pointer())))
+        for panel, weight in enumerate(weights):
+            partial = sums[row, panel]
+            b.store(call_named(b, "llvm.fma.v16f32", FLOATS, value, weight, b.load(partial)), partial)
+
+
 def _emit_tile(b, form, rows, panels, depth, apart, x, w, start, y, fetch):
     """Write the loop in this module's docstring, unrolled for `rows` and `panels`. `_tile` explains the arguments."""
     x_address, x_row_bytes = x
@@ -70,16 +81,13 @@ def _emit_tile(b, form, rows, panels, depth, apart, x, w, start, y, fetch):
         k = loop.index
         for panel in range(panels):
             prefetch(b, offset(b, fetch_address, (fetch_step_bytes, k), (w_panel_bytes, panel)))
-        weights = []
-        for panel in range(panels):
-            step = offset(b, w_address, (w_step_bytes, k), (w_panel_bytes, panel))
-            weights.append(_widen(b, step, form))
-        for row in range(rows):
-            element = b.inttoptr(offset(b, x_address, (x_row_bytes, row), (4, k)), F32.as_pointer())
-            value = broadcast(b, b.load(element))
-            for panel, weight in enumerate(weights):
-                partial = sums[row, panel]
-                b.store(call_named(b, "llvm.fma.v16f32", FLOATS, value, weight, b.load(partial)), partial)
+        steps = [offset(b, w_address, (w_step_bytes, k), (w_panel_bytes, panel)) for panel in range(panels)]
+        x_step_bytes = 2 * INPUT_BYTES if form == PAIRS else 4
+        inputs = [offset(b, x_address, (x_row_bytes, row), (x_step_bytes, k)) for row in range(rows)]
+        if form == PAIRS:
+            emit_pair_products(b, sums, inputs, steps)
+        else:
+            _emit_products(b, sums, inputs, [_widen(b, step, form) for step in steps])
 
     for row, panel in cells:
         b.store(b.load(sums[row, panel]), cell(y, row, panel), align=4)
@@ -180,5 +188,5 @@ def _product_for(forms, lone_row_panels):
     return inner(product)
 
 
-product = _product_for(forms=3, lone_row_panels=STREAMS)  # for linear layers
-float_product = _product_for(forms=1, lone_row_panels=PANELS[1])  # for attention, which has only float32
+product = _product_for(forms=4, lone_row_panels=STREAMS)  # for linear layers
+attention_product = _product_for(forms=2, lone_row_panels=PANELS[1])

@@ -274,6 +274,19 @@ def exp(x):
 
 
 @inner
+def rough_exp(x):
+    """`e ** x` for x up to 0, within 1.1e-4, which is 40 times finer than bfloat16. It too is 1 at 0, and 0 at -88."""
+    x = larger(-88.0, x)
+    biased = fma(x, 1.4426950408889634, 12583039.0)
+    r = fma(x, 1.4426950408889634, 12583039.0 - biased)
+    # The cubic that is nearest to 2 ** r, for r from -0.5 to 0.5.
+    series = fma(r, 0.05500893, 0.24221097)
+    series = fma(series, r, 0.69328293)
+    series = fma(series, r, 1.0)
+    return series * _power_of_two(biased)
+
+
+@inner
 def tanh(x):
     """Near 0 this uses the Taylor series, because the formula with `exp` loses its digits there."""
     square = x * x

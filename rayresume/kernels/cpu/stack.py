@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from rayresume.kernels.backend import Angles, FusedLayer
+from rayresume.kernels.cpu.attention import kernel_options
 from rayresume.kernels.cpu.layer import CpuLayer, CpuLayers
 from rayresume.kernels.paged import AttentionLayer, StepMetadata
 
@@ -36,15 +36,6 @@ class CpuStack:
 
 
 def _cache_record(layer: AttentionLayer) -> tuple[float, ...]:
-    """The fields of `CACHE` in `layer.py` that follow its entry point. A 0 stands for None."""
-    options = layer.options
-    return (
-        layer.pool.keys.data_ptr(),
-        layer.pool.values.data_ptr(),
-        layer.pool.keys.dtype is torch.float8_e4m3fn,
-        options.scale,
-        options.window or 0,
-        options.chunk or 0,
-        options.softcap or 0,
-        0 if options.sinks is None else options.sinks.data_ptr(),
-    )
+    """The fields of `CACHE` in `layer.py` that follow its entry point."""
+    pool = layer.pool
+    return pool.keys.data_ptr(), pool.values.data_ptr(), pool.keys.itemsize, *kernel_options(layer.options)

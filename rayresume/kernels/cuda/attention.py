@@ -5,7 +5,7 @@ A call writes the batch's keys and values into the cache (`kv_cache.py`). Then `
 there, in one launch for the decoding rows and one for the longer tiles.
 
     q, out    [rows, heads, size]
-    tiles     [fields, tiles], with the fields of `metadata.Tiles`. A tile of length 0 is padding.
+    tiles     [fields, tiles], with the fields of `Tiles`. A tile of length 0 is padding.
 
 The keys are divided into partitions of 256, and those into steps. Each partition has a running softmax of its own, as
 in FlashAttention, and the partitions' results are merged from first to last. A softmax's state is three things:
@@ -16,11 +16,12 @@ in FlashAttention, and the partitions' results are merged from first to last. A 
 
 Usually one program goes through all of a query's partitions. But a few decoding rows would leave most of the card idle,
 so their partitions are split among programs, as in Flash-Decoding. Those write their states to `partials`, and
-`merge_kernel` merges them.
+`merge_kernel` merges them. Many decoding rows are not split. Instead, a launch before theirs takes the bundles of
+`sharing.py` through the partitions that they share, and leaves each row's merged state in `carried`.
 
-A query gets the same bits in any batch, and whether or not it is split:
+A query gets the same bits in any batch, and whether or not it is split or in a bundle:
 
-- Partitions and steps begin at fixed positions. Both ways merge the same states in the same order.
+- Partitions and steps begin at fixed positions. All ways merge the same states in the same order.
 - Only the number of queries in a program depends on the batch. No sum runs along the queries, and there are always
   enough of them for the same tensor-core instruction.
 - A key that a query can't see has a weight of exactly 0, so the keys read for its neighbours add nothing.
@@ -40,13 +41,15 @@ from rayresume.kernels.cuda import fp8, kv_cache, tuning
 from rayresume.kernels.cuda.card import card_of
 from rayresume.kernels.cuda.kv_cache import BLOCK_SIZE
 from rayresume.kernels.cuda.rowwise import row_options, with_contiguous_rows
-from rayresume.kernels.metadata import AttentionMetadata, Tiles
+from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.sharing import BUNDLE
+from rayresume.kernels.sharing import GPU_PARTITION as PARTITION
+from rayresume.kernels.tiles import Tiles
 
 SPAN, ROW, POSITION, LENGTH, BIDIRECTIONAL, RECENT, SINK = map(tl.constexpr, range(len(Tiles._fields)))
 NO_SCORE = tl.constexpr(-3e38)  # The top before any key. It is finite, so that it can be subtracted from itself.
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, because a card's exponential has the base 2.
-PARTITION = 256  # the keys in a partition
 PROGRAMS_TO_FILL = 4  # a multiprocessor
 MOST_PARTIAL_BYTES = 1 << 28  # Rows whose `partials` would be larger are not split.
 
@@ -116,6 +119,13 @@ def _merge(top, total, mixed, own_top, own_total, own_mixed):
 
 
 @triton.jit
+def _store_state(at, top, total, mixed, is_real, value_dim, VALUE: tl.constexpr):
+    tl.store(at + value_dim, mixed, is_real & (value_dim < VALUE))
+    tl.store(at + VALUE, top, is_real)
+    tl.store(at + VALUE + 1, total, is_real)
+
+
+@triton.jit
 def _sum_of_weights(weights):
     """The order of `tl.sum` depends on the number of queries. So it is given integers, whose sum has no order.
 
@@ -152,6 +162,9 @@ def attend_kernel(
     out,
     partials,  # [tiles, heads, partitions, VALUE + 4]: mixed, top, total and padding; or None if nothing is split
     partitions,
+    carried,  # [rows, heads, VALUE + 4], laid out as `partials` is; or None if nothing is shared
+    members,  # `Sharing.members` if the tiles are bundles, or None
+    shared,  # `Sharing.shared` if the tiles go on from bundles, or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # the number of query heads for each KV head
     KEY: tl.constexpr,  # the size of a key
@@ -185,6 +198,10 @@ def attend_kernel(
     offset = tl.minimum(pair // GROUP, length - 1)  # Pairs past the tile's end repeat its last row, and are not stored.
     head = kv_head * GROUP + pair % GROUP
     first_row = _field(tiles, ROW)
+    row = offset  # counted from `first_row`
+    if members is not None:
+        row = tl.load(members + first_row + offset)
+        first_row = 0
     first_position = start + first_pair // GROUP
     last_position = start + tl.minimum((first_pair + QUERIES - 1) // GROUP, length - 1)
 
@@ -197,8 +214,9 @@ def attend_kernel(
     first_key = _earliest(first_position, window, chunk)
     stop = tl.maximum(last_position + 1, both_ways)
     window_start = tl.maximum(0, first_position - recent + 1)
-    # All of them see the keys from here to `first_position`.
+    # All of them see the keys `first_common_key..common_stop`.
     first_common_key = tl.maximum(_earliest(last_position, window, chunk), stop - recent)
+    common_stop = tl.maximum(first_position + 1, both_ways)
 
     if partials is not None:  # Keep only the keys of this split's partitions.
         first, end, gap = _cover(first_key, stop, sink, window_start, PARTITION)
@@ -212,10 +230,18 @@ def attend_kernel(
 
     key_dim = tl.arange(0, KEY_BLOCK)[None, :]
     value_dim = part % VALUE_BLOCKS * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
-    q_at = q + first_row * q_row + (offset * q_row + head * q_head + key_dim)
+    q_at = q + first_row * q_row + (row * q_row + head * q_head + key_dim)
     query = tl.load(q_at, key_dim < KEY, other=0.0)
     top, total = _before_any_key(sinks, head)
     mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+    if shared is not None:  # Go on from where this row's bundle has stopped, if it is in one.
+        shared_keys = tl.load(shared + first_row).to(tl.int32)
+        if shared_keys > 0:
+            first_key = shared_keys
+            state = carried + ((first_row + row) * KV_HEADS * GROUP + head) * (VALUE + 4)
+            mixed = tl.load(state + value_dim, value_dim < VALUE, other=0.0)
+            top = tl.load(state + VALUE)
+            total = tl.load(state + VALUE + 1)
     own_top = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
     own_total = tl.zeros([QUERIES, 1], tl.float32)
     own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
@@ -246,7 +272,7 @@ def attend_kernel(
             scores = softcap * LOG2_E * (2 * tl.sigmoid(2 * scale / softcap * scores) - 1)
 
         # Most steps of a long prompt need no mask.
-        if not SKIPS_MASKS or begin < first_common_key or begin + KEYS > first_position + 1:
+        if not SKIPS_MASKS or begin < first_common_key or begin + KEYS > common_stop:
             key = key_position[None, :]
             is_seen = (key >= earliest) & (key <= latest) & ((key > latest - recent) | (key < sink))
             scores = tl.where(is_seen, scores, float("-inf"))
@@ -269,14 +295,15 @@ def attend_kernel(
             else:
                 first_state = (tl.program_id(0) * KV_HEADS * GROUP + head) * partitions
                 partial = partials + (first_state + partition) * (VALUE + 4)
-                tl.store(partial + value_dim, own_mixed, is_real & (value_dim < VALUE))
-                tl.store(partial + VALUE, own_top, is_real)
-                tl.store(partial + VALUE + 1, own_total, is_real)
+                _store_state(partial, own_top, own_total, own_mixed, is_real, value_dim, VALUE)
             own_top = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
             own_total = tl.zeros([QUERIES, 1], tl.float32)
             own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
 
-    if partials is None:
+    if members is not None:
+        bundled_state = carried + (row * KV_HEADS * GROUP + head) * (VALUE + 4)
+        _store_state(bundled_state, top, total, mixed, is_real, value_dim, VALUE)
+    elif partials is None:
         out += first_row * KV_HEADS * GROUP * VALUE
         out_at = out + ((offset * KV_HEADS * GROUP + head) * VALUE + value_dim)
         tl.store(out_at, mixed * (1.0 / total), is_real & (value_dim < VALUE))
@@ -317,78 +344,115 @@ def attend(
     out = q.new_empty(*q.shape[:2], v.shape[2])
     q = with_contiguous_rows(q if keys.itemsize == 1 else q.to(keys.dtype))
     kv_cache.store(keys, values, batch.kv_slots, k, v)
-    for tiles, longest in ((batch.chunk_tiles, batch.longest_tile), (batch.decode_tiles, 1)):
-        if tiles.shape[1]:
-            _attend_tiles(keys, values, tiles, longest, batch.tables, q, rule, out)
+    layer = _Layer(keys, values, batch.tables, q, rule, out)
+    if batch.chunk_tiles.shape[1]:
+        layer.launch(batch.chunk_tiles, batch.longest_tile)
+    if batch.decode_tiles.shape[1]:
+        layer.decode(batch)
     return out
 
 
-def _attend_tiles(
-    keys: Tensor,
-    values: Tensor,
-    tiles: Tensor,
-    longest: int,
-    tables: Tensor,
-    q: Tensor,
-    rule: AttentionOptions,
-    out: Tensor,
-) -> None:
-    """Fill the rows of `out` that these tiles have. `longest` is the most rows that one of them may have."""
-    _, heads, key_size = q.shape
-    _, kv_heads, _, value_size = values.shape
-    group = heads // kv_heads
-    tile_count = tiles.shape[1]
-    table_width = tables.shape[1]
-    card = card_of(q.device)
-    steps = tuning.attention_steps(card, key_size, q.itemsize)
-    tile = tuning.attention_tile(card, longest * group, key_size, value_size, q.itemsize)
-    parts = triton.cdiv(longest * group, tile.queries) * triton.cdiv(value_size, tile.value_block)
+class _Layer:
+    """The launches of one call. Each fills the rows of `out` that its tiles have."""
 
-    # Split the keys of decoding rows if they are too few to fill the card.
-    partitions = triton.cdiv(table_width * BLOCK_SIZE.value, PARTITION)
-    splits = min(partitions, PROGRAMS_TO_FILL * card.multiprocessors // (tile_count * kv_heads * parts))
-    partial_shape = (tile_count, heads, partitions, value_size + 4)  # mixed, top and total, and padding for alignment
-    is_split = splits > 1 and longest == 1 and 4 * math.prod(partial_shape) <= MOST_PARTIAL_BYTES
-    partials = q.new_empty(partial_shape, dtype=torch.float32) if is_split else None
+    def __init__(
+        self, keys: Tensor, values: Tensor, tables: Tensor, q: Tensor, rule: AttentionOptions, out: Tensor
+    ) -> None:
+        self._keys = keys
+        self._values = values
+        self._tables = tables
+        self._q = q
+        self._rule = rule
+        self._out = out
+        self._card = card_of(q.device)
+        _, self._heads, self._key_size = q.shape
+        _, self._kv_heads, _, self._value_size = values.shape
+        self._group = self._heads // self._kv_heads
+        self._partitions = triton.cdiv(tables.shape[1] * BLOCK_SIZE.value, PARTITION)
+        self._window = rule.window or None
+        self._chunk = rule.chunk or None
+        self._sinks = None if rule.sinks is None else rule.sinks.contiguous()
 
-    window = rule.window or None
-    chunk = rule.chunk or None
-    sinks = None if rule.sinks is None else rule.sinks.contiguous()
-    attend_kernel[tile_count, kv_heads * parts, splits if is_split else 1](
-        kv_cache.as_argument(keys),
-        kv_cache.as_argument(values),
-        tiles,
-        tables,
-        table_width,
-        q,
-        *q.stride()[:2],
-        float(rule.scale),
-        window,
-        chunk,
-        float(rule.softcap) if rule.softcap else None,
-        sinks,
-        out,
-        partials,
-        partitions,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        KEY=key_size,
-        VALUE=value_size,
-        VALUE_STRIDE=values.stride(2),
-        KEY_BLOCK=steps.key_block,
-        VALUE_BLOCK=tile.value_block,
-        QUERIES=tile.queries,
-        KEYS=steps.keys,
-        PARTITION=PARTITION,
-        NATIVE_FP8=card.has_fp8,
-        # On an older card, a branch between the two products makes the compiler move the weights between warps.
-        SKIPS_MASKS=card.has_warp_groups,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=255,  # Without this, the assembler spills registers to fit more programs on a multiprocessor.
-        enable_fp_fusion=False,  # With fusion, each variant of the kernel could round at different places.
-    )
-    if is_split:
-        merge_kernel[tile_count, heads](
-            partials, partitions, tiles, window, chunk, sinks, out, value_size, PARTITION, **row_options(1)
+    def decode(self, batch: AttentionMetadata) -> None:
+        """Split the keys of decoding rows if they are too few to fill the card, and else share what they can."""
+        tiles = batch.decode_tiles
+        tile_count = tiles.shape[1]
+        programs = tile_count * self._kv_heads * self._parts(longest=1)
+        splits = min(self._partitions, PROGRAMS_TO_FILL * self._card.multiprocessors // programs)
+        state_size = self._value_size + 4  # mixed, top and total, and padding for alignment
+        partial_shape = (tile_count, self._heads, self._partitions, state_size)
+        sees_all_keys = not (self._window or self._chunk)
+
+        if splits > 1 and 4 * math.prod(partial_shape) <= MOST_PARTIAL_BYTES:
+            partials = self._q.new_empty(partial_shape, dtype=torch.float32)
+            self.launch(tiles, 1, splits=splits, partials=partials)
+            limits = (self._window, self._chunk, self._sinks)
+            merge_kernel[tile_count, self._heads](
+                partials, self._partitions, tiles, *limits, self._out, self._value_size, PARTITION, **row_options(1)
+            )
+        elif sees_all_keys and (sharing := batch.decode_sharing):
+            carried = self._q.new_empty((len(self._q), self._heads, state_size), dtype=torch.float32)
+            self.launch(sharing.bundles, BUNDLE, carried=carried, members=sharing.members)
+            self.launch(tiles, 1, carried=carried, shared=sharing.shared)
+        else:
+            self.launch(tiles, 1)
+
+    def _tile(self, longest: int) -> tuning.AttentionTile:
+        queries = longest * self._group
+        return tuning.attention_tile(self._card, queries, self._key_size, self._value_size, self._q.itemsize)
+
+    def _parts(self, longest: int) -> int:
+        tile = self._tile(longest)
+        return triton.cdiv(longest * self._group, tile.queries) * triton.cdiv(self._value_size, tile.value_block)
+
+    def launch(
+        self,
+        tiles: Tensor,
+        longest: int,
+        *,
+        splits: int = 1,
+        partials: Tensor | None = None,
+        carried: Tensor | None = None,
+        members: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> None:
+        """`longest` is the most rows that one of the tiles may have."""
+        steps = tuning.attention_steps(self._card, self._key_size, self._q.itemsize)
+        tile = self._tile(longest)
+        attend_kernel[tiles.shape[1], self._kv_heads * self._parts(longest), splits](
+            kv_cache.as_argument(self._keys),
+            kv_cache.as_argument(self._values),
+            tiles,
+            self._tables,
+            self._tables.shape[1],
+            self._q,
+            *self._q.stride()[:2],
+            float(self._rule.scale),
+            self._window,
+            self._chunk,
+            float(self._rule.softcap) if self._rule.softcap else None,
+            self._sinks,
+            self._out,
+            partials,
+            self._partitions,
+            carried,
+            members,
+            shared,
+            KV_HEADS=self._kv_heads,
+            GROUP=self._group,
+            KEY=self._key_size,
+            VALUE=self._value_size,
+            VALUE_STRIDE=self._values.stride(2),
+            KEY_BLOCK=steps.key_block,
+            VALUE_BLOCK=tile.value_block,
+            QUERIES=tile.queries,
+            KEYS=steps.keys,
+            PARTITION=PARTITION,
+            NATIVE_FP8=self._card.has_fp8,
+            # On an older card, a branch between the two products makes the compiler move the weights between warps.
+            SKIPS_MASKS=self._card.has_warp_groups,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=255,  # Without this, the assembler spills registers to fit more programs on a multiprocessor.
+            enable_fp_fusion=False,  # With fusion, each variant of the kernel could round at different places.
         )

@@ -13,7 +13,7 @@ from rayresume.kernels import rowwise
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rowwise as cpu_rows
 from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
-from rayresume.kernels.cpu.linear import Panels
+from rayresume.kernels.cpu.linear import PairedPanels, Panels
 from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
 from rayresume.model.fusion.trace import Operation
@@ -30,13 +30,15 @@ class CpuFuser:
     exact = True  # even if the user allows otherwise, as the exact kernels are also the fastest
     angle_dtypes: Sequence[torch.dtype] = (torch.float32,)
 
-    def __init__(self) -> None:
+    def __init__(self, arithmetic: torch.dtype = torch.float32) -> None:
+        """`arithmetic` is the dtype that matrices multiply in. Everything between them is float32."""
+        self._panels = PairedPanels if arithmetic is torch.bfloat16 else Panels
         self._scratch = Scratch()
 
     def attach(self, model: Any) -> None:
         if has_fused_experts(model):
             model.set_experts_implementation("eager")  # which takes one expert at a time
-        pack_weights(model)
+        pack_weights(model, self._panels)
         widen(model)
 
     def is_linear(self, module: nn.Module) -> bool:

@@ -57,7 +57,7 @@ class LayerParts(NamedTuple):
 
 class Fuser(Protocol):
     device: torch.device
-    dtype: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # of the tensors that pass between modules
     angle_dtypes: Sequence[torch.dtype]  # that a fused layer's rotary embedding takes
     exact: bool  # its linear kernel gives a row the same bits in any batch
 

@@ -17,7 +17,7 @@ from rayresume.model.fusion.trace import trace
 def _cpu_fuser(device: torch.device, dtype: torch.dtype, exact: bool) -> Fuser:
     from rayresume.model.fusion.cpu import CpuFuser
 
-    return CpuFuser()
+    return CpuFuser(dtype)
 
 
 def _cuda_fuser(device: torch.device, dtype: torch.dtype, exact: bool) -> Fuser:

@@ -102,8 +102,15 @@ def served(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], tor
     return lambda: weight.panels[0].linear(x, bias)
 
 
-def pack_weights(model: nn.Module) -> None:
-    """Pack every matrix once, however many modules share it, and free it before the next."""
+def pack_weights(model: nn.Module, plain: type[Panels] = Panels) -> None:
+    """Pack every matrix once, however many modules share it, and free it before the next.
+
+    `plain` is the packing of those that are not quantized.
+    """
+
+    def kind(weight: torch.Tensor) -> type[Panels]:
+        return QuantizedPanels if isinstance(weight, QuantizedTensor) else plain
+
     owners: dict[Any, list[tuple[nn.Module, str]]] = defaultdict(list)  # of each matrix, with their name for it
     packed_size = 0
     for module in model.modules():
@@ -112,7 +119,7 @@ def pack_weights(model: nn.Module) -> None:
                 continue
             key = (weight.data_ptr(), weight.shape, weight.stride(), is_transposed(module))
             if key not in owners:
-                packed_size += sum(map(_kind(weight).size_of, _matrices(module, weight)))
+                packed_size += sum(map(kind(weight).size_of, _matrices(module, weight)))
             owners[key].append((module, name))
 
     arena = Arena(packed_size)
@@ -122,7 +129,7 @@ def pack_weights(model: nn.Module) -> None:
         weight = getattr(module, name)
         has_own_storage = storages.count(weight.untyped_storage().data_ptr()) == 1
         matrices = _matrices(module, weight)
-        panels = [_kind(weight).pack(matrix, arena, consume=has_own_storage) for matrix in matrices]
+        panels = [kind(weight).pack(matrix, arena, consume=has_own_storage) for matrix in matrices]
         packed = PackedWeight(panels, weight.shape, is_transposed(module))
         # The packed bytes become a parameter, so that they are still counted among the model's.
         length = sum(len(matrix.data) for matrix in panels)
@@ -151,10 +158,6 @@ def _packable(module: nn.Module, name: str, weight: torch.Tensor) -> bool:
     if hasattr(module, "is_transposed"):  # transformers' fused experts
         return weight.ndim == 3
     return weight.ndim == 2 and name == "weight" and "Norm" not in type(module).__name__
-
-
-def _kind(weight: torch.Tensor) -> type[Panels]:
-    return QuantizedPanels if isinstance(weight, QuantizedTensor) else Panels
 
 
 def _matrices(module: nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:

@@ -67,13 +67,13 @@ class PagedAttention:
         dtype: torch.dtype,
         keep: Collection[str] = (),
         count_progress: Callable[[], None] = lambda: None,
-        kv_cache_dtype: str = "auto",
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         """`keep` names the modules that must still be called, as they have adapters."""
         self._model = model
         self._kernels = kernels
         self._dtype = dtype
-        self._cache_dtype = torch.float8_e4m3fn if kv_cache_dtype == "fp8" else dtype
+        self._cache_dtype = cache_dtype or dtype
         self._stock_attention = attention_of(model.config.get_text_config(decoder=True))
         self.count_progress = count_progress
         self.is_probing = True

@@ -227,7 +227,8 @@ class BaseRunner(ABC):
         all_notes = (*self.loaded.notes, *self.loaded.optimizer.notes, *notes)
         return RunnerInfo(
             weight_bytes=self._weight_bytes(),
-            dtype=str(self.loaded.dtype).removeprefix("torch."),
+            dtype=str(self.loaded.arithmetic).removeprefix("torch."),
+            is_mixed=self.loaded.dtype != self.loaded.arithmetic,
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
             notes=tuple(dict.fromkeys(all_notes)),
             **sizes,

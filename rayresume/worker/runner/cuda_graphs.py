@@ -18,8 +18,9 @@ from rayresume.core.runner import RunnerInfo, Span
 from rayresume.kernels.checks import describe_failure
 from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.kernels.memory import is_out_of_memory, to_device
-from rayresume.kernels.metadata import TILE, BufferedMetadata
+from rayresume.kernels.metadata import BufferedMetadata
 from rayresume.kernels.paged import StepMetadata
+from rayresume.kernels.tiles import TILE
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, SpanGroup
 from rayresume.worker.runner.block_tables import BlockTables
 from rayresume.worker.runner.invariance import same_bits
@@ -215,6 +216,7 @@ class StepGraphs:
                 tables=tables.tensor,
                 decode_tiles=sections.decode_tiles,
                 chunk_tiles=sections.chunk_tiles,
+                decode_sharing=buffer.sharing,
             )
 
         windowed = metadata(rows.window_slot, self._window_tables) if self._window_tables else None

@@ -70,27 +70,39 @@ class ExplicitModel:
                 assert batch.hidden is not None
                 hidden = batch.hidden[None]
             angles = self._rotary(hidden, positions)
-            hidden = self._run_layers(hidden.contiguous(), angles, batch.metadata)
             if self._head is None:
-                return hidden[0]
+                return self._run_layers(hidden.contiguous(), angles, batch.metadata, wanted=None)[0]
 
-            (hidden,) = self._head.final_norm(hidden)
-            hidden = batch.select_logit_rows(hidden)
+            # Only a speculator may read the rows that need no logits.
+            reads_all_rows = batch.head_inputs is not None and batch.head_inputs.all_rows
+            wanted = None if reads_all_rows else batch.logit_rows
+            hidden = self._run_layers(hidden.contiguous(), angles, batch.metadata, wanted)
+            if hidden.numel():
+                (hidden,) = self._head.final_norm(hidden)
+            hidden = batch.select_logit_rows(hidden, are_selected=not reads_all_rows)
             if not batch.needs_logits:
                 return torch.empty(0, 0, device=hidden.device)
             (logits,) = self._head.logits(hidden)
             return logits.flatten(0, -2)
 
-    def _run_layers(self, hidden: Tensor, angles: Sequence[Angles], metadata: StepMetadata) -> Tensor:
-        """From `[1, rows, width]` to the same."""
+    def _run_layers(
+        self, hidden: Tensor, angles: Sequence[Angles], metadata: StepMetadata, wanted: Tensor | None
+    ) -> Tensor:
+        """From `[1, rows, width]` to the `wanted` rows of the same. None is for all."""
         if hidden.shape[1] != metadata.full.size:  # the kernels check nothing
             raise UnfitError
         if self._stack and self._stack.takes(metadata):
             self._count_progress()
-            return self._stack(hidden, angles, metadata)
+            hidden = self._stack(hidden, angles, metadata)
+            return hidden if wanted is None else hidden.index_select(1, wanted)
         for layer, attention, layer_angles in zip(self._layers, self._attention_layers, angles, strict=True):
             q, k, v = layer.before_attention(hidden, layer_angles)
-            hidden = layer.after_attention(hidden, _attend(attention, metadata, q, k, v))
+            mixed = _attend(attention, metadata, q, k, v)
+            if wanted is not None and layer is self._layers[-1]:  # The other rows have left their keys and values.
+                hidden = hidden.index_select(1, wanted)
+                mixed = mixed.index_select(0, wanted)
+            if hidden.numel():
+                hidden = layer.after_attention(hidden, mixed)
             self._count_progress()
         return hidden
 

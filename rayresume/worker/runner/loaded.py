@@ -17,7 +17,8 @@ from rayresume.worker.spec_decode.drafter import Drafter
 class LoadedStage:
     model: Any  # a transformers model that has only this stage's weights
     worker_config: WorkerConfig
-    dtype: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # of the tensors that pass between its modules
+    arithmetic: torch.dtype  # that its matrices multiply in, which the CPU's kernels may round those tensors to
     kernels: KernelBackend
     optimizer: ModelOptimizer  # the runner decides when it acts
     encoder: LayerSlice | None  # None if the stage has no layer of an encoder
@@ -28,3 +29,8 @@ class LoadedStage:
     prefix_type: int | None  # the token type that marks a prefix-LM's prefix
     others_bytes: int  # of the GPU's memory, that this process held before it loaded the stage
     notes: tuple[str, ...]  # warnings for the user
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """Of the paged KV cache."""
+        return torch.float8_e4m3fn if self.worker_config.kv_cache_dtype == "fp8" else self.arithmetic

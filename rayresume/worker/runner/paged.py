@@ -53,7 +53,7 @@ class PagedRunner(BaseRunner):
 
         adapted = loaded.adapters.names if loaded.adapters else ()
         self._attention = PagedAttention(
-            self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress, loaded.worker_config.kv_cache_dtype
+            self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress, loaded.cache_dtype
         )
         self._states = RecurrentStates(text_config, self.device, stepwise=support.general is Method.STEPWISE)
         self.explicit_model: ExplicitModel | None = None

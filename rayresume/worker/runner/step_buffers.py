@@ -3,22 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.runner import RunnerInfo, Span
 from rayresume.kernels.memory import staged
-from rayresume.kernels.metadata import TILE, WHOLE, Tiles
+from rayresume.kernels.sharing import GPU_PARTITION, Sharing, find_sharing
+from rayresume.kernels.tiles import TILE, WHOLE, Integers, Tiles
 from rayresume.sample.draws import NUM_KERNEL_SETTINGS, kernel_settings
 from rayresume.sample.rules import Choice
-
-Integers = NDArray[np.int64]
 
 
 class StepShape(NamedTuple):
@@ -42,12 +40,15 @@ class RowFields(NamedTuple):
     adapter: Any
 
 
-class Sections(NamedTuple):
+class StepSections(NamedTuple):
     """The buffer's parts, as arrays on the host or as tensors on the device."""
 
     rows: Any  # [fields of `RowFields`, rows]
     decode_tiles: Any  # [fields of `Tiles`, decode rows]
     chunk_tiles: Any
+    bundles: Any  # This and the next two are the `Sharing` of the decoding rows, padded with empty bundles.
+    members: Any
+    shared: Any
     logit_rows: Any  # [decode rows]
     logit_tables: Any  # for each of those, where its token is kept for the next step
     settings: Any  # [the sampler's settings, decode rows], which are the bits of float64
@@ -68,10 +69,13 @@ class StepBuffer:
         self.shape = shape
         self._info = info
         self._samples = samples
-        self._shapes = Sections(
+        self._shapes = StepSections(
             rows=(len(RowFields._fields), shape.rows),
             decode_tiles=(len(Tiles._fields), shape.decode_rows),
             chunk_tiles=(len(Tiles._fields), shape.chunk_tiles),
+            bundles=(len(Tiles._fields), shape.decode_rows // 2),
+            members=(shape.decode_rows,),
+            shared=(shape.rows,),
             logit_rows=(shape.decode_rows,),
             logit_tables=(shape.decode_rows,),
             settings=(NUM_KERNEL_SETTINGS, shape.decode_rows),
@@ -79,10 +83,15 @@ class StepBuffer:
         self._integers = torch.empty(sum(map(math.prod, self._shapes)), dtype=torch.int64, device=device)
         self.sections = self._divide(self._integers)
 
-    def _divide(self, integers: Tensor | Integers) -> Sections:
+    @property
+    def sharing(self) -> Sharing | None:
+        sections = self.sections
+        return Sharing(sections.bundles, sections.members, sections.shared) if self.shape.decode_rows > 1 else None
+
+    def _divide(self, integers: Tensor | Integers) -> StepSections:
         stops = accumulate(map(math.prod, self._shapes))
         parts = zip(self._shapes, stops, strict=True)
-        return Sections._make(integers[stop - math.prod(shape) : stop].reshape(shape) for shape, stop in parts)
+        return StepSections._make(integers[stop - math.prod(shape) : stop].reshape(shape) for shape, stop in parts)
 
     def load(self, spans: Sequence[Span], placement: Placement) -> None:
         """Start copying a step to the device. Its spans have been through `with_drafts_apart`."""
@@ -96,6 +105,7 @@ class StepBuffer:
         self._write_rows(RowFields._make(host.rows), spans, lengths, starts - first_rows, placement)
         whole_spans = _as_tiles(spans, tables, first_rows, starts, lengths)
         self._write_tiles(host, whole_spans, placement.padding_table)
+        _write_sharing(host, spans, whole_spans)
         if self._samples:
             _write_logits(host, spans, first_rows + lengths, tables, placement.padding_table)
         self._integers.copy_(staged(torch.from_numpy(integers), self._integers.device), non_blocking=True)
@@ -125,7 +135,7 @@ class StepBuffer:
         if self.shape.has_adapters:
             fields.adapter[real] = np.repeat(placement.adapters, lengths)
 
-    def _write_tiles(self, host: Sections, whole_spans: Integers, padding_table: int) -> None:
+    def _write_tiles(self, host: StepSections, whole_spans: Integers, padding_table: int) -> None:
         """The padding rows attend too, so that they stay finite. Each of their tiles begins at position 0."""
         lengths = Tiles._make(whole_spans).length
         only_decodes = not self.shape.chunk_tiles
@@ -213,7 +223,19 @@ def _padding_tiles(rows: range, length: int, table: int) -> Integers:
     return padding
 
 
-def _write_logits(host: Sections, spans: Sequence[Span], stops: Integers, tables: Integers, padding_table: int) -> None:
+def _write_sharing(host: StepSections, spans: Sequence[Span], whole_spans: Integers) -> None:
+    decodes = Tiles._make(whole_spans).length == 1
+    tables = [span.blocks for span in compress(spans, decodes)]
+    sharing = find_sharing(whole_spans[:, decodes], tables, len(host.shared), GPU_PARTITION)
+    if sharing:
+        host.bundles[:, : sharing.bundles.shape[1]] = sharing.bundles
+        host.members[: len(sharing.members)] = sharing.members
+        host.shared[:] = sharing.shared
+
+
+def _write_logits(
+    host: StepSections, spans: Sequence[Span], stops: Integers, tables: Integers, padding_table: int
+) -> None:
     """`stops` has the row after each span's last. Padding takes the logits of row 0, and chooses greedily."""
     counts = np.array([max(span.samples, span.scored) for span in spans], np.int64)
     real = slice(counts.sum())
