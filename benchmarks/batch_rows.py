@@ -88,7 +88,7 @@ def in_new_process(function: Any, *args: Any) -> Any:
 
 
 def make_model(folder: Path) -> Path:
-    from tests.pipelines import talking_model
+    from tests.tiny import talking_model
 
     return talking_model(folder, eos_token_id=None)
 

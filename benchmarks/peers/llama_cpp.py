@@ -1,39 +1,40 @@
-"""llama.cpp as a contender. Each turn is a new llama-batched-bench, which times itself after a warm-up."""
+"""llama.cpp as a contender. Jobs go to its server. Other turns are a new llama-batched-bench, which times itself."""
 
 import json
 import math
+import os
 import re
 import sys
 import tempfile
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks.engines import CORES
 from benchmarks.peers.contender import Bench, Contender, Windows
 from benchmarks.peers.install import LLAMA_CPP_PYTHON, call, llama_program, llama_source
+from benchmarks.peers.llama_server import LlamaServer
 from benchmarks.peers.loss import TEXT, WINDOW
 from benchmarks.workloads import Workload
 
-FORMATS = {"float32": "f16", "int8": "Q8_0", "int4": "Q4_0"}
+FORMATS = {"float32": "f16", "bfloat16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 LOGITS_HEADER = 20  # bytes before the token ids, in the file of logits that llama-perplexity saves
 
 
 def convert(bench: Bench, kind: str) -> Path:
     quantize, script = llama_program(bench.work, "llama-quantize"), llama_source(bench.work) / "convert_hf_to_gguf.py"
     name = FORMATS[kind]
-    if name == "f16":
-        return bench.kept(
-            "f16.gguf", lambda to: call(sys.executable, script, bench.checkpoint(), "--outtype", name, "--outfile", to)
-        )
+    if kind in ("float32", "bfloat16"):
+        options = (bench.checkpoint(), "--outtype", name, "--outfile")
+        return bench.kept(f"{name}.gguf", lambda to: call(sys.executable, script, *options, to))
     return bench.kept(f"{name}.gguf", lambda to: call(quantize, convert(bench, "float32"), to, name, CORES))
 
 
 @contextmanager
 def contender(bench: Bench, kind: str) -> Iterator[Contender]:
-    path, flash = convert(bench, kind), "on" if bench.flash_attention else "off"
-    options = ["--model", path, "--threads", CORES, "--flash-attn", flash]
+    path = convert(bench, kind)
+    options = ["--model", path, "--threads", CORES, "--flash-attn", os.environ.get("FA", "on")]
 
     def seconds(workload: Workload) -> float | None:
         shapes = {(len(prompt), new) for prompt, new in workload}
@@ -59,4 +60,5 @@ def contender(bench: Bench, kind: str) -> Iterator[Contender]:
                     raise RuntimeError("llama.cpp splits the text into other tokens than transformers does")
         return math.log(float(re.findall(rf"\[{len(texts)}\]([\d.]+)", out)[0]))
 
-    yield Contender(seconds, score, f"llama.cpp {LLAMA_CPP_PYTHON} {kind} {flash}", path.stat().st_size)
+    with closing(LlamaServer(llama_program(bench.work, "llama-server"), options)) as server:
+        yield Contender(seconds, server.run_job, score, f"llama.cpp {LLAMA_CPP_PYTHON} {kind}", path.stat().st_size)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import CORES
-from benchmarks.peers.contender import Bench, Contender
+from benchmarks.peers.contender import Bench, Contender, Finished
 from benchmarks.peers.install import OPENVINO, call, openvino_python
 from benchmarks.peers.loss import FIRST
 
-FORMATS = {"float32": "fp16", "int8": "int8", "int4": "int4"}
+FORMATS = {"float32": "fp16", "bfloat16": "fp16", "int8": "int8", "int4": "int4"}
 FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 
 
@@ -38,15 +38,16 @@ def contender(bench: Bench, kind: str) -> Iterator[Contender]:
     command = [openvino_python(bench.work), "-I", Path(__file__).with_name("openvino_worker.py"), path, properties]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
 
-        def ask(*question: Any) -> float:
+        def ask(*question: Any) -> Any:
             print(json.dumps(question), file=worker.stdin, flush=True)
             if not (answer := worker.stdout.readline()):
                 raise RuntimeError(f"OpenVINO's process exited with {worker.wait()}")
-            return float(answer)
+            return json.loads(answer)
 
         try:
             yield Contender(
                 lambda workload: ask("seconds", workload),
+                lambda job, chats: Finished(*ask("job", chats, job.new_tokens, job.labels, job.schema)),
                 lambda texts: ask("score", texts, FIRST),
                 f"{OPENVINO} {kind} {properties}",
                 (path / "openvino_model.bin").stat().st_size,

@@ -1,9 +1,10 @@
-"""Runs in OpenVINO's environment. It answers each line of JSON on stdin with a number on stdout."""
+"""Runs in OpenVINO's environment. It answers each line of JSON on stdin with one on stdout."""
 
 import json
 import os
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,46 @@ import numpy as np
 import openvino
 import openvino_genai
 
-KV_BLOCKS = 192  # of 32 positions: every workload fits, so none is preempted or waits for the cache to grow
+KV_BLOCKS = 768  # of 32 positions: every workload fits, so none is preempted or waits for the cache to grow
+BATCH_TOKENS = int(os.environ.get("OVB", 256))
 
 
 class Worker:
     def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
-        self.folder, self.properties = folder, properties
+        self.folder = folder
+        self.properties = properties
+        self.pipeline = cache(self._new_pipeline)
+
+    def _new_pipeline(self, caches_prefixes: bool) -> Any:
         scheduler = openvino_genai.SchedulerConfig()
-        scheduler.enable_prefix_caching, scheduler.num_kv_blocks = False, KV_BLOCKS
-        self.pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
+        scheduler.enable_prefix_caching = caches_prefixes
+        scheduler.num_kv_blocks = KV_BLOCKS
+        scheduler.max_num_batched_tokens = BATCH_TOKENS
+        return openvino_genai.ContinuousBatchingPipeline(self.folder, scheduler, "CPU", self.properties)
+
+    def job(self, chats: list[Any], new_tokens: int, labels: list[str] | None, schema: Any) -> tuple[float, int]:
+        pipeline = self.pipeline(True)
+        config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, apply_chat_template=False)
+        if labels:
+            config.structured_output_config = openvino_genai.StructuredOutputConfig(regex="|".join(labels))
+        elif schema:
+            config.structured_output_config = openvino_genai.StructuredOutputConfig(json_schema=json.dumps(schema))
+        else:
+            config.ignore_eos = True
+        tokenizer = pipeline.get_tokenizer()
+        began = time.perf_counter()
+        prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True) for chat in chats]
+        results = pipeline.generate(prompts, [config] * len(prompts))
+        took = time.perf_counter() - began
+        texts = [result.m_generation_ids[0] for result in results]
+        return took, sum(tokenizer.encode(text, add_special_tokens=False).input_ids.size for text in texts)
 
     def seconds(self, workload: list[tuple[list[int], int]]) -> float:
         prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt, _ in workload]
         configs = [openvino_genai.GenerationConfig(max_new_tokens=new, ignore_eos=True) for _, new in workload]
+        pipeline = self.pipeline(False)
         began = time.perf_counter()
-        results = self.pipeline.generate(prompts, configs)
+        results = pipeline.generate(prompts, configs)
         took = time.perf_counter() - began
         lengths = [len(result.m_generation_ids[0]) for result in results]
         assert lengths == [new for _, new in workload], "OpenVINO stopped early or late"
@@ -52,7 +78,7 @@ def main() -> None:
     worker = Worker(Path(sys.argv[1]), json.loads(sys.argv[2]))
     for line in sys.stdin:
         method, *arguments = json.loads(line)
-        print(getattr(worker, method)(*arguments), file=answers, flush=True)
+        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
