@@ -58,11 +58,11 @@ def test_rotation_has_torchs_bits(size, width):
     x, cos, sin = noise(5, 3, size), noise(5, 1, width, seed=1), noise(5, 1, width, seed=2)
     a, b = x[..., :width].chunk(2, -1)
     wanted = torch.cat([x[..., :width] * cos + torch.cat([-b, a], -1) * sin, x[..., width:]], -1)
-    cpu_rows.rotate(at(x), 5, 3, size, cos.data_ptr(), sin.data_ptr(), width)
+    cpu_rows.rotate(at(x), 5, 3, size, cos.data_ptr(), sin.data_ptr(), width, 1)
     assert torch.equal(x, wanted)
 
 
 def test_a_sum_stops_at_the_end_of_each_row():
     a, b, y = noise(3, 19), noise(3, 32, seed=1), torch.zeros(3, 20)
-    cpu_rows.add(at(a), at(b), at(y), 3, 19)
+    cpu_rows.add(at(a), at(b), at(y), 3, 19, 1)
     assert torch.equal(y, functional.pad(a + b[:, :19], (0, 1)))

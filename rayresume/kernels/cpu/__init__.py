@@ -1,10 +1,10 @@
 """The CPU kernels, which Numba compiles.
 
-They compute in float32, and they are batch-invariant: a row gets the same bits in any batch and on any number of
+Their sums are float32, and they are batch-invariant: a row gets the same bits in any batch and on any number of
 threads. Floating-point addition is not associative, so every sum has one fixed order. Threads and tiles divide the
 outputs among themselves, and never divide a sum.
 
-Start with `product.py`, the matrix product that both `linear.py` and `attention.py` are built on. `layer.py` joins
+Start with `product.py`, the matrix product that `linear.py` and then `attention.py` are built on. `layer.py` joins
 those two and `rowwise.py` into whole transformer layers.
 
 All the files follow these conventions:

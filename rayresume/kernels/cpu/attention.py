@@ -30,18 +30,27 @@ from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.kernels.cpu import softmax
 from rayresume.kernels.cpu.batch import BatchAddresses, table_of, tile_at
 from rayresume.kernels.cpu.bfloat16 import INPUT_BYTES, store_inputs
-from rayresume.kernels.cpu.kv_cache import BFLOAT16_CACHE, FP8_CACHE, Cache, clear_value, gather, steps_for, store_batch
+from rayresume.kernels.cpu.block_products import LINE, ROWS, SCORE_BYTES, mix, score
+from rayresume.kernels.cpu.kv_cache import (
+    BFLOAT16_CACHE,
+    FP8_CACHE,
+    Cache,
+    block_bytes,
+    steps_for,
+    store_batch,
+    widen,
+    without_stale_half,
+)
 from rayresume.kernels.cpu.native import entry_of, inner, kernel
-from rayresume.kernels.cpu.product import FLOAT32, PAIRS, attention_product
-from rayresume.kernels.cpu.simd import LANES, int64s, load, splat, store
+from rayresume.kernels.cpu.product import FLOAT32, PAIRS
+from rayresume.kernels.cpu.simd import LANES, fetch_line, int64s, load, store
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.sharing import CPU_PARTITION as PARTITION
 
 SMALL = 1 << 15  # Fewer multiply-adds than this are not worth a second thread.
-MANY_ROWS = 24  # From this many query vectors on, it pays to copy a partition's blocks together for one product.
-SCORE_BYTES = 4 * (PARTITION + LANES)  # between two rows' scores
+BLOCKS = PARTITION // BLOCK_SIZE  # in a partition
 
 
 class KernelOptions(NamedTuple):
@@ -73,11 +82,11 @@ class _Item(NamedTuple):
 
     head: int  # the KV head
     rows: int
-    keys_at_once: int  # in one product
-    zeros: int  # what the scores start from
-    gathered: int  # a copy of one partition's keys, or of its values
+    key_blocks: int  # the addresses of one partition's blocks of keys
+    value_blocks: int
+    copies: int  # room for those blocks, if a product can't read them as they are
+    scores: int  # for the few rows of one product, the partition's scores, which then become weights
     states: int  # for each row, its running softmax
-    scores: int  # for each row, one partition's scores, which then become weights
     queries: int  # for each row, its query times the scale
     query_bytes: int
 
@@ -98,120 +107,117 @@ def _earliest(options, position):
 
 
 @inner
-def _first_key(call, tile):
+def _first_key(call, tile, is_bundle):
     """Where a tile begins: after what its bundle has attended to, or in the block of the first key that it sees."""
-    shared = int64s(call.batch.shared)[tile.row] if call.carried else 0
+    shared = int64s(call.batch.shared)[tile.row] if call.carried and not is_bundle else 0
     return max(shared, _earliest(call.options, tile.position) // BLOCK_SIZE * BLOCK_SIZE)
 
 
 @inner
-def _keys_after(call, tile, head, key, following):
-    """The address of the keys that are read one partition after `key`. It is only used to prefetch them.
+def _stop(tile):
+    return max(tile.position + tile.length, tile.bidirectional)
 
-    `following` is the tile and the head of the next item, for when this one ends before that key.
+
+@inner
+def _prefetch(call, tile, head, begin, part, parts):
+    """Start fetching one share of the blocks in the tile's partition from key `begin` on."""
+    cache = call.cache
+    key_bytes, value_bytes = block_bytes(cache)
+    first = begin // BLOCK_SIZE
+    low, high = share(min(BLOCKS, (_stop(tile) + BLOCK_SIZE - 1) // BLOCK_SIZE - first), part, parts)
+    for index in range(first + low, first + high):
+        head_block = table_of(call.batch, tile)[index] * cache.kv_heads + head
+        for at in range(0, key_bytes, LINE):
+            fetch_line(cache.keys + head_block * key_bytes + at)
+        for at in range(0, value_bytes, LINE):
+            fetch_line(cache.values + head_block * value_bytes + at)
+
+
+@inner
+def _find_blocks(call, tile, item, begin, end):
+    """Note where the products find the keys and values `begin..end`."""
+    cache = call.cache
+    key_bytes, value_bytes = block_bytes(cache)
+    key_blocks = int64s(item.key_blocks)
+    value_blocks = int64s(item.value_blocks)
+    count = (end - begin + BLOCK_SIZE - 1) // BLOCK_SIZE
+    for index in range(count):
+        head_block = table_of(call.batch, tile)[begin // BLOCK_SIZE + index] * cache.kv_heads + item.head
+        key_blocks[index] = cache.keys + head_block * key_bytes
+        value_blocks[index] = cache.values + head_block * value_bytes
+        if cache.itemsize == FP8_CACHE:
+            copy = item.copies + 4 * index * (key_bytes + value_bytes)
+            key_blocks[index] = widen(key_blocks[index], key_bytes, copy)
+            value_blocks[index] = widen(value_blocks[index], value_bytes, copy + 4 * key_bytes)
+    if cache.itemsize == BFLOAT16_CACHE and end % 2:
+        value_blocks[count - 1] = without_stale_half(cache, value_blocks[count - 1], end % BLOCK_SIZE, item.copies)
+    for index in range(count, BLOCKS):  # Nobody reads the scores of these.
+        key_blocks[index] = key_blocks[0]
+
+
+@inner
+def _mask(call, tile, scores, first_row, rows, begin, end):
+    """Hide the keys that each of these rows of the item does not see."""
+    for r in range(rows):
+        position = tile.position + (first_row + r) // call.group
+        low = _earliest(call.options, position)
+        high = max(position + 1, tile.bidirectional)
+        softmax.mask(scores + r * SCORE_BYTES, begin, end, low, high, (tile.sink, position - tile.recent + 1))
+
+
+@inner
+def _attend_partition(call, tile, item, begin, end, following):
+    """Take the item's rows through the keys `begin..end`, a few at a time, so that their scores stay in the L1 cache.
+
+    Meanwhile, prefetch what comes next. `following` is its tile, its head and its first key.
     """
-    key += PARTITION
-    if key >= max(tile.position + tile.length, tile.bidirectional):
-        tile, head = following
-        key = min(_first_key(call, tile) + key % PARTITION, tile.position)
     cache = call.cache
-    block = table_of(call.batch, tile)[key // BLOCK_SIZE]
-    return cache.keys + (block * cache.kv_heads + head) * 4 * BLOCK_SIZE * steps_for(cache, cache.key_size)
-
-
-@inner
-def _form(cache):
-    """It is typed as a plain integer, or Numba would compile the product once for each constant."""
-    return np.int64(PAIRS if cache.itemsize == BFLOAT16_CACHE else FLOAT32)
-
-
-@inner
-def _score(call, tile, item, begin, end):
-    """`scores = queries @ keys`. Meanwhile, prefetch the values of the same blocks."""
-    cache = call.cache
-    table = table_of(call.batch, tile)
-    steps = steps_for(cache, cache.key_size)
-    key_bytes = 4 * BLOCK_SIZE * steps  # of one head in one block
-    value_bytes = 4 * cache.value_size * steps_for(cache, BLOCK_SIZE)
-    for key in range(begin, end, item.keys_at_once):
-        head_block = table[key // BLOCK_SIZE] * cache.kv_heads + item.head
-        blocks = (min(item.keys_at_once, end - key) + BLOCK_SIZE - 1) // BLOCK_SIZE
-        at = cache.keys + head_block * key_bytes
-        ahead = cache.values + head_block * value_bytes - at
-        if blocks > 1 or cache.itemsize == FP8_CACHE:
-            at = gather(cache, cache.keys, key_bytes, table, key // BLOCK_SIZE, blocks, item.head, item.gathered)
-            ahead = 0
-        queries = (item.queries, item.query_bytes)
-        keys = (at, 4 * BLOCK_SIZE, key_bytes)
-        zeros = (item.zeros, np.int64(0))
-        scores = (item.scores + 4 * (key - begin), np.int64(SCORE_BYTES))
-        attention_product(_form(cache), item.rows, blocks, steps, queries, keys, zeros, scores, ahead)
-
-
-@inner
-def _weigh(call, tile, item, begin, end):
-    """Turn the scores into weights."""
-    if call.options.softcap:
-        for r in range(item.rows):
-            softmax.cap(item.scores + r * SCORE_BYTES, end - begin, call.options.softcap)
-
-    # Each position of the tile has a mask of its own. Far from a window's edge and from the tile, it hides nothing.
-    for i in range(tile.length):
-        low = _earliest(call.options, tile.position + i)
-        high = max(tile.position + i + 1, tile.bidirectional)
-        gap = (tile.sink, tile.position + i - tile.recent + 1)
-        if begin < max(low, gap[1]) or end > high or end % LANES:
-            for r in range(i * call.group, (i + 1) * call.group):
-                softmax.mask(item.scores + r * SCORE_BYTES, begin, end, low, high, gap)
-
-    # In two loops, a row's exponentials don't wait for its highest score.
+    rounds = cache.itemsize == BFLOAT16_CACHE
+    form = PAIRS if rounds else FLOAT32
+    count = end - begin
+    blocks = (count + BLOCK_SIZE - 1) // BLOCK_SIZE
+    key_steps = steps_for(cache, cache.key_size)
     state_bytes = softmax.state_size(call.width)
-    rounds = call.cache.itemsize == BFLOAT16_CACHE
-    for r in range(item.rows):
-        softmax.rescale(item.scores + r * SCORE_BYTES, end - begin, item.states + r * state_bytes, call.width)
-    for r in range(item.rows):
-        softmax.weigh(item.scores + r * SCORE_BYTES, end - begin, item.states + r * state_bytes, call.width, rounds)
+    _find_blocks(call, tile, item, begin, end)
+
+    last_position = tile.position + tile.length - 1
+    first_common_key = max(_earliest(call.options, last_position), last_position - tile.recent + 1)
+    common_stop = max(tile.position + 1, tile.bidirectional)
+    needs_mask = begin < first_common_key or begin + blocks * BLOCK_SIZE > common_stop
+
+    turns = (item.rows + ROWS - 1) // ROWS
+    for turn in range(turns):
+        first_row, stop_row = share(item.rows, turn, turns)
+        rows = stop_row - first_row
+        queries = item.queries + first_row * item.query_bytes
+        states = item.states + first_row * state_bytes
+        _prefetch(call, *following, turn, turns)
+
+        score(form, rows, key_steps, queries, item.query_bytes, item.key_blocks, blocks, item.scores)
+        if call.options.softcap:
+            for r in range(rows):
+                softmax.cap(item.scores + r * SCORE_BYTES, count, call.options.softcap)
+        if needs_mask:
+            _mask(call, tile, item.scores, first_row, rows, begin, end)
+        # In two loops, a row's exponentials don't wait for its highest score.
+        for r in range(rows):
+            softmax.rescale(item.scores + r * SCORE_BYTES, count, states + r * state_bytes, call.width)
+        for r in range(rows):
+            softmax.weigh(item.scores + r * SCORE_BYTES, count, states + r * state_bytes, call.width, rounds)
+        mix(form, rows, steps_for(cache, count), item.scores, item.value_blocks, cache.value_size, states, state_bytes)
 
 
 @inner
-def _mix(call, tile, item, begin, end, following):
-    """`states += weights @ values`. Meanwhile, prefetch the keys of the next partition."""
-    cache = call.cache
-    table = table_of(call.batch, tile)
-    is_paired = cache.itemsize == BFLOAT16_CACHE
-    value_bytes = 4 * cache.value_size * steps_for(cache, BLOCK_SIZE)
-    weight_bytes = INPUT_BYTES if is_paired else 4
-    for key in range(begin, end, item.keys_at_once):
-        count = min(item.keys_at_once, end - key)
-        blocks = (count + BLOCK_SIZE - 1) // BLOCK_SIZE
-        at = cache.values + (table[key // BLOCK_SIZE] * cache.kv_heads + item.head) * value_bytes
-        ahead = _keys_after(call, tile, item.head, key, following) - at
-        ends_in_a_pair = is_paired and count % 2 == 1
-        if blocks > 1 or cache.itemsize == FP8_CACHE or ends_in_a_pair:
-            at = gather(cache, cache.values, value_bytes, table, key // BLOCK_SIZE, blocks, item.head, item.gathered)
-            ahead = 0
-        if ends_in_a_pair:
-            clear_value(cache, at, count)
-        weights = (item.scores + weight_bytes * (key - begin), np.int64(SCORE_BYTES))
-        values = (at, 4 * cache.value_size, 4 * LANES)
-        sums = (item.states, softmax.state_size(call.width))
-        steps = steps_for(cache, count)
-        attention_product(_form(cache), item.rows, call.width // LANES, steps, weights, values, sums, sums, ahead)
-
-
-@inner
-def _sweep(call, tile, item, begin, following):
+def _sweep(call, tile, item, begin, next_item):
     """Go through the keys from `begin` on that any query of the tile sees, one partition at a time."""
-    stop = max(tile.position + tile.length, tile.bidirectional)
+    stop = _stop(tile)
     sink_end = (tile.sink + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE  # A partition ends here too.
     while begin < stop:
         if begin >= sink_end:  # Skip the blocks between the sink and the window. Other sequences may own them now.
             begin = max(begin, (tile.position - tile.recent + 1) // BLOCK_SIZE * BLOCK_SIZE)
         partition_end = begin - begin % PARTITION + PARTITION
         end = min(partition_end, stop, sink_end if begin < sink_end else stop)
-        _score(call, tile, item, begin, end)
-        _weigh(call, tile, item, begin, end)
-        _mix(call, tile, item, begin, end, following)
+        _attend_partition(call, tile, item, begin, end, (tile, item.head, end) if end < stop else next_item)
         begin = end
 
 
@@ -219,22 +225,20 @@ def _sweep(call, tile, item, begin, following):
 def _new_item(call, tile, head):
     """An item, and the array that its memory lies in."""
     rows = tile.length * call.group
-    # The bits are the same either way, and FP8 must be copied in order to widen it.
-    keys_at_once = PARTITION if rows >= MANY_ROWS or call.cache.itemsize == FP8_CACHE else BLOCK_SIZE
-    query_bytes = 4 * LANES * ((call.cache.key_size + LANES - 1) // LANES)
-    gathered_bytes = keys_at_once * max(query_bytes, 4 * call.width) + 4 * LANES
+    query_bytes = LINE * ((call.cache.key_size + LANES - 1) // LANES)
+    copied_blocks = BLOCKS if call.cache.itemsize == FP8_CACHE else 1
+    copy_bytes = copied_blocks * BLOCK_SIZE * (query_bytes + 4 * call.width) + LINE
     state_bytes = softmax.state_size(call.width)
-    row_bytes = state_bytes + SCORE_BYTES + query_bytes
-    memory = np.empty(4 * (LANES + keys_at_once) + gathered_bytes + rows * row_bytes, np.uint8)
+    fixed_bytes = LINE + 16 * BLOCKS + copy_bytes + ROWS * SCORE_BYTES
+    memory = np.empty(fixed_bytes + rows * (state_bytes + query_bytes), np.uint8)
 
-    zeros = (np.int64(memory.ctypes.data) + 63) // 64 * 64  # aligned to a cache line
-    gathered = zeros + 4 * keys_at_once
-    states = gathered + gathered_bytes
-    scores = states + rows * state_bytes
-    queries = scores + rows * SCORE_BYTES
-    for at in range(zeros, gathered, 4 * LANES):
-        store(at, LANES, splat(0.0))
-    return _Item(head, rows, keys_at_once, zeros, gathered, states, scores, queries, query_bytes), memory
+    key_blocks = (np.int64(memory.ctypes.data) + LINE - 1) // LINE * LINE
+    value_blocks = key_blocks + 8 * BLOCKS
+    copies = value_blocks + 8 * BLOCKS
+    scores = copies + copy_bytes
+    states = scores + ROWS * SCORE_BYTES
+    queries = states + rows * state_bytes
+    return _Item(head, rows, key_blocks, value_blocks, copies, scores, states, queries, query_bytes), memory
 
 
 @inner
@@ -250,7 +254,7 @@ def _copy_query(call, row, q_head, target):
 
 
 @inner
-def _attend_item(call, tile, head, is_bundle, following):
+def _attend_item(call, tile, head, is_bundle, next_item):
     """Attend with one tile's queries, in all the query heads that share one KV head."""
     item, memory = _new_item(call, tile, head)
     heads = call.cache.kv_heads * call.group
@@ -270,7 +274,7 @@ def _attend_item(call, tile, head, is_bundle, following):
             else:
                 softmax.begin_state(state, call.width, call.options.sinks, q_head)
 
-    _sweep(call, tile, item, 0 if is_bundle else _first_key(call, tile), following)
+    _sweep(call, tile, item, _first_key(call, tile, is_bundle), next_item)
 
     size = call.cache.value_size
     for i in range(tile.length):
@@ -296,8 +300,9 @@ def _attend_items(part, parts, job):
     for number in range(high - 1, low - 1, -1):
         index, head = divmod(number, kv_heads)
         next_index, next_head = divmod(max(number - 1, 0), kv_heads)
-        following = (tile_at(tiles, count, next_index), next_head)
-        _attend_item(call, tile_at(tiles, count, index), head, is_bundle, following)
+        next_tile = tile_at(tiles, count, next_index)
+        next_item = (next_tile, next_head, _first_key(call, next_tile, is_bundle))
+        _attend_item(call, tile_at(tiles, count, index), head, is_bundle, next_item)
 
 
 @kernel

@@ -109,9 +109,9 @@ def _rows_agree() -> bool:
     source = (x.data_ptr(), 4 * width)  # an address, and the bytes from one row to the next
     target = (y.data_ptr(), 4 * width)
     cpu_rows.normalize(source, target, count, 1, width, weight.data_ptr(), 0, 1e-5, False, 1)
-    cpu_rows.rotate(target, count, 1, width, cos.data_ptr(), sin.data_ptr(), width)
+    cpu_rows.rotate(target, count, 1, width, cos.data_ptr(), sin.data_ptr(), width, 1)
     cpu_rows.activate(rowwise.SILU, target, source, target, count, width, 1)
-    cpu_rows.add(target, source, target, count, width)
+    cpu_rows.add(target, source, target, count, width, 1)
 
     normed = torch.rms_norm(x, (width,), weight, 1e-5)
     turned = rowwise.rotate(normed[:, None], cos, sin)[:, 0]

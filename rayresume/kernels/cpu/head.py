@@ -35,11 +35,11 @@ class CpuHead:
             layer.panels.multiply(x, rows, layer.bias.data_ptr(), scratch_at, threads)
 
         linear_into_scratch(self._embedding, embedded.data_ptr())
-        add(state, update, state, rows, width)
+        add(state, update, state, rows, width, 1)
         for block in self._blocks:
             linear_into_scratch(block, hidden_at)
             activate(SILU, update, (0, 0), update, rows, width, 1)
-            add(state, update, state, rows, width)
+            add(state, update, state, rows, width, 1)
         linear_into_scratch(self._output, hidden_at)
         logits = scratch[: rows * output.padded].reshape(rows, -1)
         return logits[:, : output.width].argmax(1)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The CPU's KV cache. One head of one block is laid out as `product.py` reads its right-hand side.
+"""The CPU's KV cache. One head of one block is laid out as a product reads its right-hand side.
 
     float32, FP8    keys    [blocks, kv heads, key size, 16]            a step is one dimension of 16 positions
                     values  [blocks, kv heads, 16, value size]          a step is one position
@@ -107,26 +107,30 @@ def _store_value(cache, head_block, place, value):
 
 
 @inner
-def gather(cache, pool, block_bytes, table, start, blocks, head, target):
-    """Copy one head's part of the blocks `table[start : start + blocks]` to `target`, end to end. Return `target`.
+def block_bytes(cache):
+    """What one head has in one block: its keys, and its values."""
+    step_bytes = 1 if cache.itemsize == FP8_CACHE else 4
+    key_bytes = step_bytes * BLOCK_SIZE * steps_for(cache, cache.key_size)
+    return key_bytes, step_bytes * cache.value_size * steps_for(cache, BLOCK_SIZE)
 
-    `block_bytes` is the size of such a part in `target`, where FP8 has become float32.
-    """
-    for index in range(blocks):
-        source = (table[start + index] * cache.kv_heads + head) * block_bytes
-        copy = target + index * block_bytes
-        if cache.itemsize == FP8_CACHE:
-            for at in range(0, block_bytes, 4 * LANES):
-                store(copy + at, LANES, load_fp8(pool + (source + at) // 4))
-        else:
-            for at in range(0, block_bytes, 4 * LANES):
-                store(copy + at, LANES, load(pool + source + at, LANES))
+
+@inner
+def widen(source, count, target):
+    """Copy `count` FP8 codes to `target` as floats. Return `target`."""
+    for at in range(0, count, LANES):
+        store(target + 4 * at, LANES, load_fp8(source + at))
     return target
 
 
 @inner
-def clear_value(cache, values, position):
-    """Zero an odd position in a copy of bfloat16 values. It may hold a NaN that a weight of 0 would not hide."""
-    pairs = int16s(values + 4 * cache.value_size * (position // 2))
-    for d in range(cache.value_size):
-        pairs[2 * d + 1] = 0
+def without_stale_half(cache, values, count, target):
+    """Copy a block's first `count` bfloat16 values, an odd number, to `target`. Return `target`.
+
+    The other half of the last pairs becomes 0. It may hold a NaN, which a weight of 0 would not hide.
+    """
+    whole_words = count // 2 * cache.value_size
+    for word in range(whole_words):
+        int32s(target)[word] = int32s(values)[word]
+    for word in range(whole_words, whole_words + cache.value_size):
+        int32s(target)[word] = int32s(values)[word] & 0xFFFF
+    return target

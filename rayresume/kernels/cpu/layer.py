@@ -171,7 +171,7 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
                 columns = (projected_at + 4 * heads.column, 4 * layer.qkv.padded)
                 cos, sin, rotary_width = angles[index]
                 _norm(heads.norm, columns, columns, rows, heads.number * heads.length, threads)
-                rotate(columns, rows, heads.number, heads.length, cos, sin, rotary_width)
+                rotate(columns, rows, heads.number, heads.length, cos, sin, rotary_width, threads)
 
         if parts & ATTEND:
             _attend(layer, projected_at, rows, batches[layer.is_windowed], inputs_at, threads)
@@ -179,7 +179,7 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
         if parts & AFTER:
             _linear(layer.output, mixed or inputs_at, rows, delta_at, threads)
             _norm(layer.attention_norm, delta, delta, rows, width, threads)
-            add(source, delta, hidden, rows, width)
+            add(source, delta, hidden, rows, width, threads)
 
             _norm(layer.second_norm, hidden, normed, rows, width, threads)
             _linear(layer.up, inputs_at, rows, projected_at, threads)
@@ -190,7 +190,7 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
             activate(layer.activation, gate, (times_at, up_row_bytes), activated, rows, mlp_width, threads)
             _linear(layer.down, inputs_at, rows, delta_at, threads)
             _norm(layer.mlp_norm, delta, delta, rows, width, threads)
-            add(hidden, delta, (y, 4 * width), rows, width)
+            add(hidden, delta, (y, 4 * width), rows, width, threads)
 
 
 def warm_up() -> None:

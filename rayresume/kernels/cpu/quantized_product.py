@@ -24,6 +24,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from rayresume.kernels.cpu.native import I32, I64, VNNI, WIDE, call_named, offset, prefetch
+from rayresume.kernels.cpu.product import emit_cases
 from rayresume.kernels.cpu.simd import F32, FLOATS, INTS, LANES, broadcast
 from rayresume.kernels.quantized import BLOCK, FP4, FP8, INT4, INT8
 
@@ -250,18 +251,13 @@ def tile(typing, encoding, rows, panels, apart, bias, layout, x, w, y, fetch):
     def emit(context, b, signature, args):
         _, given_rows, given_panels, apart, bias, *tuples = args
         layout, x, w, y, fetch = (cgutils.unpack_tuple(b, packed) for packed in tuples)
-        done = b.append_basic_block()
-        key = b.add(b.mul(given_rows, I64(16)), given_panels)
-        switch = b.switch(key, done)
-        for rows in range(1, ROWS + 1):
-            for panels in {1, PANELS[rows], PANELS[ROWS]}:
-                block = b.append_basic_block()
-                switch.add_case(I64(rows * 16 + panels), block)
-                b.position_at_end(block)
-                emitter = _TileEmitter(b, encoding.literal_value, rows=rows, panels=panels, layout=layout, w=w)
-                emitter.emit(apart, x, bias, y, fetch)
-                b.branch(done)
-        b.position_at_end(done)
+
+        def emit_tile(rows, panels):
+            emitter = _TileEmitter(b, encoding.literal_value, rows=rows, panels=panels, layout=layout, w=w)
+            emitter.emit(apart, x, bias, y, fetch)
+
+        shapes = [(rows, panels) for rows in range(1, ROWS + 1) for panels in {1, PANELS[rows], PANELS[ROWS]}]
+        emit_cases(b, (given_rows, given_panels), shapes, emit_tile)
         return context.get_dummy_value()
 
     layout_type = types.UniTuple(types.int64, 5)

@@ -107,16 +107,13 @@ def activate(kind, x, times, y, rows, width, threads):
     parallel(bind(_activate, job), parts, threads)
 
 
-@kernel
-def rotate(x, rows, heads, size, cos, sin, width):
-    """Rotary embedding of `[rows, heads, size]` in place. It turns the first `width` floats of each head.
-
-    Float i is paired with float i + width / 2. `cos` and `sin` are the addresses of `[rows, width]`. There is no fused
-    multiply-add, so the result rounds as transformers' `x * cos + rotate_half(x) * sin` does.
-    """
+@inner
+def _rotate(part, parts, job):
+    x, rows, heads, size, cos, sin, width = job
     x_address, x_row_bytes = x
     half = width // 2
-    for row in range(rows):
+    first_row, stop_row = share(rows, part, parts)
+    for row in range(first_row, stop_row):
         for head in range(heads):
             for i in range(0, half, LANES):
                 at = x_address + row * x_row_bytes + 4 * (head * size + i)
@@ -130,13 +127,31 @@ def rotate(x, rows, heads, size, cos, sin, width):
 
 
 @kernel
-def add(a, b, y, rows, width):
-    """`y = a + b`."""
+def rotate(x, rows, heads, size, cos, sin, width, threads):
+    """Rotary embedding of `[rows, heads, size]` in place. It turns the first `width` floats of each head.
+
+    Float i is paired with float i + width / 2. `cos` and `sin` are the addresses of `[rows, width]`. There is no fused
+    multiply-add, so the result rounds as transformers' `x * cos + rotate_half(x) * sin` does.
+    """
+    parts = threads if rows * heads * width > SMALL else 1
+    parallel(bind(_rotate, (x, rows, heads, size, cos, sin, width)), parts, threads)
+
+
+@inner
+def _add(part, parts, job):
+    a, b, y, rows, width = job
     a_address, a_row_bytes = a
     b_address, b_row_bytes = b
     y_address, y_row_bytes = y
-    for row in range(rows):
+    low, high = share(rows, part, parts)
+    for row in range(low, high):
         for i in range(0, width, LANES):
             left = load(a_address + row * a_row_bytes + 4 * i, width - i)
             right = load(b_address + row * b_row_bytes + 4 * i, width - i)
             store(y_address + row * y_row_bytes + 4 * i, width - i, left + right)
+
+
+@kernel
+def add(a, b, y, rows, width, threads):
+    """`y = a + b`."""
+    parallel(bind(_add, (a, b, y, rows, width)), threads if rows * width > SMALL else 1, threads)

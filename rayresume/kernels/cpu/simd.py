@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from rayresume.kernels.cpu.native import I32, I64, call_named, inner
+from rayresume.kernels.cpu.native import I32, I64, call_named, inner, prefetch
 from rayresume.kernels.quantized import FP8_LARGEST
 
 LANES = 16
@@ -173,6 +173,17 @@ def store(typing, address, count, value):
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def fetch_line(typing, address):
+    """Start bringing the 64 bytes at `address` into the cache. A bad address does no harm."""
+
+    def emit(context, b, signature, args):
+        prefetch(b, args[0])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
 
 
 @intrinsic
