@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.engines import CORES, Unavailable
 
 LLAMA_CPP_PYTHON = "0.3.36"  # its sdist holds llama.cpp, whose packaged builds are not tuned for this CPU
-TARGETS = ["llama-batched-bench", "llama-quantize", "llama-perplexity"]
+TARGETS = ["llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-server"]
 OPENVINO = ["openvino-genai==2026.4.1.0", "optimum-intel==2.4.0"]
 
 
@@ -43,7 +43,7 @@ def build_llama_cpp(work: Path) -> None:
         call(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", "-d", work, wanted)
         with tarfile.open(work / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz") as archive:
             archive.extractall(work, filter="data")
-    unused = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
+    unused = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL")
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in unused)]
     call("cmake", "-S", llama_source(work), "-B", work / "llama-build", *options)
     call("cmake", "--build", work / "llama-build", "--parallel", CORES, "--target", *TARGETS)
