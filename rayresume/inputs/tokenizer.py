@@ -13,6 +13,7 @@ from rayresume.core.request import FilledTemplate
 from rayresume.core.rules import CURRENT_RULES, edition
 from rayresume.errors import ModelError, UsageError
 from rayresume.inputs.chat.plain_text import ControlTokens
+from rayresume.inputs.chat.repeats import RepeatEncoder
 from rayresume.inputs.chat.response_formats import TAG, ResponseFormat, response_format
 from rayresume.inputs.chat.template import render_chat, require_tools
 from rayresume.inputs.spelling import Spell, Speller
@@ -53,6 +54,7 @@ class Tokenizer:
         adds_bos = transformers.encode("a")[:1] == [bos]
         self._double_bos = [bos, bos] if adds_bos else None
         self._control_tokens = ControlTokens(transformers)
+        self._repeats = RepeatEncoder(transformers)
         self._response_formats: dict[int, ResponseFormat | None] = {}  # by the edition of the rules
 
         self._backend: Any = None
@@ -103,6 +105,8 @@ class Tokenizer:
             add_special_tokens = False  # a chat template writes its own
         if self._control_tokens.has_hidden(text):
             ids = self._control_tokens.encode(text, add_special_tokens)
+        elif not isinstance(prompt, str):
+            ids = self._repeats.encode(text, options.cache_salt if options else None)
         else:
             ids = self.transformers.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         text_had_bos = add_special_tokens and ids[:2] == self._double_bos
