@@ -48,10 +48,11 @@ class KVPool:
         if shape.values_in_keys:
             self.values = self.keys.mT[..., : shape.value_size]
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.keys[target] = self.keys[source]
-        if not self.shape.values_in_keys:
-            self.values[target] = self.values[source]
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        """All sources are read before any target is written."""
+        for cache in (self.keys,) if self.shape.values_in_keys else (self.keys, self.values):
+            bits = cache.view(torch.uint8) if cache.itemsize == 1 else cache  # Not every device can index FP8.
+            bits[targets] = bits[sources]
 
     def attend(self, metadata: AttentionMetadata, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Store `k` and `v` in their blocks, and then attend. All are `[rows, heads, size]`, and so is the result."""

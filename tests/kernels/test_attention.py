@@ -67,7 +67,7 @@ def test_a_copied_block_continues_like_its_source():
     pool = new_pool(2)
     assert pool.kernel.exact
     pool.attend(AttentionMetadata([0], [5], [[0]]), *one_span(5), AttentionOptions(1))
-    pool.copy_block(0, 1)
+    pool.copy_blocks(torch.tensor([0]), torch.tensor([1]))
     source, copy = (
         pool.attend(AttentionMetadata([5], [6], [[block]]), *one_span(1), AttentionOptions(1)) for block in (0, 1)
     )

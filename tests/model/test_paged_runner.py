@@ -177,3 +177,14 @@ def test_the_cache_keeps_to_its_budget_and_forks_share_blocks(plain):
 def test_the_default_budget_is_no_more_than_the_sequences_can_use(plain):
     (stage,) = load_stages(plain, max_sequences=3, max_model_len=40)
     assert stage.info.num_blocks == 9
+
+
+def test_a_fork_of_a_fork_that_has_not_run_has_the_first_parents_cache(plain):
+    stages = load_stages(plain)
+    expected = whole(stages, TOKENS[0])
+    whole(stages, TOKENS[0][:25], key=0)
+    stages.fork(1, 0, 20)
+    stages.fork(2, 1, 19)
+    stages.free(0)
+    spans = [span_of(2, TOKENS[0], 19, 41), span_of(3, TOKENS[2], 0, 41)]  # The second takes the freed block.
+    assert torch.equal(stages.logits(spans)[:22], expected[19:])

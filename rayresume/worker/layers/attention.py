@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from rayresume.core.blocks import BLOCK_SIZE
 from rayresume.core.runner import Copies, Pool, Span
 from rayresume.kernels.backend import KernelBackend
+from rayresume.kernels.memory import to_device
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVPool, KVShape, StepMetadata
 from rayresume.kernels.reference import AttentionOptions
@@ -79,6 +80,7 @@ class PagedAttention:
         self.is_probing = True
         self.sites: list[_Site] = []
         self.pools: list[KVPool] = []
+        self._pending_copies: dict[Pool, dict[int, int]] = {kind: {} for kind in Pool}  # each target's source
         self.window = 0  # the layers that see no further back than this have block tables of their own
         set_attention(model, ATTENTION)
         compress(model, keep, dtype, kernels)
@@ -131,9 +133,21 @@ class PagedAttention:
         return site.latent.outputs(mixed) if site.latent else mixed
 
     def copy(self, copies: Copies) -> None:
-        for site, pool in zip(self.sites, self.pools, strict=True):
-            for source, target in copies.blocks[self._pool_kind(site)]:
-                pool.copy_block(source, target)
+        """Only note them. A step may follow hundreds of forks, whose copies are then made together."""
+        for kind, pending in self._pending_copies.items():
+            for source, target in copies.blocks[kind]:
+                pending[target] = pending.get(source, source)
+
+    def finish_copies(self) -> None:
+        """Call it before the cache is used."""
+        for kind, pending in self._pending_copies.items():
+            if not pending:
+                continue
+            sources, targets = to_device(torch.tensor([list(pending.values()), list(pending)]), self._kernels.device)
+            for site, pool in zip(self.sites, self.pools, strict=True):
+                if self._pool_kind(site) is kind:
+                    pool.copy_blocks(sources, targets)
+            pending.clear()
 
     # Starting up
 

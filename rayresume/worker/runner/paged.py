@@ -90,6 +90,7 @@ class PagedRunner(BaseRunner):
         if not self._tokens_on_device and has_placeholders(spans):
             finish_previous()
         self._tokens_on_device = False
+        self._finish_copies()
         replayed = self._replay_graph(spans, rows)
         if replayed is None:
             return super()._start(spans, rows, wants_drafts, finish_previous)
@@ -110,6 +111,7 @@ class PagedRunner(BaseRunner):
         return self.later(to_host(chosen), lambda tokens: samples_of(tokens.tolist()))
 
     def step(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None = None) -> Tensor:
+        self._finish_copies()
         # No token type means "no type". So spans with types and spans without can't share a forward pass.
         if self.first and len(set(map(_has_token_types, spans))) > 1:
             runs = [list(run) for _, run in groupby(spans, _has_token_types)]
@@ -166,6 +168,10 @@ class PagedRunner(BaseRunner):
             for kv_cache in self._kv_caches:
                 kv_cache.copy(copies)
             self._states.copy(*copies.slots)
+
+    def _finish_copies(self) -> None:
+        for kv_cache in self._kv_caches:
+            kv_cache.finish_copies()
 
     def free(self, key: int) -> None:
         if self._graphs:
