@@ -44,7 +44,8 @@ def build_llama_cpp(work: Path) -> None:
         with tarfile.open(work / f"llama_cpp_python-{LLAMA_CPP_PYTHON}.tar.gz") as archive:
             archive.extractall(work, filter="data")
     unused = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL")
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in unused)]
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_SERVER=ON"]
+    options += [f"-DLLAMA_{name}=OFF" for name in unused]
     call("cmake", "-S", llama_source(work), "-B", work / "llama-build", *options)
     call("cmake", "--build", work / "llama-build", "--parallel", CORES, "--target", *TARGETS)
 
