@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import sys
 import tempfile
@@ -34,7 +33,12 @@ def convert(bench: Bench, kind: str) -> Path:
 @contextmanager
 def contender(bench: Bench, kind: str) -> Iterator[Contender]:
     path = convert(bench, kind)
-    options = ["--model", path, "--threads", CORES, "--flash-attn", os.environ.get("FA", "on")]
+    options = ["--model", path, "--threads", CORES]
+
+    def batched_bench(*arguments: object) -> float:
+        out = call(llama_program(bench.work, "llama-batched-bench"), *options, *arguments, "--output-format", "jsonl")
+        [row] = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
+        return row["t"]
 
     def seconds(workload: Workload) -> float | None:
         shapes = {(len(prompt), new) for prompt, new in workload}
@@ -43,9 +47,9 @@ def contender(bench: Bench, kind: str) -> Iterator[Contender]:
         [(prompt, new)] = shapes
         # The prefill gives the first new token, so there is one step fewer than tokens.
         sizes = "-npp", prompt, "-ntg", new - 1, "-npl", len(workload), "--ctx-size", len(workload) * (prompt + new)
-        out = call(llama_program(bench.work, "llama-batched-bench"), *options, *sizes, "--output-format", "jsonl")
-        [row] = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
-        return row["t"]
+        # Flash attention is faster for all but one short request, so that one gets the better of two tries.
+        settings = ("on", "off") if len(workload) == 1 else ("on",)
+        return min(batched_bench(*sizes, "--flash-attn", setting) for setting in settings)
 
     def score(texts: Windows) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -60,5 +64,5 @@ def contender(bench: Bench, kind: str) -> Iterator[Contender]:
                     raise RuntimeError("llama.cpp splits the text into other tokens than transformers does")
         return math.log(float(re.findall(rf"\[{len(texts)}\]([\d.]+)", out)[0]))
 
-    with closing(LlamaServer(llama_program(bench.work, "llama-server"), options)) as server:
+    with closing(LlamaServer(llama_program(bench.work, "llama-server"), [*options, "--flash-attn", "on"])) as server:
         yield Contender(seconds, server.run_job, score, f"llama.cpp {LLAMA_CPP_PYTHON} {kind}", path.stat().st_size)

@@ -1,7 +1,6 @@
 """llama.cpp's server, on loopback. It starts with the first job, and sleeps between turns."""
 
 import json
-import os
 import socket
 import subprocess
 import time
@@ -15,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from benchmarks.peers.contender import CONTEXT, Finished
 from benchmarks.peers.jobs import Chat, Job
 
-SLOTS = int(os.environ.get("SLOTS", 8))  # the requests that it runs at once
+SLOTS = 16  # the requests that it runs at once
 START_SECONDS = 60
 
 

@@ -13,7 +13,7 @@ import openvino
 import openvino_genai
 
 KV_BLOCKS = 768  # of 32 positions: every workload fits, so none is preempted or waits for the cache to grow
-BATCH_TOKENS = int(os.environ.get("OVB", 256))
+BATCH_TOKENS = 4096  # Its default of 256 is up to a fifth slower here.
 
 
 class Worker:

@@ -51,8 +51,10 @@ class KVPool:
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         """All sources are read before any target is written."""
         for cache in (self.keys,) if self.shape.values_in_keys else (self.keys, self.values):
-            bits = cache.view(torch.uint8) if cache.itemsize == 1 else cache  # Not every device can index FP8.
-            bits[targets] = bits[sources]
+            block_size = cache.stride(0)
+            blocks = cache.as_strided((self.num_blocks, block_size), (block_size, 1))  # A flat block copies fastest.
+            bits = blocks.view(torch.uint8) if cache.itemsize == 1 else blocks  # Not every device can index FP8.
+            bits.index_copy_(0, targets, bits.index_select(0, sources))
 
     def attend(self, metadata: AttentionMetadata, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Store `k` and `v` in their blocks, and then attend. All are `[rows, heads, size]`, and so is the result."""
