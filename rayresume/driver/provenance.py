@@ -5,24 +5,27 @@ from dataclasses import replace
 
 from rayresume.core.weights import merged
 from rayresume.engine.fleet.monitor import Monitor
+from rayresume.journal import upgrade
 from rayresume.journal.format import PROVENANCE
 from rayresume.journal.log import Log
+from rayresume.journal.ownership import Run
 from rayresume.journal.provenance import Provenance
-from rayresume.storage.store import Store
 
 log = logging.getLogger("rayresume")
 
 
 class ProvenanceWriter:
-    def __init__(self, store: Store, monitor: Monitor, earlier: Provenance | None, stamps: dict[str, str]) -> None:
-        """`earlier` is what the run's earlier drivers wrote. The caller has checked that it suits these stages."""
-        self._store = store
+    def __init__(self, run: Run, monitor: Monitor, stamps: dict[str, str]) -> None:
+        """The caller has checked that the provenance of the run's earlier drivers suits these stages."""
+        self._store = run.store
         self._monitor = monitor
-        self._earlier = earlier
+        self._earlier = run.provenance
         self._stamps = stamps
-        self._written = earlier
+        self._written = run.provenance
         self._current: Provenance | None = None
-        self._follows_exactly = True  # whether these stages give the same bits as the earlier ones
+        self._has_unknown_past = run.provenance is None and run.state.tokens > 0
+        # Whether these stages give the same bits as the earlier ones.
+        self._follows_exactly = bool(run.status.get("exact")) if self._has_unknown_past else True
 
     @property
     def exact(self) -> bool:
@@ -45,6 +48,8 @@ class ProvenanceWriter:
             self._follows_exactly = earlier.exact and devices == set(earlier.devices)
             devices.update(earlier.devices)
             checksums = merged([earlier.checksums, checksums])
+        elif self._has_unknown_past and devices != upgrade.UNCHANGED_DEVICES:
+            self._follows_exactly = False
         self._current = Provenance(
             dtype=monitor.runners[0].dtype,
             devices=sorted(devices),

@@ -64,7 +64,7 @@ class ActiveRun(RequestListener):
         self._tracker = RequestTracker(processor, client.check_result)
         self._activations = ActivationIndex(run.store, journal.writer)
         self._heartbeat = Heartbeat(run, journal, client.owner, fleet.stats())
-        self._provenance = ProvenanceWriter(run.store, fleet.monitor, run.provenance, client.weight_stamps)
+        self._provenance = ProvenanceWriter(run, fleet.monitor, client.weight_stamps)
         self._scope: str | None = None  # as in `Origin`. It is known once the stages are up, and requests wait for it.
         self._recording = True  # whether the stages record this run's activations
         self._priority = 0  # of the last request that was submitted

@@ -11,6 +11,7 @@ from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES, edition
 
 LATER_IDENTITY = ("chat_templates", *CODE)  # the parts of an identity that the first edition did not record
+UNCHANGED_DEVICES = {"CPU"}  # Their exact stages round as they did in the releases that wrote no provenance.
 
 
 def upgrade_run(fields: Json) -> Json:

@@ -210,22 +210,40 @@ def test_a_run_keeps_the_dtype_that_auto_came_to(model, tmp_path, auto_is_bfloat
     assert rayresume.open_run(tmp_path / "run").status()["exact"]
 
 
-def test_a_run_that_goes_on_with_another_kind_of_device_is_not_exact(model, tmp_path, caplog):
+def stages_that_say(**info):
     load = LocalDriver.runner
 
-    def on_a_card(*args):
+    def changed(*args):
         runner = load(*args)
-        runner.info = replace(runner.info, device="A100")
+        runner.info = replace(runner.info, **info)
         return runner
 
+    return mock.patch.object(LocalDriver, "runner", changed)
+
+
+def test_a_run_that_goes_on_with_another_kind_of_device_is_not_exact(model, tmp_path, caplog):
     interrupt(model, tmp_path / "run")
-    with mock.patch.object(LocalDriver, "runner", on_a_card):
+    with stages_that_say(device="A100"):
         interrupt(model, tmp_path / "run")
     assert "began on CPU and goes on with A100" in caplog.text
     with pipeline(model) as pipe:
         for name in ("run", "fresh"):
             pipe.generate(PROMPTS, tmp_path / name, max_new_tokens=400)
             assert rayresume.open_run(tmp_path / name).status()["exact"] == (name == "fresh")
+
+
+@pytest.mark.parametrize(
+    ("was_exact", "device", "is_exact"), [(True, "CPU", True), (False, "CPU", False), (True, "A100", False)]
+)
+def test_a_run_with_no_provenance_is_exact_only_if_it_was_and_a_cpu_goes_on(
+    model, tmp_path, was_exact, device, is_exact
+):
+    with stages_that_say(exact=was_exact):
+        interrupt(model, tmp_path)
+    (tmp_path / "provenance.json").unlink()
+    with stages_that_say(device=device), pipeline(model) as pipe:
+        pipe.generate(PROMPTS, tmp_path, max_new_tokens=400)
+    assert rayresume.open_run(tmp_path).status()["exact"] == is_exact
 
 
 def test_an_unnamed_run_of_the_first_rules_is_adopted_with_its_meaning(model, tmp_path, monkeypatch):
