@@ -200,7 +200,7 @@ def attend_kernel(
     first_row = _field(tiles, ROW)
     row = offset  # counted from `first_row`
     if members is not None:
-        row = tl.load(members + first_row + offset)
+        row = tl.load(members + first_row + offset).to(tl.int32)
         first_row = 0
     first_position = start + first_pair // GROUP
     last_position = start + tl.minimum((first_pair + QUERIES - 1) // GROUP, length - 1)
@@ -214,9 +214,8 @@ def attend_kernel(
     first_key = _earliest(first_position, window, chunk)
     stop = tl.maximum(last_position + 1, both_ways)
     window_start = tl.maximum(0, first_position - recent + 1)
-    # All of them see the keys `first_common_key..common_stop`.
+    # All of them see the keys from here to `first_position`.
     first_common_key = tl.maximum(_earliest(last_position, window, chunk), stop - recent)
-    common_stop = tl.maximum(first_position + 1, both_ways)
 
     if partials is not None:  # Keep only the keys of this split's partitions.
         first, end, gap = _cover(first_key, stop, sink, window_start, PARTITION)
@@ -236,12 +235,12 @@ def attend_kernel(
     mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
     if shared is not None:  # Go on from where this row's bundle has stopped, if it is in one.
         shared_keys = tl.load(shared + first_row).to(tl.int32)
-        if shared_keys > 0:
-            first_key = shared_keys
-            state = carried + ((first_row + row) * KV_HEADS * GROUP + head) * (VALUE + 4)
-            mixed = tl.load(state + value_dim, value_dim < VALUE, other=0.0)
-            top = tl.load(state + VALUE)
-            total = tl.load(state + VALUE + 1)
+        is_bundled = tl.broadcast_to(shared_keys, head.shape) > 0
+        first_key = tl.maximum(first_key, shared_keys)
+        state = carried + ((first_row + row) * KV_HEADS * GROUP + head) * (VALUE + 4)
+        mixed = tl.load(state + value_dim, is_bundled & (value_dim < VALUE), other=0.0)
+        top = tl.load(state + VALUE, is_bundled, other=top)
+        total = tl.load(state + VALUE + 1, is_bundled, other=total)
     own_top = tl.full([QUERIES, 1], NO_SCORE, tl.float32)
     own_total = tl.zeros([QUERIES, 1], tl.float32)
     own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
@@ -254,6 +253,8 @@ def attend_kernel(
         key_position = begin + tl.arange(0, KEYS)
         is_inside = (key_position >= first_key) & (key_position < stop)
         is_needed = is_inside & ((key_position >= window_start) | (key_position < sink))
+        if members is not None:
+            is_needed = tl.full([KEYS], True, tl.int1)
         block = tl.load(table + key_position // BLOCK_SIZE, is_needed, other=0).to(tl.int32)
         place = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + key_position % BLOCK_SIZE)[:, None].to(tl.int64)
 
@@ -271,8 +272,8 @@ def attend_kernel(
         else:  # tanh(x) is 2 * sigmoid(2 * x) - 1
             scores = softcap * LOG2_E * (2 * tl.sigmoid(2 * scale / softcap * scores) - 1)
 
-        # Most steps of a long prompt need no mask.
-        if not SKIPS_MASKS or begin < first_common_key or begin + KEYS > common_stop:
+        # Most steps of a long prompt need no mask. Nor does any step of a bundle, which sees whole partitions.
+        if members is None and (not SKIPS_MASKS or begin < first_common_key or begin + KEYS > first_position + 1):
             key = key_position[None, :]
             is_seen = (key >= earliest) & (key <= latest) & ((key > latest - recent) | (key < sink))
             scores = tl.where(is_seen, scores, float("-inf"))
@@ -301,6 +302,7 @@ def attend_kernel(
             own_mixed = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
 
     if members is not None:
+        row = tl.load(members + _field(tiles, ROW) + offset)  # Loading it again spares registers in the loop.
         bundled_state = carried + (row * KV_HEADS * GROUP + head) * (VALUE + 4)
         _store_state(bundled_state, top, total, mixed, is_real, value_dim, VALUE)
     elif partials is None:

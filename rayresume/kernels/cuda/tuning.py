@@ -132,5 +132,5 @@ def attention_tile(card: Card, pairs: int, key_size: int, value_size: int, items
         return AttentionTile(WARP_GROUP, value_block, warps=8 if key_size > 256 else 4, stages=stages)
     if key_size <= 128 and pairs > 32:
         # On an A100, 128 queries would spill two registers.
-        return AttentionTile(128 if card.capability > 80 else 64, value_block, warps=8, stages=stages)
+        return AttentionTile(128 if card.capability > 80 and pairs > 64 else 64, value_block, warps=8, stages=stages)
     return AttentionTile(16 if pairs <= 16 else 32, value_block, warps=4, stages=stages)
