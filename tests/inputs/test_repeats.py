@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, CodeLlamaTokenizer, PreTrainedTokenizerFast
 
 from rayresume.core.options import Options
 from rayresume.inputs import tokenizer
@@ -42,6 +42,14 @@ def test_any_text_has_the_tokens_of_the_whole(splitter, monkeypatch):
     encoder = repeats.RepeatEncoder(stock)
     assert [encoder.encode(text, None) for text in texts] == stock(texts, add_special_tokens=False).input_ids
     assert encoder._kept_ids.cache_info().misses > 100
+
+
+def test_a_tokenizer_that_rearranges_its_text_gets_it_whole():
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"abc."]
+    stock = CodeLlamaTokenizer(vocab={piece: id for id, piece in enumerate(pieces)}, merges=[])
+    stock.chat_template = "<s>{{ messages }}</s>"
+    text = f"<s>{'a cab. ' * 200}</s><s>a <FILL_ME> b</s>"
+    assert repeats.RepeatEncoder(stock).encode(text, None) == stock.encode(text, add_special_tokens=False)
 
 
 def test_an_instruction_is_encoded_once_for_each_salt(tmp_path):

@@ -49,7 +49,11 @@ class RepeatEncoder:
 
 def _cutting_tokens(transformers: "PreTrainedTokenizerBase") -> dict[str, int]:
     """The special tokens of the chat template that cut a text wherever they stand, with their ids."""
-    if getattr(transformers, "backend_tokenizer", None) is None:
+    from transformers import TokenizersBackend
+
+    # A subclass may rearrange the whole text before Rust sees it, as Code Llama's does.
+    methods = ("encode", "_encode_plus")
+    if any(getattr(type(transformers), name, None) is not getattr(TokenizersBackend, name) for name in methods):
         return {}
     added = transformers.added_tokens_decoder
     all_contents = "\n".join(token.content for token in added.values())
