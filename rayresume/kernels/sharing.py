@@ -92,7 +92,7 @@ def _groups(candidates: Sequence[_Candidate]) -> list[tuple[Sequence[_Candidate]
         count = 1
         for candidate in candidates[start + 1 : start + BUNDLE]:
             common = min(partitions, _common_length(first.marks, candidate.marks))
-            # All but the first are spared the shared partitions. One that shares less must make up for the others.
+            # n candidates that share p partitions save (n - 1) * p reads. One more may lower p.
             saves_more = count * common > (count - 1) * partitions
             if not saves_more or rows + len(candidate.rows) > BUNDLE:
                 break

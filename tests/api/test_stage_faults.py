@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import torch
 
 import rayresume
 from rayresume import RayResumeError, Request, chaos
 from rayresume.driver.driver import Driver
+from tests.chain import stock_model
 from tests.gate import until
 from tests.pipelines import disturbed, kill, killed, stage_actors, stock_tokens
 from tests.tiny import tiny_model
@@ -75,6 +77,19 @@ def test_a_replacement_replays_a_shared_prefix_once(pipe, model):
     replaced = pipe.stats().stages[1]
     assert replaced.tokens_computed == 160 + 4 * (5 + 29) and replaced.tokens_replayed >= 160 + 4 * 5
     assert pipe.stats().tokens_cached - before.tokens_cached == sum(result.cached_tokens for result in results) >= 480
+
+
+def test_bfloat16_rows_that_share_a_prefix_and_lose_a_stage_have_the_bits_of_each_row_alone(model):
+    prompts = [PROMPTS[0] * 15 + [n] * 5 for n in range(4)]
+    with rayresume.Pipeline(model, stages=2, dtype="bfloat16") as pipe:
+        alone = [pipe.generate([prompt], cache_salt=f"{prompt}", **OPTIONS)[0] for prompt in prompts]
+        together = killed(pipe, 1, prompts, at=330, **OPTIONS)
+    assert sum(result.cached_tokens for result in together) >= 3 * 256
+    assert [result.outputs for result in together] == [result.outputs for result in alone]
+    for result, prompt in zip(together, prompts, strict=True):
+        stock = stock_model(model)(torch.tensor([prompt + result.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+        error = (torch.as_tensor(result.outputs[0].logits) - stock).norm() / stock.norm()
+        assert 1e-4 < error < 2e-2
 
 
 def test_a_kill_during_prefill_and_another_while_the_replacement_loads(pipe, clean, caplog):

@@ -12,6 +12,8 @@ from rayresume.core.planning.sizing import GIB, Gpus, Sizing
 from rayresume.core.prompt import PromptLayout
 from rayresume.core.runner import SequenceInfo, Span
 from rayresume.errors import UsageError
+from rayresume.model.loader.source import open_source
+from rayresume.worker.inspection import describe
 from tests.chain import load_stages
 from tests.commands import rayresume, write_rows
 from tests.tiny import tiny_model
@@ -129,6 +131,14 @@ def test_the_figures_are_those_of_loaded_stages(tmp_path, model_type, dtype):
 )
 def test_auto_takes_the_fewest_roomy_stages(gpus, settings, stages):
     assert len(Sizing(SIXTEEN, 4096, **settings).split("auto", gpus)) == stages
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_the_planned_kv_cache_is_that_of_a_cpu_stage_in_bfloat16(tmp_path, kind):
+    model = tiny_model(tmp_path, kind)
+    stages = load_stages(model, [2], dtype="bfloat16")
+    sizing = Sizing(describe(open_source(model)), 512, share=0, dtype="bfloat16")
+    assert stages[0].info.block_bytes == 16 * sizing.kv_bytes(range(2))
 
 
 def test_only_what_surely_does_not_fit_is_refused():

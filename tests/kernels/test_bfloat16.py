@@ -16,7 +16,7 @@ from rayresume.kernels.reference import AttentionOptions
 from tests.kernels.cases import CASES, computed, expected
 from tests.kernels.threads import threads
 
-every_shape = pytest.mark.parametrize(("width", "depth"), [(1, 1), (15, 7), (161, 334), (70, 4099)])
+every_shape = pytest.mark.parametrize(("width", "depth"), [(1, 1), (1, 6), (15, 7), (161, 334), (70, 4099)])
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 attended = partial(computed, attention.attend, allocate=kv_cache.allocate, cache_dtype=torch.bfloat16)
 

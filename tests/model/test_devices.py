@@ -27,7 +27,7 @@ GIB = 1 << 30
 def assert_close_in_16_bits(folder, device, dtype):
     """No further from the float32 logits than transformers' own 16-bit ones are, give or take."""
     stages = load_stages(folder, [1, 3], device=device, dtype=dtype, max_sequences=4, max_model_len=64)
-    assert all(stage.info.dtype == dtype and not (stage.info.exact and device == "cpu") for stage in stages)
+    assert all(stage.info.dtype == dtype for stage in stages)
     prefix = 5 * stock_model(folder).config.is_encoder_decoder
     pieces = [(0, 9), (9, 10), (10, 20)]
     got = torch.cat([stages.logits([span_of(0, TOKENS, *each, 9, prefix)]) for each in pieces]).float().cpu()
@@ -39,10 +39,11 @@ def assert_close_in_16_bits(folder, device, dtype):
 
 @pytest.mark.parametrize(
     ("model_type", "dtype", "boundary_bytes"),
-    [("llama", "bfloat16", 2), ("gpt2", "float16", 2), ("mamba", "bfloat16", 4), ("t5", "bfloat16", 2)],
+    [("llama", "bfloat16", 4), ("gpt2", "float16", 2), ("mamba", "bfloat16", 4), ("t5", "bfloat16", 4)],
 )
 def test_16_bit_arithmetic(tmp_path, model_type, dtype, boundary_bytes):
     stages = assert_close_in_16_bits(tiny_model(tmp_path, model_type), "cpu", dtype)
+    assert all(stage.info.exact == (model_type == "llama") for stage in stages)
     prefix = 5 * (model_type == "t5")
     assert stages[0].run(stages.allocate([span_of(1, TOKENS, 0, 7, 7, prefix)]), None).shape == (7, 64 * boundary_bytes)
 

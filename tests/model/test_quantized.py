@@ -116,7 +116,7 @@ def test_only_one_matrix_at_a_time_is_held_unquantized(tmp_path, monkeypatch):
 
 def test_another_arithmetic_keeps_the_weights_packed_and_says_that_it_is_slow(tmp_path):
     folder = tiny_model(tmp_path / "plain", "mixtral")
-    stages = load_stages(folder, quantization="int8", dtype="bfloat16")
+    stages = load_stages(folder, quantization="int8", dtype="float16")
     assert_like_stock(logits_of(stages).float(), rounded_copy(folder, "int8", tmp_path / "rounded"), False)
     assert isinstance(stages[0].model.model.layers[0].mlp.experts.down_proj, QuantizedTensor)
     assert "fast on a CPU only in float32" in stages[0].info.notes[0]

@@ -123,8 +123,14 @@ class Sizing:
         values = sum(layer.kv_values for layer in layer_shapes)
         if self.share and self.shape.paged:
             values -= sum(layer.repeated_kv_values for layer in layer_shapes)
-        value_bytes = 1 if self.kv_cache_dtype == "fp8" else ITEM_BYTES[self.arithmetic]
-        return values * value_bytes // self.ranks
+        return values * self._kv_value_bytes() // self.ranks
+
+    def _kv_value_bytes(self) -> int:
+        if self.kv_cache_dtype == "fp8":
+            return 1
+        if self._uses_cpu_kernels and not self.shape.paged:  # The model's own cache keeps what its layers pass.
+            return ITEM_BYTES["float32"]
+        return ITEM_BYTES[self.arithmetic]
 
     def sequence_bytes(self, layers: range, length: int) -> int:
         """The size of one sequence's KV cache and recurrent state. State is kept in float32."""

@@ -41,7 +41,7 @@ class Cache(NamedTuple):
 def allocate(
     blocks: int, kv_heads: int, key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Pairs are returned as views that count their elements in the reference's order."""
+    """bfloat16 is stored in pairs. Its views flatten to the reference's order, so a check can fill both alike."""
     if dtype is not torch.bfloat16:
         return reference.allocate(blocks, kv_heads, key_size, value_size, dtype, device)
     keys = lazy_zeros((blocks, kv_heads, (key_size + 1) // 2, BLOCK_SIZE, 2), dtype, device)

@@ -46,7 +46,7 @@ def padded(width: int) -> int:
 @inner
 def _multiply(part, parts, job):
     """Compute all rows of the outputs that belong to one share of the panels."""
-    x, rows, depth, w, form, panels, bias, y = job  # `depth` counts steps
+    x, rows, steps, w, form, panels, bias, y = job  # A step is one input, or a pair of them.
     x_address, x_row_bytes = x
     x_step_bytes = 2 * INPUT_BYTES if form == PAIRS else 4
     step_bytes = LANES * (4 if form in (FLOAT32, PAIRS) else 2)
@@ -59,8 +59,8 @@ def _multiply(part, parts, job):
     stop_panel = min(stop_unit * unit, panels)
 
     # The input is cut into slabs of rows and blocks of depth, so that one piece of it fits the cache.
-    blocks = 1 if rows <= ROWS else (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
-    slabs = (rows * (depth // blocks) + X_BLOCK - 1) // X_BLOCK
+    blocks = 1 if rows <= ROWS else (steps + DEPTH_BLOCK - 1) // DEPTH_BLOCK
+    slabs = (rows * (steps // blocks) + X_BLOCK - 1) // X_BLOCK
     even_rows = (rows + slabs - 1) // slabs
     slab_rows = (even_rows + ROWS - 1) // ROWS * ROWS
 
@@ -68,12 +68,12 @@ def _multiply(part, parts, job):
         count = min(slab_rows, rows - row)
         out = y + row * y_row_bytes + 4 * LANES * first_panel
         for block in range(blocks):
-            begin, end = share(depth, block, blocks)
+            begin, end = share(steps, block, blocks)
             inputs = (x_address + row * x_row_bytes + begin * x_step_bytes, x_row_bytes)
-            weights = (w + (first_panel * depth + begin) * step_bytes, step_bytes, depth * step_bytes)
+            weights = (w + (first_panel * steps + begin) * step_bytes, step_bytes, steps * step_bytes)
             # A later block continues the sums that the one before it stored, so each is still one chain.
             start = (out, y_row_bytes) if block else (bias + 4 * LANES * first_panel, 0)
-            ahead = depth * step_bytes if count > ROWS else AHEAD  # Many rows prefetch the next panel.
+            ahead = steps * step_bytes if count > ROWS else AHEAD  # Many rows prefetch the next panel.
             outputs = (out, y_row_bytes)
             product(form, count, stop_panel - first_panel, end - begin, inputs, weights, start, outputs, ahead)
 
@@ -250,11 +250,11 @@ class PairedPanels(Panels):
 
     @classmethod
     def pack(cls, weight: torch.Tensor, arena: Arena | None = None, consume: bool = False) -> "PairedPanels":
-        depth = weight.shape[1]
+        width, depth = weight.shape
         halves = weight.to(torch.bfloat16).contiguous()
         if depth % 2 or halves.storage_offset() % 2:  # Pairs must be whole words. Padding makes a copy.
             halves = torch.nn.functional.pad(halves, (0, depth % 2))
-        return cls(Panels.pack(halves.view(torch.float32), arena, consume), depth)
+        return cls(Panels.pack(halves.flatten().view(torch.float32).view(width, -1), arena, consume), depth)
 
     def followed_by(self, others: Sequence[Panels]) -> "PairedPanels | None":
         words = [other.words for other in others if isinstance(other, PairedPanels) and other.depth == self.depth]

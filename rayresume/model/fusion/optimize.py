@@ -37,14 +37,14 @@ class ModelOptimizer:
         self,
         module: nn.Module,
         kernels: KernelBackend,
-        dtype: torch.dtype = torch.float32,
+        arithmetic: torch.dtype = torch.float32,
         wants_exact: bool = True,
         keep: Collection[str] = (),
     ) -> None:
         """The submodules that `keep` names are still called afterwards, so their layers are not fused."""
         self._module = module
         self._kernels = kernels
-        self._dtype = dtype
+        self._arithmetic = arithmetic
         self._wants_exact = wants_exact
         self._keep = keep
         self._is_attached = False
@@ -62,14 +62,14 @@ class ModelOptimizer:
             return
         self._is_attached = True
         schemes = {weight.scheme for weight in self._module.parameters() if isinstance(weight, QuantizedTensor)}
-        obstacle = self._kernels.layer_obstacle(self._dtype, schemes)
+        obstacle = self._kernels.layer_obstacle(self._arithmetic, schemes)
         if obstacle:
             compiler = self._kernels.compiler
             self.notes = (f"The {compiler} kernels are off, so this run is slower and not bit-exact: {obstacle}.",)
             if self._kernels.packs_weights:
                 self._module.float()
             return
-        self._fuser = make_fuser(self._kernels.device, self._dtype, self._wants_exact)
+        self._fuser = make_fuser(self._kernels.device, self._arithmetic, self._wants_exact)
         self._fuser.attach(self._module)
         with torch.inference_mode():
             replace_norms_and_activations(self._module, self._fuser)

@@ -133,10 +133,10 @@ class PagedAttention:
         return site.latent.outputs(mixed) if site.latent else mixed
 
     def copy(self, copies: Copies) -> None:
-        """Only note them. A step may follow hundreds of forks, whose copies are then made together."""
+        """Note the copies for `finish_copies`. A step may follow hundreds of forks, and makes their copies together."""
         for kind, pending in self._pending_copies.items():
             for source, target in copies.blocks[kind]:
-                pending[target] = pending.get(source, source)
+                pending[target] = pending.get(source, source)  # A copy of a pending copy reads the original.
 
     def finish_copies(self) -> None:
         """Call it before the cache is used."""

@@ -95,10 +95,11 @@ class ExplicitModel:
             self._count_progress()
             hidden = self._stack(hidden, angles, metadata)
             return hidden if wanted is None else hidden.index_select(1, wanted)
-        for layer, attention, layer_angles in zip(self._layers, self._attention_layers, angles, strict=True):
+        layers = zip(self._layers, self._attention_layers, angles, strict=True)
+        for number, (layer, attention, layer_angles) in enumerate(layers, 1):
             q, k, v = layer.before_attention(hidden, layer_angles)
             mixed = _attend(attention, metadata, q, k, v)
-            if wanted is not None and layer is self._layers[-1]:  # The other rows have left their keys and values.
+            if wanted is not None and number == len(self._layers):  # The other rows have stored their keys and values.
                 hidden = hidden.index_select(1, wanted)
                 mixed = mixed.index_select(0, wanted)
             if hidden.numel():
