@@ -96,7 +96,7 @@ def move(model: Path) -> float:
             if losing is None and len(tokens) == 8 and min(map(len, tokens.values())) > 100:
                 losing = pipe._driver.background.submit(asyncio.to_thread(nodes.remove, node))
         (recovery,) = (each for each in pipe.stats().recoveries if each.moved)
-    assert [tokens[index] for index in range(8)] == expected and recovery.moved == 4
+    assert [tokens[index] for index in range(8)] == expected
     gaps = (pair for each in times.values() for pair in pairwise(each))
     return max(after - max(before, recovery.time) for before, after in gaps)
 

@@ -22,6 +22,9 @@ from rayresume.executor.interface import AnswerRef, StageClient, StageLostError
 REGROW_AFTER = 500  # steps without running out of memory, after which micro-batches double again
 QUEUED_BATCHES = 1  # batches in flight beyond one for each stage, so that no stage waits for the engine
 STALLED_AFTER = 5.0  # seconds, after which a step that has not ended counts towards the engine's speed
+# Seconds, after which a step no longer counts towards the engine's speed. Otherwise a replica that was once slow would
+# get no work with which to show that it is quick again.
+FORGET_SPEED_AFTER = 10.0
 
 
 class EngineConfig(NamedTuple):
@@ -37,6 +40,7 @@ class InFlight(NamedTuple):
     ref: AnswerRef  # names the last stage's answer
     answer: "asyncio.Future[Answer]"
     sent_at: float
+    tokens_awaited: int  # its first sequence's tokens that were in flight when it was sent, with its own
 
 
 class Engine:
@@ -58,7 +62,8 @@ class Engine:
         self._wake = asyncio.Event()  # set when an answer has come, or the requests have changed
         self._largest_batch = config.max_batch_tokens
         self._good_steps = 0  # since a stage last ran out of memory
-        self._decode_seconds: deque[float] = deque(maxlen=16)  # how long the latest decode batches took
+        # When each of the latest decode batches ended, and how long it took for each token.
+        self._decode_times: deque[tuple[float, float]] = deque(maxlen=16)
 
     def add(self, request: RequestState, listener: RequestListener, origin: Origin | None, after: int | None) -> None:
         self.scheduler.add(request, listener, origin, after)
@@ -164,7 +169,13 @@ class Engine:
             inputs = [ref]
         answer = stages[-1].answer(ref)
         answer.add_done_callback(lambda _: self._wake.set())
-        self._in_flight[batch.number] = InFlight(batch, ref, answer, sent_at=now())
+        self._in_flight[batch.number] = InFlight(batch, ref, answer, now(), 1 + self._count_ahead(batch))
+
+    def _count_ahead(self, batch: Batch) -> int:
+        """How many batches in flight have this one's first sequence."""
+        if not batch.sequences:
+            return 0
+        return sum(1 for sent in self._in_flight.values() if batch.sequences[0] in sent.batch.sequences)
 
     def _update(self) -> Failure | None:
         """Give the scheduler the answers that have come, in order. Stops at the first failure, and returns it."""
@@ -181,18 +192,18 @@ class Engine:
                 return output
             if not isinstance(output, StepOutput):
                 output = StepOutput({}, {})
-            batch = oldest.batch
-            seconds = now() - oldest.sent_at
-            del self._in_flight[batch.number]
-            self.scheduler.update(batch, output)
-            self._count_step(batch, seconds)
+            del self._in_flight[oldest.batch.number]
+            self.scheduler.update(oldest.batch, output)
+            self._count_step(oldest)
         return None
 
-    def _count_step(self, batch: Batch, seconds: float) -> None:
+    def _count_step(self, sent: InFlight) -> None:
+        batch = sent.batch
+        seconds = now() - sent.sent_at
         self.metrics.stepped(batch.num_tokens, seconds)
         only_decodes = 0 < batch.num_tokens == len(batch.pieces)
         if only_decodes:
-            self._decode_seconds.append(seconds)
+            self._decode_times.append((now(), seconds / sent.tokens_awaited))
         self._good_steps += 1
         if self._good_steps % REGROW_AFTER == 0:
             self.scheduler.max_batch_tokens = min(self._largest_batch, 2 * self.scheduler.max_batch_tokens)
@@ -258,8 +269,10 @@ class Engine:
             waited = now() - oldest.sent_at
             if waited > STALLED_AFTER:
                 return waited
+        since = now() - FORGET_SPEED_AFTER
+        recent = [seconds for ended_at, seconds in self._decode_times if ended_at > since]
         # Take the quickest, since any one step may have queued behind a prefill.
-        return min(self._decode_seconds, default=0)
+        return min(recent, default=0)
 
     @property
     def status(self) -> EngineStatus:

@@ -8,6 +8,7 @@ import pytest
 
 from rayresume.aio import now
 from rayresume.core.request import Request
+from rayresume.engine import engine
 from rayresume.engine.fleet import fleet
 from rayresume.errors import ResumableError, StageError
 from tests.simulation import driver as simulated_driver
@@ -153,7 +154,9 @@ def test_a_frozen_engine_that_wakes_changes_nothing(world):
     assert tell(world, story) == [(None, "frozen: no answer for 4 s")]
 
 
-def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
+@pytest.fixture
+def slow(monkeypatch):
+    """The stages in this set take a second longer over each step."""
     step = executor.FakeHandle._step
     slow = set()
 
@@ -162,7 +165,10 @@ def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
         return await step(handle, *args)
 
     monkeypatch.setattr(executor.FakeHandle, "_step", maybe_slowly)
+    return slow
 
+
+def test_a_slow_replica_does_not_hold_the_tail(world, slow):
     async def story():
         driver = busy(world, 8, 100)
         fast, lagging = await under_way(driver)
@@ -172,6 +178,38 @@ def test_a_slow_replica_does_not_hold_the_tail(world, monkeypatch):
 
     finished, seconds = tell(world, story)
     assert finished == 8 and seconds < 100  # on the simulated clock, where the slow one would have needed 200
+
+
+def test_a_replica_that_was_slow_for_a_while_gets_work_again(world, slow):
+    async def story():
+        driver = busy(world, 3, 2000, max_sequences=8)
+        driver.max_unanswered = 0
+        await until(lambda: states(driver) == ["running"] * 2)
+        driver.max_unanswered = 2
+        driver._feed()
+        _, lagging = driver.fleet.replicas
+        slow.update(lagging.up())
+        await until(lambda: lagging in driver.fleet.router.slow and not lagging.engine.requests)
+        slow.clear()
+        await asyncio.sleep(engine.FORGET_SPEED_AFTER + 2)
+        driver.max_unanswered = 3
+        driver._feed()
+        assert await driver.outcome is None
+        return lagging.status.totals.finished
+
+    assert tell(world, story) == 1
+
+
+@pytest.mark.parametrize("requests", [1, 2, 4])
+def test_an_engine_reports_the_time_between_tokens_however_far_it_runs_ahead(world, requests):
+    async def story():
+        driver = busy(world, requests, 200, replicas=1)
+        await until(lambda: driver.num_advances > 40 * requests)
+        began = now()
+        await until(lambda: driver.num_advances > 140 * requests, seconds=100)
+        return driver.fleet.replicas[0].status.token_seconds / ((now() - began) / 100)
+
+    assert 0.5 < tell(world, story) < 1.1  # It reports the quickest of its latest steps.
 
 
 def test_requests_go_to_the_replica_that_has_their_prefix(world):
