@@ -97,6 +97,7 @@ def move(model: Path) -> float:
                 losing = pipe._driver.background.submit(asyncio.to_thread(nodes.remove, node))
         (recovery,) = (each for each in pipe.stats().recoveries if each.moved)
     assert [tokens[index] for index in range(8)] == expected
+    assert recovery.moved == 4
     gaps = (pair for each in times.values() for pair in pairwise(each))
     return max(after - max(before, recovery.time) for before, after in gaps)
 

@@ -40,7 +40,9 @@ class InFlight(NamedTuple):
     ref: AnswerRef  # names the last stage's answer
     answer: "asyncio.Future[Answer]"
     sent_at: float
-    tokens_awaited: int  # its first sequence's tokens that were in flight when it was sent, with its own
+    # A decode batch is sent before its sequences' earlier tokens are known, so its time in flight covers several
+    # tokens. This is how many, going by its first sequence.
+    tokens_awaited: int
 
 
 class Engine:
@@ -169,13 +171,15 @@ class Engine:
             inputs = [ref]
         answer = stages[-1].answer(ref)
         answer.add_done_callback(lambda _: self._wake.set())
-        self._in_flight[batch.number] = InFlight(batch, ref, answer, now(), 1 + self._count_ahead(batch))
+        tokens_awaited = 1 + self._count_ahead(batch)
+        self._in_flight[batch.number] = InFlight(batch, ref, answer, sent_at=now(), tokens_awaited=tokens_awaited)
 
     def _count_ahead(self, batch: Batch) -> int:
         """How many batches in flight have this one's first sequence."""
         if not batch.sequences:
             return 0
-        return sum(1 for sent in self._in_flight.values() if batch.sequences[0] in sent.batch.sequences)
+        first = batch.sequences[0]
+        return sum(1 for sent in self._in_flight.values() if first in sent.batch.sequences)
 
     def _update(self) -> Failure | None:
         """Give the scheduler the answers that have come, in order. Stops at the first failure, and returns it."""
@@ -192,14 +196,14 @@ class Engine:
                 return output
             if not isinstance(output, StepOutput):
                 output = StepOutput({}, {})
+            seconds = now() - oldest.sent_at
             del self._in_flight[oldest.batch.number]
             self.scheduler.update(oldest.batch, output)
-            self._count_step(oldest)
+            self._count_step(oldest, seconds)
         return None
 
-    def _count_step(self, sent: InFlight) -> None:
+    def _count_step(self, sent: InFlight, seconds: float) -> None:
         batch = sent.batch
-        seconds = now() - sent.sent_at
         self.metrics.stepped(batch.num_tokens, seconds)
         only_decodes = 0 < batch.num_tokens == len(batch.pieces)
         if only_decodes:

@@ -30,10 +30,10 @@ def states(driver):
     return [replica.state for replica in driver.fleet.replicas] if driver.fleet else []
 
 
-async def begin_when_all_are_up(driver, replicas=2):
+async def begin_when_all_are_up(driver, replicas=2, max_unanswered=1000):
     driver.max_unanswered = 0
     await until(lambda: states(driver) == ["running"] * replicas)
-    driver.max_unanswered = 1000
+    driver.max_unanswered = max_unanswered
     driver._feed()
 
 
@@ -183,10 +183,7 @@ def test_a_slow_replica_does_not_hold_the_tail(world, slow):
 def test_a_replica_that_was_slow_for_a_while_gets_work_again(world, slow):
     async def story():
         driver = busy(world, 3, 2000, max_sequences=8)
-        driver.max_unanswered = 0
-        await until(lambda: states(driver) == ["running"] * 2)
-        driver.max_unanswered = 2
-        driver._feed()
+        await begin_when_all_are_up(driver, max_unanswered=2)
         _, lagging = driver.fleet.replicas
         slow.update(lagging.up())
         await until(lambda: lagging in driver.fleet.router.slow and not lagging.engine.requests)
