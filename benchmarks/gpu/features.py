@@ -29,16 +29,17 @@ def report(bench: Bench) -> None:
     print_header("Feature", "Log-probabilities off by", "Allowed", "After a kill")
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CORES_FOR_A_PIPELINE)) as threads:
         runs = [threads.submit(_run_setup, setup, stages, share) for setup in all_setups]
-        failed = []
-        # Building a stock model changes torch's global state, so the references are computed on this thread alone.
-        for setup, run in zip(all_setups, runs, strict=True):
-            for feature in setup.features:
-                try:
-                    _report_feature(feature, run.result()[feature.name])
-                except Exception:
-                    print_row(feature.name, "FAILED", "", "")
-                    print(traceback.format_exc())
-                    failed.append(feature.name)
+    # Building a model changes torch's default dtype for all threads, and a pipeline builds one as it starts. So the
+    # references wait until every pipeline has ended.
+    failed = []
+    for setup, run in zip(all_setups, runs, strict=True):
+        for feature in setup.features:
+            try:
+                _report_feature(feature, run.result()[feature.name])
+            except Exception:
+                print_row(feature.name, "FAILED", "", "")
+                print(traceback.format_exc())
+                failed.append(feature.name)
     assert not failed, f"These features failed: {', '.join(failed)}."
 
 
