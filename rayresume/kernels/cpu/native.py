@@ -12,8 +12,11 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.types.containers import Tuple
 from numba.extending import intrinsic
+
+from rayresume.kernels.compiling import first_goes_alone
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -59,9 +62,24 @@ def kernel(function: Callable[..., Any]) -> Any:
     function.__qualname__ += f"_{_SOURCES[:8]}"
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return numba.njit(cache=True, **options)(function)
+        dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable.
         return numba.njit(**options)(function)
+    if not numba.config.DISABLE_JIT:
+        _compile_in_turn(dispatcher)
+    return dispatcher
+
+
+def _compile_in_turn(dispatcher: Any) -> None:
+    compile_or_load = dispatcher.compile
+
+    def in_turn(signature: Any) -> Any:
+        name = f"{dispatcher.__module__}.{dispatcher.__qualname__}{signature}"
+        # Numba's own lock comes first, or two threads could each hold what the other waits for.
+        with global_compiler_lock, first_goes_alone(dispatcher.stats.cache_path, name):
+            return compile_or_load(signature)
+
+    dispatcher.compile = in_turn
 
 
 def entry_of(compiled: Any, signature: tuple[Any, ...]) -> int:

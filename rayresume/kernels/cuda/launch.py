@@ -15,8 +15,20 @@ from torch import Tensor
 from triton.language import target_info
 from triton.language.extra import cuda
 
+from rayresume.kernels.compiling import first_goes_alone
+
 HEAD_VALUES = 1024  # about as many values as a program takes of a row's heads
 OVERLAPS_FROM = tl.constexpr(90)  # the capability
+
+
+def _compile_in_turn(source: Any, target: Any = None, options: Any = None, **more: Any) -> Any:
+    """A node's stages start together, and Triton would have each of them compile every kernel."""
+    name = source if isinstance(source, str) else source.hash()
+    with first_goes_alone(triton.knobs.cache.dir, f"{name} {target} {options}"):
+        return triton.compile(source, target, options, **more)
+
+
+triton.compiler.compile = _compile_in_turn  # A kernel looks this name up at its first launch.
 
 
 @triton.constexpr_function
