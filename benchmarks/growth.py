@@ -14,12 +14,6 @@ from benchmarks.workloads import WORKLOADS, Workload, requests
 from rayresume.core.planning.shape import ModelShape
 
 KV_BUDGET, ALLOWANCE = 128e6, 600e6
-FIRST_TOKEN = """
-import sys, rayresume
-with rayresume.Pipeline(sys.argv[1], stages=2, gpus_per_stage=0) as pipeline:
-    next(pipeline.stream("Hello", max_new_tokens=2))
-    print(flush=True)
-"""
 
 
 def timed(work: Callable[..., object], *args: object) -> float:
@@ -70,13 +64,19 @@ def scaling(pipeline: rayresume.Pipeline, shape: ModelShape, limits: Limits, rou
 
 
 def start(model: str, rounds: int) -> None:
-    def first_token() -> float:
+    def first_token(stages: int) -> float:
+        command = [sys.executable, "-m", "rayresume", "generate", "Hello", f"--model={model}", f"--stages={stages}"]
         began = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-c", FIRST_TOKEN, model], stdout=subprocess.PIPE) as process:
-            assert process.stdout and process.stdout.readline(), "the process ended before its first token"
+        with subprocess.Popen(
+            [*command, "--gpus-per-stage=0", "--max-new-tokens=2"], stdout=subprocess.PIPE
+        ) as process:
+            assert process.stdout and process.stdout.read(1), "the process ended before its first token"
             return time.perf_counter() - began
 
-    print(f"From a new process to the first token, on 2 stages: {spread([first_token() for _ in range(rounds)], 1)} s")
+    first_token(1)  # This fills the caches.
+    for stages in (1, 2):
+        seconds = [first_token(stages) for _ in range(rounds)]
+        print(f"From the command to the first token, with --stages {stages}: {spread(seconds, 1)} s")
 
 
 def memory(model: str) -> None:

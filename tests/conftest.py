@@ -44,8 +44,9 @@ def minio():
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
-    """Where unnamed runs go, in place of the user's cache."""
+    """Where unnamed runs and cached weights go, in place of the user's cache."""
     os.environ["RAYRESUME_STORE"] = str(tmp_path_factory.mktemp("runs"))
+    os.environ["RAYRESUME_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("RAY_ADDRESS", None)
 
 

@@ -50,7 +50,7 @@ LEAVE_WITHIN = 2.0  # seconds for open runs to commit
 
 
 class Driver:
-    """It is cheap to make. Only `start` imports torch, transformers and Ray, and a finished run never calls that."""
+    """It is cheap to make. Only `start` imports transformers and Ray, and a finished run never calls that."""
 
     def __init__(
         self, model: str | PathLike[str], settings: Settings, run_dir: str | PathLike[str] | None = None
@@ -104,6 +104,8 @@ class Driver:
     @cached_property
     def speculator(self) -> "MedusaSource | str | None":
         """It changes no answer, so it is no part of a run's identity."""
+        if self.settings.speculator is None:
+            return None
         from rayresume.worker.inspection import open_speculator
 
         return open_speculator(self.source, self.settings.speculator, self.settings.storage_options)

@@ -1,18 +1,22 @@
 """Puts together what turns a caller's prompts into requests, and their tokens into outputs."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
+from rayresume.core.planning.shape import ModelShape
 from rayresume.core.request import Json
 from rayresume.core.rules import FIRST_RULES
 from rayresume.driver.settings import Settings
 from rayresume.inputs.admission import InputProcessor
 from rayresume.inputs.defaults import generation_defaults, lacking_settings
 from rayresume.inputs.tokenizer import Tokenizer
-from rayresume.model.loader.medusa import MedusaSource
 from rayresume.model.loader.source import ModelSource
 from rayresume.outputs.parser.parser import StructureParser
 from rayresume.sample.grammars import Grammars
-from rayresume.worker.inspection import describe
+from rayresume.storage.memo import remembered
+
+if TYPE_CHECKING:
+    from rayresume.model.loader.medusa import MedusaSource
 
 
 def input_processor(
@@ -20,10 +24,10 @@ def input_processor(
     settings: Settings,
     tokenizer: Tokenizer | None,
     virtual_tokens: dict[str, int],
-    speculator: MedusaSource | str | None = None,
+    speculator: "MedusaSource | str | None" = None,
 ) -> InputProcessor:
     """`virtual_tokens` says how many virtual tokens each adapter puts before a prompt."""
-    shape = describe(source, settings.tensor_parallel, settings.quantization, speculator)
+    shape = _shape(source, settings, speculator)
     config = settings.generation_config(source)
     text = text_processing(tokenizer, is_seq2seq=bool(shape.encoder_layers)) if tokenizer else {}
     return InputProcessor(
@@ -34,6 +38,19 @@ def input_processor(
         lacking=lacking_settings(config),
         **text,
     )
+
+
+def _shape(source: ModelSource, settings: Settings, speculator: "MedusaSource | str | None") -> ModelShape:
+    """Describing a model imports torch, which a driver needs for nothing else. So it is done once on each machine."""
+
+    def describe() -> ModelShape:
+        from rayresume.worker import inspection
+
+        return inspection.describe(source, settings.tensor_parallel, settings.quantization, speculator)
+
+    if speculator or source.trust_remote_code:  # The shape then depends on more than the model's digest.
+        return describe()
+    return remembered(ModelShape, ("shape", source.digest, settings.tensor_parallel, settings.quantization), describe)
 
 
 def text_processing(tokenizer: Tokenizer, is_seq2seq: bool) -> Json:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayresume.inputs.options import ALIASES, USER_OPTIONS, given_options
+from rayresume.storage.memo import remembered
 
 # These settings say how transformers computes and what it returns, not which tokens come out.
 _IRRELEVANT = frozenset(
@@ -61,12 +62,16 @@ def lacking_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 
     transformers ignores the names that it doesn't know, so those are not listed.
     """
-    from transformers import GenerationConfig
-
-    known = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
+    known = remembered(set[str], ("generation settings",), _settings_of_transformers)
     unsupported = known - _IRRELEVANT - USER_OPTIONS - ALIASES.keys()
     lacking = {}
     for name, value in generation_config.items():
         if name in unsupported and value and value != _NEUTRAL.get(name):
             lacking[name] = value
     return lacking
+
+
+def _settings_of_transformers() -> set[str]:
+    from transformers import GenerationConfig
+
+    return {name for name in vars(GenerationConfig()) if not name.startswith("_")}

@@ -4,7 +4,8 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayresume.core.detokenizer import Decode
@@ -18,6 +19,7 @@ from rayresume.inputs.chat.response_formats import TAG, ResponseFormat, response
 from rayresume.inputs.chat.template import render_chat, require_tools
 from rayresume.inputs.spelling import Spell, Speller
 from rayresume.model.loader.source import VOCABULARIES, ModelSource
+from rayresume.storage.memo import remembered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -233,11 +235,9 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
     has_vocabulary = any(map(source.has, VOCABULARIES))
     if not (has_vocabulary or source.has("tokenizer_config.json")):
         return None
-    from transformers import AutoTokenizer
-
     folder = source.folder()
     try:
-        stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        stock = _load_stock(source, folder)
     except Exception as error:  # the Rust backend raises plain Exceptions
         raise ModelError(f"The tokenizer of {source.name} can't be loaded: {error}") from error
     # Without a vocabulary file, transformers invents a tokenizer that has little more than special tokens.
@@ -247,3 +247,28 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
     if not stock.chat_template and source.has("chat_template.json"):  # older multimodal checkpoints have it there
         stock.chat_template = source.read_json("chat_template.json").get("chat_template")
     return Tokenizer(stock)
+
+
+def _load_stock(source: ModelSource, folder: Path) -> "PreTrainedTokenizerBase":
+    """`AutoTokenizer` imports torch only to choose a class, so its choice is remembered."""
+    import transformers
+
+    from rayresume.model.transformers_light import import_models
+
+    import_models()
+
+    @cache
+    def load_as_auto() -> "PreTrainedTokenizerBase":
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+
+    def class_name() -> str | None:
+        chosen = type(load_as_auto())
+        return chosen.__name__ if getattr(transformers, chosen.__name__, None) is chosen else None
+
+    if source.trust_remote_code:
+        return load_as_auto()
+    name = remembered(str | None, ("tokenizer", source.digest, folder), class_name)  # The folder's name counts too.
+    is_loaded = load_as_auto.cache_info().currsize
+    if is_loaded or name is None:
+        return load_as_auto()
+    return getattr(transformers, name).from_pretrained(folder)

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     slack = 64  # The CPU's attention kernel reads whole vectors, even past the end of the last row.
     memory = mmap.mmap(-1, count * dtype.itemsize + slack, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Zeroed memory that returns to the system when freed. Huge pages are faster, where the system has them."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:

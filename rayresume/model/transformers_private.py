@@ -1,15 +1,16 @@
-"""Every use of a private transformers name."""
+"""Every use of a private transformers name that needs torch. `transformers_light` has the others."""
 
 from collections.abc import Collection, Mapping
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from datetime import datetime
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from transformers import core_model_loading
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import TransformersDeviceMesh
@@ -17,24 +18,11 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.modeling_layers import MtpModel
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import ContextManagers
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
-_template_time: ContextVar[datetime] = ContextVar("template_time")
 
 
-def apply_chat_template_at(now: datetime, tokenizer: Any, messages: list[Any], **keywords: Any) -> str:
-    """With `now` behind the template's `strftime_now`. A function can't be passed in, as keywords become plain data."""
-    template = _compile_jinja_template(tokenizer.get_chat_template(tools=keywords.get("tools")))  # it is cached
-    template.globals["strftime_now"] = _strftime_now
-    token = _template_time.set(now)
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
-    finally:
-        _template_time.reset(token)
-
-
-def _strftime_now(format: str) -> str:
-    return _template_time.get(datetime.now()).strftime(format)
+def reading_ahead(tensors: int) -> AbstractContextManager[object]:
+    """Have `from_pretrained` read this many tensors at once. It would take four at most, too few for a bucket."""
+    return mock.patch.object(core_model_loading, "GLOBAL_WORKERS", tensors)
 
 
 def attention_of(config: Any) -> str:

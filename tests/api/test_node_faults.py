@@ -1,11 +1,15 @@
 """A lone replica on a cluster whose nodes come and go."""
 
+import subprocess
+import time
+
 import pytest
 import ray
 
 import rayresume
 from rayresume import RayResumeError, chaos
 from tests import raylets
+from tests.cluster.metadata import metadata_service
 from tests.gate import until
 from tests.pipelines import disturbed, stage_actors, stock_tokens, survived
 
@@ -80,11 +84,18 @@ def test_a_stage_whose_node_dies_waits_for_another_and_says_so(pipe, nodes, expe
     assert [node_of(pipe, 1)] == joined and pipe.stats().stages[1].tokens_replayed > 30
 
 
-@pytest.mark.parametrize("stage", [0, 1])
-def test_a_stage_on_a_draining_node_hands_over_while_the_pipeline_works(pipe, nodes, llama, stage):
+def spot_notice(nodes, node):
+    """AWS's notice, from a stand-in, through the watcher that a cluster's nodes run."""
+    with metadata_service() as metadata:
+        metadata.interrupt(int(time.time()) + 600)
+        subprocess.run([*metadata.watcher("aws", nodes.cluster.address), f"--node-id={node}"], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(("stage", "warn"), [(0, raylets.Nodes.drain), (1, spot_notice)])
+def test_a_stage_on_a_draining_node_hands_over_while_the_pipeline_works(pipe, nodes, llama, stage, warn):
     old = node_of(pipe, stage)
     new = nodes.add(num_gpus=1).node_id
-    recovery, repeated = survived(pipe, llama, lambda: nodes.drain(old), stage)
+    recovery, repeated = survived(pipe, llama, lambda: warn(nodes, old), stage)
     assert (recovery.handed_over, recovery.cause, repeated) == (True, "its node is being drained", 0)
     assert recovery.replayed + recovery.recomputed > 2 * 40 and node_of(pipe, stage) == new
     until(lambda: old not in {node["NodeID"] for node in ray.nodes() if node["Alive"]})  # Ray ends it once it is idle.

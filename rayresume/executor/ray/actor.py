@@ -206,6 +206,9 @@ def _importing() -> Iterator[None]:
     """Turn the garbage collector off. Importing torch and transformers makes many objects and almost no garbage."""
     gc.disable()
     try:
+        from rayresume.model.transformers_light import import_models
+
+        import_models()
         yield
     finally:
         gc.freeze()

@@ -20,6 +20,7 @@ QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 EMBEDDED = {
     "max_direct_call_object_size": 1 << 20,  # Through the object store, a boundary would cost twice as much.
     "worker_niceness": 0,  # The stages are what the user is waiting for.
+    "enable_metrics_collection": False,  # No endpoint exports them.
 }
 
 
@@ -86,7 +87,12 @@ def _join(address: str) -> None:
 
 def _start_embedded() -> None:
     try:
-        with ray_private.loopback_only(), ray_private.no_error_feed(), ray_private.own_signals():
+        with (
+            ray_private.loopback_only(),
+            ray_private.quick_start(),
+            ray_private.no_error_feed(),
+            ray_private.own_signals(),
+        ):
             ray.init("local", include_dashboard=False, _system_config=EMBEDDED, **QUIET)
     except Exception as error:
         raise RayResumeError(f"Can't start Ray on this machine: {error}") from error

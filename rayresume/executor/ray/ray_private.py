@@ -3,11 +3,24 @@
 import contextlib
 import math
 import os
+import socket
+import time
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
+import psutil
 import ray
-from ray._private import node, ray_constants, state, worker
+from ray._private import node, ray_constants, state, utils, worker
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    persist_port,
+)
+
+NO_PORT = -1  # what Ray's minimal dashboard agent reports for the servers that it doesn't start
+DASHBOARD_PORTS = (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME)
 
 
 @contextlib.contextmanager
@@ -23,6 +36,50 @@ def loopback_only() -> Iterator[None]:
         for process in ("start_api_server", "start_monitor", "start_log_monitor"):
             patches.enter_context(mock.patch.object(node.Node, process))
         yield
+
+
+@contextlib.contextmanager
+def quick_start() -> Iterator[None]:
+    """Have `ray.init` start its workers without waiting for the node's two agents, which takes over a second.
+
+    The raylet waits only to learn their ports, so it is told those beforehand. The dashboard's agent serves nothing.
+    """
+    start_raylet = node.Node.start_raylet
+
+    def start_at_once(self: node.Node, *args: Any, **options: Any) -> None:
+        for name in DASHBOARD_PORTS:
+            persist_port(self.get_session_dir_path(), self.node_id, name, NO_PORT)
+        self._ray_params.runtime_env_agent_port = _held_port(self.node_ip_address)
+        start_raylet(self, *args, **options)
+        # If Ray's first look doesn't find the raylet, it sleeps for a second.
+        deadline = time.monotonic() + 1
+        while not self.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        _lower_agents(self.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+
+    with (
+        mock.patch.object(node.Node, "start_raylet", start_at_once),
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
+
+
+def _lower_agents(raylet: int) -> None:
+    """Their imports take a second of CPU, which the stages' imports need more. The raylet has no other child yet."""
+    with contextlib.suppress(psutil.Error):
+        for agent in psutil.Process(raylet).children():
+            agent.nice(agent.nice() + 10)
+
+
+def _held_port(host: str) -> int:
+    """A port that the system gives to nobody else for a minute, and that a server with SO_REUSEADDR can bind.
+
+    Closing a connection from the server's side leaves the port in TCP's TIME_WAIT state, which has that effect.
+    """
+    with socket.create_server((host, 0)) as server, socket.create_connection(server.getsockname()):
+        accepted, _ = server.accept()
+        accepted.close()
+        return server.getsockname()[1]
 
 
 def no_error_feed() -> contextlib.AbstractContextManager[object]:

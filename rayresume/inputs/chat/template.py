@@ -37,7 +37,7 @@ def render_chat(
 
     The content from users and tools goes through `protect` first. With `checks_calls`, no tool call may be left out.
     """
-    from rayresume.model.transformers_private import apply_chat_template_at  # it imports torch
+    from rayresume.model.transformers_light import apply_chat_template_at  # It imports transformers.
 
     if not isinstance(messages, Sequence) or not messages:
         raise UsageError("A chat prompt must be a list of at least one message.")

@@ -10,7 +10,6 @@ of inputs. A panel holds the weights of 16 outputs, and the last panel is padded
 Neither changes the order of a sum: it starts at the bias and goes through the depth from first to last.
 """
 
-import contextlib
 import ctypes
 import mmap
 from collections.abc import Sequence
@@ -26,6 +25,7 @@ from rayresume.kernels.cpu.native import entry_of, inner, kernel
 from rayresume.kernels.cpu.product import BFLOAT16, FLOAT16, FLOAT32, PAIRS, PANELS, ROWS, product
 from rayresume.kernels.cpu.simd import LANES, int64s, load
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
+from rayresume.kernels.memory import huge_pages
 
 FORMS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 DEPTH_BLOCK = 2048  # With many rows, the depth is taken in blocks of at most this size.
@@ -131,10 +131,7 @@ class Arena:
     """Zeroed memory that weights are packed into one after the other, in the order that a step reads them."""
 
     def __init__(self, size: int) -> None:
-        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Huge pages are faster, but not every system has them.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        whole = torch.frombuffer(huge_pages(size + HUGE_PAGE), dtype=torch.uint8)
         to_next_page = -whole.data_ptr() % HUGE_PAGE
         self._left = whole[to_next_page:]
 

@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,10 +15,11 @@ from rayresume.model.loader.quantizing import one_at_a_time, quantize_when_set, 
 from rayresume.model.split.architecture import Architecture, quiet
 from rayresume.model.split.parallel_plan import splits_experts
 from rayresume.model.split.pruning import MissingModule, children, fill_with_dummies, named_tensors, prune
-from rayresume.model.transformers_private import loading_packed, on_own_mesh
+from rayresume.model.transformers_private import loading_packed, on_own_mesh, reading_ahead
 
 HALVES = (torch.bfloat16, torch.float16)
 BIAS_TABLE = "relative_attention_bias"
+TENSORS_AT_ONCE = 8
 
 
 def load_layers(
@@ -83,7 +83,7 @@ def load_layers(
         options["device_map"] = {"": device}
     pruned_class: Any = type(base.__name__, (base,), attributes)
 
-    reading_order = one_at_a_time() if schemes else nullcontext()
+    reading_order = one_at_a_time() if schemes else reading_ahead(TENSORS_AT_ONCE)
     try:
         with quiet(), reading_order:
             model, report = pruned_class.from_pretrained(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 
@@ -22,8 +23,7 @@ from rayresume.storage.urls import Url
 log = logging.getLogger("rayresume")
 
 CONNECTIONS = 16
-SMALLEST_PART = 2**20  # A tensor is fetched and cached in parts, whose bytes lie between these two.
-LARGEST_PART = 2**24
+PART_BYTES = 2**23  # A tensor is fetched and cached in parts of this size.
 CHECKSUM_BYTES = 8
 LOCK_SECONDS = 3600
 
@@ -103,14 +103,11 @@ class RemoteFiles(Files):
         if not self._ranges:
             super().read_into(file, start, buffer)
             return
-        # Parts in flight take memory of their own, so they stay a small share of the tensor.
-        part_bytes = len(buffer) // (8 * CONNECTIONS)
-        part_bytes = min(max(part_bytes, SMALLEST_PART), LARGEST_PART)
 
         def read_part(offset: int) -> None:
-            self._read_part(file, start + offset, buffer[offset : offset + part_bytes])
+            self._read_part(file, start + offset, buffer[offset : offset + PART_BYTES])
 
-        list(_pool(os.getpid()).map(read_part, range(0, len(buffer), part_bytes)))
+        list(_pool(os.getpid()).map(read_part, range(0, len(buffer), PART_BYTES)))
 
     def _read_part(self, file: str, start: int, buffer: memoryview) -> None:
         """Fill `buffer` from the cache, or else from the server."""
@@ -123,10 +120,11 @@ class RemoteFiles(Files):
         data = self.peek(file, start, stop)
         if len(data) != len(buffer):
             raise self.error(file, "is truncated")
-        buffer[:] = data
-        self._cache_part(path, data)
+        np.copyto(np.asarray(buffer), np.frombuffer(data, np.uint8))  # Unlike a slice assignment, it frees the GIL.
+        del data
+        self._cache_part(path, buffer)
 
-    def _cache_part(self, path: Path, data: bytes) -> None:
+    def _cache_part(self, path: Path, data: memoryview) -> None:
         """A cached part ends with its checksum, so it needs no fsync: a damaged one is a cache miss."""
         try:
             if not weight_cache.make_room(len(data) + CHECKSUM_BYTES, self._in_use):

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, each read only when it is indexed."""
 
 import math
-import mmap
 import pickle
 import threading
 import zipfile
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rayresume.kernels.memory import huge_pages
 from rayresume.model.loader.files import Files
 from rayresume.model.loader.weights_layout import DTYPES, TensorEntry, read_header
 
@@ -168,7 +168,7 @@ def _allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < OWN_PAGES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+    return torch.frombuffer(huge_pages(size), dtype=dtype).view(shape)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
