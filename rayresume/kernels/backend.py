@@ -9,6 +9,7 @@ from torch import Tensor
 from rayresume.kernels import reference
 from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVShape, StepMetadata
 from rayresume.kernels.quantized import Scheme
+from rayresume.kernels.recurrent import RecurrentKernels
 
 Angles = tuple[Tensor, Tensor] | None  # the cosines and sines of a rotary embedding, if the layer has one
 
@@ -78,6 +79,9 @@ class KernelBackend:
         return None
 
     def grouped(self, dtype: torch.dtype) -> GroupedKernels | None:
+        return None
+
+    def recurrent(self, dtype: torch.dtype) -> RecurrentKernels | None:
         return None
 
     def sampling_obstacle(self) -> str | None:

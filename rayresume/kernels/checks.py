@@ -14,7 +14,16 @@ from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import FP8, FP8_LARGEST, Scheme, pack
 from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.kernels.recurrent import (
+    REFERENCE,
+    Convolution,
+    DeltaInputs,
+    RecurrentKernels,
+    SelectiveInputs,
+    SelectiveWeights,
+)
 from rayresume.kernels.reference import AttentionOptions
+from rayresume.kernels.rowwise import SILU
 
 logger = logging.getLogger("rayresume")
 
@@ -29,6 +38,8 @@ _STEPS = (
     ([40, 0], [41, 3]),  # a decode beside a prefill
     ([259, 3], [260, 4]),  # two decodes, of which one is far enough on to be split over its keys
 )
+# The steps of the recurrent check, as the fields of `StateSpans`: two prefills, and then a decode beside a chunk.
+_STATE_STEPS = ([[0, 3], [3, 2], [2, 0], [0, 0]], [[0, 1], [1, 4], [0, 2], [2, 3]])
 
 
 def noise(*shape: int, seed: int = 0) -> torch.Tensor:
@@ -89,3 +100,39 @@ def attention_agrees(
             if not torch.allclose(got, expected, rtol=0, atol=tolerance):
                 return False
     return True
+
+
+def recurrent_agrees(kernels: RecurrentKernels, dtype: torch.dtype, device: torch.device) -> bool:
+    """Compare each operator with the reference, over two steps. The sizes are no multiples of a vector's."""
+    rows = 5
+    channels = 40
+
+    def given(*shape: int, seed: int) -> torch.Tensor:
+        return noise(rows, *shape, seed=seed).to(device, dtype)
+
+    def weights(*shape: int, seed: int) -> torch.Tensor:
+        return noise(*shape, seed=seed).to(device) / 2
+
+    def agrees(name: str, state_shape: tuple[int, ...], *arguments: object) -> bool:
+        pools = torch.ones(2, 3, *state_shape, device=device)
+        for step in _STATE_STEPS:
+            spans = torch.tensor(step, device=device)
+            got = getattr(kernels, name)(*arguments, spans, pools[0]).float()
+            expected = getattr(REFERENCE, name)(*arguments, spans, pools[1]).float()
+            if not (got - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max():
+                return False
+        return True
+
+    x = given(channels, seed=0)
+    convolution = Convolution(weights(4, channels, seed=1), weights(channels, seed=2), SILU)
+    results = [agrees("convolve", convolution.state_shape, x, convolution)]
+    for decays in (1, 6):
+        log_decay = -given(2, decays, seed=3).abs()
+        beta = given(2, seed=4).sigmoid()
+        delta = DeltaInputs(given(1, 6, seed=5), given(1, 6, seed=6), x.view(rows, 2, -1), log_decay, beta)
+        results.append(agrees("delta_rule", delta.state_shape, delta))
+        inputs = SelectiveInputs(x, given(channels, seed=7), given(2, 6, seed=8), given(2, 6, seed=9))
+        a = -weights(decays, channels, seed=10).exp()
+        constants = SelectiveWeights(a, weights(channels, seed=11), weights(channels, seed=12), (0.3, 1.5))
+        results.append(agrees("selective_scan", inputs.state_shape, inputs, constants))
+    return all(results)

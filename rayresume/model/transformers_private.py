@@ -42,6 +42,11 @@ def has_fused_experts(model: nn.Module) -> bool:
     return any(hasattr(module, "is_transposed") for module in model.modules())
 
 
+def projection_names(experts: Any) -> tuple[str, str]:
+    """The names of a fused experts module's two stacks of matrices."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
 def has_plain_gate(experts: Any) -> bool:
     """Whether a fused experts module activates the first half of its projection, and multiplies by the second."""
     is_default = experts.has_gate and type(experts)._apply_gate is _default_apply_gate

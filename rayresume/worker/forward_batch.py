@@ -82,7 +82,8 @@ class ForwardBatch:
     # The paged runner's caches
     kv_cache: KVCache | None = None
     metadata: StepMetadata | None = None
-    state_groups: Sequence[SpanGroup] = ()
+    state_spans: Tensor | None = None  # `[fields of StateSpans, spans]`, for the recurrent kernels
+    state_groups: Sequence[SpanGroup] = ()  # the same, for a mixer that runs on a transformers cache
     # The cache runner's: one sequence's transformers cache. With None, the model makes one, and it is put here.
     cache: Any = None
 

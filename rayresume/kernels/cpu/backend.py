@@ -8,6 +8,7 @@ from rayresume.kernels.backend import FusedLayer, FusedStack, KernelBackend, Ker
 from rayresume.kernels.cpu import checks
 from rayresume.kernels.paged import AttentionKernel, AttentionLayer, KVShape
 from rayresume.kernels.quantized import Scheme
+from rayresume.kernels.recurrent import RecurrentKernels
 
 
 class NumbaBackend(KernelBackend):
@@ -34,7 +35,14 @@ class NumbaBackend(KernelBackend):
             return super().attention(shape, dtype, cache_dtype)
         return checks.attention_kernel()
 
-    def fuse_stack(self, layers: Sequence[FusedLayer], attention: Sequence[AttentionLayer]) -> FusedStack | None:
-        from rayresume.kernels.cpu.stack import CpuStack
+    def recurrent(self, dtype: torch.dtype) -> RecurrentKernels | None:
+        if dtype != torch.float32 or checks.obstacle() or checks.recurrent_obstacle():
+            return None
+        from rayresume.kernels.cpu.recurrent import KERNELS
 
-        return CpuStack(layers, attention)
+        return KERNELS
+
+    def fuse_stack(self, layers: Sequence[FusedLayer], attention: Sequence[AttentionLayer]) -> FusedStack | None:
+        from rayresume.kernels.cpu.stack import CpuStack, are_dense
+
+        return CpuStack(layers, attention) if are_dense(layers) else None

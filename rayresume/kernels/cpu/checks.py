@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from rayresume.kernels import rowwise
-from rayresume.kernels.checks import attention_agrees, describe_failure, noise, quantized_noise
+from rayresume.kernels.checks import attention_agrees, describe_failure, noise, quantized_noise, recurrent_agrees
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
 
@@ -33,6 +33,17 @@ def obstacle() -> str | None:
 def quantized_obstacle(scheme: Scheme) -> str | None:
     try:
         return None if _quantized_agrees(scheme) else "the quantized one disagrees with torch"
+    except Exception as error:  # a compiler fails in many ways, and torch can serve instead
+        return describe_failure(error)
+
+
+@cache
+def recurrent_obstacle() -> str | None:
+    try:
+        from rayresume.kernels.cpu.recurrent import KERNELS
+
+        agrees = recurrent_agrees(KERNELS, torch.float32, torch.device("cpu"))
+        return None if agrees else "the recurrent ones disagree with torch"
     except Exception as error:  # a compiler fails in many ways, and torch can serve instead
         return describe_failure(error)
 

@@ -3,19 +3,21 @@
 
 A linear layer fills the CPU's caches with weights, so the Python code after it runs several times slower than usual.
 To avoid that code, a layer is described once, as a record of addresses and sizes, and compiled code walks a table of
-such records. A layer has three parts:
+such records. A layer has these parts:
 
     BEFORE    q, k, v = qkv(first_norm(x)); then q and k get their own norms and the rotary embedding
     ATTEND    mixed = attention(q, k, v)
-    AFTER     hidden = x + attention_norm(output(mixed))
-              gate, times = up(second_norm(hidden))
-              y = hidden + mlp_norm(down(activation(gate) * times))
+    OUTPUT    hidden = x + attention_norm(output(mixed))
+              normed = second_norm(hidden)
+    MLP       gate, times = up(normed)
+              delta = down(activation(gate) * times)
+    ADD       y = hidden + mlp_norm(delta)
 
-`CpuLayer` runs BEFORE and AFTER as two calls, and Python attends between them. `CpuLayers` runs all parts of many
-layers in one call. Both use the same kernels as a layer that is not fused, so the bits are the same.
+`CpuLayer` returns to Python for attention, and for a mixture of experts in the MLP's place. `CpuLayers` runs all parts
+of many layers in one call. Both use the same kernels as a layer that is not fused, so the bits are the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +32,9 @@ from rayresume.kernels.cpu.rowwise import activate, add, normalize, rotate
 # The parts of a layer, as bits.
 BEFORE = 1
 ATTEND = 2
-AFTER = 4
+OUTPUT = 4
+MLP = 8
+ADD = 16
 
 
 def _record(**fields):
@@ -86,6 +90,13 @@ class Linear(NamedTuple):
     def record(self) -> tuple[int, ...]:
         """This layer as a LINEAR."""
         return self.panels.entry, self.panels.matrix, self.bias.data_ptr(), self.panels.depth, self.panels.padded
+
+
+class DenseMlp(NamedTuple):
+    up: Linear
+    halves: Sequence[int]  # the column of `up` at which the gate begins, and if it is gated, that of what it multiplies
+    activation: int
+    down: Linear
 
 
 class Heads(NamedTuple):
@@ -155,11 +166,11 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
         # `scratch` is four matrices, one after the other. `CpuLayer.floats` counts one row of each.
         projected_at = scratch  # the output of `qkv`, and later of `up`
         delta_at = projected_at + 4 * rows * projected_width  # the output of `output`, and later of `down`
-        hidden_at = delta_at + 4 * rows * layer.down.padded  # the residual stream after attention
+        hidden_at = delta_at + 4 * rows * layer.output.padded  # the residual stream after attention
         inputs_at = hidden_at + 4 * rows * width  # the input of whichever linear layer comes next
 
         # The row kernels take a matrix as (address, bytes between rows).
-        delta = (delta_at, 4 * layer.down.padded)
+        delta = (delta_at, 4 * layer.output.padded)
         hidden = (hidden_at, 4 * width)
         normed = (inputs_at, 4 * width)
         source = (y if index else x, 4 * width)  # Layers after the first go from `y` to `y`.
@@ -176,12 +187,13 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
         if parts & ATTEND:
             _attend(layer, projected_at, rows, batches[layer.is_windowed], inputs_at, threads)
 
-        if parts & AFTER:
+        if parts & OUTPUT:
             _linear(layer.output, mixed or inputs_at, rows, delta_at, threads)
             _norm(layer.attention_norm, delta, delta, rows, width, threads)
             add(source, delta, hidden, rows, width, threads)
-
             _norm(layer.second_norm, hidden, normed, rows, width, threads)
+
+        if parts & MLP:
             _linear(layer.up, inputs_at, rows, projected_at, threads)
             up_row_bytes = 4 * layer.up.padded
             gate = (projected_at + 4 * layer.gate, up_row_bytes)
@@ -189,6 +201,8 @@ def _run(layers, parts, x, y, rows, scratch, mixed, angles, batches, threads):
             activated = (inputs_at, 4 * mlp_width)
             activate(layer.activation, gate, (times_at, up_row_bytes), activated, rows, mlp_width, threads)
             _linear(layer.down, inputs_at, rows, delta_at, threads)
+
+        if parts & ADD:
             _norm(layer.mlp_norm, delta, delta, rows, width, threads)
             add(hidden, delta, (y, 4 * width), rows, width, threads)
 
@@ -214,50 +228,49 @@ class CpuLayer:
     def __init__(
         self,
         norms: Sequence[NormArguments],
-        linears: Sequence[Linear],
+        qkv: Linear,
         heads: Sequence[Heads],
-        halves: Sequence[int],
-        activation: int,
+        output: Linear,
+        mlp: DenseMlp | Callable[[torch.Tensor], torch.Tensor],
         scratch: Scratch,
     ) -> None:
-        """`norms` and `linears` come in the order that they run in. The second and the fourth norm may be `NO_NORM`.
+        """`norms` come in the order that they run in. The second and the fourth may be `NO_NORM`.
 
-        `heads` describes q, k and v. `halves` has the column of the MLP's first linear layer at which the gate begins.
-        In a gated MLP, it also has the column of what the gate multiplies.
+        `heads` describes q, k and v. An `mlp` that is a function takes and returns `[rows, width]`.
         """
-        self.linears = linears
+        self.qkv = qkv
         self.heads = heads
+        self.output = output
+        self.mlp = mlp
         self.scratch = scratch
-        first_norm, attention_norm, second_norm, mlp_norm = norms
-        qkv, output, up, down = linears
-
-        # The scratch memory for one row, as `_run` divides it.
-        projected = max(qkv.panels.padded, up.panels.padded)
-        delta = down.panels.padded
-        hidden = qkv.panels.depth
-        inputs = max(qkv.panels.depth, output.panels.depth, down.panels.depth)
-        self.floats = projected + delta + hidden + inputs
 
         self.table = np.zeros(1, LAYER)  # `CpuLayers` fills in the fields for attention.
         record = self.table[0]
-        record["first_norm"] = first_norm
+        record["first_norm"], record["attention_norm"], record["second_norm"], record["mlp_norm"] = norms
         record["qkv"] = qkv.record
         record["q"], record["k"], record["v"] = heads
         record["output"] = output.record
-        record["attention_norm"] = attention_norm
-        record["second_norm"] = second_norm
-        record["up"] = up.record
-        record["gate"] = halves[0]
-        record["times"] = halves[1] if len(halves) > 1 else NOT_GATED
-        record["activation"] = activation
-        record["down"] = down.record
-        record["mlp_norm"] = mlp_norm
+        if isinstance(mlp, DenseMlp):
+            record["up"] = mlp.up.record
+            record["gate"] = mlp.halves[0]
+            record["times"] = mlp.halves[1] if len(mlp.halves) > 1 else NOT_GATED
+            record["activation"] = mlp.activation
+            record["down"] = mlp.down.record
+
+        # The scratch memory for one row, as `_run` divides it.
+        projected = max(qkv.panels.padded, int(record["up"]["padded"]))
+        delta = output.panels.padded
+        hidden = qkv.panels.depth
+        inputs = max(qkv.panels.depth, output.panels.depth, int(record["down"]["depth"]))
+        self.floats = projected + delta + hidden + inputs
+        self._delta_at = projected
+        self._inputs_at = projected + delta + hidden
         self._angles = np.zeros((1, 3), np.int64)
 
     def before_attention(self, x: torch.Tensor, angles: Angles) -> list[torch.Tensor]:
         """From contiguous `[1, rows, width]` to q, k and v as `[1, heads, rows, size]`, which are views of scratch."""
         rows = x.shape[1]
-        row_stride = self.linears[0].panels.padded
+        row_stride = self.qkv.panels.padded
         self._angles[0] = _addresses(angles)
         scratch = self.scratch.take(rows * self.floats)
         self._call(BEFORE, x, x, 0)
@@ -270,10 +283,19 @@ class CpuLayer:
         """The layer's output, from the same `x` and from attention's output `mixed`."""
         y = torch.empty_like(x)
         rows = x.shape[1]
-        depth = self.linears[1].panels.depth
+        depth = self.output.panels.depth
         if mixed.dtype is not torch.float32 or not mixed.is_contiguous() or mixed.numel() != rows * depth:
             mixed = mixed.reshape(rows, depth).float().contiguous()
-        self._call(AFTER, x, y, mixed.data_ptr())
+        if isinstance(self.mlp, DenseMlp):
+            self._call(OUTPUT | MLP | ADD, x, y, mixed.data_ptr())
+            return y
+        self._call(OUTPUT, x, y, mixed.data_ptr())
+        width = x.shape[2]
+        scratch = self.scratch.take(rows * self.floats)
+        normed = scratch.as_strided((rows, width), (width, 1), rows * self._inputs_at)
+        delta = scratch.as_strided((rows, width), (self.output.panels.padded, 1), rows * self._delta_at)
+        delta.copy_(self.mlp(normed))
+        self._call(ADD, x, y, 0)
         return y
 
     def _call(self, part: int, x: torch.Tensor, y: torch.Tensor, mixed: int) -> None:
@@ -306,6 +328,6 @@ class CpuLayers:
         threads = torch.get_num_threads()
         angle_table = np.array(list(map(_addresses, angles)), np.int64)
         scratch = self._scratch.take(rows * self._floats).data_ptr()
-        parts = BEFORE | ATTEND | AFTER
+        parts = BEFORE | ATTEND | OUTPUT | MLP | ADD
         _run(self._table, parts, x.data_ptr(), y.data_ptr(), rows, scratch, 0, angle_table, batches, threads)
         return y

@@ -8,13 +8,15 @@ depend on where a row lies in the batch. These kernels run the same instructions
 """
 
 import numpy as np
+import torch
 
 from rayresume.kernels.cpu.native import inner, kernel
 from rayresume.kernels.cpu.simd import LANES, exp, fma, if_below, larger, load, splat, store, total, where_lane_below
 from rayresume.kernels.cpu.thread_pool import bind, parallel, share
-from rayresume.kernels.rowwise import GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
+from rayresume.kernels.rowwise import ACTIVATIONS, GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID
 
 SMALL = 1 << 14  # This many floats, or fewer, are not worth a second thread.
+SOFTPLUS = len(ACTIVATIONS)  # one more kind. Torch's own has the same bits in any batch on a GPU, but not here.
 
 
 @inner
@@ -62,7 +64,20 @@ def normalize(x, y, rows, heads, width, weight, bias, eps, centered, threads):
 
 
 @inner
-def _activation(kind, x):
+def _softplus(x):
+    """`log(1 + exp(x))` is `max(x, 0) + log(1 + u)`, with u below 1. That logarithm is `2 * atanh(u / (2 + u))`."""
+    u = exp(0.0 - larger(0.0 - x, x))
+    s = u / (2.0 + u)
+    series = splat(2 / 15)
+    for power in (13, 11, 9, 7, 5, 3, 1):
+        series = fma(series, s * s, 2 / power)
+    return fma(series, s, larger(0.0, x))
+
+
+@inner
+def activation(kind, x):
+    if kind == SOFTPLUS:
+        return _softplus(x)
     if kind == RELU:
         return larger(0.0, x)
     if kind == GELU:  # The error function is formula 7.1.26 of Abramowitz and Stegun.
@@ -93,7 +108,7 @@ def _activate(part, parts, job):
     low, high = share(rows, part, parts)
     for row in range(low, high):
         for i in range(0, width, LANES):
-            value = _activation(kind, load(x_address + row * x_row_bytes + 4 * i, width - i))
+            value = activation(kind, load(x_address + row * x_row_bytes + 4 * i, width - i))
             if times_address:
                 value = value * load(times_address + row * times_row_bytes + 4 * i, width - i)
             store(y_address + row * y_row_bytes + 4 * i, width - i, value)
@@ -105,6 +120,21 @@ def activate(kind, x, times, y, rows, width, threads):
     job = (kind, x, times, y, rows, width)
     parts = threads if rows * width > SMALL else 1
     parallel(bind(_activate, job), parts, threads)
+
+
+def activated(kind: int, x: torch.Tensor, times: torch.Tensor | None = None) -> torch.Tensor:
+    """`activate` for tensors. If there is a `times`, it and `x` are columns of one float32 matrix."""
+    y = torch.empty(x.shape, dtype=torch.float32)
+    if not x.numel():
+        return y
+    width = x.shape[-1] if x.ndim else 1
+    if times is None:
+        x = x.float().contiguous()
+    row_bytes = 4 * (width if times is None else x.stride(0))
+    factors = (0 if times is None else times.data_ptr(), row_bytes)
+    rows = x.numel() // width
+    activate(kind, (x.data_ptr(), row_bytes), factors, (y.data_ptr(), 4 * width), rows, width, torch.get_num_threads())
+    return y
 
 
 @inner

@@ -11,6 +11,7 @@ from rayresume.kernels.cuda import checks
 from rayresume.kernels.paged import AttentionKernel, KVShape
 from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.kernels.recurrent import RecurrentKernels
 
 USUAL_HEAD_SIZE = 128
 
@@ -29,6 +30,7 @@ class TritonBackend(KernelBackend):
         return [
             KernelCheck("layer kernels", self.layer_obstacle(dtype)),
             KernelCheck("attention kernel", attention_obstacle),
+            KernelCheck("recurrent kernels", checks.recurrent_obstacle(dtype, self.device)),
             KernelCheck("sampling kernel", self.sampling_obstacle()),
         ]
 
@@ -59,6 +61,13 @@ class TritonBackend(KernelBackend):
         from rayresume.kernels.cuda.linear import grouped_linear
 
         return GroupedKernels(group_by_expert, grouped_linear)
+
+    def recurrent(self, dtype: torch.dtype) -> RecurrentKernels | None:
+        if checks.recurrent_obstacle(dtype, self.device):
+            return None
+        from rayresume.kernels.cuda.recurrent import KERNELS
+
+        return KERNELS
 
     def sampling_obstacle(self) -> str | None:
         return checks.sampling_obstacle(self.device)

@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayresume.kernels import rowwise
-from rayresume.kernels.checks import TOLERANCE, attention_agrees, describe_failure, noise, quantized_noise
+from rayresume.kernels.checks import (
+    TOLERANCE,
+    attention_agrees,
+    describe_failure,
+    noise,
+    quantized_noise,
+    recurrent_agrees,
+)
 from rayresume.kernels.paged import AttentionKernel
 from rayresume.kernels.quantized import Scheme
 from rayresume.kernels.rowwise import NormWeights
@@ -43,6 +50,16 @@ def layer_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
         or _obstacle("experts", _experts_agree, dtype, device)
         or _obstacle("row", _rows_agree, dtype, device)
     )
+
+
+@cache
+def recurrent_obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
+    def agrees() -> bool:
+        from rayresume.kernels.cuda.recurrent import KERNELS
+
+        return recurrent_agrees(KERNELS, dtype, device)
+
+    return _obstacle("recurrent", agrees)
 
 
 @cache

@@ -122,14 +122,7 @@ def row_sums(x: Tensor, divisor: float = 1.0) -> Tensor:
 
 
 @triton.jit
-def activation_kernel(
-    x, x_row, times, out, scales, width, KIND: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """The grid is (rows, blocks of COLUMNS). `x_row` is the stride between the rows of both `x` and `times`."""
-    wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    value = tl.load(x + row * x_row + column, column < width, other=0.0).to(tl.float32)
+def activation(value, KIND: tl.constexpr):
     if KIND == SILU:
         value *= tl.sigmoid(value)
     elif KIND == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 * u), and the first constant is sqrt(8 / pi).
@@ -142,6 +135,19 @@ def activation_kernel(
         value = tl.sigmoid(value)
     else:  # RELU
         value = tl.where(value < 0, 0.0, value)
+    return value
+
+
+@triton.jit
+def activation_kernel(
+    x, x_row, times, out, scales, width, KIND: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """The grid is (rows, blocks of COLUMNS). `x_row` is the stride between the rows of both `x` and `times`."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    value = tl.load(x + row * x_row + column, column < width, other=0.0).to(tl.float32)
+    value = activation(value, KIND)
     if times is not None:
         value *= tl.load(times + row * x_row + column, column < width, other=0.0).to(tl.float32)
     store_row(value.to(x.dtype.element_ty), out, scales, tl.program_id(1) * COLUMNS, width, BLOCK)

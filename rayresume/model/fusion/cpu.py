@@ -4,24 +4,37 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, zip_longest
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D
 
 from rayresume.kernels import rowwise
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rowwise as cpu_rows
-from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, Heads, Linear, NormArguments, Scratch
+from rayresume.kernels.cpu.experts import GroupedLinear, combine, group_by_expert
+from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, DenseMlp, Heads, Linear, NormArguments, Scratch
 from rayresume.kernels.cpu.linear import PairedPanels, Panels
 from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
+from rayresume.model.fusion.norms import Activation
 from rayresume.model.fusion.trace import Operation
 from rayresume.model.fusion.weights import PackedWeight, pack_weights, served, widen
-from rayresume.model.transformers_private import has_fused_experts
+from rayresume.model.transformers_private import (
+    activate_experts,
+    has_fused_experts,
+    has_plain_gate,
+    normalize_experts,
+    projection_names,
+)
 
 _FUNCTIONS = {name: getattr(torch, name) for name in ("cos", "erf", "exp", "log", "log1p", "rsqrt", "sin", "tanh")}
-_KERNELS = {"silu": rowwise.SILU, "sigmoid": rowwise.SIGMOID, "gelu": rowwise.GELU}
+_KERNELS = {"silu": rowwise.SILU, "sigmoid": rowwise.SIGMOID, "gelu": rowwise.GELU, "softplus": cpu_rows.SOFTPLUS}
+EXPERTS = "rayresume_cpu"
+
+_projections: WeakKeyDictionary[nn.Module, list[GroupedLinear]] = WeakKeyDictionary()  # of each module of experts
 
 
 class CpuFuser:
@@ -36,10 +49,10 @@ class CpuFuser:
         self._scratch = Scratch()
 
     def attach(self, model: Any) -> None:
-        if has_fused_experts(model):
-            model.set_experts_implementation("eager")  # which takes one expert at a time
         pack_weights(model, self._panels)
         widen(model)
+        if has_fused_experts(model):
+            model.set_experts_implementation(EXPERTS)
 
     def is_linear(self, module: nn.Module) -> bool:
         is_plain = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
@@ -54,28 +67,15 @@ class CpuFuser:
         return y
 
     def activate(self, kind: int, x: Tensor) -> Tensor:
-        x = x.float().contiguous()
-        y = torch.empty_like(x)
-        if x.numel():
-            width = x.shape[-1] if x.ndim else 1
-            count = x.numel() // width
-            cpu_rows.activate(
-                kind, _rows_at(x, width), (0, 0), _rows_at(y, width), count, width, torch.get_num_threads()
-            )
-        return y
+        return cpu_rows.activated(kind, x)
 
     def fuse(self, parts: LayerParts, operations: Sequence[Operation]) -> CpuLayer:
-        mlp = parts.mlp
-        if parts.is_latent or not isinstance(mlp, DenseParts):
+        if parts.is_latent:
             raise UnfitError
         width = parts.first_norm.width
-        inner_width = _panels(mlp.down).depth
-        is_gated = sum(_panels(module).width for module in mlp.up) != inner_width
         qkv, qkv_columns = _joined(parts.qkv, [heads.number * heads.size for heads in parts.heads])
-        up, up_columns = _joined(mlp.up, [inner_width, inner_width] if is_gated else [inner_width])
         output, _ = _joined([parts.output], [width])
-        down, _ = _joined([mlp.down], [width])
-        if qkv.panels.depth != width or up.panels.depth != width:
+        if qkv.panels.depth != width:
             raise UnfitError
         heads = [
             Heads(shape.number, shape.size, column, _arguments(norm))
@@ -84,10 +84,10 @@ class CpuFuser:
         norms = (parts.first_norm, parts.attention_norm, parts.second_norm, parts.mlp_norm)
         return CpuLayer(
             norms=[_arguments(norm) for norm in norms],
-            linears=[qkv, output, up, down],
+            qkv=qkv,
             heads=heads,
-            halves=up_columns,
-            activation=mlp.activation,
+            output=output,
+            mlp=_dense_mlp(parts.mlp, width) if isinstance(parts.mlp, DenseParts) else parts.mlp,
             scratch=self._scratch,
         )
 
@@ -112,9 +112,40 @@ class CpuFuser:
         kind = _KERNELS.get(function.__name__)
         if kind is None or len(args) != 1 or args[0].dtype is not torch.float32:
             return None
-        if kwargs.get("inplace") or "out" in kwargs:
+        if kwargs.get("inplace") or kwargs.keys() - {"inplace", "approximate"}:
             return None
         return partial(self.activate, rowwise.GELU_TANH if kwargs.get("approximate") == "tanh" else kind, args[0])
+
+
+def _dense_mlp(parts: DenseParts, width: int) -> DenseMlp:
+    inner_width = _panels(parts.down).depth
+    is_gated = sum(_panels(module).width for module in parts.up) != inner_width
+    up, halves = _joined(parts.up, [inner_width, inner_width] if is_gated else [inner_width])
+    down, _ = _joined([parts.down], [width])
+    if up.panels.depth != width:
+        raise UnfitError
+    return DenseMlp(up=up, halves=halves, activation=parts.activation, down=down)
+
+
+def _experts(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The `forward` of transformers' fused experts, as two grouped matrix products."""
+    if module not in _projections:
+        _projections[module] = [_grouped(module, name) for name in projection_names(module)]
+    up, down = _projections[module]
+    groups = group_by_expert(top_k_index, len(module.down_proj))
+    order = torch.from_numpy(groups.order)
+    projected = up(x.index_select(0, order // top_k_index.shape[1]), groups)
+    if has_plain_gate(module) and isinstance(module.act_fn.forward, Activation):
+        inner = cpu_rows.activated(module.act_fn.forward.kind, *projected.chunk(2, 1))
+    else:
+        inner = activate_experts(module, projected)
+    outputs = normalize_experts(module, down(inner, groups), top_k_index.take(order))
+    return combine(outputs, top_k_weights, groups)
+
+
+def _grouped(experts: Any, name: str) -> GroupedLinear:
+    biases = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    return GroupedLinear(getattr(experts, name).panels, biases)
 
 
 def _rows_at(x: Tensor, width: int) -> tuple[int, int]:
@@ -165,3 +196,6 @@ def _is_steady(name: str) -> bool:
     """Whether this build of torch gives a short tail the same bits as a whole vector."""
     x = torch.cat([noise(448).abs(), noise(448).abs() * 20])
     return torch.equal(_FUNCTIONS[name](x), torch.cat([_FUNCTIONS[name](part) for part in x.split(7)]))
+
+
+ExpertsInterface.register(EXPERTS, _experts)

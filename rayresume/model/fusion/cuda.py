@@ -18,7 +18,13 @@ from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
 from rayresume.model.fusion.norms import Activation
 from rayresume.model.fusion.trace import Operation
-from rayresume.model.transformers_private import activate_experts, has_fused_experts, has_plain_gate, normalize_experts
+from rayresume.model.transformers_private import (
+    activate_experts,
+    has_fused_experts,
+    has_plain_gate,
+    normalize_experts,
+    projection_names,
+)
 
 EXPERTS = "rayresume"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the norm of a layer's output
@@ -139,6 +145,8 @@ class CudaFuser:
                 return partial(linear, x, weight, rest[0] if rest else kwargs.get("bias"))
             case "matmul", (x, Tensor(ndim=2) as weight) if x.dtype == weight.dtype and not kwargs:
                 return partial(linear, x, weight.T)
+            case "matmul", (Tensor(ndim=2) as weight, Tensor(ndim=3) as x) if x.dtype == weight.dtype and not kwargs:
+                return lambda: linear(x.mT, weight).mT
             case "sum" | "mean", (x, *rest) if x.is_floating_point() and operation.is_over_last_dimension:
                 if kwargs.keys() <= {"dim", "keepdim"}:
                     keeps_dimension = kwargs.get("keepdim", any(rest[1:]))
@@ -211,12 +219,13 @@ def _experts(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor)
         biases = getattr(module, f"{name}_bias") if module.has_bias else None
         return grouped_linear(rows.to(weights.dtype), weights.mT if module.is_transposed else weights, biases, groups)
 
-    projected = project("gate_up_proj" if module.has_gate else "up_proj", x)
+    up, down = projection_names(module)
+    projected = project(up, x)
     if has_plain_gate(module) and isinstance(module.act_fn.forward, Activation):
         inner = cuda_rows.activate(module.act_fn.forward.kind, *projected.chunk(2, 1))
     else:
         inner = activate_experts(module, projected)
-    return combine(normalize_experts(module, project("down_proj", inner), top_k_index), top_k_weights).to(x.dtype)
+    return combine(normalize_experts(module, project(down, inner), top_k_index), top_k_weights).to(x.dtype)
 
 
 ExpertsInterface.register(EXPERTS, _experts)

@@ -17,7 +17,7 @@ def _names(text: str) -> frozenset[str]:
 # These only move numbers.
 MOVES = _names(
     "cat chunk clone concat contiguous detach dim dropout expand expand_as flatten float getitem narrow permute "
-    "reshape size split squeeze to transpose type type_as unbind unflatten unsqueeze view view_as"
+    "reshape size split squeeze tensor_split to transpose type type_as unbind unflatten unsqueeze view view_as"
 )
 # These pick or make numbers, or round each result once as IEEE 754 says.
 _ROUNDED_ONCE = _names(

@@ -49,6 +49,14 @@ class PackedWeight:
             return PackedWeight([self.panels[index]], self.shape[1:], self.transposed)
         return self.widened()[index]
 
+    def __matmul__(self, x: Any) -> torch.Tensor:
+        if self.ndim == 2 and not self.transposed and isinstance(x, torch.Tensor) and x.ndim > 1:  # as in Mamba
+            return self.panels[0].linear(x.mT).mT
+        return self.widened() @ _widen(x)
+
+    def __rmatmul__(self, x: Any) -> torch.Tensor:
+        return x @ self.widened()
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -82,7 +90,7 @@ def _define(name: str) -> None:
     setattr(PackedWeight, f"__r{name}__", lambda self, other: apply(other, self.widened()))
 
 
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+for _name in ("add", "sub", "mul", "truediv", "pow"):
     _define(_name)
 
 

@@ -94,7 +94,7 @@ class Comparison:
 
         methods = [Method.CHUNKED] if self._architecture.encoder else Method
         general = next((method for method in methods if attempt(Support(general=method)) is not None), None)
-        exact = None if self._architecture.encoder else attempt(Support(paged=True, general=general))
+        exact = None if self._architecture.encoder else attempt(Support(paged=True, general=general, exact=True))
         return Support(
             paged=exact is not None, general=general, exact=bool(exact), splits=len(cuts) > 1, reason="; ".join(reasons)
         )
@@ -111,8 +111,8 @@ class Comparison:
         first_logits: dict[tuple[int, int], Tensor] = {}  # by list of tokens and position
         with quiet():
             same = [self._step(stages, pieces, first_logits) for pieces in self._script(stages)]
-        # Recurrent code sums a prompt in another order than single positions, even where a tiny copy hides it.
-        return all(same) and not _has_state(stages)
+        # A model's own recurrent code sums a prompt in another order than single positions. A tiny copy may hide that.
+        return all(same) and (not _has_state(stages) or all(stage.info.exact for stage in stages))
 
     def _worker_configs(self, cuts: Sequence[int], settings: dict[str, Any]) -> list[WorkerConfig]:
         edges = pairwise([*cuts, self._architecture.size])

@@ -1,14 +1,15 @@
 """Recurrent state in slots, so that linear attention, Mamba and convolutions share a batch with everything else.
 
-A mixer is a module that keeps such state in a transformers cache. Its own code still runs: spans of one length become
-the rows of a batch, and their states are gathered into a cache and scattered back. So decoding takes one call.
+A mixer is a module that keeps such state in a transformers cache. Most are written in operators that we have kernels
+for, and `operators.py` runs those. Any other runs on a cache: spans of one length become the rows of a batch, and their
+states are gathered into the cache and scattered back. That is slower, and its bits depend on where spans begin.
 """
 
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,13 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from rayresume.core.runner import Span
 from rayresume.kernels.memory import lazy_zeros, to_device
+from rayresume.kernels.recurrent import RecurrentKernels, StateSpans
+from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.trace import by_key
+from rayresume.model.split.tracing import tensors_in
 from rayresume.model.verify.support import NotPageableError
-from rayresume.worker.forward_batch import SpanGroup, current_batch
+from rayresume.worker.forward_batch import ForwardBatch, SpanGroup, current_batch
+from rayresume.worker.layers.operators import Operators
 
 WORKING_COPIES = 8  # of one state: a few in an eager step, and as many in the graphs
 MOST_STATES = 8  # of one kind, in one layer of a cache
@@ -42,12 +47,15 @@ class _Owner(NamedTuple):
 
     states: set[_State]
     cache_argument: int | str | None
+    args: tuple[Any, ...]  # of its call
+    kwargs: dict[str, Any]
 
 
 class RecurrentStates:
     """With `stepwise`, the model's code can continue a state by only one position at a time."""
 
-    def __init__(self, config: Any, device: torch.device, stepwise: bool) -> None:
+    def __init__(self, config: Any, device: torch.device, stepwise: bool, kernels: RecurrentKernels | None) -> None:
+        self._kernels = kernels
         self._config = config
         self._device = device
         self._stepwise = stepwise
@@ -55,15 +63,24 @@ class RecurrentStates:
         self._mixers: list[nn.Module] = []
         self._blank: dict[int, Any] = {}  # by layer: a cache layer as it is made
         self._filled: dict[int, Any] = {}  # by layer: a cache layer as a forward pass leaves it
-        self._pools: dict[_State, Tensor] = {}  # each has a row for each slot
+        self._pools: dict[_State, Tensor] = {}  # of the mixers that run on the cache. Each has a row for each slot.
+        self._operators: list[Operators] = []  # of the other mixers
+
+    @property
+    def exact(self) -> bool:
+        """Whether every mixer runs on the kernels."""
+        return not self._pools
+
+    def _all_pools(self) -> list[Tensor]:
+        return [*self._pools.values(), *(pool for operators in self._operators for pool in operators.pools)]
 
     @property
     def slot_bytes(self) -> int:
-        return sum(pool[0].nbytes for pool in self._pools.values())
+        return sum(pool[0].nbytes for pool in self._all_pools())
 
     @property
     def working_bytes(self) -> int:
-        """An estimate of what a mixer allocates for each decoding sequence."""
+        """An estimate of what a mixer on the cache allocates for each decoding sequence."""
         return WORKING_COPIES * max((pool[0].nbytes for pool in self._pools.values()), default=0)
 
     def discover(self, layers: Sequence[nn.Module], forward: Callable[[Cache], object]) -> None:
@@ -94,7 +111,7 @@ class RecurrentStates:
             for inner in inner_owners:
                 del owners[inner]
             cache_argument = next((key for key, value in by_key(args, kwargs).items() if value is cache), None)
-            owners[module] = _Owner(made_inside, cache_argument)
+            owners[module] = _Owner(made_inside, cache_argument, args, kwargs)
 
         with ExitStack() as hooks:
             for module in {module for layer in layers for module in layer.modules()}:
@@ -106,31 +123,72 @@ class RecurrentStates:
         self._cache = cache
         self._mixers = list(owners)
         self._filled = {layer: cache.layers[layer] for layer in self._blank}
-        self._pools = {state: state.holder(cache)[state.number] for state in sorted(made())}  # one slot, for now
         for module, owner in owners.items():
-            module.forward = _Mixer(self, module.forward, sorted(owner.states), owner.cache_argument)
+            operators = self._operators_of(module, owner)
+            if operators:
+                self._operators.append(operators)
+                module.forward = operators
+            else:
+                states = sorted(owner.states)
+                self._pools |= {state: state.holder(cache)[state.number] for state in states}  # one slot, for now
+                module.forward = _Mixer(self, module.forward, states, owner.cache_argument)
+
+    @torch.inference_mode()
+    def _operators_of(self, mixer: nn.Module, owner: _Owner) -> Operators | None:
+        """Call the mixer again on the operators. They will do if they keep as many states as the cache did."""
+        if self._kernels is None or owner.cache_argument is None or "forward" in vars(mixer):
+            return None
+        rows = tensors_in((owner.args, owner.kwargs))[0].shape[1]
+        spans = self._upload(StateSpans(row=[0], length=[rows], slot=[0], position=[0]))
+        try:
+            operators = Operators(mixer, owner.cache_argument, self._kernels)
+            with ForwardBatch(spans=(), input_ids=spans, state_spans=spans):
+                operators(*owner.args, **owner.kwargs)
+        except UnfitError:
+            return None
+        return operators if len(operators.pools) == len(owner.states) else None
 
     def undo(self) -> None:
         for module in self._mixers:
             del module.forward
 
     def allocate(self, slots: int) -> None:
-        for state, pool in self._pools.items():
-            self._pools[state] = lazy_zeros((slots, *pool.shape[1:]), pool.dtype, self._device)
+        def with_slots(pool: Tensor) -> Tensor:
+            return lazy_zeros((slots, *pool.shape[1:]), pool.dtype, self._device)
+
+        self._pools = {state: with_slots(pool) for state, pool in self._pools.items()}
+        for operators in self._operators:
+            operators.pools = list(map(with_slots, operators.pools))
 
     def copy(self, source: int, target: int) -> None:
-        for pool in self._pools.values():
+        for pool in self._all_pools():
             pool[target] = pool[source]
 
     @contextmanager
     def preserved(self, slots: Tensor) -> Iterator[None]:
         """For a trial forward, which must not advance the states."""
-        saved = {state: pool[slots] for state, pool in self._pools.items()}
+        saved = [(pool, pool[slots]) for pool in self._all_pools()]
         try:
             yield
         finally:
-            for state, values in saved.items():
-                self._pools[state][slots] = values
+            for pool, values in saved:
+                pool[slots] = values
+
+    def spans_of(self, spans: Sequence[Span]) -> Tensor | None:
+        """For `ForwardBatch.state_spans`."""
+        if not self._operators:
+            return None
+        lengths = [span.stop - span.start for span in spans]
+        fields = StateSpans(
+            row=list(accumulate(lengths[:-1], initial=0)),
+            length=lengths,
+            slot=[span.slot for span in spans],
+            position=[span.start for span in spans],
+        )
+        return self._upload(fields)
+
+    def _upload(self, numbers: Sequence[Any]) -> Tensor:
+        return to_device(torch.tensor(numbers), self._device)
 
     def group(self, spans: Sequence[Span]) -> list[SpanGroup]:
         """Put together the spans that have the same length, and that all begin a sequence or all continue one."""
@@ -146,13 +204,10 @@ class RecurrentStates:
             rows[kind] += range(first_row, first_row + length)
             first_row += length
 
-        def upload(numbers: list[int]) -> Tensor:
-            return to_device(torch.tensor(numbers), self._device)
-
         groups = []
         for length, fresh in slots:
-            own_rows = upload(rows[length, fresh]) if len(slots) > 1 else None
-            groups.append(SpanGroup(upload(slots[length, fresh]), length, fresh, own_rows))
+            own_rows = self._upload(rows[length, fresh]) if len(slots) > 1 else None
+            groups.append(SpanGroup(self._upload(slots[length, fresh]), length, fresh, own_rows))
         return groups
 
     def run(self, call: Callable[[Cache, slice], Tensor], states: Sequence[_State], group: SpanGroup) -> Tensor:

@@ -20,6 +20,7 @@ from rayresume.kernels.cuda.graphs import GraphPool
 from rayresume.kernels.memory import is_out_of_memory, to_device
 from rayresume.kernels.metadata import BufferedMetadata
 from rayresume.kernels.paged import StepMetadata
+from rayresume.kernels.recurrent import StateSpans
 from rayresume.kernels.tiles import TILE
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, SpanGroup
 from rayresume.worker.runner.block_tables import BlockTables
@@ -170,7 +171,7 @@ class StepGraphs:
         padded_rows = _padded(rows, ROW_SIZES)
         if all(map(only_decodes, spans)):
             return StepShape(padded_rows, padded_rows, chunk_tiles=0, has_adapters=has_adapters)
-        if self._runner.info.num_slots:  # the model's own recurrent code takes each length of span by itself
+        if self._runner.info.num_slots:  # A step's buffer has no table of spans for the recurrent layers.
             return None
         chunk_count = sum(1 for span in spans if span.stop - span.start > 1)
         return StepShape(
@@ -227,6 +228,7 @@ class StepGraphs:
             logit_rows=sections.logit_rows if shape.chunk_tiles and self._runner.last else None,
             head_inputs=self._runner.new_head_inputs(),
             metadata=StepMetadata(metadata(rows.kv_slot, self._tables), windowed),
+            state_spans=_decoding_spans(rows) if self._runner.info.num_slots else None,
             state_groups=[SpanGroup(rows.state_slot, length=1, fresh=False)],
         )
         if self._adapters and shape.has_adapters:
@@ -299,6 +301,13 @@ class StepGraphs:
             output, tokens, _ = _without_padding(step(), rows, max(1, logit_rows))
         self._last_tokens.copy_(last_tokens)
         return [tensor.clone() for tensor in (output, tokens) if tensor is not None]
+
+
+def _decoding_spans(rows: RowFields) -> Tensor:
+    """Each row as a span of its own. The padding is at position 0, so it reads no state."""
+    numbers = torch.arange(len(rows.position), device=rows.position.device)
+    spans = StateSpans(row=numbers, length=torch.ones_like(numbers), slot=rows.state_slot, position=rows.position)
+    return torch.stack(spans)
 
 
 def _kind(shape: StepShape) -> str:

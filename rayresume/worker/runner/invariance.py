@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,21 +11,22 @@ from rayresume.core.runner import Span
 from rayresume.worker.runner.base import probe_span
 
 LENGTH = 300  # more than one partition of keys
-CHUNKS = (1, 7, 40)  # with the whole sequence, these use every shape of tile
+CHUNKS = (48, 8, 1)  # They begin so far from the end. With the whole sequence, they use every shape of tile.
 
 
 def is_invariant(step: Callable[[Span], Tensor], length: int, vocabulary: int) -> bool:
-    """Run a made-up sequence whole, and then its last positions again, as decoding and short chunks would.
+    """Run a made-up sequence whole, and then again with its last positions in short chunks, as in decoding.
 
     It writes to the pools' first blocks.
     """
     tokens = [(3 + 7 * position) % min(vocabulary, 100) for position in range(length)]
 
-    def run_last(count: int) -> Tensor:
-        return step(replace(probe_span(length - count, length, scored=count), tokens=tokens))
+    def run(start: int, stop: int) -> Tensor:
+        return step(replace(probe_span(start, stop, scored=stop - start), tokens=tokens))
 
-    whole = run_last(length)
-    return all(same_bits(run_last(count), whole[-count:]) for count in CHUNKS if count < length)
+    whole = run(0, length)
+    edges = [0, *(length - count for count in CHUNKS if count < length), length]
+    return all(same_bits(run(start, stop), whole[start:stop]) for start, stop in pairwise(edges))
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -55,7 +55,9 @@ class PagedRunner(BaseRunner):
         self._attention = PagedAttention(
             self.model, loaded.kernels, loaded.dtype, adapted, self._count_progress, loaded.cache_dtype
         )
-        self._states = RecurrentStates(text_config, self.device, stepwise=support.general is Method.STEPWISE)
+        has_whole_mixers = is_hybrid and loaded.worker_config.world_size == 1
+        scans = loaded.kernels.recurrent(loaded.dtype) if has_whole_mixers else None
+        self._states = RecurrentStates(text_config, self.device, support.general is Method.STEPWISE, scans)
         self.explicit_model: ExplicitModel | None = None
         self._graphs: StepGraphs | None = None
         self._tokens_on_device = False  # the graphs have the last step's tokens, and the host may not yet
@@ -72,7 +74,7 @@ class PagedRunner(BaseRunner):
         self.info = self.describe(
             **sizes,
             cache_kind=CacheKind.STATE if self._states.slot_bytes else CacheKind.POSITIONS,
-            exact=support.exact and loaded.optimizer.exact and self._attention.exact,
+            exact=support.exact and loaded.optimizer.exact and self._attention.exact and self._states.exact,
             notes=self._attention.notes,
         )
 
@@ -121,6 +123,7 @@ class PagedRunner(BaseRunner):
     def new_batch(self, spans: Sequence[Span], hidden: Tensor | None, head_inputs: HeadInputs | None) -> ForwardBatch:
         batch = super().new_batch(spans, hidden, head_inputs)
         batch.metadata = self._attention.metadata_of(spans)
+        batch.state_spans = self._states.spans_of(spans)
         batch.state_groups = self._states.group(spans)
         return batch
 
@@ -144,7 +147,7 @@ class PagedRunner(BaseRunner):
             inputs["token_type_ids"] = batch.token_type_ids
         if batch.cache is not None:  # only while the recurrent layers are being found
             inputs[self.cache_argument] = batch.cache
-        if batch.state_groups:  # such a stage may make no attention call, which is what counts as progress
+        if not self._attention.sites:  # An attention call is what counts as progress.
             self._count_progress()
         return self.parts[0].run(batch, lambda: self.model(**inputs).logits)
 
