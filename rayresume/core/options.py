@@ -15,7 +15,7 @@ CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 # These are no part of a run's identity. They depend on a setting, which the run's next pipeline may lack.
 DEPLOYMENT_OPTIONS = {"num_draft_tokens"}
-NO_WINDOW = "max_attention_window_size needs paged attention, which this model can't use."
+NO_WINDOW = "max_attention_window_size needs paged attention in a decoder-only model, which this is not."
 
 
 def _no_bool(value: Any) -> Any:

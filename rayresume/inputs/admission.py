@@ -118,7 +118,7 @@ class InputProcessor:
         check_token_types(options, self.shape, self.adapters)
         if options.num_draft_tokens and not self.shape.has_speculator:
             raise FieldError("num_draft_tokens needs a pipeline with a speculator.", "num_draft_tokens")
-        if options.window and not self.shape.paged:
+        if options.window and (self.shape.encoder_layers or not self.shape.paged):
             raise FieldError(NO_WINDOW, "max_attention_window_size")
         if self.shape.encoder_layers and options.prompt_logprobs is not None:
             raise FieldError(

@@ -53,7 +53,9 @@ class AttentionMetadata:
             # Copy the blocks of the window, and those of the sink. The entries between them stay 0.
             window = windows[span] if windows else None
             recent, sink = window or WHOLE
-            first_block = max(0, start - recent + 1) // BLOCK_SIZE
+            first_block = (
+                max(0, start - max(recent - 1, 0)) // BLOCK_SIZE
+            )  # A row stores its key even if it sees only sinks.
             stop_block = blocks_for(stop)
             self.host_tables[span, first_block:stop_block] = table[first_block:stop_block]
             sink_blocks = min(blocks_for(sink), first_block)

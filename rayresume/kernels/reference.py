@@ -18,6 +18,7 @@ from rayresume.kernels.quantized import FP8_LARGEST
 from rayresume.kernels.tiles import Tiles
 
 GATHERED = 1 << 14  # About this many positions are copied out of the cache at a time, which bounds the scratch memory.
+BIAS_MARGIN = 16  # as many keys as the CPU kernel takes at once
 
 
 class AttentionOptions(NamedTuple):
@@ -28,6 +29,9 @@ class AttentionOptions(NamedTuple):
     chunk: int | None = None  # The sequence is cut into runs of `chunk` positions, and a query sees only its own run.
     softcap: float | None = None  # A score becomes `softcap * tanh(score / softcap)`.
     sinks: torch.Tensor | None = None  # `[heads]`: one more score in each softmax, which takes weight but has no value
+    # `[heads, 2 * reach + 1]` in float32: what a key adds to its score, from `reach` positions before the query to as
+    # many after it. Further keys add the nearest value, which `BIAS_MARGIN` entries at each end must all have.
+    bias: torch.Tensor | None = None
 
 
 class _PaddedTiles(NamedTuple):
@@ -78,8 +82,11 @@ def attend(
     for tiles in _groups[batch]:
         k = keys[tiles.tables].permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, kv heads, size, keys]
         v = values[tiles.tables].transpose(1, 2).flatten(2, 3)  # [tiles, kv heads, keys, size]
-        seen = _seen(tiles, batch.positions[tiles.rows], rule)
-        out[tiles.rows] = _attend_padded(q[tiles.rows], k, v, seen, rule).to(q.dtype)
+        places = torch.arange(BLOCK_SIZE, device=batch.device)
+        key = (tiles.indices[..., None] * BLOCK_SIZE + places).flatten(1)[:, None]  # positions, as [tiles, 1, keys]
+        query = batch.positions[tiles.rows][..., None]  # [tiles, queries, 1]
+        seen = _seen(tiles, query, key, rule)
+        out[tiles.rows] = _attend_padded(q[tiles.rows], k, v, seen, key - query, rule).to(q.dtype)
     return out
 
 
@@ -88,15 +95,12 @@ def _for_cache(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (x.clamp(-FP8_LARGEST, FP8_LARGEST) if dtype is torch.float8_e4m3fn else x).to(dtype)
 
 
-def _seen(tiles: _PaddedTiles, positions: torch.Tensor, rule: AttentionOptions) -> torch.Tensor:
-    """The mask `[tiles, 1, queries, keys]`, which is true where a query sees a key. `positions` are the queries'.
+def _seen(tiles: _PaddedTiles, query: torch.Tensor, key: torch.Tensor, rule: AttentionOptions) -> torch.Tensor:
+    """The mask `[tiles, 1, queries, keys]`, which is true where a query sees a key. Both are given as positions.
 
     `rule.window` is the layer's own limit. `recent` is the request's, and `sink` counts the first positions that stay
     visible beyond it. (`rule.sinks` is something else: a learned score for each head.)
     """
-    places = torch.arange(BLOCK_SIZE, device=positions.device)
-    key = (tiles.indices[..., None] * BLOCK_SIZE + places).flatten(1)[:, None]  # positions, as [tiles, 1, keys]
-    query = positions[..., None]  # [tiles, queries, 1]
     seen = (key <= query) | (key < tiles.bidirectional[:, None, None])
     seen &= (key > query - tiles.recent[:, None, None]) | (key < tiles.sink[:, None, None])
     if rule.window:
@@ -107,7 +111,12 @@ def _seen(tiles: _PaddedTiles, positions: torch.Tensor, rule: AttentionOptions) 
 
 
 def _attend_padded(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor, rule: AttentionOptions
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    seen: torch.Tensor,
+    distances: torch.Tensor,
+    rule: AttentionOptions,
 ) -> torch.Tensor:
     """Attend in float32. `q` and the result are `[tiles, queries, heads, size]`."""
     tiles, queries, heads, _ = q.shape
@@ -116,6 +125,9 @@ def _attend_padded(
     scores = (q.float() @ k.float()).view(tiles, heads, queries, length) * rule.scale
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    if rule.bias is not None:
+        reach = rule.bias.shape[1] // 2
+        scores = scores + rule.bias[:, distances.clamp(-reach, reach) + reach].transpose(0, 1)
     scores = scores.masked_fill(~seen, -torch.inf)
     if rule.sinks is not None:
         sink_scores = rule.sinks.float().view(1, -1, 1, 1).expand(tiles, -1, queries, 1)

@@ -21,6 +21,7 @@ from rayresume.worker.layers.lora import Adapters
 from rayresume.worker.layers.rope import patch_varying_ropes
 from rayresume.worker.runner.base import BaseRunner
 from rayresume.worker.runner.cache import CacheRunner
+from rayresume.worker.runner.encoder_decoder import EncoderDecoderRunner
 from rayresume.worker.runner.layer_slice import LayerSlice
 from rayresume.worker.runner.loaded import LoadedStage
 from rayresume.worker.runner.paged import PagedRunner
@@ -39,7 +40,8 @@ def assemble(
         why_not_paged = None
         if support.paged:
             try:
-                return PagedRunner(loaded, support)
+                runner = EncoderDecoderRunner if architecture.encoder else PagedRunner
+                return runner(loaded, support)
             except NotPageableError as error:
                 if support.general is None:
                     raise ModelError(f"The model can't use paged attention, because {error}.") from error

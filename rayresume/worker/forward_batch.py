@@ -26,6 +26,9 @@ class KVCache(Protocol):
 
     is_probing: bool
 
+    def mask_for(self, is_causal: bool, local_size: int | None, config: Any) -> Any:
+        """What the model gets in place of a mask, while the cache is probing."""
+
     def attend(
         self,
         batch: "ForwardBatch",

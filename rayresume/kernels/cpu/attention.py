@@ -61,6 +61,8 @@ class KernelOptions(NamedTuple):
     chunk: int
     softcap: float
     sinks: int
+    bias: int
+    reach: int  # of the bias
 
 
 class _Call(NamedTuple):
@@ -166,6 +168,19 @@ def _mask(call, tile, scores, first_row, rows, begin, end):
 
 
 @inner
+def _add_bias(call, tile, item, first_row, rows, begin, end):
+    reach = call.options.reach
+    for r in range(rows):
+        offset, own_head = divmod(first_row + r, call.group)
+        table = call.options.bias + 4 * (item.head * call.group + own_head) * (2 * reach + 1)
+        for key in range(begin, end, LANES):
+            # Beyond the table, the 16 entries at its end stand for any others.
+            index = min(max(key - tile.position - offset + reach, 0), 2 * reach + 1 - LANES)
+            scores = item.scores + r * SCORE_BYTES + 4 * (key - begin)
+            store(scores, LANES, load(scores, LANES) + load(table + 4 * index, LANES))
+
+
+@inner
 def _attend_partition(call, tile, item, begin, end, following):
     """Take the item's rows through the keys `begin..end`, a few at a time, so that their scores stay in the L1 cache.
 
@@ -197,6 +212,8 @@ def _attend_partition(call, tile, item, begin, end, following):
         if call.options.softcap:
             for r in range(rows):
                 softmax.cap(item.scores + r * SCORE_BYTES, count, call.options.softcap)
+        if call.options.bias:
+            _add_bias(call, tile, item, first_row, rows, begin, end)
         if needs_mask:
             _mask(call, tile, item.scores, first_row, rows, begin, end)
         # In two loops, a row's exponentials don't wait for its highest score.
@@ -314,7 +331,7 @@ def _attend(cache_fields, batch_fields, option_fields, q, k, v, rows, heads, out
         threads = 1
     parallel(bind(store_batch, (cache, batch, k, v)), min(batch.tile_count, threads), threads)
 
-    shares = batch.bundle_count > 0 and not options.window and not options.chunk
+    shares = batch.bundle_count > 0 and not (options.window or options.chunk or options.bias)
     width = (cache.value_size + LANES - 1) // LANES * LANES
     carried = np.empty(rows * heads * softmax.state_size(width) if shares else 1, np.uint8)
     carried_at = np.int64(carried.ctypes.data) if shares else 0
@@ -330,10 +347,11 @@ def entry() -> int:
     return entry_of(_attend, SIGNATURE)
 
 
-def kernel_options(rule: AttentionOptions) -> tuple[float, int, int, float, int]:
-    """The fields of `KernelOptions`. The rule's `sinks` must be contiguous float32, and outlive the call."""
+def kernel_options(rule: AttentionOptions) -> tuple[float, int, int, float, int, int, int]:
+    """The fields of `KernelOptions`. The rule's tensors must be contiguous float32, and outlive the call."""
     sinks = 0 if rule.sinks is None else rule.sinks.data_ptr()
-    return float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0), sinks
+    bias = (0, 0) if rule.bias is None else (rule.bias.data_ptr(), rule.bias.shape[1] // 2)
+    return float(rule.scale), rule.window or 0, rule.chunk or 0, float(rule.softcap or 0), sinks, *bias
 
 
 def _operand(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int, int]]:

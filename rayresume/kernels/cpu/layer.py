@@ -49,7 +49,17 @@ LINEAR = _record(entry="i8", matrix="i8", bias="i8", depth="i8", padded="i8")
 HEADS = _record(number="i8", length="i8", column="i8", norm=NORM)
 # The attention kernel, the layer's KV cache, and its `AttentionOptions` with 0 for None.
 CACHE = _record(
-    entry="i8", keys="i8", values="i8", itemsize="i8", scale="f8", window="i8", chunk="i8", softcap="f8", sinks="i8"
+    entry="i8",
+    keys="i8",
+    values="i8",
+    itemsize="i8",
+    scale="f8",
+    window="i8",
+    chunk="i8",
+    softcap="f8",
+    sinks="i8",
+    bias="i8",
+    reach="i8",
 )
 LAYER = _record(
     first_norm=NORM,
@@ -143,7 +153,7 @@ def _attend(layer, projected, rows, batch, out, threads):
     row_stride = layer.qkv.padded
 
     pool = (cache.keys, cache.values, cache.itemsize, k.number, k.length, v.length)
-    options = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks)
+    options = (cache.scale, cache.window, cache.chunk, cache.softcap, cache.sinks, cache.bias, cache.reach)
     queries = (projected + 4 * q.column, row_stride, q.length)
     keys = (projected + 4 * k.column, row_stride, k.length)
     values = (projected + 4 * v.column, row_stride, v.length)

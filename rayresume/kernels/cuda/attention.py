@@ -169,6 +169,8 @@ def attend_kernel(
     chunk,  # or None
     softcap,  # or None
     sinks,  # [heads], or None
+    bias,  # [heads, 2 * reach + 1], or None
+    reach,
     out,
     partials,  # [tiles, heads, partitions, VALUE + 4]: mixed, top, total and padding; or None if nothing is split
     partitions,
@@ -283,6 +285,9 @@ def attend_kernel(
                 scores = tl.dot(query_part, tl.trans(k), scores, input_precision="ieee")
         if softcap is not None:  # tanh(x) is 2 * sigmoid(2 * x) - 1
             scores = 2 * tl.sigmoid(2 * scale / softcap * scores) - 1
+        if bias is not None:
+            distance = tl.minimum(tl.maximum(key_position[None, :] - (start + offset), -reach), reach)
+            scores += tl.load(bias + head * (2 * reach + 1) + reach + distance) * (LOG2_E / unit)
 
         # Most steps of a long prompt need no mask. Nor does any step of a bundle, which sees whole partitions.
         if members is None and (not SKIPS_MASKS or begin < first_common_key or begin + KEYS > first_position + 1):
@@ -398,7 +403,7 @@ class _Layer:
         splits = min(self._partitions, PROGRAMS_TO_FILL * self._card.multiprocessors // programs)
         state_size = self._value_size + 4  # mixed, top and total, and padding for alignment
         partial_shape = (tile_count, self._heads, self._partitions, state_size)
-        sees_all_keys = not (self._window or self._chunk)
+        can_share = not (self._window or self._chunk) and self._rule.bias is None
 
         if splits > 1 and 4 * math.prod(partial_shape) <= MOST_PARTIAL_BYTES:
             partials = self._q.new_empty(partial_shape, dtype=torch.float32)
@@ -407,7 +412,7 @@ class _Layer:
             merge_kernel[tile_count, self._heads](
                 partials, self._partitions, tiles, *limits, self._out, self._value_size, PARTITION, **row_options(1)
             )
-        elif sees_all_keys and (sharing := batch.decode_sharing):
+        elif can_share and (sharing := batch.decode_sharing):
             carried = self._q.new_empty((len(self._q), self._heads, state_size), dtype=torch.float32)
             self.launch(sharing.bundles, BUNDLE, carried=carried, members=sharing.members)
             self.launch(tiles, 1, carried=carried, shared=sharing.shared)
@@ -436,6 +441,7 @@ class _Layer:
         """`longest` is the most rows that one of the tiles may have."""
         steps = tuning.attention_steps(self._card, self._key_size, self._q.itemsize)
         tile = self._tile(longest)
+        bias = self._rule.bias
         attend_kernel[tiles.shape[1], self._kv_heads * self._parts(longest), splits](
             kv_cache.as_argument(self._keys),
             kv_cache.as_argument(self._values),
@@ -449,6 +455,8 @@ class _Layer:
             self._chunk,
             float(self._rule.softcap) if self._rule.softcap else None,
             self._sinks,
+            bias,
+            None if bias is None else bias.shape[1] // 2,
             self._out,
             partials,
             self._partitions,

@@ -94,7 +94,7 @@ class Comparison:
 
         methods = [Method.CHUNKED] if self._architecture.encoder else Method
         general = next((method for method in methods if attempt(Support(general=method)) is not None), None)
-        exact = None if self._architecture.encoder else attempt(Support(paged=True, general=general, exact=True))
+        exact = attempt(Support(paged=True, general=general, exact=True))
         return Support(
             paged=exact is not None, general=general, exact=bool(exact), splits=len(cuts) > 1, reason="; ".join(reasons)
         )

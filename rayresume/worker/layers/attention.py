@@ -28,7 +28,7 @@ IGNORED |= {"return_dict", "sliding_window", "is_causal", "logits_to_keep", "det
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     """What the model asked for when it made a mask. It is no tensor, so a model that computes with it fails."""
 
     window: int | None = None
@@ -39,17 +39,17 @@ class _Mask:
         """The most positions that a query sees, or 0 for all."""
         return self.window or self.chunk or 0
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "_Mask":
+    def __getitem__(self, index: tuple[Any, ...]) -> "Mask":
         if not all(part in (slice(None), slice(0, None)) for part in index):
             raise NotPageableError("it slices its mask")
         return self
 
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     """One call of the attention function in a forward pass. Most layers make one."""
 
-    mask: _Mask
+    mask: Mask
     shape: KVShape
     options: AttentionOptions
     latent: Latent | None
@@ -78,7 +78,7 @@ class PagedAttention:
         self._stock_attention = attention_of(model.config.get_text_config(decoder=True))
         self.count_progress = count_progress
         self.is_probing = True
-        self.sites: list[_Site] = []
+        self.sites: list[Site] = []
         self.pools: list[KVPool] = []
         self._pending_copies: dict[Pool, dict[int, int]] = {kind: {} for kind in Pool}  # each target's source
         self.window = 0  # the layers that see no further back than this have block tables of their own
@@ -117,7 +117,7 @@ class PagedAttention:
         batch.num_attention_calls += 1
         if self.is_probing:
             del self.sites[number:]
-            self.sites.append(_site(module, k, v, mask, options, others, batch.metadata.full.size))
+            self.sites.append(site_of(module, k, v, mask, options, others, batch.metadata.full.size))
         site = self.sites[number]
 
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
@@ -151,6 +151,12 @@ class PagedAttention:
 
     # Starting up
 
+    def mask_for(self, is_causal: bool, local_size: int | None, config: Any) -> Mask:
+        if not is_causal:
+            raise NotPageableError("its attention is not causal")
+        is_chunked = local_size == getattr(config, "attention_chunk_size", None)
+        return Mask(chunk=local_size) if is_chunked else Mask(window=local_size)
+
     def free_outside_windows(self, max_model_len: int) -> None:
         """Give the layers with a sliding window their own block tables, so that older blocks can be freed."""
         self.window = max((site.mask.reach for site in self.sites if site.mask.reach < max_model_len), default=0)
@@ -160,7 +166,7 @@ class PagedAttention:
         shapes = [self._storage(site)[1] for site in self.sites if self._pool_kind(site) is pool]
         return sum(shape.size for shape in shapes) * BLOCK_SIZE * self._cache_dtype.itemsize
 
-    def _storage(self, site: _Site) -> tuple[AttentionKernel, KVShape]:
+    def _storage(self, site: Site) -> tuple[AttentionKernel, KVShape]:
         kernel = self._kernels.attention(site.shape, self._dtype, self._cache_dtype)
         return kernel, site.shape._replace(values_in_keys=site.latent is not None and kernel.reads_values_in_keys)
 
@@ -195,23 +201,23 @@ class PagedAttention:
             if not site.latent
         ]
 
-    def _is_windowed(self, site: _Site) -> bool:
+    def _is_windowed(self, site: Site) -> bool:
         return 0 < site.mask.reach <= self.window
 
-    def _pool_kind(self, site: _Site) -> Pool:
+    def _pool_kind(self, site: Site) -> Pool:
         return Pool.WINDOWED if self._is_windowed(site) else Pool.FULL
 
 
-def _site(
+def site_of(
     module: nn.Module, k: Tensor, v: Tensor, mask: Any, options: AttentionOptions, others: dict[str, Any], rows: int
-) -> _Site:
+) -> Site:
     """Raises NotPageableError for a call that our kernels would get wrong."""
     unknown = sorted(name for name in others.keys() - IGNORED if isinstance(others[name], Tensor | float))
     if unknown:
         raise NotPageableError(f"its attention takes {unknown[0]}")
-    if not isinstance(mask, _Mask) or k.shape[0] != 1 or k.shape[2] != rows:
+    if not isinstance(mask, Mask) or k.shape[0] != 1 or k.shape[2] != rows:
         raise NotPageableError("its attention has a mask or keys of its own")
-    return _Site(
+    return Site(
         mask=mask,
         shape=KVShape(kv_heads=k.shape[1], key_size=k.shape[3], value_size=v.shape[3]),
         options=options._replace(window=mask.window, chunk=mask.chunk),
@@ -238,15 +244,15 @@ def _attention(
     return batch.kv_cache.attend(batch, module, query, key, value, attention_mask, options, others)[None], None
 
 
-def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> _Mask | None:
+def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> Mask | None:
     """What transformers calls to make a mask. Windows are learnt here, as not every model tells its attention."""
     kv_cache = current_batch().kv_cache
     if not (kv_cache and kv_cache.is_probing):
         return None
-    if mask_function(*torch.tensor([0, 0, 0, 1])):  # Does query 0 see key 1? The others are the batch and the head.
-        raise NotPageableError("its attention is not causal")
-    is_chunked = local_size == getattr(config, "attention_chunk_size", None)
-    return _Mask(chunk=local_size) if is_chunked else _Mask(window=local_size)
+    sees_ahead = mask_function(
+        *torch.tensor([0, 0, 0, 1])
+    )  # Does query 0 see key 1? The others are the batch and head.
+    return kv_cache.mask_for(not sees_ahead, local_size, config)
 
 
 class _QueryPositions:
