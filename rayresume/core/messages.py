@@ -99,6 +99,15 @@ class Reuse(NamedTuple):
 
     key: int
     length: int
+    kept_state: int | None = None  # the place of the recurrent state after those positions, if the model has any
+
+
+class KeepState(NamedTuple):
+    """Copy a sequence's recurrent state, which follows its first `length` positions, to a place for kept states."""
+
+    key: int
+    length: int
+    place: int
 
 
 class Fork(NamedTuple):
@@ -118,7 +127,7 @@ class Free(NamedTuple):
     num_shared: int | None = None
 
 
-Op = Open | Extend | MapWindow | Reuse | Fork | Free
+Op = Open | Extend | MapWindow | Reuse | KeepState | Fork | Free
 
 
 # Steps

@@ -100,6 +100,7 @@ class Options(BaseModel):
     forced_bos_token_id: Count | None = None
     forced_eos_token_id: Tokens = ()
     decoder_start_token_id: Count | None = None
+    decoder_input_ids: Tokens = ()
 
     # Structured output. A request may have at most one of these.
     json_schema: Annotated[str, BeforeValidator(schema_text)] | None = None
@@ -222,6 +223,13 @@ class Options(BaseModel):
         return None
 
     @property
+    def decoder_prompt(self) -> list[int]:
+        """The tokens that a decoder begins with. As in transformers, the start token is added if it is missing."""
+        start = self.decoder_start_token_id or 0
+        given = list(self.decoder_input_ids)
+        return given if given[:1] == [start] else [start, *given]
+
+    @property
     def window(self) -> Window | None:
         """The window that the request asks for, if any. The sink counts towards `max_attention_window_size`."""
         size = self.max_attention_window_size
@@ -267,6 +275,7 @@ class Options(BaseModel):
             "forced_bos_token_id": [self.forced_bos_token_id or 0],
             "forced_eos_token_id": self.forced_eos_token_id,
             "decoder_start_token_id": [self.decoder_start_token_id or 0],
+            "decoder_input_ids": self.decoder_input_ids,
         }
 
 

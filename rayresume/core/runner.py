@@ -43,6 +43,7 @@ _PLAIN_OPTIONS = {
     "seed",
     # What the model is given
     "decoder_start_token_id",
+    "decoder_input_ids",
     "adapter",
     "token_type_ids",
     "max_attention_window_size",
@@ -204,6 +205,7 @@ class RunnerInfo:
     cache_kind: CacheKind = CacheKind.POSITIONS
     num_slots: int | None = None  # each sequence takes one slot of recurrent state. None if there is no such state.
     slot_bytes: int = 0
+    num_kept_states: int = 0  # copies of recurrent state that it has room for, beside the slots
     window: int = 0  # the longest window of its windowed layers, whose blocks are in a pool of their own
     num_window_blocks: int | None = None
     window_block_bytes: int = 0
@@ -255,6 +257,12 @@ class ModelRunner(Protocol):
 
     def fork(self, child: int, parent: int, length: int, copies: Copies) -> None:
         """Give `child` the first `length` positions of `parent`'s cache. `copies` says the same in blocks and slots."""
+
+    def keep_state(self, slot: int, place: int) -> None:
+        """Copy a slot's recurrent state to one of `num_kept_states` places."""
+
+    def restore_state(self, slot: int, place: int) -> None:
+        """Copy it back, to this or another slot."""
 
     def free(self, key: int) -> None:
         """Drop whatever is kept for a sequence outside its blocks and its slot."""

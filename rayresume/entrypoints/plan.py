@@ -129,8 +129,6 @@ def _prefix_cache(shape: ModelShape, settings: Settings) -> Json:
     reason = None
     if not settings.prefix_cache:
         reason = "prefix_cache=False"
-    elif shape.recurrent:
-        reason = "the model's recurrent state holds only the end of a sequence"
     elif not shape.paged:
         reason = "the model keeps a cache of its own for each sequence"
     return {"enabled": reason is None, "reason": reason}

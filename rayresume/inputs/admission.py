@@ -124,6 +124,11 @@ class InputProcessor:
             raise FieldError(
                 "prompt_logprobs needs a decoder-only model: an encoder predicts no tokens.", "prompt_logprobs"
             )
+        if options.decoder_input_ids and not self.shape.encoder_layers:
+            raise FieldError("decoder_input_ids needs an encoder-decoder model.", "decoder_input_ids")
+        if options.decoder_input_ids and options.constraint:
+            message = f"decoder_input_ids can't be combined with {options.constraint}, which governs the whole output."
+            raise FieldError(message, "decoder_input_ids", others=(options.constraint,))
         if self.shape.encoder_layers and options.decoder_start_token_id is None:
             raise FieldError(
                 "This encoder-decoder model names no decoder_start_token_id. Pass one.", "decoder_start_token_id"
@@ -259,13 +264,13 @@ class InputProcessor:
     def prompt_length(self, prompt: list[int], options: Options) -> int:
         """The prompt's positions in the engine, which include a decoder's start token or virtual tokens."""
         if self.shape.encoder_layers:
-            return len(prompt) + 1
+            return len(prompt) + len(options.decoder_prompt)
         return len(prompt) + virtual_tokens(options, self.adapters)
 
     def request(self, prompt: list[int], options: Options, checkpoint: Json | None = None) -> RequestState:
         """`prompt` and `options` are an admission's. A search of beams or labels goes on from its `checkpoint`."""
         laid_out = lay_out(prompt, options, self.shape, self.adapters)
-        text_before = () if self.shape.encoder_layers else prompt  # a decoder's text does not continue an encoder's
+        text_before = options.decoder_input_ids if self.shape.encoder_layers else prompt
         detokenizer = Detokenizer(self.decode, options.stop, text_before, self.special_tokens)
         reasoning = self._reasoning(prompt, options)
         labels = self._labels(prompt, options)

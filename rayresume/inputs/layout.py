@@ -17,8 +17,7 @@ def lay_out(given: list[int], options: Options, shape: ModelShape, adapters: Ada
     """From an admitted prompt's tokens to the prompt that the engine runs."""
     segments: list[Segment] = []
     if shape.encoder_layers:
-        # The prompt is the encoder's input, and the decoder begins with its start token.
-        tokens = [*given, options.decoder_start_token_id or 0]
+        tokens = given + options.decoder_prompt  # The caller's prompt is the encoder's input.
         segments += encoder_input(len(given))
     else:
         # An adapter's virtual tokens come first. In a prefix-LM they are part of the prefix.
@@ -50,10 +49,11 @@ def allowed_new_tokens(
     """How many tokens a request may generate: what it asks for, as far as the model's length allows."""
     taken = len(prompt) + virtual_tokens(options, adapters)
     if shape.encoder_layers:
-        # The decoder has a length of its own, in which only its start token is taken.
-        fits = taken <= max_model_len
-        room = max_model_len - 1
-        start_length = 1
+        # The decoder has a length of its own.
+        start_length = len(options.decoder_prompt)
+        room = max_model_len - start_length
+        fits = taken <= max_model_len and room > 0
+        taken = max(taken, start_length)
     else:
         room = max_model_len - taken
         needed = 0 if options.max_new_tokens == 0 else 1

@@ -11,6 +11,7 @@ from rayresume.core.messages import (
     Extend,
     Fork,
     Free,
+    KeepState,
     MapWindow,
     Op,
     Open,
@@ -77,12 +78,29 @@ class SequenceTable:
                     self._recorder.end(key, num_shared)
             case MapWindow(key, pool, window_blocks):
                 self.by_key[key].map_window(pool, window_blocks)
-            case Reuse(key, length):
-                self.by_key[key].num_cached = max(length, self.by_key[key].num_cached)
+            case Reuse():
+                self._reuse(op)
+            case KeepState() if self._cache_kind is CacheKind.STATE:
+                self._keep_state(op)
             case Open():
                 self._open(op)
             case Fork() if self._cache_kind is not CacheKind.NOTHING:
                 self._fork(op)
+
+    def _reuse(self, op: Reuse) -> None:
+        seq = self.by_key[op.key]
+        if op.length <= seq.num_cached:
+            return
+        if self._cache_kind is CacheKind.STATE:
+            assert op.kept_state is not None
+            self._runner.restore_state(seq.slot, op.kept_state)
+        seq.num_cached = op.length
+
+    def _keep_state(self, op: KeepState) -> None:
+        seq = self.by_key[op.key]
+        if seq.num_cached != op.length:
+            raise PositionError(f"Stage {self._stage} has the state after {seq.num_cached} positions, not {op.length}.")
+        self._runner.keep_state(seq.slot, op.place)
 
     def _open(self, op: Open) -> None:
         old = self.by_key.get(op.key)

@@ -140,3 +140,32 @@ def test_a_request_whose_window_does_not_fit_is_set_aside():
     request.listener.on_set_aside = lambda _, reason: reasons.append(reason)
     list(steps(scheduler))
     assert len(reasons) == 1 and "a windowed KV cache of up to 80 tokens (500 bytes" in reasons[0]
+
+
+def recurrent_scheduler(num_kept_states=2):
+    return scheduler_of(cache_kind=CacheKind.STATE, num_slots=8, num_kept_states=num_kept_states)
+
+
+def test_the_second_row_with_a_prefix_keeps_its_state_and_the_others_wait_for_that():
+    prompts = [[1] * 40 + [n] * 3 for n in range(2, 7)]
+    assert run(recurrent_scheduler(), *prompts) == [0, 0, 32, 32, 32]
+    assert run(recurrent_scheduler(num_kept_states=0), *prompts) == [0] * 5
+
+
+def test_the_state_that_was_used_longest_ago_makes_room():
+    scheduler = recurrent_scheduler()
+    one, two, three = ([token] * 33 for token in (1, 2, 3))
+    prompts = [one, one, two, two, one, three, three, one, two]
+    assert [run(scheduler, prompt)[0] for prompt in prompts] == [0, 0, 0, 0, 32, 0, 0, 32, 0]
+
+
+def test_rows_stop_waiting_for_a_state_whose_row_has_gone():
+    scheduler = recurrent_scheduler()
+    prompt = [1] * 100
+    run(scheduler, prompt)
+    keeper, waiting = add(scheduler, prompt), add(scheduler, prompt)
+    batch = scheduler.schedule()
+    assert batch.sequences == keeper.sequences
+    scheduler.abort(keeper)
+    list(steps(scheduler))
+    assert waiting.sequences[0].new_tokens == [5]

@@ -39,6 +39,7 @@ def test_the_start_up_checks_pass(device, dtype):
     assert len(sampling.SETTINGS) == NUM_KERNEL_SETTINGS
     assert checks.layer_obstacle(dtype, device) is checks.sampling_obstacle(device) is None
     assert checks.attention_obstacle(16, 16, dtype, dtype, device) is None
+    assert checks.recurrent_obstacle(dtype, device) is None
 
 
 @pytest.mark.parametrize("kernel", ["linear.linear", "rowwise.row_sums", "experts.combine"])

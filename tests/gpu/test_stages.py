@@ -15,10 +15,11 @@ from rayresume.model.fusion import cuda
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.loader.source import open_source
 from rayresume.model.verify.chain import span_of
+from rayresume.model.verify.comparison import stock_logits
 from rayresume.worker.doctor import examine
 from rayresume.worker.inspection import describe, open_speculator
 from rayresume.worker.runner import cuda_graphs as decode
-from tests.chain import load_stages, masked_logits
+from tests.chain import load_stages, masked_logits, stock_model
 from tests.gpu.recording import recorded
 from tests.gpu.stages import TOKENS, assert_as_good_as_stock, assert_near_stock, decoding, logits_of
 from tests.quantized import rounded_copy
@@ -75,14 +76,34 @@ def test_drafts_and_a_sink_window_run_in_a_graph_as_they_do_eagerly(kind, tmp_pa
     assert (logits_of([replayed])[0] - stock).abs().max() < 0.05 * stock.abs().max()
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
-@pytest.mark.slow
-def test_a_hybrid_decodes_in_a_graph(load, model_type, tmp_path, dtype):
+@pytest.mark.parametrize(
+    "model_type",
+    ["lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", "jamba", "mamba2"))],
+)
+def test_a_hybrid_decodes_in_a_graph_with_the_bits_of_a_prefill(load, model_type, tmp_path, dtype):
     (stage,) = stages = load(model_type, num_hidden_layers=4)
-    stages.logits([span_of(key, TOKENS[key], 0, 17 - key) for key in range(3)])
-    got = [stages.run([decoding(key, at - key, output_logits=True) for key in range(3)])[0] for at in (17, 18)]
-    assert_as_good_as_stock(logits_of(got), tmp_path, dtype)
-    assert stage.has_graphs and not stage.info.exact
+    whole = stages.logits([span_of(0, TOKENS[0], 0, 7)]).float().cpu()
+    stages.logits([span_of(key, TOKENS[key], 0, 5 - key) for key in range(3)])
+    got = [stages.run([decoding(key, at - key, output_logits=True) for key in range(3)])[0] for at in (5, 6)]
+    assert torch.equal(logits_of(got), whole[5:])
+    expected = stock_logits(stock_model(tmp_path), TOKENS[0][:7])
+    assert (whole - expected).norm() <= 0.05 * expected.norm()
+    assert (stage.has_graphs, stage.info.exact, stage.info.notes) == (True, True, ())
+
+
+@pytest.mark.parametrize("model_type", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
+def test_an_encoder_decoder_gives_the_same_bits_in_any_batch(model_type, tmp_path, device):
+    depths = {"num_layers": 1, "num_decoder_layers": 1} if model_type == "t5" else {}
+    stages = load_stages(tiny_model(tmp_path, model_type, **depths), device=str(device), dtype="float32")
+
+    def piece(key, start, stop):
+        return span_of(key, TOKENS[0], start, stop, prompt_length=15, encoder_length=14)
+
+    whole = stages.logits([piece(0, 0, 17)]).cpu()
+    torch.testing.assert_close(whole, stock_logits(stock_model(tmp_path), TOKENS[0][:17], 14), atol=2e-3, rtol=0)
+    stages.logits([piece(1, 0, 15)])
+    assert torch.equal(stages.logits([piece(1, 15, 16), piece(0, 16, 17)]).cpu(), whole[1:])
+    assert stages[0].info.exact
 
 
 def test_inexact_kernels_say_so_and_are_right(load, tmp_path, dtype):

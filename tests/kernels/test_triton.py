@@ -10,12 +10,13 @@ import torch
 from rayresume.kernels.metadata import AttentionMetadata
 from rayresume.kernels.quantized import FP4, FP8, INT4, INT8, ON_LOAD, Scheme
 from rayresume.kernels.quantized_tensor import QuantizedTensor
+from rayresume.kernels.recurrent import Convolution, DeltaInputs, SelectiveInputs, SelectiveWeights
 from rayresume.kernels.reference import AttentionOptions
 from rayresume.kernels.rowwise import GELU, SILU, NormWeights
 
 triton = pytest.importorskip("triton")
 
-from rayresume.kernels.cuda import attention, card, experts, kv_cache, linear, rowwise, sampling, tuning  # noqa: E402
+from rayresume.kernels.cuda import attention, card, experts, kv_cache, linear, recurrent, rowwise, sampling, tuning  # noqa: E402
 from rayresume.kernels.cuda.rounding import Rounding  # noqa: E402
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -89,7 +90,25 @@ def row_kernels():
     sampling.sample(empty(2, 128256), empty(5, 2, dtype=torch.float64))
 
 
+def scans():
+    """With the sizes of Qwen3.5, Kimi Linear, Jamba and Nemotron-H."""
+    spans = empty(4, 2, dtype=torch.int64)
+
+    def floats(*shape):
+        return empty(*shape, dtype=torch.float32)
+
+    recurrent.convolve(empty(2, 8192), Convolution(floats(4, 8192), floats(8192), SILU), spans, floats(2, 3, 8192))
+    for decays in (1, 128):
+        inputs = DeltaInputs(*empty(2, 2, 16, 128), empty(2, 32, 128), floats(2, 32, decays), empty(2, 32))
+        recurrent.delta_rule(inputs, spans, floats(2, *inputs.state_shape))
+    for groups, size, decays in ((1, 16, 16), (8, 128, 1)):
+        inputs = SelectiveInputs(*empty(2, 2, 8192), *empty(2, 2, groups, size))
+        weights = SelectiveWeights(floats(decays, 8192), floats(8192), floats(8192))
+        recurrent.selective_scan(inputs, weights, spans, floats(2, *inputs.state_shape))
+
+
 QUICK = {
+    "scans": scans,
     "products": products,
     "experts": lambda: grouped(empty(128, 1536, 2048)),
     "int4 products": lambda: quantized_products(ON_LOAD["int4"]),
@@ -99,6 +118,7 @@ QUICK = {
     "attention": lambda: attend(32, 8, 128, 128),
 }
 SLOW = {
+    "attention with a bias": lambda: attend(16, 16, 64, 64, bias=empty(16, 289, dtype=torch.float32)),
     "latent attention": lambda: attend(128, 1, 576, 512),
     "int8 products": lambda: quantized_products(ON_LOAD["int8"]),
     "products of fp8 blocks": lambda: quantized_products(Scheme(FP8, 128, rounds_inputs=True)),

@@ -71,7 +71,7 @@ def test_each_stage_of_a_hybrid_says_what_it_remembers(tmp_path):
     recurrent, attending, _ = stages = load_stages(tiny_model(tmp_path, "jamba"), [1, 2])
     assert (recurrent.info.cache_kind, attending.info.cache_kind) == (CacheKind.STATE, CacheKind.POSITIONS)
     assert recurrent.info.slot_bytes > 0 == attending.info.slot_bytes
-    assert not any(stage.info.exact for stage in stages)
+    assert all(stage.info.exact for stage in stages)
     assert_matches_stock(tmp_path, stages)
 
 

@@ -43,7 +43,7 @@ def assert_close_in_16_bits(folder, device, dtype):
 )
 def test_16_bit_arithmetic(tmp_path, model_type, dtype, boundary_bytes):
     stages = assert_close_in_16_bits(tiny_model(tmp_path, model_type), "cpu", dtype)
-    assert all(stage.info.exact == (model_type == "llama") for stage in stages)
+    assert all(stage.info.exact == (dtype == "bfloat16") for stage in stages)
     prefix = 5 * (model_type == "t5")
     assert stages[0].run(stages.allocate([span_of(1, TOKENS, 0, 7, 7, prefix)]), None).shape == (7, 64 * boundary_bytes)
 

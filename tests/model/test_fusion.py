@@ -30,12 +30,13 @@ FUSED = {
     "gemma2": ODD,  # norms after attention and the MLP, scaled by 1 + weight
     "phi3": {"partial_rotary_factor": 0.5},  # projections that come fused
     "gpt2": {"n_embd": 54, "n_head": 3},
+    "qwen2_moe": {},  # experts, a router, and a sigmoid called as a function
+    "qwen3_moe": {"moe_intermediate_size": 20},
 }
 UNFUSED = {
     "granite": {"residual_multiplier": 0.7},  # the modules of a Llama, but other arithmetic
     "helium": {},  # rotates neighbours
     "olmo": {"clip_qkv": 1e6},  # no parameter is left unpacked
-    "qwen2_moe": {},  # experts, a router, and a sigmoid called as a function
     "gpt_oss": {},  # transposed experts
 }
 Optimized = namedtuple("Optimized", "exact notes")
@@ -187,13 +188,14 @@ def test_a_packed_weight_acts_as_a_float32_tensor():
     weight = layer.weight
     assert (weight.dtype, weight.shape, weight.size(1)) == (torch.float32, (3, 5), 5)
     for use in (
-        lambda w: w @ x.T,
+        lambda w: w @ x[0],
         lambda w: w.T + 1,
         lambda w: 2 * w[1:],
         lambda w: torch.cat([w, w]),
         lambda w: w.half(),
     ):
         assert torch.equal(use(weight), use(plain))
+    assert torch.equal(weight @ x.T, functional.linear(x, weight).T)
     assert torch.equal(x @ weight.T, functional.linear(x, weight))  # both on the kernel
 
 
@@ -227,7 +229,7 @@ def test_exact_means_the_same_bits_in_any_batch(function):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [("softplus", functional.softplus), ("matmul", lambda x: x @ torch.ones(37, 2)), ("sum", lambda x: x - x.sum(0))],
+    [("mish", functional.mish), ("matmul", lambda x: x @ torch.ones(37, 2)), ("sum", lambda x: x - x.sum(0))],
 )
 def test_an_operation_that_may_depend_on_the_batch_is_named(name, function):
     exact, (note,) = optimized_alone(Applies(function))

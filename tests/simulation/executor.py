@@ -312,6 +312,8 @@ class FakeHandle(FakeActor):
 
     def _count_spans(self, started):
         fired = self.world.fired
+        if any(isinstance(op, Reuse) and op.kept_state is not None for op in started.step.ops):
+            fired["kept state reused"] += 1
         for span in started.spans:
             if span.stop < started.sequences[span.key].num_cached - BLOCK_SIZE:
                 fired["hole"] += 1

@@ -128,6 +128,8 @@ class FakeRunner:
         sizes = {"max_idle_blocks": 12 if num_blocks % 2 else None}
         if recurrent:
             sizes |= {"num_slots": max(1, num_blocks // 5), "slot_bytes": 1024}
+        if self.in_slots:
+            sizes |= {"num_kept_states": num_blocks % 4}
         if any(self.windowed):
             sizes |= {"window": window, "num_window_blocks": num_window_blocks, "window_block_bytes": 1024}
         self.info = RunnerInfo(
@@ -147,6 +149,7 @@ class FakeRunner:
         self.pool = defaultdict(self._empty_block)  # by block
         self.window_pool = defaultdict(self._empty_block)  # by block
         self.states = defaultdict(list)  # by slot
+        self.kept_states = {}  # by place
 
     def _empty_block(self):
         return [(0,) * len(self.decoder)] * BLOCK_SIZE
@@ -270,6 +273,13 @@ class FakeRunner:
             self.states[target] = list(self.states[source])
         else:
             self.caches[child] = self.caches[parent][:length]
+
+    def keep_state(self, slot, place):
+        assert place < self.info.num_kept_states, "over budget"
+        self.kept_states[place] = list(self.states[slot])
+
+    def restore_state(self, slot, place):
+        self.states[slot] = list(self.kept_states[place])
 
     def free(self, key):
         self.caches.pop(key, None)

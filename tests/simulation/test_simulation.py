@@ -65,6 +65,11 @@ def test_they_hold_while_stages_hand_over(monkeypatch):
     assert not too_rare(range(200, 260), {"handed over", "successor replayed", "successor reused a prefix"})
 
 
+def test_they_hold_while_recurrent_states_are_kept_and_reused(monkeypatch):
+    monkeypatch.setattr(World, "cache_kind", lambda _: CacheKind.STATE)
+    assert not too_rare(range(60), {"kept state reused"})
+
+
 def test_a_stage_whose_load_ends_as_it_is_cancelled_is_not_offered():
     """Before Python 3.12, `asyncio.wait_for` drops a cancellation that comes in the same turn as its result."""
 

@@ -18,8 +18,9 @@ from rayresume.core.blocks import BLOCK_SIZE, blocks_for
 from rayresume.core.kv_cache.block_manager import BlockManager, NameOf, unnamed
 from rayresume.core.kv_cache.block_pool import BlockPool, StageMask
 from rayresume.core.kv_cache.capacity import Capacity
+from rayresume.core.kv_cache.kept_states import Kept, KeptStates
 from rayresume.core.kv_cache.window_manager import WindowManager, WindowTable, layer_window
-from rayresume.core.messages import Extend, Fork, Free, MapWindow, Op, Open, Reuse
+from rayresume.core.messages import Extend, Fork, Free, KeepState, MapWindow, Op, Open, Reuse
 from rayresume.core.recovery import Held
 from rayresume.core.request_state import SequenceState, new_key
 from rayresume.core.runner import CacheKind, Pool, RunnerInfo
@@ -33,6 +34,7 @@ class CacheManager:
         self.blocks = BlockManager()
         self.request_windows = WindowManager(Pool.FULL, self.blocks.pool)
         self.layer_windows = WindowManager(Pool.WINDOWED, BlockPool())
+        self.kept_states = KeptStates()
         self._layer_reach = 0  # how far back the windowed layers look. It is 0 until a stage reports such layers.
         self._prefix_cache = prefix_cache
         self._runners: Sequence[RunnerInfo] = ()  # one for each stage
@@ -211,6 +213,7 @@ class CacheManager:
             self.mark(seq, seq.num_marked, num_valid)
             self._ops.append(Free(seq.key, self._num_shared_at_end(seq)))
             self.blocks.free(seq.key)
+            self.kept_states.cancel(seq)
             for manager in self._window_managers(seq):
                 manager.free(seq.key)
             seq.key = new_key()
@@ -307,16 +310,32 @@ class CacheManager:
             own_lengths.append(length if is_usable else 0)
 
         num_reused = self._reusable_length(seq, own_lengths, limit)
+        place = None
+        if not self.capacity.rewinds:
+            num_reused, place = self._kept_state(seq, num_reused)
         if num_reused:
             for manager in self._window_managers(seq):
                 added = manager.skip_to(seq.key, num_reused, self._name_of(seq))
                 self._map_window(seq, manager, added)
-            self._ops.append(Reuse(seq.key, num_reused))
+            self._ops.append(Reuse(seq.key, num_reused, place))
 
         return [
             self._held(seq, runner, max(own_length, num_reused))
             for runner, own_length in zip(self._runners, own_lengths, strict=True)
         ]
+
+    def _kept_state(self, seq: SequenceState, num_shared: int) -> Kept:
+        """Recurrent state can't go on from any block, but only from where it was kept."""
+        if self._window_managers(seq):
+            return Kept(0, None)
+        kept = self.kept_states.longest(seq, num_shared)
+        self.kept_states.plan(seq, kept.length, num_shared)
+        return kept
+
+    def keep_state_if_due(self, seq: SequenceState) -> None:
+        """Call it once the sequence's latest piece is in a batch whose ops have been taken."""
+        if seq.num_scheduled == self.kept_states.planned_length(seq):
+            self._ops.append(KeepState(seq.key, seq.num_scheduled, self.kept_states.keep(seq)))
 
     def _held(self, seq: SequenceState, runner: RunnerInfo, length: int) -> Held:
         """Describe a stage that has `length` positions of a sequence, for `recovery.plan`."""
@@ -391,6 +410,7 @@ class CacheManager:
         self.capacity = capacity
         self._runners = runners
         self.blocks.sharing = capacity.sharing
+        self.kept_states = KeptStates(capacity.num_kept_states)
         keys_beyond_pool = self.blocks.reset(capacity.num_blocks, capacity.num_slots, capacity.max_idle)
         if capacity.window:
             self._layer_reach = self._layer_reach or capacity.window

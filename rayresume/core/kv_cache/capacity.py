@@ -38,26 +38,30 @@ class Capacity:
     max_idle: int = NO_LIMIT
     num_slots: int = NO_LIMIT
     slot_bytes: int = 0
+    num_kept_states: int = 0
     window: int = 0  # the longest window of any windowed layer
     num_window_blocks: int = NO_LIMIT
     window_block_bytes: int = 0
     rewinds: bool = True  # every stage can cut a cache back to an earlier position
-    sharing: bool = True  # every stage rewinds, and also lets sequences share blocks
+    sharing: bool = True  # sequences can share blocks, and every stage either rewinds or keeps states
 
     @classmethod
     def of(cls, runners: Sequence[RunnerInfo]) -> Self:
-        rewinds = all(runner.cache_kind is not CacheKind.STATE for runner in runners)
+        recurrent = [runner for runner in runners if runner.cache_kind is CacheKind.STATE]
+        rewinds = not recurrent
+        num_kept_states = min((runner.num_kept_states for runner in recurrent), default=0)
         return cls(
             num_blocks=min(runner.num_blocks for runner in runners),
             block_bytes=max(runner.block_bytes for runner in runners),
             max_idle=_lowest_limit(runner.max_idle_blocks for runner in runners),
             num_slots=_lowest_limit(runner.num_slots for runner in runners),
             slot_bytes=max(runner.slot_bytes for runner in runners),
+            num_kept_states=num_kept_states,
             window=max(runner.window for runner in runners),
             num_window_blocks=_lowest_limit(runner.num_window_blocks for runner in runners),
             window_block_bytes=max(runner.window_block_bytes for runner in runners),
             rewinds=rewinds,
-            sharing=rewinds and all(runner.shares_blocks for runner in runners),
+            sharing=(rewinds or num_kept_states > 0) and all(runner.shares_blocks for runner in runners),
         )
 
     def shortfall(

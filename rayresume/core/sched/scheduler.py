@@ -62,7 +62,10 @@ class Scheduler(RequestQueues):
                 break
         batch.ops = self.caches.take_ops()
 
-        # Sequences may fork from what this batch computes. Their ops must follow it, so they go into the next batch.
+        # States are kept, and sequences fork, from what this batch computes. So those ops go into the next batch.
+        if self.caches.capacity.num_kept_states:
+            for seq in batch.sequences:
+                self.caches.keep_state_if_due(seq)
         wide_requests = dict.fromkeys(seq.request for seq in batch.sequences if seq.request.width > 1)
         for request in wide_requests:
             self._fork(request)
@@ -140,8 +143,11 @@ class Scheduler(RequestQueues):
 
     def _add_known_tokens(self, batch: Batch, seq: SequenceState) -> bool:
         """Add as many of a sequence's known tokens as the batch has room for. Returns False if they get no blocks."""
+        kept_states = self.caches.kept_states
         needs_plan = seq.held_before_plan is not None
         if needs_plan:
+            if not seq.request.has_run and not self.isolated and kept_states.is_on_its_way(seq):
+                return True
             self._plan(seq)
         request = seq.request
         length = len(seq.tokens)
@@ -149,7 +155,7 @@ class Scheduler(RequestQueues):
 
         # Decide where the piece ends.
         start = seq.num_scheduled
-        stop = min(length, start + room)
+        stop = min(kept_states.planned_length(seq) or length, start + room)
         unsplittable = request.prompt.layout.unsplittable_length
         if stop < unsplittable:  # these positions wait for an empty batch, and overfill it
             if batch.pieces:
@@ -331,6 +337,10 @@ class Scheduler(RequestQueues):
         seq.held_before_plan = None
         seq.num_scheduled = start
         seq.num_marked = start
+        # A state can be kept only where all stages stop together.
+        planned_length = self.caches.kept_states.planned_length(seq) or 0
+        if not is_prefill or planned_length <= max(start, request.prompt.layout.unsplittable_length):
+            self.caches.kept_states.cancel(seq)
 
         if not request.has_run:
             request.has_run = True

@@ -33,7 +33,7 @@ class Round:
         self._max_tokens = scheduler.max_batch_tokens
         self._find_records = find_records
         self._capacity = Capacity.of([successor])
-        self._shares_blocks = self._capacity.sharing and scheduler.caches.capacity.sharing
+        self._shares_blocks = self._capacity.rewinds and self._capacity.sharing and scheduler.caches.capacity.sharing
         self._snapshots = []
         if successor.cache_kind is not CacheKind.NOTHING:
             for seq in scheduler.cached_sequences():

@@ -42,10 +42,10 @@ def _span(spans, field_stride):
 
 
 @triton.jit
-def _inputs_at(x, x_row, state_end, channels, index, mask, has_state):
+def _inputs_at(x, x_row, state_end, channels, index, mask, position):
     """The rows `index` of a span, where `x` is its first. Those before that are in the state."""
     own = tl.load(x + index * x_row, mask & (index >= 0), other=0.0).to(tl.float32)
-    earlier = tl.load(state_end + index * channels, mask & (index < 0) & has_state, other=0.0)
+    earlier = tl.load(state_end + index * channels, mask & (index < 0) & (index >= -position), other=0.0)
     return tl.where(index >= 0, own, earlier)
 
 
@@ -67,7 +67,7 @@ def convolve_kernel(
         mask = is_channel & (index < length)
         value = tl.zeros([ROWS, CHANNELS], tl.float32) + tl.load(bias + channel, is_channel, other=0.0)
         for tap in tl.static_range(TAPS):
-            inputs = _inputs_at(x, x_row, state_end, channels, index + tap + 1 - TAPS, mask, position > 0)
+            inputs = _inputs_at(x, x_row, state_end, channels, index + tap + 1 - TAPS, mask, position)
             value += inputs * tl.load(weight + tap * channels + channel, is_channel, other=0.0)
         if KIND != NO_ACTIVATION:
             value = activation(value, KIND)
@@ -75,7 +75,7 @@ def convolve_kernel(
 
     earlier = tl.arange(0, KEPT)[:, None] - KEPT
     mask = is_channel & (earlier > -TAPS)
-    latest = _inputs_at(x, x_row, state_end, channels, length + earlier, mask, position > 0)
+    latest = _inputs_at(x, x_row, state_end, channels, length + earlier, mask, position)
     tl.debug_barrier()  # Every thread has read the old state.
     tl.store(state_end + earlier * channels, latest, mask)
 
@@ -102,7 +102,7 @@ def delta_rule_kernel(
     is_column = column < value_size
     is_cell = is_dimension[:, None] & is_column[None, :]
     cells = states + ((slot * heads + head) * key_size + dimension[:, None]) * state_columns + column[None, :]
-    state = tl.load(cells, is_cell & (position > 0), other=0.0)
+    state = tl.where(position > 0, tl.load(cells, is_cell, other=0.0), 0.0)
 
     key_columns = head // heads_per_key * key_size + dimension
     for index in range(length):
@@ -145,7 +145,7 @@ def selective_scan_kernel(
     is_column = column < group_channels
     is_cell = is_dimension & is_column[None, :]
     cells = states + ((slot * groups + group) * size + dimension) * state_columns + column[None, :]
-    state = tl.load(cells, is_cell & (position > 0), other=0.0)
+    state = tl.where(position > 0, tl.load(cells, is_cell, other=0.0), 0.0)
     if DECAYS_EACH:
         rate = tl.load(a + dimension * groups * group_channels + channel[None, :], is_cell, other=0.0)
     else:
@@ -195,7 +195,7 @@ def delta_rule(inputs: DeltaInputs, spans: Tensor, states: Tensor) -> Tensor:
     delta_rule_kernel[spans.shape[1], heads, triton.cdiv(value_size, columns)](
         *_with_strides(*inputs, spans), states, out,
         heads, heads // key_heads, key_size, value_size, states.shape[-1], key_size**-0.5,
-        inputs.log_decay.shape[2] > 1, keys, columns, **options(warps=2),
+        inputs.log_decay.shape[2] > 1, keys, columns, maxnreg=255, **options(warps=2),
     )  # fmt: skip
     return out
 
@@ -208,7 +208,7 @@ def selective_scan(inputs: SelectiveInputs, weights: SelectiveWeights, spans: Te
     selective_scan_kernel[spans.shape[1], groups, triton.cdiv(group_channels, columns)](
         *_with_strides(*inputs), weights.a, weights.skip, weights.dt_bias, *weights.dt_limits,
         *_with_strides(spans), states, out, groups, size, group_channels, states.shape[-1],
-        len(weights.a) > 1, padded_size, columns, **options(warps=2),
+        len(weights.a) > 1, padded_size, columns, maxnreg=255, **options(warps=2),
     )  # fmt: skip
     return out
 

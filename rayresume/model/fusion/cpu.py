@@ -1,6 +1,6 @@
 """The fuser for the CPU's kernels. A fused layer gives the very same bits as the unfused one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from itertools import accumulate, zip_longest
 from typing import Any
@@ -42,6 +42,7 @@ class CpuFuser:
     dtype = torch.float32
     exact = True  # even if the user allows otherwise, as the exact kernels are also the fastest
     angle_dtypes: Sequence[torch.dtype] = (torch.float32,)
+    kernel_names: Collection[str] = frozenset(_KERNELS)
 
     def __init__(self, arithmetic: torch.dtype = torch.float32) -> None:
         """`arithmetic` is the dtype that matrices multiply in. Everything between them is float32."""

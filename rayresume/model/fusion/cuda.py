@@ -1,6 +1,6 @@
 """The fuser for the Triton kernels. A fused layer rounds less often than the unfused one, so its bits differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,7 @@ class CudaFuser:
     """Unless `exact`, matrix products are a library's even where their bits depend on the batch."""
 
     angle_dtypes: Sequence[torch.dtype] = tuple(TOLERANCE)
+    kernel_names: Collection[str] = frozenset({"linear", "matmul", "rmatmul", "sum", "mean"})
     normalize = staticmethod(cuda_rows.normalize)
     activate = staticmethod(cuda_rows.activate)
 

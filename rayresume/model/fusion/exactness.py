@@ -62,8 +62,11 @@ class _Kernels(TorchFunctionMode):
         self._fuser = fuser
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kernel = self._fuser.kernel_for(Operation(function, args, kwargs or {}, None))
-        return kernel() if kernel else function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function.__name__.strip("_") not in self._fuser.kernel_names:  # This is the usual case, so it must be quick.
+            return function(*args, **kwargs)
+        kernel = self._fuser.kernel_for(Operation(function, args, kwargs, None))
+        return kernel() if kernel else function(*args, **kwargs)
 
 
 class _WithKernels:

@@ -1,6 +1,6 @@
 """A fuser connects a transformers model's modules to one backend's kernels. `cpu.py` and `cuda.py` each have one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -59,6 +59,7 @@ class Fuser(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the tensors that pass between modules
     angle_dtypes: Sequence[torch.dtype]  # that a fused layer's rotary embedding takes
+    kernel_names: Collection[str]  # of the torch functions that `kernel_for` may have a kernel for
     exact: bool  # its linear kernel gives a row the same bits in any batch
 
     def attach(self, model: nn.Module) -> None:

@@ -111,6 +111,12 @@ class BaseRunner(ABC):
     @abstractmethod
     def free(self, key: int) -> None: ...
 
+    def keep_state(self, slot: int, place: int) -> None:
+        raise NotImplementedError("this runner has no room for kept states")
+
+    def restore_state(self, slot: int, place: int) -> None:
+        raise NotImplementedError("this runner has no room for kept states")
+
     def matcher(self, context: SequenceInfo) -> Matcher | None:
         return self.grammars.matcher(context) if self.last else None
 

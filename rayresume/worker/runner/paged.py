@@ -34,6 +34,7 @@ from rayresume.worker.runner.step_buffers import graph_chooses
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT = {name for name, kind in DYNAMIC_LAYER_TYPE_MAPPING.items() if issubclass(kind, LinearAttentionLayer)}
 STATELESS = {"dummy", "mlp", "moe"}
+SLOTS_PER_KEPT_STATE = 8  # For so many sequences, the prefix cache has room for one recurrent state.
 TRACED_ROWS = 3
 # The explicit model is checked on the last positions of these tokens: on more rows than were traced, and on one.
 CHECKED_TOKENS = [0, 2, 1, 2, 1]
@@ -68,7 +69,7 @@ class PagedRunner(BaseRunner):
             self._kv_caches.append(self.drafter.speculator.attention)
         if self.device.type == "cuda" or self.drafter:
             self.probe([probe_span(0, self.probe_size, scored=self.probe_size)] * self.probe_count, drafts=True)
-        if not is_hybrid:  # a hybrid's beams fork by copying their blocks, which would take twice the window
+        if not is_hybrid:  # A state is not kept under a window, so a hybrid would have no prefix cache.
             self._attention.free_outside_windows(loaded.worker_config.max_model_len)
         sizes = self._allocate()
         self.info = self.describe(
@@ -172,6 +173,18 @@ class PagedRunner(BaseRunner):
                 kv_cache.copy(copies)
             self._states.copy(*copies.slots)
 
+    @torch.inference_mode()
+    def keep_state(self, slot: int, place: int) -> None:
+        self._states.copy(slot, self._slot_of(place))
+
+    @torch.inference_mode()
+    def restore_state(self, slot: int, place: int) -> None:
+        self._states.copy(self._slot_of(place), slot)
+
+    def _slot_of(self, place: int) -> int:
+        """The kept states follow the sequences' slots, and that of a graph's padding."""
+        return (self.info.num_slots or 0) + 1 + place
+
     def _finish_copies(self) -> None:
         for kv_cache in self._kv_caches:
             kv_cache.finish_copies()
@@ -228,10 +241,11 @@ class PagedRunner(BaseRunner):
         window = self._attention.window
         block_bytes = sum(kv_cache.block_bytes(Pool.FULL) for kv_cache in self._kv_caches)
         window_block_bytes = sum(kv_cache.block_bytes(Pool.WINDOWED) for kv_cache in self._kv_caches)
+        slot_bytes = self._states.slot_bytes + self._states.slot_bytes // SLOTS_PER_KEPT_STATE
         num_blocks, num_slots = cache_budget(
             config,
             block_bytes + window_block_bytes,
-            self._states.slot_bytes,
+            slot_bytes,
             others=self.loaded.others_bytes,
             working=config.max_sequences * self._states.working_bytes,
         )
@@ -240,12 +254,14 @@ class PagedRunner(BaseRunner):
             num_blocks, num_window_blocks = divide(config, num_blocks, block_bytes, window_block_bytes, window)
         for kv_cache in self._kv_caches:
             kv_cache.allocate(num_blocks + 1, (num_window_blocks or 0) + 1)
-        self._states.allocate((num_slots or 0) + 1)
+        num_kept_states = (num_slots or 0) // SLOTS_PER_KEPT_STATE
+        self._states.allocate((num_slots or 0) + 1 + num_kept_states)
         return {
             "num_blocks": num_blocks,
             "block_bytes": block_bytes,
             "num_slots": num_slots,
-            "slot_bytes": self._states.slot_bytes,
+            "slot_bytes": slot_bytes,
+            "num_kept_states": num_kept_states,
             "window": window,
             "num_window_blocks": num_window_blocks,
             "window_block_bytes": window_block_bytes,
