@@ -57,7 +57,7 @@ def test_a_speculator_and_a_window_longer_than_the_pool_survive_a_kill(kind, lla
     assert 16 * stats.kv_pages < len(prompt)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "bloom", "mamba", "mbart"])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "bloom", "gpt_neo", "mamba", "mbart"])
 def test_a_lost_stage_is_replayed(model_type, tmp_path):
     model, options = tiny_model(tmp_path, model_type), {"min_new_tokens": 20, "max_new_tokens": 20}
     options |= {"forced_bos_token_id": 200} if model_type == "mbart" else {}

@@ -74,5 +74,5 @@ def test_what_cannot_have_a_window_is_refused(llama, tmp_path):
         for sizes in ({"sink_token_length": 4}, {"sink_token_length": 4, "max_attention_window_size": 4}):
             with pytest.raises(UsageError, match="sink_token_length needs a max_attention_window_size above it"):
                 pipe.generate([LONG], **sizes)
-    with pipeline(tiny_model(tmp_path, "bloom")) as pipe, pytest.raises(UsageError, match="needs paged attention"):
+    with pipeline(tiny_model(tmp_path, "gpt_neo")) as pipe, pytest.raises(UsageError, match="needs paged attention"):
         pipe.generate([LONG], **WINDOW)

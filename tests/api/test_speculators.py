@@ -53,7 +53,7 @@ def test_the_output_is_the_same_with_any_options_and_across_losses(speculating):
         assert [each.stage for each in pipe.stats().recoveries] == [0, 1]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom"], ids=["paged", "with a cache of its own"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neo"], ids=["paged", "with a cache of its own"])
 @pytest.mark.parametrize("limit", [None, 1])
 def test_heads_that_are_right_save_steps(model_type, limit, tmp_path):
     model = tiny_model(tmp_path / "model", model_type, eos_token_id=None)

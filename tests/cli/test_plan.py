@@ -137,7 +137,7 @@ def test_auto_takes_the_fewest_roomy_stages(gpus, settings, stages):
     assert len(Sizing(SIXTEEN, 4096, **settings).split("auto", gpus)) == stages
 
 
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_neo"])
 def test_the_planned_kv_cache_is_that_of_a_cpu_stage_in_bfloat16(tmp_path, kind):
     model = tiny_model(tmp_path, kind)
     stages = load_stages(model, [2], dtype="bfloat16")
@@ -159,7 +159,7 @@ def test_only_what_surely_does_not_fit_is_refused():
             on_cpus.check_hosts(halves, memories)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mamba", "qwen3_5_text", "lfm2", "bloom", "t5"])
+@pytest.mark.parametrize("model_type", ["llama", "mamba", "qwen3_5_text", "lfm2", "gpt_neo", "t5"])
 def test_it_says_whether_the_stages_will_share_prefixes(tmp_path, model_type):
     shares = Capacity.of([stage.info for stage in load_stages(tiny_model(tmp_path, model_type))]).sharing
     assert plan(tmp_path)["prefix_cache"]["enabled"] == shares == (model_type == "llama")

@@ -7,6 +7,7 @@ import pytest
 
 from rayresume.core import recovery, request_state
 from rayresume.core.blocks import blocks_for, root_name
+from rayresume.core.kv_cache import kept_states
 from rayresume.core.kv_cache.block_manager import BlockManager
 from rayresume.core.kv_cache.block_pool import BlockPool
 from rayresume.core.kv_cache.window_manager import WindowManager
@@ -67,6 +68,7 @@ def test_they_hold_while_stages_hand_over(monkeypatch):
 
 def test_they_hold_while_recurrent_states_are_kept_and_reused(monkeypatch):
     monkeypatch.setattr(World, "cache_kind", lambda _: CacheKind.STATE)
+    monkeypatch.setattr(kept_states, "LEAST_GAIN", 1)  # The stories' prefixes are short.
     assert not too_rare(range(60), {"kept state reused"})
 
 

@@ -57,7 +57,7 @@ def assert_as_stock(model, pipe, result, choices=LABELS, before=()):
     assert result.token_ids == [*before, *spellings[result.text]]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3_5_text", "bloom", "t5"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3_5_text", "gpt_neo", "t5"])
 def test_probs_are_those_of_stock_transformers_for_each_kind_of_cache(tmp_path, model_type):
     model = talking_model(tmp_path, model_type)
     with in_process.pipeline(model) as pipe:

@@ -51,6 +51,8 @@ def _is_invariant(operation: Operation) -> bool:
         return True
     if name in _ROUNDED_ONCE:
         return "alpha" not in kwargs and not results[0].is_complex()
+    if name == "pow" and results[0].ndim == 1 and torch.as_tensor(args[0]).ndim == 0:
+        return True  # ALiBi's slopes, which are one for each head in any batch
     if name == "matmul":  # an outer product, as in rotary embeddings
         return bool(args[0].shape[-1] == 1)
     return name in MOVES or name in ("layer_norm", "rms_norm")

@@ -44,6 +44,9 @@ class Mask:
             raise NotPageableError("it slices its mask")
         return self
 
+    def to(self, *_: Any) -> "Mask":
+        return self
+
 
 @dataclass(frozen=True)
 class Site:
@@ -244,11 +247,11 @@ def _attention(
     return batch.kv_cache.attend(batch, module, query, key, value, attention_mask, options, others)[None], None
 
 
-def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> Mask | None:
+def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None = None, **_: Any) -> Mask:
     """What transformers calls to make a mask. Windows are learnt here, as not every model tells its attention."""
     kv_cache = current_batch().kv_cache
     if not (kv_cache and kv_cache.is_probing):
-        return None
+        return Mask()  # The cache knows each call's mask by now.
     sees_ahead = mask_function(
         *torch.tensor([0, 0, 0, 1])
     )  # Does query 0 see key 1? The others are the batch and head.

@@ -22,6 +22,7 @@ from rayresume.sample.sampler import can_sample_ahead, plain_samples, sample_ahe
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs
 from rayresume.worker.layers.attention import PagedAttention
 from rayresume.worker.layers.recurrent import RecurrentStates
+from rayresume.worker.layers.written_attention import WrittenAttention, with_written_attention
 from rayresume.worker.runner import invariance
 from rayresume.worker.runner.base import BaseRunner, Output, has_placeholders, probe_span
 from rayresume.worker.runner.budget import cache_budget, divide, max_idle_blocks
@@ -225,12 +226,17 @@ class PagedRunner(BaseRunner):
                 failures.append(error)
         elif any(isinstance(module, torch.nn.Conv1d) for layer in layers for module in layer.modules()):
             failures.append(NotPageableError("it convolves over positions"))
+        written = [] if is_hybrid else with_written_attention(layers)
+        for module in written:
+            module.forward = WrittenAttention(module, self.loaded.worker_config.max_model_len)
         if not failures:
             self.loaded.optimizer.fuse(probe)
             probe()
         if not (failures or is_hybrid or self._attention.sites):
             failures.append(NotPageableError("its attention is its own"))
         if failures:
+            for module in written:
+                del module.forward
             self._states.undo()
             self._attention.undo()
             raise NotPageableError(str(failures[0])) from failures[0]
