@@ -39,7 +39,6 @@ class Feature(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012
     check: Callable[[rayresume.Result, Stats, torch.dtype], None] = lambda *_: None  # what else must hold
     is_greedy: bool = True  # each token is the model's likeliest
-    is_exact: bool = True
     rounds_to_bytes: bool = False  # It may round its inputs or its cache to 8 bits, which the reference does not.
 
 
@@ -60,13 +59,9 @@ def setups(folder: Path) -> list[Setup]:
         found.append(Setup(llama, {"quantization": quantization}, [feature]))
     fp8_cache = Feature("fp8 KV", partial(_stock_logits, llama), rounds_to_bytes=True)
     found.append(Setup(llama, {"kv_cache_dtype": "fp8"}, [fp8_cache]))
-    for name, model_type, is_exact in (
-        ("experts", "mixtral", True),
-        ("hybrid", "qwen3_5_text", False),
-        ("T5", "t5", False),
-    ):
+    for name, model_type in (("experts", "mixtral"), ("hybrid", "qwen3_5_text"), ("T5", "t5")):
         model = tiny_model(folder / model_type, model_type, **SMALL)
-        found.append(Setup(model, {}, [Feature(name, partial(_stock_logits, model), is_exact=is_exact)]))
+        found.append(Setup(model, {}, [Feature(name, partial(_stock_logits, model))]))
     return found
 
 

@@ -85,11 +85,9 @@ def _report_feature(feature: Feature, outcome: Outcome) -> None:
         feature.check(result, outcome.stats, outcome.dtype)
     assert max(errors) <= allowed, f"A log-probability is off by {max(errors):.1e}, where {allowed:.1e} is allowed."
 
-    has_same_bits = outcome.struck == outcome.clean
-    if feature.is_exact:
-        assert outcome.stats.exact, "The pipeline is not exact."
-        assert has_same_bits, "The kill changed a token or a log-probability."
-    print_row(feature.name, f"{max(errors):.1e}", f"{allowed:.1e}", "same bits" if has_same_bits else "within rounding")
+    assert outcome.stats.exact, "The pipeline is not exact."
+    assert outcome.struck == outcome.clean, "The kill changed a token or a log-probability."
+    print_row(feature.name, f"{max(errors):.1e}", f"{allowed:.1e}", "same bits")
 
 
 def _reference_logprobs(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import ray
 import rayresume
 from rayresume import RayResumeError, Request, chaos
 from rayresume.aio import spawn
+from rayresume.engine.fleet import balancing
 from rayresume.executor.ray import ray_private
 from rayresume.executor.ray.allocator import Allocator
 from tests import in_process, raylets
@@ -117,6 +119,13 @@ def test_an_engine_dies_and_its_stages_stay(pipe, lone):
     assert pipe.stats().replicas[1].engine.pid != engine.pid
 
 
+@pytest.fixture
+def none_is_slow(monkeypatch):
+    """`survived` brakes a replica, and its request would then be moved to the one that has just recovered."""
+    monkeypatch.setattr(balancing, "SLOW", math.inf)
+
+
+@pytest.mark.usefixtures("none_is_slow")
 def test_a_replica_that_loses_its_first_node_is_mended_in_place(pipe, nodes, llama):
     (lost, kept), _ = workers(pipe)
     nodes.add(num_gpus=1)
@@ -125,6 +134,7 @@ def test_a_replica_that_loses_its_first_node_is_mended_in_place(pipe, nodes, lla
     assert repeated <= 2  # the tokens whose answers were in flight
 
 
+@pytest.mark.usefixtures("none_is_slow")
 def test_a_stage_on_a_draining_node_hands_over(pipe, nodes, llama):
     _, (kept, leaving) = workers(pipe)
     new = nodes.add(num_gpus=1).node_id

@@ -162,7 +162,7 @@ def test_only_what_surely_does_not_fit_is_refused():
 @pytest.mark.parametrize("model_type", ["llama", "mamba", "qwen3_5_text", "lfm2", "gpt_neo", "t5"])
 def test_it_says_whether_the_stages_will_share_prefixes(tmp_path, model_type):
     shares = Capacity.of([stage.info for stage in load_stages(tiny_model(tmp_path, model_type))]).sharing
-    assert plan(tmp_path)["prefix_cache"]["enabled"] == shares == (model_type == "llama")
+    assert plan(tmp_path)["prefix_cache"]["enabled"] == shares == (model_type != "gpt_neo")
     assert f"The prefix cache is {'on.' if shares else 'off: the model'}" in rayresume("plan", "-m", tmp_path).out
     assert not plan(tmp_path, "--setting", "prefix_cache=false")["prefix_cache"]["enabled"]
 

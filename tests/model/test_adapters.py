@@ -39,8 +39,10 @@ ADAPTERS = {
         "attention": peft.LoraConfig(r=3, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True),
         "table": peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8),
     },
-    "bloom": {  # on the general executor
-        "attention": peft.LoraConfig(r=3, target_modules=["query_key_value"]),
+    "qwen3_5_text": {"attention": peft.LoraConfig(r=3, target_modules=["in_proj_qkv", "out_proj"])},  # in a mixer
+    "bloom": {"attention": peft.LoraConfig(r=3, target_modules=["query_key_value"])},
+    "gpt_neo": {  # on the general runner
+        "attention": peft.LoraConfig(r=3, target_modules=["q_proj"]),
         "table": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5),
     },
 }
@@ -96,7 +98,7 @@ def test_mixed_adapters_match_peft_whatever_their_neighbours(tmp_path, family):
         adapters[name] = describe_adapter(tmp_path / name)
 
     stages, names = stages_of(folder, adapters), [*adapters, None, "attention"]
-    assert stages[0].info.exact == (family != "bloom")
+    assert stages[0].info.exact == (family != "gpt_neo")
     for name, mixed in zip(names, logits_of(stages, adapters, names, chunk=3), strict=True):
         [alone] = logits_of(stages, adapters, [name])
         torch.testing.assert_close(mixed, expected[name], atol=2e-4, rtol=1e-3)

@@ -25,7 +25,7 @@ EXPERTS_PER_THREAD = 4
 _call_linear = caller(SIGNATURE)
 
 
-class Groups(NamedTuple):
+class SortedPairs(NamedTuple):
     """A pair is one of a row's `k` choices. Pair `row * k + i` is the row's choice `i`."""
 
     order: NDArray[np.int64]  # the pairs, sorted by expert
@@ -53,8 +53,8 @@ def _group(choices, experts):
     return order, places, bounds
 
 
-def group_by_expert(choices: Tensor, experts: int) -> Groups:
-    return Groups(*_group(choices.long().numpy().ravel(), experts))
+def group_by_expert(choices: Tensor, experts: int) -> SortedPairs:
+    return SortedPairs(*_group(choices.long().numpy().ravel(), experts))
 
 
 @inner
@@ -90,7 +90,7 @@ class GroupedLinear:
         if biases is not None:
             self._biases[:, : matrices[0].width] = biases
 
-    def __call__(self, x: Tensor, groups: Groups) -> Tensor:
+    def __call__(self, x: Tensor, groups: SortedPairs) -> Tensor:
         """From `[pairs, depth]` to `[pairs, width]`. Both have the pairs in `groups.order`."""
         first = self._matrices[0]
         if x.shape != (len(groups.order), first.depth) or len(groups.bounds) != len(self._matrices) + 1:
@@ -122,7 +122,7 @@ def _combine(outputs, row_bytes, places, shares, y, width, threads):
     parallel(bind(_combine_rows, (outputs, row_bytes, places, shares, y, width)), parts, threads)
 
 
-def combine(outputs: Tensor, shares: Tensor, groups: Groups) -> Tensor:
+def combine(outputs: Tensor, shares: Tensor, groups: SortedPairs) -> Tensor:
     """Each row's sum of its experts' `outputs`, in the order of its choices. The router's `shares` are `[rows, k]`."""
     if outputs.stride(1) != 1 or outputs.dtype is not torch.float32:
         outputs = outputs.float().contiguous()

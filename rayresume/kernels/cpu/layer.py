@@ -102,7 +102,7 @@ class Linear(NamedTuple):
         return self.panels.entry, self.panels.matrix, self.bias.data_ptr(), self.panels.depth, self.panels.padded
 
 
-class DenseMlp(NamedTuple):
+class CpuMlp(NamedTuple):
     up: Linear
     halves: Sequence[int]  # the column of `up` at which the gate begins, and if it is gated, that of what it multiplies
     activation: int
@@ -241,7 +241,7 @@ class CpuLayer:
         qkv: Linear,
         heads: Sequence[Heads],
         output: Linear,
-        mlp: DenseMlp | Callable[[torch.Tensor], torch.Tensor],
+        mlp: CpuMlp | Callable[[torch.Tensor], torch.Tensor],
         scratch: Scratch,
     ) -> None:
         """`norms` come in the order that they run in. The second and the fourth may be `NO_NORM`.
@@ -260,7 +260,7 @@ class CpuLayer:
         record["qkv"] = qkv.record
         record["q"], record["k"], record["v"] = heads
         record["output"] = output.record
-        if isinstance(mlp, DenseMlp):
+        if isinstance(mlp, CpuMlp):
             record["up"] = mlp.up.record
             record["gate"] = mlp.halves[0]
             record["times"] = mlp.halves[1] if len(mlp.halves) > 1 else NOT_GATED
@@ -296,7 +296,7 @@ class CpuLayer:
         depth = self.output.panels.depth
         if mixed.dtype is not torch.float32 or not mixed.is_contiguous() or mixed.numel() != rows * depth:
             mixed = mixed.reshape(rows, depth).float().contiguous()
-        if isinstance(self.mlp, DenseMlp):
+        if isinstance(self.mlp, CpuMlp):
             self._call(OUTPUT | MLP | ADD, x, y, mixed.data_ptr())
             return y
         self._call(OUTPUT, x, y, mixed.data_ptr())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayresume.kernels.backend import Angles, FusedLayer
 from rayresume.kernels.cpu.attention import kernel_options
-from rayresume.kernels.cpu.layer import CpuLayer, CpuLayers, DenseMlp
+from rayresume.kernels.cpu.layer import CpuLayer, CpuLayers, CpuMlp
 from rayresume.kernels.paged import AttentionLayer, StepMetadata
 
 # With more rows, Python's share of the time is next to nothing. And one long call would show no progress, so the
@@ -37,7 +37,7 @@ class CpuStack:
 
 def are_dense(layers: Sequence[FusedLayer]) -> bool:
     """A mixture's router is the model's own code, so such a layer can't be part of one call."""
-    return all(isinstance(cast(CpuLayer, layer).mlp, DenseMlp) for layer in layers)
+    return all(isinstance(cast(CpuLayer, layer).mlp, CpuMlp) for layer in layers)
 
 
 def _cache_record(layer: AttentionLayer) -> tuple[float, ...]:

@@ -15,7 +15,7 @@ from rayresume.kernels import rowwise
 from rayresume.kernels.checks import noise
 from rayresume.kernels.cpu import rowwise as cpu_rows
 from rayresume.kernels.cpu.experts import GroupedLinear, combine, group_by_expert
-from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, DenseMlp, Heads, Linear, NormArguments, Scratch
+from rayresume.kernels.cpu.layer import NO_NORM, CpuLayer, CpuMlp, Heads, Linear, NormArguments, Scratch
 from rayresume.kernels.cpu.linear import PairedPanels, Panels
 from rayresume.kernels.rowwise import NormWeights
 from rayresume.model.fusion.fuser import DenseParts, LayerParts, UnfitError
@@ -118,14 +118,14 @@ class CpuFuser:
         return partial(self.activate, rowwise.GELU_TANH if kwargs.get("approximate") == "tanh" else kind, args[0])
 
 
-def _dense_mlp(parts: DenseParts, width: int) -> DenseMlp:
+def _dense_mlp(parts: DenseParts, width: int) -> CpuMlp:
     inner_width = _panels(parts.down).depth
     is_gated = sum(_panels(module).width for module in parts.up) != inner_width
     up, halves = _joined(parts.up, [inner_width, inner_width] if is_gated else [inner_width])
     down, _ = _joined([parts.down], [width])
     if up.panels.depth != width:
         raise UnfitError
-    return DenseMlp(up=up, halves=halves, activation=parts.activation, down=down)
+    return CpuMlp(up=up, halves=halves, activation=parts.activation, down=down)
 
 
 def _experts(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
