@@ -129,7 +129,7 @@ def _prefix_cache(shape: ModelShape, settings: Settings) -> Json:
     reason = None
     if not settings.prefix_cache:
         reason = "prefix_cache=False"
-    elif not shape.paged:
+    elif not shape.paged or (shape.encoder_layers and settings.adapters):
         reason = "the model keeps a cache of its own for each sequence"
     return {"enabled": reason is None, "reason": reason}
 

@@ -56,6 +56,9 @@ def test_beams_that_share_blocks_are_those_of_transformers(model):
     options = {"max_new_tokens": 20, "num_beams": 3}
     with pipeline(model) as pipe:
         results = pipe.generate(PROMPTS[:3], **options)
+        before = pipe.stats().stages[0].tokens_computed
+        pipe.generate(PROMPTS[:1], **options)  # Its beams' blocks are all in the cache, which must cost no state.
+        assert pipe.stats().stages[0].tokens_computed - before == len(PROMPTS[0]) - 64 + 3 * 19
     assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS[:3], **options)
 
 
@@ -65,4 +68,4 @@ def test_without_the_kernels_a_mixer_runs_on_a_cache_and_is_not_called_exact(mod
     got = torch.cat([stages.logits([span_of(0, TOKENS[0], *piece)]) for piece in [(0, 9), (9, 10), (10, 14)]])
     expected = stock_logits(stock_model(model), TOKENS[0][:14])
     torch.testing.assert_close(got, expected, atol=2e-4 * float(expected.abs().max()), rtol=0)
-    assert not stage.info.exact
+    assert not stage.info.exact and not stage.info.num_kept_states

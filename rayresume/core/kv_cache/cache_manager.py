@@ -56,6 +56,13 @@ class CacheManager:
         """The function that names a sequence's blocks. If prefixes are not shared, blocks get no names."""
         return partial(seq.names.of, seq.tokens) if self.shares_prefixes else unnamed
 
+    def _name_of_new(self, seq: SequenceState) -> NameOf:
+        """The same for the blocks that it starts with.
+
+        A fork is cut short at a cached block. Recurrent state can't be cut, so such a fork takes blocks of its own.
+        """
+        return unnamed if seq.fork_from and not self.capacity.rewinds else self._name_of(seq)
+
     def _window_managers(self, seq: SequenceState) -> list[WindowManager]:
         """The window managers that keep a table for a sequence. For most models and requests there are none."""
         managers = []
@@ -127,7 +134,8 @@ class CacheManager:
                 parent = seq.fork_from.parent
                 if parent in self or parent is live[0]:  # the first sequence will have its blocks by then
                     forked_at = seq.fork_from.length
-            num_blocks += self.blocks.num_needed(seq.key, len(seq.tokens), forked_at, self._name_of(seq))
+            name_of = self._name_of(seq) if seq in self else self._name_of_new(seq)
+            num_blocks += self.blocks.num_needed(seq.key, len(seq.tokens), forked_at, name_of)
         return num_blocks <= self.blocks.num_free and num_slots <= self.blocks.num_free_slots
 
     def reserve(self, seq: SequenceState) -> None:
@@ -142,7 +150,7 @@ class CacheManager:
         if seq.fork_from and seq.fork_from.parent in self:
             self.blocks.fork(seq.key, seq.fork_from.parent.key, seq.fork_from.length)
         self._open_windows(seq)
-        name_of = self._name_of(seq)
+        name_of = self._name_of_new(seq)
         if seq.request.window:
             self.request_windows.allocate(seq.key, 0, self._first_window_length(seq), name_of)
             self.blocks.allocate(seq.key, 0)  # this gives it a slot and an empty table

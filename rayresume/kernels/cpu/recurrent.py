@@ -220,7 +220,7 @@ def _checked(spans: Tensor, states: Tensor, y: Tensor) -> tuple[object, ...]:
 
 
 def convolve(x: Tensor, convolution: Convolution, spans: Tensor, states: Tensor) -> Tensor:
-    x = with_dense_rows(x)
+    x = with_dense_rows(x.float())
     y = torch.empty(x.shape, dtype=torch.float32)
     weight, bias, kind = convolution
     _convolve(_matrix(x), weight.data_ptr(), bias.data_ptr(), kind, *weight.shape, *_checked(spans, states, y))
@@ -228,7 +228,7 @@ def convolve(x: Tensor, convolution: Convolution, spans: Tensor, states: Tensor)
 
 
 def delta_rule(inputs: DeltaInputs, spans: Tensor, states: Tensor) -> Tensor:
-    tensors = list(map(with_dense_rows, inputs))
+    tensors = [with_dense_rows(tensor.float()) for tensor in inputs]
     y = torch.empty(inputs.v.shape, dtype=torch.float32)
     sizes = (*inputs.k.shape[1:], *inputs.v.shape[1:], inputs.log_decay.shape[2])
     _delta_rule(*map(_matrix, tensors), sizes, *_checked(spans, states, y))
@@ -236,7 +236,7 @@ def delta_rule(inputs: DeltaInputs, spans: Tensor, states: Tensor) -> Tensor:
 
 
 def selective_scan(inputs: SelectiveInputs, weights: SelectiveWeights, spans: Tensor, states: Tensor) -> Tensor:
-    tensors = list(map(with_dense_rows, inputs))
+    tensors = [with_dense_rows(tensor.float()) for tensor in inputs]
     y = torch.empty(inputs.x.shape, dtype=torch.float32)
     _, groups, size = inputs.b.shape
     sizes = (groups, size, y.shape[1] // groups, len(weights.a))

@@ -52,7 +52,7 @@ class CacheRunner(BaseRunner):
         if self.drafter and self.drafter.speculator.attention:
             raise ModelError(f"Prediction layers need paged attention, which this model can't use: {why_not_paged}.")
         if loaded.worker_config.kv_cache_dtype != "auto":
-            raise UsageError(NO_FP8_CACHE)
+            raise UsageError(f"{NO_FP8_CACHE} The cause is that {why_not_paged}." if why_not_paged else NO_FP8_CACHE)
         self.why_not_paged = why_not_paged
         self.is_rotary = any("rope_type" in vars(module) for module in self.model.modules())
         self._method = method

@@ -260,7 +260,8 @@ class PagedRunner(BaseRunner):
             num_blocks, num_window_blocks = divide(config, num_blocks, block_bytes, window_block_bytes, window)
         for kv_cache in self._kv_caches:
             kv_cache.allocate(num_blocks + 1, (num_window_blocks or 0) + 1)
-        num_kept_states = (num_slots or 0) // SLOTS_PER_KEPT_STATE
+        # To keep a state, a sequence runs a prefix again, into blocks that others read. So it must write the same bits.
+        num_kept_states = (num_slots or 0) // SLOTS_PER_KEPT_STATE if self._states.exact else 0
         self._states.allocate((num_slots or 0) + 1 + num_kept_states)
         return {
             "num_blocks": num_blocks,
