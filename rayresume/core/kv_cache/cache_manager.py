@@ -57,7 +57,7 @@ class CacheManager:
         return partial(seq.names.of, seq.tokens) if self.shares_prefixes else unnamed
 
     def _name_of_new(self, seq: SequenceState) -> NameOf:
-        """The same for the blocks that it starts with.
+        """The function that names the blocks which a new sequence starts with.
 
         A fork is cut short at a cached block. Recurrent state can't be cut, so such a fork takes blocks of its own.
         """

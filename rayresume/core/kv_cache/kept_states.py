@@ -50,15 +50,21 @@ class KeptStates:
 
     def is_on_its_way(self, seq: SequenceState) -> bool:
         """Whether another sequence is about to keep a state that this one could start from."""
-        planned = self._planned.values()
-        return any(
-            length < len(seq.tokens) and seq.names.before(seq.tokens, length) == name for length, name in planned
-        )
+        for length, name in self._planned.values():
+            if length < len(seq.tokens) and seq.names.before(seq.tokens, length) == name:
+                return True
+        return False
 
     def keep(self, seq: SequenceState) -> int:
         """A sequence has been scheduled up to its planned length. Returns the place for its state."""
         _, name = self._planned.pop(seq.key)
         if name not in self._places:
-            is_full = len(self._places) == self._count
-            self._places[name] = self._places.popitem(last=False)[1] if is_full else len(self._places)
+            self._places[name] = self._take_place()
         return self._places[name]
+
+    def _take_place(self) -> int:
+        """An unused place, or else that of the state which was used longest ago."""
+        if len(self._places) < self._count:
+            return len(self._places)
+        _, place = self._places.popitem(last=False)
+        return place

@@ -146,8 +146,9 @@ class Scheduler(RequestQueues):
         kept_states = self.caches.kept_states
         needs_plan = seq.held_before_plan is not None
         if needs_plan:
-            if not seq.request.has_run and not self.isolated and kept_states.is_on_its_way(seq):
-                return True
+            may_wait = not seq.request.has_run and not self.isolated  # In isolation, no other request would run.
+            if may_wait and kept_states.is_on_its_way(seq):
+                return True  # It starts from that state in a later batch.
             self._plan(seq)
         request = seq.request
         length = len(seq.tokens)

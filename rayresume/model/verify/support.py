@@ -11,6 +11,10 @@ class NotPageableError(Exception):
     """The model does something that paged attention doesn't."""
 
 
+# What a model's own code raises when it computes with one of our stand-ins, such as a mask that is no tensor
+PAGING_FAILURES = (NotPageableError, TypeError, AttributeError, LookupError, ValueError)
+
+
 class Method(Enum):
     """How the model's own code continues a cache, from the fastest to the slowest."""
 

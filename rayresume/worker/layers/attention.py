@@ -252,9 +252,8 @@ def _mask(mask_function: Callable[..., Any], config: Any, local_size: int | None
     kv_cache = current_batch().kv_cache
     if not (kv_cache and kv_cache.is_probing):
         return Mask()  # The cache knows each call's mask by now.
-    sees_ahead = mask_function(
-        *torch.tensor([0, 0, 0, 1])
-    )  # Does query 0 see key 1? The others are the batch and head.
+    # Does query 0 see key 1? The first two arguments are the batch and the head.
+    sees_ahead = mask_function(*torch.tensor([0, 0, 0, 1]))
     return kv_cache.mask_for(not sees_ahead, local_size, config)
 
 

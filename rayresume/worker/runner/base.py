@@ -103,6 +103,10 @@ class BaseRunner(ABC):
         result = self.step(spans, self.hidden_of(rows))
         return result if self.last else self.fetch_rows(result)()
 
+    def _count_progress(self, *_: Any) -> None:
+        """It takes any arguments, so that it can be a module's hook."""
+        self.progress += 1
+
     # The rest of `ModelRunner`
 
     @abstractmethod
@@ -254,6 +258,14 @@ class BaseRunner(ABC):
 
 def has_placeholders(spans: Sequence[Span]) -> bool:
     return any(span.tokens[span.start] < 0 for span in spans)
+
+
+def checked_source_length(span: Span) -> int:
+    """The length of the encoder's input. A span must have all of that input, or begin after it."""
+    source_length = span.context.prompt.encoder_length
+    if 0 < span.start < source_length or span.stop < source_length:
+        raise ValueError(f"Positions {span.start}..{span.stop} cut through the encoder's input of {source_length}.")
+    return source_length
 
 
 def probe_span(start: int, stop: int, scored: int, encoder_length: int = 0) -> Span:

@@ -21,7 +21,7 @@ from rayresume.errors import ModelError, UsageError
 from rayresume.model.verify.support import Method
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs, current_batch
 from rayresume.worker.runner import hf_cache
-from rayresume.worker.runner.base import PROBE, BaseRunner, probe_span
+from rayresume.worker.runner.base import PROBE, BaseRunner, checked_source_length, probe_span
 from rayresume.worker.runner.budget import cache_budget
 from rayresume.worker.runner.loaded import LoadedStage
 
@@ -102,9 +102,6 @@ class CacheRunner(BaseRunner):
 
     def free(self, key: int) -> None:
         self._cached.pop(key, None)
-
-    def _count_progress(self, *_: Any) -> None:
-        self.progress += 1
 
     def _cut_back(self, key: int, length: int) -> _Cached:
         """A sequence's cache, cut back to `length` positions."""
@@ -191,9 +188,7 @@ class CacheRunner(BaseRunner):
         Every stage hands on a row for each position: the encoder's output so far, and then the decoder's.
         """
         decoder = self.loaded.decoder
-        source_length = span.context.prompt.encoder_length
-        if 0 < span.start < source_length or span.stop < source_length:
-            raise ValueError(f"Positions {span.start}..{span.stop} cut through the encoder's input of {source_length}.")
+        source_length = checked_source_length(span)
         results = []
         if span.start == 0:
             encoded = self._encode(

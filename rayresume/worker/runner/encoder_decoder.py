@@ -15,10 +15,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from rayresume.core.runner import CacheKind, Copies, Pool, Span
 from rayresume.kernels.memory import to_device
 from rayresume.model.split.pruning import MissingModule
-from rayresume.model.verify.support import NotPageableError, Support
+from rayresume.model.verify.support import PAGING_FAILURES, NotPageableError, Support
 from rayresume.worker.forward_batch import HeadInputs
 from rayresume.worker.layers.cross_attention import EncoderDecoderAttention, PositionBias
-from rayresume.worker.runner.base import PROBE_TOKEN, BaseRunner, probe_span
+from rayresume.worker.runner.base import PROBE_TOKEN, BaseRunner, checked_source_length, probe_span
 from rayresume.worker.runner.budget import cache_budget, max_idle_blocks
 from rayresume.worker.runner.invariance import same_bits
 from rayresume.worker.runner.layer_slice import LayerSlice
@@ -42,9 +42,7 @@ def divide(spans: Sequence[Span]) -> Divided:
     divided = Divided([], [], [], [])
     row = 0
     for span in spans:
-        source_length = span.context.prompt.encoder_length
-        if 0 < span.start < source_length or span.stop < source_length:
-            raise ValueError(f"Positions {span.start}..{span.stop} cut through the encoder's input of {source_length}.")
+        source_length = checked_source_length(span)
         target = span
         if span.start == 0:
             divided.sources.append(replace(span, stop=source_length, samples=0, scored=0))
@@ -73,8 +71,10 @@ class EncoderDecoderRunner(BaseRunner):
         self._discover()
 
         if self.device.type == "cuda":  # The peak of the largest batch decides the budget.
-            self.probe([probe_span(0, self.probe_size + 1, 1, self.probe_size)] * self.probe_count, drafts=True)
-            self.probe([probe_span(0, self.probe_size + 1, self.probe_size, 1)] * self.probe_count, drafts=True)
+            long_source = probe_span(0, self.probe_size + 1, scored=1, encoder_length=self.probe_size)
+            long_target = probe_span(0, self.probe_size + 1, scored=self.probe_size, encoder_length=1)
+            for span in (long_source, long_target):
+                self.probe([span] * self.probe_count, drafts=True)
         block_bytes = self._attention.block_bytes(Pool.FULL)
         num_blocks, _ = cache_budget(config, block_bytes, stacks=2, others=loaded.others_bytes)
         self._attention.allocate(num_blocks, 0)
@@ -159,9 +159,6 @@ class EncoderDecoderRunner(BaseRunner):
 
     def free(self, key: int) -> None: ...
 
-    def _count_progress(self) -> None:
-        self.progress += 1
-
     # Starting up
 
     def _discover(self) -> None:
@@ -172,7 +169,7 @@ class EncoderDecoderRunner(BaseRunner):
         def probe() -> None:
             try:
                 self.probe(spans)
-            except (NotPageableError, TypeError, AttributeError, LookupError, ValueError) as error:
+            except PAGING_FAILURES as error:
                 failures.append(error)  # It is raised later, as the fusion must not stop halfway.
 
         self.loaded.optimizer.attach_kernels()

@@ -11,7 +11,8 @@ from rayresume.core.runner import Span
 from rayresume.worker.runner.base import probe_span
 
 LENGTH = 300  # more than one partition of keys
-CHUNKS = (48, 8, 1)  # They begin so far from the end. With the whole sequence, they use every shape of tile.
+# A chunk begins at each of these distances from the end. With the whole sequence, they use every shape of tile.
+CHUNKS = (48, 8, 1)
 
 
 def is_invariant(step: Callable[[Span], Tensor], length: int, vocabulary: int) -> bool:

@@ -17,7 +17,7 @@ from rayresume.kernels.memory import to_host
 from rayresume.model.fusion.fuser import UnfitError
 from rayresume.model.fusion.layers import FusedForward
 from rayresume.model.fusion.trace import trace
-from rayresume.model.verify.support import Method, NotPageableError, Support
+from rayresume.model.verify.support import PAGING_FAILURES, Method, NotPageableError, Support
 from rayresume.sample.sampler import can_sample_ahead, plain_samples, sample_ahead
 from rayresume.worker.forward_batch import ForwardBatch, HeadInputs
 from rayresume.worker.layers.attention import PagedAttention
@@ -197,9 +197,6 @@ class PagedRunner(BaseRunner):
     def preserved(self, state_slots: Tensor) -> AbstractContextManager[None]:
         return self._states.preserved(state_slots)
 
-    def _count_progress(self) -> None:
-        self.progress += 1
-
     # Starting up
 
     def _discover(self, is_hybrid: bool) -> None:
@@ -215,7 +212,7 @@ class PagedRunner(BaseRunner):
             batch.cache = cache
             try:
                 self.run_batch(batch)
-            except (NotPageableError, TypeError, AttributeError, LookupError, ValueError) as error:
+            except PAGING_FAILURES as error:
                 failures.append(error)  # it is raised later, as the fusion must not stop halfway
 
         if is_hybrid:
